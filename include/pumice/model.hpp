@@ -1,0 +1,115 @@
+// Loading and running models.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stop_token>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "pumice/array.hpp"
+#include "pumice/device.hpp"
+
+namespace pumice {
+
+namespace runtime {
+class LoadedModel;
+}
+
+/// A dimension as the model declares it: unknown, fixed or named.
+using Dimension = std::variant<std::monostate, int64_t, std::string>;
+
+struct TensorInfo {
+  std::string name;
+  DType dtype = DType::kF32;
+  std::optional<std::vector<Dimension>> shape;  ///< Empty where even the rank is unknown.
+};
+
+/// "f32[batch,3,?,?]"
+PUMICE_API std::string describe_type(const TensorInfo& tensor);
+
+enum class Precision : uint8_t {
+  kModel,  ///< The model's own types.
+  kF16,    ///< Permits 16-bit storage where the device gains from it. Inputs and outputs keep their types.
+  kF32,    ///< Widens a 16-bit model.
+};
+
+struct LoadOptions {
+  std::optional<Device> device = {};  ///< By default, `get_first_device()`.
+  Precision precision = Precision::kModel;
+  std::map<std::string, int64_t> dims = {};  ///< Fixes named dimensions.
+  std::stop_token stop = {};
+};
+
+struct Input {
+  std::string name;
+  std::variant<HostView, Array> value;
+};
+
+struct Output {
+  std::string name;
+  Array value;
+};
+
+/// The results of a call, in the model's order.
+class PUMICE_API Outputs {
+ public:
+  explicit Outputs(std::vector<Output> outputs) : outputs_(std::move(outputs)) {}
+
+  const Array& at(std::string_view name) const;
+  const Array& operator[](size_t position) const { return outputs_.at(position).value; }
+  size_t size() const { return outputs_.size(); }
+  auto begin() const { return outputs_.begin(); }
+  auto end() const { return outputs_.end(); }
+
+ private:
+  std::vector<Output> outputs_;
+};
+
+struct ModelStats {
+  uint64_t dispatches = 0;        ///< Kernel launches recorded for the sizes used last.
+  uint64_t barriers = 0;          ///< How many of them wait for earlier ones.
+  uint64_t kernels_compiled = 0;  ///< Distinct kernels built since the model was loaded.
+  uint64_t recordings = 0;        ///< Times that the model was recorded, for new sizes or a concurrent call.
+  uint64_t specializations = 0;   ///< Times that its graph was compiled.
+  uint64_t weight_bytes = 0;
+  uint64_t arena_bytes = 0;                ///< Working memory for the sizes used last.
+  std::vector<std::string> cpu_fallbacks;  ///< Nodes that run on the CPU although the device is a GPU.
+};
+
+/// A compiled model. Copies share it, and any number of threads may run it at once.
+class PUMICE_API Model {
+ public:
+  explicit Model(std::shared_ptr<runtime::LoadedModel> model) : model_(std::move(model)) {}
+
+  Device device() const;
+  const std::vector<TensorInfo>& inputs() const;
+  const std::vector<TensorInfo>& outputs() const;
+
+  /// Runs the model and waits. The results are on the CPU.
+  Outputs run(const std::vector<Input>& inputs, const std::stop_token& stop = {}) const;
+
+  /// Starts the model and returns. The results stay on the device; host inputs may be reused at once.
+  Outputs operator()(const std::vector<Input>& inputs) const;
+
+  ModelStats stats() const;
+
+  /// The optimised graph and its fused steps, as text for people. Its form is not public.
+  std::string dump() const;
+
+ private:
+  std::shared_ptr<runtime::LoadedModel> model_;
+};
+
+PUMICE_API Model load(const std::filesystem::path& path, const LoadOptions& options = {});
+
+/// Loads a model from memory. The bytes are copied.
+PUMICE_API Model load(std::span<const std::byte> bytes, const LoadOptions& options = {});
+
+}  // namespace pumice

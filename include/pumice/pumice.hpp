@@ -1,0 +1,9 @@
+// Everything in Pumice's C++ interface.
+#pragma once
+
+#include "pumice/array.hpp"
+#include "pumice/device.hpp"
+#include "pumice/dtype.hpp"
+#include "pumice/errors.hpp"
+#include "pumice/log.hpp"
+#include "pumice/model.hpp"

@@ -1,0 +1,15 @@
+// Spreading slow, one-off work such as building pipelines or packing weights over short-lived threads.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+namespace pumice {
+
+/// The cores that this process may use.
+int available_cores();
+
+/// Calls `task` for each index below `count`, and rethrows the first exception once all threads have stopped.
+void run_in_parallel(size_t count, const std::function<void(size_t)>& task);
+
+}  // namespace pumice

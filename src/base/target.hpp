@@ -1,0 +1,46 @@
+// What a device can do, as a plain value that planning and kernel generation read.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+namespace pumice {
+
+/// A cooperative matrix multiply: a subgroup adds f16[m,k] x f16[k,n] to f32[m,n].
+struct FragmentShape {
+  int m = 0;
+  int n = 0;
+  int k = 0;
+};
+
+struct Target {
+  enum class Kind : uint8_t { kCpu, kVulkan };
+
+  Kind kind = Kind::kCpu;
+  int cores = 1;  ///< Threads on the CPU; multiprocessors or compute units on a GPU, estimated where not reported.
+
+  uint64_t max_binding_bytes = UINT64_MAX;  ///< The longest range that a kernel can bind.
+  uint64_t max_buffer_bytes = UINT64_MAX;   ///< The largest single allocation.
+  uint64_t binding_alignment = 64;          ///< Of the start of a bound range.
+  int max_bindings = 64;
+  bool fast_upload_memory = true;  ///< Kernels read host-written memory as fast as the device's own.
+
+  // The rest describes GPUs only.
+  int max_group_threads = 0;
+  int shared_memory_bytes = 0;
+  std::array<uint32_t, 3> max_groups = {};
+
+  /// The size of every subgroup in every kernel whose group is a multiple of it, with shuffles among its lanes.
+  /// It is 1 where the device cannot promise that, and kernels then use no subgroup operation.
+  int subgroup_size = 1;
+  std::optional<FragmentShape> fragment;  ///< Implies a subgroup size, 16-bit storage and the Vulkan memory model.
+
+  bool storage_8bit = false;
+  bool storage_16bit = false;
+  bool int64 = false;
+  bool float64 = false;
+  bool preserves_nan = false;  ///< Kernels may ask that infinities, NaNs and signed zeros be kept (float controls).
+};
+
+}  // namespace pumice

@@ -1,0 +1,165 @@
+// Builds graphs node by node, checking each node and folding shape arithmetic as it goes.
+#include "graph/builder.hpp"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/check.hpp"
+#include "graph/fold_sizes.hpp"
+#include "graph/source.hpp"
+#include "graph/verify.hpp"
+
+namespace pumice {
+namespace {
+
+// A model is compiled once for each value of an input that decides a shape. That suits axes and sizes, not data.
+constexpr int64_t kMaxSpecializedElements = 64;
+
+// The nodes that `results` depend on, in the graph's order.
+std::vector<uint32_t> ancestors(const Graph& graph, std::span<const Ref> results) {
+  std::unordered_set<uint32_t> seen;
+  std::vector<uint32_t> found;
+  const auto visit = [&](Ref ref) {
+    if (seen.insert(ref.node).second) found.push_back(ref.node);
+  };
+  std::ranges::for_each(results, visit);
+  for (size_t next = 0; next < found.size();) std::ranges::for_each(graph.nodes[found[next++]].operands, visit);
+  std::ranges::sort(found);
+  return found;
+}
+
+// Whether the node's own attributes or types hold a symbol.
+bool is_symbolic(const Node& node) {
+  if (node.as<op::Sizes>()) return true;
+  if (const auto* slice = node.as<op::Slice>()) {
+    if (!std::ranges::all_of(slice->ranges, [](const auto& range) { return range.start.is_constant(); })) return true;
+  }
+  if (const auto* pad = node.as<op::Pad>(); pad && !is_static(pad->before)) return true;
+  return std::ranges::any_of(node.types, [](const TensorType& type) { return !is_static(type.shape); }) ||
+         std::ranges::any_of(node.regions,
+                             [](const Graph& region) { return std::ranges::any_of(region.nodes, is_symbolic); });
+}
+
+}  // namespace
+
+int Value::axis(int64_t axis) const {
+  require<ModelError>(axis >= -rank() && axis < rank(), "{} has no axis {}", type(), axis);
+  return static_cast<int>(axis < 0 ? axis + rank() : axis);
+}
+
+Value Builder::parameter(TensorType type) {
+  ensure(graph_.nodes.size() == graph_.parameter_count, "a parameter follows another node");
+  return add(op::Parameter{static_cast<int>(graph_.parameter_count++), std::move(type)}, {});
+}
+
+Value Builder::constant(Literal value) { return add(op::Constant{std::move(value)}, {}); }
+
+Value Builder::sizes(TensorType type, std::vector<Size> values) {
+  if (!is_static(values)) return add(op::Sizes{std::move(type), std::move(values)}, {});
+  return constant(Literal::of_integers(type.dtype, to_constants(type.shape), to_constants(values)));
+}
+
+Value Builder::size_scalar(DType dtype, const Size& size) {
+  if (size.is_constant() || dtype == DType::kI32 || dtype == DType::kI64) return sizes({dtype, {}}, {size});
+  return add(op::Elementwise{ScalarOp::kCast, dtype}, {sizes({DType::kI32, {}}, {size})});
+}
+
+Value Builder::add(Primitive primitive, const std::vector<Value>& operands) {
+  return add(std::move(primitive), operands, {}).at(0);
+}
+
+std::vector<Value> Builder::add(Primitive primitive, const std::vector<Value>& operands, std::vector<Graph> regions) {
+  Node node{std::move(primitive), {}, {}, std::move(regions), node_name_};
+  std::vector<const TensorType*> operand_types;
+  for (const Value operand : operands) {
+    ensure(&operand.builder() == this, "a value is used outside its graph");
+    node.operands.push_back(operand.ref());
+    operand_types.push_back(&operand.type());
+  }
+  node.types = infer_types(node.primitive, operand_types, node.regions);
+  if (auto folded = fold_sizes(graph_, node)) return {sizes(node.types[0], std::move(*folded))};
+
+  is_constant_.push_back(!node.as<op::Parameter>() && !is_symbolic(node) &&
+                         std::ranges::all_of(operands, [&](Value operand) { return is_constant(operand); }));
+  std::vector<Value> results;
+  results.reserve(node.types.size());
+  for (uint32_t i = 0; i < node.types.size(); ++i)
+    results.emplace_back(*this, Ref{static_cast<uint32_t>(graph_.nodes.size()), i});
+  graph_.nodes.push_back(std::move(node));
+  return results;
+}
+
+void Builder::guard(Guard guard) {
+  if (std::ranges::find(guards_, guard) == guards_.end()) guards_.push_back(std::move(guard));
+}
+
+bool Builder::assume_equal(const Size& a, const Size& b) {
+  if (a == b) return true;
+  if (is_at_most(a + 1, b) || is_at_most(b + 1, a)) return false;
+  guard({Guard::Kind::kEqual, a, b});
+  return true;
+}
+
+bool Builder::assume_at_most(const Size& a, const Size& b) {
+  if (is_at_most(a, b)) return true;
+  if (is_at_most(b + 1, a)) return false;
+  guard({Guard::Kind::kAtMost, a, b});
+  return true;
+}
+
+Literal Builder::require_constant(Value value) const {
+  if (const auto* constant = value.as<op::Constant>()) return constant->value;
+  const std::array wanted{value.ref()};
+  if (is_constant(value)) return evaluator_.evaluate(extract(graph_, wanted, false)).at(0);
+
+  NeedsSpecialization needs;
+  for (const uint32_t index : ancestors(graph_, wanted)) {
+    const Node& node = graph_.nodes[index];
+    needs.static_sizes |= is_symbolic(node);
+    if (const auto* parameter = node.as<op::Parameter>()) {
+      require<UnsupportedError>(
+          !is_region_ && element_count(parameter->type.shape).bounds().low <= kMaxSpecializedElements,
+          "a size or axis depends on data that is computed at run time");
+      needs.values_of.push_back(parameter->index);
+    }
+  }
+  throw needs;  // NOLINT(hicpp-exception-baseclass): a request to the runtime, which must not pass for an error
+}
+
+std::vector<Size> Builder::require_sizes(Value value) const {
+  require<ModelError>(is_integer(value.dtype()), "sizes or axes are {}, but must be integers", value.type());
+  if (const auto* sizes = value.as<op::Sizes>()) return sizes->values;
+  return to_shape(require_constant(value).integers());
+}
+
+int64_t Builder::require_static(const Size& size) {
+  if (!size.is_constant()) throw NeedsSpecialization{.static_sizes = true, .values_of = {}};
+  return size.constant();
+}
+
+Graph Builder::finish(const std::vector<Value>& results) && {
+  for (const Value result : results) {
+    ensure(&result.builder() == this, "a result belongs to another graph");
+    graph_.results.push_back(result.ref());
+  }
+  return std::move(graph_);
+}
+
+Graph extract(const Graph& graph, std::span<const Ref> results, bool keep_parameters) {
+  Graph extracted;
+  std::vector<Ref> roots(results.begin(), results.end());
+  if (keep_parameters) extracted.parameter_count = graph.parameter_count;
+  for (uint32_t index = 0; index < extracted.parameter_count; ++index) roots.push_back({index, 0});
+
+  std::unordered_map<uint32_t, uint32_t> new_index;
+  for (const uint32_t index : ancestors(graph, roots)) {
+    new_index[index] = static_cast<uint32_t>(extracted.nodes.size());
+    for (Ref& operand : extracted.nodes.emplace_back(graph.nodes[index]).operands)
+      operand.node = new_index.at(operand.node);
+  }
+  for (const Ref result : results) extracted.results.push_back({new_index.at(result.node), result.result});
+  return extracted;
+}
+
+}  // namespace pumice

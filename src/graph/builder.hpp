@@ -1,0 +1,112 @@
+// Builds graphs node by node, checking each node and folding shape arithmetic as it goes.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graph/module.hpp"
+
+namespace pumice {
+
+class Builder;
+
+/// A value in a graph under construction. It lives as long as its builder.
+class Value {
+ public:
+  Value(Builder& builder, Ref ref) : builder_(&builder), ref_(ref) {}
+
+  Builder& builder() const { return *builder_; }
+  Ref ref() const { return ref_; }
+  const Node& node() const;
+  const TensorType& type() const { return node().types[ref_.result]; }
+  DType dtype() const { return type().dtype; }
+  const Shape& shape() const { return type().shape; }
+  int rank() const { return type().rank(); }
+
+  /// Turns an axis that may count from the end into one that does not. Throws ModelError if there is none.
+  int axis(int64_t axis) const;
+  const Size& size(int64_t along) const { return shape()[axis(along)]; }
+
+  /// The producing node's attributes, if it is of this kind.
+  template <typename Kind>
+  const Kind* as() const {
+    return node().as<Kind>();
+  }
+  /// Whether the producing node applies `op`.
+  bool is(ScalarOp op) const { return as<op::Elementwise>() && as<op::Elementwise>()->op == op; }
+  Value operand(size_t index) const { return {*builder_, node().operands.at(index)}; }
+
+  bool operator==(const Value&) const = default;
+
+ private:
+  Builder* builder_;
+  Ref ref_;
+};
+
+class Builder {
+ public:
+  /// What is assumed about symbolic sizes is appended to `guards`.
+  Builder(const Evaluator& evaluator, std::vector<Guard>& guards) : evaluator_(evaluator), guards_(guards) {}
+  Builder(const Builder&) = delete;
+  Builder& operator=(const Builder&) = delete;
+
+  /// A builder for a region of one of this builder's nodes.
+  Builder nested() const { return {evaluator_, guards_, this}; }
+
+  /// Names the nodes that are added from now on.
+  void set_node_name(std::string name) { node_name_ = std::move(name); }
+
+  /// Parameters must be added before anything else.
+  Value parameter(TensorType type);
+  Value constant(Literal value);
+  Value scalar(DType dtype, double value) { return constant(Literal(Scalar::of_real(dtype, value))); }
+  /// A tensor of sizes: a constant if they all are.
+  Value sizes(TensorType type, std::vector<Size> values);
+  /// A size as a scalar of any numeric type.
+  Value size_scalar(DType dtype, const Size& size);
+  Value iota(const Size& count) { return add(op::Iota{count}, {}); }
+
+  /// Adds a primitive as it is, unless it folds into sizes. Most code wants the functions of operators.hpp instead.
+  Value add(Primitive primitive, const std::vector<Value>& operands);
+  std::vector<Value> add(Primitive primitive, const std::vector<Value>& operands, std::vector<Graph> regions);
+
+  /// Whether the sizes can be equal. If that depends on the call, it is assumed, under a guard.
+  [[nodiscard]] bool assume_equal(const Size& a, const Size& b);
+  [[nodiscard]] bool assume_at_most(const Size& a, const Size& b);
+
+  /// Whether the value depends on no parameter and no symbol.
+  bool is_constant(Value value) const { return is_constant_[value.ref().node]; }
+
+  // These three throw NeedsSpecialization if only a call can tell, and UnsupportedError if not even that would do.
+
+  /// The elements of `value`, computed now.
+  Literal require_constant(Value value) const;
+  /// The elements of a small integer tensor, which may be symbolic.
+  std::vector<Size> require_sizes(Value value) const;
+  static int64_t require_static(const Size& size);
+
+  const Graph& graph() const { return graph_; }
+  Graph finish(const std::vector<Value>& results) &&;
+
+ private:
+  Builder(const Evaluator& evaluator, std::vector<Guard>& guards, const Builder* parent)
+      : evaluator_(evaluator), guards_(guards), is_region_(true), node_name_(parent->node_name_) {}
+
+  void guard(Guard guard);
+
+  const Evaluator& evaluator_;
+  std::vector<Guard>& guards_;
+  bool is_region_ = false;
+  std::string node_name_;
+  Graph graph_;
+  std::vector<bool> is_constant_;
+};
+
+inline const Node& Value::node() const { return builder_->graph()[ref_]; }
+
+/// The nodes that `results` depend on, as a graph of their own. Parameters are kept only if `keep_parameters`.
+Graph extract(const Graph& graph, std::span<const Ref> results, bool keep_parameters);
+
+}  // namespace pumice

@@ -1,0 +1,228 @@
+// The primitives: every kind of node, with its attributes. All other operators are compositions of these.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "graph/literal.hpp"
+#include "graph/scalar_op.hpp"
+#include "graph/size.hpp"
+
+namespace pumice {
+
+inline constexpr int kMaxRank = 16;
+
+using Axes = std::vector<int>;
+
+struct TensorType {
+  DType dtype = DType::kF32;
+  Shape shape;
+
+  int rank() const { return static_cast<int>(shape.size()); }
+  bool operator==(const TensorType&) const = default;
+};
+
+/// "f32[1,8,s0]"
+std::string format_as(const TensorType& type);
+
+/// How a sliding window moves along one spatial axis.
+struct WindowAxis {
+  int64_t size = 1;
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  Size pad_before;
+  Size pad_after;
+
+  int64_t span() const { return (size - 1) * dilation + 1; }
+  /// How many times the window fits into an axis of `extent` and its padding.
+  Size positions(const Size& extent) const { return floor_div(extent + pad_before + pad_after - span(), stride) + 1; }
+  bool operator==(const WindowAxis&) const = default;
+};
+
+/// One to three axes, outermost first.
+using Window = std::vector<WindowAxis>;
+
+namespace op {
+
+struct Parameter {
+  static constexpr std::string_view kName = "parameter";
+  int index = 0;
+  TensorType type;
+  bool operator==(const Parameter&) const = default;
+};
+
+struct Constant {
+  static constexpr std::string_view kName = "constant";
+  Literal value;
+  bool operator==(const Constant&) const = default;
+};
+
+/// A small integer tensor whose elements are sizes, some of them symbolic. Shape arithmetic folds into these.
+struct Sizes {
+  static constexpr std::string_view kName = "sizes";
+  TensorType type;
+  std::vector<Size> values;
+  bool operator==(const Sizes&) const = default;
+};
+
+/// 0, 1, 2, ... as a vector of i32.
+struct Iota {
+  static constexpr std::string_view kName = "iota";
+  Size count;
+  bool operator==(const Iota&) const = default;
+};
+
+/// Operands are scalars or have the result's rank. Their axes of size 1 broadcast.
+struct Elementwise {
+  static constexpr std::string_view kName = "elementwise";
+  ScalarOp op = ScalarOp::kAdd;
+  DType dtype = DType::kF32;  ///< Of the result.
+  bool operator==(const Elementwise&) const = default;
+};
+
+/// The same elements in the same order. Where the counts are not provably equal, a guard makes them so.
+struct Reshape {
+  static constexpr std::string_view kName = "reshape";
+  Shape shape;
+  bool operator==(const Reshape&) const = default;
+};
+
+/// Axis `i` of the result is axis `permutation[i]` of the operand.
+struct Transpose {
+  static constexpr std::string_view kName = "transpose";
+  Axes permutation;
+  bool operator==(const Transpose&) const = default;
+};
+
+/// Repeats along axes of size 1. The rank stays.
+struct Broadcast {
+  static constexpr std::string_view kName = "broadcast";
+  Shape shape;
+  bool operator==(const Broadcast&) const = default;
+};
+
+/// Along each axis, element `i` of the result is element `start + i * step` of the operand, which must exist.
+struct Slice {
+  static constexpr std::string_view kName = "slice";
+  struct Range {
+    Size start;
+    Size count;
+    int64_t step = 1;
+    bool operator==(const Range&) const = default;
+  };
+  std::vector<Range> ranges;
+  bool operator==(const Slice&) const = default;
+};
+
+/// (x, scalar): surrounds x with the scalar.
+struct Pad {
+  static constexpr std::string_view kName = "pad";
+  std::vector<Size> before;
+  std::vector<Size> after;
+  bool operator==(const Pad&) const = default;
+};
+
+struct Concat {
+  static constexpr std::string_view kName = "concat";
+  int axis = 0;
+  bool operator==(const Concat&) const = default;
+};
+
+/// (data, i32 or i64 indices): `axis` of the data is replaced by the axes of the indices.
+struct Gather {
+  static constexpr std::string_view kName = "gather";
+  enum class Bounds : uint8_t {
+    kChecked,  ///< A negative index counts from the end. One that is still out of range fails the run.
+    kClamped,  ///< An index out of range reads the nearest end.
+  };
+  int axis = 0;
+  Bounds bounds = Bounds::kChecked;
+  bool operator==(const Gather&) const = default;
+};
+
+/// Combines along `axes`, which ascend, and which the result keeps with size 1.
+struct Reduce {
+  static constexpr std::string_view kName = "reduce";
+  ScalarOp op = ScalarOp::kAdd;  ///< kAdd, kMul, kMin or kMax.
+  Axes axes;
+  bool operator==(const Reduce&) const = default;
+};
+
+// The remaining arithmetic takes f16, bf16 or f32, and sums in f32.
+
+/// ([batch..., m, k], [batch..., k, n]) -> [batch..., m, n]
+struct MatMul {
+  static constexpr std::string_view kName = "matmul";
+  bool operator==(const MatMul&) const = default;
+};
+
+/// ([n, spatial..., c], [window..., c / groups, o]) -> [n, positions..., o], with zeros as padding.
+struct Convolution {
+  static constexpr std::string_view kName = "convolution";
+  Window window;
+  int64_t groups = 1;
+  bool operator==(const Convolution&) const = default;
+};
+
+/// [n, spatial..., c] -> [n, positions..., c]. Padding takes no part.
+struct Pool {
+  static constexpr std::string_view kName = "pool";
+  ScalarOp op = ScalarOp::kMax;  ///< kAdd or kMax.
+  Window window;
+  bool operator==(const Pool&) const = default;
+};
+
+/// softmax(scale * q k^T + bias) v, for q [batch..., queries, d], k [batch..., keys, d], v [batch..., keys, e] and
+/// an optional bias [batch..., queries, keys]. The depths d and e are constants.
+struct Attention {
+  static constexpr std::string_view kName = "attention";
+  float scale = 1;
+  bool zero_nan_rows = false;  ///< A row whose softmax is NaN, as a fully masked one's is, gives zeros instead.
+  bool operator==(const Attention&) const = default;
+};
+
+// Regions see nothing outside themselves: what they use is passed to them as operands.
+
+/// (bool scalar, arguments...): the results of the first region if it is true, and else of the second.
+struct If {
+  static constexpr std::string_view kName = "if";
+  bool operator==(const If&) const = default;
+};
+
+/// (carried..., invariant...) -> carried. The region maps all the operands to the next carried values, and runs for
+/// as long as the first of those, a bool scalar, is true.
+struct While {
+  static constexpr std::string_view kName = "while";
+  bool operator==(const While&) const = default;
+};
+
+}  // namespace op
+
+using Primitive = std::variant<op::Parameter, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reshape,
+                               op::Transpose, op::Broadcast, op::Slice, op::Pad, op::Concat, op::Gather, op::Reduce,
+                               op::MatMul, op::Convolution, op::Pool, op::Attention, op::If, op::While>;
+
+/// The primitive's name, or for an elementwise one that of its scalar operation.
+std::string_view name_of(const Primitive& primitive);
+
+/// Whether the primitive only rearranges its operand: reshape, transpose, broadcast or slice.
+bool is_view(const Primitive& primitive);
+
+/// The permutation that undoes `permutation`.
+Axes inverse(const Axes& permutation);
+
+/// `items` in the order that a transpose by `permutation` puts them.
+template <typename T>
+std::vector<T> permuted(const std::vector<T>& items, const Axes& permutation) {
+  std::vector<T> result;
+  result.reserve(permutation.size());
+  for (const int axis : permutation) result.push_back(items[axis]);
+  return result;
+}
+
+/// first, first + 1, ..., end - 1
+Axes axis_range(int first, int end);
+
+}  // namespace pumice

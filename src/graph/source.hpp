@@ -1,0 +1,38 @@
+// What a front end gives the runtime: a model that can be imported for given input types.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "graph/module.hpp"
+#include "pumice/model.hpp"
+
+namespace pumice {
+
+/// What is known about an input when a model is imported.
+struct Argument {
+  TensorType type;
+  std::optional<Literal> value;  ///< If set, the input is still a parameter, but its uses see this constant.
+};
+
+/// Thrown while importing, when a rank, axis or size hangs on something that only a call can tell. The runtime then
+/// imports again at each call that brings something new.
+struct NeedsSpecialization {
+  bool static_sizes = false;   ///< The inputs' exact sizes are needed.
+  std::vector<int> values_of;  ///< The values of these inputs are needed.
+};
+
+class Source {
+ public:
+  virtual ~Source() = default;
+
+  virtual const std::vector<TensorInfo>& inputs() const = 0;
+  /// Their declared shapes are only hints.
+  virtual const std::vector<TensorInfo>& outputs() const = 0;
+
+  /// Builds the module for one argument per input. Its first function is the model, with the inputs as parameters.
+  virtual Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const = 0;
+};
+
+}  // namespace pumice

@@ -1,0 +1,373 @@
+// The rules that say which graphs are legal.
+#include "graph/verify.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/check.hpp"
+
+namespace pumice {
+namespace {
+
+template <typename... Arguments>
+void expect(bool condition, fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+  require<ModelError, Arguments...>(condition, format, std::forward<Arguments>(arguments)...);
+}
+
+// Symbolic sizes get the benefit of the doubt: the builder guards them.
+bool may_be_equal(const Size& a, const Size& b) { return !a.is_constant() || !b.is_constant() || a == b; }
+bool is_negative(const Size& size) { return size.bounds().high < 0; }
+
+const TensorType kCondition{DType::kBool, {}};
+
+// One overload for each primitive.
+class TypeRules {
+ public:
+  TypeRules(std::span<const TensorType* const> operands, std::span<const Graph> regions)
+      : operands_(operands), regions_(regions) {}
+
+  TensorType operator()(const op::Parameter& parameter) const { return leaf(parameter.type); }
+  TensorType operator()(const op::Iota& iota) const { return leaf({DType::kI32, {iota.count}}); }
+
+  TensorType operator()(const op::Constant& constant) const {
+    return leaf({constant.value.dtype(), to_shape(constant.value.shape())});
+  }
+
+  TensorType operator()(const op::Sizes& sizes) const {
+    expect(is_signed_integer(sizes.type.dtype) && element_count(sizes.type.shape) == std::ssize(sizes.values),
+           "{} sizes cannot be a {}", sizes.values.size(), sizes.type);
+    return leaf(sizes.type);
+  }
+
+  TensorType operator()(const op::Elementwise& elementwise) const {
+    const ScalarOpInfo& scalar = info(elementwise.op);
+    expect_operands(scalar.arity);
+    const size_t first = elementwise.op == ScalarOp::kSelect ? 1 : 0;
+    expect(first == 0 || operand(0).dtype == DType::kBool, "the condition is {}, but must be bool", operand(0));
+    const DType dtype = common_dtype(first);
+    expect(scalar.accepts(dtype), "{} does not take {}", scalar.name, dtype);
+    expect(elementwise.op == ScalarOp::kCast || elementwise.dtype == (scalar.gives_bool ? DType::kBool : dtype),
+           "{} of {} does not give {}", scalar.name, dtype, elementwise.dtype);
+    Shape shape;
+    for (const TensorType* type : operands_) {
+      if (shape.empty()) shape = type->shape;
+      expect(type->shape.empty() || type->shape.size() == shape.size(), "{} has another rank than {}", *type,
+             operand(0));
+      for (int axis = 0; axis < type->rank(); ++axis) {
+        if (shape[axis] == 1) shape[axis] = type->shape[axis];
+        expect(type->shape[axis] == 1 || type->shape[axis] == shape[axis], "{} does not broadcast on axis {}", *type,
+               axis);
+      }
+    }
+    return {elementwise.dtype, shape};
+  }
+
+  TensorType operator()(const op::Reshape& reshape) const {
+    const TensorType& x = sole_operand();
+    TensorType result{x.dtype, reshape.shape};
+    expect(may_be_equal(element_count(x.shape), element_count(result.shape)), "{} cannot be reshaped to {}", x, result);
+    return result;
+  }
+
+  TensorType operator()(const op::Transpose& transpose) const {
+    const TensorType& x = sole_operand();
+    expect(std::ranges::is_permutation(transpose.permutation, axis_range(0, x.rank())),
+           "{} is not a permutation of the axes of {}", transpose.permutation, x);
+    return {x.dtype, permuted(x.shape, transpose.permutation)};
+  }
+
+  TensorType operator()(const op::Broadcast& broadcast) const {
+    const TensorType& x = sole_operand();
+    TensorType result{x.dtype, broadcast.shape};
+    expect(std::ranges::equal(x.shape, result.shape,
+                              [](const Size& from, const Size& to) { return from == 1 || from == to; }),
+           "{} cannot be broadcast to {}", x, result);
+    return result;
+  }
+
+  TensorType operator()(const op::Slice& slice) const {
+    const TensorType& x = sole_operand();
+    expect(slice.ranges.size() == x.shape.size(), "{} ranges cannot slice {}", slice.ranges.size(), x);
+    TensorType result{x.dtype, {}};
+    for (const auto& [start, count, step] : slice.ranges) {
+      const Size& extent = x.shape[result.shape.size()];
+      const auto is_outside = [&](const Size& index) { return is_negative(index) || is_at_most(extent, index); };
+      expect(step != 0 && (count.bounds().low <= 0 || !(is_outside(start) || is_outside(start + (count - 1) * step))),
+             "{} elements from {} in steps of {} leave axis {} of {}", count, start, step, result.rank(), x);
+      result.shape.push_back(count);
+    }
+    return result;
+  }
+
+  TensorType operator()(const op::Pad& pad) const {
+    expect_operands(2);
+    TensorType result{common_dtype(), operand(0).shape};
+    expect(operand(1).rank() == 0, "the padding value is {}, but must be a scalar", operand(1));
+    expect(pad.before.size() == result.shape.size() && pad.after.size() == result.shape.size(),
+           "{} needs padding for each of its axes", operand(0));
+    for (int axis = 0; axis < result.rank(); ++axis) {
+      expect(!is_negative(pad.before[axis]) && !is_negative(pad.after[axis]), "padding is negative");
+      result.shape[axis] = pad.before[axis] + result.shape[axis] + pad.after[axis];
+    }
+    return result;
+  }
+
+  TensorType operator()(const op::Concat& concat) const {
+    expect(!operands_.empty(), "there is nothing to concatenate");
+    expect_axis(concat.axis, operand(0));
+    TensorType result{common_dtype(), operand(0).shape};
+    for (size_t i = 1; i < operands_.size(); ++i) {
+      Shape expected = operand(0).shape;
+      if (operand(i).rank() == result.rank()) expected[concat.axis] = operand(i).shape[concat.axis];
+      expect(operand(i).shape == expected, "input {} is {}, but input 0 is {}; they may differ only on axis {}", i,
+             operand(i), operand(0), concat.axis);
+      result.shape[concat.axis] = result.shape[concat.axis] + expected[concat.axis];
+    }
+    return result;
+  }
+
+  TensorType operator()(const op::Gather& gather) const {
+    expect_operands(2);
+    const TensorType& indices = operand(1);
+    expect_axis(gather.axis, operand(0));
+    expect(indices.dtype == DType::kI32 || indices.dtype == DType::kI64, "indices are {}, but must be i32 or i64",
+           indices);
+    TensorType result = operand(0);
+    result.shape.insert(result.shape.erase(result.shape.begin() + gather.axis), indices.shape.begin(),
+                        indices.shape.end());
+    expect(operand(0).shape[gather.axis] != 0 || element_count(result.shape) == 0,
+           "axis {} of {} is empty, so no index is in range", gather.axis, operand(0));
+    return result;
+  }
+
+  TensorType operator()(const op::Reduce& reduce) const {
+    TensorType result = sole_operand();
+    expect(reduce.op == ScalarOp::kAdd || reduce.op == ScalarOp::kMul || reduce.op == ScalarOp::kMin ||
+               reduce.op == ScalarOp::kMax,
+           "{} is not a way to reduce", reduce.op);
+    expect(result.dtype != DType::kBool, "a reduction by {} does not take bool", reduce.op);
+    expect(std::ranges::adjacent_find(reduce.axes, std::greater_equal()) == reduce.axes.end(),
+           "the axes {} repeat or do not ascend", reduce.axes);
+    for (const int axis : reduce.axes) {
+      expect_axis(axis, operand(0));
+      result.shape[axis] = 1;
+    }
+    return result;
+  }
+
+  TensorType operator()(const op::MatMul& /*matmul*/) const {
+    expect_operands(2);
+    expect_matrices();
+    expect(columns(0) == rows(1), "{} cannot be multiplied by {}", operand(0), operand(1));
+    return with_columns(columns(1));
+  }
+
+  TensorType operator()(const op::Convolution& convolution) const {
+    expect_operands(2);
+    TensorType result = slide(convolution.window);
+    const TensorType& filter = operand(1);
+    expect(filter.rank() == result.rank() && is_static(filter.shape) &&
+               std::ranges::equal(std::span(filter.shape).first(convolution.window.size()), convolution.window,
+                                  [](const Size& size, const WindowAxis& axis) { return size == axis.size; }),
+           "the filter {} does not match the window", filter);
+    expect(convolution.groups > 0 && columns(0) == rows(1) * convolution.groups,
+           "the input has {} channels, but the filter takes {} in each of {} groups", columns(0), rows(1),
+           convolution.groups);
+    expect(columns(1).is_multiple_of(convolution.groups), "{} output channels do not divide into {} groups", columns(1),
+           convolution.groups);
+    result.shape.back() = columns(1);
+    return result;
+  }
+
+  TensorType operator()(const op::Pool& pool) const {
+    expect_operands(1);
+    expect(pool.op == ScalarOp::kAdd || pool.op == ScalarOp::kMax, "{} is not a way to pool", pool.op);
+    return slide(pool.window);
+  }
+
+  TensorType operator()(const op::Attention& /*attention*/) const {
+    if (operands_.size() != 4) expect_operands(3);
+    expect_matrices();
+    expect(columns(0) == columns(1) && rows(1) == rows(2) && columns(0).is_constant() && columns(2).is_constant(),
+           "queries {}, keys {} and values {} do not fit together", operand(0), operand(1), operand(2));
+    expect(operands_.size() == 3 || (rows(3) == rows(0) && columns(3) == rows(1)),
+           "the bias {} does not match the scores", *operands_.back());
+    return with_columns(columns(2));
+  }
+
+  std::vector<TensorType> operator()(const op::If& /*branch*/) const {
+    expect(regions_.size() == 2, "an if has two regions");
+    expect_condition();
+    std::vector<TensorType> results = call(regions_[0], operands_.subspan(1));
+    const std::vector<TensorType> others = call(regions_[1], operands_.subspan(1));
+    expect(results == others, "one branch gives {}, but the other {}", fmt::join(results, ", "),
+           fmt::join(others, ", "));
+    return results;
+  }
+
+  std::vector<TensorType> operator()(const op::While& /*loop*/) const {
+    expect(regions_.size() == 1, "a while has one region");
+    expect_condition();
+    std::vector<TensorType> carried = call(regions_[0], operands_);
+    expect(!carried.empty() && carried.size() <= operands_.size(), "the body gives {} values", carried.size());
+    for (size_t i = 0; i < carried.size(); ++i) {
+      expect(carried[i] == operand(i), "carried value {} enters as {}, but leaves as {}", i, operand(i), carried[i]);
+    }
+    return carried;
+  }
+
+ private:
+  const TensorType& operand(size_t index) const { return *operands_[index]; }
+  const Size& rows(size_t index) const { return operand(index).shape.end()[-2]; }
+  const Size& columns(size_t index) const { return operand(index).shape.back(); }
+
+  void expect_operands(size_t count) const {
+    expect(operands_.size() == count, "there are {} inputs, but must be {}", operands_.size(), count);
+  }
+
+  static void expect_axis(int axis, const TensorType& type) {
+    expect(axis >= 0 && axis < type.rank(), "{} has no axis {}", type, axis);
+  }
+
+  void expect_condition() const {
+    expect(!operands_.empty() && operand(0) == kCondition, "the condition must be a bool scalar");
+  }
+
+  TensorType leaf(TensorType type) const {
+    expect_operands(0);
+    return type;
+  }
+
+  const TensorType& sole_operand() const {
+    expect_operands(1);
+    return operand(0);
+  }
+
+  DType common_dtype(size_t first = 0) const {
+    for (size_t i = first + 1; i < operands_.size(); ++i) {
+      expect(operand(i).dtype == operand(first).dtype,
+             "input {} is {}, but input {} is {}; their element types must match", i, operand(i), first,
+             operand(first));
+    }
+    return operand(first).dtype;
+  }
+
+  void expect_floats() const {
+    expect(arithmetic_type(common_dtype()) == DType::kF32, "the input is {}, but must be f16, bf16 or f32", operand(0));
+  }
+
+  void expect_matrices() const {
+    expect_floats();
+    const Shape& first = operand(0).shape;
+    for (const TensorType* type : operands_) {
+      expect(first.size() >= 2 && type->shape.size() == first.size() &&
+                 std::equal(first.begin(), first.end() - 2, type->shape.begin()),
+             "{} and {} are not equal batches of matrices", operand(0), *type);
+    }
+  }
+
+  TensorType with_columns(const Size& count) const {
+    TensorType result = operand(0);
+    result.shape.back() = count;
+    return result;
+  }
+
+  TensorType slide(const Window& window) const {
+    expect_floats();
+    TensorType result = operand(0);
+    expect(!window.empty() && window.size() + 2 == result.shape.size(), "a window of {} axes cannot slide over {}",
+           window.size(), result);
+    require<UnsupportedError>(window.size() <= 3, "a window has {} axes; the most is 3", window.size());
+    for (size_t i = 0; i < window.size(); ++i) {
+      const WindowAxis& axis = window[i];
+      expect(std::min({axis.size, axis.stride, axis.dilation}) > 0 &&
+                 std::max({axis.size, axis.stride, axis.dilation}) <= kMaxElements,
+             "window sizes, strides and dilations must be positive and below 2^31");
+      expect(!is_negative(axis.pad_before) && !is_negative(axis.pad_after), "padding is negative");
+      result.shape[i + 1] = axis.positions(result.shape[i + 1]);
+      expect(!is_negative(result.shape[i + 1] - 1), "a window of {} does not fit in a spatial size of {}", axis.span(),
+             operand(0).shape[i + 1]);
+    }
+    return result;
+  }
+
+  static std::vector<TensorType> call(const Graph& region, std::span<const TensorType* const> arguments) {
+    expect(region.parameter_count == arguments.size(), "a region takes {} values, but is given {}",
+           region.parameter_count, arguments.size());
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      expect(region.parameter_type(i) == *arguments[i], "a region takes {}, but is given {}", region.parameter_type(i),
+             *arguments[i]);
+    }
+    std::vector<TensorType> results;
+    results.reserve(region.results.size());
+    for (const Ref result : region.results) results.push_back(region.type(result));
+    return results;
+  }
+
+  std::span<const TensorType* const> operands_;
+  std::span<const Graph> regions_;
+};
+
+void verify_ports(const Module& module, const std::vector<Port>& ports, size_t count, const auto& type_of) {
+  ensure(ports.size() == count, "a function's ports do not match its body");
+  for (size_t i = 0; i < count; ++i) {
+    const std::optional<size_t> variable = ports[i].variable;
+    if (!variable) continue;
+    ensure(*variable < module.variables.size(), "a port names a variable that does not exist");
+    const Literal& value = module.variables[*variable].initial_value;
+    ensure(type_of(i).dtype == value.dtype() && type_of(i).shape.size() == value.shape().size(),
+           "a port has another type than its variable");
+  }
+}
+
+}  // namespace
+
+std::vector<TensorType> infer_types(const Primitive& primitive, std::span<const TensorType* const> operands,
+                                    std::span<const Graph> regions) {
+  const TypeRules rules(operands, regions);
+  std::vector<TensorType> types =
+      std::visit([&](const auto& kind) { return std::vector<TensorType>{rules(kind)}; }, primitive);
+  for (const TensorType& type : types) {
+    expect(std::ranges::none_of(type.shape, is_negative), "the result {} has a negative size", type);
+    require<UnsupportedError>(type.rank() <= kMaxRank, "a tensor has rank {}; the most is {}", type.rank(), kMaxRank);
+    require<UnsupportedError>(element_count(type.shape).bounds().low <= kMaxElements,
+                              "the tensor {} has more than {} elements", type, kMaxElements);
+  }
+  return types;
+}
+
+void verify(const Graph& graph) {
+  const auto exists_before = [&](Ref ref, size_t end) {
+    return ref.node < end && ref.result < graph[ref].types.size();
+  };
+  for (size_t index = 0; index < graph.nodes.size(); ++index) {
+    const Node& node = graph.nodes[index];
+    const auto* parameter = node.as<op::Parameter>();
+    ensure(index < graph.parameter_count ? parameter && std::cmp_equal(parameter->index, index) : !parameter,
+           "parameters are not the first nodes, in order");
+    std::vector<const TensorType*> operands;
+    for (const Ref operand : node.operands) {
+      ensure(exists_before(operand, index), "a node uses a value that is not defined before it");
+      operands.push_back(&graph.type(operand));
+    }
+    for (const Graph& region : node.regions) verify(region);
+    try {
+      expect(infer_types(node.primitive, operands, node.regions) == node.types, "its recorded types are wrong");
+    } catch (const ModelError& error) {
+      internal_error(fmt::format("node {:?} ({}): {}", node.name, name_of(node.primitive), error.what()));
+    }
+  }
+  for (const Ref result : graph.results) ensure(exists_before(result, graph.nodes.size()), "a result is not defined");
+}
+
+void verify(const Module& module) {
+  for (const Function& function : module.functions) {
+    const Graph& body = function.body;
+    verify(body);
+    verify_ports(module, function.parameters, body.parameter_count, [&](size_t i) { return body.parameter_type(i); });
+    verify_ports(module, function.results, body.results.size(), [&](size_t i) { return body.type(body.results[i]); });
+  }
+}
+
+}  // namespace pumice

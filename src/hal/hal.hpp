@@ -1,0 +1,144 @@
+// The device layer: drivers, devices, buffers, programs and command lists. It knows no operator.
+//
+// Ownership only points down. A buffer, program, command list or fence keeps its device alive, a device its driver,
+// and a command list everything that it names; submitted work keeps its command list until it is done. So objects
+// may be released in any order. Every method may be called from any thread. Failures throw DeviceError.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/target.hpp"
+#include "pumice/device.hpp"
+
+namespace pumice {
+class ThreadPool;
+}
+
+namespace pumice::hal {
+
+enum class Memory : uint8_t {
+  kDevice,    ///< The fastest for kernels. Mapped on the CPU only.
+  kUpload,    ///< Mapped, for the host to write and kernels to read. Reading it on the host is slow.
+  kReadback,  ///< Mapped and cached, for kernels to write and the host to read.
+};
+
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+  virtual uint64_t size() const = 0;
+  /// The buffer in host memory, or null. Host writes are seen by later submits, and a submit's writes after its wait.
+  virtual std::byte* mapped() const = 0;
+};
+
+struct BufferRange {
+  std::shared_ptr<Buffer> buffer;
+  uint64_t offset = 0;
+  uint64_t size = 0;
+
+  std::byte* mapped() const { return buffer->mapped() ? buffer->mapped() + offset : nullptr; }
+};
+
+/// A compute shader with the entry point "main", and storage buffers 0 to `bindings - 1` in set 0.
+struct SpirvKernel {
+  std::vector<uint32_t> words;
+  int bindings = 0;
+  bool uses_subgroups = false;  ///< It needs full subgroups of the target's size.
+};
+
+/// A kernel for the CPU, called with the address of each binding. Several calls may run at once.
+using HostKernel = std::function<void(std::span<std::byte* const> bindings, ThreadPool& threads)>;
+
+struct ProgramSource {
+  std::string name;
+  std::variant<SpirvKernel, HostKernel> code;
+};
+
+class Program {
+ public:
+  virtual ~Program() = default;
+};
+
+using Grid = std::array<uint32_t, 3>;
+
+struct Dispatch {
+  std::shared_ptr<Program> program;
+  std::vector<BufferRange> bindings;  ///< Not empty, and aligned as the target says.
+  Grid groups = {1, 1, 1};            ///< Host kernels ignore it.
+};
+
+struct Copy {
+  BufferRange from;
+  BufferRange to;
+};
+
+/// What follows starts after all that precedes has finished, and sees its writes. Without one, commands may overlap.
+struct Barrier {};
+
+using Command = std::variant<Dispatch, Copy, Barrier>;
+
+/// Commands recorded once, to be submitted many times, though not again before the last submit is done.
+class CommandList {
+ public:
+  virtual ~CommandList() = default;
+};
+
+/// The end of one submit. Dropping it does not wait.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+  virtual bool is_done() = 0;
+  virtual void wait() = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual const Target& target() const = 0;
+  /// A lost device stays lost, and all work on it throws.
+  virtual bool is_lost() const = 0;
+
+  /// The contents are undefined. A size of 0 is allowed.
+  virtual std::shared_ptr<Buffer> allocate(uint64_t size, Memory memory) = 0;
+  virtual MemoryStats memory_stats() const = 0;
+  virtual void trim() = 0;
+
+  /// Copies from and to any buffer, after all submitted work. Both are done when they return.
+  virtual void write(const BufferRange& destination, std::span<const std::byte> bytes) = 0;
+  virtual void read(const BufferRange& source, std::span<std::byte> bytes) = 0;
+
+  /// Slow on a GPU, so callers build several at once. Throws UnsupportedError if the driver rejects the code.
+  virtual std::shared_ptr<Program> build(ProgramSource source) = 0;
+
+  virtual std::shared_ptr<CommandList> record(std::vector<Command> commands) = 0;
+  /// Runs the lists in order, each after all that was submitted before it. The CPU runs them before it returns.
+  virtual std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<CommandList>> lists) = 0;
+
+  /// Runs `commands` with a barrier after each dispatch, and gives the seconds that each dispatch took.
+  virtual std::vector<double> time_dispatches(const std::vector<Command>& commands) = 0;
+};
+
+/// The `key=value` pairs of a device URI.
+using DeviceOptions = std::map<std::string, std::string>;
+
+class Driver {
+ public:
+  virtual ~Driver() = default;
+
+  virtual std::string name() const = 0;
+  virtual std::vector<DeviceInfo> devices() const = 0;
+  /// Throws InputError for an option that the driver does not know, or a bad value.
+  virtual std::shared_ptr<Device> open(int device_id, const DeviceOptions& options) = 0;
+};
+
+}  // namespace pumice::hal

@@ -1,0 +1,201 @@
+// A plan: a function as fused steps over flat tensors. It is all that a back end sees of a model.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "plan/layout.hpp"
+
+namespace pumice::plan {
+
+using TensorId = uint32_t;
+
+/// A flat run of elements in device memory.
+struct Tensor {
+  enum class Role : uint8_t {
+    kTemporary,
+    kWeight,
+    kInput,   ///< Written by the host, as the symbols' values are too.
+    kOutput,  ///< A result of the function.
+    kSignal,  ///< Read by the host while it runs the plan: a condition or a fault.
+  };
+
+  Role role = Role::kTemporary;
+  /// How the elements are stored. One float type may stand in for another: loads and stores convert.
+  DType dtype = DType::kF32;
+  Size elements;
+  /// The model has it in a wider type, so stores turn a finite value that is too large into the largest there is.
+  bool saturates = false;
+
+  /// A weight's elements, in the model's own type.
+  std::optional<Literal> literal = {};
+  /// If set, writes the weight's bytes as the back end wants them, in place of a converted copy of the literal.
+  std::function<void(std::span<std::byte>)> pack = {};
+};
+
+struct Access {
+  TensorId tensor = 0;
+  Layout layout;
+  bool operator==(const Access&) const = default;
+};
+
+/// An index into a step's body.
+using InstructionId = uint32_t;
+
+// The instructions of a body. Each gives one value at each point of the step's space, [rows, columns], and every
+// layout in a body has those two axes.
+namespace body {
+
+struct Immediate {
+  Scalar value;
+  bool operator==(const Immediate&) const = default;
+};
+
+/// The offset that the layout computes, as a number. This is how iotas and symbolic sizes become data.
+struct Position {
+  Layout layout;
+  bool operator==(const Position&) const = default;
+};
+
+struct Load {
+  Access from;
+  bool operator==(const Load&) const = default;
+};
+
+/// Loads from `index * stride` elements further on than `from` says, with the index clamped to [0, extent).
+struct Lookup {
+  Access from;
+  InstructionId index = 0;  ///< An i32 or i64.
+  Size extent;
+  Size stride;
+  /// If set, a negative index counts from the end, and one that is still out of range stores 1 in this i32 tensor.
+  std::optional<TensorId> fault;
+  bool operator==(const Lookup&) const = default;
+};
+
+/// The result of the step's anchor.
+struct Anchored {
+  bool operator==(const Anchored&) const = default;
+};
+
+struct Apply {
+  ScalarOp op = ScalarOp::kAdd;
+  std::vector<InstructionId> operands;
+  bool operator==(const Apply&) const = default;
+};
+
+/// Combines the operand over all columns of the row. No columns give the identity.
+struct Reduce {
+  ScalarOp op = ScalarOp::kAdd;
+  InstructionId operand = 0;
+  bool operator==(const Reduce&) const = default;
+};
+
+}  // namespace body
+
+struct Instruction {
+  std::variant<body::Immediate, body::Position, body::Load, body::Lookup, body::Anchored, body::Apply, body::Reduce>
+      kind;
+  /// The type that the model gives the value. It is computed in `arithmetic_type(dtype)`.
+  DType dtype = DType::kF32;
+
+  template <typename Kind>
+  const Kind* as() const {
+    return std::get_if<Kind>(&kind);
+  }
+  std::vector<InstructionId> operands() const;
+  bool operator==(const Instruction&) const = default;
+};
+
+struct Store {
+  InstructionId value = 0;
+  Access to;
+  /// The value is the same across the row and is stored once for it, at column 0, even if there are no columns.
+  bool once_per_row = false;
+};
+
+/// The heavy operation that a step is built around. Its result, with all axes but the last merged, is the step's
+/// space, and the body is its epilogue. Its operands are floats, and their layouts are:
+///
+///   MatMul       a [batch, m, k], b [batch, k, n]
+///   Attention    q [batch, queries, d], k [batch, keys, d], v [batch, keys, e], perhaps bias [batch, queries, keys]
+///   Convolution  x [n, spatial..., c], filter [window..., c / groups, o]
+///   Pool         x [n, spatial..., c]
+///
+/// Every axis is strided but `batch`, which may have several digits. Any stride may be 0 or negative.
+struct Anchor {
+  std::variant<op::MatMul, op::Convolution, op::Pool, op::Attention> op;
+  std::vector<Access> operands;
+};
+
+/// One kernel's worth of work: an anchor and its epilogue, a row step (whose body has reductions), or a map.
+/// It never reads a tensor that it writes.
+struct Step {
+  std::string name;  ///< Of the source node that it starts with.
+  Size rows;
+  Size columns;
+  std::optional<Anchor> anchor;
+  std::vector<Instruction> body;  ///< Operands come before their users, and everything is used.
+  std::vector<Store> stores;
+
+  bool has_reductions() const;
+  /// For each instruction, whether it is the same in all columns of a row.
+  std::vector<bool> row_uniform() const;
+  /// Each without repeats, in order of first use. Faults count as written.
+  std::vector<TensorId> reads() const;
+  std::vector<TensorId> writes() const;
+};
+
+/// Steps that run with no help from the host, each after those whose results it reads.
+using Segment = std::vector<Step>;
+
+/// What the host does: run a segment, choose a block, or repeat one. Conditions are bool signals.
+struct Stage {
+  struct Run {
+    size_t segment = 0;
+  };
+  struct Branch {
+    TensorId condition = 0;
+    std::vector<Stage> if_true;
+    std::vector<Stage> if_false;
+  };
+  struct Loop {
+    TensorId condition = 0;
+    std::vector<Stage> body;
+  };
+  std::variant<Run, Branch, Loop> kind;
+};
+
+struct Plan {
+  /// The tensor that holds each symbol's value, as an i64.
+  static constexpr TensorId kSymbols = 0;
+
+  /// A parameter or result. Its tensor is dense and has its type.
+  struct Port {
+    TensorId tensor = 0;
+    TensorType type;
+  };
+  /// A signal that a step raises, and what to tell the user then.
+  struct Fault {
+    TensorId tensor = 0;
+    std::string message;
+  };
+
+  std::vector<Tensor> tensors;
+  std::vector<Port> inputs;
+  std::vector<Port> outputs;
+  std::vector<Fault> faults;
+  std::vector<Segment> segments;
+  std::vector<Stage> stages;
+
+  TensorId add(Tensor tensor);
+};
+
+std::string to_string(const Plan& plan);
+
+}  // namespace pumice::plan

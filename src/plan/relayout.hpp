@@ -1,0 +1,17 @@
+// Copying constants from one layout and type to another on the host, which is how weights are packed.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "graph/literal.hpp"
+#include "plan/layout.hpp"
+
+namespace pumice::plan {
+
+/// Copies each element of `source` that `from` names to where `to` puts it. The layouts are static, strided, and of
+/// one shape. `dtype` is the source's own, or both are f32, f16 or bf16; narrowing to f16 saturates finite values.
+void relayout(const Literal& source, const Layout& from, std::span<std::byte> destination, DType dtype,
+              const Layout& to);
+
+}  // namespace pumice::plan

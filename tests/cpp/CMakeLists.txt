@@ -1,0 +1,14 @@
+find_package(GTest REQUIRED)
+
+# One program for each folder here, named after the layer that it tests and linked with that layer.
+file(GLOB folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *)
+list(REMOVE_ITEM folders CMakeLists.txt)
+foreach(layer IN LISTS folders)
+  file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
+  add_executable(${layer}_test ${sources})
+  set_target_properties(${layer}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_compile_options(${layer}_test PRIVATE -O0)
+  target_link_libraries(${layer}_test PRIVATE pumice_${layer} GTest::gtest_main)
+  # GoogleTest may have been built against a newer C++ runtime, which it brings along.
+  target_link_options(${layer}_test PRIVATE LINKER:--allow-shlib-undefined)
+endforeach()

@@ -1,0 +1,91 @@
+"""Installs the project's package sets from conda-forge, each into a folder of its own.
+
+`./dev` runs this file for whichever set a command needs, and CMake runs it for the C++ libraries when they are
+not installed. Installing needs py-rattler; everything else here needs only the standard library.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class PackageSet:
+    packages: tuple[str, ...]
+    # Wanted only for the files inside them, so their dependencies are left out.
+    files_only: tuple[str, ...] = ()
+
+
+_PYTHON = ("python 3.12.*", "numpy 2.*")
+_TESTING = (
+    *_PYTHON,
+    "pytest",
+    "pytest-xdist",
+    "hypothesis",
+    "onnx 1.21.*",
+    "onnxruntime 1.24.* *cpu*",
+    "huggingface_hub",
+    "tokenizers",
+    "pillow",
+)
+
+SETS = {
+    "libraries": PackageSet(
+        (
+            "libvulkan-headers 1.4.341.*",
+            "spirv-headers 1.4.341.*",
+            "vulkan-memory-allocator 3.3.*",
+            "libhwy 1.3.*",
+            "libprotobuf-static 6.33.*",
+            "fmt 12.*",
+            "cli11 2.6.*",
+            "nlohmann_json 3.12.*",
+            "xxhash 0.8.*",
+        ),
+        files_only=("onnx 1.21.*",),
+    ),
+    "tools": PackageSet(("cmake >=3.25", "ninja")),
+    "bindings": PackageSet(("python 3.12.*", "nanobind 2.12.*", "gtest 1.17.*")),
+    "drivers": PackageSet(
+        ("mesa-lavapipe 26.2.*", "libvulkan-loader 1.4.*", "vulkan-validation-layers 1.4.341.*", "spirv-tools")
+    ),
+    "testing": PackageSet(_TESTING),
+    "frameworks": PackageSet(
+        (*_TESTING, "pytorch 2.10.* cpu*", "torchvision 0.25.* cpu*", "transformers 5.*", "onnxscript", "scikit-learn")
+    ),
+    "linters": PackageSet((*_PYTHON, "clang-format 21.*", "clang-tools 21.*", "ruff", "mypy")),
+}
+
+
+def is_current(name: str, prefix: Path) -> bool:
+    stamp = prefix / ".installed"
+    return stamp.exists() and stamp.read_text() == repr(SETS[name])
+
+
+async def install(name: str, prefix: Path) -> None:
+    import rattler
+
+    wanted = SETS[name]
+    cache = prefix.parent / "cache"
+    gateway = rattler.Gateway(cache_dir=cache / "index")
+    machine = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], wanted.packages, gateway=gateway, virtual_packages=machine)
+    for spec in wanted.files_only:
+        solved = await rattler.solve(["conda-forge"], [spec], gateway=gateway, virtual_packages=machine)
+        records += [record for record in solved if record.name.normalized == spec.split()[0]]
+    await rattler.install(records, prefix, cache_dir=cache / "packages", show_progress=False)
+    (prefix / ".installed").write_text(repr(wanted))
+
+
+def main(name: str, folder: str) -> None:
+    prefix = Path(folder).resolve()
+    if not is_current(name, prefix):
+        print(f"Installing the {name} packages into {prefix}", file=sys.stderr)
+        asyncio.run(install(name, prefix))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
