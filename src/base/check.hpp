@@ -12,7 +12,7 @@ namespace pumice {
 
 template <typename ErrorType, typename... Arguments>
 [[noreturn]] void fail(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
-  throw ErrorType(fmt::vformat(format, fmt::make_format_args(arguments...)));
+  throw ErrorType(fmt::vformat(format.get(), fmt::make_format_args(arguments...)));
 }
 
 /// Throws `ErrorType` unless `condition` holds.
