@@ -1,0 +1,31 @@
+// Reading the options of a device URI.
+#include "hal/options.hpp"
+
+#include <fmt/ranges.h>
+
+#include <charconv>
+
+#include "base/check.hpp"
+
+namespace pumice::hal {
+
+std::optional<uint64_t> OptionReader::number(const std::string& key, uint64_t lowest, uint64_t highest) {
+  known_.push_back(key);
+  const auto option = unread_.extract(key);
+  if (!option) return std::nullopt;
+  const std::string& text = option.mapped();
+  uint64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  require<InputError>(error == std::errc() && end == text.data() + text.size() && value >= lowest && value <= highest,
+                      "the {} option {} must be a whole number from {} to {}, but is {:?}", driver_, key, lowest,
+                      highest, text);
+  return value;
+}
+
+void OptionReader::finish() const {
+  if (unread_.empty()) return;
+  fail<InputError>("the {} driver has no option {:?}; it has {}", driver_, unread_.begin()->first,
+                   fmt::join(known_, ", "));
+}
+
+}  // namespace pumice::hal

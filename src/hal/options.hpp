@@ -1,0 +1,31 @@
+// Reading the options of a device URI.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "hal/hal.hpp"
+
+namespace pumice::hal {
+
+/// A driver asks for each option that it knows, then calls `finish`. Bad values throw InputError.
+class OptionReader {
+ public:
+  OptionReader(std::string driver, DeviceOptions options) : driver_(std::move(driver)), unread_(std::move(options)) {}
+
+  std::optional<uint64_t> number(const std::string& key, uint64_t lowest, uint64_t highest);
+  /// An option that is 0 or 1.
+  bool flag(const std::string& key, bool otherwise) { return number(key, 0, 1).value_or(otherwise ? 1 : 0) == 1; }
+  /// Throws InputError if an option is left that nobody asked for.
+  void finish() const;
+
+ private:
+  std::string driver_;
+  DeviceOptions unread_;
+  std::vector<std::string> known_;
+};
+
+}  // namespace pumice::hal
