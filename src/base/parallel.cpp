@@ -10,12 +10,16 @@
 #include <thread>
 #include <vector>
 
+#include "base/machine.hpp"
+
 namespace pumice {
 
 int available_cores() {
   cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
+  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                        ? CPU_COUNT(&allowed)
+                        : static_cast<int>(std::thread::hardware_concurrency());
+  return std::max(1, std::min(cores, container_limits().cores.value_or(cores)));
 }
 
 void run_in_parallel(size_t count, const std::function<void(size_t)>& task) {

@@ -6,7 +6,7 @@
 
 namespace pumice {
 
-/// The cores that this process may use.
+/// The cores that this process may use, by its affinity and its container's quota.
 int available_cores();
 
 /// Calls `task` for each index below `count`, and rethrows the first exception once all threads have stopped.

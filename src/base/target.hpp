@@ -14,11 +14,15 @@ struct FragmentShape {
   int k = 0;
 };
 
+/// The vector instructions that CPU kernels use.
+enum class InstructionSet : uint8_t { kBaseline, kNeon, kAvx2, kAvx512 };
+
 struct Target {
   enum class Kind : uint8_t { kCpu, kVulkan };
 
   Kind kind = Kind::kCpu;
   int cores = 1;  ///< Threads on the CPU; multiprocessors or compute units on a GPU, estimated where not reported.
+  InstructionSet instruction_set = InstructionSet::kBaseline;  ///< On the CPU.
 
   uint64_t max_binding_bytes = UINT64_MAX;  ///< The longest range that a kernel can bind.
   uint64_t max_buffer_bytes = UINT64_MAX;   ///< The largest single allocation.

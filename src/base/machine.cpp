@@ -1,0 +1,114 @@
+// What the processor and the operating system offer this process.
+#include "base/machine.hpp"
+
+#include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+
+#include "base/check.hpp"
+#include "base/integers.hpp"
+
+namespace pumice {
+namespace {
+
+constexpr size_t kHugePageBytes = size_t{2} << 20;
+
+std::vector<InstructionSet> find_instruction_sets() {
+  std::vector<InstructionSet> sets = {InstructionSet::kBaseline};
+#ifdef __x86_64__
+  // These also check that the operating system saves the registers. Every processor with AVX2 has F16C.
+  if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2"))) return sets;
+  sets.push_back(InstructionSet::kAvx2);
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
+    sets.push_back(InstructionSet::kAvx512);
+  }
+#elif defined(__aarch64__)
+  sets.push_back(InstructionSet::kNeon);
+#endif
+  return sets;
+}
+
+/// The positive number that is word `index` of a file. A limit that is not set is "max" or -1.
+std::optional<uint64_t> read_limit(const std::filesystem::path& file, int index = 0) {
+  std::ifstream stream(file);
+  int64_t number = 0;
+  for (int word = 0; word <= index; ++word) stream >> number;
+  if (!stream || number <= 0) return std::nullopt;
+  return number;
+}
+
+template <typename T>
+void tighten(std::optional<T>& limit, T value) {
+  limit = std::min(limit.value_or(value), value);
+}
+
+void apply_group(const std::filesystem::path& group, ContainerLimits& limits) {
+  const auto apply_quota = [&](std::optional<uint64_t> quota, std::optional<uint64_t> period) {
+    if (quota && period)
+      tighten(limits.cores, static_cast<int>(std::min<uint64_t>(ceil_div(*quota, *period), INT32_MAX)));
+  };
+  apply_quota(read_limit(group / "cpu.max"), read_limit(group / "cpu.max", 1));
+  apply_quota(read_limit(group / "cpu.cfs_quota_us"), read_limit(group / "cpu.cfs_period_us"));
+  for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
+    if (const auto bytes = read_limit(group / name)) tighten(limits.memory_bytes, *bytes);
+  }
+}
+
+}  // namespace
+
+Processor describe_processor() {
+  Processor processor = {.name = "CPU", .instruction_sets = find_instruction_sets()};
+  std::ifstream facts("/proc/cpuinfo");
+  for (std::string line; std::getline(facts, line) && !line.empty();) {
+    const size_t colon = line.find(": ");
+    if (colon == std::string::npos) continue;
+    if (line.starts_with("model name")) processor.name = line.substr(colon + 2);
+    if (line.starts_with("vendor_id")) processor.vendor = line.substr(colon + 2);
+  }
+  if (processor.vendor == "AuthenticAMD") processor.vendor = "AMD";
+  if (processor.vendor == "GenuineIntel") processor.vendor = "Intel";
+  return processor;
+}
+
+ContainerLimits container_limits(const std::filesystem::path& root) {
+  ContainerLimits limits;
+  std::ifstream groups(root / "proc/self/cgroup");
+  // A line is "number:controllers:path". Version 1 mounts a folder for each; version 2 names no controller.
+  for (std::string number, controllers, path;
+       std::getline(groups, number, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
+    if (!controllers.empty() && !controllers.starts_with("cpu") && controllers != "memory") continue;
+    std::filesystem::path group = root / "sys/fs/cgroup" / controllers;
+    apply_group(group, limits);
+    for (const auto& folder : std::filesystem::path(path).relative_path()) apply_group(group /= folder, limits);
+  }
+  return limits;
+}
+
+uint64_t physical_memory_bytes() {
+  return static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+}
+
+void FreeMemory::operator()(std::byte* memory) const { std::free(memory); }
+
+HostMemory allocate_host_memory(size_t bytes) {
+  const bool is_huge = bytes >= 2 * kHugePageBytes;
+  void* memory = nullptr;
+  if (bytes > SIZE_MAX / 2 || posix_memalign(&memory, is_huge ? kHugePageBytes : kCacheLineBytes,
+                                             round_up(std::max<size_t>(bytes, 1), kCacheLineBytes)) != 0) {
+    throw DeviceError(DeviceError::Reason::kOutOfMemory, fmt::format("the host has no room for {} bytes", bytes));
+  }
+  if (is_huge) madvise(memory, bytes / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
+  return HostMemory(static_cast<std::byte*>(memory));
+}
+
+void trim_host_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
+}  // namespace pumice

@@ -1,0 +1,186 @@
+// The threads that CPU kernels run on.
+#include "base/thread_pool.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+#include <memory>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "base/machine.hpp"
+
+namespace pumice {
+namespace {
+
+// Long enough to bridge a serial step, or the gap between two calls from Python. Waking a thread takes about 50 us.
+constexpr std::chrono::microseconds kSpinTime(500);
+// After this many pauses a waiter offers its core, in case the thread that it waits for has none.
+constexpr int kPausesPerYield = 256;
+
+/// How many forks lie between this process and the one that made the first pool.
+unsigned fork_depth() {
+  static std::atomic<unsigned> depth = 0;
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++depth; });
+  return depth.load(std::memory_order_relaxed);
+}
+
+/// Polls `condition` for a few microseconds, and says whether it came true.
+template <typename Condition>
+bool poll(const Condition& condition) {
+  for (int pauses = 0; pauses < kPausesPerYield; ++pauses) {
+    if (condition()) return true;
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+}  // namespace
+
+/// The threads of one process. Member 0 is whichever caller holds the crew.
+class ThreadPool::Crew {
+ public:
+  explicit Crew(int size) : members_(size) {}
+  Crew(const Crew&) = delete;
+  Crew& operator=(const Crew&) = delete;
+
+  ~Crew() {
+    for (int member = 1; member < started_; ++member) post(members_[member], State::kStopping);
+    for (int member = 1; member < started_; ++member) members_[member].thread.join();
+  }
+
+  bool is_from_parent_process() const { return fork_depth_ != fork_depth(); }
+
+  /// Runs the job, unless the crew is in use.
+  bool try_run(const Job& job) {
+    if (held_.exchange(true, std::memory_order_acquire)) return false;
+    job_ = job;
+    const auto wanted = static_cast<int>(std::min(std::ssize(members_), job.count));
+    start_workers(wanted);
+    taking_part_ = std::min(wanted, started_);
+    for (int member = 0; member < taking_part_; ++member) {
+      members_[member].next.store(job.count * member / taking_part_, std::memory_order_relaxed);
+      members_[member].end = job.count * (member + 1) / taking_part_;
+    }
+    for (int member = 1; member < taking_part_; ++member) post(members_[member], State::kInvited);
+    work(0);
+    for (int member = 1; member < taking_part_; ++member) dismiss(members_[member]);
+
+    const std::exception_ptr failure = std::exchange(failure_, nullptr);
+    if (failure) failed_ = false;
+    held_.store(false, std::memory_order_release);
+    if (failure) std::rethrow_exception(failure);
+    return true;
+  }
+
+ private:
+  enum class State : int { kIdle, kAsleep, kInvited, kWorking, kStopping };  // NOLINT(performance-enum-size): a futex
+
+  struct Member {
+    alignas(kCacheLineBytes) std::atomic<State> state = State::kIdle;
+    alignas(kCacheLineBytes) std::atomic<int64_t> next = 0;
+    int64_t end = 0;
+    HostMemory workspace;
+    size_t workspace_bytes = 0;
+    std::thread thread;
+  };
+
+  void start_workers(int count) {
+    try {
+      for (; started_ < count; ++started_) members_[started_].thread = std::thread(&Crew::serve, this, started_);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): fewer threads only take longer
+    }
+  }
+
+  static void post(Member& member, State state) {
+    if (member.state.exchange(state) == State::kAsleep) member.state.notify_one();
+  }
+
+  /// Waits for a member that is working. One that has not woken up yet is not waited for.
+  static void dismiss(Member& member) {
+    State expected = State::kInvited;
+    if (member.state.compare_exchange_strong(expected, State::kIdle)) return;
+    while (!poll([&] { return member.state.load(std::memory_order_acquire) != State::kWorking; })) {
+    }
+  }
+
+  static void await_post(std::atomic<State>& state) {
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    while (std::chrono::steady_clock::now() < deadline) {
+      if (poll([&] { return state.load(std::memory_order_relaxed) != State::kIdle; })) return;
+    }
+    State expected = State::kIdle;
+    if (state.compare_exchange_strong(expected, State::kAsleep)) state.wait(State::kAsleep);
+  }
+
+  void serve(int member) {
+    pthread_setname_np(pthread_self(), "pumice-cpu");
+    std::atomic<State>& state = members_[member].state;
+    for (State seen = State::kIdle; seen != State::kStopping;) {
+      await_post(state);
+      seen = State::kInvited;
+      if (!state.compare_exchange_strong(seen, State::kWorking)) continue;
+      work(member);
+      state.store(State::kIdle, std::memory_order_release);
+    }
+  }
+
+  void work(int member) noexcept {
+    try {
+      Member& self = members_[member];
+      if (self.workspace_bytes < job_.workspace_bytes) {
+        self.workspace = allocate_host_memory(job_.workspace_bytes);
+        self.workspace_bytes = job_.workspace_bytes;
+      }
+      for (int turn = 0; turn < taking_part_; ++turn) {
+        Member& owner = members_[(member + turn) % taking_part_];
+        while (owner.next.load(std::memory_order_relaxed) < owner.end && !failed_.load(std::memory_order_relaxed)) {
+          const int64_t index = owner.next.fetch_add(1, std::memory_order_relaxed);
+          if (index < owner.end) job_.call(job_.context, index, self.workspace.get());
+        }
+      }
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+  }
+
+  const unsigned fork_depth_ = fork_depth();
+  std::vector<Member> members_;
+  std::atomic<bool> held_ = false;
+  int started_ = 1;
+
+  Job job_;
+  int taking_part_ = 0;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr failure_;
+};
+
+ThreadPool::ThreadPool(int threads) : size_(std::max(threads, 1)), crew_(new Crew(size_)) {}
+
+// A parent's crew is abandoned, here and below: its threads do not exist in this process, so cannot be joined.
+ThreadPool::~ThreadPool() {
+  if (!crew_.load()->is_from_parent_process()) delete crew_.load();
+}
+
+ThreadPool::Crew& ThreadPool::crew() {
+  Crew* current = crew_.load(std::memory_order_acquire);
+  if (!current->is_from_parent_process()) return *current;
+  auto fresh = std::make_unique<Crew>(size_);
+  return crew_.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
+}
+
+void ThreadPool::run(const Job& job) {
+  if (job.count <= 0 || crew().try_run(job)) return;
+  const HostMemory workspace = allocate_host_memory(job.workspace_bytes);
+  for (int64_t index = 0; index < job.count; ++index) job.call(job.context, index, workspace.get());
+}
+
+}  // namespace pumice

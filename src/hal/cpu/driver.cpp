@@ -1,0 +1,244 @@
+// The driver for the host's own processor.
+#include "hal/cpu/driver.hpp"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <charconv>
+#include <chrono>
+#include <cstring>
+#include <string_view>
+#include <utility>
+
+#include "base/check.hpp"
+#include "base/machine.hpp"
+#include "base/parallel.hpp"
+#include "base/thread_pool.hpp"
+
+namespace pumice::hal::cpu {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+// In the order of InstructionSet.
+constexpr auto kInstructionSetNames = std::to_array<std::string_view>({"baseline", "neon", "avx2", "avx512"});
+
+void copy_bytes(std::byte* to, const std::byte* from, size_t count) {
+  if (count > 0) std::memmove(to, from, count);
+}
+
+struct HostProgram final : Program {
+  HostProgram(std::shared_ptr<Device> owner, HostKernel code) : device(std::move(owner)), kernel(std::move(code)) {}
+
+  std::shared_ptr<Device> device;
+  HostKernel kernel;
+};
+
+/// A command with its addresses worked out.
+struct Call {
+  const HostKernel* kernel = nullptr;  ///< A copy from the first address to the second has none.
+  std::vector<std::byte*> addresses;
+  size_t copied_bytes = 0;
+
+  void operator()(ThreadPool& threads) const {
+    if (kernel != nullptr) {
+      (*kernel)(addresses, threads);
+    } else {
+      copy_bytes(addresses[1], addresses[0], copied_bytes);
+    }
+  }
+};
+
+/// Calls run one after the other, so barriers drop out.
+std::vector<Call> resolve(const std::vector<Command>& commands) {
+  std::vector<Call> calls;
+  for (const Command& command : commands) {
+    if (const auto* dispatch = std::get_if<Dispatch>(&command)) {
+      Call& call = calls.emplace_back(Call{.kernel = &dynamic_cast<const HostProgram&>(*dispatch->program).kernel});
+      for (const BufferRange& binding : dispatch->bindings) call.addresses.push_back(binding.mapped());
+    } else if (const auto* copy = std::get_if<Copy>(&command)) {
+      ensure(copy->from.size <= copy->to.size, "a copy is longer than its destination");
+      calls.push_back({.addresses = {copy->from.mapped(), copy->to.mapped()}, .copied_bytes = copy->from.size});
+    }
+  }
+  return calls;
+}
+
+struct HostCommandList final : CommandList {
+  HostCommandList(std::shared_ptr<Device> owner, std::vector<Command> recorded)
+      : device(std::move(owner)), commands(std::move(recorded)), calls(resolve(commands)) {}
+
+  std::shared_ptr<Device> device;
+  std::vector<Command> commands;  ///< Owns what the calls point at.
+  std::vector<Call> calls;
+};
+
+class FinishedFence final : public Fence {
+ public:
+  bool is_done() override { return true; }
+  void wait() override {}
+};
+
+class HostDevice final : public Device, public std::enable_shared_from_this<HostDevice> {
+ public:
+  HostDevice(std::shared_ptr<Driver> driver, DeviceInfo info, const Target& target)
+      : driver_(std::move(driver)), info_(std::move(info)), target_(target), threads_(target.cores) {}
+
+  const DeviceInfo& info() const override { return info_; }
+  const Target& target() const override { return target_; }
+  bool is_lost() const override { return false; }
+
+  std::shared_ptr<Buffer> allocate(uint64_t size, Memory /*memory*/) override {
+    // The system would grant more than it has, and kill the process once it was written.
+    const uint64_t used = std::min(live_bytes_.load(), info_.memory_bytes);
+    if (size > info_.memory_bytes - used) {
+      throw DeviceError(DeviceError::Reason::kOutOfMemory,
+                        fmt::format("{} is out of memory: {} bytes were asked for, with {} of {} in use", info_.uri,
+                                    size, used, info_.memory_bytes));
+    }
+    return std::make_shared<HostBuffer>(shared_from_this(), size);
+  }
+
+  MemoryStats memory_stats() const override {
+    const uint64_t live = live_bytes_;
+    return {.live_buffers = live_buffers_,
+            .live_bytes = live,
+            .peak_bytes = std::max(peak_bytes_.load(), live),
+            .reserved_bytes = live,
+            .budget_bytes = info_.memory_bytes};
+  }
+
+  void trim() override { trim_host_memory(); }
+
+  void write(const BufferRange& destination, std::span<const std::byte> bytes) override {
+    ensure(bytes.size() <= destination.size, "a write is longer than its range");
+    copy_bytes(destination.mapped(), bytes.data(), bytes.size());
+  }
+
+  void read(const BufferRange& source, std::span<std::byte> bytes) override {
+    ensure(bytes.size() <= source.size, "a read is longer than its range");
+    copy_bytes(bytes.data(), source.mapped(), bytes.size());
+  }
+
+  std::shared_ptr<Program> build(ProgramSource source) override {
+    auto* kernel = std::get_if<HostKernel>(&source.code);
+    if (kernel == nullptr) fail<UnsupportedError>("{} cannot run the shader \"{}\"", info_.uri, source.name);
+    return std::make_shared<HostProgram>(shared_from_this(), std::move(*kernel));
+  }
+
+  std::shared_ptr<CommandList> record(std::vector<Command> commands) override {
+    return std::make_shared<HostCommandList>(shared_from_this(), std::move(commands));
+  }
+
+  std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<CommandList>> lists) override {
+    for (const auto& list : lists) {
+      for (const Call& call : dynamic_cast<const HostCommandList&>(*list).calls) call(threads_);
+    }
+    return {shared_from_this(), &finished_};
+  }
+
+  std::vector<double> time_dispatches(const std::vector<Command>& commands) override {
+    std::vector<double> seconds;
+    for (const Call& call : resolve(commands)) {
+      const auto start = std::chrono::steady_clock::now();
+      call(threads_);
+      const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+      if (call.kernel != nullptr) seconds.push_back(taken.count());
+    }
+    return seconds;
+  }
+
+ private:
+  class HostBuffer final : public Buffer {
+   public:
+    HostBuffer(std::shared_ptr<HostDevice> device, uint64_t size)
+        : device_(std::move(device)), memory_(allocate_host_memory(size)), size_(size) {
+      ++device_->live_buffers_;
+      const uint64_t live = device_->live_bytes_ += size_;
+      uint64_t peak = device_->peak_bytes_;
+      while (peak < live && !device_->peak_bytes_.compare_exchange_weak(peak, live)) {
+      }
+    }
+    ~HostBuffer() override {
+      --device_->live_buffers_;
+      device_->live_bytes_ -= size_;
+    }
+    HostBuffer(const HostBuffer&) = delete;
+    HostBuffer& operator=(const HostBuffer&) = delete;
+
+    uint64_t size() const override { return size_; }
+    std::byte* mapped() const override { return memory_.get(); }
+
+   private:
+    std::shared_ptr<HostDevice> device_;
+    HostMemory memory_;
+    uint64_t size_;
+  };
+
+  std::shared_ptr<Driver> driver_;
+  DeviceInfo info_;
+  Target target_;
+  ThreadPool threads_;
+  FinishedFence finished_;
+  std::atomic<uint64_t> live_buffers_ = 0;
+  std::atomic<uint64_t> live_bytes_ = 0;
+  std::atomic<uint64_t> peak_bytes_ = 0;
+};
+
+int parse_threads(const std::string& text) {
+  int threads = 0;
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, threads);
+  require<InputError>(parsed.ptr == end && threads >= 1 && threads <= kMaxThreads,
+                      "the cpu option threads is \"{}\", but must be a whole number from 1 to {}", text, kMaxThreads);
+  return threads;
+}
+
+/// The best of `available` that is no better than the one named.
+InstructionSet cap_instruction_set(const std::vector<InstructionSet>& available, const std::string& name) {
+  const auto* found = std::ranges::find(kInstructionSetNames, name);
+  require<InputError>(found != kInstructionSetNames.end(),
+                      "the cpu option isa is \"{}\", but must be avx512, avx2, neon or baseline", name);
+  const auto cap = static_cast<InstructionSet>(found - kInstructionSetNames.begin());
+  return *std::prev(std::ranges::upper_bound(available, cap));
+}
+
+class HostDriver final : public Driver, public std::enable_shared_from_this<HostDriver> {
+ public:
+  std::string name() const override { return "cpu"; }
+
+  std::vector<DeviceInfo> devices() const override {
+    return {{.name = processor_.name,
+             .uri = "cpu://0",
+             .type = "cpu",
+             .vendor = processor_.vendor,
+             .memory_bytes = std::min(physical_memory_bytes(), container_limits().memory_bytes.value_or(UINT64_MAX))}};
+  }
+
+  std::shared_ptr<Device> open(int device_id, const DeviceOptions& options) override {
+    if (device_id != 0) {
+      throw DeviceError(DeviceError::Reason::kMissing,
+                        fmt::format("there is no device cpu://{}; the only one is cpu://0", device_id));
+    }
+    Target target = {.cores = available_cores(), .instruction_set = processor_.instruction_sets.back()};
+    for (const auto& [key, value] : options) {
+      if (key == "threads") {
+        target.cores = parse_threads(value);
+      } else if (key == "isa") {
+        target.instruction_set = cap_instruction_set(processor_.instruction_sets, value);
+      } else {
+        fail<InputError>("the cpu driver has no option \"{}\"; it has threads and isa", key);
+      }
+    }
+    return std::make_shared<HostDevice>(shared_from_this(), devices().front(), target);
+  }
+
+ private:
+  Processor processor_ = describe_processor();
+};
+
+}  // namespace
+
+std::shared_ptr<Driver> create_driver() { return std::make_shared<HostDriver>(); }
+
+}  // namespace pumice::hal::cpu
