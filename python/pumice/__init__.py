@@ -1,0 +1,28 @@
+"""Pumice compiles a trained model on the machine where it runs, for any GPU through Vulkan or for the CPU."""
+
+from pumice import _native
+from pumice._array import Array, asarray
+from pumice._device import Device, Driver, get_device, get_driver, get_first_device, query_available_drivers
+from pumice._errors import DeviceError, Error, InputError, ModelError, UnsupportedError
+from pumice._model import Model, TensorInfo, load
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "Array",
+    "Device",
+    "DeviceError",
+    "Driver",
+    "Error",
+    "InputError",
+    "Model",
+    "ModelError",
+    "TensorInfo",
+    "UnsupportedError",
+    "asarray",
+    "get_device",
+    "get_driver",
+    "get_first_device",
+    "load",
+    "query_available_drivers",
+]

@@ -1,0 +1,82 @@
+"""Immutable tensors on a device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from pumice import _convert, _dtypes, _native
+from pumice._device import Device, device_of, open_device
+
+_DLPACK_CPU = (1, 0)
+
+
+class Array:
+    """A row-major tensor on a device. It never changes, though the work that fills it may still be under way."""
+
+    __slots__ = ("__weakref__", "_handle")
+
+    def __init__(self, handle: _native.Array) -> None:
+        self._handle = handle
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._handle.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return _dtypes.to_numpy(self._handle.dtype)
+
+    @property
+    def device(self) -> Device:
+        return device_of(self._handle.device())
+
+    def wait(self) -> Array:
+        """Waits for the work that fills the array, and raises what that work ran into."""
+        self._handle.wait()
+        return self
+
+    def numpy(self) -> NDArray[Any]:
+        """Waits, and returns a copy that is the caller's to change."""
+        result = np.empty(self.shape, self.dtype)
+        self._handle.copy_to(result)
+        return result
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            return np.asarray(self._view(ValueError), dtype, copy=False)
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        # A copy unless one is forbidden, because few consumers heed DLPack's read-only flag.
+        host = self._view(BufferError) if copy is False else self.numpy()
+        if self._handle.dtype is _native.DType.bf16:
+            return _native.bits_as_bfloat16(host).__dlpack__(**options)
+        return host.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __repr__(self) -> str:
+        return f"<pumice.Array {self._handle.dtype.name}[{','.join(map(str, self.shape))}] on {self.device.uri}>"
+
+    def _view(self, error: type[Exception]) -> NDArray[Any]:
+        if self.device.info["type"] != "cpu":
+            raise error(f"an array on {self.device.uri} cannot be read without a copy")
+        self.wait()
+        return np.ndarray(self.shape, self.dtype, memoryview(self._handle).toreadonly())
+
+
+def asarray(value: Any, device: Device | str | None = None) -> Array:
+    """Copies `value` to `device`, keeping its element type. An Array stays where it is unless a device is given."""
+    if isinstance(value, Array):
+        if device is None or (target := open_device(device)).address == value._handle.device().address:
+            return value
+        return Array(_native.transfer(value._handle, target))
+    dtype, host = _convert.to_host(value, None, "asarray")
+    return Array(_native.upload(host, dtype, open_device(device)))

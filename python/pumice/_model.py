@@ -1,0 +1,158 @@
+"""Loading and running models."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pumice import _convert, _dtypes, _messages, _native
+from pumice._array import Array
+from pumice._device import Device, device_of, open_device
+from pumice._errors import InputError, ModelError
+
+_PRECISIONS = {None: _native.Precision.model, "f16": _native.Precision.f16, "f32": _native.Precision.f32}
+# A model's names need not be valid UTF-8, and must reach the library again unchanged.
+_NAME_ENCODING = ("utf-8", "surrogateescape")
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output as the model declares it."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str | None, ...] | None
+    """Each dimension is fixed, named or unknown. None where even the rank is unknown."""
+
+
+class ModelStats(TypedDict):
+    dispatches: int
+    barriers: int
+    kernels_compiled: int
+    recordings: int
+    specializations: int
+    weight_bytes: int
+    arena_bytes: int
+    cpu_fallbacks: list[str]
+
+
+class Model:
+    """A compiled model, made by `load`. Any number of threads may run it at once.
+
+    Calls take one mapping, keywords, or positions in the order of `inputs`.
+    """
+
+    def __init__(self, handle: _native.Model) -> None:
+        self._handle = handle
+        self._inputs = [_describe(tensor) for tensor in handle.inputs()]
+        self._outputs = [_describe(tensor) for tensor in handle.outputs()]
+        self._expected = {
+            info.name: (tensor.name, tensor.dtype, info.dtype)
+            for info, tensor in zip(self._inputs, handle.inputs(), strict=True)
+        }
+
+    @property
+    def device(self) -> Device:
+        return device_of(self._handle.device())
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return list(self._inputs)
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return list(self._outputs)
+
+    def run(self, /, *positions: Any, **keywords: Any) -> dict[str, NDArray[Any]]:
+        """Runs the model and waits. Returns new NumPy arrays by name, in the model's order."""
+        results = self._handle.call(self._bind(positions, keywords), True)
+        return {
+            info.name: np.ndarray(result.shape, info.dtype, result)
+            for info, result in zip(self._outputs, results, strict=True)
+        }
+
+    def __call__(self, /, *positions: Any, **keywords: Any) -> Any:
+        """Starts the model and returns at once, with an Array or a tuple of them. Host inputs may be reused."""
+        results = self._handle.call(self._bind(positions, keywords), False)
+        return Array(results[0]) if len(results) == 1 else tuple(map(Array, results))
+
+    def stats(self) -> ModelStats:
+        return self._handle.stats()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(info.name for info in infos) for infos in (self._inputs, self._outputs))
+        return f"<pumice.Model ({inputs}) -> ({outputs}) on {self.device.uri}>"
+
+    def _dump(self) -> str:
+        """The optimised graph and its fused steps. Not public."""
+        return self._handle.dump()
+
+    def _bind(self, positions: tuple[Any, ...], keywords: dict[str, Any]) -> list[_native.Argument]:
+        """The library's arguments for a call. It finds the missing, unknown and repeated names, and wrong shapes."""
+        if len(positions) == 1 and (type(positions[0]) is dict or isinstance(positions[0], Mapping)):
+            given = list(positions[0].items())
+        elif len(positions) <= len(self._expected):
+            given = list(zip(self._expected, positions, strict=False))
+        else:
+            names = ", ".join(f'"{name}"' for name in self._expected) or "none"
+            raise InputError(f"{len(positions)} inputs were given, but the model takes {len(self._expected)}: {names}")
+        given += keywords.items()
+        return [self._argument(name, value) for name, value in given]
+
+    def _argument(self, name: str, value: Any) -> _native.Argument:
+        if name not in self._expected:
+            return str(name).encode(*_NAME_ENCODING), _native.DType.u8, b""  # the library refuses it by name
+        encoded, dtype, numpy_dtype = self._expected[name]
+        if type(value) is np.ndarray:
+            if value.dtype is numpy_dtype and (flags := value.flags).c_contiguous and flags.aligned:
+                return encoded, dtype, value
+        elif isinstance(value, Array) and value._handle.dtype is dtype:
+            return encoded, dtype, value._handle
+        return encoded, *_convert.to_host(value, dtype, f'input "{name}"')
+
+
+def _describe(tensor: _native.TensorInfo) -> TensorInfo:
+    return TensorInfo(tensor.name.decode(*_NAME_ENCODING), _dtypes.to_numpy(tensor.dtype), tensor.shape)
+
+
+def _checked_dims(dims: Mapping[str, int]) -> dict[str, int]:
+    for name, size in dims.items():
+        if not (isinstance(name, str) and isinstance(size, int | np.integer) and 0 <= size < 2**63):
+            raise InputError(f"dims maps names to sizes of 0 or more, but has {name!r}: {size!r}")
+    return {name: operator.index(size) for name, size in dims.items()}
+
+
+def load(
+    source: str | os.PathLike[str] | bytes | bytearray | memoryview,
+    device: Device | str | None = None,
+    *,
+    precision: Literal["f16", "f32"] | None = None,
+    dims: Mapping[str, int] | None = None,
+) -> Model:
+    """Compiles a model from a file or from bytes.
+
+    Args:
+        source: The path of an ONNX file, or its contents.
+        device: A URI or a Device. By default, `get_first_device()`.
+        precision: "f16" permits 16-bit storage where the device gains from it, and "f32" widens a 16-bit model.
+            Inputs and outputs keep their types.
+        dims: Sizes for named dimensions, which are then fixed.
+    """
+    if precision not in _PRECISIONS:
+        raise InputError(f'precision is "f16", "f32" or None, not {precision!r}')
+    is_path = isinstance(source, str | os.PathLike)
+    if isinstance(source, str | os.PathLike):
+        source = os.fsencode(source)
+        if b"\0" in source:
+            raise ModelError(f"the path {source[:80]!r} holds a null character; a model's contents are passed as bytes")
+    elif not isinstance(source, bytes | bytearray | memoryview):
+        raise InputError(f"a model is loaded from a path or from bytes, not from a {type(source).__name__}")
+    _messages.follow_logger_level()
+    target = None if device is None else open_device(device)
+    return Model(_native.load(source, is_path, target, _PRECISIONS[precision], _checked_dims(dims or {})))

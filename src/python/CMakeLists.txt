@@ -1,0 +1,25 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+set(package ${PROJECT_BINARY_DIR}/python/pumice)
+nanobind_add_module(pumice_python NOMINSIZE NB_SUPPRESS_WARNINGS interpreter.cpp module.cpp)
+target_include_directories(pumice_python PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(pumice_python PRIVATE PUMICE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(pumice_python PRIVATE pumice)
+set_target_properties(
+  pumice_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package}
+                           BUILD_RPATH_USE_ORIGIN ON INSTALL_RPATH $ORIGIN)
+install(TARGETS pumice_python pumice LIBRARY DESTINATION pumice COMPONENT wheel)
+
+# Links, so that the build folder is importable and an edit to the Python source needs no build.
+file(GLOB entries CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/python/pumice/*)
+list(FILTER entries EXCLUDE REGEX "__pycache__")
+file(MAKE_DIRECTORY ${package})
+foreach(entry IN LISTS entries)
+  cmake_path(GET entry FILENAME name)
+  cmake_path(RELATIVE_PATH entry BASE_DIRECTORY ${package})
+  file(CREATE_LINK ${entry} ${package}/${name} SYMBOLIC)
+endforeach()

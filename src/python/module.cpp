@@ -1,0 +1,227 @@
+// pumice._native: the C++ interface, one to one. Converting arguments is left to the Python package.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <memory>
+
+#include "pumice/pumice.hpp"
+#include "python/interpreter.hpp"
+
+namespace pumice::python {
+namespace {
+
+using ReleasesGil = nb::call_guard<WithoutGil>;
+
+/// The memory of a row-major Python object, held in place for as long as this lives.
+class Buffer {
+ public:
+  explicit Buffer(nb::handle object, int flags = PyBUF_C_CONTIGUOUS) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error();
+  }
+  ~Buffer() { PyBuffer_Release(&view_); }
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+
+  std::span<std::byte> bytes() const { return {static_cast<std::byte*>(view_.buf), static_cast<size_t>(view_.len)}; }
+  HostView as(DType dtype) const { return {dtype, {view_.shape, view_.shape + view_.ndim}, bytes()}; }
+
+ private:
+  Py_buffer view_ = {};
+};
+
+// The package hands this memory out as writable only where nothing else refers to the array.
+int expose_bytes(PyObject* self, Py_buffer* view, int flags) {
+  try {
+    const auto bytes = nb::inst_ptr<Array>(self)->host_view().bytes;
+    return PyBuffer_FillInfo(view, self, const_cast<std::byte*>(bytes.data()), std::ssize(bytes), 0, flags);
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_BufferError, error.what());
+    view->obj = nullptr;
+    return -1;
+  }
+}
+
+/// NumPy cannot export bf16 through DLPack, so this relabels an array of its bits.
+nb::ndarray<nb::array_api> bits_as_bfloat16(nb::handle owner) {
+  const Buffer buffer(owner);
+  const std::vector<int64_t> sizes = buffer.as(DType::kBF16).shape;
+  const std::vector<size_t> shape(sizes.begin(), sizes.end());
+  const nb::dlpack::dtype dtype = {
+      .code = static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat), .bits = 16, .lanes = 1};
+  return {buffer.bytes().data(), shape.size(), shape.data(), owner, nullptr, dtype};
+}
+
+std::string string_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+/// `arguments` holds (name, element type, Array or buffer) for each input.
+std::vector<Array> call(const Model& model, const nb::list& arguments, bool wait) {
+  std::vector<std::unique_ptr<Buffer>> buffers;
+  std::vector<Input> inputs;
+  for (const nb::handle item : arguments) {
+    const auto argument = nb::cast<nb::tuple>(item);
+    std::string name = string_of(nb::cast<nb::bytes>(argument[0]));
+    if (const nb::object value = argument[2]; nb::isinstance<Array>(value)) {
+      inputs.push_back({.name = std::move(name), .value = nb::cast<Array>(value)});
+    } else {
+      buffers.push_back(std::make_unique<Buffer>(value));
+      inputs.push_back({.name = std::move(name), .value = buffers.back()->as(nb::cast<DType>(argument[1]))});
+    }
+  }
+  const WithoutGil unlocked;
+  std::vector<Array> results;
+  for (const Output& output : wait ? model.run(inputs) : model(inputs)) results.push_back(output.value);
+  return results;
+}
+
+Model load_model(nb::handle source, bool is_path, const std::optional<Device>& device, Precision precision,
+                 const std::map<std::string, int64_t>& dims) {
+  const LoadOptions options = {.device = device, .precision = precision, .dims = dims};
+  const Buffer buffer(source);
+  const std::span<const std::byte> bytes = buffer.bytes();
+  const WithoutGil unlocked;
+  if (is_path) return load(std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size()), options);
+  return load(bytes, options);
+}
+
+nb::dict dict_of(const DeviceInfo& info) {
+  nb::dict result;
+  result["device_id"] = info.device_id;
+  result["name"] = readable(info.name);
+  result["uri"] = info.uri;
+  result["type"] = info.type;
+  result["vendor"] = readable(info.vendor);
+  result["memory_bytes"] = info.memory_bytes;
+  result["uuid"] = info.uuid;
+  return result;
+}
+
+nb::dict dict_of(const MemoryStats& stats) {
+  nb::dict result;
+  result["live_buffers"] = stats.live_buffers;
+  result["live_bytes"] = stats.live_bytes;
+  result["peak_bytes"] = stats.peak_bytes;
+  result["reserved_bytes"] = stats.reserved_bytes;
+  result["budget_bytes"] = stats.budget_bytes;
+  return result;
+}
+
+nb::dict dict_of(const ModelStats& stats) {
+  nb::list fallbacks;
+  for (const std::string& node : stats.cpu_fallbacks) fallbacks.append(readable(node));
+  nb::dict result;
+  result["dispatches"] = stats.dispatches;
+  result["barriers"] = stats.barriers;
+  result["kernels_compiled"] = stats.kernels_compiled;
+  result["recordings"] = stats.recordings;
+  result["specializations"] = stats.specializations;
+  result["weight_bytes"] = stats.weight_bytes;
+  result["arena_bytes"] = stats.arena_bytes;
+  result["cpu_fallbacks"] = fallbacks;
+  return result;
+}
+
+template <typename Object, typename Result>
+Result unlocked(const Object& object, Result (Object::*method)() const) {
+  const WithoutGil guard;
+  return (object.*method)();
+}
+
+void bind_devices(nb::module_& module) {
+  nb::class_<Device>(module, "Device")
+      .def_prop_ro("address", [](const Device& self) { return reinterpret_cast<uintptr_t>(self.hal().get()); })
+      .def("info", [](const Device& self) { return dict_of(self.info()); })
+      .def("memory_stats", [](const Device& self) { return dict_of(unlocked(self, &Device::memory_stats)); })
+      .def("trim", &Device::trim, ReleasesGil());
+  nb::class_<Driver>(module, "Driver")
+      .def("name", &Driver::name)
+      .def("query_available_devices",
+           [](const Driver& self) {
+             nb::list devices;
+             for (const auto& info : unlocked(self, &Driver::query_available_devices)) devices.append(dict_of(info));
+             return devices;
+           })
+      .def("create_device", &Driver::create_device, ReleasesGil())
+      .def(
+          "create_device_by_uri",
+          [](const Driver& self, const std::string& uri) { return self.create_device_by_uri(uri); }, ReleasesGil());
+  module.def("query_available_drivers", &query_available_drivers, ReleasesGil());
+  module.def("get_driver", [](const std::string& name) { return get_driver(name); }, ReleasesGil());
+  module.def("get_device", [](const std::string& uri, bool cache) { return get_device(uri, cache); }, ReleasesGil());
+  module.def("get_first_device", &get_first_device, ReleasesGil());
+}
+
+void bind_arrays(nb::module_& module) {
+  nb::enum_<DType> dtypes(module, "DType");
+  for (int code = 0; code <= static_cast<int>(DType::kF64); ++code) {
+    dtypes.value(std::string(name_of(static_cast<DType>(code))).c_str(), static_cast<DType>(code));
+  }
+  std::array<PyType_Slot, 2> slots = {{{.slot = Py_bf_getbuffer, .pfunc = reinterpret_cast<void*>(expose_bytes)}, {}}};
+  nb::class_<Array>(module, "Array", nb::type_slots(slots.data()))
+      .def_prop_ro("dtype", &Array::dtype)
+      .def_prop_ro("shape", &Array::shape)
+      .def("device", &Array::device)
+      .def("wait", &Array::wait, ReleasesGil())
+      .def("copy_to", [](const Array& self, nb::handle destination) {
+        const Buffer buffer(destination, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+        const WithoutGil unlocked;
+        self.copy_to(self.dtype(), buffer.bytes());
+      });
+  module.def("upload", [](nb::handle source, DType dtype, const Device& device) {
+    const Buffer buffer(source);
+    const WithoutGil unlocked;
+    return asarray(buffer.as(dtype), device);
+  });
+  module.def(
+      "transfer", [](const Array& array, const Device& device) { return asarray(array, device); }, ReleasesGil());
+  module.def("bits_as_bfloat16", &bits_as_bfloat16);
+}
+
+void bind_models(nb::module_& module) {
+  nb::enum_<Precision>(module, "Precision")
+      .value("model", Precision::kModel)
+      .value("f16", Precision::kF16)
+      .value("f32", Precision::kF32);
+  nb::class_<TensorInfo>(module, "TensorInfo")
+      .def_prop_ro("name", [](const TensorInfo& self) { return nb::bytes(self.name.data(), self.name.size()); })
+      .def_ro("dtype", &TensorInfo::dtype)
+      .def_prop_ro("shape", [](const TensorInfo& self) -> nb::object {
+        if (!self.shape) return nb::none();
+        nb::list shape;
+        for (const Dimension& dimension : *self.shape) {
+          const auto* name = std::get_if<std::string>(&dimension);
+          shape.append(name != nullptr ? nb::object(readable(*name)) : nb::cast(dimension));
+        }
+        return nb::tuple(shape);
+      });
+  nb::class_<Model>(module, "Model")
+      .def("device", &Model::device)
+      .def("inputs", &Model::inputs)
+      .def("outputs", &Model::outputs)
+      .def("call", &call)
+      .def("stats", [](const Model& self) { return dict_of(unlocked(self, &Model::stats)); })
+      .def("dump", [](const Model& self) { return readable(unlocked(self, &Model::dump)); });
+  module.def("load", &load_model, nb::arg("source"), nb::arg("is_path"), nb::arg("device").none(), nb::arg("precision"),
+             nb::arg("dims"));
+}
+
+}  // namespace
+}  // namespace pumice::python
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+NB_MODULE(_native, module) {
+  using namespace pumice::python;
+  nb::set_leak_warnings(false);  // a daemon thread may rightly hold objects at exit
+  translate_errors(nb::module_::import_("pumice._errors"));
+  module.attr("VERSION") = PUMICE_VERSION;
+  module.def("forward_messages", &forward_messages);
+  module.def("flush_messages", [] {}, ReleasesGil());
+  bind_devices(module);
+  bind_arrays(module);
+  bind_models(module);
+}

@@ -1,0 +1,96 @@
+"""What all tests share: the devices, the --all option, and the checks on every Vulkan call and shader."""
+
+import functools
+import logging
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import pumice
+
+# Options of the device URI, by the names that tests use. "plain" is a GPU with none of the fast features.
+LAVAPIPE_OPTIONS = {"vulkan": "", "plain": "?cooperative_matrix=0&subgroups=0"}
+DEVICES = ("cpu", *LAVAPIPE_OPTIONS)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only with --all")
+    config.addinivalue_line("markers", f"devices(*names): narrows the `device` fixture to some of {DEVICES}")
+    os.environ["PUMICE_VULKAN_VALIDATE"] = "1"
+    folder = tempfile.TemporaryDirectory(prefix="pumice-shaders-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["PUMICE_DUMP_SHADERS"] = folder.name
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_generate_tests(metafunc):
+    parametrized = (marker.args[0] for marker in metafunc.definition.iter_markers("parametrize"))
+    if "device" in metafunc.fixturenames and "device" not in parametrized:
+        marker = metafunc.definition.get_closest_marker("devices")
+        metafunc.parametrize("device", marker.args if marker else DEVICES, indirect=True)
+
+
+@functools.cache
+def lavapipe_uri():
+    for info in pumice.get_driver("vulkan").query_available_devices():
+        if info["type"] == "software" and "llvmpipe" in info["name"]:
+            return info["uri"]
+    pytest.fail("lavapipe is missing; `./dev test` and `./dev exec` put it in reach")
+
+
+@pytest.fixture
+def device(request):
+    """The URI of each test device in turn."""
+    return "cpu" if request.param == "cpu" else lavapipe_uri() + LAVAPIPE_OPTIONS[request.param]
+
+
+class ValidationMessages(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.WARNING)
+        self.messages = []
+
+    def emit(self, record):
+        if record.getMessage().startswith("Vulkan validation: "):
+            self.messages.append(record.getMessage())
+
+
+@pytest.fixture(scope="session")
+def validation_messages():
+    handler = ValidationMessages()
+    logging.getLogger("pumice").addHandler(handler)
+    return handler.messages
+
+
+@pytest.fixture(scope="session")
+def checked_shaders():
+    return set()
+
+
+@pytest.fixture(autouse=True)
+def vulkan_is_used_rightly(validation_messages, checked_shaders):
+    """Fails a test that drew a message from the validation layer, or made a shader that spirv-val refuses."""
+    yield
+    pumice._native.flush_messages()
+    faults = validation_messages.copy()
+    validation_messages.clear()
+    folder = Path(os.environ["PUMICE_DUMP_SHADERS"])
+    for name in sorted(set(os.listdir(folder)) - checked_shaders):
+        checked_shaders.add(name)
+        command = ["spirv-val", "--target-env", "vulkan1.1", folder / name]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode != 0:
+            faults.append(f"spirv-val refuses {name}: {result.stdout}{result.stderr}")
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
