@@ -44,6 +44,7 @@ SETS = {
             "cli11 2.6.*",
             "nlohmann_json 3.12.*",
             "xxhash 0.8.*",
+            "zlib 1.3.*",
         ),
         files_only=("onnx 1.21.*",),
     ),
@@ -56,7 +57,8 @@ SETS = {
     "frameworks": PackageSet(
         (*_TESTING, "pytorch 2.10.* cpu*", "torchvision 0.25.* cpu*", "transformers 5.*", "onnxscript", "scikit-learn")
     ),
-    "linters": PackageSet((*_PYTHON, "clang-format 21.*", "clang-tools 21.*", "ruff", "mypy")),
+    # clang-21 has the built-in headers that clang-tidy needs.
+    "linters": PackageSet((*_PYTHON, "clang-format 21.*", "clang-tools 21.*", "clang-21", "ruff", "mypy")),
 }
 
 

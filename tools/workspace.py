@@ -1,0 +1,108 @@
+"""The checkout's own tools and build folder, each set up when it is first needed."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tools import environments
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = ROOT / ".dev"
+BUILD = ROOT / "build"
+CORES = len(os.sched_getaffinity(0))
+
+
+def call(*command: str | Path, environment: dict[str, str] | None = None) -> None:
+    """Runs a step of the set-up, and ends the program if it fails. Standard output is left to the user's command."""
+    if status := subprocess.call([str(word) for word in command], env=environment, stdout=sys.stderr):
+        sys.exit(status)
+
+
+@contextlib.contextmanager
+def _turn_at(folder: Path) -> Iterator[None]:
+    """Makes commands that run at once take turns at changing `folder`."""
+    folder.mkdir(exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _installer() -> Path:
+    folder = PACKAGES / "installer"
+    if not (folder / "rattler").exists():
+        python: str | Path = sys.executable
+        if importlib.util.find_spec("pip") is None:
+            call(python, "-m", "venv", PACKAGES / "pip")
+            python = PACKAGES / "pip/bin/python"
+        quiet = {**os.environ, "PIP_ROOT_USER_ACTION": "ignore", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_USER": "0"}
+        call(python, "-m", "pip", "install", "--quiet", "--target", folder, "py-rattler==0.30.*", environment=quiet)
+    return folder
+
+
+def need(name: str) -> Path:
+    """The folder of a package set, installed first if it has to be."""
+    prefix = PACKAGES / name
+    if not environments.is_current(name, prefix):
+        with _turn_at(PACKAGES):
+            environment = {**os.environ, "PYTHONPATH": str(_installer())}
+            call(sys.executable, environments.__file__, name, prefix, environment=environment)
+    return prefix
+
+
+def _configure(*, command_only: bool) -> None:
+    tools = need("tools") / "bin"
+    options = [f"-DCMAKE_MAKE_PROGRAM={tools / 'ninja'}"]
+    # The command alone needs no Python packages. Once they are there, one configuration serves every command.
+    if command_only and not (PACKAGES / "bindings").exists():
+        options += [f"-DCMAKE_PREFIX_PATH={need('libraries')}", "-DPUMICE_BUILD_PYTHON=OFF", "-DPUMICE_BUILD_TESTS=OFF"]
+    else:
+        bindings = need("bindings")
+        options += [f"-DCMAKE_PREFIX_PATH={need('libraries')};{bindings}", f"-DPython_EXECUTABLE={bindings}/bin/python"]
+        options += ["-DPUMICE_BUILD_PYTHON=ON", "-DPUMICE_BUILD_TESTS=ON"]
+    stamp = BUILD / ".configured"
+    if not stamp.exists() or stamp.read_text() != repr(options):
+        call(tools / "cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", "--log-level=WARNING", *options)
+        stamp.write_text(repr(options))
+
+
+def build(*targets: str, quiet: bool = False) -> None:
+    """Builds `targets`, or everything. With `quiet`, a terminal shows progress and anything else only faults."""
+    with _turn_at(BUILD):
+        _configure(command_only=targets == ("pumice_cli",))
+        ninja = [str(need("tools") / "bin/ninja"), "-C", str(BUILD), f"-j{CORES}", *targets]
+        if not quiet or (sys.stderr.isatty() and not (BUILD / "bin/pumice").exists()):
+            call(*ninja)
+            return
+        result = subprocess.run([*ninja, "--quiet"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+        if result.returncode != 0:
+            sys.exit(result.stdout.decode(errors="replace"))
+
+
+def environment_with(python_set: str) -> dict[str, str]:
+    """The environment in which the built package, a set of Python packages and the software drivers are in reach."""
+    drivers = need("drivers")
+    # Only these are put on the library path. lavapipe needs a newer C++ runtime than the system may have.
+    links = PACKAGES / "driver-links"
+    links.mkdir(exist_ok=True)
+    for name in ("libvulkan.so.1", "libstdc++.so.6", "libgcc_s.so.1", "libVkLayer_khronos_validation.so"):
+        with contextlib.suppress(FileExistsError):
+            (links / name).symlink_to(Path("..", drivers.name, "lib", name))
+    environment = dict(os.environ)
+    for variable, folders in {
+        "PATH": (BUILD / "bin", need(python_set) / "bin", drivers / "bin"),
+        "PYTHONPATH": (BUILD / "python", ROOT),
+        "LD_LIBRARY_PATH": (links,),
+        "VK_ADD_DRIVER_FILES": (drivers / "share/vulkan/icd.d",),
+        "VK_ADD_LAYER_PATH": (drivers / "share/vulkan/explicit_layer.d",),
+    }.items():
+        environment[variable] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(variable)]))
+    environment["PYTHONNOUSERSITE"] = "1"
+    environment.setdefault("HF_HOME", str(PACKAGES / "huggingface"))
+    return environment
