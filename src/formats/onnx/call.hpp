@@ -1,0 +1,103 @@
+// One use of an operator, as its lowering sees it: inputs and attributes, each checked as it is read.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "graph/operators.hpp"
+
+namespace pumice::onnx {
+
+struct Attribute;
+struct GraphDef;
+struct NodeDef;
+class Scope;
+
+/// Sequences exist only while importing, so their lengths must be known then.
+using Sequence = std::vector<Value>;
+
+/// What a name stands for. Nothing is an input that was left out, or an optional that is empty.
+using Item = std::variant<std::monostate, Value, Sequence>;
+using Items = std::vector<Item>;
+using Integers = std::vector<int64_t>;
+
+/// Throws ModelError, which starts with `what`, if the item is not a tensor.
+Value tensor_of(const Item& item, std::string_view what);
+
+class Call {
+ public:
+  Call(const Scope& scope, const NodeDef& node);
+
+  const Scope& scope() const { return scope_; }
+  Builder& builder() const;
+  /// The version of the operator's domain that the model uses.
+  int64_t opset() const;
+
+  // Inputs
+
+  const Items& items() const { return inputs_; }
+  bool has(size_t index) const { return index < inputs_.size() && inputs_[index].index() != 0; }
+  const Item& item(size_t index) const;
+  Value operator[](size_t index) const;
+  std::optional<Value> optional(size_t index) const;
+  /// An input that must have this rank.
+  Value ranked(size_t index, int rank) const;
+  /// An input of one element, as a scalar.
+  Value scalar(size_t index) const;
+  const Sequence& sequence(size_t index) const;
+  /// All inputs, of which there must be one at least.
+  std::vector<Value> tensors() const;
+
+  /// The elements of an integer input, which may be symbolic.
+  std::vector<Size> sizes(size_t index) const { return builder().require_sizes((*this)[index]); }
+  Size size(size_t index) const { return builder().require_sizes(scalar(index))[0]; }
+  /// The elements of an input, which must be known now.
+  Literal constant(size_t index) const { return builder().require_constant((*this)[index]); }
+  double constant_real(size_t index) const { return builder().require_constant(scalar(index))[0].real(); }
+  int64_t constant_integer(size_t index) const { return Builder::require_static(size(index)); }
+
+  /// A list that is the attribute `name` before version `since`, and input `index` from then on.
+  std::optional<std::vector<Size>> moved_list(std::string_view name, int since, size_t index) const;
+
+  // Outputs
+
+  size_t output_count() const;
+  bool is_used(size_t output) const;
+
+  // Attributes. One that has no fallback is required.
+
+  const Attribute* attribute(std::string_view name) const;
+  int64_t integer(std::string_view name, std::optional<int64_t> fallback = {}) const;
+  bool flag(std::string_view name, bool fallback = false) const { return integer(name, fallback ? 1 : 0) != 0; }
+  double real(std::string_view name, std::optional<double> fallback = {}) const;
+  std::string text(std::string_view name, std::optional<std::string> fallback = {}) const;
+  Integers integers(std::string_view name, std::optional<Integers> fallback = {}) const;
+  std::vector<double> reals(std::string_view name, std::optional<std::vector<double>> fallback = {}) const;
+  std::vector<std::string> texts(std::string_view name, std::vector<std::string> fallback) const;
+  Literal literal(std::string_view name) const;
+  const GraphDef& graph(std::string_view name) const;
+  DType dtype(std::string_view name, std::optional<DType> fallback = {}) const;
+  /// A text that must be one of `options`, of which the first is the default.
+  std::string_view choice(std::string_view name, std::initializer_list<std::string_view> options) const;
+  /// An integer, as an axis of `x`.
+  int axis(Value x, std::optional<int64_t> fallback, std::string_view name = "axis") const {
+    return x.axis(integer(name, fallback));
+  }
+
+ private:
+  template <typename T>
+  T get(std::string_view name, std::optional<T> fallback, std::string_view kind) const;
+
+  const Scope& scope_;
+  const NodeDef& node_;
+  Items inputs_;
+};
+
+/// Axes of a tensor of rank `rank`, counted from the start. Throws ModelError if one is out of range or named twice.
+Axes checked_axes(const std::vector<Size>& axes, int rank);
+
+}  // namespace pumice::onnx

@@ -1,0 +1,315 @@
+// Reads the protocol buffer of an ONNX model.
+#include "formats/onnx/decode.hpp"
+
+#include <onnx-ml.upb.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+#include <unordered_set>
+
+#include "base/check.hpp"
+#include "graph/size.hpp"
+
+namespace pumice::onnx {
+namespace {
+
+// Each graph inside a node takes three levels of messages.
+constexpr uint16_t kMaxMessageDepth = 100;
+
+std::string text(upb_StringView view) { return view.size == 0 ? std::string() : std::string(view.data, view.size); }
+
+template <typename Element, typename Message>
+std::span<const Element> repeated(const Element* (*field)(const Message*, size_t*),
+                                  const std::type_identity_t<Message>* message) {
+  size_t count = 0;
+  const Element* elements = field(message, &count);
+  return {elements, count};
+}
+
+std::vector<std::string> texts(std::span<const upb_StringView> views) {
+  std::vector<std::string> strings(views.size());
+  std::ranges::transform(views, strings.begin(), text);
+  return strings;
+}
+
+std::string domain_name(upb_StringView view) { return text(view) == "ai.onnx" ? "" : text(view); }
+
+Opsets opsets(std::span<const onnx_OperatorSetIdProto* const> imports) {
+  Opsets versions;
+  for (const auto* entry : imports) {
+    versions[domain_name(onnx_OperatorSetIdProto_domain(entry))] = onnx_OperatorSetIdProto_version(entry);
+  }
+  return versions;
+}
+
+// What people pass for an ONNX file by mistake, told by its first bytes.
+std::string_view diagnose(std::span<const std::byte> bytes) {
+  const std::string_view start(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  if (start.empty()) return "it is empty";
+  if (start.starts_with("version https://git-lfs"))
+    return "it is a Git LFS pointer; fetch the file with `git lfs pull`";
+  if (start.starts_with("PK\3\4"))
+    return "it is a zip archive, such as a PyTorch or Keras checkpoint; export the model to ONNX";
+  if (start.starts_with("\x80\2") || start.starts_with("\x80\4"))
+    return "it is a pickle, such as a PyTorch checkpoint; export the model to ONNX";
+  if (start.size() > 8 && start.substr(8).starts_with("{\""))
+    return "it is a safetensors file, which has weights but no graph";
+  if (start.starts_with("GGUF")) return "it is a GGUF file";
+  if (start.starts_with("<")) return "it is a web page or other markup, perhaps from a failed download";
+  if (start.size() >= INT32_MAX) return "it is over 2 GiB, the limit of a protocol buffer";
+  return start.starts_with("\x08") ? "it is truncated or damaged" : "it has another format";
+}
+
+size_t parse_count(std::string_view key, std::string_view digits) {
+  size_t count = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), count);
+  require<ModelError>(error == std::errc() && end == digits.data() + digits.size(),
+                      "the {} of its external data is {:?}, which is not a count of bytes", key, digits);
+  return count;
+}
+
+// Values in the typed fields are at least as wide as their elements, whose bits are the low ones.
+template <typename T>
+std::vector<std::byte> narrowed(std::span<const T> values, DType dtype) {
+  const size_t width = size_of(dtype);
+  std::vector<std::byte> bytes(values.size() * width);
+  for (size_t i = 0; i < values.size(); ++i) std::memcpy(&bytes[i * width], &values[i], width);
+  return bytes;
+}
+
+std::vector<std::byte> typed_data(const onnx_TensorProto* tensor, DType dtype) {
+  switch (dtype) {
+    case DType::kF32:
+      return narrowed(repeated(onnx_TensorProto_float_data, tensor), dtype);
+    case DType::kF64:
+      return narrowed(repeated(onnx_TensorProto_double_data, tensor), dtype);
+    case DType::kI64:
+      return narrowed(repeated(onnx_TensorProto_int64_data, tensor), dtype);
+    case DType::kU32:
+    case DType::kU64:
+      return narrowed(repeated(onnx_TensorProto_uint64_data, tensor), dtype);
+    default:
+      return narrowed(repeated(onnx_TensorProto_int32_data, tensor), dtype);
+  }
+}
+
+Literal with_clean_bools(const Literal& value) {
+  if (value.dtype() != DType::kBool) return value;
+  return Literal::of_integers(DType::kBool, value.shape(), value.integers());
+}
+
+class Decoder {
+ public:
+  explicit Decoder(Storage& storage) : storage_(storage) {}
+
+  ModelDef read_model(const onnx_ModelProto* proto) && {
+    const onnx_GraphProto* graph = onnx_ModelProto_graph(proto);
+    model_.opsets = opsets(repeated(onnx_ModelProto_opset_import, proto));
+    model_.graph = read_graph(graph);
+    const std::unordered_set<std::string> inputs(model_.graph.inputs.begin(), model_.graph.inputs.end());
+    for (const auto* input : repeated(onnx_GraphProto_input, graph)) {
+      if (inputs.contains(text(onnx_ValueInfoProto_name(input)))) model_.inputs.push_back(read_port(input, true));
+    }
+    for (const auto* output : repeated(onnx_GraphProto_output, graph))
+      model_.outputs.push_back(read_port(output, false));
+    for (const auto* function : repeated(onnx_ModelProto_functions, proto)) read_function(function);
+    return std::move(model_);
+  }
+
+ private:
+  std::optional<DType> read_dtype(int32_t code) {
+    const std::optional<DType> dtype = dtype_from_code(code);
+    if (!dtype) model_.unsupported_types.emplace(type_name_from_code(code));
+    return dtype;
+  }
+
+  TensorInfo read_port(const onnx_ValueInfoProto* proto, bool is_input) {
+    TensorInfo port{text(onnx_ValueInfoProto_name(proto)), DType::kF32, std::nullopt};
+    const onnx_TypeProto* type = onnx_ValueInfoProto_type(proto);
+    const onnx_TypeProto_Tensor* tensor = type ? onnx_TypeProto_tensor_type(type) : nullptr;
+    if (type && !tensor && onnx_TypeProto_value_case(type) != onnx_TypeProto_value_NOT_SET) {
+      model_.unsupported_types.emplace("inputs or outputs that are not tensors");
+      return port;
+    }
+    const int32_t code = tensor ? onnx_TypeProto_Tensor_elem_type(tensor) : 0;
+    require<ModelError>(code != 0 || !is_input, "the input {:?} has no element type", port.name);
+    if (code == 0) return port;
+    port.dtype = read_dtype(code).value_or(DType::kF32);
+    if (const onnx_TensorShapeProto* shape = onnx_TypeProto_Tensor_shape(tensor)) {
+      std::vector<Dimension>& dimensions = port.shape.emplace();
+      for (const auto* dimension : repeated(onnx_TensorShapeProto_dim, shape))
+        dimensions.push_back(read_dimension(dimension));
+    }
+    return port;
+  }
+
+  // Some exporters write an unknown size as -1 or "?".
+  static Dimension read_dimension(const onnx_TensorShapeProto_Dimension* proto) {
+    const int64_t size = onnx_TensorShapeProto_Dimension_dim_value(proto);
+    if (onnx_TensorShapeProto_Dimension_has_dim_value(proto) && size >= 0) return size;
+    std::string name = text(onnx_TensorShapeProto_Dimension_dim_param(proto));
+    return name.empty() || name == "?" ? Dimension() : Dimension(std::move(name));
+  }
+
+  GraphDef read_graph(const onnx_GraphProto* proto) {
+    GraphDef graph;
+    std::unordered_set<std::string> initialized;
+    for (const auto* tensor : repeated(onnx_GraphProto_initializer, proto)) {
+      const std::string name = text(onnx_TensorProto_name(tensor));
+      require<ModelError>(initialized.insert(name).second, "two initializers are named {:?}", name);
+      graph.initializers.push_back({name, read_tensor(tensor)});
+    }
+    if (!repeated(onnx_GraphProto_sparse_initializer, proto).empty())
+      model_.unsupported_types.emplace("sparse tensors");
+    for (const auto* input : repeated(onnx_GraphProto_input, proto)) {
+      std::string name = text(onnx_ValueInfoProto_name(input));
+      if (!initialized.contains(name)) graph.inputs.push_back(std::move(name));
+    }
+    for (const auto* output : repeated(onnx_GraphProto_output, proto))
+      graph.outputs.push_back(text(onnx_ValueInfoProto_name(output)));
+    for (const auto* node : repeated(onnx_GraphProto_node, proto)) graph.nodes.push_back(read_node(node));
+    put_in_order(graph);
+    return graph;
+  }
+
+  void read_function(const onnx_FunctionProto* proto) {
+    FunctionDef function;
+    function.opsets = opsets(repeated(onnx_FunctionProto_opset_import, proto));
+    function.opsets.insert(model_.opsets.begin(), model_.opsets.end());
+    for (const auto* fallback : repeated(onnx_FunctionProto_attribute_proto, proto))
+      function.defaults.push_back(read_attribute(fallback));
+    function.body.inputs = texts(repeated(onnx_FunctionProto_input, proto));
+    function.body.outputs = texts(repeated(onnx_FunctionProto_output, proto));
+    for (const auto* node : repeated(onnx_FunctionProto_node, proto)) function.body.nodes.push_back(read_node(node));
+    put_in_order(function.body);
+    const NodeDef call{.op_type = text(onnx_FunctionProto_name(proto)),
+                       .domain = domain_name(onnx_FunctionProto_domain(proto)),
+                       .overload = text(onnx_FunctionProto_overload(proto))};
+    model_.functions.emplace(call.operator_name(), std::move(function));
+  }
+
+  NodeDef read_node(const onnx_NodeProto* proto) {
+    NodeDef node{.name = text(onnx_NodeProto_name(proto)),
+                 .op_type = text(onnx_NodeProto_op_type(proto)),
+                 .domain = domain_name(onnx_NodeProto_domain(proto)),
+                 .overload = text(onnx_NodeProto_overload(proto)),
+                 .inputs = texts(repeated(onnx_NodeProto_input, proto)),
+                 .outputs = texts(repeated(onnx_NodeProto_output, proto))};
+    for (const std::string& output : node.outputs) {
+      if (node.name.empty()) node.name = output;
+    }
+    try {
+      for (const auto* attribute : repeated(onnx_NodeProto_attribute, proto))
+        node.attributes.push_back(read_attribute(attribute));
+    } catch (const ModelError& error) {
+      fail<ModelError>("{}: {}", node.label(), error.what());
+    }
+    return node;
+  }
+
+  Attribute read_attribute(const onnx_AttributeProto* proto) {
+    const std::string name = text(onnx_AttributeProto_name(proto));
+    if (std::string target = text(onnx_AttributeProto_ref_attr_name(proto)); !target.empty()) {
+      return {name, Attribute::Reference{std::move(target)}};
+    }
+    if (const auto* tensor = onnx_AttributeProto_t(proto)) return {name, read_tensor(tensor)};
+    if (const auto* graph = onnx_AttributeProto_g(proto))
+      return {name, std::make_shared<const GraphDef>(read_graph(graph))};
+    const auto integers = repeated(onnx_AttributeProto_ints, proto);
+    const auto reals = repeated(onnx_AttributeProto_floats, proto);
+    switch (onnx_AttributeProto_type(proto)) {
+      case onnx_AttributeProto_INT:
+        return {name, onnx_AttributeProto_i(proto)};
+      case onnx_AttributeProto_FLOAT:
+        return {name, double{onnx_AttributeProto_f(proto)}};
+      case onnx_AttributeProto_STRING:
+        return {name, text(onnx_AttributeProto_s(proto))};
+      case onnx_AttributeProto_INTS:
+        return {name, std::vector<int64_t>(integers.begin(), integers.end())};
+      case onnx_AttributeProto_FLOATS:
+        return {name, std::vector<double>(reals.begin(), reals.end())};
+      case onnx_AttributeProto_STRINGS:
+        return {name, texts(repeated(onnx_AttributeProto_strings, proto))};
+      default:
+        return {name, {}};
+    }
+  }
+
+  Literal read_tensor(const onnx_TensorProto* proto) {
+    try {
+      const std::optional<DType> dtype = read_dtype(onnx_TensorProto_data_type(proto));
+      if (!dtype) return Literal(Scalar::of_integer(DType::kBool, 0));
+      const auto dimensions = repeated(onnx_TensorProto_dims, proto);
+      return with_clean_bools(read_elements(proto, *dtype, {dimensions.begin(), dimensions.end()}));
+    } catch (const ModelError& error) {
+      fail<ModelError>("tensor {:?}: {}", text(onnx_TensorProto_name(proto)), error.what());
+    }
+  }
+
+  Literal read_elements(const onnx_TensorProto* proto, DType dtype, std::vector<int64_t> shape) {
+    if (onnx_TensorProto_data_location(proto) == onnx_TensorProto_EXTERNAL)
+      return read_external(proto, dtype, std::move(shape));
+    const upb_StringView raw = onnx_TensorProto_raw_data(proto);
+    if (raw.size == 0) return {dtype, std::move(shape), typed_data(proto, dtype)};
+    const auto bytes = std::as_bytes(std::span(raw.data, raw.size));
+    const SharedBytes& whole = storage_.model();
+    // The decoder copies what lies in the last few bytes of its input.
+    if (std::less()(bytes.data(), whole.bytes.data()) || std::less()(&whole.bytes.back(), bytes.data())) {
+      return {dtype, std::move(shape), {bytes.begin(), bytes.end()}};
+    }
+    return {dtype, std::move(shape), bytes, whole.owner, whole.backing};
+  }
+
+  Literal read_external(const onnx_TensorProto* proto, DType dtype, std::vector<int64_t> shape) {
+    require<ModelError>(std::ranges::all_of(shape, [](int64_t size) { return size >= 0; }),
+                        "its shape has a negative size");
+    std::string location;
+    size_t offset = 0;
+    size_t length = (element_count(to_shape(shape)) * static_cast<int64_t>(size_of(dtype))).constant();
+    for (const auto* entry : repeated(onnx_TensorProto_external_data, proto)) {
+      const std::string key = text(onnx_StringStringEntryProto_key(entry));
+      const std::string value = text(onnx_StringStringEntryProto_value(entry));
+      if (key == "location") location = value;
+      if (key == "offset") offset = parse_count(key, value);
+      if (key == "length") length = parse_count(key, value);
+    }
+    require<ModelError>(!location.empty(), "its external data has no location");
+    const SharedBytes file = storage_.external(location);
+    require<ModelError>(offset <= file.bytes.size() && length <= file.bytes.size() - offset,
+                        "its data is {} bytes from offset {} of {:?}, but that file has only {} bytes", length, offset,
+                        location, file.bytes.size());
+    return {dtype, std::move(shape), file.bytes.subspan(offset, length), file.owner, file.backing};
+  }
+
+  Storage& storage_;
+  ModelDef model_;
+};
+
+}  // namespace
+
+ModelDef decode(Storage& storage) {
+  const std::span<const std::byte> bytes = storage.model().bytes;
+  const std::unique_ptr<upb_Arena, void (*)(upb_Arena*)> arena(upb_Arena_New(), upb_Arena_Free);
+  onnx_ModelProto* proto = arena ? onnx_ModelProto_new(arena.get()) : nullptr;
+  if (!proto) throw std::bad_alloc();
+
+  upb_DecodeStatus status = kUpb_DecodeStatus_Malformed;
+  if (!bytes.empty() && bytes.size() < INT32_MAX) {
+    const auto options = static_cast<int>(kUpb_DecodeOption_AliasString | upb_DecodeOptions_MaxDepth(kMaxMessageDepth));
+    status =
+        upb_Decode(reinterpret_cast<const char*>(bytes.data()), bytes.size(), reinterpret_cast<upb_Message*>(proto),
+                   &onnx__ModelProto_msg_init, nullptr, options, arena.get());
+  }
+  if (status == kUpb_DecodeStatus_OutOfMemory) throw std::bad_alloc();
+  require<UnsupportedError>(status != kUpb_DecodeStatus_MaxDepthExceeded, "{} nests graphs more than {} deep",
+                            storage.description(), kMaxMessageDepth / 3 - 3);
+  // The operator sets come after the graph, so a file that is cut between them lacks them.
+  if (status != kUpb_DecodeStatus_Ok || !onnx_ModelProto_has_graph(proto) ||
+      repeated(onnx_ModelProto_opset_import, proto).empty()) {
+    fail<ModelError>("{} is not an ONNX model: {}", storage.description(), diagnose(bytes));
+  }
+  return Decoder(storage).read_model(proto);
+}
+
+}  // namespace pumice::onnx

@@ -1,0 +1,88 @@
+// What an ONNX file defines, as plain values.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graph/literal.hpp"
+#include "pumice/model.hpp"
+
+namespace pumice::onnx {
+
+struct GraphDef;
+
+struct Attribute {
+  /// Stands for an attribute of the enclosing function's call.
+  struct Reference {
+    std::string name;
+  };
+
+  std::string name;
+  std::variant<std::monostate, int64_t, double, std::string, std::vector<int64_t>, std::vector<double>,
+               std::vector<std::string>, Literal, std::shared_ptr<const GraphDef>, Reference>
+      value;
+};
+
+struct NodeDef {
+  std::string name;
+  std::string op_type;
+  std::string domain;  ///< Empty for the standard operators.
+  std::string overload;
+  std::vector<std::string> inputs;   ///< One that is left out has an empty name.
+  std::vector<std::string> outputs;  ///< One that nothing uses has an empty name.
+  std::vector<Attribute> attributes;
+
+  /// "Relu", "com.microsoft.Gelu"
+  std::string operator_name() const;
+  /// The prefix of messages: node "merge" (Concat)
+  std::string label() const;
+  std::vector<const GraphDef*> subgraphs() const;
+};
+
+struct Initializer {
+  std::string name;
+  Literal value;
+};
+
+struct GraphDef {
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  std::vector<Initializer> initializers;
+  std::vector<NodeDef> nodes;         ///< Those that the outputs need, each after the ones that it reads.
+  std::vector<std::string> captures;  ///< The names that it takes from the graphs around it.
+};
+
+/// The version of each domain.
+using Opsets = std::map<std::string, int64_t>;
+
+struct FunctionDef {
+  GraphDef body;
+  Opsets opsets;
+  std::vector<Attribute> defaults;
+};
+
+struct ModelDef {
+  GraphDef graph;
+  Opsets opsets;
+  std::vector<TensorInfo> inputs;
+  std::vector<TensorInfo> outputs;
+  std::map<std::string, FunctionDef> functions;  ///< By operator name.
+  std::set<std::string> unsupported_types;       ///< If there are any, the tensors that have them are missing.
+};
+
+/// The element type that a `TensorProto.DataType` stands for, if Pumice has it.
+std::optional<DType> dtype_from_code(int64_t code);
+/// "FLOAT8E5M2". Throws ModelError for a number that is no type.
+std::string_view type_name_from_code(int64_t code);
+
+/// Sorts the nodes, drops the ones that no output needs, and finds the captures. Throws ModelError for a cycle, or for
+/// a name that is defined twice.
+void put_in_order(GraphDef& graph);
+
+}  // namespace pumice::onnx

@@ -1,0 +1,146 @@
+// The ONNX front end: opens a model, checks that all of it can be lowered, and lowers it on demand.
+#include "formats/onnx/import.hpp"
+
+#include <algorithm>
+
+#include "base/check.hpp"
+#include "formats/onnx/decode.hpp"
+#include "formats/onnx/operator_table.hpp"
+#include "formats/onnx/scope.hpp"
+
+namespace pumice::onnx {
+namespace {
+
+// Of subgraphs and function calls together. Lowering recurses once for each level.
+constexpr int kMaxNesting = 64;
+
+std::string listed(const std::set<std::string>& names) {
+  std::string list;
+  for (const std::string& name : names) {
+    const std::string quoted = fmt::format("{:?}", name);
+    list += (list.empty() ? "" : ", ") + quoted.substr(1, quoted.size() - 2);
+  }
+  return list;
+}
+
+// Walks all that the model can reach, each function once, to refuse it before any work is done.
+class Survey {
+ public:
+  explicit Survey(const ModelDef& model) : model_(model) {}
+
+  void require_supported() && {
+    visit(model_.graph, model_.opsets, 0);
+    std::string lacks = unsupported_.empty() ? "" : "unsupported operators: " + listed(unsupported_);
+    if (!model_.unsupported_types.empty()) {
+      lacks += (lacks.empty() ? "" : "; and ") + ("unsupported types: " + listed(model_.unsupported_types));
+    }
+    require<UnsupportedError>(lacks.empty(), "the model has {}", lacks);
+  }
+
+ private:
+  // Of a graph with its functions inlined.
+  struct Extent {
+    int64_t nodes = 0;
+    int nesting = 0;
+  };
+
+  static void require_within_limits(const Extent& extent) {
+    require<UnsupportedError>(extent.nesting <= kMaxNesting, "the model nests graphs and functions more than {} deep",
+                              kMaxNesting);
+    require<UnsupportedError>(extent.nodes <= kMaxNodes, "with its functions inlined, the model has over {} nodes",
+                              kMaxNodes);
+  }
+
+  Extent visit(const GraphDef& graph, const Opsets& opsets, int depth) {
+    require_within_limits({0, depth});
+    Extent extent{std::ssize(graph.nodes), 0};
+    const auto include = [&](const Extent& inner) {
+      extent = {extent.nodes + inner.nodes, std::max(extent.nesting, inner.nesting + 1)};
+      require_within_limits(extent);
+    };
+    for (const NodeDef& node : graph.nodes) {
+      for (const GraphDef* subgraph : node.subgraphs()) include(visit(*subgraph, opsets, depth + 1));
+      if (const auto function = model_.functions.find(node.operator_name()); function != model_.functions.end()) {
+        include(visit_function(node, function->second, depth + 1));
+      } else {
+        check_operator(node, opsets);
+      }
+    }
+    return extent;
+  }
+
+  Extent visit_function(const NodeDef& node, const FunctionDef& function, int depth) {
+    const auto [entry, is_new] = functions_.try_emplace(&function);
+    std::optional<Extent>& extent = entry->second;
+    if (is_new) extent = visit(function.body, function.opsets, depth);
+    if (!extent) fail<ModelError>("{}: the function calls itself", node.label());
+    return *extent;
+  }
+
+  void check_operator(const NodeDef& node, const Opsets& opsets) {
+    if (!find_operator(node.operator_name())) {
+      unsupported_.insert(node.operator_name());
+      return;
+    }
+    const auto version = opsets.find(node.domain);
+    if (version == opsets.end()) fail<ModelError>("{}: the model imports no version of its operator set", node.label());
+    require<UnsupportedError>(
+        !node.domain.empty() || (version->second >= kOldestOpset && version->second <= kNewestOpset),
+        "the model has opset {}, but only {} to {} are supported", version->second, kOldestOpset, kNewestOpset);
+  }
+
+  const ModelDef& model_;
+  std::set<std::string> unsupported_;
+  std::map<const FunctionDef*, std::optional<Extent>> functions_;  // empty while the function is being visited
+};
+
+class OnnxSource final : public Source {
+ public:
+  explicit OnnxSource(Storage storage) : storage_(std::move(storage)), model_(decode(storage_)) {
+    Survey(model_).require_supported();
+    require<ModelError>(!model_.outputs.empty(), "the model has no outputs");
+  }
+
+  const std::vector<TensorInfo>& inputs() const override { return model_.inputs; }
+  const std::vector<TensorInfo>& outputs() const override { return model_.outputs; }
+
+  Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const override {
+    ensure(arguments.size() == inputs().size(), "an import needs one argument for each input");
+    storage_.require_unchanged();
+    Module module;
+    Function& function = module.functions.emplace_back();
+    function.name = "main";
+    Builder builder(evaluator, function.guards);
+
+    Items values;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      function.parameters.push_back({inputs()[i].name, {}});
+      builder.set_node_name(inputs()[i].name);
+      values.emplace_back(builder.parameter(arguments[i].type));
+    }
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (const std::optional<Literal>& known = arguments[i].value) values[i] = builder.constant(*known);
+    }
+    int64_t node_count = 0;
+    values = Scope(model_, builder, node_count).lower(model_.graph, values);
+
+    std::vector<Value> results;
+    for (size_t i = 0; i < values.size(); ++i) {
+      function.results.push_back({outputs()[i].name, {}});
+      results.push_back(tensor_of(values[i], fmt::format("the output {:?}", outputs()[i].name)));
+    }
+    function.body = std::move(builder).finish(results);
+    return module;
+  }
+
+ private:
+  Storage storage_;
+  ModelDef model_;
+};
+
+}  // namespace
+
+std::unique_ptr<Source> open(const std::filesystem::path& path) { return std::make_unique<OnnxSource>(Storage(path)); }
+std::unique_ptr<Source> open(std::span<const std::byte> bytes) { return std::make_unique<OnnxSource>(Storage(bytes)); }
+
+}  // namespace pumice::onnx

@@ -1,0 +1,58 @@
+// The table of the ONNX operators that Pumice imports. Each file of operators/ holds one section of it.
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "formats/onnx/call.hpp"
+
+namespace pumice::onnx {
+
+/// The versions of the standard operator set whose meanings the table knows.
+inline constexpr int kOldestOpset = 6;
+inline constexpr int kNewestOpset = 26;
+
+inline constexpr size_t kAnyCount = SIZE_MAX;
+
+class Operator {
+ public:
+  /// `limits` says, for the manual, which cases of the operator are refused.
+  constexpr Operator(std::string_view name, size_t max_inputs, Value (*lowering)(const Call&),
+                     std::string_view limits = {})
+      : name_(name), limits_(limits), max_inputs_(max_inputs), lower_to_one_(lowering) {}
+  constexpr Operator(std::string_view name, size_t max_inputs, Items (*lowering)(const Call&),
+                     std::string_view limits = {})
+      : name_(name), limits_(limits), max_inputs_(max_inputs), lower_to_many_(lowering) {}
+
+  /// With its domain, unless it is a standard one.
+  std::string_view name() const { return name_; }
+  std::string_view limits() const { return limits_; }
+  Items lower(const Call& call) const;
+
+ private:
+  std::string_view name_;
+  std::string_view limits_;
+  size_t max_inputs_;
+  Value (*lower_to_one_)(const Call&) = nullptr;
+  Items (*lower_to_many_)(const Call&) = nullptr;
+};
+
+struct OperatorSection {
+  std::string_view title;
+  std::span<const Operator> operators;
+};
+
+std::vector<OperatorSection> operator_table();
+
+/// Null if there is none.
+const Operator* find_operator(std::string_view name);
+
+OperatorSection elementwise_operators();
+OperatorSection shape_operators();
+OperatorSection indexing_operators();
+OperatorSection reduction_operators();
+OperatorSection normalization_operators();
+OperatorSection window_operators();
+
+}  // namespace pumice::onnx

@@ -1,0 +1,224 @@
+// Elementwise operators: arithmetic, logic, casts and activations.
+#include <cmath>
+
+#include "base/check.hpp"
+#include "formats/onnx/operator_table.hpp"
+#include "graph/composites/math.hpp"
+#include "graph/composites/shapes.hpp"
+
+namespace pumice::onnx {
+namespace {
+
+// Before opset 7, the second operand could be lined up with any axis of the first.
+Value second(const Call& call) {
+  if (call.opset() >= 7 || !call.attribute("axis")) return call[1];
+  return along_axis(call[1], call.axis(call[0], {}), call[0].rank());
+}
+
+template <ScalarOp kOp>
+Value unary(const Call& call) {
+  return elementwise(kOp, {call[0]});
+}
+
+template <ScalarOp kOp>
+Value binary(const Call& call) {
+  return elementwise(kOp, {call[0], second(call)});
+}
+
+template <Value (*kFunction)(Value)>
+Value of_float(const Call& call) {
+  require_float(call[0]);
+  return kFunction(call[0]);
+}
+
+template <ScalarOp kOp>
+Value fold(const Call& call) {
+  Value result = call[0];
+  for (size_t i = 1; i < call.items().size(); ++i) result = elementwise(kOp, {result, call[i]});
+  return result;
+}
+
+// For an operator whose float attributes must not be rounded to the input's type.
+template <Value (*kFunction)(const Call&, Value)>
+Value with_attributes(const Call& call) {
+  const Value x = call[0];
+  return cast(kFunction(call, x.dtype() == DType::kF64 ? x : cast(x, DType::kF32)), x.dtype());
+}
+
+Value celu(const Call& call, Value x) { return elu(x / call.real("alpha", 1), 1) * call.real("alpha", 1); }
+Value selu(const Call& call, Value x) {
+  return elu(x, call.real("alpha", 1.67326319217681884765625)) * call.real("gamma", 1.05070102214813232421875);
+}
+Value thresholded_relu(const Call& call, Value x) { return select(x > call.real("alpha", 1), x, 0); }
+
+Value shrink(const Call& call, Value x) {
+  const double limit = call.real("lambd", 0.5);
+  const double bias = call.real("bias", 0);
+  return select(x < -limit, x + bias, select(x > limit, x - bias, 0));
+}
+
+Value prelu(const Call& call) {
+  const Value x = call[0];
+  const Value slope = call[1];
+  const bool is_per_channel = call.opset() < 7 && slope.rank() == 1 && x.rank() > 1;
+  return leaky_relu(x, broadcast_to(is_per_channel ? along_axis(slope, 1, x.rank()) : slope, x.shape()));
+}
+
+Value clip(const Call& call) {
+  Value x = call[0];
+  if (call.opset() < 11) {
+    const double largest = std::numeric_limits<float>::max();
+    return clamp(x, call.real("min", -largest), call.real("max", largest));
+  }
+  require<ModelError>(!call.attribute("min") && !call.attribute("max"),
+                      "from opset 11 on, the limits are inputs, not attributes");
+  if (call.has(1)) x = maximum(x, call.scalar(1));
+  return call.has(2) ? minimum(x, call.scalar(2)) : x;
+}
+
+Value pow(const Call& call) {
+  const Value base = call[0];
+  const Value exponent = second(call);
+  if (is_integer(base.dtype()) && is_integer(exponent.dtype())) return integer_power(base, exponent);
+  // A known exponent stays in sight of `power`, which makes multiplications of the small ones.
+  const std::optional<Scalar> known = uniform_value(exponent);
+  DType common = is_integer(base.dtype()) ? DType::kF64 : base.dtype();
+  if (common != exponent.dtype() && !(known && Scalar::of_real(common, known->real()).real() == known->real()))
+    common = arithmetic_type(common);
+  if (is_integer(base.dtype()) && known && known->real() == 2) common = base.dtype();
+  const Value y =
+      known ? broadcast_to(call.builder().scalar(common, known->real()), exponent.shape()) : cast(exponent, common);
+  return cast(power(cast(base, common), y), base.dtype());
+}
+
+Value mod(const Call& call) { return call.flag("fmod") ? call[0] % call[1] : floor_mod(call[0], call[1]); }
+
+Value shift(const Call& call) {
+  const std::string direction = call.text("direction");
+  require<ModelError>(direction == "LEFT" || direction == "RIGHT", "the direction is {:?}, but must be LEFT or RIGHT",
+                      direction);
+  return elementwise(direction == "LEFT" ? ScalarOp::kShiftLeft : ScalarOp::kShiftRight, {call[0], call[1]});
+}
+
+Value is_inf(const Call& call) {
+  const Value x = call[0];
+  require_float(x);
+  Value found = broadcast_to(call.builder().scalar(DType::kBool, 0), x.shape());
+  if (call.flag("detect_negative", true)) found = found | equal(x, -INFINITY);
+  return call.flag("detect_positive", true) ? found | equal(x, INFINITY) : found;
+}
+
+Value bit_cast(const Call& call) {
+  const Value x = call[0];
+  const DType to = call.dtype("to");
+  require<ModelError>(size_of(to) == size_of(x.dtype()), "{} and {} differ in width", x.dtype(), to);
+  require<UnsupportedError>(to == x.dtype() || (!is_float(to) && !is_float(x.dtype())),
+                            "reading {} as {} is not supported", x.dtype(), to);
+  return cast(x, to);
+}
+
+Items dropout(const Call& call) {
+  const bool is_training = call.opset() < 7 ? !call.flag("is_test") : call.has(2) && call.constant_real(2) != 0;
+  if (is_training) {
+    const double ratio = call.has(1) ? call.constant_real(1) : call.real("ratio", 0.5);
+    require<UnsupportedError>(ratio == 0, "dropout in training mode is not supported");
+  }
+  const DType mask = call.opset() < 10 ? call[0].dtype() : DType::kBool;
+  return {call[0], broadcast_to(call.builder().scalar(mask, 1), call[0].shape())};
+}
+
+Value gelu(const Call& call) {
+  return call.choice("approximate", {"none", "tanh"}) == "tanh" ? gelu_tanh(call[0]) : pumice::gelu(call[0]);
+}
+
+Value biased(const Call& call) { return call.has(1) ? call[0] + call[1] : call[0]; }
+
+constexpr Operator kOperators[] = {
+    {"Abs", 1, unary<ScalarOp::kAbs>},
+    {"Acos", 1, of_float<acos>},
+    {"Acosh", 1, of_float<acosh>},
+    {"Add", 2, binary<ScalarOp::kAdd>},
+    {"And", 2, binary<ScalarOp::kAnd>},
+    {"Asin", 1, of_float<asin>},
+    {"Asinh", 1, of_float<asinh>},
+    {"Atan", 1, [](const Call& call) { return atan2(call[0], 1); }},
+    {"Atanh", 1, of_float<atanh>},
+    {"BitCast", 1, bit_cast, "not to or from floats"},
+    {"BitShift", 2, shift},
+    {"BitwiseAnd", 2, binary<ScalarOp::kAnd>},
+    {"BitwiseNot", 1, unary<ScalarOp::kNot>},
+    {"BitwiseOr", 2, binary<ScalarOp::kOr>},
+    {"BitwiseXor", 2, binary<ScalarOp::kXor>},
+    {"Cast", 1, [](const Call& call) { return cast(call[0], call.dtype("to")); }},
+    {"CastLike", 2, [](const Call& call) { return cast(call[0], call[1].dtype()); }},
+    {"Ceil", 1, unary<ScalarOp::kCeil>},
+    {"Celu", 1, with_attributes<celu>},
+    {"Clip", 3, clip},
+    {"Cos", 1, unary<ScalarOp::kCos>},
+    {"Cosh", 1, of_float<cosh>},
+    {"Div", 2, binary<ScalarOp::kDiv>},
+    {"Dropout", 3, dropout, "not in training mode"},
+    {"Elu", 1, [](const Call& call) { return elu(call[0], call.real("alpha", 1)); }},
+    {"Equal", 2, binary<ScalarOp::kEqual>},
+    {"Erf", 1,
+     [](const Call& call) {
+       return is_float(call[0].dtype()) ? erf(call[0]) : cast(erf(cast(call[0], DType::kF32)), call[0].dtype());
+     }},
+    {"Exp", 1, unary<ScalarOp::kExp>},
+    {"Floor", 1, unary<ScalarOp::kFloor>},
+    {"Gelu", 1, gelu},
+    {"Greater", 2, [](const Call& call) { return call[0] > second(call); }},
+    {"GreaterOrEqual", 2, [](const Call& call) { return call[0] >= call[1]; }},
+    {"HardSigmoid", 1,
+     [](const Call& call) { return hard_sigmoid(call[0], call.real("alpha", 0.2), call.real("beta", 0.5)); }},
+    {"HardSwish", 1, of_float<hard_swish>},
+    {"IsInf", 1, is_inf},
+    {"IsNaN", 1, of_float<is_nan>},
+    {"LeakyRelu", 1, [](const Call& call) { return leaky_relu(call[0], call.real("alpha", 0.01)); }},
+    {"Less", 2, binary<ScalarOp::kLess>},
+    {"LessOrEqual", 2, binary<ScalarOp::kLessEqual>},
+    {"Log", 1, unary<ScalarOp::kLog>},
+    {"Max", kAnyCount, fold<ScalarOp::kMax>},
+    {"Mean", kAnyCount,
+     [](const Call& call) { return fold<ScalarOp::kAdd>(call) / static_cast<double>(call.items().size()); }},
+    {"Min", kAnyCount, fold<ScalarOp::kMin>},
+    {"Mish", 1, of_float<mish>},
+    {"Mod", 2, mod},
+    {"Mul", 2, binary<ScalarOp::kMul>},
+    {"Neg", 1, unary<ScalarOp::kNeg>},
+    {"Not", 1, unary<ScalarOp::kNot>},
+    {"Or", 2, binary<ScalarOp::kOr>},
+    {"Pow", 2, pow},
+    {"PRelu", 2, prelu},
+    {"Reciprocal", 1, [](const Call& call) { return 1 / call[0]; }},
+    {"Relu", 1, [](const Call& call) { return relu(call[0]); }},
+    {"Round", 1, unary<ScalarOp::kRound>},
+    {"Selu", 1, with_attributes<selu>},
+    {"Shrink", 1, with_attributes<shrink>},
+    {"Sigmoid", 1, of_float<sigmoid>},
+    {"Sign", 1, [](const Call& call) { return sign(call[0]); }},
+    {"Sin", 1, unary<ScalarOp::kSin>},
+    {"Sinh", 1, of_float<sinh>},
+    {"Softplus", 1, of_float<softplus>},
+    {"Softsign", 1, [](const Call& call) { return call[0] / (1 + abs(call[0])); }},
+    {"Sqrt", 1, unary<ScalarOp::kSqrt>},
+    {"Sub", 2, binary<ScalarOp::kSub>},
+    {"Sum", kAnyCount, fold<ScalarOp::kAdd>},
+    {"Swish", 1, [](const Call& call) { return call[0] * sigmoid(call[0] * call.real("alpha", 1)); }},
+    {"Tan", 1, of_float<tan>},
+    {"Tanh", 1, unary<ScalarOp::kTanh>},
+    {"ThresholdedRelu", 1, with_attributes<thresholded_relu>},
+    {"Where", 3, [](const Call& call) { return select(call[0], call[1], call[2]); }},
+    {"Xor", 2, binary<ScalarOp::kXor>},
+    {"com.microsoft.BiasGelu", 2, [](const Call& call) { return pumice::gelu(biased(call)); }},
+    {"com.microsoft.FastGelu", 2, [](const Call& call) { return gelu_tanh(biased(call)); }},
+    {"com.microsoft.Gelu", 1, gelu},
+    {"com.microsoft.QuickGelu", 1,
+     [](const Call& call) { return call[0] * sigmoid(call[0] * call.real("alpha", 1.702)); }},
+};
+
+}  // namespace
+
+OperatorSection elementwise_operators() { return {"Elementwise", kOperators}; }
+
+}  // namespace pumice::onnx

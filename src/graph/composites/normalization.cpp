@@ -1,0 +1,69 @@
+// Statistics along axes, softmax, and the normalisations.
+#include "graph/composites/normalization.hpp"
+
+#include <cmath>
+
+#include "base/check.hpp"
+#include "graph/composites/math.hpp"
+#include "graph/composites/shapes.hpp"
+
+namespace pumice {
+
+Value mean(Value x, const Axes& axes) {
+  Size count = 1;
+  for (const int axis : axes) count = count * x.size(axis);
+  const Value sum = reduce(ScalarOp::kAdd, widen(x), axes);
+  return cast(sum / x.builder().size_scalar(sum.dtype(), count), x.dtype());
+}
+
+Value log_sum_exp(Value x, const Axes& axes) {
+  const Value greatest = reduce(ScalarOp::kMax, x, axes);
+  const Value shift = select(abs(greatest) < INFINITY, greatest, 0);
+  return cast(log(reduce(ScalarOp::kAdd, widen(exp(x - shift)), axes)), x.dtype()) + shift;
+}
+
+Value position_of_extreme(ScalarOp op, Value x, int axis, bool last_of_equals) {
+  require<ModelError>(x.builder().assume_at_most(1, x.size(axis)), "axis {} of {} is empty", axis, x.type());
+  Value is_extreme = equal(x, reduce(op, x, {axis}));
+  if (is_float(x.dtype())) is_extreme = is_extreme | is_nan(x);
+  const Value candidates = select(is_extreme, positions(x, axis), last_of_equals ? 0 : kMaxElements);
+  return reduce(last_of_equals ? ScalarOp::kMax : ScalarOp::kMin, candidates, {axis});
+}
+
+Value softmax(Value x, const Axes& axes) {
+  const Value e = exp(x - reduce(ScalarOp::kMax, x, axes));  // shifted, so that exp cannot overflow
+  return e / reduce(ScalarOp::kAdd, e, axes);
+}
+
+Value log_softmax(Value x, const Axes& axes) {
+  const Value shifted = x - reduce(ScalarOp::kMax, x, axes);
+  return shifted - log(reduce(ScalarOp::kAdd, exp(shifted), axes));
+}
+
+Standardized standardize(Value x, const Axes& axes, double epsilon) {
+  const Value wide = widen(x);
+  const Value centre = mean(wide, axes);
+  Standardized standardized = standardize_about_zero(wide - centre, axes, epsilon);
+  standardized.mean = centre;
+  return standardized;
+}
+
+Standardized standardize_about_zero(Value x, const Axes& axes, double epsilon) {
+  const Value wide = widen(x);
+  const Value inverse_deviation = 1 / sqrt(mean(wide * wide, axes) + epsilon);
+  return {wide * inverse_deviation, scalar_like(wide, 0), inverse_deviation};
+}
+
+Value standardize_groups(Value x, const Size& groups, double epsilon) {
+  const Value grouped = split_axis(x, 1, {groups, floor_div(x.size(1), groups)});
+  return reshape(standardize(grouped, axis_range(2, grouped.rank()), epsilon).result, x.shape());
+}
+
+Value batch_norm(Value x, Value scale, Value bias, Value mean, Value variance, double epsilon) {
+  const DType wide = arithmetic_type(x.dtype());
+  const Value factor = cast(scale, wide) / sqrt(cast(variance, wide) + epsilon);
+  const Value offset = cast(bias, wide) - cast(mean, wide) * factor;
+  return x * cast(factor, x.dtype()) + cast(offset, x.dtype());
+}
+
+}  // namespace pumice
