@@ -1,9 +1,10 @@
-// Reading the options of a device URI.
+// Reading the options of a device URI, and those in the environment.
 #include "hal/options.hpp"
 
 #include <fmt/ranges.h>
 
 #include <charconv>
+#include <cstdlib>
 
 #include "base/check.hpp"
 
@@ -26,6 +27,11 @@ void OptionReader::finish() const {
   if (unread_.empty()) return;
   fail<InputError>("the {} driver has no option {:?}; it has {}", driver_, unread_.begin()->first,
                    fmt::join(known_, ", "));
+}
+
+std::string environment_variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
 }
 
 }  // namespace pumice::hal

@@ -1,4 +1,4 @@
-// Reading the options of a device URI.
+// Reading the options of a device URI, and those in the environment.
 #pragma once
 
 #include <cstdint>
@@ -27,5 +27,8 @@ class OptionReader {
   DeviceOptions unread_;
   std::vector<std::string> known_;
 };
+
+/// Empty if the variable is not set.
+std::string environment_variable(const char* name);
 
 }  // namespace pumice::hal

@@ -1,0 +1,168 @@
+// Keeps GPU drivers safe from process exit and from fork.
+#include "hal/process_gate.hpp"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
+#include <map>
+#include <thread>
+#include <utility>
+
+#include "pumice/errors.hpp"
+
+namespace pumice::hal {
+namespace {
+
+struct Gate {
+  std::atomic<int> active_calls = 0;
+  std::atomic<bool> closed = false;
+  std::atomic<bool> driver_loaded = false;
+  std::atomic<bool> forked = false;
+
+  std::mutex tables;  // held across fork
+  std::map<uint64_t, std::function<void()>> drains;
+  uint64_t last_ticket = 0;
+};
+
+Gate& gate() {
+  static auto* const kGate = new Gate;  // never destroyed: it is needed until the very end
+  return *kGate;
+}
+
+thread_local int calls_on_this_thread = 0;
+
+void close_and_drain() {
+  gate().closed = true;
+  // This thread is inside the gate itself if a log callback called exit().
+  while (gate().active_calls > calls_on_this_thread) std::this_thread::sleep_for(std::chrono::microseconds(200));
+  std::map<uint64_t, std::function<void()>> drains;
+  {
+    const auto lock = lock_process_tables();
+    drains.swap(gate().drains);
+  }
+  for (const auto& [ticket, drain] : drains) drain();
+}
+
+void handle_exit(int status, void* /*unused*/) {
+  if (!gate().forked) {
+    close_and_drain();
+    return;
+  }
+  // The drivers' own handlers would wait for threads that the child lacks, or close the parent's device.
+  std::cout.flush();
+  std::clog.flush();
+  static_cast<void>(std::fflush(nullptr));
+  _exit(status);
+}
+
+/// Handlers run last to first, so this puts ours ahead of all that are registered by now.
+void register_exit_handler() { on_exit(handle_exit, nullptr); }
+
+void move_exit_handler_first() {
+  const auto lock = lock_process_tables();  // so that no child inherits the C library's lock on its handlers
+  register_exit_handler();
+}
+
+/// A thread that calls exit() destroys its thread_locals before any handler runs. Only on the main thread is that
+/// sure to mean the end of the process.
+struct ExitSentinel {
+  ExitSentinel() = default;
+  ExitSentinel(const ExitSentinel&) = delete;
+  ExitSentinel& operator=(const ExitSentinel&) = delete;
+  ~ExitSentinel() {
+    if (gettid() == getpid() && !gate().forked) {
+      close_and_drain();
+    } else {
+      move_exit_handler_first();
+    }
+  }
+};
+
+void post_sentinel() { thread_local const ExitSentinel kSentinel; }
+
+void before_fork() {
+  gate().tables.lock();
+  if (gate().driver_loaded) register_exit_handler();
+}
+
+void after_fork_in_parent() { gate().tables.unlock(); }
+
+void after_fork_in_child() {
+  if (gate().driver_loaded || gate().active_calls > 0) {
+    gate().forked = true;
+    gate().closed = true;
+  }
+  gate().tables.unlock();
+}
+
+[[gnu::constructor]] void on_library_load() {
+  post_sentinel();
+  move_exit_handler_first();
+  pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+bool enter() {
+  if (gate().closed) return false;
+  post_sentinel();
+  // Counted before the second look, so that the handler either sees this call or has shut it out.
+  ++gate().active_calls;
+  if (gate().closed) {
+    --gate().active_calls;
+    return false;
+  }
+  ++calls_on_this_thread;
+  return true;
+}
+
+}  // namespace
+
+DriverRelease::DriverRelease() noexcept : admitted_(enter()) {}
+
+DriverRelease::~DriverRelease() {
+  if (!admitted_) return;
+  --calls_on_this_thread;
+  --gate().active_calls;
+}
+
+DriverCall::DriverCall(Kind kind) : kind_(kind) {
+  if (pass_) return;
+  require_not_forked();
+  throw DeviceError(DeviceError::Reason::kLost, "the GPU can no longer be used, because the process is exiting");
+}
+
+DriverCall::~DriverCall() {
+  if (kind_ == Kind::kSetUp) move_exit_handler_first();
+}
+
+ExitDrain::ExitDrain(std::function<void()> drain) {
+  const auto lock = lock_process_tables();
+  ticket_ = ++gate().last_ticket;
+  gate().drains.emplace(ticket_, std::move(drain));
+}
+
+ExitDrain::~ExitDrain() {
+  if (const DriverRelease release; release) {
+    const auto lock = lock_process_tables();
+    gate().drains.erase(ticket_);
+  }
+}
+
+void note_driver_loaded() { gate().driver_loaded = true; }
+
+bool is_gate_closed() { return gate().closed; }
+
+void require_not_forked() {
+  if (!gate().forked) return;
+  throw DeviceError(DeviceError::Reason::kLost,
+                    "a GPU cannot be used in a process forked after its driver was loaded; use the device \"cpu\" "
+                    "here, or start a new process instead of forking (\"spawn\" in Python's multiprocessing)");
+}
+
+std::unique_lock<std::mutex> lock_process_tables() { return std::unique_lock(gate().tables); }
+
+}  // namespace pumice::hal

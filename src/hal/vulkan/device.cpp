@@ -1,0 +1,169 @@
+// A Vulkan device, as the rest of Pumice sees it.
+#include "hal/vulkan/device.hpp"
+
+#include <algorithm>
+#include <optional>
+
+#include "base/check.hpp"
+#include "hal/vulkan/command_list.hpp"
+#include "hal/vulkan/memory.hpp"
+#include "hal/vulkan/program.hpp"
+#include "hal/vulkan/queue.hpp"
+#include "hal/vulkan/staging.hpp"
+
+namespace pumice::hal::vulkan {
+namespace {
+
+class VulkanFence final : public Fence {
+ public:
+  VulkanFence(std::shared_ptr<Queue> queue, uint64_t serial) : queue_(std::move(queue)), serial_(serial) {}
+
+  bool is_done() override {
+    if (queue_->is_known_done(serial_)) return true;
+    const DriverCall call;
+    return queue_->is_done(serial_);
+  }
+
+  void wait() override {
+    if (queue_->is_known_done(serial_)) return;
+    const DriverCall call;
+    queue_->wait(serial_);
+  }
+
+ private:
+  std::shared_ptr<Queue> queue_;
+  uint64_t serial_;
+};
+
+/// A call that puts the device to work, which a lost one refuses.
+class Work {
+ public:
+  explicit Work(const Context& context, DriverCall::Kind kind = DriverCall::Kind::kPlain) : call_(kind) {
+    context.require_not_lost();
+  }
+
+ private:
+  DriverCall call_;
+};
+
+class VulkanDevice final : public Device {
+ public:
+  VulkanDevice(std::shared_ptr<Context> context, uint64_t limit_bytes)
+      : context_(std::move(context)),
+        allocator_(std::make_shared<Allocator>(context_, limit_bytes)),
+        queue_(std::make_shared<Queue>(context_)),
+        staging_(context_, allocator_, queue_) {}
+
+  const DeviceInfo& info() const override { return context_->physical().info; }
+  const Target& target() const override { return context_->target(); }
+  bool is_lost() const override { return context_->is_lost() || is_gate_closed(); }
+
+  std::shared_ptr<hal::Buffer> allocate(uint64_t size, Memory memory) override {
+    const Work work(*context_);
+    queue_->retire();
+    try {
+      return std::make_shared<Buffer>(allocator_, size, memory);
+    } catch (const DeviceError& error) {
+      if (error.reason() != DeviceError::Reason::kOutOfMemory) throw;
+    }
+    // Work in flight may be all that still holds some buffers.
+    queue_->wait_for_all();
+    trim();
+    return std::make_shared<Buffer>(allocator_, size, memory);
+  }
+
+  MemoryStats memory_stats() const override {
+    const DriverCall call;
+    queue_->retire();
+    return allocator_->stats();
+  }
+
+  void trim() override {
+    const DriverCall call;
+    queue_->retire();
+    staging_.trim();
+    allocator_->trim();
+  }
+
+  void write(const BufferRange& destination, std::span<const std::byte> bytes) override {
+    const Work work(*context_);
+    ensure(bytes.size() <= destination.size, "a write is longer than its range");
+    if (Buffer::of(destination, *context_).memory() == Memory::kDevice) {
+      staging_.write(destination, bytes);
+      return;
+    }
+    queue_->wait_for_all();
+    std::ranges::copy(bytes, destination.mapped());
+  }
+
+  void read(const BufferRange& source, std::span<std::byte> bytes) override {
+    const Work work(*context_);
+    ensure(bytes.size() <= source.size, "a read is longer than its range");
+    if (Buffer::of(source, *context_).memory() != Memory::kReadback) {
+      staging_.read(source, bytes);
+      return;
+    }
+    queue_->wait_for_all();
+    std::copy_n(source.mapped(), bytes.size(), bytes.begin());
+  }
+
+  std::shared_ptr<hal::Program> build(ProgramSource source) override {
+    const Work work(*context_, DriverCall::Kind::kSetUp);
+    const auto* kernel = std::get_if<SpirvKernel>(&source.code);
+    if (kernel == nullptr) fail<UnsupportedError>("{} cannot run the host kernel {:?}", info().uri, source.name);
+    return std::make_shared<Program>(context_, std::move(source.name), *kernel);
+  }
+
+  std::shared_ptr<hal::CommandList> record(std::vector<Command> commands) override {
+    const Work work(*context_);
+    return std::make_shared<CommandList>(context_, std::move(commands));
+  }
+
+  std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<hal::CommandList>> lists) override {
+    const Work work(*context_);
+    std::vector<VkCommandBuffer> handles;
+    std::optional<DriverCall> first_launch;
+    for (const auto& erased : lists) {
+      CommandList& list = own(erased);
+      // A command buffer that is pending twice is undefined behaviour, which costs little to rule out.
+      ensure(std::ranges::find(handles, list.handle()) == handles.end(), "a submit names a command list twice");
+      queue_->wait(list.last_submit());
+      handles.push_back(list.handle());
+      if (!first_launch && !list.is_warm()) first_launch.emplace(DriverCall::Kind::kSetUp);
+    }
+    const uint64_t serial = queue_->submit(handles, {lists.begin(), lists.end()});
+    for (const auto& list : lists) own(list).note_submit(serial);
+    if (first_launch) {
+      // The driver may compile now, on a thread of its own, and register exit handlers that ours must precede.
+      queue_->wait(serial);
+      for (const auto& list : lists) own(list).note_run();
+    }
+    return std::make_shared<VulkanFence>(queue_, serial);
+  }
+
+  std::vector<double> time_dispatches(const std::vector<Command>& commands) override {
+    const Work work(*context_);
+    const auto list = std::make_shared<CommandList>(context_, commands, CommandList::Timing::kOn);
+    submit(std::array<std::shared_ptr<hal::CommandList>, 1>{list})->wait();
+    return list->dispatch_seconds();
+  }
+
+ private:
+  CommandList& own(const std::shared_ptr<hal::CommandList>& list) const {
+    return CommandList::of(list.get(), *context_);
+  }
+
+  std::shared_ptr<Context> context_;
+  std::shared_ptr<Allocator> allocator_;
+  std::shared_ptr<Queue> queue_;
+  Staging staging_;
+};
+
+}  // namespace
+
+std::shared_ptr<Device> open_device(const PhysicalDevice& physical, const Capabilities& capabilities,
+                                    uint64_t limit_bytes) {
+  return std::make_shared<VulkanDevice>(std::make_shared<Context>(physical, capabilities), limit_bytes);
+}
+
+}  // namespace pumice::hal::vulkan

@@ -1,0 +1,110 @@
+// Compute pipelines, built from SPIR-V.
+#include "hal/vulkan/program.hpp"
+
+#include <filesystem>
+#include <fstream>
+
+#include "base/check.hpp"
+#include "hal/options.hpp"
+
+namespace pumice::hal::vulkan {
+namespace {
+
+constexpr uint32_t kSpirvMagic = 0x07230203;
+constexpr size_t kSpirvHeaderWords = 5;
+
+void dump_if_asked(const std::vector<uint32_t>& words) {
+  const std::filesystem::path folder = environment_variable("PUMICE_DUMP_SHADERS");
+  if (folder.empty()) return;
+  const std::string_view bytes(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(uint32_t));
+  const std::filesystem::path path = folder / fmt::format("{:016x}.spv", std::hash<std::string_view>()(bytes));
+  std::error_code ignored;  // the write below fails then too
+  std::filesystem::create_directories(folder, ignored);
+  std::ofstream file(path, std::ios::binary);
+  file << bytes << std::flush;
+  require<Error>(file.good(), "cannot write {:?}, which PUMICE_DUMP_SHADERS asks for", path.string());
+}
+
+}  // namespace
+
+Program::Program(std::shared_ptr<Context> context, std::string name, const SpirvKernel& kernel)
+    : context_(std::move(context)), name_(std::move(name)), bindings_(static_cast<size_t>(kernel.bindings)) {
+  const Target& target = context_->target();
+  require<UnsupportedError>(kernel.words.size() > kSpirvHeaderWords && kernel.words.front() == kSpirvMagic,
+                            "kernel {:?} is not SPIR-V", name_);
+  require<UnsupportedError>(kernel.bindings <= target.max_bindings, "kernel {:?} binds {} buffers, but {} allows {}",
+                            name_, kernel.bindings, context_->physical().info.uri, target.max_bindings);
+  ensure(kernel.bindings > 0, "a kernel binds no buffer");
+  dump_if_asked(kernel.words);  // first, so that a shader that crashes the driver can be looked at
+  create_layouts();
+  create_pipeline(kernel);
+}
+
+Program& Program::of(const Dispatch& dispatch, const Context& context) {
+  auto* program = dynamic_cast<Program*>(dispatch.program.get());
+  if (program == nullptr || program->context_.get() != &context) {
+    internal_error("a program is used on a device other than its own");
+  }
+  return *program;
+}
+
+void Program::create_layouts() {
+  const DeviceApi& api = context_->api();
+  std::vector<VkDescriptorSetLayoutBinding> bindings(bindings_);
+  for (uint32_t index = 0; index < bindings.size(); ++index) {
+    bindings[index] = {.binding = index,
+                       .descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
+                       .descriptorCount = 1,
+                       .stageFlags = VK_SHADER_STAGE_COMPUTE_BIT};
+  }
+  const VkDescriptorSetLayoutCreateInfo set_info{.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO,
+                                                 .bindingCount = static_cast<uint32_t>(bindings.size()),
+                                                 .pBindings = bindings.data()};
+  set_layout_ = context_->create(api.create_set_layout, api.destroy_set_layout, set_info, "lay out a kernel's buffers");
+  VkDescriptorSetLayout set_layout = set_layout_.get();
+  const VkPipelineLayoutCreateInfo info{
+      .sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO, .setLayoutCount = 1, .pSetLayouts = &set_layout};
+  layout_ = context_->create(api.create_pipeline_layout, api.destroy_pipeline_layout, info, "lay out a kernel");
+}
+
+void Program::create_pipeline(const SpirvKernel& kernel) {
+  const DeviceApi& api = context_->api();
+  const VkShaderModuleCreateInfo code{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
+                                      .codeSize = kernel.words.size() * sizeof(uint32_t),
+                                      .pCode = kernel.words.data()};
+  VkShaderModule shader = VK_NULL_HANDLE;
+  check_build(api.create_shader_module(api.device, &code, nullptr, &shader));
+  const Owned<VkShaderModule> shader_owner(api.device, shader, api.destroy_shader_module);
+
+  VkComputePipelineCreateInfo info{.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+                                   .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
+                                             .stage = VK_SHADER_STAGE_COMPUTE_BIT,
+                                             .module = shader,
+                                             .pName = "main"},
+                                   .layout = layout_.get(),
+                                   .basePipelineIndex = -1};
+  const Capabilities& capabilities = context_->capabilities();
+  const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroup_size{
+      .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO,
+      .requiredSubgroupSize = static_cast<uint32_t>(capabilities.target.subgroup_size)};
+  if (kernel.uses_subgroups && capabilities.target.subgroup_size > 1) {
+    if (capabilities.ask_full_subgroups) info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
+    if (capabilities.ask_subgroup_size) info.stage.pNext = &subgroup_size;
+  }
+  VkPipeline pipeline = VK_NULL_HANDLE;
+  check_build(api.create_pipelines(api.device, VK_NULL_HANDLE, 1, &info, nullptr, &pipeline));
+  // Some drivers report a failure of their compiler only by giving no pipeline.
+  if (pipeline == VK_NULL_HANDLE) check_build(VK_ERROR_UNKNOWN);
+  pipeline_ = {api.device, pipeline, api.destroy_pipeline};
+}
+
+void Program::check_build(VkResult result) const {
+  if (result == VK_SUCCESS) return;
+  if (result == VK_ERROR_DEVICE_LOST || is_out_of_memory(result)) {
+    context_->check(result, fmt::format("build kernel {:?}", name_));
+  }
+  const DeviceInfo& info = context_->physical().info;
+  fail<UnsupportedError>("{} ({}) rejected kernel {:?} ({})", info.uri, info.name, name_, describe(result));
+}
+
+}  // namespace pumice::hal::vulkan

@@ -1,0 +1,45 @@
+// Compute pipelines, built from SPIR-V.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "hal/hal.hpp"
+#include "hal/vulkan/context.hpp"
+
+namespace pumice::hal::vulkan {
+
+/// Programs share nothing, so any number can be built at once.
+class Program final : public hal::Program {
+ public:
+  Program(std::shared_ptr<Context> context, std::string name, const SpirvKernel& kernel);
+
+  /// The program of `dispatch`, which must belong to `context`.
+  static Program& of(const Dispatch& dispatch, const Context& context);
+
+  const std::string& name() const { return name_; }
+  size_t bindings() const { return bindings_; }
+  VkDescriptorSetLayout set_layout() const { return set_layout_.get(); }
+  VkPipelineLayout layout() const { return layout_.get(); }
+  VkPipeline pipeline() const { return pipeline_.get(); }
+
+  /// Whether a submit that launches it has finished. Until then, a software driver may have compiling left to do.
+  bool has_run() const { return has_run_; }
+  void note_run() { has_run_ = true; }
+
+ private:
+  void create_layouts();
+  void create_pipeline(const SpirvKernel& kernel);
+  void check_build(VkResult result) const;
+
+  std::shared_ptr<Context> context_;
+  std::string name_;
+  size_t bindings_;
+  Owned<VkDescriptorSetLayout> set_layout_;
+  Owned<VkPipelineLayout> layout_;
+  Owned<VkPipeline> pipeline_;
+  std::atomic<bool> has_run_ = false;
+};
+
+}  // namespace pumice::hal::vulkan

@@ -1,0 +1,95 @@
+// What is known about vendors and their drivers beyond what they report.
+#include "hal/vulkan/quirks.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <string_view>
+
+#include "base/log.hpp"
+
+namespace pumice::hal::vulkan {
+namespace {
+
+constexpr uint32_t kAmd = 0x1002;
+constexpr uint32_t kApple = 0x106b;
+constexpr uint32_t kArm = 0x13b5;
+constexpr uint32_t kBroadcom = 0x14e4;
+constexpr uint32_t kGoogle = 0x1ae0;
+constexpr uint32_t kImagination = 0x1010;
+constexpr uint32_t kIntel = 0x8086;
+constexpr uint32_t kMicrosoft = 0x1414;
+constexpr uint32_t kNvidia = 0x10de;
+constexpr uint32_t kQualcomm = 0x5143;
+
+struct Vendor {
+  uint32_t id;
+  std::string_view name;
+};
+
+constexpr auto kVendors = std::to_array<Vendor>({
+    {.id = kAmd, .name = "AMD"},
+    {.id = kApple, .name = "Apple"},
+    {.id = kArm, .name = "Arm"},
+    {.id = kBroadcom, .name = "Broadcom"},
+    {.id = kGoogle, .name = "Google"},
+    {.id = kImagination, .name = "Imagination"},
+    {.id = kIntel, .name = "Intel"},
+    {.id = kMicrosoft, .name = "Microsoft"},
+    {.id = kNvidia, .name = "NVIDIA"},
+    {.id = kQualcomm, .name = "Qualcomm"},
+    {.id = VK_VENDOR_ID_MESA, .name = "Mesa"},
+});
+
+struct Rule {
+  Quirk quirk;
+  bool (*applies)(const Identity&);
+  std::string_view reason;
+};
+
+constexpr auto kRules = std::to_array<Rule>({
+    {.quirk = Quirk::kAvoidCooperativeMatrices,
+     .applies =
+         [](const Identity& device) {
+           // The mixed-sign dot product arrived with RDNA3, as the matrix instructions did.
+           return (device.driver == VK_DRIVER_ID_AMD_PROPRIETARY || device.driver == VK_DRIVER_ID_AMD_OPEN_SOURCE) &&
+                  !device.fast_mixed_sign_dot;
+         },
+     .reason = "AMD's own drivers claim cooperative matrices on GPUs before RDNA3, which lack them"},
+    {.quirk = Quirk::kAvoidCooperativeMatrices,
+     // Xe2 dropped subgroups of 8.
+     .applies = [](const Identity& device) { return device.vendor == kIntel && device.smallest_subgroup < 16; },
+     .reason = "cooperative matrices are reported to be slower than plain code on Intel GPUs before Xe2"},
+    {.quirk = Quirk::kAvoidCooperativeMatrices,
+     .applies = [](const Identity& device) { return device.vendor == kQualcomm; },
+     .reason = "cooperative matrices are unproven on Adreno, where other runtimes switch them off"},
+    {.quirk = Quirk::kAvoidSubgroups,
+     .applies = [](const Identity& device) { return device.driver == VK_DRIVER_ID_MOLTENVK && device.vendor == kAmd; },
+     .reason = "subgroup operations are reported to give wrong results through MoltenVK on AMD GPUs"},
+    {.quirk = Quirk::kSubgroupsAreFixed,
+     .applies = [](const Identity& device) { return device.vendor == kNvidia; },
+     .reason = "NVIDIA GPUs have only warps of 32"},
+    {.quirk = Quirk::kSubgroupsAreFixed,
+     .applies = [](const Identity& device) { return device.driver == VK_DRIVER_ID_GOOGLE_SWIFTSHADER; },
+     .reason = "SwiftShader runs every shader on vectors of one width"},
+});
+
+}  // namespace
+
+bool has_quirk(const Identity& identity, Quirk quirk) {
+  for (const Rule& rule : kRules) {
+    if (rule.quirk != quirk || !rule.applies(identity)) continue;
+    log_message(LogLevel::kDebug, fmt::format("Vulkan: {}", rule.reason));
+    return true;
+  }
+  return false;
+}
+
+std::string vendor_name(uint32_t vendor) {
+  for (const auto& [id, name] : kVendors) {
+    if (id == vendor) return std::string(name);
+  }
+  return fmt::format("{:#06x}", vendor);
+}
+
+}  // namespace pumice::hal::vulkan
