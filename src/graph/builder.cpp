@@ -29,18 +29,6 @@ std::vector<uint32_t> ancestors(const Graph& graph, std::span<const Ref> results
   return found;
 }
 
-// Whether the node's own attributes or types hold a symbol.
-bool is_symbolic(const Node& node) {
-  if (node.as<op::Sizes>()) return true;
-  if (const auto* slice = node.as<op::Slice>()) {
-    if (!std::ranges::all_of(slice->ranges, [](const auto& range) { return range.start.is_constant(); })) return true;
-  }
-  if (const auto* pad = node.as<op::Pad>(); pad && !is_static(pad->before)) return true;
-  return std::ranges::any_of(node.types, [](const TensorType& type) { return !is_static(type.shape); }) ||
-         std::ranges::any_of(node.regions,
-                             [](const Graph& region) { return std::ranges::any_of(region.nodes, is_symbolic); });
-}
-
 }  // namespace
 
 int Value::axis(int64_t axis) const {

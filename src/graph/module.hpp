@@ -34,6 +34,9 @@ struct Node {
   }
 };
 
+/// Whether the node's own attributes or types hold a symbol.
+bool is_symbolic(const Node& node);
+
 /// Nodes come after their operands, and the parameters come first.
 struct Graph {
   std::deque<Node> nodes;  ///< A deque, so that references to nodes survive the adding of more.

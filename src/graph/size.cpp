@@ -142,6 +142,12 @@ int64_t Size::constant() const {
   return constant_;
 }
 
+int Size::symbol_index() const {
+  const Atom* atom = sole_atom(*this, Atom::Kind::kSymbol);
+  if (!atom || constant_ != 0) internal_error("a size is not a bare symbol");
+  return atom->symbol;
+}
+
 std::span<const Term> Size::terms() const { return terms_ ? std::span<const Term>(*terms_) : std::span<const Term>(); }
 
 int64_t Size::evaluate_terms(std::span<const int64_t> symbols) const {

@@ -37,6 +37,8 @@ class Size {
   bool is_constant() const { return terms_ == nullptr; }
   /// The value of a constant size.
   int64_t constant() const;
+  /// The index of a size that is a bare symbol.
+  int symbol_index() const;
   /// The size is `addend()` plus the sum of `terms()`.
   int64_t addend() const { return constant_; }
   std::span<const Term> terms() const;

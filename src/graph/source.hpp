@@ -14,6 +14,7 @@ namespace pumice {
 struct Argument {
   TensorType type;
   std::optional<Literal> value;  ///< If set, the input is still a parameter, but its uses see this constant.
+  bool operator==(const Argument&) const = default;
 };
 
 /// Thrown while importing, when a rank, axis or size hangs on something that only a call can tell. The runtime then

@@ -244,17 +244,22 @@ class TypeRules {
     return operand(0);
   }
 
+  void expect_same_dtype(size_t index, size_t other) const {
+    expect(operand(index).dtype == operand(other).dtype, "input {} is {}, but input {} is {}; their element types must match",
+           index, operand(index), other, operand(other));
+  }
+
   DType common_dtype(size_t first = 0) const {
-    for (size_t i = first + 1; i < operands_.size(); ++i) {
-      expect(operand(i).dtype == operand(first).dtype,
-             "input {} is {}, but input {} is {}; their element types must match", i, operand(i), first,
-             operand(first));
-    }
+    for (size_t i = first + 1; i < operands_.size(); ++i) expect_same_dtype(i, first);
     return operand(first).dtype;
   }
 
+  // Attention's bias, the fourth operand, may be wider than the rest.
   void expect_floats() const {
-    expect(arithmetic_type(common_dtype()) == DType::kF32, "the input is {}, but must be f16, bf16 or f32", operand(0));
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      expect(arithmetic_type(operand(i).dtype) == DType::kF32, "input {} is {}, but must be f16, bf16 or f32", i, operand(i));
+      if (i < 3) expect_same_dtype(i, 0);
+    }
   }
 
   void expect_matrices() const {

@@ -1,10 +1,13 @@
 // What planning asks of a back end: layouts for weights, then kernels for steps.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <limits>
 #include <span>
 #include <vector>
 
+#include "base/integers.hpp"
 #include "hal/hal.hpp"
 #include "plan/plan.hpp"
 
@@ -28,7 +31,18 @@ struct Kernel {
   uint64_t scratch_bytes = 0;
 };
 
-/// Every tensor's binding starts on a 64-byte boundary, and is a whole number of 64 bytes long.
+/// Every binding starts on a multiple of this, and is a whole, non-zero number of these long.
+inline constexpr uint64_t kBindingUnit = 64;
+
+/// The bytes that are set aside for a tensor.
+inline uint64_t reserved_bytes(const Tensor& tensor, Capacity capacity) {
+  const int64_t elements = std::clamp<int64_t>(tensor.elements.bounds(capacity).high, 1, kMaxElements);
+  return round_up(elements * size_of(tensor.dtype), kBindingUnit);
+}
+
+/// A tensor that is longer than the device can bind is cut into pages of this size, and takes one binding for each.
+inline uint64_t page_bytes(const Target& target) { return std::bit_floor(target.max_binding_bytes); }
+
 class Backend {
  public:
   virtual ~Backend() = default;

@@ -10,7 +10,7 @@
 namespace pumice::plan {
 
 /// Copies each element of `source` that `from` names to where `to` puts it. The layouts are static, strided, and of
-/// one shape. `dtype` is the source's own, or both are f32, f16 or bf16; narrowing to f16 saturates finite values.
+/// one shape. `dtype` is the source's own, f32 for a 16-bit float, or f16 for f32, which saturates finite values.
 void relayout(const Literal& source, const Layout& from, std::span<std::byte> destination, DType dtype,
               const Layout& to);
 

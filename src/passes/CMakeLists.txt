@@ -1,0 +1,1 @@
+pumice_layer(passes pumice_graph)

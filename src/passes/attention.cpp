@@ -1,0 +1,161 @@
+// Raises attention from the ways that models spell it: matmul(softmax(matmul(q, k^T) scaled and masked), v).
+#include <algorithm>
+#include <cmath>
+
+#include "passes/rewriter.hpp"
+
+namespace pumice::passes {
+namespace {
+
+// Kernels keep a row of queries and of results in registers and shared memory.
+constexpr int64_t kMaxDepth = 256;
+
+bool is_float_cast(Value value) {
+  return value.is(ScalarOp::kCast) && arithmetic_type(value.dtype()) == DType::kF32 &&
+         arithmetic_type(value.operand(0).dtype()) == DType::kF32;
+}
+
+// Looks through changes of float type, and through reshapes that only regroup the batch.
+Value strip(Value value) {
+  const auto regroups_batch = [](Value x) {
+    return x.as<op::Reshape>() && x.rank() >= 2 && x.operand(0).rank() >= 2 && x.size(-1) == x.operand(0).size(-1) &&
+           x.size(-2) == x.operand(0).size(-2);
+  };
+  while (is_float_cast(value) || regroups_batch(value)) value = value.operand(0);
+  return value;
+}
+
+// Whether `total` reduces the last axis of `x` by `op`. Reducing an axis of size 1 leaves no node.
+bool reduces_rows(Value total, ScalarOp op, Value x) {
+  const auto* reduce = total.as<op::Reduce>();
+  return reduce && reduce->op == op && reduce->axes == Axes{x.rank() - 1} && strip(total.operand(0)) == strip(x);
+}
+
+// The argument of a softmax over the last axis.
+std::optional<Value> match_softmax(Value value) {
+  if (!value.is(ScalarOp::kDiv)) return std::nullopt;
+  const Value exponentials = value.operand(0);
+  if (!exponentials.is(ScalarOp::kExp) || !reduces_rows(value.operand(1), ScalarOp::kAdd, exponentials)) return std::nullopt;
+  const Value shifted = exponentials.operand(0);
+  if (!shifted.is(ScalarOp::kSub) || !reduces_rows(shifted.operand(1), ScalarOp::kMax, shifted.operand(0))) return std::nullopt;
+  return shifted.operand(0);
+}
+
+// The x of select(x != x, 0, x), which PyTorch wraps around a softmax for rows that are wholly masked.
+std::optional<Value> match_nan_to_zero(Value value) {
+  if (!value.is(ScalarOp::kSelect)) return std::nullopt;
+  const bool is_negated = value.operand(0).is(ScalarOp::kNot);
+  const Value test = is_negated ? value.operand(0).operand(0) : value.operand(0);
+  const Value x = value.operand(is_negated ? 2 : 1);
+  const std::optional<Scalar> fill = uniform_value(value.operand(is_negated ? 1 : 2));
+  const bool tests_x = test.is(ScalarOp::kEqual) && test.operand(0) == x && test.operand(1) == x;
+  return tests_x && fill && fill->real() == 0 ? std::optional(x) : std::nullopt;
+}
+
+struct Scaled {
+  Value value;
+  double factor = 1;
+};
+
+// x * c, c * x or x / c, for a constant number c that kernels can safely apply elsewhere.
+std::optional<Scaled> match_scaling(Value value) {
+  if (!value.is(ScalarOp::kMul) && !value.is(ScalarOp::kDiv)) return std::nullopt;
+  for (size_t side = value.is(ScalarOp::kDiv) ? 1 : 0; side < 2; ++side) {
+    const std::optional<Scalar> number = uniform_value(value.operand(side));
+    const Value other = value.operand(1 - side);
+    if (!number || !std::isnormal(number->real()) || other.shape() != value.shape()) continue;
+    return Scaled{other, value.is(ScalarOp::kDiv) ? 1 / number->real() : number->real()};
+  }
+  return std::nullopt;
+}
+
+// Scores as scale * product + bias.
+struct Scores {
+  Value product;
+  double scale = 1;
+  std::optional<Value> bias;  // in f32, with the shape of the value that was matched
+};
+
+std::optional<Scores> match_scores(Value value, int depth = 0) {
+  constexpr int kMaxNesting = 12;
+  if (value.as<op::MatMul>()) return Scores{value, 1, std::nullopt};
+  if (depth == kMaxNesting) return std::nullopt;
+  const auto match_operand = [&](size_t index) {
+    return value.operand(index).shape() == value.shape() ? match_scores(value.operand(index), depth + 1) : std::nullopt;
+  };
+  const auto widened = [&](size_t index) { return broadcast_to(cast(value.operand(index), DType::kF32), value.shape()); };
+
+  if (const Value inner = strip(value); inner != value) {
+    std::optional<Scores> scores = match_scores(inner, depth + 1);
+    if (scores && scores->bias) scores->bias = reshape(*scores->bias, value.shape());
+    return scores;
+  }
+  if (const std::optional<Scaled> scaled = match_scaling(value)) {
+    std::optional<Scores> scores = match_scores(scaled->value, depth + 1);
+    if (scores) scores->scale *= scaled->factor;
+    if (scores && scores->bias) scores->bias = *scores->bias * scaled->factor;
+    return scores;
+  }
+  for (size_t side = 0; value.is(ScalarOp::kAdd) && side < 2; ++side) {
+    std::optional<Scores> scores = match_operand(side);
+    if (!scores) continue;
+    scores->bias = scores->bias ? *scores->bias + widened(1 - side) : widened(1 - side);
+    return scores;
+  }
+  // Replacing a score by a number is the same as adding that number, if it is so large that it swallows the score.
+  for (size_t side = 1; value.is(ScalarOp::kSelect) && side < 3; ++side) {
+    constexpr double kSwallowing = -1e20;
+    const std::optional<Scalar> fill = uniform_value(value.operand(3 - side));
+    const bool is_lowest_f16 = fill && fill->dtype() == DType::kF16 && fill->real() == -kLargestF16;
+    if (!fill || !(fill->real() < kSwallowing || is_lowest_f16)) continue;
+    std::optional<Scores> scores = match_operand(side);
+    if (!scores) continue;
+    const Value kept = scores->bias.value_or(value.builder().scalar(DType::kF32, 0));
+    const double masked = std::min(fill->real(), kSwallowing);
+    const Value bias = side == 1 ? select(value.operand(0), kept, masked) : select(value.operand(0), masked, kept);
+    scores->bias = broadcast_to(bias, value.shape());
+    return scores;
+  }
+  return std::nullopt;
+}
+
+// Takes constant factors off q or k, which would otherwise cost the projection's epilogue a digit in 16 bits.
+Value unscaled(Value x, double& scale) {
+  const std::optional<Scaled> scaled = match_scaling(x);
+  if (!scaled) return x;
+  scale *= scaled->factor;
+  return scaled->value;
+}
+
+Value raise(Value value) {
+  if (!value.as<op::MatMul>()) return value;
+  Value weights = strip(value.operand(0));
+  const std::optional<Value> guarded = match_nan_to_zero(weights);
+  if (guarded) weights = strip(*guarded);
+  const std::optional<Value> logits = match_softmax(weights);
+  std::optional<Scores> scores = logits ? match_scores(*logits) : std::nullopt;
+  if (!scores) return value;
+
+  const Value v = value.operand(1);
+  const Value q = unscaled(scores->product.operand(0), scores->scale);
+  const Value k = swap_axes(unscaled(scores->product.operand(1), scores->scale), -1, -2);
+  const auto fits = [](const Size& depth) { return depth.is_constant() && depth != 0 && depth.constant() <= kMaxDepth; };
+  if (!fits(q.size(-1)) || !fits(v.size(-1)) || k.size(-2) == 0 || q.dtype() != v.dtype()) return value;
+
+  const auto in_batch = [&](Value matrices) {
+    Shape shape = v.shape();
+    std::copy(matrices.shape().end() - 2, matrices.shape().end(), shape.end() - 2);
+    return reshape(matrices, shape);
+  };
+  std::vector<Value> operands{in_batch(q), in_batch(k), v};
+  if (scores->bias) operands.push_back(in_batch(*scores->bias));
+  return value.builder().add(op::Attention{static_cast<float>(scores->scale), guarded.has_value()}, operands);
+}
+
+}  // namespace
+
+Graph raise_attention(const Graph& graph, const Context& context) {
+  return Rewriter(graph, context, raise_attention).run(raise);
+}
+
+}  // namespace pumice::passes

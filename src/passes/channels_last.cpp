@@ -1,0 +1,66 @@
+// Keeps tensors channels-last from one convolution to the next.
+//
+// Front ends wrap each convolution of a channels-first model in two transposes. This pass sinks every transpose
+// through the nodes that do not care about the order of axes, until it meets its inverse and both vanish.
+#include <algorithm>
+
+#include "passes/rewriter.hpp"
+
+namespace pumice::passes {
+namespace {
+
+// The permutation of the first full-sized operand that is a transpose, but not of a weight.
+std::optional<Axes> permutation_to_sink(Value value, size_t data_operands) {
+  for (size_t i = 0; i < data_operands; ++i) {
+    const Value operand = value.operand(i);
+    const auto* transpose = operand.as<op::Transpose>();
+    if (!transpose || operand.builder().is_constant(operand)) continue;
+    if (!value.as<op::Elementwise>() || operand.shape() == value.shape()) return transpose->permutation;
+  }
+  return std::nullopt;
+}
+
+// The primitive that does the same on operands whose axes are not yet permuted.
+std::optional<Primitive> before_transposing(const Node& node, const Axes& permutation) {
+  const Axes undo = inverse(permutation);
+  if (node.as<op::Elementwise>()) return node.primitive;
+  if (const auto* concat = node.as<op::Concat>()) return op::Concat{permutation[concat->axis]};
+  if (const auto* pad = node.as<op::Pad>()) return op::Pad{permuted(pad->before, undo), permuted(pad->after, undo)};
+  if (const auto* slice = node.as<op::Slice>()) return op::Slice{permuted(slice->ranges, undo)};
+  if (const auto* broadcast = node.as<op::Broadcast>()) return op::Broadcast{permuted(broadcast->shape, undo)};
+  if (const auto* gather = node.as<op::Gather>(); gather && node.types[0].shape.size() == permutation.size()) {
+    return op::Gather{permutation[gather->axis], gather->bounds};
+  }
+  if (const auto* reduce = node.as<op::Reduce>()) {
+    Axes axes = permuted(permutation, reduce->axes);
+    std::ranges::sort(axes);
+    return op::Reduce{reduce->op, axes};
+  }
+  return std::nullopt;
+}
+
+Value sink_transposes(Value value) {
+  const Node& node = value.node();
+  if (const auto* outer = value.as<op::Transpose>(); outer && value.operand(0).as<op::Transpose>()) {
+    return transpose(value.operand(0), outer->permutation);
+  }
+  const size_t data_operands = value.as<op::Gather>() ? 1 : node.operands.size();
+  const std::optional<Axes> permutation = permutation_to_sink(value, data_operands);
+  const std::optional<Primitive> primitive = permutation ? before_transposing(node, *permutation) : std::nullopt;
+  if (!permutation || !primitive) return value;
+
+  std::vector<Value> operands;
+  for (size_t i = 0; i < node.operands.size(); ++i) {
+    const Value operand = value.operand(i);
+    operands.push_back(i < data_operands && operand.rank() > 0 ? transpose(operand, inverse(*permutation)) : operand);
+  }
+  return transpose(value.builder().add(*primitive, operands), *permutation);
+}
+
+}  // namespace
+
+Graph make_channels_last(const Graph& graph, const Context& context) {
+  return Rewriter(graph, context, make_channels_last).run(sink_transposes);
+}
+
+}  // namespace pumice::passes

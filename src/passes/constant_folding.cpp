@@ -1,0 +1,71 @@
+// Computes at load what depends on no input, all in one run of the evaluator.
+#include <algorithm>
+#include <map>
+
+#include "passes/rewriter.hpp"
+
+namespace pumice::passes {
+namespace {
+
+// A result may be this much larger than what it is made from. Beyond that (a causal mask from two ranges, say),
+// computing it inside the kernel that wants it beats keeping and loading it.
+constexpr int64_t kMaxGrowth = int64_t{1} << 16;
+
+struct Foldability {
+  bool is_constant = false;
+  int64_t source_elements = 0;
+};
+
+// Views are never folded for their own sake: they are free, and weights are packed straight through them.
+bool is_work(const Node& node) { return !node.as<op::Constant>() && !is_view(node.primitive); }
+
+std::vector<Foldability> analyse(const Graph& graph) {
+  std::vector<Foldability> nodes;
+  for (const Node& node : graph.nodes) {
+    Foldability& self = nodes.emplace_back();
+    if (node.as<op::Parameter>() || !node.regions.empty() || is_symbolic(node)) continue;
+    const int64_t elements = element_count(node.types[0].shape).constant();
+    self = {true, node.as<op::Constant>() ? elements : 0};
+    for (const Ref operand : node.operands) {
+      self.is_constant &= nodes[operand.node].is_constant;
+      self.source_elements = std::min(self.source_elements + nodes[operand.node].source_elements, kMaxElements);
+    }
+    self.is_constant &= !is_work(node) || elements <= self.source_elements + kMaxGrowth;
+  }
+  return nodes;
+}
+
+// The constant work whose results something else needs, looking through views.
+std::vector<Ref> find_frontier(const Graph& graph) {
+  const std::vector<Foldability> nodes = analyse(graph);
+  std::vector<bool> is_needed(graph.nodes.size());
+  for (const Ref result : graph.results) is_needed[result.node] = true;
+  std::vector<Ref> frontier;
+  for (auto index = static_cast<uint32_t>(graph.nodes.size()); index-- > 0;) {
+    if (!is_needed[index]) continue;
+    if (nodes[index].is_constant && is_work(graph.nodes[index])) {
+      frontier.push_back({index, 0});
+    } else {
+      for (const Ref operand : graph.nodes[index].operands) is_needed[operand.node] = true;
+    }
+  }
+  return frontier;
+}
+
+}  // namespace
+
+Graph fold_constants(const Graph& graph, const Context& context) {
+  const std::vector<Ref> frontier = find_frontier(graph);
+  std::map<Ref, Literal> folded;
+  if (!frontier.empty()) {
+    std::vector<Literal> literals = context.evaluator.evaluate(extract(graph, frontier, false));
+    for (size_t i = 0; i < frontier.size(); ++i) folded.emplace(frontier[i], std::move(literals[i]));
+  }
+  Rewriter rewriter(graph, context, fold_constants);
+  return std::move(rewriter).run([&](Value value) {
+    const auto literal = folded.find(rewriter.current());
+    return literal == folded.end() ? value : value.builder().constant(literal->second);
+  });
+}
+
+}  // namespace pumice::passes

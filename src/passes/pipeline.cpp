@@ -1,0 +1,43 @@
+// The passes in order.
+#include <fmt/format.h>
+
+#include "base/log.hpp"
+#include "graph/print.hpp"
+#include "graph/verify.hpp"
+#include "passes/passes.hpp"
+
+namespace pumice::passes {
+namespace {
+
+struct Pass {
+  std::string_view name;
+  Graph (*run)(const Graph&, const Context&);
+};
+
+constexpr auto kPipeline = std::to_array<Pass>({
+    {"constant folding", fold_constants},
+    {"common subexpressions", eliminate_common_subexpressions},  // patterns compare values by identity
+    {"attention", raise_attention},
+    {"channels last", make_channels_last},
+    {"folding into convolutions", fold_into_convolutions},
+    {"long reductions", split_long_reductions},
+    {"constant folding", fold_constants},
+    {"common subexpressions", eliminate_common_subexpressions},
+});
+
+}  // namespace
+
+void optimize(Module& module, const Evaluator& evaluator) {
+  for (Function& function : module.functions) {
+    const Context context{evaluator, function.guards};
+    function.body = eliminate_dead_code(function.body, context);
+    for (const Pass& pass : kPipeline) {
+      // Passes go by use counts, so each starts from a graph with nothing dead in it.
+      function.body = eliminate_dead_code(pass.run(function.body, context), context);
+      if (is_logged(LogLevel::kDebug)) log_message(LogLevel::kDebug, fmt::format("after {}:\n{}", pass.name, to_string(function.body)));
+    }
+  }
+  verify(module);
+}
+
+}  // namespace pumice::passes

@@ -1,0 +1,41 @@
+// The frame of a pass: rebuilds a graph node by node, letting a rule replace any of them.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "graph/operators.hpp"
+#include "passes/passes.hpp"
+
+namespace pumice::passes {
+
+class Rewriter {
+ public:
+  using Pass = Graph (*)(const Graph&, const Context&);
+
+  /// Takes the node's copy in the new graph, whose operands are already rewritten, and gives the value to use for it.
+  using Rule = std::function<Value(Value copy)>;
+
+  /// `pass` is the caller itself, and is run on regions.
+  Rewriter(const Graph& graph, const Context& context, Pass pass);
+
+  /// The rule sees each node that has one result and no regions. What it replaces is left dead.
+  Graph run(const Rule& rule) &&;
+
+  /// In the old graph, the node that the rule is looking at.
+  Ref current() const { return current_; }
+
+  /// Whether an already rewritten value had a single use, so that a rule can absorb it without repeating its work.
+  bool is_used_once(Value value) const { return value.ref().node < uses_.size() && uses_[value.ref().node] == 1; }
+
+ private:
+  const Graph& graph_;
+  const Context& context_;
+  Pass pass_;
+  Builder builder_;
+  Ref current_;
+  std::vector<int> uses_;  // by new node
+};
+
+}  // namespace pumice::passes

@@ -1,0 +1,2 @@
+pumice_layer(plan pumice_graph)
+set_source_files_properties(relayout.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -1,0 +1,211 @@
+// Fusion: turns a graph into a plan of steps. This file lowers each kind of node; grouping.cpp decides what fuses.
+#include "plan/fusion.hpp"
+
+#include <algorithm>
+
+#include "base/visit.hpp"
+#include "plan/grouping.hpp"
+
+namespace pumice::plan {
+namespace {
+
+Access add_dense(Plan& plan, const TensorType& type, Tensor::Role role = Tensor::Role::kTemporary) {
+  return {plan.add({.role = role, .dtype = type.dtype, .elements = element_count(type.shape)}), Layout::dense(type.shape)};
+}
+
+// The box of `shape` at `corner` inside a dense tensor.
+Access box_in(const Access& whole, const Shape& corner, const Shape& shape) {
+  Shape strides;
+  Size offset;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    strides.push_back(whole.layout.stride(axis));
+    offset = offset + corner[axis] * strides[axis];
+  }
+  return {whole.tensor, Layout::strided(shape, strides, offset)};
+}
+
+Step copy_step(const std::string& name, const Tensor& source, TensorId from, TensorId to) {
+  const Layout layout = Layout::dense({1, source.elements});
+  return {name, 1, source.elements, std::nullopt, {{body::Load{{from, layout}}, source.dtype}}, {{0, {to, layout}}}};
+}
+
+// Lowers one graph: a function's body or a region.
+class Lowering {
+ public:
+  Lowering(Plan& plan, const Graph& graph, const Target& target)
+      : plan_(plan), graph_(graph), target_(target), grouping_(plan, graph, target) {}
+
+  std::vector<Stage> run(std::span<const Access> parameters, std::span<const Access> results) && {
+    start_segment();
+    for (uint32_t index = 0; index < graph_.nodes.size(); ++index) {
+      const Ref value{index, 0};
+      match(
+          graph_[value].primitive,  //
+          [&](const op::Parameter& parameter) { grouping_.define(value, parameters[parameter.index]); },
+          [&](const op::Constant& constant) { lower_constant(value, constant.value); },
+          [&](const op::Reduce&) { grouping_.add_reduction(value); },
+          [&](const op::Concat& concat) { lower_concat(value, concat.axis); },
+          [&](const op::Pad& pad) { lower_pad(value, pad); },
+          [&](const op::MatMul& matmul) { grouping_.add_anchor(value, {matmul, anchor_operands(value, true)}); },
+          [&](const op::Attention& attention) { grouping_.add_anchor(value, {attention, anchor_operands(value, true)}); },
+          [&](const op::Convolution& conv) { grouping_.add_anchor(value, {conv, anchor_operands(value, false)}); },
+          [&](const op::Pool& pool) { grouping_.add_anchor(value, {pool, anchor_operands(value, false)}); },
+          [&](const op::If&) { lower_if(index); },  //
+          [&](const op::While&) { lower_while(index); },
+          [&](const auto&) { grouping_.add_elementwise_or_view(value); });
+    }
+    for (size_t i = 0; i < results.size(); ++i) grouping_.write(graph_.results[i], results[i]);
+    std::move(grouping_).finish();
+    return std::move(stages_);
+  }
+
+ private:
+  void start_segment() {
+    grouping_.start_segment(plan_.segments.size());
+    stages_.push_back({Stage::Run{plan_.segments.size()}});
+    plan_.segments.emplace_back();
+  }
+
+  void lower_constant(Ref value, const Literal& literal) {
+    const Access weight = add_dense(plan_, graph_.type(value), Tensor::Role::kWeight);
+    plan_.tensors[weight.tensor].literal = literal;
+    grouping_.define(value, weight);
+  }
+
+  // Each part is written into its place, by the step that computes it if that can be.
+  void lower_concat(Ref value, int axis) {
+    const Access whole = add_dense(plan_, graph_.type(value));
+    Shape corner(whole.layout.axes.size());
+    for (const Ref part : graph_[value].operands) {
+      const Shape& shape = graph_.type(part).shape;
+      grouping_.write(part, box_in(whole, corner, shape));
+      corner[axis] = corner[axis] + shape[axis];
+    }
+    grouping_.add_assembled(value, whole);
+  }
+
+  // The borders are peeled off axis by axis, which leaves the operand's own box.
+  void lower_pad(Ref value, const op::Pad& pad) {
+    const Access whole = add_dense(plan_, graph_.type(value));
+    const std::vector<Ref>& operands = graph_[value].operands;
+    const Shape& inside = graph_.type(operands[0]).shape;
+    Shape box = graph_.type(value).shape;
+    Shape corner(box.size());
+    for (size_t axis = 0; axis < box.size(); ++axis) {
+      box[axis] = pad.before[axis];
+      grouping_.write(operands[1], box_in(whole, corner, box));
+      corner[axis] = pad.before[axis] + inside[axis];
+      box[axis] = pad.after[axis];
+      grouping_.write(operands[1], box_in(whole, corner, box));
+      corner[axis] = pad.before[axis];
+      box[axis] = inside[axis];
+    }
+    grouping_.write(operands[0], box_in(whole, corner, box));
+    grouping_.add_assembled(value, whole);
+  }
+
+  // Reads operands through their views where kernels can, as Anchor says, and from a copy where not.
+  std::vector<Access> anchor_operands(Ref value, bool are_batched_matrices) {
+    std::vector<Access> accesses;
+    for (const Ref operand : graph_[value].operands) {
+      Access access = grouping_.in_memory(operand);
+      const size_t rank = access.layout.axes.size();
+      const Tensor& tensor = plan_.tensors[access.tensor];
+      // The CPU's anchors read f32 only, and an input cannot change its type as other tensors do.
+      bool is_readable = target_.kind != Target::Kind::kCpu || tensor.role != Tensor::Role::kInput || !is_half(tensor.dtype);
+      for (size_t axis = are_batched_matrices ? rank - 2 : 0; axis < rank; ++axis) is_readable &= access.layout.is_strided(axis);
+      if (!is_readable) access = grouping_.in_dense_copy(operand);
+      if (are_batched_matrices) access.layout = access.layout.merged(std::array{rank - 2, rank - 1, rank});
+      accesses.push_back(std::move(access));
+    }
+    return accesses;
+  }
+
+  std::vector<Access> in_memory(std::span<const Ref> values) {
+    std::vector<Access> accesses;
+    accesses.reserve(values.size());
+    for (const Ref value : values) accesses.push_back(grouping_.in_memory(value));
+    return accesses;
+  }
+
+  std::vector<Access> add_tensors(std::span<const TensorType> types) {
+    std::vector<Access> accesses;
+    accesses.reserve(types.size());
+    for (const TensorType& type : types) accesses.push_back(add_dense(plan_, type));
+    return accesses;
+  }
+
+  void end_control_flow(uint32_t index, Stage stage, const std::vector<Access>& results) {
+    stages_.push_back(std::move(stage));
+    start_segment();
+    for (uint32_t i = 0; i < results.size(); ++i) grouping_.define({index, i}, results[i]);
+  }
+
+  void lower_if(uint32_t index) {
+    const Node& node = graph_.nodes[index];
+    const Access condition = add_dense(plan_, graph_.type(node.operands[0]), Tensor::Role::kSignal);
+    grouping_.write(node.operands[0], condition);
+    const std::vector<Access> arguments = in_memory(std::span(node.operands).subspan(1));
+    const std::vector<Access> results = add_tensors(node.types);
+    const auto lower = [&](const Graph& region) { return Lowering(plan_, region, target_).run(arguments, results); };
+    end_control_flow(index, {Stage::Branch{condition.tensor, lower(node.regions[0]), lower(node.regions[1])}}, results);
+  }
+
+  // The body writes the next values beside the current ones, and a segment of copies then moves them over.
+  void lower_while(uint32_t index) {
+    const Node& node = graph_.nodes[index];
+    const std::vector<Access> carried = add_tensors(node.types);
+    const std::vector<Access> next = add_tensors(node.types);
+    plan_.tensors[carried[0].tensor].role = Tensor::Role::kSignal;
+    Segment copies;
+    for (size_t i = 0; i < carried.size(); ++i) {
+      grouping_.write(node.operands[i], carried[i]);
+      copies.push_back(copy_step(node.name, plan_.tensors[next[i].tensor], next[i].tensor, carried[i].tensor));
+    }
+    std::vector<Access> arguments = carried;
+    std::ranges::copy(in_memory(std::span(node.operands).subspan(carried.size())), std::back_inserter(arguments));
+
+    Stage::Loop loop{carried[0].tensor, Lowering(plan_, node.regions[0], target_).run(arguments, next)};
+    loop.body.push_back({Stage::Run{plan_.segments.size()}});
+    plan_.segments.push_back(std::move(copies));
+    end_control_flow(index, {std::move(loop)}, carried);
+  }
+
+  Plan& plan_;
+  const Graph& graph_;
+  const Target& target_;
+  Grouping grouping_;
+  std::vector<Stage> stages_;
+};
+
+// Parameters hold every symbol, as a bare dimension.
+int64_t count_symbols(const Graph& graph) {
+  int64_t count = 0;
+  for (size_t index = 0; index < graph.parameter_count; ++index) {
+    for (const Size& size : graph.parameter_type(index).shape) {
+      if (!size.is_constant()) count = std::max<int64_t>(count, size.symbol_index() + 1);
+    }
+  }
+  return count;
+}
+
+}  // namespace
+
+Plan fuse(const Graph& graph, const Target& target) {
+  Plan plan;
+  plan.add({.role = Tensor::Role::kInput, .dtype = DType::kI64, .elements = count_symbols(graph)});
+  std::vector<Access> parameters;
+  for (size_t index = 0; index < graph.parameter_count; ++index) {
+    parameters.push_back(add_dense(plan, graph.parameter_type(index), Tensor::Role::kInput));
+    plan.inputs.push_back({parameters.back().tensor, graph.parameter_type(index)});
+  }
+  std::vector<Access> results;
+  for (const Ref result : graph.results) {
+    results.push_back(add_dense(plan, graph.type(result), Tensor::Role::kOutput));
+    plan.outputs.push_back({results.back().tensor, graph.type(result)});
+  }
+  plan.stages = Lowering(plan, graph, target).run(parameters, results);
+  return plan;
+}
+
+}  // namespace pumice::plan

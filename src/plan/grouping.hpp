@@ -1,0 +1,104 @@
+// The heart of fusion: decides which step computes each value, and which values ever reach memory.
+//
+// Nodes arrive in order. An anchor or a reduction opens a *group*, the makings of a step. An elementwise node or view
+// joins the latest group among its operands', if those of them that come from there are in registers at the right
+// point of its space. As it can then depend on earlier groups only, no cycle arises. Any other such node stays *lazy*:
+// whoever needs it computes it again, or, where that is dear, it gets a map step of its own. A value is stored only
+// once something asks for it in memory.
+//
+// A *placement* ties a value to a group: it is the layout that gives, for each point of the group's space, the
+// row-major position of the value's element that belongs there.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "base/target.hpp"
+#include "graph/module.hpp"
+#include "plan/step_builder.hpp"
+
+namespace pumice::plan {
+
+class Grouping {
+ public:
+  Grouping(Plan& plan, const Graph& graph, const Target& target);
+
+  /// Steps made from now on go into `segment`, and nothing joins the earlier ones.
+  void start_segment(size_t segment);
+
+  /// Says where a value is that no step computes: a parameter, a constant, or the result of control flow.
+  void define(Ref value, Access where);
+  void add_elementwise_or_view(Ref value);
+  void add_reduction(Ref value);
+  void add_anchor(Ref value, Anchor anchor);
+  /// Adds a value that was put together in `where` by calls of `write`.
+  void add_assembled(Ref value, Access where);
+
+  /// Where the value is in memory, with a layout of its shape.
+  Access in_memory(Ref value);
+  /// The same, but dense and in a temporary tensor of its own.
+  Access in_dense_copy(Ref value);
+  /// Stores the value at `where`, which has the value's shape, or one that the value, a scalar, is repeated over.
+  void write(Ref value, const Access& where);
+
+  /// Adds the steps to their segments, each after those that it reads from.
+  void finish() &&;
+
+ private:
+  struct Group {
+    StepBuilder builder;
+    size_t segment = 0;
+    std::optional<Layout> reduced_placement;  ///< Of the operand of the reduction that opened it.
+    int members = 0;
+    int bindings = 0;  ///< At most: the tensors it reads, and the members that something outside may yet ask for.
+    std::multimap<Ref, std::pair<Layout, InstructionId>> emitted;
+  };
+
+  struct Residence {
+    InstructionId instruction = 0;
+    Layout placement;
+  };
+
+  struct State {
+    int latest_group = -1;               ///< The last group that the value depends on.
+    std::optional<Residence> residence;  ///< If it is a member of that group.
+    int outside_uses = 0;
+    std::optional<Access> memory;
+    // What computing a lazy value takes.
+    int cost = 0;
+    std::vector<Ref> leaves;
+    std::optional<size_t> computed_by;
+  };
+
+  State& state(Ref value) { return states_[value.node][value.result]; }
+  bool is_lazy(Ref value) { return !state(value).residence && !state(value).memory; }
+  int latest_group_of(const Node& node);
+  std::vector<Ref> leaves_of(const Node& node, std::optional<size_t> outside_of = std::nullopt);
+
+  size_t open_group(const std::string& name, const Size& rows, const Size& columns, std::optional<Anchor> anchor = {});
+  bool has_room(size_t group, const Node& node);
+  void admit(size_t group, Ref value, InstructionId instruction, Layout placement);
+  bool try_join(size_t group, Ref value);
+  std::vector<Layout> candidate_placements(size_t group, const Node& node);
+  void make_lazy(Ref value);
+
+  InstructionId emit(size_t group, Ref value, const Layout& placement);
+  bool is_worth_recomputing(size_t group, Ref value, const Layout& placement);
+  std::optional<InstructionId> compute(size_t group, Ref value, const Layout& placement);
+  std::optional<InstructionId> compute_gather(size_t group, const Node& node, const Layout& placement);
+  InstructionId compute_sizes(size_t group, const op::Sizes& sizes, const Layout& placement);
+  std::optional<Layout> operand_placement(const Node& node, Ref operand, const Layout& placement) const;
+
+  Plan& plan_;
+  const Graph& graph_;
+  int max_bindings_;
+  std::vector<std::vector<State>> states_;
+  std::deque<Group> groups_;
+  size_t segment_ = 0;
+  int first_open_group_ = 0;
+  std::optional<size_t> last_row_group_;
+};
+
+}  // namespace pumice::plan

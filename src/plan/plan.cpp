@@ -1,0 +1,74 @@
+// A plan: a function as fused steps over flat tensors.
+#include "plan/plan.hpp"
+
+#include <algorithm>
+
+#include "base/visit.hpp"
+
+namespace pumice::plan {
+namespace {
+
+void add_once(std::vector<TensorId>& tensors, TensorId tensor) {
+  if (std::ranges::find(tensors, tensor) == tensors.end()) tensors.push_back(tensor);
+}
+
+}  // namespace
+
+std::vector<InstructionId> Instruction::operands() const {
+  using Ids = std::vector<InstructionId>;
+  return match(
+      kind, [](const body::Lookup& lookup) { return Ids{lookup.index}; },
+      [](const body::Apply& apply) { return apply.operands; },
+      [](const body::Reduce& reduce) { return Ids{reduce.operand}; }, [](const auto&) { return Ids{}; });
+}
+
+bool Step::has_reductions() const {
+  return std::ranges::any_of(body, [](const Instruction& instruction) { return instruction.as<body::Reduce>(); });
+}
+
+std::vector<bool> Step::row_uniform() const {
+  std::vector<bool> uniform;
+  uniform.reserve(body.size());
+  for (const Instruction& instruction : body) {
+    uniform.push_back(match(
+        instruction.kind,  //
+        [](const body::Immediate&) { return true; },
+        [](const body::Position& position) { return position.layout.is_uniform(1); },
+        [](const body::Load& load) { return load.from.layout.is_uniform(1); },
+        [&](const body::Lookup& lookup) { return lookup.from.layout.is_uniform(1) && uniform[lookup.index]; },
+        [](const body::Anchored&) { return false; },
+        [&](const body::Apply& apply) {
+          return std::ranges::all_of(apply.operands, [&](InstructionId operand) -> bool { return uniform[operand]; });
+        },
+        [](const body::Reduce&) { return true; }));
+  }
+  return uniform;
+}
+
+std::vector<TensorId> Step::reads() const {
+  std::vector<TensorId> tensors;
+  if (anchor) {
+    for (const Access& operand : anchor->operands) add_once(tensors, operand.tensor);
+  }
+  for (const Instruction& instruction : body) {
+    if (const auto* load = instruction.as<body::Load>()) add_once(tensors, load->from.tensor);
+    if (const auto* lookup = instruction.as<body::Lookup>()) add_once(tensors, lookup->from.tensor);
+  }
+  return tensors;
+}
+
+std::vector<TensorId> Step::writes() const {
+  std::vector<TensorId> tensors;
+  for (const Store& store : stores) add_once(tensors, store.to.tensor);
+  for (const Instruction& instruction : body) {
+    if (const auto* lookup = instruction.as<body::Lookup>(); lookup && lookup->fault) add_once(tensors, *lookup->fault);
+  }
+  return tensors;
+}
+
+TensorId Plan::add(Tensor tensor) {
+  tensors.push_back(std::move(tensor));
+  return static_cast<TensorId>(tensors.size() - 1);
+}
+
+}  // namespace pumice::plan

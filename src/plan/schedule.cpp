@@ -1,0 +1,160 @@
+// Ordering steps into waves, and then placing temporaries in arenas.
+#include "plan/schedule.hpp"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "base/integers.hpp"
+
+namespace pumice::plan {
+namespace {
+
+// Each step goes into the first wave after all that write what it touches. Steps that fill parts of one tensor take
+// turns too, as their ranges interleave. The CPU runs one step at a time, and the model's order suits its caches.
+std::vector<Wave> order(const Segment& segment, const Target& target) {
+  std::vector<Wave> waves;
+  std::unordered_map<TensorId, size_t> ready_at;
+  for (size_t index = 0; index < segment.size(); ++index) {
+    const std::vector<TensorId> writes = segment[index].writes();
+    size_t wave = target.kind == Target::Kind::kCpu ? index : 0;
+    for (const TensorId tensor : segment[index].reads()) wave = std::max(wave, ready_at[tensor]);
+    for (const TensorId tensor : writes) wave = std::max(wave, ready_at[tensor]);
+    for (const TensorId tensor : writes) ready_at[tensor] = wave + 1;
+    if (wave == waves.size()) waves.emplace_back();
+    waves[wave].push_back(index);
+  }
+  return waves;
+}
+
+// Best fit, over arenas that grow at their ends.
+class Allocator {
+ public:
+  explicit Allocator(const Target& target) : alignment_(target.binding_alignment), arena_limit_(target.max_buffer_bytes) {}
+
+  Slot allocate(uint64_t size) {
+    const uint64_t padded = round_up(size, alignment_);
+    std::optional<Slot> best;
+    for (size_t arena = 0; arena < arenas_.size(); ++arena) {
+      for (const auto& [offset, length] : arenas_[arena].gaps) {
+        if (length >= padded && (!best || length < best->size)) best = Slot{arena, offset, length};
+      }
+    }
+    const Slot gap = best ? *best : grow(padded);
+    Gaps& gaps = arenas_[gap.arena].gaps;
+    gaps.erase(gap.offset);
+    if (gap.size > padded) gaps[gap.offset + padded] = gap.size - padded;
+    return {gap.arena, gap.offset, size};
+  }
+
+  void release(const Slot& slot) {
+    Gaps& gaps = arenas_[slot.arena].gaps;
+    const auto gap = gaps.emplace(slot.offset, round_up(slot.size, alignment_)).first;
+    const auto join_next = [&](Gaps::iterator left) {
+      const auto right = std::next(left);
+      if (right == gaps.end() || left->first + left->second != right->first) return;
+      left->second += right->second;
+      gaps.erase(right);
+    };
+    join_next(gap);
+    if (gap != gaps.begin()) join_next(std::prev(gap));
+  }
+
+  std::vector<uint64_t> sizes() const {
+    std::vector<uint64_t> sizes(arenas_.size());
+    std::ranges::transform(arenas_, sizes.begin(), &Arena::size);
+    return sizes;
+  }
+
+ private:
+  using Gaps = std::map<uint64_t, uint64_t>;  // offset to length
+
+  struct Arena {
+    uint64_t size = 0;
+    Gaps gaps;
+
+    uint64_t used_end() const {
+      return !gaps.empty() && gaps.rbegin()->first + gaps.rbegin()->second == size ? gaps.rbegin()->first : size;
+    }
+  };
+
+  Slot grow(uint64_t size) {
+    if (arenas_.empty() || arenas_.back().used_end() + size > arena_limit_) arenas_.emplace_back();
+    const uint64_t offset = arenas_.back().used_end();
+    arenas_.back().size = offset + size;
+    return {arenas_.size() - 1, offset, size};
+  }
+
+  uint64_t alignment_;
+  uint64_t arena_limit_;
+  std::vector<Arena> arenas_;
+};
+
+// The waves from the first that touches a temporary to the last.
+struct Lifetime {
+  size_t segment = 0;
+  size_t first_wave = 0;
+  size_t last_wave = 0;
+  bool crosses_segments = false;
+};
+
+std::map<TensorId, Lifetime> find_lifetimes(const Plan& plan, const std::vector<std::vector<Wave>>& waves) {
+  std::map<TensorId, Lifetime> lifetimes;
+  for (size_t segment = 0; segment < waves.size(); ++segment) {
+    for (size_t wave = 0; wave < waves[segment].size(); ++wave) {
+      const auto touch = [&](TensorId tensor) {
+        if (plan.tensors[tensor].role != Tensor::Role::kTemporary) return;
+        Lifetime& lifetime = lifetimes.try_emplace(tensor, segment, wave).first->second;
+        lifetime.last_wave = wave;
+        lifetime.crosses_segments |= lifetime.segment != segment;
+      };
+      for (const size_t step : waves[segment][wave]) {
+        std::ranges::for_each(plan.segments[segment][step].reads(), touch);
+        std::ranges::for_each(plan.segments[segment][step].writes(), touch);
+      }
+    }
+  }
+  return lifetimes;
+}
+
+}  // namespace
+
+Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kernels, Capacity capacity, const Target& target) {
+  Schedule result;
+  result.temporaries.resize(plan.tensors.size());
+  for (const Segment& segment : plan.segments) {
+    result.waves.push_back(order(segment, target));
+    result.scratch.emplace_back(segment.size());
+  }
+
+  Allocator allocator(target);
+  const auto place = [&](TensorId tensor) {
+    result.temporaries[tensor] = allocator.allocate(reserved_bytes(plan.tensors[tensor], capacity));
+  };
+  // What crosses from one segment to another keeps its place throughout, since the host may repeat segments.
+  std::map<std::pair<size_t, size_t>, std::vector<TensorId>> born;
+  std::map<std::pair<size_t, size_t>, std::vector<TensorId>> dying;
+  for (const auto& [tensor, lifetime] : find_lifetimes(plan, result.waves)) {
+    if (lifetime.crosses_segments) {
+      place(tensor);
+    } else {
+      born[{lifetime.segment, lifetime.first_wave}].push_back(tensor);
+      dying[{lifetime.segment, lifetime.last_wave}].push_back(tensor);
+    }
+  }
+  for (size_t segment = 0; segment < plan.segments.size(); ++segment) {
+    std::vector<Slot>& scratch = result.scratch[segment];
+    for (size_t wave = 0; wave < result.waves[segment].size(); ++wave) {
+      Wave with_scratch = result.waves[segment][wave];
+      std::erase_if(with_scratch, [&](size_t step) { return kernels[segment][step].scratch_bytes == 0; });
+      std::ranges::for_each(born[{segment, wave}], place);
+      for (const size_t step : with_scratch) scratch[step] = allocator.allocate(round_up(kernels[segment][step].scratch_bytes, kBindingUnit));
+      for (const size_t step : with_scratch) allocator.release(scratch[step]);
+      for (const TensorId tensor : dying[{segment, wave}]) allocator.release(result.temporaries[tensor]);
+    }
+  }
+  result.arenas = allocator.sizes();
+  return result;
+}
+
+}  // namespace pumice::plan

@@ -1,0 +1,87 @@
+// Collects the instructions of one step while fusion decides what belongs in it.
+#include "plan/step_builder.hpp"
+
+#include <algorithm>
+
+#include "base/visit.hpp"
+
+namespace pumice::plan {
+namespace {
+
+void remove_unused(Step& step) {
+  std::vector<bool> used(step.body.size());
+  for (const Store& store : step.stores) used[store.value] = true;
+  for (size_t id = step.body.size(); id-- > 0;) {
+    if (!used[id]) continue;
+    for (const InstructionId operand : step.body[id].operands()) used[operand] = true;
+  }
+  std::vector<Instruction> kept;
+  std::vector<InstructionId> new_id(step.body.size());
+  const auto renumber = [&](InstructionId& id) { id = new_id[id]; };
+  for (size_t id = 0; id < step.body.size(); ++id) {
+    if (!used[id]) continue;
+    new_id[id] = static_cast<InstructionId>(kept.size());
+    match(
+        kept.emplace_back(std::move(step.body[id])).kind,  //
+        [&](body::Lookup& lookup) { renumber(lookup.index); },
+        [&](body::Apply& apply) { std::ranges::for_each(apply.operands, renumber); },
+        [&](body::Reduce& reduce) { renumber(reduce.operand); }, [](auto&) {});
+  }
+  step.body = std::move(kept);
+  for (Store& store : step.stores) renumber(store.value);
+}
+
+std::vector<Layout*> layouts_of(Step& step) {
+  std::vector<Layout*> layouts;
+  for (Instruction& instruction : step.body) {
+    match(
+        instruction.kind, [&](body::Position& position) { layouts.push_back(&position.layout); },
+        [&](body::Load& load) { layouts.push_back(&load.from.layout); },
+        [&](body::Lookup& lookup) { layouts.push_back(&lookup.from.layout); }, [](auto&) {});
+  }
+  for (Store& store : step.stores) layouts.push_back(&store.to.layout);
+  return layouts;
+}
+
+bool try_cut(Step& step, const std::vector<Layout*>& layouts, const Size& columns) {
+  const std::optional<Size> rows = exact_div(step.columns, columns);
+  if (!rows) return false;
+  std::vector<Layout> cut;
+  for (const Layout* layout : layouts) {
+    std::optional<Layout> reshaped = layout->reshaped({*rows, columns});
+    if (!reshaped || !reshaped->is_strided(1)) return false;
+    cut.push_back(std::move(*reshaped));
+  }
+  step.rows = *rows;
+  step.columns = columns;
+  for (size_t i = 0; i < layouts.size(); ++i) *layouts[i] = std::move(cut[i]);
+  return true;
+}
+
+// The longest strided run that all layouts share is the shortest of their last digits.
+void cut_into_rows(Step& step) {
+  const std::vector<Layout*> layouts = layouts_of(step);
+  for (const Layout* layout : layouts) {
+    if (!layout->is_strided(1) && try_cut(step, layouts, Size(layout->axes[1].back().extent))) return;
+  }
+}
+
+}  // namespace
+
+InstructionId StepBuilder::add(Instruction instruction) {
+  const auto id = static_cast<InstructionId>(std::ranges::find(step_.body, instruction) - step_.body.begin());
+  if (id == step_.body.size()) step_.body.push_back(std::move(instruction));
+  return id;
+}
+
+Step StepBuilder::finish() && {
+  remove_unused(step_);
+  if (step_.has_reductions()) {
+    for (Store& store : step_.stores) store.once_per_row = store.to.layout.is_uniform(1);
+  } else if (!step_.anchor && step_.rows == 1) {
+    cut_into_rows(step_);
+  }
+  return std::move(step_);
+}
+
+}  // namespace pumice::plan

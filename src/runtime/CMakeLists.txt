@@ -1,0 +1,10 @@
+pumice_layer(runtime pumice_formats pumice_passes pumice_plan pumice_hal pumice_cpu third_party::xxhash)
+set_source_files_properties(content_hash.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
+# The library that the command and the bindings share. It is never unloaded, as exit handlers point into it.
+add_library(pumice SHARED $<TARGET_OBJECTS:pumice_runtime>)
+target_link_libraries(pumice PRIVATE pumice_runtime)
+target_include_directories(pumice PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_options(pumice PRIVATE LINKER:-z,nodelete LINKER:--no-undefined
+                    LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(pumice PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python/pumice)

@@ -1,0 +1,74 @@
+// Arrays: immutable tensors on a device.
+#include <algorithm>
+
+#include "base/check.hpp"
+#include "base/dtype.hpp"
+#include "graph/size.hpp"
+#include "runtime/array_storage.hpp"
+
+namespace pumice {
+namespace runtime {
+namespace {
+
+uint64_t byte_count(DType dtype, const std::vector<int64_t>& shape) {
+  uint64_t bytes = size_of(dtype);
+  for (const int64_t size : shape) {
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) fail<InputError>("{} is not a valid shape", to_string(shape));
+  }
+  return bytes;
+}
+
+}  // namespace
+
+ArrayStorage allocate_array(const Device& device, DType dtype, std::vector<int64_t> shape) {
+  const uint64_t bytes = byte_count(dtype, shape);
+  return {device, dtype, std::move(shape), {device.hal()->allocate(bytes, hal::Memory::kDevice), 0, bytes}, nullptr};
+}
+
+void check_view(const HostView& view) {
+  const uint64_t needed = byte_count(view.dtype, view.shape);
+  if (needed != view.bytes.size()) {
+    fail<InputError>("{}{} takes {} bytes, but {} were given", view.dtype, to_string(view.shape), needed, view.bytes.size());
+  }
+}
+
+}  // namespace runtime
+
+DType Array::dtype() const { return storage_->dtype; }
+const std::vector<int64_t>& Array::shape() const { return storage_->shape; }
+Device Array::device() const { return storage_->device; }
+size_t Array::size() const { return storage_->range.size / size_of(dtype()); }
+
+void Array::wait() const {
+  if (storage_->completion) storage_->completion->wait();
+}
+
+void Array::copy_to(DType dtype, std::span<std::byte> destination) const {
+  require<InputError>(dtype == this->dtype(), "the array holds {}, not {}", this->dtype(), dtype);
+  require<InputError>(destination.size() == size_bytes(), "the array has {} bytes, not {}", size_bytes(), destination.size());
+  wait();
+  if (!destination.empty()) storage_->device.hal()->read(storage_->range, destination);
+}
+
+HostView Array::host_view() const {
+  require<InputError>(storage_->device.hal()->target().kind == Target::Kind::kCpu, "the array is on {}, not on the CPU",
+                      storage_->device.info().uri);
+  wait();
+  return {dtype(), shape(), {storage_->range.mapped(), size_bytes()}};
+}
+
+Array asarray(const HostView& view, const Device& device) {
+  runtime::check_view(view);
+  auto storage = std::make_shared<runtime::ArrayStorage>(runtime::allocate_array(device, view.dtype, view.shape));
+  if (!view.bytes.empty()) device.hal()->write(storage->range, view.bytes);
+  return Array(std::move(storage));
+}
+
+Array asarray(const Array& array, const Device& device) {
+  if (array.device() == device) return array;
+  std::vector<std::byte> bytes(array.size_bytes());
+  array.copy_to(array.dtype(), bytes);
+  return asarray(HostView(array.dtype(), array.shape(), bytes), device);
+}
+
+}  // namespace pumice

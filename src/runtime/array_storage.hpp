@@ -1,0 +1,27 @@
+// What stands behind an Array.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "hal/hal.hpp"
+#include "pumice/array.hpp"
+#include "runtime/completion.hpp"
+
+namespace pumice::runtime {
+
+struct ArrayStorage {
+  Device device;
+  DType dtype;
+  std::vector<int64_t> shape;
+  hal::BufferRange range;
+  std::shared_ptr<Completion> completion;  ///< Of the call that fills it, if that may still be running.
+};
+
+/// Storage with undefined contents.
+ArrayStorage allocate_array(const Device& device, DType dtype, std::vector<int64_t> shape);
+
+/// Throws InputError unless the view's shape is valid and its bytes are as many as the shape needs.
+void check_view(const HostView& view);
+
+}  // namespace pumice::runtime

@@ -1,0 +1,48 @@
+// What all compilations of one model share: the device, its back end, and the programs and weights already on it.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "plan/backend.hpp"
+#include "runtime/content_hash.hpp"
+
+namespace pumice::runtime {
+
+/// Safe to use from several threads.
+class Compiler {
+ public:
+  explicit Compiler(Device device);
+
+  const Device& device() const { return device_; }
+  hal::Device& hal() const { return *device_.hal(); }
+  const Target& target() const { return hal().target(); }
+  const plan::Backend& backend() const { return *backend_; }
+
+  /// Packs and uploads the weights that the plan's steps read, and lets go of their literals. The result is by tensor.
+  /// A weight whose bytes are on the device already is shared.
+  std::vector<hal::BufferRange> upload_weights(plan::Plan& plan);
+
+  /// Builds in parallel those programs that are new. One that the driver rejects is null.
+  std::vector<std::shared_ptr<hal::Program>> build(std::span<const hal::ProgramSource* const> sources);
+
+  uint64_t programs_built() const;
+  uint64_t weight_bytes() const;
+
+ private:
+  std::shared_ptr<hal::Buffer> upload(const plan::Tensor& weight);
+
+  Device device_;
+  std::unique_ptr<plan::Backend> backend_;
+  mutable std::mutex mutex_;
+  std::map<ContentHash, std::weak_ptr<hal::Buffer>> weights_;
+  std::map<ContentHash, std::shared_ptr<hal::Program>> shaders_;
+  std::set<std::string> host_kernels_;  // these need no building, and are only counted
+};
+
+}  // namespace pumice::runtime

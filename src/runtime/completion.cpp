@@ -1,0 +1,35 @@
+// The end of one call, and what went wrong in it.
+#include "runtime/completion.hpp"
+
+#include "pumice/errors.hpp"
+
+namespace pumice::runtime {
+
+bool Completion::is_done() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);  // held only by a thread that is still waiting
+  return lock && (!fence_ || fence_->is_done());
+}
+
+std::exception_ptr Completion::settle() {
+  const std::scoped_lock lock(mutex_);
+  if (!faults_) return failure_;
+  try {
+    if (fence_) fence_->wait();
+    for (const auto& earlier : upstream_) earlier->wait();
+    for (const auto& [word, message] : *faults_) {
+      if (*word.mapped() != std::byte{0}) throw InputError(message);
+    }
+  } catch (const Error&) {
+    failure_ = std::current_exception();
+  }
+  fence_.reset();
+  faults_.reset();
+  upstream_.clear();
+  return failure_;
+}
+
+void Completion::wait() {
+  if (const std::exception_ptr failure = settle()) std::rethrow_exception(failure);
+}
+
+}  // namespace pumice::runtime

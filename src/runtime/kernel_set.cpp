@@ -1,0 +1,117 @@
+// A plan's kernels and schedule for one capacity: all of a recording but its memory.
+#include "runtime/kernel_set.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/check.hpp"
+#include "base/log.hpp"
+#include "base/parallel.hpp"
+
+namespace pumice::runtime {
+namespace {
+
+// Two buckets to each doubling, and four from 64 up, where slack begins to cost memory. Up to 4, sizes are exact.
+Interval bucket_of(int64_t size) {
+  const auto octave = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size - 1)));
+  const int64_t width = std::max<int64_t>(1, octave / (octave < 64 ? 2 : 4));
+  const int64_t high = round_up(size, width);
+  return {high - width + 1, std::min(high, kMaxElements)};
+}
+
+// The most elements in any tensor or step, and the most bytes in any tensor.
+std::pair<int64_t, uint64_t> largest(const plan::Plan& plan, plan::Capacity capacity) {
+  int64_t elements = 0;
+  uint64_t bytes = 0;
+  for (const plan::Tensor& tensor : plan.tensors) {
+    elements = std::max(elements, tensor.elements.bounds(capacity).high);
+    bytes = std::max(bytes, plan::reserved_bytes(tensor, capacity));
+  }
+  for (const plan::Segment& segment : plan.segments) {
+    for (const plan::Step& step : segment) elements = std::max(elements, (step.rows * step.columns).bounds(capacity).high);
+  }
+  return {elements, bytes};
+}
+
+// A step goes down this list until something can run it.
+enum class Attempt : uint8_t { kFast, kPlain, kCpu };
+
+struct Job {
+  const plan::Step* step;
+  plan::Kernel* kernel;
+  BuiltKernel* built;
+  std::string refusal;
+};
+
+// Returns the jobs that did not succeed.
+std::vector<Job> attempt(Compiler& compiler, const plan::Plan& plan, plan::Capacity capacity, std::vector<Job> jobs, Attempt how) {
+  run_in_parallel(jobs.size(), [&](size_t i) {
+    try {
+      *jobs[i].kernel = compiler.backend().compile(plan, *jobs[i].step, capacity, how == Attempt::kPlain);
+      jobs[i].refusal.clear();
+    } catch (const UnsupportedError& error) {
+      *jobs[i].kernel = {};
+      jobs[i].refusal = error.what();
+    }
+  });
+  std::vector<const hal::ProgramSource*> sources;
+  for (const Job& job : jobs) {
+    for (const plan::Launch& launch : job.kernel->launches) sources.push_back(&launch.program);
+  }
+  const std::vector<std::shared_ptr<hal::Program>> programs = compiler.build(sources);
+  auto program = programs.begin();
+  for (Job& job : jobs) {
+    *job.built = {.is_fallback = how == Attempt::kCpu};
+    if (how == Attempt::kCpu) job.built->fallback_scratch_bytes = std::exchange(job.kernel->scratch_bytes, 0);
+    for (const plan::Launch& launch : job.kernel->launches) {
+      if (!*program) job.refusal = "the driver rejected its kernel";
+      job.built->launches.push_back({launch.program.name, *program++, launch.bindings, launch.groups});
+    }
+  }
+  std::erase_if(jobs, [](const Job& job) { return job.refusal.empty(); });
+  return jobs;
+}
+
+[[noreturn]] void refuse(const Job& job, const Compiler& compiler) {
+  fail<UnsupportedError>("node {:?} cannot run on {}: {}", job.step->name, compiler.device().info().name, job.refusal);
+}
+
+}  // namespace
+
+KernelSet::KernelSet(Compiler& compiler, const plan::Plan& plan, std::vector<Interval> capacity) : capacity(std::move(capacity)) {
+  std::vector<std::vector<plan::Kernel>> generated;
+  std::vector<Job> jobs;
+  for (const plan::Segment& segment : plan.segments) {
+    generated.emplace_back(segment.size());
+    kernels.emplace_back(segment.size());
+    for (size_t i = 0; i < segment.size(); ++i) jobs.push_back({&segment[i], &generated.back()[i], &kernels.back()[i], {}});
+  }
+  jobs = attempt(compiler, plan, this->capacity, std::move(jobs), Attempt::kFast);
+  jobs = attempt(compiler, plan, this->capacity, std::move(jobs), Attempt::kPlain);
+  for (const Job& job : jobs) {
+    if (job.step->anchor) refuse(job, compiler);  // its weights are packed for the GPU
+    log_message(LogLevel::kWarning, fmt::format("node {:?} runs on the CPU: {}", job.step->name, job.refusal));
+  }
+  if (!jobs.empty()) {
+    Compiler host(get_device("cpu"));
+    for (const Job& job : attempt(host, plan, this->capacity, std::move(jobs), Attempt::kCpu)) refuse(job, host);
+  }
+  schedule = plan::schedule(plan, generated, this->capacity, compiler.target());
+}
+
+bool KernelSet::serves(std::span<const int64_t> symbols) const {
+  return std::ranges::equal(symbols, capacity, [](int64_t size, Interval range) { return range.low <= size && size <= range.high; });
+}
+
+std::vector<Interval> choose_capacity(const plan::Plan& plan, std::span<const int64_t> symbols, const Target& target) {
+  std::vector<Interval> capacity(symbols.size());
+  std::ranges::transform(symbols, capacity.begin(), bucket_of);
+  if (const auto [elements, bytes] = largest(plan, capacity); elements <= kMaxElements && bytes <= target.max_buffer_bytes) return capacity;
+
+  std::ranges::transform(symbols, capacity.begin(), [](int64_t size) { return Interval{size, size}; });
+  const int64_t elements = largest(plan, capacity).first;
+  require<InputError>(elements <= kMaxElements, "inputs of these sizes need a tensor of {} elements; the most is {}", elements, kMaxElements);
+  return capacity;
+}
+
+}  // namespace pumice::runtime

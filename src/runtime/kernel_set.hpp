@@ -1,0 +1,39 @@
+// A plan's kernels and schedule for one capacity: all of a recording but its memory.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "plan/schedule.hpp"
+#include "runtime/compiler.hpp"
+
+namespace pumice::runtime {
+
+struct BuiltLaunch {
+  std::string name;
+  std::shared_ptr<hal::Program> program;
+  std::vector<plan::TensorId> bindings;
+  hal::Grid groups;
+};
+
+struct BuiltKernel {
+  std::vector<BuiltLaunch> launches;
+  bool is_fallback = false;  ///< The GPU cannot run the step, so these launches are the CPU's.
+  uint64_t fallback_scratch_bytes = 0;
+};
+
+struct KernelSet {
+  KernelSet(Compiler& compiler, const plan::Plan& plan, std::vector<Interval> capacity);
+
+  bool serves(std::span<const int64_t> symbols) const;
+
+  std::vector<Interval> capacity;
+  std::vector<std::vector<BuiltKernel>> kernels;  ///< By segment and step.
+  plan::Schedule schedule;
+};
+
+/// The bucket around the symbols' values, or just those values where the bucket's tensors would be too large.
+/// Throws InputError if they are too large even so.
+std::vector<Interval> choose_capacity(const plan::Plan& plan, std::span<const int64_t> symbols, const Target& target);
+
+}  // namespace pumice::runtime

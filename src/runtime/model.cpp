@@ -1,0 +1,36 @@
+// The public face of loading and running models.
+#include <algorithm>
+
+#include "base/check.hpp"
+#include "formats/onnx/import.hpp"
+#include "runtime/loaded_model.hpp"
+
+namespace pumice {
+
+const Array& Outputs::at(std::string_view name) const {
+  const auto output = std::ranges::find(outputs_, name, &Output::name);
+  if (output == outputs_.end()) fail<InputError>("the model has no output named {:?}; it gives {}", name, runtime::quoted_names(outputs_));
+  return output->value;
+}
+
+Device Model::device() const { return model_->device(); }
+const std::vector<TensorInfo>& Model::inputs() const { return model_->inputs(); }
+const std::vector<TensorInfo>& Model::outputs() const { return model_->outputs(); }
+ModelStats Model::stats() const { return model_->stats(); }
+std::string Model::dump() const { return model_->dump(); }
+
+Outputs Model::run(const std::vector<Input>& inputs, const std::stop_token& stop) const {
+  return model_->run(inputs, runtime::Destination::kHost, stop);
+}
+
+Outputs Model::operator()(const std::vector<Input>& inputs) const { return model_->run(inputs, runtime::Destination::kDevice, {}); }
+
+Model load(const std::filesystem::path& path, const LoadOptions& options) {
+  return Model(std::make_shared<runtime::LoadedModel>(onnx::open(path), options));
+}
+
+Model load(std::span<const std::byte> bytes, const LoadOptions& options) {
+  return Model(std::make_shared<runtime::LoadedModel>(onnx::open(bytes), options));
+}
+
+}  // namespace pumice

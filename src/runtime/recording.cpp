@@ -1,0 +1,289 @@
+// A kernel set bound to memory of its own and recorded, so that a call is only copies and a submit.
+#include "runtime/recording.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/check.hpp"
+#include "base/visit.hpp"
+#include "runtime/array_storage.hpp"
+
+namespace pumice::runtime {
+namespace {
+
+using plan::Tensor;
+using plan::TensorId;
+
+// The operations for each core in one submit. A slow GPU core gets through them in under 0.2 s, far from the 2 s at
+// which a watchdog resets it, and a fast card still runs most models whole.
+constexpr double kOperationsPerSubmit = 4e9;
+
+double count_operations(const plan::Step& step, plan::Capacity capacity) {
+  const auto most = [&](const Size& size) { return static_cast<double>(size.bounds(capacity).high); };
+  constexpr double kPerElement = 64;  // what moving an element costs beside arithmetic
+  if (!step.anchor) return kPerElement * most(step.rows * step.columns);
+  const Shape second = step.anchor->operands.back().layout.shape();
+  const double terms = match(
+      step.anchor->op, [&](const op::MatMul&) { return most(second[1]); },
+      [&](const op::Convolution&) { return most(element_count(std::span(second).first(second.size() - 1))); },
+      [&](const op::Attention&) { return 2 * most(step.anchor->operands[1].layout.extent(1)); },
+      [&](const op::Pool& pool) { return most(pool.window.front().size * pool.window.back().size); });
+  return (2 * terms + kPerElement) * most(step.rows * step.columns);
+}
+
+void check_not_stopped(const std::stop_token& stop) { require<Error>(!stop.stop_requested(), "the call was cancelled"); }
+
+}  // namespace
+
+Recording::Recording(Device device, const plan::Plan& plan, std::vector<hal::BufferRange> weights,
+                     std::shared_ptr<const KernelSet> kernels, Destination destination)
+    : device_(std::move(device)),
+      plan_(plan),
+      kernels_(std::move(kernels)),
+      destination_(destination),
+      host_(device_.hal()->target().kind == Target::Kind::kCpu ? device_ : get_device("cpu")),
+      tensors_(std::move(weights)) {
+  std::vector<hal::Command> prologue = allocate_memory();
+  for (size_t segment = 0; segment < plan.segments.size(); ++segment) {
+    segments_.push_back(record_segment(segment, std::exchange(prologue, {})));
+  }
+  std::vector<FaultSignal> faults;
+  for (const auto& [tensor, message] : plan.faults) {
+    if (tensors_[tensor].buffer) faults.push_back({tensors_[tensor], message});
+  }
+  faults_ = std::make_shared<const std::vector<FaultSignal>>(std::move(faults));
+}
+
+// In one buffer, or in as few as the device's limit allows.
+std::vector<hal::BufferRange> Recording::allocate_together(std::span<const TensorId> tensors, hal::Memory memory) {
+  const Target& target = device_.hal()->target();
+  std::vector<hal::BufferRange> ranges;
+  uint64_t end = 0;
+  const auto allocate_pending = [&] {
+    if (end == 0) return;
+    const std::shared_ptr<hal::Buffer> buffer = device_.hal()->allocate(end, memory);
+    memory_bytes_ += std::exchange(end, 0);
+    for (auto range = ranges.rbegin(); range != ranges.rend() && !range->buffer; ++range) range->buffer = buffer;
+  };
+  for (const TensorId tensor : tensors) {
+    const uint64_t size = plan::reserved_bytes(plan_.tensors[tensor], kernels_->capacity);
+    if (end + size > target.max_buffer_bytes) allocate_pending();
+    ranges.push_back({nullptr, end, size});
+    end += round_up(size, target.binding_alignment);
+  }
+  allocate_pending();
+  return ranges;
+}
+
+// Returns the commands that bring the inputs to where kernels read them.
+std::vector<hal::Command> Recording::allocate_memory() {
+  for (const uint64_t size : kernels_->schedule.arenas) {
+    arenas_.push_back(device_.hal()->allocate(size, hal::Memory::kDevice));
+    memory_bytes_ += size;
+  }
+  std::map<Tensor::Role, std::vector<TensorId>> by_role;
+  for (TensorId tensor = 0; tensor < plan_.tensors.size(); ++tensor) {
+    by_role[plan_.tensors[tensor].role].push_back(tensor);
+    const plan::Slot& slot = kernels_->schedule.temporaries[tensor];
+    if (slot.size > 0) tensors_[tensor] = {arenas_[slot.arena], slot.offset, slot.size};
+  }
+  const auto place = [&](Tensor::Role role, hal::Memory memory) {
+    std::vector<hal::BufferRange> ranges = allocate_together(by_role[role], memory);
+    for (size_t i = 0; i < ranges.size(); ++i) tensors_[by_role[role][i]] = ranges[i];
+    return ranges;
+  };
+  place(Tensor::Role::kSignal, hal::Memory::kReadback);
+  place(Tensor::Role::kOutput, destination_ == Destination::kHost ? hal::Memory::kReadback : hal::Memory::kDevice);
+  uploads_ = place(Tensor::Role::kInput, hal::Memory::kUpload);
+  if (device_.hal()->target().fast_upload_memory) return {};
+
+  std::vector<hal::Command> copies;
+  const std::vector<hal::BufferRange> on_device = place(Tensor::Role::kInput, hal::Memory::kDevice);
+  for (size_t i = 0; i < on_device.size(); ++i) copies.emplace_back(hal::Copy{uploads_[i], on_device[i]});
+  return copies;
+}
+
+hal::Dispatch Recording::bind(const BuiltLaunch& launch, const plan::Slot& scratch) const {
+  const Target& target = device_.hal()->target();
+  hal::Dispatch dispatch{launch.program, {}, launch.groups};
+  for (const TensorId tensor : launch.bindings) {
+    const hal::BufferRange whole =
+        tensor == plan::kScratch ? hal::BufferRange{arenas_[scratch.arena], scratch.offset, scratch.size} : tensors_[tensor];
+    const uint64_t page = whole.size > target.max_binding_bytes ? plan::page_bytes(target) : whole.size;
+    for (uint64_t start = 0; start < whole.size; start += page) {
+      dispatch.bindings.push_back({whole.buffer, whole.offset + start, std::min(page, whole.size - start)});
+    }
+  }
+  return dispatch;
+}
+
+std::vector<Recording::Piece> Recording::record_segment(size_t segment, std::vector<hal::Command> commands) {
+  const std::vector<BuiltKernel>& kernels = kernels_->kernels[segment];
+  std::vector<Piece> pieces;
+  double operations = 0;
+  const auto cut = [&] {
+    if (!commands.empty()) pieces.emplace_back(device_.hal()->record(std::exchange(commands, {})));
+    operations = 0;
+  };
+  for (const plan::Wave& wave : kernels_->schedule.waves[segment]) {
+    // The first launches of the wave's kernels run together, then their second ones, and so on.
+    for (size_t turn = 0;; ++turn) {
+      plan::Wave due = wave;
+      std::erase_if(due, [&](size_t step) { return kernels[step].is_fallback || kernels[step].launches.size() <= turn; });
+      if (due.empty()) break;
+      if (!commands.empty()) {
+        commands.emplace_back(hal::Barrier{});
+        ++barriers_;
+      }
+      for (const size_t step : due) {
+        commands.emplace_back(bind(kernels[step].launches[turn], kernels_->schedule.scratch[segment][step]));
+        ++dispatches_;
+      }
+    }
+    for (const size_t step : wave) {
+      operations += count_operations(plan_.segments[segment][step], kernels_->capacity);
+      if (!kernels[step].is_fallback) continue;
+      cut();
+      pieces.emplace_back(&kernels[step]);
+    }
+    if (operations > kOperationsPerSubmit * device_.hal()->target().cores) cut();
+  }
+  cut();
+  return pieces;
+}
+
+std::vector<Array> Recording::run(const Call& call) {
+  if (last_call_) std::exchange(last_call_, nullptr)->settle();
+  wait();  // for a call that was cancelled or failed halfway
+  std::vector<std::shared_ptr<Completion>> upstream;
+  write_inputs(call, upstream);
+  run_stages(plan_.stages, call.stop);
+
+  // Allocating overlaps with the device's work.
+  const bool is_for_host = destination_ == Destination::kHost;
+  std::vector<ArrayStorage> results;
+  std::vector<hal::Command> copies;
+  for (const auto& [tensor, type] : plan_.outputs) {
+    const hal::BufferRange& to =
+        results.emplace_back(allocate_array(is_for_host ? host_ : device_, type.dtype, evaluate(type.shape, call.symbols))).range;
+    if (to.size > 0) copies.emplace_back(hal::Copy{{tensors_[tensor].buffer, tensors_[tensor].offset, to.size}, to});
+  }
+  if (is_for_host) {
+    Completion(std::exchange(fence_, nullptr), faults_, std::move(upstream)).wait();
+    for (const hal::Command& command : copies) {
+      const auto& [from, to] = std::get<hal::Copy>(command);
+      std::memcpy(to.mapped(), from.mapped(), to.size);
+    }
+  } else {
+    submit(device_.hal()->record(std::move(copies)));
+    last_call_ = std::make_shared<Completion>(std::exchange(fence_, nullptr), faults_, std::move(upstream));
+  }
+  std::vector<Array> arrays;
+  arrays.reserve(results.size());
+  for (ArrayStorage& result : results) {
+    result.completion = last_call_;
+    arrays.emplace_back(std::make_shared<const ArrayStorage>(std::move(result)));
+  }
+  return arrays;
+}
+
+void Recording::write_inputs(const Call& call, std::vector<std::shared_ptr<Completion>>& upstream) {
+  for (const FaultSignal& fault : *faults_) std::memset(fault.word.mapped(), 0, sizeof(int32_t));
+  std::ranges::copy(std::as_bytes(call.symbols), uploads_[0].mapped());
+  std::vector<hal::Command> copies;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const hal::BufferRange& upload = uploads_[i + 1];
+    match(
+        *call.inputs[i], [&](const HostView& view) { std::ranges::copy(view.bytes, upload.mapped()); },
+        [&](const Array& array) {
+          const ArrayStorage& storage = array.storage();
+          if (storage.range.size > 0) copies.emplace_back(hal::Copy{storage.range, {upload.buffer, upload.offset, storage.range.size}});
+          if (storage.completion) upstream.push_back(storage.completion);
+        });
+  }
+  if (!copies.empty()) submit(device_.hal()->record(std::move(copies)));
+}
+
+void Recording::run_stages(const std::vector<plan::Stage>& stages, const std::stop_token& stop) {
+  const auto holds = [&](TensorId condition) {
+    wait();
+    check_not_stopped(stop);
+    return *tensors_[condition].mapped() != std::byte{0};
+  };
+  const auto run_pieces = [&](const plan::Stage::Run& run) {
+    for (const Piece& piece : segments_[run.segment]) {
+      if (stop.stop_possible()) wait();  // work that is already queued could not be called back
+      check_not_stopped(stop);
+      match(
+          piece, [&](const std::shared_ptr<hal::CommandList>& list) { submit(list); },
+          [&](const BuiltKernel* kernel) { run_on_cpu(*kernel); });
+    }
+  };
+  for (const plan::Stage& stage : stages) {
+    match(
+        stage.kind, run_pieces,
+        [&](const plan::Stage::Branch& branch) { run_stages(holds(branch.condition) ? branch.if_true : branch.if_false, stop); },
+        [&](const plan::Stage::Loop& loop) {
+          while (holds(loop.condition)) run_stages(loop.body, stop);
+        });
+  }
+}
+
+// Every tensor makes the round trip but the weights, since the step may write only a part of one.
+void Recording::run_on_cpu(const BuiltKernel& kernel) {
+  hal::Device& cpu = *host_.hal();
+  std::map<TensorId, hal::BufferRange> copies;
+  std::vector<hal::Command> commands;
+  for (const BuiltLaunch& launch : kernel.launches) {
+    hal::Dispatch dispatch{launch.program, {}, launch.groups};
+    for (const TensorId tensor : launch.bindings) {
+      hal::BufferRange& copy = copies[tensor];
+      if (!copy.buffer) {
+        const uint64_t size = tensor == plan::kScratch ? kernel.fallback_scratch_bytes : tensors_[tensor].size;
+        copy = {cpu.allocate(size, hal::Memory::kDevice), 0, size};
+        if (tensor != plan::kScratch) device_.hal()->read(tensors_[tensor], {copy.mapped(), size});
+      }
+      dispatch.bindings.push_back(copy);
+    }
+    commands.insert(commands.end(), {std::move(dispatch), hal::Barrier{}});
+  }
+  cpu.submit(std::array{cpu.record(std::move(commands))})->wait();
+  for (const auto& [tensor, copy] : copies) {
+    if (tensor == plan::kScratch || plan_.tensors[tensor].role == Tensor::Role::kWeight) continue;
+    device_.hal()->write(tensors_[tensor], {copy.mapped(), copy.size});
+  }
+}
+
+void Recording::submit(const std::shared_ptr<hal::CommandList>& list) { fence_ = device_.hal()->submit({&list, 1}); }
+
+void Recording::wait() const {
+  if (fence_) fence_->wait();
+}
+
+std::string Recording::time_launches() const {
+  constexpr int kRuns = 7;
+  std::vector<hal::Command> commands;
+  std::vector<std::string> labels;
+  for (size_t segment = 0; segment < plan_.segments.size(); ++segment) {
+    for (const plan::Wave& wave : kernels_->schedule.waves[segment]) {
+      for (const size_t step : wave) {
+        const BuiltKernel& kernel = kernels_->kernels[segment][step];
+        if (kernel.is_fallback) continue;
+        for (const BuiltLaunch& launch : kernel.launches) {
+          commands.emplace_back(bind(launch, kernels_->schedule.scratch[segment][step]));
+          labels.push_back(fmt::format("{} {:?}", launch.name, plan_.segments[segment][step].name));
+        }
+      }
+    }
+  }
+  std::vector<double> best(labels.size(), INFINITY);
+  for (int run = 0; run < kRuns; ++run) {
+    std::ranges::transform(best, device_.hal()->time_dispatches(commands), best.begin(), [](double a, double b) { return std::min(a, b); });
+  }
+  std::string text;
+  for (size_t i = 0; i < labels.size(); ++i) text += fmt::format("{:10.1f} us  {}\n", best[i] * 1e6, labels[i]);
+  return text;
+}
+
+}  // namespace pumice::runtime

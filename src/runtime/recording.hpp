@@ -1,0 +1,80 @@
+// A kernel set bound to memory of its own and recorded, so that a call is only copies and a submit.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <stop_token>
+#include <variant>
+#include <vector>
+
+#include "pumice/array.hpp"
+#include "runtime/completion.hpp"
+#include "runtime/kernel_set.hpp"
+
+namespace pumice::runtime {
+
+/// Where a call leaves its results. Those for the host are waited for.
+enum class Destination : uint8_t { kHost, kDevice };
+
+struct Call {
+  std::span<const std::variant<HostView, Array>* const> inputs;  ///< Checked, and any array is on the model's device.
+  std::span<const int64_t> symbols;
+  Destination destination = Destination::kHost;
+  std::stop_token stop;
+};
+
+/// Serves one call at a time. The plan must outlive it.
+class Recording {
+ public:
+  Recording(Device device, const plan::Plan& plan, std::vector<hal::BufferRange> weights,
+            std::shared_ptr<const KernelSet> kernels, Destination destination);
+
+  const std::shared_ptr<const KernelSet>& kernels() const { return kernels_; }
+  Destination destination() const { return destination_; }
+  uint64_t dispatches() const { return dispatches_; }
+  uint64_t barriers() const { return barriers_; }
+  uint64_t memory_bytes() const { return memory_bytes_; }
+
+  /// Whether the device has finished the last call, so that the next would not have to wait.
+  bool is_idle() const { return !last_call_ || last_call_->is_done(); }
+
+  std::vector<Array> run(const Call& call);
+
+  /// A line for each launch with the time that it takes alone, on what the last call left in memory.
+  std::string time_launches() const;
+
+ private:
+  /// A segment is cut into pieces where a step falls back to the CPU, and where one submit would run too long.
+  using Piece = std::variant<std::shared_ptr<hal::CommandList>, const BuiltKernel*>;
+
+  std::vector<hal::BufferRange> allocate_together(std::span<const plan::TensorId> tensors, hal::Memory memory);
+  std::vector<hal::Command> allocate_memory();
+  hal::Dispatch bind(const BuiltLaunch& launch, const plan::Slot& scratch) const;
+  std::vector<Piece> record_segment(size_t segment, std::vector<hal::Command> commands);
+
+  void write_inputs(const Call& call, std::vector<std::shared_ptr<Completion>>& upstream);
+  void run_stages(const std::vector<plan::Stage>& stages, const std::stop_token& stop);
+  void run_on_cpu(const BuiltKernel& kernel);
+  void submit(const std::shared_ptr<hal::CommandList>& list);
+  void wait() const;
+
+  Device device_;
+  const plan::Plan& plan_;
+  std::shared_ptr<const KernelSet> kernels_;
+  Destination destination_;
+  Device host_;
+
+  std::vector<std::shared_ptr<hal::Buffer>> arenas_;
+  std::vector<hal::BufferRange> tensors_;  // by tensor: where kernels find it
+  std::vector<hal::BufferRange> uploads_;  // the symbols, then the inputs: where the host writes them
+  std::shared_ptr<const std::vector<FaultSignal>> faults_;
+  std::vector<std::vector<Piece>> segments_;
+  uint64_t dispatches_ = 0;
+  uint64_t barriers_ = 0;
+  uint64_t memory_bytes_ = 0;
+
+  std::shared_ptr<hal::Fence> fence_;
+  std::shared_ptr<Completion> last_call_;
+};
+
+}  // namespace pumice::runtime
