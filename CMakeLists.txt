@@ -34,6 +34,7 @@ function(pumice_layer name)
 endfunction()
 
 file(GLOB layers CONFIGURE_DEPENDS src/*/CMakeLists.txt)
+file(GLOB layers CONFIGURE_DEPENDS src/*/CMakeLists.txt)
 foreach(folder IN ITEMS base graph formats passes hal plan gpu cpu runtime cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
     add_subdirectory(src/${folder})

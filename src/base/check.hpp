@@ -5,6 +5,7 @@
 
 #include <source_location>
 #include <string_view>
+#include <utility>
 
 #include "pumice/errors.hpp"
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 #include "base/check.hpp"
 
@@ -72,8 +73,9 @@ void Grouping::add_reduction(Ref value) {
   // It may share the latest row group, as the next stage of a norm or as a sibling over the same rows.
   const auto can_share = [&](size_t group) {
     const State& source = state(operand);
-    const bool is_at_hand = std::cmp_less(source.latest_group, group) ||
-                            (std::cmp_equal(source.latest_group, group) && source.residence && source.residence->placement == placement);
+    const bool is_at_hand =
+        std::cmp_less(source.latest_group, group) ||
+        (std::cmp_equal(source.latest_group, group) && source.residence && source.residence->placement == placement);
     return is_at_hand && groups_[group].reduced_placement == placement && has_room(group, node);
   };
   if (!last_row_group_ || !can_share(*last_row_group_)) {
@@ -81,7 +83,8 @@ void Grouping::add_reduction(Ref value) {
     groups_.back().reduced_placement = placement;
   }
   const size_t group = *last_row_group_;
-  const InstructionId total = groups_[group].builder.add({body::Reduce{op, emit(group, operand, placement)}, node.types[0].dtype});
+  const InstructionId total =
+      groups_[group].builder.add({body::Reduce{op, emit(group, operand, placement)}, node.types[0].dtype});
   admit(group, value, total, in_rows(Layout::dense(node.types[0].shape).broadcast(shape)));
 }
 
@@ -111,7 +114,8 @@ std::vector<Ref> Grouping::leaves_of(const Node& node, std::optional<size_t> out
     const State& source = state(operand);
     if (is_lazy(operand)) {
       leaves.insert(leaves.end(), source.leaves.begin(), source.leaves.end());
-    } else if (!is_single_constant(graph_[operand]) && !(outside_of && std::cmp_equal(source.latest_group, *outside_of))) {
+    } else if (!is_single_constant(graph_[operand]) &&
+               !(outside_of && std::cmp_equal(source.latest_group, *outside_of))) {
       leaves.push_back(operand);
     }
   }
@@ -120,7 +124,8 @@ std::vector<Ref> Grouping::leaves_of(const Node& node, std::optional<size_t> out
   return leaves;
 }
 
-size_t Grouping::open_group(const std::string& name, const Size& rows, const Size& columns, std::optional<Anchor> anchor) {
+size_t Grouping::open_group(const std::string& name, const Size& rows, const Size& columns,
+                            std::optional<Anchor> anchor) {
   groups_.push_back({.builder = StepBuilder(name, rows, columns, std::move(anchor)), .segment = segment_});
   return groups_.size() - 1;
 }
@@ -152,7 +157,8 @@ bool Grouping::try_join(size_t group, Ref value) {
     const auto is_in_reach = [&](Ref operand) {
       const State& source = state(operand);
       const std::optional<Layout> wanted = operand_placement(node, operand, placement);
-      return wanted && (std::cmp_less(source.latest_group, group) || (source.residence && source.residence->placement == *wanted));
+      return wanted && (std::cmp_less(source.latest_group, group) ||
+                        (source.residence && source.residence->placement == *wanted));
     };
     if (!std::ranges::all_of(node.operands, is_in_reach)) continue;
     if (const auto instruction = compute(group, value, placement)) {
@@ -171,7 +177,8 @@ std::vector<Layout> Grouping::candidate_placements(size_t group, const Node& nod
     const State& source = state(operand);
     if (!source.residence || std::cmp_not_equal(source.latest_group, group)) continue;
     if (const auto* transpose = node.as<op::Transpose>()) {
-      const auto moved = Layout::dense(shape).transposed(inverse(transpose->permutation)).at(source.residence->placement);
+      const auto moved =
+          Layout::dense(shape).transposed(inverse(transpose->permutation)).at(source.residence->placement);
       if (moved) candidates.push_back(*moved);
     } else if (node.as<op::Reshape>() || graph_.type(operand).shape == shape) {
       candidates.push_back(source.residence->placement);
@@ -203,7 +210,8 @@ Access Grouping::in_memory(Ref value) {
   // Merging transposed axes leaves a layout that matrix kernels cannot read. If the group can write the merged
   // value in long runs, as attention can when its heads are put side by side, that costs nothing.
   const std::optional<Residence>& residence = state(value).residence;
-  if (residence && residence->placement.stride(1) == 1 && node.as<op::Reshape>() && graph_[node.operands[0]].as<op::Transpose>()) {
+  if (residence && residence->placement.stride(1) == 1 && node.as<op::Reshape>() &&
+      graph_[node.operands[0]].as<op::Transpose>()) {
     return in_dense_copy(value);
   }
   Access source = in_memory(node.operands[0]);
@@ -217,7 +225,8 @@ Access Grouping::in_dense_copy(Ref value) {
   const TensorType& type = graph_.type(value);
   const Layout dense = Layout::dense(type.shape);
   const std::optional<Access>& memory = state(value).memory;
-  if (memory && memory->layout == dense && plan_.tensors[memory->tensor].role == Tensor::Role::kTemporary) return *memory;
+  if (memory && memory->layout == dense && plan_.tensors[memory->tensor].role == Tensor::Role::kTemporary)
+    return *memory;
 
   Access copy{plan_.add({.dtype = type.dtype, .elements = element_count(type.shape)}), dense};
   if (const std::optional<Residence>& residence = state(value).residence) {
@@ -246,7 +255,8 @@ void Grouping::write(Ref value, const Access& where) {
   const Layout placement = is_repeated ? Layout{}.broadcast({1, count}) : Layout::dense({1, count});
   const std::optional<InstructionId> computed = is_lazy(value) ? compute(group, value, placement) : std::nullopt;
   const InstructionId instruction = computed ? *computed : emit(group, value, placement);
-  groups_[group].builder.store(instruction, {where.tensor, where.layout.merged(std::array<size_t, 2>{0, where.layout.axes.size()})});
+  groups_[group].builder.store(instruction,
+                               {where.tensor, where.layout.merged(std::array<size_t, 2>{0, where.layout.axes.size()})});
 }
 
 void Grouping::finish() && {
@@ -294,7 +304,8 @@ InstructionId Grouping::emit(size_t group, Ref value, const Layout& placement) {
   if (!instruction) {
     Access source = in_memory(value);
     if (!source.layout.at(placement)) source = in_dense_copy(value);
-    instruction = host.builder.add({body::Load{{source.tensor, source.layout.at(placement).value_or(placement)}}, graph_.type(value).dtype});
+    instruction = host.builder.add(
+        {body::Load{{source.tensor, source.layout.at(placement).value_or(placement)}}, graph_.type(value).dtype});
   }
   host.emitted.emplace(value, std::pair(placement, *instruction));
   return *instruction;
@@ -349,12 +360,15 @@ std::optional<InstructionId> Grouping::compute_gather(size_t group, const Node& 
   const std::optional<Layout> base = still(data.layout);
   if (!base) return std::nullopt;
 
-  body::Lookup lookup{{data.tensor, *base}, emit(group, node.operands[1], *index_placement), data.layout.extent(axis),
-                      data.layout.stride(axis), std::nullopt};
+  body::Lookup lookup{{data.tensor, *base},
+                      emit(group, node.operands[1], *index_placement),
+                      data.layout.extent(axis),
+                      data.layout.stride(axis),
+                      std::nullopt};
   if (bounds == op::Gather::Bounds::kChecked) {
     lookup.fault = plan_.add({.role = Tensor::Role::kSignal, .dtype = DType::kI32, .elements = 1});
-    plan_.faults.push_back({*lookup.fault, fmt::format("node {:?}: an index is out of range for axis {} of {}", node.name, axis,
-                                                       graph_.type(node.operands[0]))});
+    plan_.faults.push_back({*lookup.fault, fmt::format("node {:?}: an index is out of range for axis {} of {}",
+                                                       node.name, axis, graph_.type(node.operands[0]))});
   }
   return groups_[group].builder.add({std::move(lookup), node.types[0].dtype});
 }
@@ -368,8 +382,10 @@ InstructionId Grouping::compute_sizes(size_t group, const op::Sizes& sizes, cons
   InstructionId chosen = number(sizes.values[0], sizes.type.dtype);
   for (int64_t i = 1; i < std::ssize(sizes.values); ++i) {
     const InstructionId position = builder.add({body::Position{placement}, DType::kI32});
-    const InstructionId is_here = builder.add({body::Apply{ScalarOp::kEqual, {position, number(i, DType::kI32)}}, DType::kBool});
-    chosen = builder.add({body::Apply{ScalarOp::kSelect, {is_here, number(sizes.values[i], sizes.type.dtype), chosen}}, sizes.type.dtype});
+    const InstructionId is_here =
+        builder.add({body::Apply{ScalarOp::kEqual, {position, number(i, DType::kI32)}}, DType::kBool});
+    chosen = builder.add({body::Apply{ScalarOp::kSelect, {is_here, number(sizes.values[i], sizes.type.dtype), chosen}},
+                          sizes.type.dtype});
   }
   return chosen;
 }

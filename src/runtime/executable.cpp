@@ -5,6 +5,7 @@
 
 #include "plan/fusion.hpp"
 #include "plan/storage.hpp"
+#include "pumice/errors.hpp"
 
 namespace pumice::runtime {
 namespace {
@@ -56,8 +57,11 @@ std::unique_ptr<Recording> Executable::acquire(std::span<const int64_t> symbols,
     }
     ++recordings_made_;
   }
-  if (!kernels) kernels = std::make_shared<const KernelSet>(compiler_, plan_, choose_capacity(plan_, symbols, compiler_.target()));
-  const auto record = [&] { return std::make_unique<Recording>(compiler_.device(), plan_, weights_, kernels, destination); };
+  if (!kernels)
+    kernels = std::make_shared<const KernelSet>(compiler_, plan_, choose_capacity(plan_, symbols, compiler_.target()));
+  const auto record = [&] {
+    return std::make_unique<Recording>(compiler_.device(), plan_, weights_, kernels, destination);
+  };
   try {
     return record();
   } catch (const DeviceError& error) {
@@ -90,7 +94,8 @@ void Executable::add_stats(ModelStats& stats) const {
   stats.cpu_fallbacks.clear();
   for (size_t segment = 0; segment < plan_.segments.size(); ++segment) {
     for (size_t step = 0; step < plan_.segments[segment].size(); ++step) {
-      if (last.kernels()->kernels[segment][step].is_fallback) stats.cpu_fallbacks.push_back(plan_.segments[segment][step].name);
+      if (last.kernels()->kernels[segment][step].is_fallback)
+        stats.cpu_fallbacks.push_back(plan_.segments[segment][step].name);
     }
   }
 }
