@@ -88,7 +88,6 @@ class VulkanDriver final : public Driver {
       const DriverCall call(DriverCall::Kind::kSetUp);
       try {
         if (loader_ == nullptr) loader_ = open_loader();
-        note_driver_loaded();
         plain_ = create_instance(loader_, false);
       } catch (const DeviceError& error) {
         failure_ = error.what();

@@ -9,6 +9,7 @@
 
 #include "base/check.hpp"
 #include "base/log.hpp"
+#include "hal/process_gate.hpp"
 #include "hal/uri.hpp"
 #include "hal/vulkan/quirks.hpp"
 
@@ -180,6 +181,7 @@ std::optional<PhysicalDevice> examine(const InstanceApi& api, VkPhysicalDevice h
 
 std::vector<PhysicalDevice> create_instance(PFN_vkGetInstanceProcAddr loader, bool validate) {
   const InstanceApi api{.lookup = loader, .instance = create_handle(loader, validate)};
+  note_driver_loaded();
   const auto handles = enumerate<VkPhysicalDevice>(
       [&](uint32_t* count, auto items) { return api.enumerate_devices(api.instance, count, items); });
   if (validate) log_findings(api);  // only now, since the loader warns of each installed driver that has no device

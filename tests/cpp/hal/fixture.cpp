@@ -1,0 +1,54 @@
+// What the tests of drivers share: opening devices, and failing on any finding of the validation layer.
+#include "fixture.hpp"
+
+#include <stdexcept>
+#include <utility>
+
+#include "hal/registry.hpp"
+#include "hal/uri.hpp"
+#include "pumice/log.hpp"
+
+namespace pumice::hal::testing {
+
+int lavapipe_id(const Driver& driver) {
+  for (const DeviceInfo& info : driver.devices()) {
+    if (info.name.starts_with("llvmpipe")) return info.device_id;
+  }
+  throw std::runtime_error("lavapipe is missing; `./dev test` and `./dev exec` put it in reach");
+}
+
+std::shared_ptr<Device> open_device(const std::string& uri) {
+  DeviceUri parsed = parse_uri(uri);
+  const std::shared_ptr<Driver> driver = find_driver(parsed.driver);
+  if (parsed.driver != "vulkan") return driver->open(0, parsed.options);
+  parsed.options.emplace("validate", "1");
+  return driver->open(parsed.device.empty() ? lavapipe_id(*driver) : std::stoi(parsed.device), parsed.options);
+}
+
+std::optional<DeviceError::Reason> reason_of(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const DeviceError& error) {
+    return error.reason();
+  }
+  return std::nullopt;
+}
+
+void ValidatedTest::SetUp() {
+  set_log_callback([this](LogLevel /*level*/, std::string_view message) {
+    const std::scoped_lock lock(mutex_);
+    warnings_.emplace_back(message);
+  });
+}
+
+void ValidatedTest::TearDown() {
+  set_log_callback({});
+  for (const std::string& warning : take_warnings()) ADD_FAILURE() << warning;
+}
+
+std::vector<std::string> ValidatedTest::take_warnings() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(warnings_, {});
+}
+
+}  // namespace pumice::hal::testing
