@@ -45,6 +45,13 @@ bool poll(const Condition& condition) {
 
 }  // namespace
 
+void ThreadPool::Job::run_items(int64_t begin, int64_t end, Item& item) const {
+  for (item.index = begin; item.index < end; ++item.index) {
+    call(context, item);
+    item.previous = item.index;
+  }
+}
+
 /// The threads of one process. Member 0 is whichever caller holds the crew.
 class ThreadPool::Crew {
  public:
@@ -63,7 +70,7 @@ class ThreadPool::Crew {
   bool try_run(const Job& job) {
     if (held_.exchange(true, std::memory_order_acquire)) return false;
     job_ = job;
-    const auto wanted = static_cast<int>(std::min(std::ssize(members_), job.count));
+    const auto wanted = static_cast<int>(std::clamp<int64_t>(job.count / job.grain, 1, std::ssize(members_)));
     start_workers(wanted);
     taking_part_ = std::min(wanted, started_);
     for (int member = 0; member < taking_part_; ++member) {
@@ -82,7 +89,7 @@ class ThreadPool::Crew {
   }
 
  private:
-  enum class State : int { kIdle, kAsleep, kInvited, kWorking, kStopping };  // NOLINT(performance-enum-size): a futex
+  enum class State : int { kIdle, kAsleep, kInvited, kWorking, kStopping };  // as wide as a futex
 
   struct Member {
     alignas(kCacheLineBytes) std::atomic<State> state = State::kIdle;
@@ -140,11 +147,12 @@ class ThreadPool::Crew {
         self.workspace = allocate_host_memory(job_.workspace_bytes);
         self.workspace_bytes = job_.workspace_bytes;
       }
+      Item item = {.workspace = self.workspace.get()};
       for (int turn = 0; turn < taking_part_; ++turn) {
         Member& owner = members_[(member + turn) % taking_part_];
         while (owner.next.load(std::memory_order_relaxed) < owner.end && !failed_.load(std::memory_order_relaxed)) {
-          const int64_t index = owner.next.fetch_add(1, std::memory_order_relaxed);
-          if (index < owner.end) job_.call(job_.context, index, self.workspace.get());
+          const int64_t begin = owner.next.fetch_add(job_.grain, std::memory_order_relaxed);
+          job_.run_items(begin, std::min(begin + job_.grain, owner.end), item);
         }
       }
     } catch (...) {
@@ -180,7 +188,8 @@ ThreadPool::Crew& ThreadPool::crew() {
 void ThreadPool::run(const Job& job) {
   if (job.count <= 0 || crew().try_run(job)) return;
   const HostMemory workspace = allocate_host_memory(job.workspace_bytes);
-  for (int64_t index = 0; index < job.count; ++index) job.call(job.context, index, workspace.get());
+  Item item = {.workspace = workspace.get()};
+  job.run_items(0, job.count, item);
 }
 
 }  // namespace pumice

@@ -18,26 +18,35 @@ class ThreadPool {
 
   int size() const { return size_; }
 
-  /// Calls `task(index, workspace)` for each index below `count`, and rethrows the first exception once all threads
-  /// have stopped. `workspace` is `workspace_bytes` of aligned memory with undefined contents, which is the thread's
-  /// own and so stays in its cache.
+  struct Work {
+    int64_t count = 0;
+    int64_t grain = 1;  ///< The fewest items that are worth handing to another thread.
+    size_t workspace_bytes = 0;
+  };
+
+  struct Item {
+    int64_t index = 0;
+    /// Aligned memory that is the thread's own, and so stays in its cache.
+    std::byte* workspace = nullptr;
+    /// The item that left the workspace as it is, or -1 if its contents are undefined.
+    int64_t previous = -1;
+  };
+
+  /// Calls `task(item)` for each index below `work.count`, and rethrows the first exception once all have stopped.
   ///
   /// Each thread starts on its own run of the indices, the same in every call, and then helps the others. A call
-  /// that finds the pool in use, by another thread or by its own, runs its tasks alone.
+  /// that finds the pool in use, by another thread or by its own, does its work alone.
   template <typename Task>
-  void parallel_for(int64_t count, size_t workspace_bytes, const Task& task) {
-    const auto call = [](const void* context, int64_t index, std::byte* workspace) {
-      (*static_cast<const Task*>(context))(index, workspace);
-    };
-    run({.count = count, .workspace_bytes = workspace_bytes, .context = &task, .call = call});
+  void parallel_for(const Work& work, const Task& task) {
+    run({work, &task, [](const void* context, const Item& item) { (*static_cast<const Task*>(context))(item); }});
   }
 
  private:
-  struct Job {
-    int64_t count = 0;
-    size_t workspace_bytes = 0;
+  struct Job : Work {
     const void* context = nullptr;
-    void (*call)(const void* context, int64_t index, std::byte* workspace) = nullptr;
+    void (*call)(const void* context, const Item& item) = nullptr;
+
+    void run_items(int64_t begin, int64_t end, Item& item) const;
   };
   class Crew;
 

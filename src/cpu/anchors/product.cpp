@@ -1,0 +1,220 @@
+// The one matrix product, which serves matmul and convolution: cut into blocks for the caches and the threads.
+#include "cpu/anchors/product.hpp"
+
+#include "cpu/anchors/anchors.hpp"
+#include "cpu/body/epilogue.hpp"
+
+namespace pumice::cpu {
+namespace {
+
+// A slice of a panel this deep streams from the second-level cache, and leaves room there for the next.
+constexpr int64_t kSliceDepth = 512;
+// Each block of rows reads all of B, so there should be few blocks. Their partial sums must stay in the cache.
+constexpr int64_t kMostRows = 264;
+// A B of this many elements stays in the second-level cache. Short blocks then keep A in the first.
+constexpr int64_t kResidentElements = 64 << 10;
+constexpr int64_t kRowsWhenResident = 48;
+// Threads finish together if each has several items to give away.
+constexpr int64_t kItemsPerThread = 4;
+
+class RowsInPlace final : public RowSource {
+ public:
+  explicit RowsInPlace(View matrix) : matrix_(std::move(matrix)) {}
+
+  void fetch(int64_t /*batch*/, Range rows, Bindings /*bindings*/, std::byte* /*workspace*/,
+             int64_t* offsets) const override {
+    matrix_.axes[1].write_offsets(rows, offsets);
+  }
+  PanelProduct operand(int64_t batch, Bindings bindings, std::byte* /*workspace*/) const override {
+    return {.a = matrix_.origin<float>(bindings) + matrix_.axes[0].offset(batch),
+            .depth_stride = matrix_.axes[2].stride()};
+  }
+
+ private:
+  View matrix_;
+};
+
+/// Part of the depth: some whole segments, or part of one.
+struct Slice {
+  Range segments;
+  Range depth;
+};
+
+std::vector<Slice> cut_depth(const ProductShape& shape) {
+  const Cuts segments = Cuts::even(shape.segments, kSliceDepth / std::max<int64_t>(shape.depth, 1));
+  const Cuts depth = Cuts::even(shape.depth, kSliceDepth);
+  std::vector<Slice> slices;
+  for (int64_t outer = 0; outer < segments.count(); ++outer) {
+    for (int64_t inner = 0; inner < depth.count(); ++inner) slices.push_back({segments[outer], depth[inner]});
+  }
+  return slices;
+}
+
+/// How the result is shared out. An item of work is one block of rows, times one group of panels.
+struct Blocking {
+  Cuts panels;  ///< Of the columns.
+  Cuts groups;  ///< Of the panels.
+  Cuts blocks;  ///< Of the rows.
+  /// Each thread takes its own rows and reads all of B, which suits an A that is the larger. Or else the reverse.
+  bool shares_rows;
+
+  Blocking(const ProductShape& shape, int64_t most_rows, const Specializer& specializer)
+      : panels{shape.columns, specializer.simd().panel_width}, shares_rows(shape.rows > shape.columns) {
+    const bool is_resident = shape.segments * shape.depth * shape.columns <= kResidentElements;
+    const int64_t wanted =
+        specializer.threads() == 1 ? 1 : ceil_div(kItemsPerThread * specializer.threads(), shape.batches);
+    most_rows = std::min(most_rows, is_resident ? kRowsWhenResident : kMostRows);
+    shares_rows = shares_rows || (is_resident && ceil_div(shape.rows, most_rows) >= wanted);
+    // Where the panels are too few to go round, blocks get shorter, though not so short that B is read for little.
+    most_rows = std::min(most_rows, std::max(4 * kTileRows, shape.rows / ceil_div(wanted, panels.count()) + kTileRows));
+    blocks = Cuts::even(shape.rows, most_rows, kTileRows);
+    groups = Cuts::even(panels.count(), shares_rows && is_resident && blocks.count() >= wanted ? panels.count() : 1);
+  }
+
+  struct Item {
+    int64_t batch, block, group;
+  };
+  Item item(int64_t index) const {
+    const int64_t per_batch = blocks.count() * groups.count(), rest = index % per_batch;
+    if (shares_rows) return {index / per_batch, rest / groups.count(), rest % groups.count()};
+    return {index / per_batch, rest % blocks.count(), rest / blocks.count()};
+  }
+};
+
+class Product final : public Routine {
+ public:
+  Product(const plan::Step& step, const ProductShape& shape, std::unique_ptr<RowSource> a, View b, bool is_packed,
+          Specializer& specializer)
+      : simd_(specializer.simd()),
+        shape_(shape),
+        a_(std::move(a)),
+        b_(std::move(b)),
+        is_packed_(is_packed),
+        slices_(cut_depth(shape)),
+        blocking_(shape, a_->most_rows(), specializer),
+        epilogue_(step, blocking_.blocks.size, std::min(shape.columns, simd_.panel_width), specializer, workspace_) {
+    const int64_t rows = blocking_.blocks.size;
+    a_->reserve(rows, workspace_);
+    row_offsets_ = workspace_.reserve<int64_t>(rows);
+    if (slices_.size() > 1) partial_ = workspace_.reserve<float>(rows * simd_.panel_width);
+    if (!is_packed) panel_ = workspace_.reserve<float>(kSliceDepth * simd_.panel_width);
+
+    const int64_t columns = round_up(std::min(shape.columns, blocking_.groups.size * simd_.panel_width), simd_.lanes);
+    work_ = work_of(shape.batches * blocking_.blocks.count() * blocking_.groups.count(),
+                    std::max(rows, kTileRows) * full_depth() * columns / simd_.lanes + epilogue_.cycles(rows * columns),
+                    workspace_);
+  }
+
+  void run(Bindings bindings, ThreadPool& threads) const override {
+    threads.parallel_for(work_, [&](const ThreadPool::Item& item) {
+      const auto [batch, block, group] = blocking_.item(item.index);
+      const Range rows = blocking_.blocks[block], panels = blocking_.groups[group];
+      const Blocking::Item last = blocking_.item(std::max<int64_t>(item.previous, 0));
+      if (item.previous < 0 || last.batch != batch || last.block != block) {
+        a_->fetch(batch, rows, bindings, item.workspace, row_offsets_.in(item.workspace));
+      }
+      for (int64_t panel = panels.begin; panel < panels.end(); ++panel) {
+        multiply(batch, {rows, blocking_.panels[panel]}, bindings, item.workspace);
+      }
+    });
+  }
+
+ private:
+  int64_t full_depth() const { return shape_.segments * shape_.depth; }
+
+  void multiply(int64_t batch, const Block& block, Bindings bindings, std::byte* workspace) const {
+    Block tile = block;
+    if (shape_.side_by_side) {
+      tile.columns.begin += batch * shape_.columns;
+    } else {
+      tile.lines.begin += batch * shape_.rows;
+    }
+    const Output output = epilogue_.output(tile.lines.begin, tile.columns.begin, bindings, workspace);
+
+    PanelProduct product = a_->operand(batch, bindings, workspace);
+    const float* a = product.a;
+    product.rows = block.lines.count;
+    product.row_offsets = row_offsets_.in(workspace);
+    for (const Slice& slice : slices_) {
+      const bool is_last = &slice == &slices_.back();
+      product.columns = is_last ? block.columns.count : round_up(block.columns.count, simd_.lanes);
+      product.segments = slice.segments.count;
+      product.depth = slice.depth.count;
+      product.a = a + slice.segments.begin * product.segment_stride + slice.depth.begin * product.depth_stride;
+      const Range depth = {slice.segments.begin * shape_.depth + slice.depth.begin, product.segments * product.depth};
+      find_panel(batch, {depth, block.columns}, bindings, workspace, product);
+      product.out = is_last ? output : Output{partial_.in(workspace), simd_.panel_width};
+      simd_.multiply(product);
+      product.partial = partial_.in(workspace);
+    }
+    epilogue_.complete(tile, output, bindings, workspace);
+  }
+
+  /// Points the product at a part of B, which is packed now if it has to be.
+  void find_panel(int64_t batch, const Block& part, Bindings bindings, std::byte* workspace,
+                  PanelProduct& product) const {
+    const int64_t width = round_up(part.columns.count, simd_.lanes);
+    product.b_stride = width;
+    if (is_packed_) {
+      const int64_t matrix = full_depth() * round_up(shape_.columns, simd_.lanes);
+      const int64_t start = batch * matrix + part.columns.begin * full_depth() + part.lines.begin * width;
+      const int64_t count = part.lines.count * width;
+      product.b = reinterpret_cast<const float*>(bindings[b_.binding]) + start;
+      product.upcoming = product.b + count;
+      product.upcoming_bytes = std::min(count, shape_.batches * matrix - start - count) * int64_t{sizeof(float)};
+      return;
+    }
+    const AxisMap &depth = b_.axes[1], &columns = b_.axes[2];
+    const float* origin = b_.origin<float>(bindings) + b_.axes[0].offset(batch);
+    // What is read only once or twice is not worth a copy.
+    if (product.rows <= 2 * kTileRows && columns.stride() == 1 && depth.is_strided() && width == part.columns.count) {
+      product.b = origin + depth.offset(part.lines.begin) + part.columns.begin;
+      product.b_stride = depth.stride();
+      return;
+    }
+    float* panel = panel_.in(workspace);
+    if (width > part.columns.count) std::fill_n(panel, part.lines.count * width, 0.0f);
+    gather_block(simd_, sizeof(float), origin, depth, columns, part, panel, width);
+    product.b = panel;
+  }
+
+  const Simd& simd_;
+  ProductShape shape_;
+  std::unique_ptr<RowSource> a_;
+  View b_;
+  bool is_packed_;
+  std::vector<Slice> slices_;
+  Blocking blocking_;
+  WorkspaceLayout workspace_;
+  Epilogue epilogue_;
+  Place<int64_t> row_offsets_;
+  Place<float> partial_;
+  Place<float> panel_;
+  ThreadPool::Work work_;
+};
+
+}  // namespace
+
+std::unique_ptr<RowSource> rows_in_place(View matrix) { return std::make_unique<RowsInPlace>(std::move(matrix)); }
+
+std::unique_ptr<Routine> make_product(const plan::Step& step, const ProductShape& shape, std::unique_ptr<RowSource> a,
+                                      View b, bool is_packed, Specializer& specializer) {
+  return std::make_unique<Product>(step, shape, std::move(a), std::move(b), is_packed, specializer);
+}
+
+std::unique_ptr<Routine> make_matmul(const plan::Step& step, Specializer& specializer) {
+  View a = specializer.view(step.anchor->operands[0]);
+  View b = specializer.view(step.anchor->operands[1]);
+  if (b.axes[0].is_uniform()) {  // All batches share B, so they are only more rows.
+    a.axes[0].append(a.axes[1]);
+    a.axes[1] = std::exchange(a.axes[0], {});
+  }
+  const ProductShape shape = {.batches = a.axes[0].extent(),
+                              .rows = a.axes[1].extent(),
+                              .columns = b.axes[2].extent(),
+                              .depth = a.axes[2].extent()};
+  return make_product(step, shape, rows_in_place(std::move(a)), std::move(b),
+                      specializer.is_packed(step.anchor->operands[1]), specializer);
+}
+
+}  // namespace pumice::cpu

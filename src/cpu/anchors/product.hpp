@@ -1,0 +1,41 @@
+// The one matrix product, which serves matmul and convolution: cut into blocks for the caches and the threads.
+#pragma once
+
+#include "cpu/routine.hpp"
+
+namespace pumice::cpu {
+
+/// For each batch, A [rows, segments * depth] times B [segments * depth, columns].
+struct ProductShape {
+  int64_t batches = 1;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t segments = 1;
+  int64_t depth = 0;
+  /// The batches' results lie side by side, as a convolution's groups do, and not one below the other.
+  bool side_by_side = false;
+};
+
+/// Says where the rows of A are.
+class RowSource {
+ public:
+  virtual ~RowSource() = default;
+
+  /// The most rows that should be asked for at once.
+  virtual int64_t most_rows() const { return INT64_MAX; }
+  /// Called once, with the most rows that will be.
+  virtual void reserve(int64_t /*rows*/, WorkspaceLayout& /*workspace*/) {}
+  /// Gives the rows' offsets, and may fill the workspace.
+  virtual void fetch(int64_t batch, Range rows, Bindings bindings, std::byte* workspace, int64_t* offsets) const = 0;
+  /// A product with `a` and its strides set, for rows that were fetched.
+  virtual PanelProduct operand(int64_t batch, Bindings bindings, std::byte* workspace) const = 0;
+};
+
+/// The rows of a view with the axes [batch, rows, depth], read where they lie.
+std::unique_ptr<RowSource> rows_in_place(View matrix);
+
+/// `b` has the axes [batch, depth, columns]. If it `is_packed`, only its binding counts.
+std::unique_ptr<Routine> make_product(const plan::Step& step, const ProductShape& shape, std::unique_ptr<RowSource> a,
+                                      View b, bool is_packed, Specializer& specializer);
+
+}  // namespace pumice::cpu

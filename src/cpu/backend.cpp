@@ -1,0 +1,103 @@
+// The CPU back end: it gives each step a host kernel.
+//
+// Making a routine takes microseconds, so a kernel makes one for the very sizes that it meets, and keeps it until they
+// change. Nothing else in this layer has to reason about symbols.
+#include "cpu/backend.hpp"
+
+#include <mutex>
+
+#include "base/visit.hpp"
+#include "cpu/anchors/anchors.hpp"
+#include "cpu/body/sweep.hpp"
+#include "cpu/weights.hpp"
+
+namespace pumice::cpu {
+namespace {
+
+/// Null if there is nothing to do.
+std::unique_ptr<Routine> make_routine(const plan::Step& step, Specializer& specializer) {
+  const bool needs_columns = std::ranges::none_of(step.stores, &plan::Store::once_per_row) || step.anchor;
+  if (specializer.value(step.rows) <= 0 || (needs_columns && specializer.value(step.columns) <= 0)) return nullptr;
+  if (!step.anchor) return make_sweep(step, specializer);
+  return match(
+      step.anchor->op, [&](const op::MatMul&) { return make_matmul(step, specializer); },
+      [&](const op::Convolution&) { return make_convolution(step, specializer); },
+      [&](const op::Pool&) { return make_sliding_window(step, specializer); },
+      [&](const op::Attention&) { return make_attention(step, specializer); });
+}
+
+class StepKernel {
+ public:
+  StepKernel(const plan::Plan& plan, plan::Step step, size_t symbol_count, const Target& target)
+      : plan_(plan),
+        step_(std::move(step)),
+        symbol_count_(symbol_count),
+        simd_(simd_for(target.instruction_set)),
+        threads_(target.cores) {
+    for (const std::vector<plan::TensorId>& tensors : {step_.reads(), step_.writes()}) {
+      std::ranges::copy_if(tensors, std::back_inserter(bound_),
+                           [](plan::TensorId id) { return id != plan::Plan::kSymbols; });
+    }
+  }
+
+  const std::vector<plan::TensorId>& bound() const { return bound_; }
+
+  void run(Bindings bindings, ThreadPool& threads) {
+    const std::shared_ptr<const Specialization> chosen =
+        specialize({reinterpret_cast<const int64_t*>(bindings[0]), symbol_count_});
+    if (chosen->routine) chosen->routine->run(bindings, threads);
+  }
+
+ private:
+  struct Specialization {
+    std::unique_ptr<Routine> routine;
+    Assumptions assumptions;
+  };
+
+  std::shared_ptr<const Specialization> specialize(std::span<const int64_t> symbols) {
+    // It never waits for the lock, whose holder a forked child may have lost.
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    const auto holds = [&](const auto& assumption) { return assumption.first.evaluate(symbols) == assumption.second; };
+    if (lock && latest_ && std::ranges::all_of(latest_->assumptions, holds)) return latest_;
+
+    Specializer specializer(plan_, bound_, symbols, simd_, threads_);
+    auto fresh = std::make_shared<Specialization>();
+    fresh->routine = make_routine(step_, specializer);
+    fresh->assumptions = specializer.assumptions();
+    if (lock) latest_ = fresh;
+    return fresh;
+  }
+
+  const plan::Plan& plan_;
+  plan::Step step_;
+  size_t symbol_count_;
+  const Simd& simd_;
+  int threads_;
+  std::vector<plan::TensorId> bound_ = {plan::Plan::kSymbols};
+  std::mutex mutex_;
+  std::shared_ptr<const Specialization> latest_;
+};
+
+class CpuBackend final : public plan::Backend {
+ public:
+  explicit CpuBackend(const Target& target) : target_(target) {}
+
+  void pack_weights(plan::Plan& plan) const override { cpu::pack_weights(plan, simd_for(target_.instruction_set)); }
+
+  plan::Kernel compile(const plan::Plan& plan, const plan::Step& step, plan::Capacity capacity,
+                       bool /*plain*/) const override {
+    if (step.rows == 0 || step.stores.empty()) return {};
+    const auto kernel = std::make_shared<StepKernel>(plan, step, capacity.size(), target_);
+    const hal::HostKernel code = [kernel](Bindings bindings, ThreadPool& threads) { kernel->run(bindings, threads); };
+    return {.launches = {{.program = {step.name, code}, .bindings = kernel->bound()}}};
+  }
+
+ private:
+  Target target_;
+};
+
+}  // namespace
+
+std::unique_ptr<plan::Backend> create_backend(const Target& target) { return std::make_unique<CpuBackend>(target); }
+
+}  // namespace pumice::cpu

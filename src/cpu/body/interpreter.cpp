@@ -1,0 +1,222 @@
+// Runs a program's operations on one block.
+#include <atomic>
+#include <cstring>
+
+#include "cpu/body/program.hpp"
+
+namespace pumice::cpu {
+
+class Program::Interpreter {
+ public:
+  Interpreter(const Program& program, const Block& block, Bindings bindings, std::byte* workspace)
+      : program_(program),
+        block_(block),
+        bindings_(bindings),
+        workspace_(workspace),
+        found_(program.whereabouts_.in(workspace)) {}
+
+  void run(const Operation& operation, const Operand& anchored) {
+    using enum Operation::Kind;
+    // clang-format off
+    switch (operation.kind) {
+      case kConstant: found_[operation.result] = {.data = &operation.constant, .is_splat = true}; return;
+      case kAnchored: found_[operation.result] = anchored; return;
+      case kPosition: return count(operation);
+      case kLoad: return load(operation);
+      case kLookup: return look_up(operation);
+      case kApply: return apply(operation);
+      case kReduce: return reduce(operation);
+      case kBroadcast: return broadcast(operation);
+      case kStore: return store(operation);
+    }
+    // clang-format on
+  }
+
+ private:
+  /// Memory for a value's part of the block.
+  struct Room {
+    std::byte* data = nullptr;
+    int64_t stride = 0;
+  };
+
+  const Value& result_of(const Operation& operation) const { return program_.values_[operation.result]; }
+
+  /// The block, cut to one index on each axis that makes no difference.
+  Block part_for(Variation variation) const {
+    return {variation.by_line ? block_.lines : Range{0, 1}, variation.by_column ? block_.columns : Range{0, 1}};
+  }
+
+  Room slot_of(const Operation& operation) const {
+    const Value& value = result_of(operation);
+    return {program_.slots_[value.slot].place.in(workspace_), part_for(value.variation).columns.count};
+  }
+
+  void note(const Operation& operation, Room room) {
+    const Variation variation = result_of(operation).variation;
+    found_[operation.result] = {room.data, variation.by_line ? room.stride : 0, !variation.by_column};
+  }
+
+  std::byte* origin_of(const Operation& operation) const {
+    return bindings_[operation.view->binding] + operation.view->offset * result_of(operation).element_bytes;
+  }
+
+  /// The operation's view of the block, if loops can use it where it lies.
+  std::optional<Room> in_place(const Operation& operation) const {
+    const AxisMap &outer = operation.view->axes[0], &inner = operation.view->axes[1];
+    const auto [lines, columns] = part_for(result_of(operation).variation);
+    const bool is_contiguous = columns.count > 1 ? inner.stride() == 1 : lines.count == 1 || outer.stride() == 1;
+    if (!is_contiguous || outer.first_run(lines).count < lines.count ||
+        inner.first_run(columns).count < columns.count) {
+      return std::nullopt;
+    }
+    const int64_t offset = outer.offset(lines.begin) + inner.offset(columns.begin);
+    return Room{origin_of(operation) + offset * result_of(operation).element_bytes, outer.stride()};
+  }
+
+  static Strided<const void> strided(const Operand& operand) {
+    return {operand.data, operand.stride, operand.is_splat ? 0 : 1};
+  }
+
+  /// Calls `visit(line, columns, offset)` for each stretch of a line that the view strides through.
+  template <typename Visit>
+  void for_each_stretch(const Operation& operation, const Visit& visit) const {
+    const AxisMap& outer = operation.view->axes[0];
+    const auto visit_lines = [&](const Block& part, int64_t offset) {
+      for (int64_t line = 0; line < part.lines.count; ++line) {
+        visit(part.lines.begin + line, part.columns, offset + line * outer.stride());
+      }
+    };
+    for_each_strided_part(outer, operation.view->axes[1], part_for(result_of(operation).variation), visit_lines);
+  }
+
+  void count(const Operation& operation) {
+    const Room room = slot_of(operation);
+    const int64_t first = operation.view->offset, step = operation.view->axes[1].stride();
+    for_each_stretch(operation, [&](int64_t line, Range columns, int64_t offset) {
+      auto* out = reinterpret_cast<int64_t*>(room.data) + line * room.stride + columns.begin;
+      for (int64_t column = 0; column < columns.count; ++column) out[column] = first + offset + column * step;
+    });
+    note(operation, room);
+  }
+
+  void load(const Operation& operation) {
+    if (const std::optional<Room> room = in_place(operation)) return note(operation, *room);
+    const Value& value = result_of(operation);
+    const Room room = slot_of(operation);
+    gather_block(program_.simd_, value.element_bytes, origin_of(operation), operation.view->axes[0],
+                 operation.view->axes[1], part_for(value.variation), room.data, room.stride);
+    note(operation, room);
+  }
+
+  int64_t table_offset(const Operation::Table& table, int64_t index) const {
+    if (table.fault_binding) {
+      if (index < 0) index += table.extent;
+      if (index < 0 || index >= table.extent) {
+        std::atomic_ref(*reinterpret_cast<int32_t*>(bindings_[*table.fault_binding]))
+            .store(1, std::memory_order_relaxed);
+      }
+    }
+    return std::max<int64_t>(0, std::min(index, table.extent - 1)) * table.stride;
+  }
+
+  template <int64_t Bytes>
+  void look_up_elements(const Operation& operation, Room room) {
+    static constexpr std::array<std::byte, Bytes> kZero = {};
+    const Operand& indices = found_[operation.operands[0]];
+    const bool is_empty = operation.table.extent == 0;
+    const std::byte* origin = origin_of(operation);
+    const int64_t step = operation.view->axes[1].stride();
+    for_each_stretch(operation, [&](int64_t line, Range columns, int64_t offset) {
+      const auto* index = indices.line<int64_t>(line);
+      std::byte* out = room.data + (line * room.stride + columns.begin) * Bytes;
+      if (indices.is_splat && step == 1 && !is_empty) {
+        std::memcpy(out, origin + (offset + table_offset(operation.table, *index)) * Bytes, columns.count * Bytes);
+        return;
+      }
+      for (int64_t column = 0; column < columns.count; ++column) {
+        const int64_t entry = table_offset(operation.table, index[indices.is_splat ? 0 : columns.begin + column]);
+        std::memcpy(out + column * Bytes, is_empty ? kZero.data() : origin + (offset + column * step + entry) * Bytes,
+                    Bytes);
+      }
+    });
+  }
+
+  void look_up(const Operation& operation) {
+    const Room room = slot_of(operation);
+    const int64_t bytes = result_of(operation).element_bytes;
+    if (bytes == 1) look_up_elements<1>(operation, room);
+    if (bytes == 2) look_up_elements<2>(operation, room);
+    if (bytes == 4) look_up_elements<4>(operation, room);
+    if (bytes == 8) look_up_elements<8>(operation, room);
+    note(operation, room);
+  }
+
+  /// Makes one long line of a call's lines, where each carries on from the last.
+  static void join_lines(LoopCall& call) {
+    if (call.lines == 1 || call.out_stride != call.width) return;
+    for (const Operand& operand : call.in) {
+      const bool is_constant = operand.stride == 0 && (operand.is_splat || call.width == 1);
+      const bool carries_on = operand.stride == call.width && (!operand.is_splat || call.width == 1);
+      if (!is_constant && !carries_on) return;
+    }
+    for (Operand& operand : call.in) operand.is_splat = operand.stride == 0;
+    call.width *= std::exchange(call.lines, 1);
+  }
+
+  void apply(const Operation& operation) {
+    const std::optional<Room> destination = operation.view ? in_place(operation) : std::nullopt;
+    const Room room = destination ? *destination : slot_of(operation);
+    const auto [lines, columns] = part_for(result_of(operation).variation);
+    const auto operand = [&](size_t index) {
+      return found_[operation.operands[index < operation.operands.size() ? index : 0]];
+    };
+    LoopCall call = {lines.count, columns.count, {operand(0), operand(1), operand(2)}, room.data, room.stride};
+    join_lines(call);
+    operation.loop(call);
+    note(operation, room);
+  }
+
+  void reduce(const Operation& operation) {
+    const Room room = slot_of(operation);
+    operation.loop({block_.lines.count, block_.columns.count, {found_[operation.operands[0]]}, room.data, room.stride});
+    note(operation, room);
+  }
+
+  void broadcast(const Operation& operation) {
+    const Value& value = result_of(operation);
+    const Room room = slot_of(operation);
+    const auto [lines, columns] = part_for(value.variation);
+    copy_block(program_.simd_, value.element_bytes, lines.count, columns.count, strided(found_[operation.operands[0]]),
+               {room.data, room.stride});
+    note(operation, room);
+  }
+
+  void store(const Operation& operation) {
+    const AxisMap &outer = operation.view->axes[0], &inner = operation.view->axes[1];
+    const int64_t bytes = result_of(operation).element_bytes;
+    const Strided<const void> from = strided(found_[operation.result]);
+    std::byte* origin = origin_of(operation);
+    for_each_strided_part(
+        outer, inner, part_for({!outer.is_uniform(), !inner.is_uniform()}), [&](const Block& part, int64_t offset) {
+          const auto* source = static_cast<const std::byte*>(from.data) +
+                               (part.lines.begin * from.stride + part.columns.begin * from.step) * bytes;
+          if (source == origin + offset * bytes) return;  // it was computed there
+          copy_block(program_.simd_, bytes, part.lines.count, part.columns.count, {source, from.stride, from.step},
+                     {origin + offset * bytes, outer.stride(), inner.stride()});
+        });
+  }
+
+  const Program& program_;
+  const Block block_;
+  Bindings bindings_;
+  std::byte* workspace_;
+  Operand* found_;  // where each value is
+};
+
+void Program::run(const Phase& phase, const Block& block, Bindings bindings, std::byte* workspace,
+                  const Operand& anchored) const {
+  Interpreter interpreter(*this, block, bindings, workspace);
+  for (const Operation& operation : phase.operations) interpreter.run(operation, anchored);
+}
+
+}  // namespace pumice::cpu

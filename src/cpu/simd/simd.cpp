@@ -1,0 +1,68 @@
+// Compiles the vector code once for each instruction set. Highway includes this file again for each.
+#include "cpu/simd/simd.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+// Only the baseline, and on x86 AVX2 and AVX-512: each further target would cost as much to build, and gain little.
+#ifndef HWY_DISABLED_TARGETS
+#define HWY_DISABLE_PCLMUL_AES
+#ifdef __x86_64__
+#define HWY_DISABLED_TARGETS (~(HWY_SSE2 | HWY_AVX2 | HWY_AVX3))
+#else
+#define HWY_COMPILE_ONLY_STATIC
+#define HWY_DISABLED_TARGETS (HWY_ALL_SVE)
+#endif
+#define HWY_TARGET_INCLUDE "cpu/simd/simd.cpp"
+#endif
+#include <hwy/cache_control.h>
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+
+// Each of these builds on those before it.
+// clang-format off
+#include "cpu/simd/vectors-inl.hpp"
+#include "cpu/simd/math-inl.hpp"
+#include "cpu/simd/loops-inl.hpp"
+#include "cpu/simd/transpose-inl.hpp"
+#include "cpu/simd/multiply-inl.hpp"
+#include "cpu/simd/window-inl.hpp"
+#include "cpu/simd/softmax-inl.hpp"
+// clang-format on
+
+namespace pumice::cpu::HWY_NAMESPACE {
+
+constexpr Simd kSimd = {
+    .lanes = kLanes,
+    .panel_width = kPanelWidth,
+    .f32_loop = f32_loop,
+    .f32_reduction = f32_reduction,
+    .conversion = conversion,
+    .transpose = transpose,
+    .finish = finish_rows,
+    .multiply = multiply,
+    .slide_window = slide_window,
+    .softmax_step = softmax_step,
+};
+
+}  // namespace pumice::cpu::HWY_NAMESPACE
+
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace pumice::cpu {
+
+const Simd& simd_for([[maybe_unused]] InstructionSet instruction_set) {
+#if HWY_TARGETS & HWY_AVX3
+  if (instruction_set == InstructionSet::kAvx512) return N_AVX3::kSimd;
+#endif
+#if HWY_TARGETS & HWY_AVX2
+  if (instruction_set == InstructionSet::kAvx2) return N_AVX2::kSimd;
+#endif
+  return HWY_STATIC_DISPATCH(kSimd);
+}
+
+}  // namespace pumice::cpu
+#endif

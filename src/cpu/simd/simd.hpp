@@ -1,0 +1,155 @@
+// The vector code, as one table of functions for each instruction set. It knows nothing of plans or threads.
+// Strides count elements.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+
+#include "base/target.hpp"
+#include "graph/scalar_op.hpp"
+
+namespace pumice::cpu {
+
+/// Lines of neighbouring elements.
+struct Operand {
+  const void* data = nullptr;
+  int64_t stride = 0;     ///< From line to line.
+  bool is_splat = false;  ///< Each line is its first element, repeated.
+
+  template <typename T>
+  const T* line(int64_t index) const {
+    return static_cast<const T*>(data) + index * stride;
+  }
+};
+
+/// The arguments of one scalar operation over a block. The result may be written over an operand.
+struct LoopCall {
+  int64_t lines = 0;
+  int64_t width = 0;
+  std::array<Operand, 3> in;  ///< The first stands in for any that the operation does not take.
+  void* out = nullptr;
+  int64_t out_stride = 0;
+
+  template <typename T>
+  T* out_line(int64_t index) const {
+    return static_cast<T*>(out) + index * out_stride;
+  }
+};
+using Loop = void (*)(const LoopCall&);
+
+/// Which way a reduction loop combines its operand, which is never a splat.
+enum class Direction : uint8_t {
+  kAlongLines,   ///< Gives one element for each line.
+  kAcrossLines,  ///< Gives one line.
+};
+
+/// What is done to sums on their way out of the registers: clamp(sum + bias + addend, low, high). NaN stays NaN.
+struct Finish {
+  const float* bias = nullptr;    ///< One for each column, if set.
+  const float* addend = nullptr;  ///< One for each row and column, if set.
+  int64_t addend_stride = 0;
+  float low = -std::numeric_limits<float>::infinity();
+  float high = std::numeric_limits<float>::infinity();
+};
+
+/// Where a tile of results goes.
+struct Output {
+  float* data = nullptr;
+  int64_t stride = 0;
+  Finish finish;
+
+  /// The part that starts at `row` and `column`.
+  Output at(int64_t row, int64_t column) const {
+    Output part = *this;
+    part.data += row * stride + column;
+    if (finish.bias != nullptr) part.finish.bias += column;
+    if (finish.addend != nullptr) part.finish.addend += row * finish.addend_stride + column;
+    return part;
+  }
+};
+
+/// The rows of a matrix product that are held in registers at once.
+inline constexpr int64_t kTileRows = 6;
+
+/// Any number of rows of A, times one panel of B. The depth comes in segments, which B holds one after the other.
+struct PanelProduct {
+  int64_t rows = 0;
+  int64_t columns = 0;  ///< At most a panel's width. B and `partial` are read in whole vectors.
+  int64_t segments = 1;
+  int64_t depth = 0;  ///< Of each segment.
+
+  const float* a = nullptr;
+  const int64_t* row_offsets = nullptr;
+  int64_t segment_stride = 0;
+  int64_t depth_stride = 1;
+
+  const float* b = nullptr;
+  int64_t b_stride = 0;
+  /// Memory that is wanted next, and is drawn into the cache a little at a time while the product is worked out.
+  const void* upcoming = nullptr;
+  int64_t upcoming_bytes = 0;
+
+  const float* partial = nullptr;  ///< Sums to add, if set, with rows a panel's width apart. It may be the output.
+  Output out;
+};
+
+/// One position in a window: where its input is, and where its weights are.
+struct Tap {
+  int64_t input = 0;
+  int64_t weights = 0;
+};
+
+/// Neighbouring positions of a window that keeps channels apart, with the same taps inside the input at each.
+struct WindowRun {
+  enum class Kind : uint8_t { kDepthwise, kSum, kMax };
+  Kind kind = Kind::kDepthwise;
+  int64_t positions = 0;
+  int64_t channels = 0;
+  const Tap* taps = nullptr;
+  int64_t tap_count = 0;
+
+  const float* input = nullptr;
+  int64_t position_stride = 0;
+  int64_t channel_stride = 1;
+  const float* weights = nullptr;
+  Output out;
+};
+
+/// A step of a running softmax, for a panel of queries. Every array has a query in each column, a panel's width of
+/// them in a row, and is read and written in whole vectors.
+struct SoftmaxStep {
+  int64_t keys = 0;
+  int64_t queries = 0;
+  float* scores = nullptr;  ///< One row for each key. They become exp(scale * score + bias - maximum).
+  float scale = 1;
+  Operand bias;  ///< One line for each key.
+
+  float* maxima = nullptr;
+  float* sums = nullptr;
+  float* results = nullptr;  ///< Weighted by the earlier keys; rescaled, like the sums, to the new maxima.
+  int64_t result_rows = 0;
+};
+
+struct Simd {
+  int64_t lanes;        ///< The floats in a vector.
+  int64_t panel_width;  ///< The columns of a matrix product that are held in registers at once.
+
+  // These give null where there is no vector loop.
+  Loop (*f32_loop)(ScalarOp op);
+  Loop (*f32_reduction)(ScalarOp op, Direction direction);
+  Loop (*conversion)(DType from, DType to);
+
+  /// out[column][row] = in[row][column], for elements of any type with four bytes.
+  void (*transpose)(int64_t rows, int64_t columns, const void* in, int64_t in_stride, void* out, int64_t out_stride);
+  /// Writes sums that are in memory to an output.
+  void (*finish)(int64_t rows, int64_t columns, const float* sums, int64_t stride, const Output& out);
+  void (*multiply)(const PanelProduct& product);
+  void (*slide_window)(const WindowRun& run);
+  void (*softmax_step)(const SoftmaxStep& step);
+};
+
+const Simd& simd_for(InstructionSet instruction_set);
+
+}  // namespace pumice::cpu

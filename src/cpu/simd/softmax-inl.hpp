@@ -1,0 +1,36 @@
+// Attention's running softmax. Each query has a lane, so nothing is summed across a vector. Part of simd.cpp.
+
+namespace pumice::cpu::HWY_NAMESPACE {
+
+HWY_INLINE Vector biased_score(const SoftmaxStep& step, int64_t key, int64_t query) {
+  const auto* bias = step.bias.line<float>(key);
+  return hn::MulAdd(load(step.scores + key * kPanelWidth + query), splat(step.scale),
+                    step.bias.is_splat ? splat(*bias) : load(bias + query));
+}
+
+inline void softmax_step(const SoftmaxStep& arguments) {
+  const SoftmaxStep step = arguments;
+  for (int64_t query = 0; query < step.queries; query += kLanes) {
+    // The maximum may miss a NaN, which reaches the sum all the same.
+    const Vector earlier = load(step.maxima + query);
+    Vector largest = earlier;
+    for (int64_t key = 0; key < step.keys; ++key) largest = hn::Max(biased_score(step, key, query), largest);
+    store(largest, step.maxima + query);
+
+    Vector sum = hn::Zero(kFloats);
+    for (int64_t key = 0; key < step.keys; ++key) {
+      const Vector weight = bounded_exp(hn::Sub(biased_score(step, key, query), largest));
+      store(weight, step.scores + key * kPanelWidth + query);
+      sum = hn::Add(sum, weight);
+    }
+
+    const Vector correction = bounded_exp(hn::Sub(earlier, largest));
+    store(hn::MulAdd(load(step.sums + query), correction, sum), step.sums + query);
+    for (int64_t row = 0; row < step.result_rows; ++row) {
+      float* results = step.results + row * kPanelWidth + query;
+      store(hn::Mul(load(results), correction), results);
+    }
+  }
+}
+
+}  // namespace pumice::cpu::HWY_NAMESPACE
