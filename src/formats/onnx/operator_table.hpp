@@ -13,6 +13,9 @@ namespace pumice::onnx {
 inline constexpr int kOldestOpset = 6;
 inline constexpr int kNewestOpset = 26;
 
+/// The most steps of a loop, scan or recurrent layer that is unrolled.
+inline constexpr int64_t kMaxUnrolledSteps = 4096;
+
 inline constexpr size_t kAnyCount = SIZE_MAX;
 
 class Operator {
@@ -54,5 +57,13 @@ OperatorSection indexing_operators();
 OperatorSection reduction_operators();
 OperatorSection normalization_operators();
 OperatorSection window_operators();
+OperatorSection scatter_operators();
+OperatorSection resampling_operators();
+OperatorSection attention_operators();
+OperatorSection quantization_operators();
+OperatorSection signal_operators();
+OperatorSection recurrent_operators();
+OperatorSection control_flow_operators();
+OperatorSection sequence_operators();
 
 }  // namespace pumice::onnx

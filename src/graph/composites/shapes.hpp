@@ -11,6 +11,9 @@ namespace pumice {
 Shape sizes_between(Value x, int first, int end);
 Shape joined(Shape first, const Shape& second);
 
+/// A size as an i32 scalar, the type of index arithmetic.
+inline Value index_scalar(Builder& builder, const Size& size) { return builder.size_scalar(DType::kI32, size); }
+
 /// `axes` are those of the result.
 Value unsqueeze(Value x, Axes axes);
 /// Drops `axes`, which must have size 1.

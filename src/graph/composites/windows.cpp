@@ -9,9 +9,55 @@
 namespace pumice {
 namespace {
 
-Value to_channels_last(Value x) {
-  require<UnsupportedError>(x.dtype() != DType::kF64, "convolution and pooling of f64 are not supported");
-  return move_axis(x, 1, -1);
+Value to_channels_last(Value x) { return move_axis(x, 1, -1); }
+
+// The windows over a channels-last tensor, spelled out as [n, (position, tap)..., c].
+struct Patches {
+  Value values;
+  Value inside;  // false in the padding
+  Value offset;  // in the space, row-major
+  Axes tap_axes;
+};
+
+Patches patches_of(Value x, const Window& window) {
+  Builder& builder = x.builder();
+  const int rank = 2 + 2 * static_cast<int>(window.size());
+  Patches patches{x, builder.scalar(DType::kBool, 1), builder.scalar(DType::kI32, 0), {}};
+  for (int i = 0; i < std::ssize(window); ++i) {
+    const Value extent = index_scalar(builder, x.size(1 + i));
+    const Value taps = window_taps(builder, window[i], x.size(1 + i));
+    patches.values = gather(patches.values, taps, 1 + 2 * i, op::Gather::Bounds::kClamped);
+    patches.inside = patches.inside & along_axis((taps >= 0) & (taps < extent), 1 + 2 * i, rank);
+    patches.offset = patches.offset * extent + along_axis(taps, 1 + 2 * i, rank);
+    patches.tap_axes.push_back(2 + 2 * i);
+  }
+  return patches;
+}
+
+// Integers, f64 and windows of many axes have no kernels of their own.
+bool has_kernel(Value x, const Window& window) {
+  return arithmetic_type(x.dtype()) == DType::kF32 && window.size() <= 3;
+}
+
+Value any_pool(ScalarOp op, Value x, const Window& window) {
+  if (has_kernel(x, window)) return pool(op, x, window);
+  const Patches patches = patches_of(x, window);
+  const Value padding = x.builder().constant(Literal(identity_of(op, x.dtype())));
+  return squeeze(reduce(op, select(patches.inside, patches.values, padding), patches.tap_axes), patches.tap_axes);
+}
+
+Value any_convolution(Value x, Value filter, const Window& window, int64_t groups) {
+  if (has_kernel(x, window)) return convolution(x, filter, window, groups);
+  const Patches patches = patches_of(x, window);
+  const Value values = split_axis(select(patches.inside, patches.values, 0), -1, {groups, filter.size(-2), 1});
+  // To [1, (1, tap)..., groups, c / groups, o / groups].
+  filter = swap_axes(split_axis(filter, -1, {groups, floor_div(filter.size(-1), groups)}), -2, -3);
+  Axes spread{0};
+  for (const int axis : patches.tap_axes) spread.push_back(axis - 1);
+  Axes summed = patches.tap_axes;
+  summed.push_back(values.rank() - 2);
+  const Value y = squeeze(reduce(ScalarOp::kAdd, values * unsqueeze(filter, spread), summed), summed);
+  return merge_axes(y, y.rank() - 2, y.rank());
 }
 
 // Adds the bias while channels are last, where it can join the kernel that makes `y`.
@@ -69,6 +115,14 @@ Value interleave_phases(Value y, const Window& window, int64_t groups, const Siz
 
 }  // namespace
 
+Value window_taps(Builder& builder, const WindowAxis& axis, const Size& extent) {
+  require<ModelError>(builder.assume_at_most(1, axis.positions(extent)),
+                      "a window of {} does not fit in a spatial size of {}", axis.span(), extent);
+  const Value starts = builder.iota(axis.positions(extent)) * index_scalar(builder, axis.stride) -
+                       index_scalar(builder, axis.pad_before);
+  return unsqueeze(starts, {1}) + builder.iota(axis.size) * index_scalar(builder, axis.dilation);
+}
+
 void pad_to_same(WindowAxis& axis, const Size& extent, bool extra_before) {
   const Size total = max((ceil_div(extent, axis.stride) - 1) * axis.stride + axis.span() - extent, 0);
   axis.pad_before = floor_div(total + (extra_before ? 1 : 0), 2);
@@ -82,9 +136,12 @@ Window with_partial_windows(Window window) {
 
 Value convolve(Value x, Value filter, std::optional<Value> bias, const Window& window, int64_t groups) {
   require_filter(x, filter, window, groups);
+  require<ModelError>(x.builder().assume_equal(x.size(1), filter.size(1) * groups),
+                      "the input has {} channels, but the filter takes {} in each of {} groups", x.size(1),
+                      filter.size(1), groups);
   Axes order = axis_range(2, filter.rank());
   order.insert(order.end(), {1, 0});
-  return to_channels_first(convolution(to_channels_last(x), transpose(filter, order), window, groups), bias);
+  return to_channels_first(any_convolution(to_channels_last(x), transpose(filter, order), window, groups), bias);
 }
 
 Value convolve_transposed(Value x, Value filter, std::optional<Value> bias, const Window& window, int64_t groups) {
@@ -94,7 +151,7 @@ Value convolve_transposed(Value x, Value filter, std::optional<Value> bias, cons
     const int64_t taps = ceil_div(axis.span(), axis.stride);
     of_phases.push_back({.size = taps, .pad_before = taps - 1, .pad_after = taps - 1});
   }
-  Value y = convolution(to_channels_last(x), filter_of_phases(filter, window, groups), of_phases, groups);
+  Value y = any_convolution(to_channels_last(x), filter_of_phases(filter, window, groups), of_phases, groups);
   y = interleave_phases(y, window, groups, filter.size(1));
   Shape before(y.rank(), 0);
   Shape after(y.rank(), 0);
@@ -107,59 +164,35 @@ Value convolve_transposed(Value x, Value filter, std::optional<Value> bias, cons
 }
 
 Value max_pool(Value x, const Window& window) {
-  const bool is_byte = x.dtype() == DType::kI8 || x.dtype() == DType::kU8;
-  const Value y = pool(ScalarOp::kMax, to_channels_last(is_byte ? cast(x, DType::kF32) : x), window);
-  return to_channels_first(cast(y, x.dtype()));
+  return to_channels_first(any_pool(ScalarOp::kMax, to_channels_last(x), window));
 }
-
 Value sum_pool(Value x, const Window& window) {
-  return to_channels_first(pool(ScalarOp::kAdd, to_channels_last(x), window));
+  return to_channels_first(any_pool(ScalarOp::kAdd, to_channels_last(x), window));
 }
 
 Value average_pool(Value x, const Window& window, const Window& counted) {
   Builder& builder = x.builder();
-  const Value sum = widen(pool(ScalarOp::kAdd, to_channels_last(x), window));
+  const Value sum = widen(any_pool(ScalarOp::kAdd, to_channels_last(x), window));
   Value count = scalar_like(sum, 1);
   for (int i = 0; i < std::ssize(window); ++i) {
-    WindowAxis rest = window[i];
-    rest.pad_before = rest.pad_before - counted[i].pad_before;
-    rest.pad_after = max(rest.pad_after - counted[i].pad_after, 0);
-    if (rest.pad_before == 0 && rest.pad_after == 0) {
-      count = count * static_cast<double>(rest.size);
+    if (window[i].pad_before == counted[i].pad_before && is_at_most(window[i].pad_after, counted[i].pad_after)) {
+      count = count * static_cast<double>(window[i].size);
       continue;
     }
-    const Size extent = counted[i].pad_before + x.size(2 + i) + counted[i].pad_after;
-    const Value starts = builder.iota(sum.size(1 + i)) * static_cast<double>(rest.stride) -
-                         builder.size_scalar(DType::kI32, rest.pad_before);
-    const Value taps = unsqueeze(starts, {1}) + builder.iota(rest.size) * static_cast<double>(rest.dilation);
-    const Value inside = (taps >= 0) & (taps < builder.size_scalar(DType::kI32, extent));
-    count = count * along_axis(reduce(ScalarOp::kAdd, cast(inside, sum.dtype()), {1}), 1 + i, x.rank());
+    const Value taps = window_taps(builder, window[i], x.size(2 + i));
+    const Value is_counted = (taps >= index_scalar(builder, -counted[i].pad_before)) &
+                             (taps < index_scalar(builder, x.size(2 + i) + counted[i].pad_after));
+    count = count * along_axis(reduce(ScalarOp::kAdd, cast(is_counted, sum.dtype()), {1}), 1 + i, x.rank());
   }
   return to_channels_first(cast(sum / count, x.dtype()));
 }
 
 Value max_pool_offsets(Value x, const Window& window) {
-  Builder& builder = x.builder();
-  const Value greatest = max_pool(x, window);
-  // Each spatial axis becomes two: the window's position, and the tap within it.
-  const int rank = 2 + 2 * static_cast<int>(window.size());
-  Value patches = x;
-  Value offset = builder.scalar(DType::kI32, 0);
-  Value inside = builder.scalar(DType::kBool, 1);
-  Axes tap_axes;
-  for (int i = 0; i < std::ssize(window); ++i) {
-    const WindowAxis& axis = window[i];
-    const Value extent = builder.size_scalar(DType::kI32, x.size(2 + i));
-    const Value starts = builder.iota(greatest.size(2 + i)) * static_cast<double>(axis.stride) -
-                         builder.size_scalar(DType::kI32, axis.pad_before);
-    const Value taps = unsqueeze(starts, {1}) + builder.iota(axis.size) * static_cast<double>(axis.dilation);
-    patches = gather(patches, taps, 2 + 2 * i, op::Gather::Bounds::kClamped);
-    offset = offset * extent + along_axis(taps, 2 + 2 * i, rank);
-    inside = inside & along_axis((taps >= 0) & (taps < extent), 2 + 2 * i, rank);
-    tap_axes.push_back(3 + 2 * i);
-  }
-  const Value is_greatest = inside & (equal(patches, unsqueeze(greatest, tap_axes)) | is_nan(patches));
-  return squeeze(reduce(ScalarOp::kMin, select(is_greatest, offset, kMaxElements), tap_axes), tap_axes);
+  const Patches patches = patches_of(to_channels_last(x), window);
+  const Value greatest = unsqueeze(to_channels_last(max_pool(x, window)), patches.tap_axes);
+  const Value is_greatest = patches.inside & (equal(patches.values, greatest) | is_nan(patches.values));
+  const Value first = reduce(ScalarOp::kMin, select(is_greatest, patches.offset, kMaxElements), patches.tap_axes);
+  return to_channels_first(squeeze(first, patches.tap_axes));
 }
 
 }  // namespace pumice

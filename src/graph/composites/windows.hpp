@@ -7,6 +7,10 @@
 
 namespace pumice {
 
+/// The element under each tap at each position of the window, as i32 [positions, size]. Those in the padding are out of
+/// range.
+Value window_taps(Builder& builder, const WindowAxis& axis, const Size& extent);
+
 /// Pads so that the window has ceil(extent / stride) positions. An odd amount has its extra element after the axis,
 /// unless `extra_before`.
 void pad_to_same(WindowAxis& axis, const Size& extent, bool extra_before);

@@ -50,13 +50,32 @@ Value reverse_sequence(const Call& call) {
   return gather_elements(x, broadcast_to(select(time < lengths, lengths - 1 - time, time), x.shape()), time_axis);
 }
 
+template <ScalarOp kOp>
+Value cumulative(const Call& call) {
+  const int axis = call[0].axis(call.constant_integer(1));
+  const auto directed = [&](Value x) { return call.flag("reverse") ? reverse(x, axis) : x; };
+  return directed(accumulate(kOp, directed(call[0]), axis, call.flag("exclusive")));
+}
+
+Items top_k(const Call& call) {
+  constexpr int64_t kMaxCount = 16;
+  const int64_t count = call.opset() < 10 ? call.integer("k") : call.constant_integer(1);
+  require<UnsupportedError>(count <= kMaxCount, "k is {}; the most is {}", count, kMaxCount);
+  const Ranked ranked = take_extremes(call.flag("largest", true) ? ScalarOp::kMax : ScalarOp::kMin, call[0],
+                                      call.axis(call[0], -1), count);
+  return {ranked.values, cast(ranked.positions, DType::kI64)};
+}
+
 constexpr Operator kOperators[] = {
+    {"CumProd", 2, cumulative<ScalarOp::kMul>},
+    {"CumSum", 2, cumulative<ScalarOp::kAdd>},
     {"EyeLike", 1, eye_like},
     {"Gather", 2, [](const Call& call) { return gather(call[0], call[1], call.axis(call[0], 0)); }},
     {"GatherElements", 2, [](const Call& call) { return gather_elements(call[0], call[1], call.axis(call[0], 0)); }},
     {"GatherND", 2, gather_nd},
     {"OneHot", 3, one_hot},
     {"ReverseSequence", 2, reverse_sequence},
+    {"TopK", 2, top_k, "k up to 16"},
     {"Trilu", 2, trilu},
 };
 

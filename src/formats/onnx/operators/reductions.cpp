@@ -1,6 +1,7 @@
 // Operators that combine elements along axes: reductions and matrix products.
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
+#include "graph/composites/einsum.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/normalization.hpp"
 #include "graph/composites/shapes.hpp"
@@ -65,6 +66,7 @@ Value fused_matmul(const Call& call) {
 constexpr Operator kOperators[] = {
     {"ArgMax", 1, arg_extreme<ScalarOp::kMax>},
     {"ArgMin", 1, arg_extreme<ScalarOp::kMin>},
+    {"Einsum", kAnyCount, [](const Call& call) { return einsum(call.text("equation"), call.tensors()); }},
     {"Gemm", 3, gemm},
     {"MatMul", 2, [](const Call& call) { return matmul(call[0], call[1]); }},
     {"ReduceL1", 2, reduction<sum_of_magnitudes>},

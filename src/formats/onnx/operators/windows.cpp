@@ -8,6 +8,7 @@
 #include "formats/onnx/operator_table.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/normalization.hpp"
+#include "graph/composites/resampling.hpp"
 #include "graph/composites/shapes.hpp"
 #include "graph/composites/windows.hpp"
 
@@ -129,8 +130,7 @@ Value lp_pool(const Call& call) {
   return cast(power(sum, 1 / p), call[0].dtype());
 }
 
-// Adds each column of a block to its place in the image, which is what a transposed convolution by one-hot filters
-// does. This is that sum without the multiplications, which would spread a NaN: each pixel reads one block per tap.
+// Adds each column of a block to its place in the image. Each pixel reads one block for each tap, so nothing scatters.
 Value columns_to_image(const Call& call) {
   Builder& builder = call.builder();
   const Value columns = call.ranked(0, 3);
@@ -162,18 +162,49 @@ Value columns_to_image(const Call& call) {
   return reshape(reduce(ScalarOp::kAdd, select(exists, values, 0), axis_range(2 + count, values.rank())), result);
 }
 
-constexpr std::string_view kWindowLimits = "1 to 3 spatial axes; not f64";
+Value deformable_conv(const Call& call) {
+  Builder& builder = call.builder();
+  const Value x = call[0];
+  const Value filter = call[1];
+  const Window window = convolution_window(call, x, filter);
+  const int count = static_cast<int>(window.size());
+  const Size groups = call.integer("offset_group", 1);
+  const Size images = x.size(0) * groups;
+
+  // Each image, tap and position has a point to read, which are laid out as [images, taps..., positions...].
+  Shape space;
+  for (int i = 0; i < count; ++i) space.push_back(window[i].positions(x.size(2 + i)));
+  const Shape taps = sizes_between(filter, 2, filter.rank());
+  const Shape points = joined(joined({images}, taps), space);
+  const Value offsets = reshape(widen(call[2]), joined(joined(joined({images}, taps), {count}), space));
+  std::vector<Value> coordinates;
+  for (int i = 0; i < count; ++i) {
+    Shape shape(points.size(), 1);
+    shape[1 + i] = taps[i];
+    shape[1 + count + i] = space[i];
+    const Value regular = reshape(swap_axes(window_taps(builder, window[i], x.size(2 + i)), 0, 1), shape);
+    coordinates.push_back(cast(regular, offsets.dtype()) + take(offsets, 1 + count, i));
+  }
+  const Value grouped = merge_axes(split_axis(x, 1, {groups, floor_div(x.size(1), groups)}), 0, 2);
+  Value samples = sample(grouped, positions(coordinates[0], 0), coordinates, {});
+  if (call.has(4)) samples = samples * reshape(call[4], joined(points, {1}));
+
+  const Value columns = reshape(move_axis(samples, -1, 1), joined({x.size(0), x.size(1) * element_count(taps)}, space));
+  const Value pointwise = along_axis(merge_axes(filter, 1, filter.rank()), 0, filter.rank());
+  return convolve(columns, pointwise, call.optional(3), Window(count), call.integer("group", 1));
+}
 
 constexpr Operator kOperators[] = {
-    {"AveragePool", 1, average_pool, kWindowLimits},
+    {"AveragePool", 1, average_pool},
     {"Col2Im", 3, columns_to_image},
-    {"Conv", 3, conv, kWindowLimits},
-    {"ConvTranspose", 3, conv_transpose, kWindowLimits},
+    {"Conv", 3, conv},
+    {"ConvTranspose", 3, conv_transpose},
+    {"DeformConv", 5, deformable_conv},
     {"GlobalAveragePool", 1, [](const Call& call) { return mean(call[0], spatial_axes(call[0])); }},
     {"GlobalLpPool", 1, lp_pool<true>},
     {"GlobalMaxPool", 1, [](const Call& call) { return reduce(ScalarOp::kMax, call[0], spatial_axes(call[0])); }},
-    {"LpPool", 1, lp_pool<false>, kWindowLimits},
-    {"MaxPool", 1, max_pool, kWindowLimits},
+    {"LpPool", 1, lp_pool<false>},
+    {"MaxPool", 1, max_pool},
 };
 
 }  // namespace

@@ -1,0 +1,183 @@
+// Attention and rotary embeddings.
+#include "graph/composites/attention.hpp"
+
+#include <cmath>
+
+#include "base/check.hpp"
+#include "formats/onnx/operator_table.hpp"
+#include "graph/composites/math.hpp"
+#include "graph/composites/normalization.hpp"
+#include "graph/composites/shapes.hpp"
+
+namespace pumice::onnx {
+namespace {
+
+// Microsoft's operators write 0 for the default.
+std::optional<double> scale(const Call& call) {
+  const double given = call.real("scale", 0);
+  return given == 0 ? std::nullopt : std::optional(given);
+}
+
+Value after(std::optional<Value> past, Value recent) { return past ? concat({*past, recent}, 2) : recent; }
+
+// A mask is added rather than selected, which is the form that is raised to the attention primitive.
+Value masked(Value scores, Value is_seen, double hidden = -INFINITY) {
+  return scores + broadcast_to(select(is_seen, scalar_like(scores, 0), hidden), scores.shape());
+}
+
+Value is_among_first(Value scores, Value counts) {
+  return positions(scores, 3) < along_axis(cast(counts, DType::kI32), 0, 4);
+}
+
+// A mask may be shorter than the keys, and hides those that it leaves out.
+Value covering_keys(Value mask, const Size& keys) {
+  Builder& builder = mask.builder();
+  if (mask.rank() == 0 || mask.size(-1) == 1 || builder.assume_equal(mask.size(-1), keys)) return mask;
+  Shape after(mask.rank(), 0);
+  after.back() = keys - mask.size(-1);
+  return pad(mask, Shape(mask.rank(), 0), after, scalar_like(mask, mask.dtype() == DType::kBool ? 0 : -INFINITY));
+}
+
+Items attention(const Call& call) {
+  const bool has_heads = call[0].rank() == 4;
+  const auto heads = [&](size_t index, std::string_view count) {
+    return has_heads ? call.ranked(index, 4) : split_heads(call[index], call.integer(count));
+  };
+  require<ModelError>(call.has(4) == call.has(5), "past keys and past values must be given together");
+  const Value queries = heads(0, "q_num_heads");
+  const Value keys = after(call.optional(4), heads(1, "kv_num_heads"));
+  const Value values = after(call.optional(5), heads(2, "kv_num_heads"));
+
+  const Value scores =
+      attention_scores(queries, keys, call.attribute("scale") ? std::optional(call.real("scale")) : std::nullopt);
+  Value biased = scores;
+  std::optional<Value> is_seen;
+  const auto narrow = [&](Value mask) { is_seen = is_seen ? *is_seen & mask : mask; };
+  if (call.has(3) && call[3].dtype() == DType::kBool) {
+    narrow(covering_keys(call[3], keys.size(2)));
+  } else if (call.has(3)) {
+    biased = scores + broadcast_to(covering_keys(cast(call[3], scores.dtype()), keys.size(2)), scores.shape());
+  }
+  if (call.flag("is_causal")) narrow(causal_mask(scores, call.has(4) ? call[4].size(2) : 0));
+  if (call.has(6)) narrow(is_among_first(scores, call.ranked(6, 1)));
+  const auto hide = [&](Value x) { return is_seen ? masked(x, *is_seen) : x; };
+
+  // Keys are hidden after the cap, which would bring them back from minus infinity.
+  const double cap = call.real("softcap", 0);
+  const Value capped = hide(cap > 0 ? tanh(biased / cap) * cap : biased);
+  const Value probabilities = softmax(capped, {-1});
+  const Value y = cast(attend(cast(probabilities, values.dtype()), values), queries.dtype());
+
+  Items results{has_heads ? y : merge_heads(y), keys, values};
+  if (call.is_used(3)) {
+    const int64_t stage = call.integer("qk_matmul_output_mode", 0);
+    require<ModelError>(stage >= 0 && stage <= 3, "qk_matmul_output_mode is {}, but must be 0 to 3", stage);
+    results.push_back(Items{scores, hide(biased), capped, probabilities}[stage]);
+  }
+  return results;
+}
+
+// What Microsoft's two attention operators share. A padding mask is [batch] lengths, or is 1 where a key is seen.
+Value contrib_attention(const Call& call, Value queries, Value keys, Value values, std::optional<Value> padding,
+                        std::optional<Value> bias) {
+  Value scores = attention_scores(queries, keys, scale(call));
+  if (bias) scores = scores + broadcast_to(*bias, scores.shape());
+  if (padding) {
+    const double hidden = std::max<double>(call.real("mask_filter_value", -10000),
+                                           scores.dtype() == DType::kF16 ? -kLargestF16 : -INFINITY);
+    const bool is_lengths = padding->rank() == 1 && padding->size(0) == scores.size(0);
+    require<UnsupportedError>(is_lengths || padding->rank() == 2 || padding->rank() == 3,
+                              "a padding mask of the form {} is not supported", padding->type());
+    scores = masked(
+        scores,
+        is_lengths ? is_among_first(scores, *padding) : unsqueeze(*padding, axis_range(1, 5 - padding->rank())) > 0,
+        hidden);
+  }
+  if (call.flag("unidirectional")) scores = masked(scores, causal_mask(scores, keys.size(2) - queries.size(2)));
+  return merge_heads(attend(softmax(scores, {-1}), values));
+}
+
+Items projected_attention(const Call& call) {
+  require<UnsupportedError>(!call.flag("do_rotary") && !call.flag("past_present_share_buffer"),
+                            "do_rotary and past_present_share_buffer are not supported");
+  Value projected = matmul(call.ranked(0, 3), call.ranked(1, 2));
+  if (call.has(2)) projected = projected + call[2];
+  std::vector<Value> parts = call.attribute("qkv_hidden_sizes")
+                                 ? split(projected, 2, to_shape(call.integers("qkv_hidden_sizes")))
+                                 : split_evenly(projected, 2, 3);
+  require<ModelError>(parts.size() == 3, "qkv_hidden_sizes must have 3 values");
+  for (Value& part : parts) part = split_heads(part, call.integer("num_heads"));
+  if (call.has(4)) {
+    for (const int i : {0, 1}) parts[1 + i] = after(take(call.ranked(4, 5), 0, i), parts[1 + i]);
+  }
+  Items results{contrib_attention(call, parts[0], parts[1], parts[2], call.optional(3), call.optional(5))};
+  if (call.is_used(1)) results.emplace_back(stack({parts[1], parts[2]}, 0));
+  return results;
+}
+
+Items multi_head_attention(const Call& call) {
+  require<UnsupportedError>(call.has(1) && call.has(2) && !call.has(8) && !call.has(9) && !call.is_used(3),
+                            "packed inputs, a shared past buffer and the qk output are not supported");
+  std::vector<Value> parts;
+  Size start = 0;
+  for (size_t index = 0; index < 3; ++index) {
+    Value part = call[index];
+    if (part.rank() != 4) {  // Keys and values that already have heads already have their bias.
+      if (call.has(3)) part = part + slice(call.ranked(3, 1), 0, {start, part.size(-1), 1});
+      part = split_heads(part, call.integer("num_heads"));
+    }
+    start = start + part.size(1) * part.size(3);
+    parts.push_back(index == 0 ? part : after(call.optional(5 + index), part));
+  }
+  return {contrib_attention(call, parts[0], parts[1], parts[2], call.optional(4), call.optional(5)), parts[1],
+          parts[2]};
+}
+
+// The cosines and sines are [batch, length, pairs].
+Value rotate_heads(const Call& call, Value cosines, Value sines, const Size& heads) {
+  const Value x = call[0];
+  const Value with_heads = x.rank() == 4 ? x : split_axis(call.ranked(0, 3), 2, {heads, floor_div(x.size(2), heads)});
+  const int64_t width = call.integer("rotary_embedding_dim", 0);
+  const Size pairs = floor_div(width == 0 ? with_heads.size(3) : width, 2);
+  require<ModelError>(call.builder().assume_at_most(pairs, cosines.size(-1)), "there are {} angles for {} pairs",
+                      cosines.size(-1), pairs);
+  const auto per_head = [&](Value factors) {
+    return unsqueeze(slice(factors, -1, {0, pairs, 1}), {x.rank() == 4 ? 1 : 2});
+  };
+  return reshape(rotate_pairs(with_heads, per_head(cosines), per_head(sines), call.flag("interleaved")), x.shape());
+}
+
+Value rotary_embedding(const Call& call) {
+  const auto factors = [&](size_t index) {
+    return call.has(3) ? gather(call.ranked(index, 2), call.ranked(3, 2), 0) : call.ranked(index, 3);
+  };
+  return rotate_heads(call, factors(1), factors(2), call.integer("num_heads", 0));
+}
+
+Value contrib_rotary_embedding(const Call& call) {
+  require<UnsupportedError>(!call.flag("is_packed_batching") && call.real("scale", 1) == 1,
+                            "packed batches and a scale are not supported");
+  const Value x = call[0];
+  Value places = call[1];
+  if (places.rank() < 2) places = with_rank(call.scalar(1) + cast(call.builder().iota(x.size(-2)), places.dtype()), 2);
+  const Value cosines = gather(call.ranked(2, 2), places, 0);
+  const int64_t heads = call.integer("num_heads", 0);
+  return rotate_heads(call, cosines, gather(call.ranked(3, 2), places, 0),
+                      heads > 0 ? heads : floor_div(x.size(-1), 2 * cosines.size(-1)));
+}
+
+constexpr Operator kOperators[] = {
+    {"Attention", 7, attention},
+    {"RotaryEmbedding", 4, rotary_embedding},
+    {"com.microsoft.Attention", 7, projected_attention,
+     "no rotation or shared past buffer; a mask of lengths, or of 2 or 3 axes"},
+    {"com.microsoft.MultiHeadAttention", 10, multi_head_attention,
+     "no packed inputs or shared past buffer; a mask of lengths, or of 2 or 3 axes"},
+    {"com.microsoft.RotaryEmbedding", 4, contrib_rotary_embedding, "no packed batches or scale"},
+};
+
+}  // namespace
+
+OperatorSection attention_operators() { return {"Attention", kOperators}; }
+
+}  // namespace pumice::onnx

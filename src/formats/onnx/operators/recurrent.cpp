@@ -1,0 +1,189 @@
+// Recurrent layers, unrolled over time.
+#include <algorithm>
+#include <cctype>
+
+#include "base/check.hpp"
+#include "formats/onnx/operator_table.hpp"
+#include "graph/composites/math.hpp"
+#include "graph/composites/shapes.hpp"
+
+namespace pumice::onnx {
+namespace {
+
+struct Activation {
+  std::string_view name;
+  Value (*apply)(Value x, double alpha, double beta);
+  // The defaults, for those that take them.
+  std::optional<double> alpha = {};
+  std::optional<double> beta = {};
+};
+
+constexpr Activation kActivations[] = {
+    {"affine", [](Value x, double alpha, double beta) { return x * alpha + beta; }, 1, 0},
+    {"elu", [](Value x, double alpha, double) { return elu(x, alpha); }, 1},
+    {"hardsigmoid", hard_sigmoid, 0.2, 0.5},
+    {"leakyrelu", [](Value x, double alpha, double) { return leaky_relu(x, alpha); }, 0.01},
+    {"relu", [](Value x, double, double) { return relu(x); }},
+    {"scaledtanh", [](Value x, double alpha, double beta) { return tanh(x * beta) * alpha; }, 1, 1},
+    {"sigmoid", [](Value x, double, double) { return sigmoid(x); }},
+    {"softplus", [](Value x, double, double) { return softplus(x); }},
+    {"softsign", [](Value x, double, double) { return x / (1 + abs(x)); }},
+    {"tanh", [](Value x, double, double) { return tanh(x); }},
+    {"thresholdedrelu", [](Value x, double alpha, double) { return select(x > alpha, x, 0); }, 1},
+};
+
+// Each activation takes the next alpha and beta, if it has a use for them.
+std::vector<Activation> activations(const Call& call, const std::vector<std::string>& defaults) {
+  const std::vector<double> alphas = call.reals("activation_alpha", std::vector<double>());
+  const std::vector<double> betas = call.reals("activation_beta", std::vector<double>());
+  auto alpha = alphas.begin();
+  auto beta = betas.begin();
+  std::vector<Activation> chosen;
+  for (std::string name : call.texts("activations", defaults)) {
+    for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+    const auto* found = std::ranges::find(kActivations, name, &Activation::name);
+    require<UnsupportedError>(found != std::end(kActivations), "the activation {:?} is not supported", name);
+    Activation& activation = chosen.emplace_back(*found);
+    if (activation.alpha && alpha != alphas.end()) activation.alpha = *alpha++;
+    if (activation.beta && beta != betas.end()) activation.beta = *beta++;
+  }
+  require<ModelError>(chosen.size() >= defaults.size(), "there are {} activations, but must be {}", chosen.size(),
+                      defaults.size());
+  return chosen;
+}
+
+// One direction of a layer.
+struct Cell {
+  const Call& call;
+  int64_t direction;
+  Value weights;  // of the hidden state, as [hidden, gates * hidden]
+  Value bias;     // that goes with them
+  std::span<const Activation> activations;
+
+  Value activate(size_t index, Value x, bool is_clipped = true) const {
+    if (is_clipped && call.attribute("clip")) x = clamp(x, -call.real("clip"), call.real("clip"));
+    const Activation& activation = activations[index];
+    return activation.apply(x, activation.alpha.value_or(0), activation.beta.value_or(0));
+  }
+};
+
+// The hidden state comes first. `input` is the step's input times its weights, with its bias.
+using State = std::vector<Value>;
+
+State rnn_step(const Cell& cell, Value input, const State& state) {
+  return {cell.activate(0, input + matmul(state[0], cell.weights) + cell.bias)};
+}
+
+State gru_step(const Cell& cell, Value input, const State& state) {
+  const std::vector<Value> given = split_evenly(input, 1, 3);
+  const std::vector<Value> recalled = split_evenly(matmul(state[0], cell.weights) + cell.bias, 1, 3);
+  const Value update = cell.activate(0, given[0] + recalled[0]);
+  const Value reset = cell.activate(0, given[1] + recalled[1]);
+  const Value kept =
+      cell.call.flag("linear_before_reset")
+          ? reset * recalled[2]
+          : matmul(reset * state[0], split_evenly(cell.weights, 1, 3)[2]) + split_evenly(cell.bias, 0, 3)[2];
+  return {(1 - update) * cell.activate(1, given[2] + kept) + update * state[0]};
+}
+
+State lstm_step(const Cell& cell, Value input, const State& state) {
+  const std::vector<Value> gates = split_evenly(input + matmul(state[0], cell.weights) + cell.bias, 1, 4);
+  // The gates for input, output and forgetting, in this order, may look at the memory through peepholes.
+  const auto gate = [&](size_t index, Value memory) {
+    if (!cell.call.has(7)) return cell.activate(0, gates[index]);
+    return cell.activate(
+        0, gates[index] + split_evenly(take(cell.call.ranked(7, 2), 0, cell.direction), 0, 3)[index] * memory);
+  };
+  const Value admitted = gate(0, state[1]);
+  const Value retained = cell.call.flag("input_forget") ? 1 - admitted : gate(2, state[1]);
+  const Value memory = retained * state[1] + admitted * cell.activate(1, gates[3]);
+  return {gate(1, memory) * cell.activate(2, memory, false), memory};
+}
+
+struct Layer {
+  State (*step)(const Cell&, Value, const State&);
+  int64_t gates;
+  size_t states;
+  std::vector<std::string> activations;
+};
+
+// With layout=1, the batch comes before the time or the direction.
+Value time_major(const Call& call, size_t index) {
+  return call.flag("layout") ? swap_axes(call.ranked(index, 3), 0, 1) : call.ranked(index, 3);
+}
+
+// The hidden state at every time, and then the last state.
+std::vector<Value> run_direction(const Call& call, const Layer& layer, int64_t direction, bool is_reversed,
+                                 std::span<const Activation> activations) {
+  const Value x = time_major(call, 0);
+  const int64_t steps = Builder::require_static(x.size(0));
+  require<UnsupportedError>(steps > 0 && steps <= kMaxUnrolledSteps, "the sequence has {} steps; 1 to {} are supported",
+                            steps, kMaxUnrolledSteps);
+  const auto weights = [&](size_t index) { return swap_axes(take(call.ranked(index, 3), 0, direction), 0, 1); };
+  const Size hidden = call[2].size(-1);
+  require<ModelError>(call[2].size(1) == layer.gates * hidden && call[1].size(1) == layer.gates * hidden,
+                      "the weights {} and {} do not suit {} gates", call[1].type(), call[2].type(), layer.gates);
+  const Value zero = scalar_like(x, 0);
+  const std::vector<Value> biases = split_evenly(
+      call.has(3) ? take(call.ranked(3, 2), 0, direction) : broadcast_to(zero, {2 * layer.gates * hidden}), 0, 2);
+  const Cell cell{call, direction, weights(2), biases[1], activations};
+  const Value inputs = matmul(x, weights(1)) + biases[0];
+
+  State state;
+  for (size_t index = 5; index < 5 + layer.states; ++index) {
+    state.push_back(
+        broadcast_to(call.has(index) ? take(time_major(call, index), 0, direction) : zero, {x.size(1), hidden}));
+  }
+  std::vector<Value> outputs(steps, zero);
+  for (int64_t step = 0; step < steps; ++step) {
+    const int64_t time = is_reversed ? steps - 1 - step : step;
+    State next = layer.step(cell, take(inputs, 0, time), state);
+    outputs[time] = next[0];
+    if (call.has(4)) {  // Beyond the end of a sequence, its state stays and its output is zero.
+      const Value is_live = unsqueeze(call.ranked(4, 1), {1}) > static_cast<double>(time);
+      outputs[time] = select(is_live, next[0], 0);
+      for (size_t i = 0; i < state.size(); ++i) next[i] = select(is_live, next[i], state[i]);
+    }
+    state = std::move(next);
+  }
+  state.insert(state.begin(), stack(outputs, 0));
+  return state;
+}
+
+Items recurrent(const Call& call, const Layer& layer) {
+  require_float(call[0]);
+  const std::string_view directions = call.choice("direction", {"forward", "reverse", "bidirectional"});
+  const int64_t count = directions == "bidirectional" ? 2 : 1;
+  std::vector<std::string> defaults = layer.activations;
+  if (count == 2) defaults.insert(defaults.end(), layer.activations.begin(), layer.activations.end());
+  const std::vector<Activation> chosen = activations(call, defaults);
+
+  std::vector<std::vector<Value>> parts(1 + layer.states);
+  for (int64_t direction = 0; direction < count; ++direction) {
+    const auto own = std::span(chosen).subspan(direction * layer.activations.size());
+    const std::vector<Value> results =
+        run_direction(call, layer, direction, direction == 1 || directions == "reverse", own);
+    for (size_t i = 0; i < parts.size(); ++i) parts[i].push_back(results[i]);
+  }
+  Items results;
+  for (const std::vector<Value>& part : parts) {
+    const Value both = stack(part, results.empty() ? 1 : 0);
+    results.emplace_back(call.flag("layout") ? move_axis(both, -2, 0) : both);
+  }
+  return results;
+}
+
+constexpr std::string_view kUnrolled = "unrolled, so compiled for each sequence length";
+
+constexpr Operator kOperators[] = {
+    {"GRU", 6, [](const Call& call) { return recurrent(call, {gru_step, 3, 1, {"sigmoid", "tanh"}}); }, kUnrolled},
+    {"LSTM", 8, [](const Call& call) { return recurrent(call, {lstm_step, 4, 2, {"sigmoid", "tanh", "tanh"}}); },
+     kUnrolled},
+    {"RNN", 6, [](const Call& call) { return recurrent(call, {rnn_step, 1, 1, {"tanh"}}); }, kUnrolled},
+};
+
+}  // namespace
+
+OperatorSection recurrent_operators() { return {"Recurrent layers", kOperators}; }
+
+}  // namespace pumice::onnx

@@ -1,0 +1,53 @@
+// Reading a tensor between its elements: resizing, and sampling at given points. Element `i` lies at coordinate `i`.
+#pragma once
+
+#include <vector>
+
+#include "graph/operators.hpp"
+
+namespace pumice {
+
+/// A vector of coordinates, each `whole + remainder / unit` with a remainder from 0 up to the unit. Kept apart, the
+/// parts decide ties exactly on every device.
+struct Coordinates {
+  Value whole;  ///< i32
+  Value remainder;
+  Value unit;
+};
+
+/// (i * slope + offset) / divisor, for each i below `count`. The divisor is positive.
+Coordinates evenly_spaced(Builder& builder, const Size& count, const Size& slope, const Size& offset,
+                          const Size& divisor);
+Coordinates to_coordinates(Value reals);
+
+enum class Rounding : uint8_t { kDown, kUp, kHalfDown, kHalfUp };
+
+struct Filter {
+  enum class Kind : uint8_t { kNearest, kLinear, kCubic };
+  Kind kind = Kind::kLinear;
+  double cubic_coefficient = -0.75;
+  Rounding rounding = Rounding::kHalfDown;  ///< For kNearest.
+  double stretch = 1;                       ///< Widens the filter, which prevents aliasing when shrinking.
+  bool excludes_outside = false;            ///< Taps beyond the ends get no weight, rather than the end's element.
+};
+
+/// Replaces `axis` by the values at `coordinates`. Only kNearest takes integers.
+Value resample(Value x, int axis, const Coordinates& coordinates, const Filter& filter);
+
+struct Sampling {
+  enum class Outside : uint8_t {
+    kZeros,
+    kEdge,
+    kMirroredAtCentres,  ///< About the first and last elements.
+    kMirroredAtEdges,    ///< About -0.5 and size - 0.5.
+  };
+  Filter::Kind kind = Filter::Kind::kLinear;  ///< kNearest rounds ties to even.
+  Outside outside = Outside::kZeros;
+  ScalarOp combine = ScalarOp::kAdd;  ///< What is done with the weighted taps.
+};
+
+/// Reads x [n, c, spatial...] at some points, and gives [points..., c]. Each point has an i32 index into n, and a float
+/// coordinate for each spatial axis. These tensors broadcast together.
+Value sample(Value x, Value image, const std::vector<Value>& coordinates, const Sampling& sampling);
+
+}  // namespace pumice
