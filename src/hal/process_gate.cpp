@@ -130,9 +130,7 @@ DriverRelease::~DriverRelease() {
 }
 
 DriverCall::DriverCall(Kind kind) : kind_(kind) {
-  if (pass_) return;
-  require_not_forked();
-  throw DeviceError(DeviceError::Reason::kLost, "the GPU can no longer be used, because the process is exiting");
+  if (!pass_) require_gate_open();
 }
 
 DriverCall::~DriverCall() {
@@ -156,8 +154,11 @@ void note_driver_loaded() { gate().driver_loaded = true; }
 
 bool is_gate_closed() { return gate().closed; }
 
-void require_not_forked() {
-  if (!gate().forked) return;
+void require_gate_open() {
+  if (!gate().closed) return;
+  if (!gate().forked) {
+    throw DeviceError(DeviceError::Reason::kLost, "the GPU can no longer be used, because the process is exiting");
+  }
   throw DeviceError(DeviceError::Reason::kLost,
                     "a GPU cannot be used in a process forked after its driver was loaded; use the device \"cpu\" "
                     "here, or start a new process instead of forking (\"spawn\" in Python's multiprocessing)");

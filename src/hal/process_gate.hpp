@@ -27,8 +27,8 @@ class DriverRelease {
   bool admitted_;
 };
 
-/// Held during any other call into a driver, and taken before any lock, which a forked child might find taken for
-/// good. Throws DeviceError if the gate is closed.
+/// Held during any other use of a driver or of its mapped memory, and taken before any lock, which a forked child might
+/// find taken for good. Throws DeviceError if the gate is closed.
 class DriverCall {
  public:
   enum class Kind : uint8_t {
@@ -64,8 +64,8 @@ void note_driver_loaded();
 
 bool is_gate_closed();
 
-/// Throws DeviceError in a forked child, where a device's mapped memory is either absent or the parent's.
-void require_not_forked();
+/// Throws DeviceError if it is, saying why.
+void require_gate_open();
 
 /// A lock for brief work on process-wide tables, which a forked child always finds free. It does not nest.
 std::unique_lock<std::mutex> lock_process_tables();

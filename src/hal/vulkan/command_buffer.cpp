@@ -12,6 +12,8 @@ constexpr VkPipelineStageFlags kCompute = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT;
 constexpr VkPipelineStageFlags kTransfer = VK_PIPELINE_STAGE_TRANSFER_BIT;
 constexpr VkPipelineStageFlags kHost = VK_PIPELINE_STAGE_HOST_BIT;
 
+constexpr size_t kMostSpares = 16;  // two for each of several threads, twice over
+
 VkAccessFlags writes_of(VkPipelineStageFlags stages) {
   VkAccessFlags accesses = 0;
   if ((stages & kCompute) != 0) accesses |= VK_ACCESS_SHADER_WRITE_BIT;
@@ -108,6 +110,33 @@ void CommandBuffer::record_barrier(VkPipelineStageFlags before, VkPipelineStageF
                                 .srcAccessMask = writes_of(before),
                                 .dstAccessMask = reads_of(after) | writes_of(after)};
   context_->api().pipeline_barrier(handle_, before, after, 0, 1, &barrier, 0, nullptr, 0, nullptr);
+}
+
+SpareCommandBuffers::SpareCommandBuffers(std::shared_ptr<Context> context) : context_(std::move(context)) {
+  spares_.reserve(kMostSpares);  // so that giving back cannot fail
+}
+
+std::shared_ptr<CommandBuffer> SpareCommandBuffers::take() {
+  std::unique_ptr<CommandBuffer> buffer;
+  if (const std::scoped_lock lock(mutex_); !spares_.empty()) {
+    buffer = std::move(spares_.back());
+    spares_.pop_back();
+  }
+  if (!buffer) buffer = std::make_unique<CommandBuffer>(context_);
+  return {buffer.release(),
+          [self = shared_from_this()](CommandBuffer* used) { self->give_back(std::unique_ptr<CommandBuffer>(used)); }};
+}
+
+void SpareCommandBuffers::give_back(std::unique_ptr<CommandBuffer> buffer) {
+  const DriverRelease release;
+  if (!release) return;
+  const std::scoped_lock lock(mutex_);
+  if (spares_.size() < kMostSpares) spares_.push_back(std::move(buffer));
+}
+
+void SpareCommandBuffers::trim() {
+  const std::scoped_lock lock(mutex_);
+  spares_.clear();
 }
 
 }  // namespace pumice::hal::vulkan

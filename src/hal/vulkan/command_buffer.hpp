@@ -5,6 +5,9 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
 
 #include "hal/hal.hpp"
 #include "hal/vulkan/context.hpp"
@@ -45,6 +48,24 @@ class CommandBuffer {
   Owned<VkCommandPool> pool_;
   VkCommandBuffer handle_ = VK_NULL_HANDLE;
   Progress progress_;
+};
+
+/// Keeps a few command buffers for reuse. A call whose arrays stay on the device records a short list each time, and a
+/// new command buffer takes memory from the driver.
+class SpareCommandBuffers : public std::enable_shared_from_this<SpareCommandBuffers> {
+ public:
+  explicit SpareCommandBuffers(std::shared_ptr<Context> context);
+
+  /// It comes back here when it is released, by when it must not be pending.
+  std::shared_ptr<CommandBuffer> take();
+  void trim();
+
+ private:
+  void give_back(std::unique_ptr<CommandBuffer> buffer);
+
+  std::shared_ptr<Context> context_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<CommandBuffer>> spares_;
 };
 
 }  // namespace pumice::hal::vulkan

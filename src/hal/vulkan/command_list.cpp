@@ -26,8 +26,9 @@ void check_limits(const Dispatch& dispatch, const Program& program, const Target
 
 }  // namespace
 
-CommandList::CommandList(std::shared_ptr<Context> context, std::vector<Command> commands, Timing timing)
-    : context_(std::move(context)), commands_(std::move(commands)), buffer_(context_) {
+CommandList::CommandList(std::shared_ptr<Context> context, std::shared_ptr<CommandBuffer> buffer,
+                         std::vector<Command> commands, Timing timing)
+    : context_(std::move(context)), commands_(std::move(commands)), buffer_(std::move(buffer)) {
   if (timing == Timing::kOn) {
     std::erase_if(commands_, [](const Command& command) { return stage_of(command) == 0; });
   }
@@ -94,24 +95,24 @@ std::vector<VkDescriptorSet> CommandList::write_descriptor_sets() {
 }
 
 void CommandList::record(const std::vector<VkDescriptorSet>& sets, Timing timing) {
-  buffer_.begin();
+  buffer_->begin();
   if (timing == Timing::kOn) start_timing();
   auto set = sets.begin();
   for (size_t index = 0; index < commands_.size(); ++index) {
     const std::span<const Command> following = std::span(commands_).subspan(index + 1);
     if (const auto* dispatch = std::get_if<Dispatch>(&commands_[index])) {
-      buffer_.add(*dispatch, *set++);
+      buffer_->add(*dispatch, *set++);
     } else if (const auto* copy = std::get_if<Copy>(&commands_[index])) {
-      buffer_.add(*copy);
+      buffer_->add(*copy);
     } else {
-      buffer_.add_barrier(following);
+      buffer_->add_barrier(following);
     }
     if (timing == Timing::kOn) {
       stamp(index + 1);
-      buffer_.add_barrier(following.first(following.empty() ? 0 : 1));
+      buffer_->add_barrier(following.first(following.empty() ? 0 : 1));
     }
   }
-  buffer_.end();
+  buffer_->end();
 }
 
 void CommandList::start_timing() {

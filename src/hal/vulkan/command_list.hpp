@@ -15,12 +15,13 @@ class CommandList final : public hal::CommandList {
   /// A timed list runs one command at a time, with a timestamp before the first and after each.
   enum class Timing : uint8_t { kOff, kOn };
 
-  CommandList(std::shared_ptr<Context> context, std::vector<Command> commands, Timing timing = Timing::kOff);
+  CommandList(std::shared_ptr<Context> context, std::shared_ptr<CommandBuffer> buffer, std::vector<Command> commands,
+              Timing timing = Timing::kOff);
 
   /// `list`, which must belong to `context`.
   static CommandList& of(hal::CommandList* list, const Context& context);
 
-  VkCommandBuffer handle() const { return buffer_.handle(); }
+  VkCommandBuffer handle() const { return buffer_->handle(); }
 
   /// Whether all of its programs have run before, in this list or another.
   bool is_warm();
@@ -43,7 +44,7 @@ class CommandList final : public hal::CommandList {
   std::vector<Command> commands_;  // owns all that the command buffer names
   Owned<VkDescriptorPool> descriptors_;
   Owned<VkQueryPool> timestamps_;
-  CommandBuffer buffer_;
+  std::shared_ptr<CommandBuffer> buffer_;
   std::atomic<bool> is_warm_ = false;
   std::atomic<uint64_t> last_submit_ = 0;
 };

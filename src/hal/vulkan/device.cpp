@@ -52,6 +52,7 @@ class VulkanDevice final : public Device {
       : context_(std::move(context)),
         allocator_(std::make_shared<Allocator>(context_, limit_bytes)),
         queue_(std::make_shared<Queue>(context_)),
+        spares_(std::make_shared<SpareCommandBuffers>(context_)),
         staging_(context_, allocator_, queue_) {}
 
   const DeviceInfo& info() const override { return context_->physical().info; }
@@ -81,6 +82,7 @@ class VulkanDevice final : public Device {
   void trim() override {
     const DriverCall call;
     queue_->retire();
+    spares_->trim();
     staging_.trim();
     allocator_->trim();
   }
@@ -116,7 +118,7 @@ class VulkanDevice final : public Device {
 
   std::shared_ptr<hal::CommandList> record(std::vector<Command> commands) override {
     const Work work(*context_);
-    return std::make_shared<CommandList>(context_, std::move(commands));
+    return std::make_shared<CommandList>(context_, spares_->take(), std::move(commands));
   }
 
   std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<hal::CommandList>> lists) override {
@@ -143,7 +145,7 @@ class VulkanDevice final : public Device {
 
   std::vector<double> time_dispatches(const std::vector<Command>& commands) override {
     const Work work(*context_);
-    const auto list = std::make_shared<CommandList>(context_, commands, CommandList::Timing::kOn);
+    const auto list = std::make_shared<CommandList>(context_, spares_->take(), commands, CommandList::Timing::kOn);
     submit(std::array<std::shared_ptr<hal::CommandList>, 1>{list})->wait();
     return list->dispatch_seconds();
   }
@@ -156,6 +158,7 @@ class VulkanDevice final : public Device {
   std::shared_ptr<Context> context_;
   std::shared_ptr<Allocator> allocator_;
   std::shared_ptr<Queue> queue_;
+  std::shared_ptr<SpareCommandBuffers> spares_;
   Staging staging_;
 };
 

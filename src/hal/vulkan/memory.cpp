@@ -77,7 +77,7 @@ const Buffer& Buffer::of(const BufferRange& range, const Context& context) {
 }
 
 std::byte* Buffer::mapped() const {
-  require_not_forked();
+  require_gate_open();  // the driver unmaps it at exit, and in a child it is either absent or the parent's
   return mapped_;
 }
 

@@ -172,6 +172,18 @@ TEST_F(Vulkan, AWarmSubmitCreatesNothingEvenWhileOldFencesAreHeld) {
   }
 }
 
+TEST_F(Vulkan, AListOfCopiesReusesTheCommandBufferOfAnEarlierOne) {
+  const auto device = spy::open_device();
+  const Words words = pattern(kCount, 1);
+  run(*device, {Copy{upload(*device, Words(kCount)), upload(*device, Words(kCount))}});
+  const Copy copy{upload(*device, words), upload(*device, Words(kCount))};
+  spy::take_calls();
+  run(*device, {copy});
+  EXPECT_EQ(spy::take_calls(), (Calls{"vkBeginCommandBuffer", "transfer > compute transfer", "vkEndCommandBuffer",
+                                      "vkResetFences", "vkQueueSubmit"}));
+  EXPECT_EQ(download(*device, copy.to), words);
+}
+
 TEST_F(Vulkan, TheDeviceIsDestroyedWithItsLastOwner) {
   auto device = spy::open_device();
   exercise(*device);
