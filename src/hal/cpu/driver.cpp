@@ -14,6 +14,7 @@
 #include "base/machine.hpp"
 #include "base/parallel.hpp"
 #include "base/thread_pool.hpp"
+#include "hal/uri.hpp"
 
 namespace pumice::hal::cpu {
 namespace {
@@ -230,7 +231,9 @@ class HostDriver final : public Driver, public std::enable_shared_from_this<Host
         fail<InputError>("the cpu driver has no option \"{}\"; it has threads and isa", key);
       }
     }
-    return std::make_shared<HostDevice>(shared_from_this(), devices().front(), target);
+    DeviceInfo info = devices().front();
+    info.uri = format_uri(name(), device_id, options);
+    return std::make_shared<HostDevice>(shared_from_this(), std::move(info), target);
   }
 
  private:
