@@ -11,12 +11,6 @@ from typing import NoReturn
 from tools import linters
 from tools.workspace import BUILD, CORES, ROOT, build, environment_with
 
-_PRODUCT = [
-    name
-    for name, folder in (("pumice_cli", "cli"), ("pumice_python", "runtime"))
-    if (ROOT / "src" / folder / "CMakeLists.txt").exists()
-] or ["pumice_base"]
-
 
 def _become(command: list[str], environment: Mapping[str, str]) -> NoReturn:
     try:
@@ -31,7 +25,7 @@ def run(*arguments: str) -> None:
 
 
 def execute(*command: str) -> None:
-    build(*_PRODUCT, quiet=True)
+    build("pumice_cli", "pumice_python", quiet=True)
     _become(list(command or ["bash"]), environment_with("frameworks"))
 
 

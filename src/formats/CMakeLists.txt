@@ -14,4 +14,4 @@ add_custom_command(
   VERBATIM)
 target_sources(pumice_formats PRIVATE ${schema_code})
 target_include_directories(pumice_formats SYSTEM PRIVATE ${generated})
-target_link_libraries(pumice_formats PRIVATE third_party::upb)
+target_link_libraries(pumice_formats PRIVATE third_party::upb third_party::zlib)

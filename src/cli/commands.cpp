@@ -1,0 +1,229 @@
+// What each subcommand does, and its report as text or JSON.
+#include "cli/commands.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/check.hpp"
+#include "base/visit.hpp"
+#include "cli/inputs.hpp"
+#include "cli/text.hpp"
+#include "formats/tensors/files.hpp"
+
+namespace pumice::cli {
+namespace {
+
+using formats::Tensor;
+using Json = nlohmann::ordered_json;
+using Clock = std::chrono::steady_clock;
+
+// Long enough for a GPU's clock to rise.
+constexpr std::chrono::milliseconds kWarmUp(200);
+
+void print_json(const Json& report) { fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace)); }
+
+Json json_of(const DeviceInfo& device) {
+  return {{"device_id", device.device_id},
+          {"name", device.name},
+          {"uri", device.uri},
+          {"type", device.type},
+          {"vendor", device.vendor},
+          {"memory_bytes", device.memory_bytes},
+          {"uuid", device.uuid}};
+}
+
+Json json_of(const ModelStats& stats) {
+  return {{"dispatches", stats.dispatches},
+          {"barriers", stats.barriers},
+          {"kernels_compiled", stats.kernels_compiled},
+          {"recordings", stats.recordings},
+          {"specializations", stats.specializations},
+          {"weight_bytes", stats.weight_bytes},
+          {"arena_bytes", stats.arena_bytes},
+          {"cpu_fallbacks", stats.cpu_fallbacks}};
+}
+
+Json json_of(const TensorInfo& tensor) {
+  Json shape = tensor.shape ? Json::array() : Json();
+  for (const Dimension& dimension : tensor.shape.value_or(std::vector<Dimension>())) {
+    shape.push_back(
+        match(dimension, [](std::monostate) { return Json(); }, [](const auto& size) { return Json(size); }));
+  }
+  return {{"name", tensor.name}, {"dtype", name_of(tensor.dtype)}, {"shape", shape}};
+}
+
+Json json_of(const Tensor& tensor) {
+  return {{"name", tensor.name}, {"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}};
+}
+
+template <typename Item>
+Json json_of(const std::vector<Item>& items) {
+  Json list = Json::array();
+  for (const Item& item : items) list.push_back(json_of(item));
+  return list;
+}
+
+Json json_of(Scalar value) {
+  if (value.dtype() == DType::kBool) return value.bits() != 0;
+  if (is_unsigned_integer(value.dtype())) return value.bits();
+  if (is_integer(value.dtype())) return value.integer();
+  // JSON has no numbers for these. The names are the ones that Python's float() and JavaScript's Number() read.
+  if (std::isnan(value.real())) return "NaN";
+  if (std::isinf(value.real())) return value.real() < 0 ? "-Infinity" : "Infinity";
+  return value.real();
+}
+
+/// Nested lists of the elements from `next` on, which it advances.
+Json values_of(const Tensor& tensor, size_t axis, size_t& next) {
+  if (axis == tensor.shape.size()) return json_of(tensor.at(next++));
+  Json list = Json::array();
+  for (int64_t index = 0; index < tensor.shape[axis]; ++index) list.push_back(values_of(tensor, axis + 1, next));
+  return list;
+}
+
+std::string describe(const DeviceInfo& device) { return fmt::format("{} ({})", device.uri, device.name); }
+
+void add_fallbacks(Rows& rows, const ModelStats& stats) {
+  if (!stats.cpu_fallbacks.empty())
+    rows.push_back({"On the CPU", fmt::to_string(fmt::join(stats.cpu_fallbacks, ", "))});
+}
+
+Device open_device(const Arguments& arguments) {
+  return arguments.device.empty() ? get_first_device() : get_device(arguments.device);
+}
+
+Model load_model(const Arguments& arguments, const Device& device) {
+  LoadOptions options = arguments.load;
+  options.device = device;
+  return load(arguments.model, options);
+}
+
+double milliseconds_since(Clock::time_point start) {
+  return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+}
+
+double time_one_run(const Model& model, const std::vector<Input>& inputs) {
+  const Clock::time_point start = Clock::now();
+  model.run(inputs);
+  return milliseconds_since(start);
+}
+
+/// Empty if PUMICE_DEFAULT_DEVICE names none that opens, which is just when the list is wanted.
+std::string default_uri() {
+  try {
+    return get_first_device().info().uri;
+  } catch (const Error& error) {
+    fmt::print(stderr, "Warning: there is no default device: {}\n", printable(error.what(), Newlines::kKeep));
+    return "";
+  }
+}
+
+}  // namespace
+
+void list_devices(const Arguments& arguments) {
+  const std::string preferred = default_uri();
+  Json report = Json::array();
+  Rows rows = {{"URI", "Type", "Memory", "Name"}};
+  for (const std::string& driver : query_available_drivers()) {
+    for (const DeviceInfo& device : get_driver(driver).query_available_devices()) {
+      const bool is_default = device.uri == preferred;
+      report.emplace_back(json_of(device))["default"] = is_default;
+      rows.push_back(
+          {device.uri, device.type, byte_size(device.memory_bytes), device.name, is_default ? "(default)" : ""});
+    }
+  }
+  if (arguments.json) return print_json(report);
+  fmt::print("{}", table(rows));
+}
+
+void inspect(const Arguments& arguments) {
+  const Model model = load_model(arguments, open_device(arguments));
+  const DeviceInfo device = model.device().info();
+  const ModelStats stats = model.stats();
+  if (arguments.dump) return fmt::print("{}", printable(model.dump(), Newlines::kKeep));
+  if (arguments.json) {
+    return print_json({{"device", json_of(device)},
+                       {"inputs", json_of(model.inputs())},
+                       {"outputs", json_of(model.outputs())},
+                       {"stats", json_of(stats)}});
+  }
+  Rows tensors;
+  for (const TensorInfo& input : model.inputs()) tensors.push_back({"Input", input.name, describe_type(input)});
+  for (const TensorInfo& output : model.outputs()) tensors.push_back({"Output", output.name, describe_type(output)});
+  Rows facts = {{"Device", describe(device)}, {"Weights", byte_size(stats.weight_bytes)}};
+  add_fallbacks(facts, stats);
+  fmt::print("{}\n{}", table(tensors), table(facts));
+}
+
+void run(const Arguments& arguments) {
+  const Model model = load_model(arguments, open_device(arguments));
+  const std::vector<Tensor> inputs = read_inputs(model, arguments.inputs);
+  std::vector<Tensor> results;
+  for (const auto& [name, array] : model.run(as_inputs(inputs))) {
+    const HostView view = array.host_view();
+    results.push_back(
+        {.name = name, .dtype = view.dtype, .shape = view.shape, .bytes = {view.bytes.begin(), view.bytes.end()}});
+  }
+  const bool shows_values = arguments.output.empty();
+  if (!shows_values) formats::write_tensors(arguments.output, results);
+  if (arguments.json) {
+    Json outputs = json_of(results);
+    for (size_t index = 0; shows_values && index < results.size(); ++index) {
+      size_t next = 0;
+      outputs[index]["values"] = values_of(results[index], 0, next);
+    }
+    return print_json({{"device", json_of(model.device().info())}, {"outputs", std::move(outputs)}});
+  }
+  fmt::print("Ran on {}\n", describe(model.device().info()));
+  for (const Tensor& result : results) {
+    fmt::print("{}: {}\n{}", printable(result.name), type_of(result), shows_values ? elements_of(result) : "");
+  }
+  if (!shows_values) fmt::print("Wrote {}\n", printable(arguments.output));
+}
+
+void bench(const Arguments& arguments) {
+  const Device device = open_device(arguments);
+  const Clock::time_point start = Clock::now();
+  const Model model = load_model(arguments, device);
+  const double load_time = milliseconds_since(start);
+  std::vector<Tensor> tensors = read_inputs(model, arguments.inputs);
+  make_up_inputs(model, tensors);
+  const std::vector<Input> inputs = as_inputs(tensors);
+
+  const double first_time = time_one_run(model, inputs);
+  for (const Clock::time_point warm = Clock::now() + kWarmUp; Clock::now() < warm;) model.run(inputs);
+  std::vector<double> times(arguments.runs);
+  std::ranges::generate(times, [&] { return time_one_run(model, inputs); });
+  std::ranges::sort(times);
+  const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
+
+  const ModelStats stats = model.stats();
+  if (arguments.json) {
+    return print_json({{"device", json_of(device.info())},
+                       {"inputs", json_of(tensors)},
+                       {"load_ms", load_time},
+                       {"first_run_ms", first_time},
+                       {"runs", times.size()},
+                       {"median_ms", median},
+                       {"min_ms", times.front()},
+                       {"max_ms", times.back()},
+                       {"stats", json_of(stats)}});
+  }
+  Rows rows = {{"Device", describe(device.info())}};
+  for (const Tensor& tensor : tensors) rows.push_back({"Input", tensor.name + ": " + type_of(tensor)});
+  rows.push_back({"Load", fmt::format("{:.1f} ms", load_time)});
+  rows.push_back({"First run", fmt::format("{:.3f} ms", first_time)});
+  rows.push_back({"Median", fmt::format("{:.3f} ms, host to host ({} runs, {:.3f} to {:.3f})", median, times.size(),
+                                        times.front(), times.back())});
+  rows.push_back({"Dispatches", fmt::to_string(stats.dispatches)});
+  rows.push_back(
+      {"Memory", byte_size(stats.weight_bytes) + " of weights, " + byte_size(stats.arena_bytes) + " to work in"});
+  add_fallbacks(rows, stats);
+  fmt::print("{}", table(rows));
+}
+
+}  // namespace pumice::cli

@@ -1,0 +1,27 @@
+// What each subcommand does. They print to standard output, and throw on failure.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "pumice/model.hpp"
+
+namespace pumice::cli {
+
+struct Arguments {
+  std::string model;
+  std::string device;  ///< Empty for the default.
+  LoadOptions load;
+  std::vector<std::string> inputs;  ///< Each NAME=FILE or FILE.
+  std::string output;
+  int runs = 50;
+  bool json = false;
+  bool dump = false;
+};
+
+void list_devices(const Arguments& arguments);
+void inspect(const Arguments& arguments);
+void run(const Arguments& arguments);
+void bench(const Arguments& arguments);
+
+}  // namespace pumice::cli

@@ -1,0 +1,118 @@
+// The command line: its options, its error messages and its exit status.
+#include <CLI/CLI.hpp>
+
+#include <charconv>
+#include <cstdio>
+#include <new>
+
+#include "base/check.hpp"
+#include "cli/commands.hpp"
+#include "cli/text.hpp"
+#include "pumice/log.hpp"
+
+namespace pumice::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kWrongUsage = 2;
+
+void set_dimensions(const std::vector<std::string>& settings, LoadOptions& options) {
+  for (const std::string& setting : settings) {
+    const size_t equals = setting.rfind('=');
+    const char* const last = setting.data() + setting.size();
+    int64_t size = -1;
+    const bool is_whole = equals != std::string::npos && std::from_chars(&setting[equals + 1], last, size).ptr == last;
+    if (!is_whole || size < 0) throw CLI::ValidationError("--dim", "expected NAME=N, but got " + setting);
+    options.dims[setting.substr(0, equals)] = size;
+  }
+}
+
+CLI::App* add_command(CLI::App& app, const char* name, const char* summary, void (*command)(const Arguments&),
+                      Arguments& arguments) {
+  CLI::App* added = app.add_subcommand(name, summary)->callback([command, &arguments] { command(arguments); });
+  added->add_flag("--json", arguments.json, "Print the report as JSON");
+  return added;
+}
+
+CLI::App* with_model(CLI::App* command, Arguments& arguments) {
+  command->add_option("model", arguments.model, "An ONNX file")->required()->type_name("FILE");
+  command->add_option("--device", arguments.device, "As `pumice devices` lists them; by default the best")
+      ->type_name("URI");
+  const auto set_precision = [&](const std::string& name) {
+    arguments.load.precision = name == "f16" ? Precision::kF16 : Precision::kF32;
+  };
+  command->add_option_function<std::string>("--precision", set_precision, "By default the model's own types")
+      ->check(CLI::IsMember({"f16", "f32"}));
+  const auto set_dims = [&](const std::vector<std::string>& settings) { set_dimensions(settings, arguments.load); };
+  command->add_option_function<std::vector<std::string>>("--dim", set_dims, "Fix a named dimension")
+      ->type_name("NAME=N")
+      ->allow_extra_args(false);
+  return command;
+}
+
+CLI::App* with_inputs(CLI::App* command, Arguments& arguments) {
+  command
+      ->add_option("--input", arguments.inputs, "A .npy or .npz file; without NAME, the next input or those it names")
+      ->type_name("[NAME=]FILE")
+      ->allow_extra_args(false);
+  return with_model(command, arguments);
+}
+
+int parse_and_run(int count, char** words) {
+  Arguments arguments;
+  CLI::App app("Runs trained models on any GPU through Vulkan, and on the CPU.", "pumice");
+  app.set_version_flag("--version", "pumice " PUMICE_VERSION);
+  app.require_subcommand(0, 1);
+  add_command(app, "devices", "List the devices of this machine", list_devices, arguments);
+  with_model(add_command(app, "inspect", "Compile a model, and show its inputs and outputs", inspect, arguments),
+             arguments)
+      ->add_flag("--dump", arguments.dump)
+      ->group("");
+  with_inputs(add_command(app, "run", "Run a model once, and show its results", run, arguments), arguments)
+      ->add_option("--output", arguments.output, "Write the results to a .npz file, or a single one to a .npy file")
+      ->type_name("FILE");
+  with_inputs(add_command(app, "bench", "Time a model, making up the inputs that are not given", bench, arguments),
+              arguments)
+      ->add_option("--runs", arguments.runs, "How many runs to time")
+      ->check(CLI::Range(1, 100'000'000).description(""))
+      ->capture_default_str();
+  try {
+    app.parse(count, words);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kWrongUsage;
+  }
+  if (app.get_subcommands().empty()) {
+    fmt::print(stderr, "{}", app.help());
+    return kWrongUsage;
+  }
+  require<Error>(std::fflush(stdout) == 0, "cannot write to standard output");
+  return 0;
+}
+
+void print_message(std::string_view kind, std::string_view text) {
+  fmt::print(stderr, "{}: {}\n", kind, printable(text, Newlines::kKeep));
+}
+
+const char* kind_of(const std::exception& error) {
+  if (dynamic_cast<const ModelError*>(&error) != nullptr) return "ModelError";
+  if (dynamic_cast<const InputError*>(&error) != nullptr) return "InputError";
+  if (dynamic_cast<const UnsupportedError*>(&error) != nullptr) return "UnsupportedError";
+  if (dynamic_cast<const DeviceError*>(&error) != nullptr) return "DeviceError";
+  return "Error";
+}
+
+}  // namespace
+}  // namespace pumice::cli
+
+int main(int count, char** words) {
+  using namespace pumice::cli;
+  pumice::set_log_callback([](pumice::LogLevel, std::string_view text) { print_message("Warning", text); });
+  try {
+    return parse_and_run(count, words);
+  } catch (const std::bad_alloc&) {
+    print_message("Error", "out of memory");
+  } catch (const std::exception& error) {
+    print_message(kind_of(error), error.what());
+  }
+  return kFailure;
+}

@@ -1,0 +1,87 @@
+// Tensors in .npy and .npz files.
+#include "formats/tensors/files.hpp"
+
+#include <cerrno>
+#include <fstream>
+#include <random>
+#include <system_error>
+
+#include "base/check.hpp"
+#include "base/mapped_file.hpp"
+#include "formats/tensors/bytes.hpp"
+#include "formats/tensors/npy.hpp"
+#include "formats/tensors/zip.hpp"
+
+namespace pumice::formats {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kMemberSuffix = ".npy";
+
+std::vector<Tensor> decode_npz(std::span<const std::byte> bytes) {
+  std::vector<Tensor> tensors;
+  for (const ZipMember& member : decode_zip(bytes)) {
+    try {
+      tensors.push_back(decode_npy(member.bytes));
+    } catch (const InputError& error) {
+      fail<InputError>("{:?} in it: {}", member.name, error.what());
+    }
+    const size_t suffix = member.name.ends_with(kMemberSuffix) ? kMemberSuffix.size() : 0;
+    tensors.back().name = member.name.substr(0, member.name.size() - suffix);
+  }
+  return tensors;
+}
+
+std::vector<std::byte> encode_npz(const std::vector<Tensor>& tensors) {
+  std::vector<ZipMember> members;
+  for (const Tensor& tensor : tensors) {
+    members.push_back({.name = tensor.name + std::string(kMemberSuffix), .bytes = encode_npy(tensor)});
+  }
+  return encode_zip(members);
+}
+
+std::error_code write_file(const fs::path& path, std::span<const std::byte> bytes) {
+  std::ofstream file(path, std::ios::binary);
+  file << as_text(bytes);
+  file.close();
+  return {file ? 0 : errno, std::generic_category()};
+}
+
+std::error_code replace_file(const fs::path& path, std::span<const std::byte> bytes) {
+  std::error_code error;
+  const fs::file_status status = fs::status(path, error);
+  if (fs::exists(status) && !fs::is_regular_file(status)) return write_file(path, bytes);  // a pipe or a device
+  const fs::path target = fs::exists(status) ? fs::canonical(path, error) : path;          // a link stays a link
+  const fs::path partial = target.parent_path() / fmt::format(".pumice-{:08x}", std::random_device()());
+  error = write_file(partial, bytes);
+  if (!error) fs::rename(partial, target, error);
+  std::error_code ignored;
+  fs::remove(partial, ignored);
+  return error;
+}
+
+}  // namespace
+
+std::vector<Tensor> read_tensors(const fs::path& path) {
+  try {
+    const MappedFile file(path);
+    if (is_zip(file.bytes())) return decode_npz(file.bytes());
+    require<InputError>(is_npy(file.bytes()), "it is neither a .npy nor a .npz file");
+    return {decode_npy(file.bytes())};
+  } catch (const std::system_error& error) {
+    fail<InputError>("cannot read {:?}: {}", path.string(), error.code().message());
+  } catch (const InputError& error) {
+    fail<InputError>("cannot read {:?}: {}", path.string(), error.what());
+  }
+}
+
+void write_tensors(const fs::path& path, const std::vector<Tensor>& tensors) {
+  const bool is_single = path.extension() == ".npy";
+  require<InputError>(!is_single || tensors.size() == 1, "{:?} can hold one array, but there are {}; name a .npz file",
+                      path.string(), tensors.size());
+  const std::error_code error = replace_file(path, is_single ? encode_npy(tensors[0]) : encode_npz(tensors));
+  require<Error>(!error, "cannot write {:?}: {}", path.string(), error.message());
+}
+
+}  // namespace pumice::formats

@@ -1,0 +1,24 @@
+// ZIP archives, as far as .npz files use them: stored or deflated members, of any size.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace pumice::formats {
+
+struct ZipMember {
+  std::string name;
+  std::vector<std::byte> bytes;
+};
+
+bool is_zip(std::span<const std::byte> bytes);
+
+/// Throws InputError.
+std::vector<ZipMember> decode_zip(std::span<const std::byte> archive);
+
+/// Stores the members without compressing them.
+std::vector<std::byte> encode_zip(const std::vector<ZipMember>& members);
+
+}  // namespace pumice::formats
