@@ -1,0 +1,176 @@
+"""The `pumice` command."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import pumice
+from small_models import ARITHMETIC, DIGITS, ROOT, SEVEN, A, B, command, identity
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.onnx").write_bytes(ARITHMETIC)
+    np.save("a.npy", A)
+    np.save("b=é (1).npy", B)
+    np.save("B.npy", B)
+    np.savez("named.npz", b=B, a=A)
+    np.savez("unnamed.npz", A, B)
+
+
+def run_identity(tmp_path, array, *options, **names):
+    (tmp_path / "identity.onnx").write_bytes(identity(array.dtype, **names))
+    np.save("x.npy", array)
+    return command("run", "identity.onnx", "--device=cpu", "--input", "x.npy", *options)
+
+
+def test_the_readmes_first_command_prints_what_the_readme_shows():
+    blocks = (ROOT / "README.md").read_text().split("```")[1::2]
+    words = shlex.split(blocks[0].splitlines()[1], comments=True)
+    assert words[:2] == ["./dev", "run"]
+    printed = command(*words[1:], cwd=ROOT).splitlines()
+    assert printed[1:4] == blocks[1].splitlines()[2:5] == ["digit: i64[1]", "  [7]", "probabilities: f32[1,10]"]
+    assert DIGITS.stat().st_size < 1_000_000
+
+
+def test_run_matches_onnx_runtime(device):
+    report = json.loads(command("run", DIGITS, "--input", f"images={SEVEN}", "--device", device, "--json"))
+    expected = onnxruntime.InferenceSession(DIGITS).run(None, {"images": np.load(SEVEN)})
+    described = [(output["name"], output["dtype"], output["shape"]) for output in report["outputs"]]
+    assert described == [("digit", "i64", [1]), ("probabilities", "f32", [1, 10])]
+    for output, values in zip(report["outputs"], expected, strict=True):
+        assert_allclose(output["values"], values, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        ["b=B.npy", "a=a.npy"],
+        ["a.npy", "B.npy"],
+        ["B.npy", "a=a.npy"],
+        ["a=a.npy", "b=b=é (1).npy"],
+        ["a=a.npy", "./b=é (1).npy"],
+        ["named.npz"],
+        ["unnamed.npz"],
+        ["a=a.npy", "b=named.npz"],
+    ],
+    ids=" ".join,
+)
+def test_inputs_are_matched_by_name_or_by_position(inputs):
+    command("run", *(word for option in inputs for word in ("--input", option)), "m.onnx", "--output", "out.npz")
+    with np.load("out.npz") as results:
+        assert list(results) == ["quotient", "difference"]
+        assert_array_equal(list(results.values()), [A / B, A - B])
+
+
+@pytest.mark.parametrize(
+    ("array", "text"),
+    [
+        (np.array(True), ["y: bool[]", "  true"]),
+        (np.ones((2, 0), np.int8), ["y: i8[2,0]", "  []"]),
+        (A / 4, ["y: f32[2,3]", "  [[0.25, 0.5, 0.75],", "   [1, 1.25, 1.5]]"]),
+        (
+            np.r_[np.nan, np.arange(1.0, 100)][None],
+            [
+                "y: f64[1,100]",
+                "  [[nan, 1, 2, ..., 97, 98, 99]]",
+                "  highest 99 at [0,99], lowest 1 at [0,1], mean 50, 1 NaN",
+            ],
+        ),
+    ],
+)
+def test_results_are_readable(tmp_path, array, text):
+    assert run_identity(tmp_path, array).splitlines()[1:] == text
+
+
+@pytest.mark.parametrize(
+    ("array", "values"),
+    [
+        (np.array([np.nan, np.inf, -np.inf, 0.1]), ["NaN", "Infinity", "-Infinity", 0.1]),
+        (np.array([2**64 - 1], np.uint64), [2**64 - 1]),
+        (np.array([[True], [False]]), [[True], [False]]),
+    ],
+)
+def test_json_loses_no_value(tmp_path, array, values):
+    assert json.loads(run_identity(tmp_path, array, "--json"))["outputs"][0]["values"] == values
+
+
+def test_names_from_a_model_stay_text(tmp_path):
+    name = '../"é"\x1b[2J\n'
+    assert '../"é"\\x1b[2J\\x0a: f32[2,3]' in run_identity(tmp_path, A, output_name=name)
+    report = json.loads(run_identity(tmp_path, A, "--json", "--output", "out.npz", output_name=name))
+    assert report["outputs"][0]["name"] == name
+    with np.load("out.npz") as results:
+        assert_array_equal(results[name], A)
+
+
+def test_devices_lists_what_python_finds():
+    report = json.loads(command("devices", "--json"))
+    assert [device["uri"] for device in report if device.pop("default")] == [pumice.get_first_device().uri]
+    drivers = map(pumice.get_driver, pumice.query_available_drivers())
+    assert report == [device for driver in drivers for device in driver.query_available_devices()]
+    assert [line.split()[0] for line in command("devices").splitlines()[1:]] == [device["uri"] for device in report]
+
+
+def test_inspect_shows_inputs_and_outputs():
+    assert command("inspect", DIGITS).splitlines()[0].split() == ["Input", "images", "f32[batch,8,8]"]
+    report = json.loads(command("inspect", "m.onnx", "--dim", "rows=5", "--precision", "f16", "--json"))
+    assert report["inputs"] == [{"name": name, "dtype": "f32", "shape": [5, 3]} for name in "ab"]
+    assert [output["name"] for output in report["outputs"]] == ["quotient", "difference"]
+
+
+@pytest.mark.parametrize(("options", "rows"), [([], 1), (["--dim", "rows=4"], 4), (["--input", "a.npy"], 2)])
+def test_bench_makes_up_the_inputs_that_are_not_given(options, rows):
+    report = json.loads(command("bench", "m.onnx", "--runs", 5, "--json", *options))
+    assert [tensor["shape"] for tensor in report["inputs"]] == [[rows, 3], [rows, 3]]
+    assert report["runs"] == 5
+    assert 0 < report["min_ms"] <= report["median_ms"] <= report["max_ms"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "devices"),
+        ("frobnicate", "frobnicate"),
+        ("run", "model"),
+        ("run m.onnx --colour", "--colour"),
+        ("run m.onnx --precision f8", "f8"),
+        ("run m.onnx --dim rows", "NAME=N"),
+        ("run m.onnx --dim rows=", "NAME=N"),
+        ("run m.onnx --dim rows=-1", "NAME=N"),
+        ("run m.onnx --dim rows=2x", "NAME=N"),
+        ("bench m.onnx --runs 0", "--runs"),
+    ],
+)
+def test_wrong_usage_exits_with_2(line, cause):
+    assert cause in command(*line.split(), status=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--input named.npz --input a.npy", "3 inputs were given, but the model takes 2"),
+        ("--input named.npz --input a=a.npy", '"a"'),
+        ("--input a=unnamed.npz", 'none is named "a"'),
+        ("--input a=absent.npy", '"absent.npy": No such file'),
+        ("--input named.npz --output absent/out.npz", 'cannot write "absent/out.npz": No such file'),
+        ("--input named.npz --output a.npy", "can hold one array, but there are 2"),
+    ],
+)
+def test_a_failure_exits_with_1_and_touches_no_file(options, cause):
+    before = {name: os.stat(name).st_mtime_ns for name in os.listdir()}
+    assert cause in command("run", "m.onnx", *options.split(), status=1)
+    assert {name: os.stat(name).st_mtime_ns for name in os.listdir()} == before
+
+
+def test_the_package_starts_the_command():
+    printed = subprocess.check_output([sys.executable, "-m", "pumice", "--version"], text=True)
+    assert printed == f"pumice {pumice.__version__}\n"

@@ -1,0 +1,130 @@
+"""The command's .npy and .npz files, against NumPy's."""
+
+import io
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from small_models import command, identity
+
+X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+
+
+def saved(array, save=np.save, **options):
+    file = io.BytesIO()
+    save(file, array, **options)
+    return file.getvalue()
+
+
+def zipped(contents, method=zipfile.ZIP_STORED, comment=b""):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", method) as archive:
+        archive.writestr("x.npy", contents)
+        archive.comment = comment
+    return file.getvalue()
+
+
+@pytest.fixture
+def pass_through(tmp_path):
+    """Gives a file to a model that copies its input. Returns the output, or with status=1 the error message."""
+
+    def run(contents, dtype, status=0, output="out.npy"):
+        (tmp_path / "model.onnx").write_bytes(identity(dtype))
+        (tmp_path / "input").write_bytes(contents)
+        line = f"run model.onnx --device cpu --input input --output {output}"
+        message = command(*line.split(), status=status, cwd=tmp_path)
+        return message if status else np.load(tmp_path / output)
+
+    return run
+
+
+FORMS = {
+    "Fortran order": saved(np.asfortranarray(X)),
+    "big-endian": saved(X.astype(">f4")),
+    "big-endian float64 in Fortran order": saved(np.asfortranarray(X.astype(">f8"))),
+    "int32": saved(X.astype(np.int32)),
+    "uint8": saved(X.astype(np.uint8)),
+    "float16": saved(X.astype(np.float16)),
+    "version 2": saved(X, np.lib.format.write_array, version=(2, 0)),
+    "version 3": saved(X, np.lib.format.write_array, version=(3, 0)),
+    "from Python 2": saved(X).replace(b"(2, 3, 4), }   ", b"(2L, 3L, 4L), }"),
+    "npz": saved(X, np.savez),
+    "compressed npz": saved(X, np.savez_compressed),
+    "zipped with a comment": zipped(saved(X), zipfile.ZIP_DEFLATED, b"sample"),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_as_people_save_it_gives_the_same_result_as_a_clean_one(pass_through, form, dtype):
+    assert_array_equal(pass_through(FORMS[form], dtype), X.astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
+def test_every_type_is_read_and_written(pass_through, dtype):
+    assert_array_equal(pass_through(saved(X.astype(dtype)), dtype), X.astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (0,), (3, 0, 2)])
+def test_every_rank_is_read_and_written(pass_through, shape):
+    array = np.ones(shape, np.float32)
+    assert_array_equal(pass_through(saved(array, np.savez_compressed), np.float32), array, strict=True)
+
+
+def test_bf16_is_written_as_f32(pass_through):
+    expected = (X / 7).astype(ml_dtypes.bfloat16).astype(np.float32)
+    assert_array_equal(pass_through(saved(X / 7), ml_dtypes.bfloat16), expected, strict=True)
+
+
+def test_a_written_archive_is_sound_and_can_be_read_again(pass_through, tmp_path):
+    with pass_through(saved(X), np.float32, output="out.npz") as results:
+        assert results.zip.testzip() is None
+    (tmp_path / "model.onnx").write_bytes(identity(np.float32))
+    command("run", "model.onnx", "--input", "x=out.npz", "--output", "again.npy", cwd=tmp_path)
+    assert_array_equal(np.load(tmp_path / "again.npy"), X)
+
+
+BAD_FILES = {
+    "empty": (b"", "neither a .npy nor a .npz"),
+    "text": (b"1,2,3\n", "neither a .npy nor a .npz"),
+    "cut header": (saved(X)[:40], "cut short"),
+    "cut data": (saved(X)[:-1], "cut short"),
+    "two arrays": (saved(X) * 2, "numpy.savez"),
+    "huge shape": (saved(X).replace(b"(2, 3, 4), }" + b" " * 18, b"(4294967296, 4294967296, 4), }"), "too large"),
+    "negative size": (saved(X).replace(b"(2, 3,", b"(2,-3,"), "no valid shape"),
+    "strings": (saved(np.array(["a"])), "text"),
+    "objects": (saved(np.array([{}])), "pickled"),
+    "complex": (saved(X + 1j), "complex"),
+    "records": (saved(np.zeros(2, "f4,i4")), "records"),
+    "bf16": (saved(X.astype(ml_dtypes.bfloat16)), "save them as float32"),
+    "cut archive": (saved(X, np.savez)[:-30], "cut short"),
+    "changed archive": (saved(X, np.savez).replace(np.float32(5).tobytes(), b"oops"), "checksum"),
+    "archive of something else": (zipped(b"words"), "not in NumPy's format"),
+    "bzip2 archive": (zipped(saved(X), zipfile.ZIP_BZIP2), "method 12"),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_FILES)
+def test_a_bad_file_is_named_with_its_fault(pass_through, fault):
+    contents, cause = BAD_FILES[fault]
+    message = pass_through(contents, np.float32, status=1)
+    assert message.startswith('InputError: cannot read "input": ')
+    assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("array", "dtype", "cause"),
+    [
+        (np.array([np.nan]), np.int32, "nan is not an integer"),
+        (np.array([2.0**63]), np.int64, "out of range for i64"),
+        (np.array([2**63], np.uint64), np.int64, "9223372036854775808 is out of range for i64"),
+        (np.array([-1]), np.uint64, "-1 is out of range for u64"),
+        (np.array([128]), np.int8, "128 is out of range for i8, which holds -128 to 127"),
+        (np.array([2.0]), np.bool_, "2 is out of range for bool"),
+    ],
+)
+def test_a_value_that_the_type_does_not_hold_is_refused(pass_through, array, dtype, cause):
+    assert cause in pass_through(saved(array), dtype, status=1)
