@@ -42,7 +42,7 @@ struct Watcher<Result (*)(Arguments...)> {
   static Result call(Arguments... arguments) {
     state().calls.emplace_back(name);
     if constexpr (std::is_same_v<Result, VkResult>) {
-      if (state().calls_before_failure >= 0 && state().calls_before_failure-- == 0) {
+      if (state().calls_before_failure-- == 0) {
         state().struck = name;
         return state().failure;
       }
