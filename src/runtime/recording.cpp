@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <optional>
 
 #include "base/check.hpp"
 #include "base/visit.hpp"
+#include "hal/process_gate.hpp"
 #include "runtime/array_storage.hpp"
 
 namespace pumice::runtime {
@@ -154,6 +156,8 @@ std::vector<Recording::Piece> Recording::record_segment(size_t segment, std::vec
 }
 
 std::vector<Array> Recording::run(const Call& call) {
+  std::optional<hal::DriverCall> gate;  // or the driver's exit handler could unmap memory in the middle of a copy
+  if (device_.hal()->target().kind != Target::Kind::kCpu) gate.emplace();
   if (last_call_) std::exchange(last_call_, nullptr)->settle();
   wait();  // for a call that was cancelled or failed halfway
   std::vector<std::shared_ptr<Completion>> upstream;
