@@ -111,7 +111,8 @@ void forward_messages(nb::handle receiver, bool debug) {
 void translate_errors(nb::handle errors) { nb::register_exception_translator(translate, errors.inc_ref().ptr()); }
 
 nb::str readable(std::string_view text) {
-  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
 }
 
 }  // namespace pumice::python

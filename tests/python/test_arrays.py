@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 import pumice
 from small_models import A, identity
 
-DTYPES = [*map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()), np.dtype(ml_dtypes.bfloat16)]
+DTYPES = [*map(np.dtype, "?bhilBHILefd"), np.dtype(ml_dtypes.bfloat16)]
 
 
 class OnlyDLPack:

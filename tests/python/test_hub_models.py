@@ -81,7 +81,7 @@ def test_semantic_search_finds_a_line_that_shares_no_word_with_the_query():
 def photograph():
     from sklearn.datasets import load_sample_images
 
-    return next(name for name in load_sample_images().filenames if name.endswith("flower.jpg"))
+    return next(name for name in load_sample_images().filenames if name.endswith("china.jpg"))
 
 
 @pytest.mark.slow
@@ -96,5 +96,10 @@ def test_resnet50_matches_onnx_runtime(device, precision, bound, photograph):
 
 
 @pytest.mark.slow
-def test_the_image_classifier_sees_a_flower(photograph):
-    assert "daisy" in run_example("classify_image.py", photograph)[1]
+def test_the_image_classifier_agrees_with_transformers(photograph):
+    from transformers import pipeline
+
+    expected = pipeline("image-classification", "microsoft/resnet-50")(photograph)[0]
+    percentage, label = run_example("classify_image.py", photograph)[1].split("%")
+    assert label.strip() == expected["label"]
+    assert float(percentage) / 100 == pytest.approx(expected["score"], abs=0.1)  # the two resize a little differently
