@@ -15,10 +15,12 @@ struct Packing {
   int64_t groups = 1;
   int64_t panel_width = 0;
   int64_t padding_unit = 1;
+  bool is_winograd = false;
 
   int64_t columns() const { return from.shape().back().constant() / groups; }
   int64_t depth() const { return element_count(from.shape()).constant() / (groups * columns()); }
-  int64_t elements() const { return groups * depth() * round_up(columns(), padding_unit); }
+  int64_t packed_depth() const { return is_winograd ? from.extent(2).constant() * kWinogradPoints : depth(); }
+  int64_t elements() const { return groups * packed_depth() * round_up(columns(), padding_unit); }
   bool operator==(const Packing&) const = default;
 };
 
@@ -31,13 +33,16 @@ bool is_static(const plan::Layout& layout) {
          });
 }
 
-std::optional<Packing> choose_packing(const plan::Anchor& anchor, const Simd& simd) {
+std::optional<Packing> choose_packing(const plan::Step& step, const Simd& simd) {
+  const plan::Anchor& anchor = *step.anchor;
   Packing packing = {anchor.operands[1].layout, 1, simd.panel_width, simd.lanes};
   if (std::holds_alternative<op::MatMul>(anchor.op)) {
-    if (!packing.from.is_uniform(0)) return std::nullopt;
+    if (!packing.from.is_uniform(0) || has_few_columns(anchor)) return std::nullopt;
     packing.from.axes.erase(packing.from.axes.begin());
   } else if (const auto* convolution = std::get_if<op::Convolution>(&anchor.op)) {
-    if (choose_method(anchor) == ConvolutionMethod::kDepthwise) {
+    const ConvolutionMethod method = choose_method(step, /*has_constant_filter=*/true);
+    packing.is_winograd = method == ConvolutionMethod::kWinograd;
+    if (method == ConvolutionMethod::kDepthwise) {
       packing.panel_width = convolution->groups;
       packing.padding_unit = 1;
     } else {
@@ -50,31 +55,43 @@ std::optional<Packing> choose_packing(const plan::Anchor& anchor, const Simd& si
   return packing;
 }
 
-void pack_panels(const Literal& literal, const Packing& packing, std::span<std::byte> bytes) {
-  const Cuts panels = {packing.columns(), packing.panel_width};
-  Shape shape = packing.from.shape(), strides;
-  for (size_t axis = 0; axis < shape.size(); ++axis) strides.push_back(packing.from.stride(axis));
-  for (int64_t index = 0; index < packing.groups * panels.count(); ++index) {
-    const Range columns = panels[index % panels.count()];
-    const int64_t width = round_up(columns.count, packing.padding_unit);
-    const std::span panel = bytes.first(packing.depth() * width * sizeof(float));
-    bytes = bytes.subspan(panel.size());
-    if (width > columns.count) std::ranges::fill(panel, std::byte{0});
+/// Copies some of the columns to rows of `width`.
+void copy_panel(const Literal& literal, const plan::Layout& from, Range columns, int64_t width,
+                std::span<float> panel) {
+  if (width > columns.count) std::ranges::fill(panel, 0.0f);
+  Shape shape = from.shape(), from_strides(shape.size()), to_strides(shape.size(), 1);
+  shape.back() = width;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    from_strides[axis] = from.stride(axis);
+    if (axis > 0) to_strides[axis - 1] = to_strides[axis] * shape[axis];
+  }
+  shape.back() = columns.count;
+  plan::relayout(literal, plan::Layout::strided(shape, from_strides, from.offset + from_strides.back() * columns.begin),
+                 std::as_writable_bytes(panel), DType::kF32, plan::Layout::strided(shape, to_strides));
+}
 
-    shape.back() = width;
-    plan::Layout to = plan::Layout::dense(shape);
-    shape.back() = columns.count;
-    const Size offset = packing.from.offset + strides.back() * (index / panels.count() * panels.extent + columns.begin);
-    to.axes.back() = plan::Layout::dense(shape).axes.back();
-    plan::relayout(literal, plan::Layout::strided(shape, strides, offset), panel, DType::kF32, to);
+void pack_panels(const Literal& literal, const Packing& packing, const Simd& simd, float* packed) {
+  const Cuts panels = {packing.columns(), packing.panel_width};
+  const int64_t depth = packing.depth();
+  std::vector<float> untransformed(packing.is_winograd ? depth * panels.size : 0);
+  for (int64_t index = 0; index < packing.groups * panels.count(); ++index) {
+    Range columns = panels[index % panels.count()];
+    columns.begin += index / panels.count() * panels.extent;
+    const int64_t width = round_up(columns.count, packing.padding_unit);
+    copy_panel(literal, packing.from, columns, width,
+               std::span(packing.is_winograd ? untransformed.data() : packed, depth * width));
+    if (packing.is_winograd)
+      simd.winograd_filter(packing.from.extent(2).constant() * width, untransformed.data(), packed);
+    packed += packing.packed_depth() * width;
   }
 }
 
-plan::Tensor packed_tensor(const Literal& literal, const Packing& packing) {
-  return {.role = plan::Tensor::Role::kWeight, .elements = packing.elements(), .pack = [=](std::span<std::byte> bytes) {
-            pack_panels(literal, packing, bytes);
-            literal.release_pages();
-          }};
+plan::Tensor packed_tensor(const Literal& literal, const Packing& packing, const Simd& simd) {
+  const auto pack = [literal, packing, &simd](std::span<std::byte> bytes) {
+    pack_panels(literal, packing, simd, reinterpret_cast<float*>(bytes.data()));
+    literal.release_pages();
+  };
+  return {.role = plan::Tensor::Role::kWeight, .elements = packing.elements(), .pack = pack};
 }
 
 }  // namespace
@@ -86,12 +103,13 @@ void pack_weights(plan::Plan& plan, const Simd& simd) {
       if (!step.anchor || step.anchor->operands.size() < 2) continue;
       plan::TensorId& tensor = step.anchor->operands[1].tensor;
       if (plan.tensors[tensor].role != plan::Tensor::Role::kWeight || !plan.tensors[tensor].literal) continue;
-      const std::optional<Packing> packing = choose_packing(*step.anchor, simd);
+      const std::optional<Packing> packing = choose_packing(step, simd);
       if (!packing) continue;
       auto& known = copies[tensor];
       auto copy = std::ranges::find(known, *packing, &std::pair<Packing, plan::TensorId>::first);
-      if (copy == known.end())
-        copy = known.emplace(copy, *packing, plan.add(packed_tensor(*plan.tensors[tensor].literal, *packing)));
+      if (copy == known.end()) {
+        copy = known.emplace(copy, *packing, plan.add(packed_tensor(*plan.tensors[tensor].literal, *packing, simd)));
+      }
       tensor = copy->second;
     }
   }

@@ -135,9 +135,7 @@ class Attention final : public Routine {
     float* upright = scores_.in(panel.workspace);
     simd_.transpose(result_depth_, count, results, stride, upright, result_depth_);
     const Block tile = {{panel.batch * queries_.extent + panel.queries.begin, count}, {0, result_depth_}};
-    const Output output = epilogue_.output(tile.lines.begin, 0, panel.bindings, panel.workspace);
-    simd_.finish(count, result_depth_, upright, result_depth_, output);
-    epilogue_.complete(tile, output, panel.bindings, panel.workspace);
+    epilogue_.run(tile, upright, panel.bindings, panel.workspace);
   }
 
   const Simd& simd_;
@@ -159,6 +157,7 @@ class Attention final : public Routine {
 }  // namespace
 
 std::unique_ptr<Routine> make_attention(const plan::Step& step, Specializer& specializer) {
+  if (std::unique_ptr<Routine> thin = make_thin_attention(step, specializer)) return thin;
   return std::make_unique<Attention>(step, specializer);
 }
 

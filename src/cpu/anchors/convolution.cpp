@@ -111,18 +111,43 @@ View as_matrix(const Geometry& geometry, int64_t groups, int64_t group_channels)
   return matrix;
 }
 
+bool suits_winograd(const plan::Step& step, const op::Convolution& convolution) {
+  // The widest vector: the same model then takes the same way on every processor.
+  constexpr int64_t kChannelUnit = 16;
+  // The transformed filter is four times as large, which only pays if it is used for enough positions.
+  constexpr int64_t kFewestPositions = 144;
+  constexpr int64_t kSmallFilter = 256 * 256;
+
+  const plan::Layout& input = step.anchor->operands[0].layout;
+  if (convolution.groups != 1 || convolution.window.size() != 2 || input.stride(3) != 1) return false;
+  for (const size_t index : {0, 1}) {
+    const WindowAxis& axis = convolution.window[index];
+    if (axis.size != 3 || axis.stride != 1 || axis.dilation != 1) return false;
+    if (axis.positions(input.extent(1 + index)).bounds().high < kWinogradResults) return false;
+  }
+  const Size channels = input.extent(3);
+  if (!channels.is_multiple_of(kChannelUnit) || !step.columns.is_multiple_of(kChannelUnit)) return false;
+  const Interval positions = step.rows.bounds();
+  return (is_at_most(channels * step.columns, kSmallFilter) ? positions.high : positions.low) >= kFewestPositions;
+}
+
 }  // namespace
 
-ConvolutionMethod choose_method(const plan::Anchor& anchor) {
-  const int64_t groups = std::get<op::Convolution>(anchor.op).groups;
-  const Shape filter = anchor.operands[1].layout.shape();
-  const bool is_depthwise = groups > 1 && filter.back() == groups && filter[filter.size() - 2] == 1;
-  return is_depthwise ? ConvolutionMethod::kDepthwise : ConvolutionMethod::kProduct;
+ConvolutionMethod choose_method(const plan::Step& step, bool has_constant_filter) {
+  const auto& convolution = std::get<op::Convolution>(step.anchor->op);
+  const Shape filter = step.anchor->operands[1].layout.shape();
+  if (convolution.groups > 1 && filter.back() == convolution.groups && filter[filter.size() - 2] == 1) {
+    return ConvolutionMethod::kDepthwise;
+  }
+  return has_constant_filter && suits_winograd(step, convolution) ? ConvolutionMethod::kWinograd
+                                                                  : ConvolutionMethod::kProduct;
 }
 
 std::unique_ptr<Routine> make_convolution(const plan::Step& step, Specializer& specializer) {
   const plan::Anchor& anchor = *step.anchor;
-  if (choose_method(anchor) == ConvolutionMethod::kDepthwise) return make_sliding_window(step, specializer);
+  const ConvolutionMethod method = choose_method(step, specializer.is_packed(anchor.operands[1]));
+  if (method == ConvolutionMethod::kDepthwise) return make_sliding_window(step, specializer);
+  if (method == ConvolutionMethod::kWinograd) return make_winograd(step, specializer);
 
   Geometry geometry(anchor, specializer);
   const int64_t groups = std::get<op::Convolution>(anchor.op).groups, channels = geometry.channels().extent() / groups;

@@ -203,6 +203,7 @@ std::unique_ptr<Routine> make_product(const plan::Step& step, const ProductShape
 }
 
 std::unique_ptr<Routine> make_matmul(const plan::Step& step, Specializer& specializer) {
+  if (std::unique_ptr<Routine> thin = make_thin_matmul(step, specializer)) return thin;
   View a = specializer.view(step.anchor->operands[0]);
   View b = specializer.view(step.anchor->operands[1]);
   if (b.axes[0].is_uniform()) {  // All batches share B, so they are only more rows.

@@ -33,7 +33,8 @@ std::optional<InstructionId> only_user(const plan::Step& step, InstructionId val
 }  // namespace
 
 Epilogue::Epilogue(const plan::Step& step, int64_t rows, int64_t columns, Specializer& specializer,
-                   WorkspaceLayout& workspace) {
+                   WorkspaceLayout& workspace)
+    : simd_(specializer.simd()) {
   ensure(!step.has_reductions(), "an epilogue has a reduction");
   const Space space(step, specializer);
   const InstructionId finished = take_finish(step, space);
@@ -42,7 +43,7 @@ Epilogue::Epilogue(const plan::Step& step, int64_t rows, int64_t columns, Specia
     return;
   }
   rest_.emplace(step, space, Program::Options{.anchored = finished}, specializer);
-  tile_stride_ = round_up(columns, specializer.simd().lanes);
+  tile_stride_ = round_up(columns, simd_.lanes);
   tile_ = workspace.reserve<float>(rows * tile_stride_);
   block_lines_ = Cuts::even(rows, rest_->block_elements() / columns).size;
   rest_->reserve(block_lines_, columns, workspace);
@@ -103,6 +104,12 @@ void Epilogue::complete(const Block& tile, const Output& output, Bindings bindin
     rest_->run(rest_->phases().front(), block, bindings, workspace,
                {output.data + line * output.stride, output.stride});
   }
+}
+
+void Epilogue::run(const Block& tile, const float* results, Bindings bindings, std::byte* workspace) const {
+  const Output out = output(tile.lines.begin, tile.columns.begin, bindings, workspace);
+  simd_.finish(tile.lines.count, tile.columns.count, results, tile.columns.count, out);
+  complete(tile, out, bindings, workspace);
 }
 
 }  // namespace pumice::cpu

@@ -20,6 +20,9 @@ class Epilogue {
   /// Does the rest for a tile that has been written to `output`.
   void complete(const Block& tile, const Output& output, Bindings bindings, std::byte* workspace) const;
 
+  /// Both of those, for a tile whose results are already in memory, row after row.
+  void run(const Block& tile, const float* results, Bindings bindings, std::byte* workspace) const;
+
   /// Roughly, the cycles that it takes for `elements`.
   int64_t cycles(int64_t elements) const { return rest_ ? rest_->cycles(elements) : elements / 8; }
 
@@ -27,6 +30,7 @@ class Epilogue {
   plan::InstructionId take_finish(const plan::Step& step, const Space& space);
   bool take(const plan::Step& step, const Space& space, ScalarOp op, plan::InstructionId other);
 
+  const Simd& simd_;
   Finish finish_;
   std::optional<View> bias_;
   std::optional<View> addend_;

@@ -28,7 +28,9 @@ HWY_BEFORE_NAMESPACE();
 #include "cpu/simd/loops-inl.hpp"
 #include "cpu/simd/transpose-inl.hpp"
 #include "cpu/simd/multiply-inl.hpp"
+#include "cpu/simd/dot-inl.hpp"
 #include "cpu/simd/window-inl.hpp"
+#include "cpu/simd/winograd-inl.hpp"
 #include "cpu/simd/softmax-inl.hpp"
 // clang-format on
 
@@ -43,8 +45,12 @@ constexpr Simd kSimd = {
     .transpose = transpose,
     .finish = finish_rows,
     .multiply = multiply,
+    .dot_products = dot_products,
     .slide_window = slide_window,
     .softmax_step = softmax_step,
+    .winograd_filter = winograd_filter,
+    .winograd_input = winograd_input,
+    .winograd_output = winograd_output,
 };
 
 }  // namespace pumice::cpu::HWY_NAMESPACE

@@ -117,6 +117,33 @@ struct WindowRun {
   Output out;
 };
 
+// Winograd's F(4,3) turns a 3 x 3 convolution of a square of 6 x 6 pixels, which has 4 x 4 results, into a product
+// over the channels at each of 36 points. Channels come in whole vectors.
+inline constexpr int64_t kWinogradResults = 4;
+inline constexpr int64_t kWinogradSide = 6;
+inline constexpr int64_t kWinogradPoints = kWinogradSide * kWinogradSide;
+
+/// The products of squares that stand side by side, and where their results go.
+struct WinogradResults {
+  const float* products = nullptr;  ///< [point, square, a panel's width]
+  int64_t point_stride = 0;
+  int64_t channels = 0;
+  int64_t height = 0;  ///< Of the pixels that are wanted.
+  int64_t width = 0;
+  std::array<Output, kWinogradResults> lines;
+};
+
+/// The dot products of one vector with the rows of a matrix.
+struct DotProducts {
+  int64_t rows = 0;
+  int64_t depth = 0;
+  const float* vector = nullptr;
+  const float* matrix = nullptr;
+  const int64_t* row_offsets = nullptr;
+  float* out = nullptr;
+  int64_t out_stride = 1;
+};
+
 /// A step of a running softmax, for a panel of queries. Every array has a query in each column, a panel's width of
 /// them in a row, and is read and written in whole vectors.
 struct SoftmaxStep {
@@ -146,8 +173,15 @@ struct Simd {
   /// Writes sums that are in memory to an output.
   void (*finish)(int64_t rows, int64_t columns, const float* sums, int64_t stride, const Output& out);
   void (*multiply)(const PanelProduct& product);
+  void (*dot_products)(const DotProducts& products);
   void (*slide_window)(const WindowRun& run);
   void (*softmax_step)(const SoftmaxStep& step);
+
+  /// From [3, 3, count] to [points, count].
+  void (*winograd_filter)(int64_t count, const float* filter, float* points);
+  /// From the channels of a square's pixels, to those of its points.
+  void (*winograd_input)(int64_t channels, const float* const* pixels, float* points, int64_t point_stride);
+  void (*winograd_output)(const WinogradResults& results);
 };
 
 const Simd& simd_for(InstructionSet instruction_set);

@@ -57,6 +57,7 @@ TEST(MatMul, MatchesTheReference) {
       {"a row times a matrix", 1, 1, 530, 160},
       {"a row times a transposed matrix", 2, 2, 77, 90, {0, 1, 2}, {0, 2, 1}, false},
       {"a matrix times a column", 2, 45, 77, 1, {0, 1, 2}, {0, 1, 2}, false},
+      {"a matrix times three columns", 2, 70, 32, 3},
       {"transposed left operand", 1, 20, 33, 48, {0, 2, 1}},
       {"batches that share weights", 3, 7, 10, 20, {1, 0, 2}},
       {"batches with their own", 5, 13, 21, 35, {1, 0, 2}, {2, 0, 1}, false},
@@ -161,6 +162,18 @@ TEST(Convolution, MatchesTheReference) {
   });
 }
 
+TEST(Convolution, ByWinogradsMethodIsNearlyAsAccurate) {
+  const std::vector<WindowCase> cases = {
+      {"whole squares", {1, 12, 12, 16}, {kSame, kSame}, 16},
+      {"ragged squares and panels", {2, 9, 10, 32}, {kSame, kSame}, 80},
+      {"several blocks, lopsided", {1, 31, 43, 16}, {{3, 1, 1, 0, 0}, {3, 1, 1, 3, 0}}, 16},
+  };
+  for (size_t index = 0; index < cases.size(); ++index) {
+    SCOPED_TRACE(cases[index].name);
+    check_convolution(cases[index], /*is_constant=*/true, kEndings[index], {.of_largest = 5e-6});
+  }
+}
+
 TEST(Pool, MatchesTheReference) {
   const std::vector<WindowCase> cases = {
       {"halving", {2, 11, 21, 37}, {kHalving, kHalving}},
@@ -194,6 +207,7 @@ TEST(Attention, MatchesTheReference) {
       {"a mask on the keys", 2, 33, 80, 8, 8, {0, 0, 1}},
       {"a bias for each head", 2, 20, 21, 8, 8, {420, 21, 1}, {0, 2, 1}},
       {"decoding", 4, 1, 300, 64, 64, {0, 0, 1}, {0, 1, 2}},
+      {"decoding wide heads", 2, 3, 41, 21, 80},
       {"decoding ragged heads", 2, 2, 75, 21, 37, {150, 75, 1}},
   };
   for_each_case(cases, [](const AttentionCase& test, bool zero_nan_rows, Ending ending) {
@@ -214,11 +228,12 @@ TEST(Attention, RowsWithoutASoftmaxAreNaNOrZero) {
   for (const bool zero_nan_rows : {false, true}) {
     for (const int64_t queries : {1, 4}) {
       constexpr int64_t kKeys = 100;
-      StepCase c(4, 5);
+      StepCase c(4, 16);
       const auto operand = [&](int64_t rows, int64_t columns) {
         return c.random(Layout::dense({4 / queries, rows, columns}));
       };
-      const std::vector operands = {operand(queries, 3), operand(kKeys, 3), operand(kKeys, 5), operand(queries, kKeys)};
+      const std::vector operands = {operand(queries, 16), operand(kKeys, 16), operand(kKeys, 16),
+                                    operand(queries, kKeys)};
       for (int64_t key = 0; key < kKeys; ++key) {
         c.set(operands[3].tensor, key, -INFINITY);
         c.set(operands[3].tensor, kKeys + key, std::numeric_limits<float>::lowest());  // these weigh all keys alike
