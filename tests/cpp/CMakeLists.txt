@@ -12,3 +12,4 @@ foreach(layer IN LISTS folders)
   # GoogleTest may have been built against a newer C++ runtime, which it brings along.
   target_link_options(${layer}_test PRIVATE LINKER:--allow-shlib-undefined)
 endforeach()
+target_compile_definitions(formats_test PRIVATE PUMICE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

@@ -134,7 +134,10 @@ class Decoder {
     }
     const int32_t code = tensor ? onnx_TypeProto_Tensor_elem_type(tensor) : 0;
     require<ModelError>(code != 0 || !is_input, "the input {:?} has no element type", port.name);
-    if (code == 0) return port;
+    if (code == 0) {
+      model_.untyped_outputs.insert(port.name);
+      return port;
+    }
     port.dtype = read_dtype(code).value_or(DType::kF32);
     if (const onnx_TensorShapeProto* shape = onnx_TypeProto_Tensor_shape(tensor)) {
       std::vector<Dimension>& dimensions = port.shape.emplace();

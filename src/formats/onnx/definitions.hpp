@@ -72,6 +72,7 @@ struct ModelDef {
   Opsets opsets;
   std::vector<TensorInfo> inputs;
   std::vector<TensorInfo> outputs;
+  std::set<std::string> untyped_outputs;         ///< These have no declared element type, and are listed as f32.
   std::map<std::string, FunctionDef> functions;  ///< By operator name.
   std::set<std::string> unsupported_types;       ///< If there are any, the tensors that have them are missing.
 };

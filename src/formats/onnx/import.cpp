@@ -14,6 +14,10 @@ namespace {
 // Of subgraphs and function calls together. Lowering recurses once for each level.
 constexpr int kMaxNesting = 64;
 
+// All other operators meant before the oldest supported opset what they mean in it.
+constexpr std::string_view kChangedEarly[] = {"Cast",    "Concat", "GlobalLpPool", "LpPool", "Pad",
+                                              "Reshape", "Selu",   "Split",        "Tile"};
+
 std::string listed(const std::set<std::string>& names) {
   std::string list;
   for (const std::string& name : names) {
@@ -84,9 +88,11 @@ class Survey {
     }
     const auto version = opsets.find(node.domain);
     if (version == opsets.end()) fail<ModelError>("{}: the model imports no version of its operator set", node.label());
-    require<UnsupportedError>(
-        !node.domain.empty() || (version->second >= kOldestOpset && version->second <= kNewestOpset),
-        "the model has opset {}, but only {} to {} are supported", version->second, kOldestOpset, kNewestOpset);
+    if (!node.domain.empty()) return;
+    const bool is_too_old = version->second < kOldestOpset && std::ranges::count(kChangedEarly, node.op_type) > 0;
+    require<UnsupportedError>(!is_too_old && version->second <= kNewestOpset,
+                              "the model has opset {}, but only {} to {} are supported", version->second, kOldestOpset,
+                              kNewestOpset);
   }
 
   const ModelDef& model_;
@@ -126,8 +132,12 @@ class OnnxSource final : public Source {
 
     std::vector<Value> results;
     for (size_t i = 0; i < values.size(); ++i) {
-      function.results.push_back({outputs()[i].name, {}});
-      results.push_back(tensor_of(values[i], fmt::format("the output {:?}", outputs()[i].name)));
+      const TensorInfo& declared = outputs()[i];
+      function.results.push_back({declared.name, {}});
+      results.push_back(tensor_of(values[i], fmt::format("the output {:?}", declared.name)));
+      require<ModelError>(results[i].dtype() == declared.dtype || model_.untyped_outputs.contains(declared.name),
+                          "the output {:?} is declared as {}, but is {}", declared.name, declared.dtype,
+                          results[i].type());
     }
     function.body = std::move(builder).finish(results);
     return module;

@@ -1,0 +1,101 @@
+"""The backend tests that come with the `onnx` package. Each must match, or be refused and expected to be."""
+
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import pumice
+
+DATA = Path(onnx.__file__).parent / "backend/test/data"
+SUITES = ("node", "simple", "pytorch-converted", "pytorch-operator")
+CASES = sorted(
+    f"{suite}/{folder.name.removeprefix('test_')}" for suite in SUITES for folder in (DATA / suite).iterdir()
+)
+GPU_SAMPLE = set(random.Random(0).sample(CASES, 100))
+
+# Patterns of whole names, by the reason that they are refused.
+UNSUPPORTED = {
+    "other domains": r"ai_onnx_ml_.*|ada(grad|m).*|(nesterov_)?momentum.*|gradient_.*",
+    "strings and images": r"(equal_string|string_|strnorm|regex_|tfidf|image_decoder).*",
+    "types of 8 bits and under": r"cast.*(FLOAT[48]|INT[24]).*|(de)?quantizelinear_(e4m3fn.*|e5m2|float4e2m1|u?int[24])",
+    "sequences and optionals as inputs or outputs": r"identity_(opt|sequence)|if_(opt|seq)|loop1[36]_seq.*"
+    r"|optional_get_element_(optional_.*|sequence)|optional_has_element_(empty_optional|optional|tensor)_input"
+    r"|sequence_(insert|map)_.*|split_to_sequence_.*",
+    "random numbers": r"bernoulli.*|training_dropout(_default)?(_mask)?",
+    "sizes that data decides": r"(compress|nonmaxsuppression|nonzero|unique)_.*",
+    "scattering at computed indices": r"(scatter|maxunpool).*",
+    "the bits of floats": r"bitcast_.*float.*",
+    "determinants": r"det_.*",
+    "two meanings": r"resize_downsample_scales_(cubic|linear)_align_corners",
+}
+
+
+def inverse_transform(x, *_axis):
+    y = np.fft.ifft(x[..., 0].astype(np.float64) + 1j * x[..., 1].astype(np.float64), axis=1)
+    return [np.stack([y.real, y.imag], axis=-1).astype(np.float32)]
+
+
+def saturating_product(a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero):
+    sums = (a.astype(np.int32) - a_zero) @ (b.astype(np.int32) - b_zero)
+    steps = sums * (a_scale.astype(np.float64) * b_scale / y_scale)
+    return [np.clip(np.rint(steps) + y_zero, -128, 127).astype(np.int8)]
+
+
+# Where the stored outputs contradict the specification, they are computed here.
+CORRECTED = {
+    r"dft_inverse(_opset19)?": inverse_transform,  # They have 1.9e-7 for 0, which is beyond their own tolerance.
+    r"qlinearmatmul_.D_int8_.*": saturating_product,  # They wrap around.
+}
+
+
+def is_unsupported(case):
+    return any(re.fullmatch(pattern, case.split("/")[1]) for pattern in UNSUPPORTED.values())
+
+
+def read_tensors(folder, prefix):
+    paths = sorted(folder.glob(f"{prefix}_*.pb"), key=lambda path: int(path.stem.split("_")[1]))
+    return [numpy_helper.to_array(onnx.load_tensor(path)) for path in paths]
+
+
+def check(case, device):
+    suite, name = case.split("/")
+    folder = DATA / suite / f"test_{name}"
+    model = pumice.load(folder / "model.onnx", device)
+    for data in sorted(folder.glob("test_data_set_*")):
+        inputs, outputs = read_tensors(data, "input"), read_tensors(data, "output")
+        for pattern, reference in CORRECTED.items():
+            outputs = reference(*inputs) if re.fullmatch(pattern, name) else outputs
+        results = model.run(*inputs)
+        for (output, actual), expected in zip(results.items(), outputs, strict=True):
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), output
+            if expected.dtype.kind in "biu":
+                np.testing.assert_array_equal(actual, expected, err_msg=output)
+            else:  # The suite's own tolerances.
+                rtol = 2**-6 if expected.dtype.name == "bfloat16" else 1e-3
+                actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+                np.testing.assert_allclose(actual, expected, rtol=rtol, atol=1e-7, err_msg=output)
+
+
+def matches_or_is_refused_as_expected(device, case):
+    if is_unsupported(case):
+        with pytest.raises(pumice.UnsupportedError):
+            check(case, device)
+    else:
+        check(case, device)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.devices("cpu")
+def test_on_the_cpu(device, case):
+    matches_or_is_refused_as_expected(device, case)
+
+
+@pytest.mark.parametrize("case", [pytest.param(c, marks=() if c in GPU_SAMPLE else pytest.mark.slow) for c in CASES])
+@pytest.mark.devices("vulkan", "plain")
+def test_on_a_gpu(device, case):
+    matches_or_is_refused_as_expected(device, case)
