@@ -73,7 +73,7 @@ class Model:
         """Runs the model and waits. Returns new NumPy arrays by name, in the model's order."""
         results = self._handle.call(self._bind(positions, keywords), True)
         return {
-            info.name: np.ndarray(result.shape, info.dtype, result)
+            info.name: np.ndarray(result.shape, _dtypes.to_numpy(result.dtype), result)
             for info, result in zip(self._outputs, results, strict=True)
         }
 
