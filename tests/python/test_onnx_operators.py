@@ -15,7 +15,7 @@ SIZES = ({"n": 5, "m": 7}, {"n": 8, "m": 6}, {"n": 19, "m": 4})
 
 
 def build(inputs, body, opset=20, functions="", **constants):
-    """A model whose outputs are the names that start with y. A constant that is a tuple is the shape of random floats."""
+    """The outputs are the names that start with y. A tuple stands for random floats of that shape."""
     header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "local": 1]>'
     model = parse_model(f"{header} g ({inputs}) => () {{ {body} }} {functions}")
     names = [name for node in model.graph.node for name in node.output if name.startswith("y")]
@@ -76,39 +76,116 @@ END = 2**63 - 1
 MODE = "coordinate_transformation_mode"
 DIMENSIONS = "shape = Shape(x) n, m = Split <num_outputs = 2> (shape)"
 
-# fmt: off
 SYMBOLIC = {
     "reshape_copies_and_infers": build(TOKENS, "y = Reshape(x, s) y1 = Flatten <axis = 2> (x)", s=[0, -1, 4]),
-    "shape_arithmetic": build(MATRIX, f"{DIMENSIONS} s = Concat <axis = 0> (m, one, n) y = Reshape(x, s) y1 = Size(x)", one=[1]),
-    "expand_with_minus_ones": build("float[n,1] x, float[m] z", "m = Shape(z) s = Concat <axis = 0> (minus, m) e = Equal(s, minus) t = Where(e, one, s) y = Expand(x, t)", minus=[-1], one=[1]),
-    "range_of_a_size": build(MATRIX, "n = Size(x) y = Range(one, n, three) f = Cast <to = 1> (n) y1 = Range(zero, f, step)", one=1, three=3, zero=0.0, step=2.0),
-    "slices_from_both_ends": build(MATRIX, "y = Slice(x, a, b) y1 = Slice(x, c, d, , e)", a=[1, -3], b=[END, -1], c=[-1, 1], d=[-END, 100], e=[-2, 3]),
-    "slice_of_a_table": build("float[n,3] x", "n = Shape <end = 1> (x) t = Slice(table, zero, n) y = Add(x, t)", table=(32, 3), zero=[0]),
+    "shape_arithmetic": build(
+        MATRIX, f"{DIMENSIONS} s = Concat <axis = 0> (m, one, n) y = Reshape(x, s) y1 = Size(x)", one=[1]
+    ),
+    "expand_with_minus_ones": build(
+        "float[n,1] x, float[m] z",
+        "m = Shape(z) s = Concat <axis = 0> (minus, m) e = Equal(s, minus) t = Where(e, one, s) y = Expand(x, t)",
+        minus=[-1],
+        one=[1],
+    ),
+    "range_of_a_size": build(
+        MATRIX,
+        "n = Size(x) y = Range(one, n, three) f = Cast <to = 1> (n) y1 = Range(zero, f, step)",
+        one=1,
+        three=3,
+        zero=0.0,
+        step=2.0,
+    ),
+    "slices_from_both_ends": build(
+        MATRIX,
+        "y = Slice(x, a, b) y1 = Slice(x, c, d, , e)",
+        a=[1, -3],
+        b=[END, -1],
+        c=[-1, 1],
+        d=[-END, 100],
+        e=[-2, 3],
+    ),
+    "slice_of_a_table": build(
+        "float[n,3] x", "n = Shape <end = 1> (x) t = Slice(table, zero, n) y = Add(x, t)", table=(32, 3), zero=[0]
+    ),
     "sliding_window": build(MATRIX, "y = Slice(x, a, b)", a=[-12], b=[END]),
     "squeeze_all": build("float[n,1,m] x", "y = Squeeze(x)"),
     "tile_and_split": build(MATRIX, "t = Tile(x, r) y, y1 = Split <axis = 1, num_outputs = 2> (t)", r=[2, 3]),
-    **{f"pad_{mode}": build(MATRIX, f'y = Pad <mode = "{mode}"> (x, p)', p=[2, 0, 1, 3]) for mode in ("constant", "edge", "reflect", "wrap")},
+    **{
+        f"pad_{mode}": build(MATRIX, f'y = Pad <mode = "{mode}"> (x, p)', p=[2, 0, 1, 3])
+        for mode in ("constant", "edge", "reflect", "wrap")
+    },
     "pad_that_crops": build(MATRIX, "y = Pad(x, p, v)", p=[-1, 2, 1, -2], v=1.5),
     "triangles": build(MATRIX, "y = Trilu <upper = 0> (x, k) y1 = EyeLike <k = 1> (x)", k=-1),
     "gather_elements": build("float[n,m] x, int64[3,m] i", "j = Sub(i, two) y = GatherElements(x, j)", two=2),
     "gather_nd": build("float[n,m,4,2] x, int64[n,3,2] i", "y = GatherND <batch_dims = 1> (x, i)"),
     "one_hot": build("int64[n] i", "y = OneHot <axis = 0> (i, d, v)", d=3, v=[0.5, 2.0]),
-    "cumulative_sums": build("float[n,m] x, int64[n,40] i", "y = CumSum <exclusive = 1, reverse = 1> (x, zero) y1 = CumSum(i, one)", zero=0, one=1),
-    "top_k_with_ties": build("int64[n,m] i", "y, y1 = TopK <axis = 0> (i, k) y2, y3 = TopK <largest = 0> (i, k)", k=[3]),
-    "arg_max_with_ties": build("int32[n,m] i", "y = ArgMax <axis = 1> (i) y1 = ArgMin <select_last_index = 1, keepdims = 0> (i)"),
-    "integer_power": build("int32[n,m] a, int64[m] b", "c = Sub(a, two) y = Pow(c, b) y1 = Pow(c, five)", two=np.int32(2), five=5),
-    "reductions": build(IMAGE, "y = ReduceMean(x, a) y1 = ReduceLogSumExp <keepdims = 0> (x, a) y2 = GlobalAveragePool(x)", a=[1, -1]),
+    "cumulative_sums": build(
+        "float[n,m] x, int64[n,40] i",
+        "y = CumSum <exclusive = 1, reverse = 1> (x, zero) y1 = CumSum(i, one)",
+        zero=0,
+        one=1,
+    ),
+    "top_k_with_ties": build(
+        "int64[n,m] i", "y, y1 = TopK <axis = 0> (i, k) y2, y3 = TopK <largest = 0> (i, k)", k=[3]
+    ),
+    "arg_max_with_ties": build(
+        "int32[n,m] i", "y = ArgMax <axis = 1> (i) y1 = ArgMin <select_last_index = 1, keepdims = 0> (i)"
+    ),
+    "integer_power": build(
+        "int32[n,m] a, int64[m] b", "c = Sub(a, two) y = Pow(c, b) y1 = Pow(c, five)", two=np.int32(2), five=5
+    ),
+    "reductions": build(
+        IMAGE, "y = ReduceMean(x, a) y1 = ReduceLogSumExp <keepdims = 0> (x, a) y2 = GlobalAveragePool(x)", a=[1, -1]
+    ),
     "softmax_before_13": build(IMAGE, "y = Softmax <axis = 2> (x) y1 = LogSoftmax(x) y2 = Hardmax <axis = 2> (x)", 11),
     "clip_6": build(MATRIX, "y = Clip <min = -0.5> (x) y1 = Slice <starts = [1], ends = [-1], axes = [1]> (x)", 9),
-    "norms": build(IMAGE, "y = InstanceNormalization(x, s, b) y1 = GroupNormalization <num_groups = 2> (x, s, b) y2 = LRN <size = 3, alpha = 0.5> (x)", 21, s=(4,), b=(4,)),
-    "layer_norms": build(TOKENS, "y = LayerNormalization(x, s, b) y1 = RMSNormalization(x, s) y2 = SimplifiedLayerNormalization(x, s)", 23, s=(8,), b=(8,)),
-    "conv_same": build(IMAGE, 'y = Conv <auto_pad = "SAME_LOWER", strides = [2, 3], group = 2> (x, w, b)', w=(6, 2, 3, 4), b=(6,)),
-    "conv_transpose": build(IMAGE, "y = ConvTranspose <strides = [2, 3], pads = [1, 0, 2, 1], output_padding = [1, 2], group = 2> (x, w, b)", w=(4, 3, 3, 2), b=(6,)),
-    "conv_transpose_dilated": build("float[2,4,n] x", "y = ConvTranspose <strides = [4], dilations = [3], pads = [2, 1]> (x, w)", w=(4, 3, 4)),
-    "conv_integer": build("uint8[1,4,n,m] x", "y = ConvInteger <pads = [1, 1, 0, 1], group = 2> (x, w, z)", w=np.arange(96, dtype="u1").reshape(4, 2, 3, 4), z=np.uint8(7)),
-    "max_pool_ceil": build(IMAGE, "y, y1 = MaxPool <kernel_shape = [3, 2], strides = [2, 3], pads = [1, 0, 1, 0], ceil_mode = 1> (x)"),
-    **{f"average_pool_{flag}": build(IMAGE, f"y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1, count_include_pad = {flag}> (x)") for flag in (0, 1)},
-    "pixel_shuffle": build(IMAGE, 'y = DepthToSpace <blocksize = 2, mode = "CRD"> (x) y1 = SpaceToDepth <blocksize = 2> (y)'),
+    "norms": build(
+        IMAGE,
+        "y = InstanceNormalization(x, s, b) y1 = GroupNormalization <num_groups = 2> (x, s, b) "
+        "y2 = LRN <size = 3, alpha = 0.5> (x)",
+        21,
+        s=(4,),
+        b=(4,),
+    ),
+    "layer_norms": build(
+        TOKENS,
+        "y = LayerNormalization(x, s, b) y1 = RMSNormalization(x, s) y2 = SimplifiedLayerNormalization(x, s)",
+        23,
+        s=(8,),
+        b=(8,),
+    ),
+    "conv_same": build(
+        IMAGE, 'y = Conv <auto_pad = "SAME_LOWER", strides = [2, 3], group = 2> (x, w, b)', w=(6, 2, 3, 4), b=(6,)
+    ),
+    "conv_transpose": build(
+        IMAGE,
+        "y = ConvTranspose <strides = [2, 3], pads = [1, 0, 2, 1], output_padding = [1, 2], group = 2> (x, w, b)",
+        w=(4, 3, 3, 2),
+        b=(6,),
+    ),
+    "conv_transpose_dilated": build(
+        "float[2,4,n] x", "y = ConvTranspose <strides = [4], dilations = [3], pads = [2, 1]> (x, w)", w=(4, 3, 4)
+    ),
+    "conv_integer": build(
+        "uint8[1,4,n,m] x",
+        "y = ConvInteger <pads = [1, 1, 0, 1], group = 2> (x, w, z)",
+        w=np.arange(96, dtype="u1").reshape(4, 2, 3, 4),
+        z=np.uint8(7),
+    ),
+    "max_pool_ceil": build(
+        IMAGE, "y, y1 = MaxPool <kernel_shape = [3, 2], strides = [2, 3], pads = [1, 0, 1, 0], ceil_mode = 1> (x)"
+    ),
+    **{
+        f"average_pool_{flag}": build(
+            IMAGE,
+            "y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], "
+            f"ceil_mode = 1, count_include_pad = {flag}> (x)",
+        )
+        for flag in (0, 1)
+    },
+    "pixel_shuffle": build(
+        IMAGE, 'y = DepthToSpace <blocksize = 2, mode = "CRD"> (x) y1 = SpaceToDepth <blocksize = 2> (y)'
+    ),
     "resize_nearest_whole": resize(f'{MODE} = "asymmetric", nearest_mode = "floor"', scales=[2, 3]),
     "resize_nearest_inexact_scales": resize(f'{MODE} = "asymmetric", nearest_mode = "floor"', scales=[0.7, 1.5]),
     "resize_nearest_to_sizes": resize(f'{MODE} = "asymmetric", nearest_mode = "floor"'),
@@ -117,42 +194,165 @@ SYMBOLIC = {
     "resize_cubic": resize(f'mode = "cubic", {MODE} = "pytorch_half_pixel", exclude_outside = 1'),
     "resize_10": build(IMAGE, 'y = Resize(x, s) y1 = Resize <mode = "linear"> (x, s)', 10, s=[1, 1, 0.6, 2.5]),
     "upsample_7": build(IMAGE, 'y = Upsample <mode = "linear", scales = [1.0, 1.0, 2.0, 1.5]> (x)', 7),
-    **{f"grid_sample_{padding}": build(f"{IMAGE}, float[2,m,3,2] grid", f'y = GridSample <padding_mode = "{padding}"> (x, grid)') for padding in ("zeros", "border", "reflection")},
+    **{
+        f"grid_sample_{padding}": build(
+            f"{IMAGE}, float[2,m,3,2] grid", f'y = GridSample <padding_mode = "{padding}"> (x, grid)'
+        )
+        for padding in ("zeros", "border", "reflection")
+    },
     "einsum_attention": einsum("bqhd,bkhd->bhqk", "2,n,3,4", "2,m,3,4"),
     "einsum_three_operands": einsum("ij,jk,kl", "n,m", "m,3", "3,2"),
     "einsum_broadcast": einsum("...ij,...j->i...", "2,1,n,m", "1,3,m"),
     "einsum_sums_and_diagonals": einsum("iji,kl->lj", "3,n,3", "m,2"),
-    "attention_with_a_past": build("float[2,4,n,8] q, float[2,2,n,8] k, float[2,2,n,8] v, float[2,2,m,8] p", "y, y1, y2 = Attention <is_causal = 1> (q, k, v, , p, p)", 23),
-    "contrib_attention": build(f"{TOKENS}, int32[2,n] i", "mask = Min(i, one) y = com.microsoft.Attention <num_heads = 2> (x, w, b, mask) y1 = com.microsoft.Attention <num_heads = 2, unidirectional = 1> (x, w, b)", w=(8, 24), b=(24,), one=np.int32(1)),
-    "contrib_multi_head_attention": build(f"{TOKENS}, float[2,m,8] k, float[1,2,n,m] bias", "y = com.microsoft.MultiHeadAttention <num_heads = 2> (x, k, k, b, , bias)", b=(24,)),
-    "contrib_rotary_embedding": build(f"{TOKENS}, int64[2,n] i, int64[1] j", "y = com.microsoft.RotaryEmbedding(x, i, c, s) y1 = com.microsoft.RotaryEmbedding <interleaved = 1> (x, j, c, s)", c=(32, 2), s=(32, 2)),
-    "contrib_skip_norms": build(f"{TOKENS}, float[2,n,8] z", "y, , , y1 = com.microsoft.SkipLayerNormalization(x, z, s, b, c) y2 = com.microsoft.SkipSimplifiedLayerNormalization(x, z, s, c)", s=(8,), b=(8,), c=(8,)),
-    "contrib_embedding": build("int32[2,n] i, int32[2,n] j", "y, count = com.microsoft.EmbedLayerNormalization(i, j, w, p, t, s, b)", w=(4, 8), p=(32, 8), t=(4, 8), s=(8,), b=(8,)),
-    "contrib_gelus": build(TOKENS, "y = com.microsoft.Gelu(x) y1 = com.microsoft.BiasGelu(x, b) y2 = com.microsoft.FastGelu(x, b) y3 = com.microsoft.QuickGelu(x)", b=(8,)),
+    "attention_with_a_past": build(
+        "float[2,4,n,8] q, float[2,2,n,8] k, float[2,2,n,8] v, float[2,2,m,8] p",
+        "y, y1, y2 = Attention <is_causal = 1> (q, k, v, , p, p)",
+        23,
+    ),
+    "contrib_attention": build(
+        f"{TOKENS}, int32[2,n] i",
+        "mask = Min(i, one) y = com.microsoft.Attention <num_heads = 2> (x, w, b, mask) "
+        "y1 = com.microsoft.Attention <num_heads = 2, unidirectional = 1> (x, w, b)",
+        w=(8, 24),
+        b=(24,),
+        one=np.int32(1),
+    ),
+    "contrib_multi_head_attention": build(
+        f"{TOKENS}, float[2,m,8] k, float[1,2,n,m] bias",
+        "y = com.microsoft.MultiHeadAttention <num_heads = 2> (x, k, k, b, , bias)",
+        b=(24,),
+    ),
+    "contrib_rotary_embedding": build(
+        f"{TOKENS}, int64[2,n] i, int64[1] j",
+        "y = com.microsoft.RotaryEmbedding(x, i, c, s) "
+        "y1 = com.microsoft.RotaryEmbedding <interleaved = 1> (x, j, c, s)",
+        c=(32, 2),
+        s=(32, 2),
+    ),
+    "contrib_skip_norms": build(
+        f"{TOKENS}, float[2,n,8] z",
+        "y, , , y1 = com.microsoft.SkipLayerNormalization(x, z, s, b, c) "
+        "y2 = com.microsoft.SkipSimplifiedLayerNormalization(x, z, s, c)",
+        s=(8,),
+        b=(8,),
+        c=(8,),
+    ),
+    "contrib_embedding": build(
+        "int32[2,n] i, int32[2,n] j",
+        "y, count = com.microsoft.EmbedLayerNormalization(i, j, w, p, t, s, b)",
+        w=(4, 8),
+        p=(32, 8),
+        t=(4, 8),
+        s=(8,),
+        b=(8,),
+    ),
+    "contrib_gelus": build(
+        TOKENS,
+        "y = com.microsoft.Gelu(x) y1 = com.microsoft.BiasGelu(x, b) y2 = com.microsoft.FastGelu(x, b) "
+        "y3 = com.microsoft.QuickGelu(x)",
+        b=(8,),
+    ),
     "contrib_fused_matmul": build(TOKENS, "y = com.microsoft.FusedMatMul <transB = 1, alpha = 0.5> (x, x)"),
     "matmul_integer_is_exact": build("uint8[n,1024] x", "y = MatMulInteger(x, w)", w=np.full((1024, 3), 255, "u1")),
     "short_time_fourier_transform": build("float[2,n,1] x", "y = STFT(x, step, w)", step=2, w=(4,)),
-    "sequence_of_parts": build(TOKENS, "s = SplitToSequence <axis = 2> (x, k) y = SequenceAt(s, i) y1 = ConcatFromSequence <axis = 0> (s)", k=4, i=-1),
-    "function_attributes": build(MATRIX, "a = local.leak <slope = 0.5> (x) y = local.leak(a)", functions='<domain: "local", opset_import: ["": 20]> leak <slope: float = 0.25> (p) => (q) { q = LeakyRelu <alpha: float = @slope> (p) }'),
-    "if_on_data": build(MATRIX, "s = ReduceSum <keepdims = 0> (x) c = Less(s, zero) shape = Shape(x) y = If(c) <then_branch = t () => (float[n,m] r) { r = Expand(w, shape) }, else_branch = e () => (float[n,m] r) { r = Relu(x) }>", zero=0.0, w=(1,)),
-    "loop_until_data_says": build(MATRIX, "y = Loop(limit, go, x) <body = b (int64 i, bool c, float[n,m] v) => (bool more, float[n,m] r) { r = Add(v, x) top = ReduceMax <keepdims = 0> (r) more = Less(top, ten) }>", limit=50, go=True, ten=10.0),
-    "loop_over_rows": build(MATRIX, "s = Shape(x) n = Gather(s, zero) row = Gather(x, zero) y = Loop(n, , row) <body = b (int64 i, bool c, float[m] v) => (bool more, float[m] r) { e = Gather(x, i) r = Max(v, e) more = Identity(c) }>", zero=0),
+    "sequence_of_parts": build(
+        TOKENS,
+        "s = SplitToSequence <axis = 2> (x, k) y = SequenceAt(s, i) y1 = ConcatFromSequence <axis = 0> (s)",
+        k=4,
+        i=-1,
+    ),
+    "function_attributes": build(
+        MATRIX,
+        "a = local.leak <slope = 0.5> (x) y = local.leak(a)",
+        functions='<domain: "local", opset_import: ["": 20]> leak <slope: float = 0.25> (p) => (q) '
+        "{ q = LeakyRelu <alpha: float = @slope> (p) }",
+    ),
+    "if_on_data": build(
+        MATRIX,
+        "s = ReduceSum <keepdims = 0> (x) c = Less(s, zero) shape = Shape(x) y = If(c) "
+        "<then_branch = t () => (float[n,m] r) { r = Expand(w, shape) }, else_branch = e () => (float[n,m] r) "
+        "{ r = Relu(x) }>",
+        zero=0.0,
+        w=(1,),
+    ),
+    "loop_until_data_says": build(
+        MATRIX,
+        "y = Loop(limit, go, x) <body = b (int64 i, bool c, float[n,m] v) => (bool more, float[n,m] r) "
+        "{ r = Add(v, x) top = ReduceMax <keepdims = 0> (r) more = Less(top, ten) }>",
+        limit=50,
+        go=True,
+        ten=10.0,
+    ),
+    "loop_over_rows": build(
+        MATRIX,
+        "s = Shape(x) n = Gather(s, zero) row = Gather(x, zero) y = Loop(n, , row) "
+        "<body = b (int64 i, bool c, float[m] v) => (bool more, float[m] r) { e = Gather(x, i) r = Max(v, e) "
+        "more = Identity(c) }>",
+        zero=0,
+    ),
 }
 
 RECURRENT = "float[n,3,4] x, int32[3] i"
 LENGTHS = "lengths = Add(i, one)"
 COMPILED_FOR_EACH_SIZE = {
-    "lstm_both_ways": build(RECURRENT, f'{LENGTHS} y, y1, y2 = LSTM <hidden_size = 2, direction = "bidirectional"> (x, w, r, b, lengths, h, c, p)', w=(2, 8, 4), r=(2, 8, 2), b=(2, 16), h=(2, 3, 2), c=(2, 3, 2), p=(2, 6), one=np.int32(1)),
-    "gru_reversed": build(RECURRENT, f'{LENGTHS} y, y1 = GRU <hidden_size = 2, direction = "reverse", linear_before_reset = 1, clip = 0.8> (x, w, r, b, lengths)', w=(1, 6, 4), r=(1, 6, 2), b=(1, 12), one=np.int32(1)),
-    "rnn_activation": build("float[n,3,4] x", 'y = RNN <hidden_size = 2, activations = ["LeakyRelu"], activation_alpha = [0.3]> (x, w, r)', w=(1, 2, 4), r=(1, 2, 2)),
-    "scatter_at_known_rows": build(MATRIX, 'u = Slice(x, zero, three) y = ScatterND <reduction = "add"> (x, i, u)', zero=[0], three=[3], i=[[-1], [1], [1]]),
+    "lstm_both_ways": build(
+        RECURRENT,
+        f'{LENGTHS} y, y1, y2 = LSTM <hidden_size = 2, direction = "bidirectional"> (x, w, r, b, lengths, h, c, p)',
+        w=(2, 8, 4),
+        r=(2, 8, 2),
+        b=(2, 16),
+        h=(2, 3, 2),
+        c=(2, 3, 2),
+        p=(2, 6),
+        one=np.int32(1),
+    ),
+    "gru_reversed": build(
+        RECURRENT,
+        f"{LENGTHS} "
+        'y, y1 = GRU <hidden_size = 2, direction = "reverse", linear_before_reset = 1, clip = 0.8> (x, w, r, b, lengths)',
+        w=(1, 6, 4),
+        r=(1, 6, 2),
+        b=(1, 12),
+        one=np.int32(1),
+    ),
+    "rnn_activation": build(
+        "float[n,3,4] x",
+        'y = RNN <hidden_size = 2, activations = ["LeakyRelu"], activation_alpha = [0.3]> (x, w, r)',
+        w=(1, 2, 4),
+        r=(1, 2, 2),
+    ),
+    "scatter_at_known_rows": build(
+        MATRIX,
+        'u = Slice(x, zero, three) y = ScatterND <reduction = "add"> (x, i, u)',
+        zero=[0],
+        three=[3],
+        i=[[-1], [1], [1]],
+    ),
     "scatter_known_elements": build("float[n,2] x", "y = ScatterElements(x, i, u)", i=[[0, -1], [3, 2]], u=(2, 2)),
     "resize_antialiased": resize('mode = "linear", antialias = 1'),
-    "if_that_changes_rank": build(MATRIX, f"{DIMENSIONS} c = Equal(n, five) y = If(c) <then_branch = t () => (float[] r) {{ r = Unsqueeze(x, zero) }}, else_branch = e () => (float[] r) {{ r = Identity(x) }}>", five=[5], zero=[0]),
-    "loop_that_grows": build(MATRIX, "s = Shape(x) n = Gather(s, one) y, y1 = Loop(n, go, x) <body = b (int64 i, bool c, float[?,m] v) => (bool more, float[?,m] r, int64 j) { r = Concat <axis = 0> (v, x) more = Identity(c) j = Identity(i) }>", one=1, go=True),
-    "scan_backwards": build(MATRIX, "row = Gather(x, zero) y, y1 = Scan <num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1], body = b (float[m] s, float[m] e) => (float[m] t, float[m] o) { t = Add(s, e) o = Neg(t) }> (row, x)", zero=0),
+    "if_that_changes_rank": build(
+        MATRIX,
+        f"{DIMENSIONS} c = Equal(n, five) y = If(c) <then_branch = t () => (float[] r) {{ r = Unsqueeze(x, zero) }}, "
+        "else_branch = e () => (float[] r) { r = Identity(x) }>",
+        five=[5],
+        zero=[0],
+    ),
+    "loop_that_grows": build(
+        MATRIX,
+        "s = Shape(x) n = Gather(s, one) y, y1 = Loop(n, go, x) "
+        "<body = b (int64 i, bool c, float[?,m] v) => (bool more, float[?,m] r, int64 j) "
+        "{ r = Concat <axis = 0> (v, x) more = Identity(c) j = Identity(i) }>",
+        one=1,
+        go=True,
+    ),
+    "scan_backwards": build(
+        MATRIX,
+        "row = Gather(x, zero) "
+        "y, y1 = Scan <num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1], "
+        "body = b (float[m] s, float[m] e) => (float[m] t, float[m] o) { t = Add(s, e) o = Neg(t) }> (row, x)",
+        zero=0,
+    ),
 }
-# fmt: on
 
 
 @pytest.mark.devices("cpu", "vulkan")
