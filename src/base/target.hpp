@@ -44,6 +44,7 @@ struct Target {
   bool storage_16bit = false;
   bool int64 = false;
   bool float64 = false;
+  bool packs_halves_to_nearest = false;  ///< Packing f32 into f16 is known to round to nearest, and not towards zero.
   bool preserves_nan = false;  ///< Kernels may ask that infinities, NaNs and signed zeros be kept (float controls).
 };
 

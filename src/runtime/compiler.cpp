@@ -7,14 +7,14 @@
 #include "base/log.hpp"
 #include "base/parallel.hpp"
 #include "cpu/backend.hpp"
+#include "gpu/backend.hpp"
 #include "plan/relayout.hpp"
 
 namespace pumice::runtime {
 namespace {
 
 std::unique_ptr<plan::Backend> create_backend(const Target& target) {
-  require<UnsupportedError>(target.kind == Target::Kind::kCpu, "there is no back end for this device");
-  return cpu::create_backend(target);
+  return target.kind == Target::Kind::kCpu ? cpu::create_backend(target) : gpu::create_backend(target);
 }
 
 void fill(const plan::Tensor& weight, std::span<std::byte> bytes) {
@@ -49,7 +49,8 @@ Compiler::Compiler(Device device) : device_(std::move(device)), backend_(create_
 std::shared_ptr<hal::Buffer> Compiler::upload(const plan::Tensor& weight) {
   const uint64_t size = plan::reserved_bytes(weight, {});
   // The CPU's buffers are filled in place.
-  std::shared_ptr<hal::Buffer> buffer = target().kind == Target::Kind::kCpu ? hal().allocate(size, hal::Memory::kDevice) : nullptr;
+  std::shared_ptr<hal::Buffer> buffer =
+      target().kind == Target::Kind::kCpu ? hal().allocate(size, hal::Memory::kDevice) : nullptr;
   const auto staging = std::make_unique_for_overwrite<std::byte[]>(buffer ? 0 : size);  // NOLINT(*-avoid-c-arrays)
   const std::span bytes(buffer ? buffer->mapped() : staging.get(), size);
   fill(weight, bytes);

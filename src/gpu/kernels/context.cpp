@@ -1,0 +1,197 @@
+// What every generator works with: the kernel under construction, the step's sizes, and its tensors.
+#include "gpu/kernels/context.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/check.hpp"
+#include "gpu/emit/spirv.hpp"
+#include "gpu/kernels/elements.hpp"
+
+namespace pumice::gpu {
+namespace {
+
+// Every device takes a grid this wide. Longer ones fold into a second axis.
+constexpr uint32_t kGridWidth = 65535;
+
+Type words_type(int words) {
+  if (words == 1) return Type::kU32;
+  return words == 2 ? Type::kU32x2 : Type::kU32x4;
+}
+
+}  // namespace
+
+int64_t Job::typical(const Size& size) const {
+  const int64_t top = most(size);
+  if (size.is_constant() || top <= 1) return top;
+  return top <= 32 ? 32 : std::max<int64_t>(128, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(top))));
+}
+
+Context::Context(const Job& job, int threads) : job(job), k(threads) {
+  // Loaded here, where they are in scope for the whole kernel. The driver drops those that are not used.
+  for (size_t i = 0; i < job.capacity.size(); ++i) symbols_.push_back(read(plan::Plan::kSymbols, Type::kU32, 2 * i));
+}
+
+Expr Context::size(const Size& size) {
+  const Interval range = size.bounds(job.capacity);
+  if (range.low < INT32_MIN || range.high > INT32_MAX)
+    fail<UnsupportedError>("the size {} needs more than 32 bits", size);
+  Expr sum = size.addend();
+  for (const Size::Term& term : size.terms()) {
+    Expr product = term.coefficient;
+    for (const Size::Atom& factor : term.factors) product = product * atom(factor);
+    sum = sum + product;
+  }
+  return sum;
+}
+
+Expr Context::atom(const Size::Atom& atom) {
+  using enum Size::Atom::Kind;
+  if (atom.kind == kSymbol) return symbols_[atom.symbol];
+  if (atom.kind == kFloorDiv && is_at_most(0, atom.left) && is_at_most(1, atom.right))
+    return size(atom.left) / size(atom.right);
+  const auto as_signed = [&](const Size& side) { return bitcast(k.value(size(side), Type::kU32), Type::kI32); };
+  const Expr a = as_signed(atom.left);
+  const Expr b = as_signed(atom.right);
+  if (atom.kind != kFloorDiv) return bitcast(atom.kind == kMin ? min(a, b) : max(a, b), Type::kU32);
+  const Expr quotient = a / select(b == 0, 1, b);
+  const Expr rounded_down = select((quotient * b != a) & ((a < 0) != (b < 0)), quotient - 1, quotient);
+  return bitcast(select(b == 0, 0, rounded_down), Type::kU32);
+}
+
+Expr Context::offset(const plan::AxisLayout& axis, Expr index) {
+  Expr total = 0;
+  for (size_t i = axis.size(); i-- > 1;) {
+    const Expr extent = size(axis[i].extent);
+    total = total + index % extent * size(axis[i].stride);
+    index = index / extent;
+  }
+  return axis.empty() ? total : total + index * size(axis[0].stride);
+}
+
+void Context::for_each_group(const Size& count, const std::function<void(Expr)>& body) {
+  const uint32_t width = std::min(kGridWidth, job.target.max_groups[0]);
+  const auto most = static_cast<uint64_t>(job.most(count));
+  require<UnsupportedError>(ceil_div(most, width) <= job.target.max_groups[1], "it needs {} groups of threads", most);
+  groups_ = {static_cast<uint32_t>(std::min<uint64_t>(most, width)), static_cast<uint32_t>(ceil_div(most, width)), 1};
+  if (count.is_constant() && most <= width) {
+    body(k.group(0));
+    return;
+  }
+  const Expr index = k.group(1) * width + k.group(0);
+  k.when(index < size(count), [&] { body(index); });
+}
+
+int Context::count_pages(plan::TensorId tensor) const {
+  if (tensor == plan::kScratch) return 1;
+  const uint64_t bytes = plan::reserved_bytes(job.plan.tensors[tensor], job.capacity);
+  return bytes <= job.target.max_binding_bytes ? 1 : static_cast<int>(ceil_div(bytes, plan::page_bytes(job.target)));
+}
+
+void Context::in_page(plan::TensorId tensor, Type element, Expr index,
+                      const std::function<void(Memory, Expr)>& access) {
+  if (std::ranges::find(bindings_, tensor) == bindings_.end()) bindings_.push_back(tensor);
+  int first = 0;
+  for (auto earlier = bindings_.begin(); *earlier != tensor; ++earlier) first += count_pages(*earlier);
+  const int pages = count_pages(tensor);
+  if (pages == 1) {
+    access(k.buffer(first, element), index);
+    return;
+  }
+  const uint64_t length = plan::page_bytes(job.target) / bytes_of(element);
+  for (int page = 0; page < pages; ++page) {
+    k.when(index / length == page, [&] { access(k.buffer(first + page, element), index % length); });
+  }
+}
+
+Expr Context::read(plan::TensorId tensor, Type element, Expr index) {
+  const Var result = k.var(bytes_of(element) < 4 ? Type::kU32 : element);
+  in_page(tensor, element, index, [&](Memory page, Expr place) { result = page[place]; });
+  return result;
+}
+
+std::optional<Type> Context::narrow_type(int bytes) const {
+  if (bytes == 1) return job.target.storage_8bit ? std::optional(Type::kU8) : std::nullopt;
+  return job.target.storage_16bit ? std::optional(Type::kU16) : std::nullopt;
+}
+
+std::vector<Expr> Context::fetch(plan::TensorId tensor, Expr offset, int count) {
+  const int bytes = count * static_cast<int>(size_of(job.dtype(tensor)));
+  const Expr run = offset / count;
+  if (bytes < 4) {
+    if (const std::optional<Type> type = narrow_type(bytes)) return {read(tensor, *type, run)};
+    return {(read(tensor, Type::kU32, run / (4 / bytes)) >> (run % (4 / bytes) * (8 * bytes))) &
+            ((1 << (8 * bytes)) - 1)};
+  }
+  const int width = std::min(bytes / 4, 4);
+  const int pieces = bytes / 4 / width;
+  std::vector<Expr> words;
+  for (int piece = 0; piece < pieces; ++piece) {
+    const Expr loaded = read(tensor, words_type(width), run * pieces + piece);
+    for (int i = 0; i < width; ++i) words.push_back(width == 1 ? loaded : extract(loaded, i));
+  }
+  return words;
+}
+
+Lanes Context::load(plan::TensorId tensor, Expr offset, int count) {
+  return decode(job.dtype(tensor), fetch(tensor, offset, count), count);
+}
+
+void Context::store(plan::TensorId tensor, Expr offset, const Lanes& lanes) {
+  const bool saturates = tensor != plan::kScratch && job.plan.tensors[tensor].saturates;
+  const std::vector<Expr> words = encode(job.dtype(tensor), saturates ? saturate_to_f16(lanes) : lanes, job.target);
+  const int bytes = static_cast<int>(lanes.size() * size_of(job.dtype(tensor)));
+  const Expr run = offset / lanes.size();
+  const auto write = [&](Op op, Type element, Expr index, Expr value) {
+    in_page(tensor, element, index, [&](Memory page, Expr place) { page.update(op, place, value); });
+  };
+  if (bytes >= 4) {
+    const int width = std::min(bytes / 4, 4);
+    const int pieces = bytes / 4 / width;
+    for (int piece = 0; piece < pieces; ++piece) {
+      const std::span<const Expr> part = std::span(words).subspan(static_cast<size_t>(piece) * width, width);
+      write(Op::kStore, words_type(width), run * pieces + piece,
+            width == 1 ? part[0] : k.add(Op::kCompose, words_type(width), part));
+    }
+  } else if (const std::optional<Type> type = narrow_type(bytes)) {
+    write(Op::kStore, *type, run, words[0]);
+  } else {  // other threads own the rest of the word
+    const Expr shift = run % (4 / bytes) * (8 * bytes);
+    const Expr mask = k.value((1 << (8 * bytes)) - 1, Type::kU32) << shift;
+    write(Op::kAtomicAnd, Type::kU32, run / (4 / bytes), ~mask);
+    write(Op::kAtomicOr, Type::kU32, run / (4 / bytes), (words[0] << shift) & mask);
+  }
+}
+
+Memory Context::exchange(Type element) {
+  if (!exchanges_.contains(element)) exchanges_.emplace(element, k.shared(element, k.threads()));
+  return exchanges_.at(element);
+}
+
+plan::Launch Context::finish(std::string name) const {
+  int count = 0;
+  for (const plan::TensorId tensor : bindings_) count += count_pages(tensor);
+  require<UnsupportedError>(count <= job.target.max_bindings, "it needs {} buffers, and the device binds {}", count,
+                            job.target.max_bindings);
+  return {{std::move(name), hal::SpirvKernel{emit_spirv(k.ir(), job.target), count, k.ir().uses_subgroups()}},
+          bindings_,
+          groups_};
+}
+
+bool has_runs(const plan::Layout& layout, size_t axis, int count) {
+  if (count == 1) return true;
+  if (layout.stride(axis) != 1 || !layout.offset.is_multiple_of(count)) return false;
+  const plan::Digit* finest = &layout.axes[axis].back();
+  return std::ranges::all_of(layout.axes, [&](const plan::AxisLayout& digits) {
+    return std::ranges::all_of(digits, [&](const plan::Digit& digit) {
+      return (&digit == finest ? digit.extent : digit.stride).is_multiple_of(count);
+    });
+  });
+}
+
+int longest_run(const Size& extent, int limit) {
+  while (!extent.is_multiple_of(limit)) limit /= 2;
+  return limit;
+}
+
+}  // namespace pumice::gpu

@@ -1,0 +1,84 @@
+// What every generator works with: the kernel under construction, the step's sizes, and its tensors.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "gpu/lang/kernel.hpp"
+#include "plan/backend.hpp"
+
+namespace pumice::gpu {
+
+/// The values of consecutive elements.
+using Lanes = std::vector<Expr>;
+
+/// A step to generate kernels for, and the sizes and device that they are for.
+struct Job {
+  const plan::Plan& plan;
+  const plan::Step& step;
+  plan::Capacity capacity;
+  Target target;
+
+  int64_t most(const Size& size) const { return size.bounds(capacity).high; }
+  /// What to choose a configuration by: the size if it is constant, and else the top of its class. Classes are few
+  /// and wide, since each may cost a compilation.
+  int64_t typical(const Size& size) const;
+  /// Of the step's anchor.
+  std::span<const plan::Access> operands() const {
+    return step.anchor ? step.anchor->operands : std::span<const plan::Access>();
+  }
+  const plan::Access& operand(size_t index) const { return operands()[index]; }
+  DType dtype(plan::TensorId tensor) const {
+    return tensor == plan::kScratch ? DType::kF32 : plan.tensors[tensor].dtype;
+  }
+};
+
+class Context {
+ public:
+  Context(const Job& job, int threads);
+
+  const Job& job;
+  Kernel k;
+
+  /// As a u32, which wraps where it is negative.
+  Expr size(const Size& size);
+  /// How far `index`, which must be in range, moves along an axis.
+  Expr offset(const plan::AxisLayout& axis, Expr index);
+
+  /// Runs `body` with the group's index, in the first `count` groups. The grid is sized for the capacity.
+  void for_each_group(const Size& count, const std::function<void(Expr)>& body);
+
+  // A run is a power of two of elements, at an offset that is a multiple of their number.
+
+  /// A run's bytes as 32-bit words. A run of under four bytes fills the low end of one.
+  std::vector<Expr> fetch(plan::TensorId tensor, Expr offset, int count);
+  Lanes load(plan::TensorId tensor, Expr offset, int count);
+  void store(plan::TensorId tensor, Expr offset, const Lanes& lanes);
+
+  /// An element for each thread in shared memory, which whoever uses must leave behind a barrier.
+  Memory exchange(Type element);
+
+  plan::Launch finish(std::string name) const;
+
+ private:
+  Expr atom(const Size::Atom& atom);
+  /// Calls `access` on the binding that holds element `index` of the tensor, seen as an array of `element`.
+  void in_page(plan::TensorId tensor, Type element, Expr index, const std::function<void(Memory, Expr)>& access);
+  Expr read(plan::TensorId tensor, Type element, Expr index);
+  int count_pages(plan::TensorId tensor) const;
+  std::optional<Type> narrow_type(int bytes) const;
+
+  std::vector<plan::TensorId> bindings_;
+  std::vector<Expr> symbols_;
+  std::map<Type, Memory> exchanges_;
+  hal::Grid groups_ = {1, 1, 1};
+};
+
+/// Whether `count` elements along `axis`, from any multiple of `count`, are a run that `Context` can move at once.
+bool has_runs(const plan::Layout& layout, size_t axis, int count);
+
+/// The longest run, of at most `limit` elements, that `extent` divides into.
+int longest_run(const Size& extent, int limit);
+
+}  // namespace pumice::gpu

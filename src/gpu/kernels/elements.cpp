@@ -1,0 +1,109 @@
+// How elements are held: in memory as packed words, and in a kernel as values of 32 or 64 bits.
+#include "gpu/kernels/elements.hpp"
+
+#include <cmath>
+#include <utility>
+
+#include "gpu/kernels/math.hpp"
+
+namespace pumice::gpu {
+namespace {
+
+int bits_of(DType dtype) { return 8 * static_cast<int>(size_of(dtype)); }
+
+// Adding a number 2^13 times larger pushes out the digits that f16 has no room for, and rounds as it does.
+Expr round_to_f16(Expr x) {
+  constexpr uint32_t kSmallestNormal = (127 - 14) << 23;
+  constexpr double kRoundsToInfinity = 65520;
+  const Expr pusher = bitcast(max(bitcast(x, Type::kU32) & 0x7F800000, kSmallestNormal) + (13 << 23), Type::kF32);
+  return copy_sign(select(abs(x) >= kRoundsToInfinity, INFINITY, (abs(x) + pusher) - pusher), x);
+}
+
+Expr round_to_bf16(Expr x) {
+  const Expr bits = bitcast(x, Type::kU32);
+  return bitcast(select(is_nan(x), 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000, Type::kF32);
+}
+
+Expr decode_one(DType dtype, Expr word, int position) {
+  const int bits = bits_of(dtype);
+  if (dtype == DType::kF16) return unpack_half(word, position);
+  if (dtype == DType::kBF16) return bitcast((word >> (16 * position)) << 16, Type::kF32);
+  const Expr shifted = word >> (bits * position);
+  return dtype == DType::kBool ? (shifted & 0xFF) != 0 : narrow(bitcast(shifted, value_type(dtype)), dtype);
+}
+
+// In the low bits, with zeros above.
+Expr encode_one(DType dtype, Expr value) {
+  if (dtype == DType::kBool) return select(value, 1, 0);
+  if (dtype == DType::kBF16) return bitcast(round_to_bf16(value), Type::kU32) >> 16;
+  const Expr word = bitcast(value, Type::kU32);
+  return bits_of(dtype) < 32 ? word & ((1 << bits_of(dtype)) - 1) : word;
+}
+
+}  // namespace
+
+Type value_type(DType dtype) {
+  const bool is_wide = size_of(dtype) == 8;
+  if (dtype == DType::kBool) return Type::kBool;
+  if (pumice::is_float(dtype)) return is_wide ? Type::kF64 : Type::kF32;
+  if (is_signed_integer(dtype)) return is_wide ? Type::kI64 : Type::kI32;
+  return is_wide ? Type::kU64 : Type::kU32;
+}
+
+Expr constant(Kernel& k, Scalar scalar) {
+  const Type type = value_type(scalar.dtype());
+  if (is_half(scalar.dtype())) return k.value(scalar.real(), type);
+  return k.constant(type, type == Type::kI32 ? static_cast<uint32_t>(scalar.integer()) : scalar.bits());
+}
+
+std::vector<Expr> decode(DType dtype, std::span<const Expr> words, int count) {
+  std::vector<Expr> values;
+  values.reserve(count);
+  for (size_t i = 0; std::cmp_less(i, count); ++i) {
+    if (size_of(dtype) == 8) {
+      values.push_back(
+          bitcast(Kernel::apply(Op::kCompose, {words[2 * i], words[2 * i + 1]}, Type::kU32x2), value_type(dtype)));
+    } else {
+      const size_t per_word = 4 / size_of(dtype);
+      values.push_back(decode_one(dtype, words[i / per_word], static_cast<int>(i % per_word)));
+    }
+  }
+  return values;
+}
+
+std::vector<Expr> encode(DType dtype, std::span<const Expr> values, const Target& target) {
+  std::vector<Expr> words;
+  const auto rounded = [&](size_t i) -> Expr {
+    if (i >= values.size()) return 0.0;
+    return target.packs_halves_to_nearest ? values[i] : round_to_f16(values[i]);
+  };
+  for (size_t i = 0; i < values.size(); ++i) {
+    const int shift = static_cast<int>(i) * bits_of(dtype) % 32;
+    if (size_of(dtype) == 8) {
+      const Expr pair = bitcast(values[i], Type::kU32x2);
+      words.insert(words.end(), {extract(pair, 0), extract(pair, 1)});
+    } else if (dtype == DType::kF16) {
+      if (shift == 0) words.push_back(Kernel::apply(Op::kPackHalves, {rounded(i), rounded(i + 1)}, Type::kU32));
+    } else if (shift == 0) {
+      words.push_back(encode_one(dtype, values[i]));
+    } else {
+      words.back() = words.back() | (encode_one(dtype, values[i]) << shift);
+    }
+  }
+  return words;
+}
+
+Expr narrow(Expr value, DType dtype) {
+  if (dtype == DType::kF16) return round_to_f16(value);
+  if (dtype == DType::kBF16) return round_to_bf16(value);
+  if (!is_integer(dtype) || size_of(dtype) >= 4) return value;
+  const int unused = 32 - bits_of(dtype);
+  return (value << unused) >> unused;
+}
+
+std::vector<Expr> saturate_to_f16(std::vector<Expr> values) {
+  for (Expr& x : values) x = select(abs(x) < INFINITY, max(min(x, kLargestF16), -kLargestF16), x);
+  return values;
+}
+
+}  // namespace pumice::gpu

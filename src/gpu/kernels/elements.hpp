@@ -1,0 +1,26 @@
+// How elements are held: in memory as packed words, and in a kernel as values of 32 or 64 bits.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "base/dtype.hpp"
+#include "gpu/lang/kernel.hpp"
+
+namespace pumice::gpu {
+
+/// Narrow integers are held extended, and 16-bit floats as f32.
+Type value_type(DType dtype);
+
+Expr constant(Kernel& k, Scalar scalar);
+
+std::vector<Expr> decode(DType dtype, std::span<const Expr> words, int count);
+std::vector<Expr> encode(DType dtype, std::span<const Expr> values, const Target& target);
+
+/// Brings a value of `value_type(dtype)` to one that `dtype` has: integers wrap, and floats round to nearest.
+Expr narrow(Expr value, DType dtype);
+
+/// Clamps finite values to the range of f16.
+std::vector<Expr> saturate_to_f16(std::vector<Expr> values);
+
+}  // namespace pumice::gpu

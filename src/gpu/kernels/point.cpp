@@ -1,0 +1,149 @@
+// A step's body at one place in its space.
+#include "gpu/kernels/point.hpp"
+
+#include <algorithm>
+
+#include "base/check.hpp"
+#include "base/visit.hpp"
+#include "gpu/kernels/elements.hpp"
+#include "gpu/kernels/scalar_ops.hpp"
+
+namespace pumice::gpu {
+namespace {
+
+namespace body = plan::body;
+
+Expr lane_of(const Lanes& lanes, int lane) { return lanes[lanes.size() == 1 ? 0 : lane]; }
+
+Lanes make_lanes(int count, const std::function<Expr(int)>& function) {
+  Lanes lanes;
+  lanes.reserve(count);
+  for (int lane = 0; lane < count; ++lane) lanes.push_back(function(lane));
+  return lanes;
+}
+
+}  // namespace
+
+Point::Point(Context& context, Expr row, Expr column, int width)
+    : context_(&context), row_(row), column_(column), width_(width), values_(context.job.step.body.size()) {}
+
+const Lanes& Point::operator[](plan::InstructionId id) {
+  std::optional<Lanes>& value = values_[id];
+  if (!value) value = compute(context_->job.step.body[id]);
+  return *value;
+}
+
+Expr Point::offset(const plan::Layout& layout, int lane) {
+  return context_->size(layout.offset) + context_->offset(layout.axes[0], row_) +
+         context_->offset(layout.axes[1], column_ + lane);
+}
+
+bool Point::is_uniform(const plan::Layout& layout) const {
+  return layout.is_uniform(1) || (layout.stride(1) == 0 && layout.axes[1].back().extent.is_multiple_of(width_));
+}
+
+Lanes Point::load(const plan::Access& from, const Lanes& shifts, bool shifts_keep_runs) {
+  const bool is_one_shift = shifts.size() == 1;
+  if (is_one_shift && shifts_keep_runs && has_runs(from.layout, 1, width_)) {
+    return context_->load(from.tensor, offset(from.layout, 0) + shifts[0], width_);
+  }
+  return make_lanes(is_one_shift && is_uniform(from.layout) ? 1 : width_, [&](int lane) {
+    return context_->load(from.tensor, offset(from.layout, lane) + lane_of(shifts, lane), 1)[0];
+  });
+}
+
+Lanes Point::look_up(const body::Lookup& lookup) {
+  Kernel& k = context_->k;
+  Lanes shifts = (*this)[lookup.index];
+  const Expr extent = convert(k.value(context_->size(lookup.extent), Type::kU32), shifts[0].type());
+  Expr is_faulty = false;
+  for (Expr& shift : shifts) {
+    const Expr index = lookup.fault ? select(shift < 0, shift + extent, shift) : shift;
+    const Expr clamped = max(min(index, extent - 1), 0);
+    is_faulty = is_faulty | (index != clamped);
+    shift = convert(clamped, Type::kU32) * context_->size(lookup.stride);
+  }
+  if (const std::optional<plan::TensorId> fault = lookup.fault) {
+    k.when(is_faulty, [&] { context_->store(*fault, 0, {k.value(1, Type::kI32)}); });
+  }
+  return load(lookup.from, shifts, lookup.stride.is_multiple_of(width_));
+}
+
+Lanes Point::compute(const plan::Instruction& instruction) {
+  Kernel& k = context_->k;
+  return match(
+      instruction.kind,  //
+      [&](const body::Immediate& immediate) { return Lanes{constant(k, immediate.value)}; },
+      [&](const body::Position& position) {
+        return make_lanes(is_uniform(position.layout) ? 1 : width_, [&](int lane) {
+          return convert(bitcast(k.value(offset(position.layout, lane), Type::kU32), Type::kI32),
+                         value_type(instruction.dtype));
+        });
+      },
+      [&](const body::Load& plain) { return load(plain.from, {0}, true); },
+      [&](const body::Lookup& lookup) { return look_up(lookup); },
+      [&](const body::Apply& call) {
+        size_t count = 1;
+        for (const plan::InstructionId operand : call.operands) count = std::max(count, (*this)[operand].size());
+        return make_lanes(static_cast<int>(count), [&](int lane) {
+          Lanes operands;
+          for (const plan::InstructionId operand : call.operands) operands.push_back(lane_of((*this)[operand], lane));
+          return apply(call.op, operands, context_->job.step.body[call.operands.back()].dtype, instruction.dtype);
+        });
+      },
+      [](const auto&) -> Lanes { internal_error("a kernel did not supply its anchor or a reduction"); });
+}
+
+void Point::prefetch() {
+  for (plan::InstructionId id = 0; id < values_.size(); ++id) {
+    if (context_->job.step.body[id].as<body::Load>()) (*this)[id];
+  }
+}
+
+void Point::store(Expr is_wanted, bool once_per_row) {
+  for (const plan::Store& store : context_->job.step.stores) {
+    if (store.once_per_row != once_per_row) continue;
+    const Lanes& value = (*this)[store.value];
+    const int run = has_runs(store.to.layout, 1, width_) ? width_ : 1;
+    context_->k.when(is_wanted, [&] {
+      for (int first = 0; first < width_; first += run) {
+        context_->store(store.to.tensor, offset(store.to.layout, first),
+                        make_lanes(run, [&](int lane) { return lane_of(value, first + lane); }));
+      }
+    });
+  }
+}
+
+void Point::finish(Lanes anchored, Expr is_wanted) {
+  const std::vector<plan::Instruction>& instructions = context_->job.step.body;
+  const auto anchor =
+      std::ranges::find_if(instructions, [](const plan::Instruction& one) { return one.as<body::Anchored>(); });
+  if (anchor != instructions.end()) set(anchor - instructions.begin(), std::move(anchored));
+  store(is_wanted);
+}
+
+int natural_width(const Job& job) {
+  const auto is_narrow = [&](plan::TensorId tensor) { return is_half(job.dtype(tensor)); };
+  const bool has_halves =
+      std::ranges::any_of(job.step.reads(), is_narrow) || std::ranges::any_of(job.step.writes(), is_narrow);
+  return longest_run(job.step.columns, has_halves ? 8 : 4);
+}
+
+Outlet::Outlet(Context& context, Expr row, Expr is_wanted, Expr first_column, Expr column, int count, const Size& end)
+    : width_(longest_run(end, count)) {
+  const Expr limit = context.size(end);
+  for (int lane = 0; lane < count; lane += width_) {
+    const Point point(context, row, first_column + min(column + lane, limit - width_), width_);
+    points_.emplace_back(point, is_wanted & (column + lane < limit)).first.prefetch();
+  }
+}
+
+void Outlet::finish(const Lanes& results) {
+  auto next = results.begin();
+  for (auto& [point, is_wanted] : points_) {
+    point.finish({next, next + width_}, is_wanted);
+    next += width_;
+  }
+}
+
+}  // namespace pumice::gpu

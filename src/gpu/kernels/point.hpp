@@ -1,0 +1,60 @@
+// A step's body at one place in its space. This is how fused work gets into every kind of kernel.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "gpu/kernels/context.hpp"
+
+namespace pumice::gpu {
+
+/// Covers `width` columns, which must divide both the step's columns and `column`, and must exist. Instructions are
+/// emitted when they are first asked for, so that must happen in a block that all later uses can see.
+class Point {
+ public:
+  Point(Context& context, Expr row, Expr column, int width);
+
+  /// One lane if all would be the same, and else `width`.
+  const Lanes& operator[](plan::InstructionId id);
+  /// Supplies what only the kernel can: the result of a reduction.
+  void set(plan::InstructionId id, Lanes lanes) { values_[id] = std::move(lanes); }
+
+  /// Starts the body's loads, so that their latency passes while the kernel does something else.
+  void prefetch();
+  /// Does those of the step's stores that are, or are not, once per row.
+  void store(Expr is_wanted, bool once_per_row = false);
+  /// Runs the epilogue on the anchor's results.
+  void finish(Lanes anchored, Expr is_wanted);
+
+ private:
+  Expr offset(const plan::Layout& layout, int lane);
+  bool is_uniform(const plan::Layout& layout) const;
+  Lanes compute(const plan::Instruction& instruction);
+  Lanes load(const plan::Access& from, const Lanes& shifts, bool shifts_keep_runs);
+  Lanes look_up(const plan::body::Lookup& lookup);
+
+  Context* context_;
+  Expr row_;
+  Expr column_;
+  int width_;
+  std::vector<std::optional<Lanes>> values_;
+};
+
+/// The width that moves 16 bytes of the step's narrowest float tensor, if its columns allow.
+int natural_width(const Job& job);
+
+/// A part of a row of the anchor's results, which may hang over the edge of the matrix, on its way to the epilogue.
+class Outlet {
+ public:
+  /// Covers `count` columns from `column`, counted from `first_column` in the step's space, of which those below `end`
+  /// exist. `row` must exist. `count` is a power of two that divides `column`.
+  Outlet(Context& context, Expr row, Expr is_wanted, Expr first_column, Expr column, int count, const Size& end);
+
+  void finish(const Lanes& results);
+
+ private:
+  int width_;
+  std::vector<std::pair<Point, Expr>> points_;
+};
+
+}  // namespace pumice::gpu

@@ -1,0 +1,146 @@
+// A group's running product of two tiles, on cooperative matrices or on plain registers.
+#include "gpu/kernels/tile_product.hpp"
+
+#include "base/check.hpp"
+
+namespace pumice::gpu {
+namespace {
+
+constexpr int kBlock = 4;
+
+Expr load_fragment(const SharedTile& tile, Type type, Expr outer, Expr depth) {
+  const bool along_depth = tile.shape.along_depth;
+  const Expr index = along_depth ? tile.at(outer, depth / 8) : tile.at(depth, outer / 8);
+  return tile.memory.load_fragment(type, index, tile.shape.pitch(), along_depth == (type == Type::kRightFragment));
+}
+
+// A block's elements, by outer index and then by depth. It is four chunks whichever way the tile lies.
+Lanes load_block(const SharedTile& tile, Expr outer, Expr depth) {
+  const bool along_depth = tile.shape.along_depth;
+  const Expr first = along_depth ? tile.at(outer, depth / kBlock) : tile.at(depth, outer / kBlock);
+  Lanes block(size_t{kBlock} * kBlock, 0);
+  for (int line = 0; line < kBlock; ++line) {
+    const Expr chunk = tile.memory[first + line * tile.shape.pitch()];
+    for (int i = 0; i < kBlock; ++i)
+      block[along_depth ? line * kBlock + i : i * kBlock + line] = bitcast(extract(chunk, i), Type::kF32);
+  }
+  return block;
+}
+
+}  // namespace
+
+Engine Engine::for_job(const Job& job, size_t operands) {
+  const std::optional<FragmentShape> fragment = job.target.fragment;
+  if (!fragment || fragment->m % 8 != 0 || fragment->n % 8 != 0 || fragment->k % 8 != 0) return {};
+  for (size_t i = 0; i < operands; ++i) {
+    if (job.dtype(job.operand(i).tensor) == DType::kF16) return {true, *fragment, job.target.subgroup_size};
+  }
+  return {};
+}
+
+TileProduct::TileProduct(Context& context, const Engine& engine, const ProductShape& shape)
+    : context_(context),
+      engine_(engine),
+      shape_(shape),
+      worker_(context.k.thread() / engine.worker_threads),
+      down_(worker_ / shape.workers_across % shape.workers_down),
+      across_(worker_ % shape.workers_across),
+      deep_(worker_ / (shape.workers_across * shape.workers_down) % shape.workers_deep),
+      is_working_(shape.workers() * engine.worker_threads == context.k.threads() ? Expr(true)
+                                                                                 : worker_ < shape.workers()) {
+  Kernel& k = context.k;
+  const int count = shape.units_down * shape.units_across * (engine.cooperative ? 1 : kBlock * kBlock);
+  sums_.reserve(count);
+  for (int i = 0; i < count; ++i)
+    sums_.push_back(k.var(k.constant(engine.cooperative ? Type::kSumFragment : Type::kF32, 0)));
+}
+
+const Var& TileProduct::sum(int down, int across, int element) const {
+  return sums_[(element * shape_.units_down + down) * shape_.units_across + across];
+}
+
+void TileProduct::accumulate(const SharedTile& left, const SharedTile& right) {
+  Kernel& k = context_.k;
+  const int stride = shape_.workers_deep * engine_.unit.k;
+  const Expr first = deep_ * engine_.unit.k;
+  k.when(is_working_, [&] {
+    if (engine_.cooperative) {
+      for (int depth = 0; depth < left.shape.depth; depth += stride) multiply_fragments(left, right, first + depth);
+    } else {  // a step of this is hundreds of instructions already
+      k.loop(0, left.shape.depth, stride, [&](Expr depth) { multiply_blocks(left, right, first + depth); });
+    }
+  });
+}
+
+void TileProduct::multiply_fragments(const SharedTile& left, const SharedTile& right, Expr depth) const {
+  std::vector<Expr> columns;
+  columns.reserve(shape_.units_across);
+  for (int j = 0; j < shape_.units_across; ++j)
+    columns.push_back(load_fragment(right, Type::kRightFragment, unit_column(j), depth));
+  for (int i = 0; i < shape_.units_down; ++i) {
+    const Expr rows = load_fragment(left, Type::kLeftFragment, unit_row(i), depth);
+    for (int j = 0; j < shape_.units_across; ++j) {
+      sum(i, j) = context_.k.add(Op::kMultiplyFragments, Type::kSumFragment, {rows, columns[j], sum(i, j)});
+    }
+  }
+}
+
+void TileProduct::multiply_blocks(const SharedTile& left, const SharedTile& right, Expr depth) const {
+  std::vector<Lanes> columns;
+  columns.reserve(shape_.units_across);
+  for (int j = 0; j < shape_.units_across; ++j) columns.push_back(load_block(right, unit_column(j), depth));
+  for (int i = 0; i < shape_.units_down; ++i) {
+    const Lanes rows = load_block(left, unit_row(i), depth);
+    for (int j = 0; j < shape_.units_across; ++j) {
+      for (int element = 0; element < kBlock * kBlock; ++element) {
+        Expr total = sum(i, j, element);
+        for (int d = 0; d < kBlock; ++d)
+          total = fma(rows[element / kBlock * kBlock + d], columns[j][element % kBlock * kBlock + d], total);
+        sum(i, j, element) = total;
+      }
+    }
+  }
+}
+
+void TileProduct::spill(Memory memory, Expr base, int first_band, int bands) {
+  const int rows = bands * shape_.band_rows(engine_);
+  const int pitch = shape_.spill_pitch(engine_);
+  spill_ = {memory, base, rows};
+  const auto spill_unit = [&](int band, int across) {
+    const Expr corner = base + (deep_ * rows + unit_row(band)) * pitch + unit_column(across) / 4;
+    if (engine_.cooperative) {
+      memory.store_fragment(corner, pitch, sum(first_band + band, across));
+      return;
+    }
+    for (int row = 0; row < kBlock; ++row) {
+      Lanes words;
+      for (int i = 0; i < kBlock; ++i)
+        words.push_back(bitcast(sum(first_band + band, across, row * kBlock + i), Type::kU32));
+      memory.store(corner + row * pitch, context_.k.add(Op::kCompose, Type::kU32x4, words));
+    }
+  };
+  context_.k.when(is_working_, [&] {
+    for (int band = 0; band < bands; ++band) {
+      for (int across = 0; across < shape_.units_across; ++across) spill_unit(band, across);
+    }
+  });
+}
+
+Lanes TileProduct::read(Expr row, Expr column, int count) const {
+  if (!spill_) internal_error("a product is read before it is spilled");
+  const int pitch = shape_.spill_pitch(engine_);
+  const Expr start = spill_->base + row * pitch + column / 4;
+  Lanes values(count, 0);
+  for (int deep = 0; deep < shape_.workers_deep; ++deep) {
+    for (int first = 0; first < count; first += 4) {
+      const Expr chunk = spill_->memory[start + (deep * spill_->rows * pitch + first / 4)];
+      for (int i = 0; i < 4; ++i) {
+        const Expr part = bitcast(extract(chunk, i), Type::kF32);
+        values[first + i] = deep == 0 ? part : values[first + i] + part;
+      }
+    }
+  }
+  return values;
+}
+
+}  // namespace pumice::gpu

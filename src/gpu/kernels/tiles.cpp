@@ -1,0 +1,127 @@
+// Tiles of a matrix product's operands in shared memory, and how they get there.
+#include "gpu/kernels/tiles.hpp"
+
+#include "gpu/kernels/elements.hpp"
+
+namespace pumice::gpu {
+namespace {
+
+DType tile_dtype(const TileShape& shape) { return shape.cooperative ? DType::kF16 : DType::kF32; }
+
+}  // namespace
+
+MatrixSource strided_source(Context& context, const plan::Access& access, Expr batch, bool cooperative) {
+  const plan::Layout& layout = access.layout;
+  const int chunk = chunk_size(cooperative);
+  // Packing ends each line with zeros, up to a whole chunk.
+  const bool is_packed = context.job.plan.tensors[access.tensor].pack != nullptr;
+  const bool along_depth = is_packed || layout.stride(2) == 1 || layout.stride(1) != 1;
+  const Expr base = context.size(layout.offset) + context.offset(layout.axes[0], batch);
+  const auto line = [&context, layout, base](Expr outer) -> MatrixSource::Line {
+    return [&context, along = layout.axes[2], start = base + context.offset(layout.axes[1], outer)](Expr depth) {
+      return Location{start + context.offset(along, depth), true};
+    };
+  };
+  return {access.tensor,
+          layout.extent(1),
+          layout.extent(2),
+          along_depth,
+          is_packed || has_runs(layout, along_depth ? 2 : 1, chunk),
+          line};
+}
+
+void SharedTile::store(Context& context, Expr line, Expr chunk, const Lanes& values) const {
+  memory.store(at(line, chunk),
+               context.k.add(Op::kCompose, Type::kU32x4, encode(tile_dtype(shape), values, context.job.target)));
+}
+
+TileLoader::TileLoader(Context& context, MatrixSource source, TileShape shape, Expr first_outer)
+    : context_(context), source_(std::move(source)), shape_(shape) {
+  Kernel& k = context.k;
+  const int size = chunk_size(shape.cooperative);
+  const int per_line = shape.chunks_per_line();
+  const int total = shape.lines() * per_line;
+  const auto line_at = [&](Expr outer, int covered) {
+    const bool may_overhang = !source_.outer.is_multiple_of(shape.outer);
+    return source_.line(may_overhang ? min(first_outer + outer, context.size(source_.outer) - covered)
+                                     : first_outer + outer);
+  };
+  for (int first = 0; first < total; first += k.threads()) {
+    // Where it can, a thread stays in one column of chunks, so that the work on its depth is shared.
+    const bool is_aligned = k.threads() % per_line == 0;
+    const Expr index = first + k.thread();
+    Share share{is_aligned ? first / per_line + k.thread() / per_line : index / per_line,
+                (is_aligned ? k.thread() : index) % per_line,
+                first + k.threads() <= total ? Expr(true) : index < total,
+                {}};
+    if (!share.is_needed.known()) share.line = min(share.line, shape.lines() - 1);
+    if (shape.along_depth) {
+      share.lines.push_back(line_at(share.line, 1));
+    } else if (source_.has_chunks) {
+      share.lines.push_back(line_at(share.chunk * size, size));
+    } else {
+      for (int i = 0; i < size; ++i) share.lines.push_back(line_at(share.chunk * size + i, 1));
+    }
+    shares_.push_back(std::move(share));
+  }
+}
+
+TileLoader::Slab TileLoader::make_slab() const {
+  const DType held = source_.has_chunks ? context_.job.dtype(source_.tensor) : tile_dtype(shape_);
+  Slab slab;
+  for (size_t i = 0; i < shares_.size(); ++i) {
+    slab.exists.push_back(context_.k.var(Type::kBool));
+    std::vector<Var>& words = slab.words.emplace_back();
+    while (words.size() < chunk_size(shape_.cooperative) * size_of(held) / 4)
+      words.push_back(context_.k.var(Type::kU32));
+  }
+  return slab;
+}
+
+Location TileLoader::locate(const MatrixSource::Line& line, Expr depth) const {
+  Location location = line(depth);
+  if (!source_.depth.is_multiple_of(shape_.depth))
+    location.exists = location.exists & (depth < context_.size(source_.depth));
+  return location;
+}
+
+void TileLoader::fetch(const Slab& slab, Expr first_depth) const {
+  const int size = chunk_size(shape_.cooperative);
+  for (size_t i = 0; i < shares_.size(); ++i) {
+    const Share& share = shares_[i];
+    const Expr depth = first_depth + (shape_.along_depth ? share.chunk * size : share.line);
+    std::vector<Expr> words;
+    if (source_.has_chunks) {
+      // Nothing looks at the words until they are stashed, for that would wait for them.
+      const Location location = locate(share.lines[0], depth);
+      words = context_.fetch(source_.tensor, location.safe_offset(), size);
+      slab.exists[i] = location.exists;
+    } else {
+      Lanes values;
+      for (int element = 0; element < size; ++element) {
+        const Location location =
+            shape_.along_depth ? locate(share.lines[0], depth + element) : locate(share.lines[element], depth);
+        values.push_back(select(location.exists, context_.load(source_.tensor, location.safe_offset(), 1)[0], 0.0));
+      }
+      words = encode(tile_dtype(shape_), values, context_.job.target);
+      slab.exists[i] = true;
+    }
+    for (size_t word = 0; word < words.size(); ++word) slab.words[i][word] = words[word];
+  }
+}
+
+void TileLoader::stash(const Slab& slab, const SharedTile& tile) const {
+  const DType stored = context_.job.dtype(source_.tensor);
+  for (size_t i = 0; i < shares_.size(); ++i) {
+    std::vector<Expr> words;
+    for (const Var& word : slab.words[i]) words.push_back(select(slab.exists[i], word, 0));
+    if (source_.has_chunks && stored != tile_dtype(shape_)) {
+      words = encode(tile_dtype(shape_), decode(stored, words, chunk_size(shape_.cooperative)), context_.job.target);
+    }
+    context_.k.when(shares_[i].is_needed, [&] {
+      tile.memory.store(tile.at(shares_[i].line, shares_[i].chunk), context_.k.add(Op::kCompose, Type::kU32x4, words));
+    });
+  }
+}
+
+}  // namespace pumice::gpu

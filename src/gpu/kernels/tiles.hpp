@@ -1,0 +1,91 @@
+// Tiles of a matrix product's operands in shared memory, and how they get there.
+//
+// An operand has a *depth*, which the product sums over, and an *outer* axis: the left one's rows, or the right one's
+// columns. Shared memory is in chunks of 16 bytes: eight f16 for cooperative matrices, and else four f32.
+#pragma once
+
+#include "gpu/kernels/context.hpp"
+#include "gpu/kernels/window.hpp"
+
+namespace pumice::gpu {
+
+/// Elements in a chunk.
+constexpr int chunk_size(bool cooperative) { return cooperative ? 8 : 4; }
+
+/// An operand in device memory.
+struct MatrixSource {
+  /// The location of one element by its depth, with what depends only on the outer index worked out beforehand.
+  using Line = std::function<Location(Expr depth)>;
+
+  plan::TensorId tensor = 0;
+  Size outer;
+  Size depth;
+  bool along_depth = true;  ///< The axis that chunks lie along.
+  bool has_chunks = false;  ///< Whether a chunk is one run in memory, which exists or not as a whole.
+  std::function<Line(Expr outer)> line;
+};
+
+/// The matrix at `batch` of an access whose layout is [batch, outer, depth].
+MatrixSource strided_source(Context& context, const plan::Access& access, Expr batch, bool cooperative);
+
+struct TileShape {
+  int outer = 0;
+  int depth = 0;
+  bool along_depth = true;
+  bool cooperative = false;
+
+  int chunks_per_line() const { return (along_depth ? depth : outer) / chunk_size(cooperative); }
+  int lines() const { return along_depth ? outer : depth; }
+  /// From one line to the next. A fragment's eight lines must start in different banks, so the pitch is odd.
+  int pitch() const { return cooperative ? chunks_per_line() | 1 : chunks_per_line(); }
+  /// In chunks.
+  int length() const { return lines() * pitch() + (cooperative ? 0 : lines() / 4); }
+};
+
+struct SharedTile {
+  TileShape shape;
+  Memory memory;
+  Expr base;
+
+  /// The index of a chunk. Plain threads read four lines each, so every fourth is skewed into other banks.
+  Expr at(Expr line, Expr chunk) const {
+    return base + line * shape.pitch() + chunk + (shape.cooperative ? 0 : line / 4);
+  }
+  /// Stores a chunk from f32 values.
+  void store(Context& context, Expr line, Expr chunk, const Lanes& values) const;
+};
+
+/// Moves slabs of an operand into a tile in two steps, so that the wait for one passes while another is multiplied.
+/// Past the outer edge a tile repeats elements, and past the depth it has zeros.
+class TileLoader {
+ public:
+  /// One thread's share of a slab, in registers.
+  struct Slab {
+    std::vector<std::vector<Var>> words;
+    std::vector<Var> exists;
+  };
+
+  TileLoader(Context& context, MatrixSource source, TileShape shape, Expr first_outer);
+
+  Slab make_slab() const;
+  /// `first_depth` is a multiple of the tile's depth.
+  void fetch(const Slab& slab, Expr first_depth) const;
+  void stash(const Slab& slab, const SharedTile& tile) const;
+
+ private:
+  struct Share {
+    Expr line;
+    Expr chunk;
+    Expr is_needed;
+    std::vector<MatrixSource::Line> lines;  // one, or one for each element if they must be loaded one by one
+  };
+
+  Location locate(const MatrixSource::Line& line, Expr depth) const;
+
+  Context& context_;
+  MatrixSource source_;
+  TileShape shape_;
+  std::vector<Share> shares_;
+};
+
+}  // namespace pumice::gpu

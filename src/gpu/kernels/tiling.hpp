@@ -1,0 +1,34 @@
+// Choosing how a matrix product is cut up, from its sizes and the device's.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "gpu/kernels/tile_product.hpp"
+
+namespace pumice::gpu {
+
+struct GemmSizes {
+  int64_t batch = 1;
+  int64_t rows = 1;
+  int64_t columns = 1;
+  int64_t depth = 1;
+};
+
+struct Tiling {
+  ProductShape product;
+  int units_deep = 1;  ///< The depth of a slab.
+  int stages = 1;      ///< Slabs in shared memory. A second saves one of the two barriers for each slab.
+  int in_flight = 1;   ///< Slabs on their way to registers. More hide more latency.
+  int splits = 1;      ///< Groups that share a tile's depth. A second launch adds their sums.
+
+  int depth(const Engine& engine) const { return units_deep * engine.unit.k; }
+  int threads(const Engine& engine) const { return product.workers() * engine.worker_threads; }
+};
+
+/// Throws UnsupportedError if the device is too small for any.
+Tiling choose_tiling(const GemmSizes& sizes, const Engine& engine, const Target& target);
+
+std::string describe(const Tiling& tiling, const Engine& engine);
+
+}  // namespace pumice::gpu

@@ -1,0 +1,139 @@
+// The kernel IR: a flat list of typed instructions with structured control flow, which an emitter prints in one pass.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "base/target.hpp"
+
+namespace pumice::gpu {
+
+enum class Type : uint8_t {
+  kVoid,
+  kBool,
+  kI32,
+  kU32,
+  kI64,
+  kU64,
+  kF32,
+  kF64,
+  kU8,  ///< In memory only, as is kU16: loads give kU32, and stores take it.
+  kU16,
+  kU32x2,
+  kU32x4,
+  kLeftFragment,   ///< f16[m,k]
+  kRightFragment,  ///< f16[k,n]
+  kSumFragment,    ///< f32[m,n]
+};
+
+constexpr bool is_float(Type type) { return type == Type::kF32 || type == Type::kF64; }
+constexpr bool is_signed(Type type) { return type == Type::kI32 || type == Type::kI64; }
+constexpr bool is_64_bit(Type type) { return type == Type::kI64 || type == Type::kU64 || type == Type::kF64; }
+
+constexpr int bytes_of(Type element) {
+  switch (element) {
+    case Type::kU8:
+      return 1;
+    case Type::kU16:
+      return 2;
+    case Type::kU32x2:
+      return 8;
+    case Type::kU32x4:
+      return 16;
+    default:
+      return is_64_bit(element) ? 8 : 4;
+  }
+}
+
+/// Each float operation rounds once, as written: emitters may not contract or reorder them.
+enum class Op : uint8_t {
+  kConstant,  ///< immediate: the bits. A fragment is filled with them.
+  kThread,    ///< The index within the group. Subgroups are runs of consecutive threads.
+  kGroup,     ///< immediate: the axis
+
+  // Of one type, and meaning what suits it.
+  kAdd,
+  kSub,
+  kMul,
+  kDiv,
+  kRem,  ///< Unsigned only.
+  kNeg,
+  kNot,
+  kAnd,
+  kOr,
+  kXor,
+  kShiftLeft,
+  kShiftRight,
+  kMin,  ///< With a NaN, this and kMax may give either operand.
+  kMax,
+  kAbs,
+  kFloor,
+  kCeil,
+  kRound,
+  kSqrt,
+  kExp,
+  kLog,
+  kFma,
+  kEqual,
+  kLess,
+  kLessEqual,
+  kSelect,
+
+  kConvert,  ///< By value. A float must be in the integer's range.
+  kBitcast,
+  kCompose,
+  kExtract,     ///< immediate: the component
+  kPackHalves,  ///< (f32, f32) -> u32, rounding as the device likes
+  kUnpackHalf,  ///< immediate: which half
+
+  kVariable,
+  kRead,   ///< (variable)
+  kWrite,  ///< (variable, value)
+
+  // immediate: the array
+  kLoad,           ///< (index)
+  kStore,          ///< (index, value)
+  kAtomicAnd,      ///< (index, value)
+  kAtomicOr,       ///< (index, value)
+  kLoadFragment,   ///< (index, pitch, constant: is column-major)
+  kStoreFragment,  ///< (index, pitch, fragment), row-major
+
+  kMultiplyFragments,  ///< (left, right, sum)
+  kShuffleXor,         ///< (value, mask)
+  kBarrier,            ///< For the group and its shared memory.
+
+  kIf,
+  kEndIf,
+  kLoop,  ///< (first, end, step), unsigned. Its value is the counter.
+  kEndLoop,
+};
+
+/// An index into a kernel's instructions. A value may be used up to the end of the block that defines it.
+using ValueId = uint32_t;
+
+struct Instruction {
+  Op op = Op::kConstant;
+  Type type = Type::kVoid;
+  std::vector<ValueId> operands;
+  uint64_t immediate = 0;
+};
+
+/// A view of a bound buffer, of which there may be several, or else an array in shared memory.
+struct ArrayDeclaration {
+  Type element = Type::kU32;
+  std::optional<int> binding;
+  int length = 0;  ///< Of a shared array.
+  bool is_written = false;
+};
+
+struct KernelIr {
+  int threads = 1;
+  std::vector<ArrayDeclaration> arrays;
+  std::vector<Instruction> instructions;
+
+  bool uses(Op op) const;
+  bool uses_subgroups() const { return uses(Op::kShuffleXor) || uses(Op::kMultiplyFragments); }
+};
+
+}  // namespace pumice::gpu

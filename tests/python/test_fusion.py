@@ -1,0 +1,60 @@
+"""What fuses into how many kernels, and that it still gives the right answer."""
+
+import numpy as np
+import pytest
+from graphs import Graph, check
+
+HEADS = "{0}1 = MatMul(x, w{0}) {0}2 = Reshape({0}1, split) {0} = Transpose <perm = [0, 2, {1}]> ({0}2)"
+SELF_ATTENTION = f"""
+    {HEADS.format("q", "1, 3")} {HEADS.format("k", "3, 1")} {HEADS.format("v", "1, 3")}
+    p = MatMul(q, k) s = Div(p, scale) m = Where(keep, s, lowest) w = Softmax(m) a = MatMul(w, v)
+    t = Transpose <perm = [0, 2, 1, 3]> (a) h = Reshape(t, merge) o = MatMul(h, wq) y = Add(o, x)"""
+
+# Each case: the graph, its dispatches, and the barriers between them.
+CASES = {
+    "a chain of elementwise nodes": (Graph("a = Add(x, z) b = Tanh(a) y = Mul(b, a)", {"x": (4, 6), "z": (6,)}), 1, 0),
+    "views fold into indices": (
+        Graph("t = Transpose(x) r = Reshape(t, shape) y = Add(r, z)", {"x": (4, 6), "z": (2, 3, 4)}, {"shape": [2, 3, 4]}), 1, 0),
+    "a reshape that cuts across a transpose": (
+        Graph("t = Transpose(x) r = Reshape(t, shape) y = Transpose(r)", {"x": (4, 6)}, {"shape": [4, 6]}), 2, 1),
+    "bias, GELU and a residual join a matmul": (
+        Graph("p = MatMul(x, w) a = Add(p, b) g = Gelu(a) y = Add(g, x)", {"x": (2, 5, 8)}, {"w": (8, 8), "b": (8,)}), 1, 0),
+    "one matmul gives two results": (Graph("y = MatMul(x, w) y2 = Relu(y)", {"x": (5, 8)}, {"w": (8, 8)}), 1, 0),
+    "independent matmuls share a barrier": (
+        Graph("y = MatMul(x, w) y2 = MatMul(x, v)", {"x": (5, 8)}, {"w": (8, 8), "v": (8, 4)}), 2, 0),
+    "a norm that is spelled out": (
+        Graph("""m = ReduceMean(x, last) d = Sub(x, m) q = Mul(d, d) v = ReduceMean(q, last) e = Add(v, epsilon)
+                 s = Sqrt(e) y = Div(d, s)""", {"x": (6, 40)}, {"last": [-1], "epsilon": 1e-5}), 1, 0),
+    "a norm from two sibling sums": (
+        Graph("m = ReduceMean(x, last) q = Mul(x, x) v = ReduceMean(q, last) d = Sub(x, m) y = Div(d, v)",
+              {"x": (6, 40)}, {"last": [-1]}), 1, 0),
+    "embeddings and their norm": (
+        Graph("a = Gather(words, i) b = Add(a, places) y = LayerNormalization(b, g)",
+              {"i": np.array([[3, 0, 9]])}, {"words": (10, 16), "places": (3, 16), "g": (16,)}), 1, 0),
+    "a residual block stays channels-last": (
+        Graph("""a = Conv <pads = [1, 1, 1, 1]> (x, w) n = BatchNormalization(a, g, b, m, v) r = Relu(n)
+                 c = Conv <pads = [1, 1, 1, 1]> (r, w) s = Add(c, r) y = GlobalAveragePool(s)""",
+              {"x": (1, 4, 6, 6)}, {"w": (4, 4, 3, 3), "g": (4,), "b": (4,), "m": (4,), "v": np.full(4, 2, np.float32)}), 3, 2),
+    "padding folds into a convolution": (
+        Graph("p = Pad(x, pads) y = Conv(p, w)", {"x": (1, 2, 5, 5)}, {"pads": [0, 0, 1, 0, 0, 0, 2, 1], "w": (3, 2, 3, 3)}), 1, 0),
+    "matmuls write into a concatenation": (
+        Graph("a = MatMul(x, w) b = MatMul(x, v) c = Concat <axis = 1> (a, b) y = Softmax(c)",
+              {"x": (5, 8)}, {"w": (8, 8), "v": (8, 4)}), 3, 2),
+    "self-attention with its heads": (
+        Graph(SELF_ATTENTION, {"x": (2, 6, 16), "keep": np.tri(6, dtype=bool)},
+              {"wq": (16, 16), "wk": (16, 16), "wv": (16, 16), "split": [2, 6, 2, 8], "merge": [2, 6, 16],
+               "scale": 60.0, "lowest": float(np.finfo(np.float32).min)}), 6, 2),
+    "constants and shapes fold away": (
+        Graph("s = Shape(x) e = Exp(c) f = Expand(e, s) y = Add(x, f)", {"x": (4, 6)}, {"c": (6,)}), 1, 0),
+    "repeated and unused work goes": (
+        Graph("a = MatMul(x, w) b = MatMul(x, w) c = MatMul(a, w) y = Add(a, b)", {"x": (5, 8)}, {"w": (8, 8)}), 1, 0),
+}
+
+
+@pytest.mark.devices("cpu", "vulkan")
+@pytest.mark.parametrize("name", CASES)
+def test_fusion(name, device):
+    graph, dispatches, barriers = CASES[name]
+    stats = check(graph, device)
+    if device != "cpu":  # whose kernels may take several launches, and run one at a time
+        assert (stats["dispatches"], stats["barriers"]) == (dispatches, barriers)

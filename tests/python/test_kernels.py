@@ -1,0 +1,143 @@
+"""Each kind of kernel, at sizes that take it through its edges and variants."""
+
+import numpy as np
+import pytest
+from graphs import Graph, assert_matches, check, reference
+
+import pumice
+
+
+def matmul(a, b, constant=True, before=""):
+    body = before or "y = MatMul(a, b)"
+    return Graph(body, {"a": a}, {"b": b}) if constant else Graph(body, {"a": a, "b": b})
+
+
+def conv(x, w, attributes=""):
+    """After a Relu, so that the convolution reads a tensor of its own device's making."""
+    return Graph(f"r = Relu(x) y = Conv <{attributes}> (r, w, b)".replace("<>", ""), {"x": x}, {"w": w, "b": w[:1]})
+
+
+def second_conv(x, channels, w, attributes=""):
+    """Behind another, so that its input is channels-last."""
+    body = f"h = Conv(x, v) y = Conv <{attributes}> (h, w, b)".replace("<>", "")
+    return Graph(body, {"x": x}, {"v": (channels, x[1]) + (1,) * (len(x) - 2), "w": w, "b": w[:1]})
+
+
+def attention(batch, queries, keys, depth, value_depth=None, mask=None):
+    """Relu makes the operands temporaries, which f16 precision narrows."""
+    body = f"""
+        q = Relu(a) k = Relu(b) v = Relu(c)
+        t = Transpose <perm = [0, 2, 1]> (k) p = MatMul(q, t) s = Mul(p, scale)
+        {"m = Add(s, mask)" if mask else "m = Identity(s)"} w = Softmax <axis = -1> (m) y = MatMul(w, v)"""
+    inputs = {"a": (batch, queries, depth), "b": (batch, keys, depth), "c": (batch, keys, value_depth or depth)}
+    return Graph(body, inputs | ({"mask": mask} if mask else {}), {"scale": depth**-0.5})
+
+
+def reduction(operator, shape, axes):
+    return Graph(f"y = {operator}(x, axes)", {"x": shape}, {"axes": axes})
+
+
+def layer_norm(shape, columns):
+    return Graph("y = LayerNormalization(x, g, b)", {"x": shape}, {"g": (columns,), "b": (columns,)})
+
+
+MATRIX_CASES = {
+    "matmul of whole tiles": matmul((128, 128), (128, 128)),
+    "matmul of ragged tiles": matmul((67, 72), (72, 136)),
+    "matmul of odd sizes": matmul((19, 37), (37, 23)),
+    "matmul of one row": matmul((1, 200), (200, 50)),
+    "matmul of one column": matmul((33, 16), (16, 1)),
+    "matmul of great depth": matmul((4, 9000), (9000, 12)),
+    "matmul of a batch and shared weights": matmul((3, 5, 24), (24, 16)),
+    "matmul of batched weights": matmul((2, 3, 9, 24), (3, 24, 16)),
+    "matmul of activations": matmul((2, 40, 24), (2, 24, 48), False, "c = Relu(b) y = MatMul(a, c)"),
+    "matmul of ragged activations": matmul((2, 7, 13), (2, 13, 21), False, "c = Relu(b) y = MatMul(a, c)"),
+    "matmul of a transposed left": matmul((24, 40), (24, 16), True, "t = Transpose(a) y = MatMul(t, b)"),
+    "convolution of an image": conv((1, 3, 21, 18), (16, 3, 7, 7), "strides = [2, 2], pads = [3, 3, 3, 3]"),
+    "convolution of 3x3": second_conv((2, 4, 9, 10), 16, (24, 16, 3, 3), "pads = [1, 1, 1, 1]"),
+    "convolution of 1x1 with a stride": second_conv((1, 4, 9, 9), 24, (10, 24, 1, 1), "strides = [2, 2]"),
+    "convolution with dilation": second_conv((1, 4, 11, 9), 5, (7, 5, 3, 2), "dilations = [2, 3], pads = [0, 2, 1, 0]"),
+    "convolution in groups": second_conv((1, 4, 6, 6), 16, (12, 8, 3, 3), "group = 2, pads = [1, 1, 1, 1]"),
+    "convolution in one dimension": conv((2, 8, 50), (8, 8, 3), "pads = [1, 1]"),
+    "convolution in three dimensions": second_conv((1, 2, 4, 5, 6), 8, (4, 8, 2, 3, 1), "pads = [1, 1, 0, 0, 1, 0]"),
+    "depthwise": second_conv((2, 4, 9, 8), 16, (16, 1, 3, 3), "group = 16, pads = [1, 1, 1, 1], strides = [2, 1]"),
+    "depthwise of 7x7": second_conv((1, 4, 9, 8), 6, (6, 1, 7, 7), "group = 6, pads = [3, 3, 3, 3]"),
+    "depthwise with a multiplier": conv((1, 4, 7, 7), (8, 1, 3, 3), "group = 4"),
+    "max pool": Graph("y = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (x)", {"x": (2, 8, 9, 9)}),
+    "average pool": Graph("y = AveragePool <kernel_shape = [2, 3], pads = [1, 1, 0, 1]> (x)", {"x": (1, 5, 6, 7)}),
+    "attention of one block": attention(2, 16, 32, 32),
+    "attention of many blocks": attention(1, 70, 300, 64, mask=(1, 1, 300)),
+    "attention of odd sizes": attention(3, 5, 11, 6, 10, mask=(5, 11)),
+    "attention of one query": attention(4, 1, 40, 128, mask=(4, 1, 40)),
+}
+
+ROW_CASES = {
+    "softmax": Graph("y = Softmax(x)", {"x": (5, 77)}),
+    "softmax across rows": Graph("y = Softmax <axis = 1> (x)", {"x": (2, 9, 40)}),
+    "softmax too long for registers": Graph("y = Softmax(x)", {"x": (2, 20000)}),
+    "layer norm": layer_norm((3, 4, 384), 384),
+    "layer norm of many rows": layer_norm((700, 20), 20),
+    "mean over an image": reduction("ReduceMean", (2, 7, 7, 70), [1, 2]),
+    "maximum over scattered axes": reduction("ReduceMax", (3, 4, 5, 6), [0, 2]),
+    "sum in two stages": Graph("s = Mul(x, x) y = ReduceSum(s)", {"x": (300, 700)}),
+    "sum of nothing": reduction("ReduceSum", (3, 0), [1]),
+    "sum of integers": reduction("ReduceSum", np.arange(900).reshape(3, 300) << 33, [1]),
+}
+
+DYNAMIC_CASES = {
+    "matmul": matmul(("n", 24), (24, 40)),
+    "matmul of dynamic depth": matmul((5, "n"), ("n", 16), False, "c = Relu(b) y = MatMul(a, c)"),
+    "convolution": second_conv((1, 3, "n", 6), 8, (8, 8, 3, 3), "pads = [1, 1, 1, 1], strides = [2, 2]"),
+    "attention": attention(2, "n", "n", 16, mask=(2, 1, "n")),
+    "softmax": Graph("y = Softmax(x)", {"x": (3, "n")}),
+    "layer norm": layer_norm(("n", 48), 48),
+}
+
+
+@pytest.mark.parametrize("precision", [None, "f16"])
+@pytest.mark.parametrize("name", MATRIX_CASES)
+def test_matrix_kernels(name, precision, device):
+    check(MATRIX_CASES[name], device, precision)
+
+
+@pytest.mark.parametrize("name", ROW_CASES)
+def test_row_kernels(name, device):
+    check(ROW_CASES[name], device)
+
+
+@pytest.mark.parametrize("name", DYNAMIC_CASES)
+def test_one_compilation_serves_all_sizes(name, device):
+    graph = DYNAMIC_CASES[name]
+    precision = None if device == "cpu" or "=0" in device else "f16"
+    model = pumice.load(graph.model(), device=device, precision=precision)
+    for size in (1, 7, 33, 47, 8, 130):
+        feed = graph.feed(n=size)
+        assert_matches(model.run(feed), reference(graph.model(), feed), precision)
+    assert model.stats()["specializations"] == 1
+
+
+@pytest.mark.devices("vulkan")
+@pytest.mark.parametrize("name", ["matmul of whole tiles", "convolution of 3x3", "attention of one block"])
+def test_f16_uses_cooperative_matrices(name, device):
+    for precision, engine in (("f16", "cooperative"), (None, "plain")):
+        assert f" {engine} " in pumice.load(MATRIX_CASES[name].model(), device=device, precision=precision)._dump()
+
+
+@pytest.mark.devices("vulkan")
+@pytest.mark.parametrize("precision", [None, "f16"])
+@pytest.mark.parametrize("name", [name for name in MATRIX_CASES if name.startswith(("matmul of g", "matmul of r", "convolution of"))])
+def test_tilings_for_a_large_gpu(name, precision, device):
+    check(MATRIX_CASES[name], device + "?cores=132", precision)
+
+
+@pytest.mark.devices("vulkan")
+def test_tensors_longer_than_a_binding(device):
+    indices = np.array([0, 499, 250, 127, 128, -1])
+    body = "rows = Gather(table, i) t = Transpose(table) h = MatMul(rows, t) y = Softmax(h)"
+    graph = Graph(body, {"i": indices}, {"table": (np.random.default_rng(0).random((500, 8), np.float32))})
+    check(graph, device + "?max_binding_bytes=4096")
+
+
+@pytest.mark.devices("vulkan")
+def test_grids_wider_than_the_device_allows(device):
+    check(Graph("y = Softmax(x) y2 = Relu(x)", {"x": (501, 33)}), device + "?max_groups=16")
