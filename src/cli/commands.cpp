@@ -115,7 +115,8 @@ double time_one_run(const Model& model, const std::vector<Input>& inputs) {
 /// Empty if PUMICE_DEFAULT_DEVICE names none that opens, which is just when the list is wanted.
 std::string default_uri() {
   try {
-    return get_first_device().info().uri;
+    const std::string uri = get_first_device().info().uri;
+    return uri.substr(0, uri.find('?'));  // the list has no options
   } catch (const Error& error) {
     fmt::print(stderr, "Warning: there is no default device: {}\n", printable(error.what(), Newlines::kKeep));
     return "";
