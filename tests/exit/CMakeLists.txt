@@ -1,0 +1,12 @@
+# The programs that tests/python/test_exit.py runs. They use the shared library, as users' programs do.
+add_executable(exit_scenarios scenarios.cpp)
+target_link_libraries(exit_scenarios PRIVATE pumice)
+add_library(exit_plugin MODULE plugin.cpp)
+target_link_libraries(exit_plugin PRIVATE pumice)
+target_link_options(exit_plugin PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/plugin.map)
+add_executable(exit_plugin_host plugin_host.cpp)
+target_link_libraries(exit_plugin_host PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(
+  exit_scenarios exit_plugin exit_plugin_host
+  PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests
+             COMPILE_OPTIONS -O0)
