@@ -60,7 +60,7 @@ class ThreadPool::Crew {
   Crew& operator=(const Crew&) = delete;
 
   ~Crew() {
-    for (int member = 1; member < started_; ++member) post(members_[member], State::kStopping);
+    post(started_, State::kStopping);
     for (int member = 1; member < started_; ++member) members_[member].thread.join();
   }
 
@@ -77,7 +77,7 @@ class ThreadPool::Crew {
       members_[member].next.store(job.count * member / taking_part_, std::memory_order_relaxed);
       members_[member].end = job.count * (member + 1) / taking_part_;
     }
-    for (int member = 1; member < taking_part_; ++member) post(members_[member], State::kInvited);
+    post(taking_part_, State::kInvited);
     work(0);
     for (int member = 1; member < taking_part_; ++member) dismiss(members_[member]);
 
@@ -89,11 +89,12 @@ class ThreadPool::Crew {
   }
 
  private:
-  enum class State : int { kIdle, kAsleep, kInvited, kWorking, kStopping };  // as wide as a futex
+  enum class State : uint8_t { kIdle, kInvited, kWorking, kStopping };
 
-  struct Member {
-    alignas(kCacheLineBytes) std::atomic<State> state = State::kIdle;
-    alignas(kCacheLineBytes) std::atomic<int64_t> next = 0;
+  struct alignas(kCacheLineBytes) Member {
+    std::atomic<State> state = State::kIdle;
+    std::atomic<int> is_asleep = 0;  // as wide as a futex
+    std::atomic<int64_t> next = 0;   // of its share of the indices
     int64_t end = 0;
     HostMemory workspace;
     size_t workspace_bytes = 0;
@@ -107,32 +108,40 @@ class ThreadPool::Crew {
     }
   }
 
-  static void post(Member& member, State state) {
-    if (member.state.exchange(state) == State::kAsleep) member.state.notify_one();
+  /// Tells the workers among the first `count` members, who are idle. Plain stores let their cache misses overlap.
+  void post(int count, State state) {
+    if (count <= 1) return;
+    for (int member = 1; member < count; ++member) members_[member].state.store(state, std::memory_order_release);
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // either a sleeper sees its state, or it is seen to sleep
+    for (int member = 1; member < count; ++member) {
+      std::atomic<int>& is_asleep = members_[member].is_asleep;
+      if (is_asleep.load() != 0 && is_asleep.exchange(0) != 0) is_asleep.notify_one();
+    }
   }
 
   /// Waits for a member that is working. One that has not woken up yet is not waited for.
   static void dismiss(Member& member) {
-    State expected = State::kInvited;
-    if (member.state.compare_exchange_strong(expected, State::kIdle)) return;
+    State state = member.state.load(std::memory_order_acquire);
+    if (state == State::kInvited && member.state.compare_exchange_strong(state, State::kIdle)) return;
     while (!poll([&] { return member.state.load(std::memory_order_acquire) != State::kWorking; })) {
     }
   }
 
-  static void await_post(std::atomic<State>& state) {
+  static void await_post(Member& member) {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (std::chrono::steady_clock::now() < deadline) {
-      if (poll([&] { return state.load(std::memory_order_relaxed) != State::kIdle; })) return;
+      if (poll([&] { return member.state.load(std::memory_order_relaxed) != State::kIdle; })) return;
     }
-    State expected = State::kIdle;
-    if (state.compare_exchange_strong(expected, State::kAsleep)) state.wait(State::kAsleep);
+    member.is_asleep = 1;
+    if (member.state == State::kIdle) member.is_asleep.wait(1);
+    member.is_asleep = 0;
   }
 
   void serve(int member) {
     pthread_setname_np(pthread_self(), "pumice-cpu");
     std::atomic<State>& state = members_[member].state;
     for (State seen = State::kIdle; seen != State::kStopping;) {
-      await_post(state);
+      await_post(members_[member]);
       seen = State::kInvited;
       if (!state.compare_exchange_strong(seen, State::kWorking)) continue;
       work(member);

@@ -14,8 +14,8 @@ constexpr int64_t kMostRows = 264;
 // A B of this many elements stays in the second-level cache. Short blocks then keep A in the first.
 constexpr int64_t kResidentElements = 64 << 10;
 constexpr int64_t kRowsWhenResident = 48;
-// Threads finish together if each has several items to give away.
-constexpr int64_t kItemsPerThread = 4;
+// Reading a panel once more costs about as much as multiplying this many rows by it.
+constexpr int64_t kRowsPerReading = 4;
 
 class RowsInPlace final : public RowSource {
  public:
@@ -50,6 +50,26 @@ std::vector<Slice> cut_depth(const ProductShape& shape) {
   return slices;
 }
 
+/// The cut into at least `fewest` blocks, of `items_per_block` items each, that the threads are through soonest.
+Cuts balanced_blocks(int64_t rows, int64_t fewest, int64_t items_per_block, int threads) {
+  const auto cut = [&](int64_t count) {
+    // Whole tiles are a little faster, but would leave the last of a few short blocks much shorter.
+    const int64_t size = ceil_div(rows, count), tiles = round_up(size, kTileRows);
+    return Cuts{rows, (tiles - size) * count * 4 <= size || count > 4 * threads ? std::min(tiles, rows) : size};
+  };
+  const auto time = [&](const Cuts& blocks) {
+    // Threads do not keep in step, and the others then wait for part of an item.
+    const double turns =
+        static_cast<double>(ceil_div(blocks.count() * items_per_block, threads)) + (threads > 1 ? 0.25 : 0);
+    return turns * static_cast<double>(blocks.size + kRowsPerReading);
+  };
+  Cuts best = cut(fewest);
+  for (int64_t count = fewest + 1; count < fewest + 2 * threads && count * 2 * kTileRows <= rows; ++count) {
+    if (time(cut(count)) < time(best)) best = cut(count);
+  }
+  return best;
+}
+
 /// How the result is shared out. An item of work is one block of rows, times one group of panels.
 struct Blocking {
   Cuts panels;  ///< Of the columns.
@@ -61,14 +81,12 @@ struct Blocking {
   Blocking(const ProductShape& shape, int64_t most_rows, const Specializer& specializer)
       : panels{shape.columns, specializer.simd().panel_width}, shares_rows(shape.rows > shape.columns) {
     const bool is_resident = shape.segments * shape.depth * shape.columns <= kResidentElements;
-    const int64_t wanted =
-        specializer.threads() == 1 ? 1 : ceil_div(kItemsPerThread * specializer.threads(), shape.batches);
-    most_rows = std::min(most_rows, is_resident ? kRowsWhenResident : kMostRows);
-    shares_rows = shares_rows || (is_resident && ceil_div(shape.rows, most_rows) >= wanted);
-    // Where the panels are too few to go round, blocks get shorter, though not so short that B is read for little.
-    most_rows = std::min(most_rows, std::max(4 * kTileRows, shape.rows / ceil_div(wanted, panels.count()) + kTileRows));
-    blocks = Cuts::even(shape.rows, most_rows, kTileRows);
-    groups = Cuts::even(panels.count(), shares_rows && is_resident && blocks.count() >= wanted ? panels.count() : 1);
+    const int64_t fewest_blocks =
+        ceil_div(shape.rows, std::min(most_rows, is_resident ? kRowsWhenResident : kMostRows));
+    const bool has_blocks_to_spare = shape.batches * fewest_blocks >= 2 * specializer.threads();
+    shares_rows = shares_rows || (is_resident && has_blocks_to_spare);
+    groups = Cuts::even(panels.count(), is_resident && has_blocks_to_spare ? panels.count() : 1);
+    blocks = balanced_blocks(shape.rows, fewest_blocks, shape.batches * groups.count(), specializer.threads());
   }
 
   struct Item {

@@ -14,51 +14,80 @@ struct Prefetcher {
   }
 };
 
-/// Works out rows [first, first + Rows) of the product, and writes whole vectors to `output`, which starts at `first`.
+/// Sums that stay in registers, for which every loop over them is unrolled.
 template <int Rows, int Vectors>
-HWY_NOINLINE void multiply_tile(const PanelProduct& product, int64_t first, const Output& output,
-                                Prefetcher& upcoming) {
-  Vector sums[Rows][Vectors];
-  const float* a[Rows];
-#pragma GCC unroll 6
-  for (int row = 0; row < Rows; ++row) {
-    a[row] = product.a + product.row_offsets[first + row];
-#pragma GCC unroll 4
-    for (int vector = 0; vector < Vectors; ++vector) sums[row][vector] = hn::Zero(kFloats);
+struct Tile {
+  Vector sums[Rows * Vectors];
+
+  static HWY_INLINE int64_t offset(int index, int64_t stride) {
+    return index / Vectors * stride + index % Vectors * kLanes;
   }
+
+  HWY_INLINE void clear() {
+#pragma GCC unroll 24
+    for (Vector& sum : sums) sum = hn::Zero(kFloats);
+  }
+
+  /// Adds a column of A times a row of B.
+  HWY_INLINE void add_product(const float* a, const std::array<int64_t, Rows>& row_offsets, const float* b) {
+    Vector weights[Vectors];
+#pragma GCC unroll 4
+    for (int vector = 0; vector < Vectors; ++vector) weights[vector] = load(b + vector * kLanes);
+#pragma GCC unroll 24
+    for (int index = 0; index < Rows * Vectors; ++index) {
+      sums[index] = hn::MulAdd(splat(a[row_offsets[index / Vectors]]), weights[index % Vectors], sums[index]);
+    }
+  }
+
+  HWY_INLINE void add(const float* terms, int64_t stride) {
+    if (terms == nullptr) return;
+#pragma GCC unroll 24
+    for (int index = 0; index < Rows * Vectors; ++index)
+      sums[index] = hn::Add(sums[index], load(terms + offset(index, stride)));
+  }
+
+  template <auto Limit>
+  HWY_INLINE void limit(float bound) {
+#pragma GCC unroll 24
+    for (Vector& sum : sums) sum = Limit(sum, splat(bound));
+  }
+
+  HWY_INLINE void write(const Output& out) {
+    add(out.finish.bias, 0);
+    add(out.finish.addend, out.finish.addend_stride);
+    if (out.finish.low != -kInfinity) limit<at_least>(out.finish.low);
+    if (out.finish.high != kInfinity) limit<at_most>(out.finish.high);
+    float* data = out.data;
+    const int64_t stride = out.stride;
+#pragma GCC unroll 24
+    for (int index = 0; index < Rows * Vectors; ++index) store(sums[index], data + offset(index, stride));
+  }
+};
+
+/// Works out rows [first, first + Rows) of the product, and writes whole vectors to `out`, which starts at `first`.
+template <int Rows, int Vectors>
+HWY_NOINLINE void multiply_tile(const PanelProduct& product, int64_t first, const Output& out, Prefetcher& upcoming) {
+  Tile<Rows, Vectors> tile;
+  tile.clear();
+  // Counting from the first row leaves one more register, and the inner loop needs them all.
+  std::array<int64_t, Rows> row_offsets;
+#pragma GCC unroll 6
+  for (int row = 0; row < Rows; ++row) row_offsets[row] = product.row_offsets[first + row] - product.row_offsets[first];
 
   Prefetcher prefetcher = upcoming;
   const float* b = product.b;
+  const int64_t a_step = product.depth_stride, b_step = product.b_stride;
   for (int64_t segment = 0; segment < product.segments; ++segment) {
-    int64_t index = segment * product.segment_stride;
-    for (int64_t left = product.depth; left > 0; --left, index += product.depth_stride, b += product.b_stride) {
+    const float* a = product.a + product.row_offsets[first] + segment * product.segment_stride;
+    for (int64_t left = product.depth; left > 0; --left, a += a_step, b += b_step) {
       prefetcher.advance();
-      Vector weights[Vectors];
-#pragma GCC unroll 4
-      for (int vector = 0; vector < Vectors; ++vector) weights[vector] = load(b + vector * kLanes);
-#pragma GCC unroll 6
-      for (int row = 0; row < Rows; ++row) {
-        const Vector factor = splat(a[row][index]);
-#pragma GCC unroll 4
-        for (int vector = 0; vector < Vectors; ++vector) {
-          sums[row][vector] = hn::MulAdd(factor, weights[vector], sums[row][vector]);
-        }
-      }
+      tile.add_product(a, row_offsets, b);
     }
   }
   upcoming.address = prefetcher.address;
 
-  const Output out = output;
-  const float* partial = product.partial;
-#pragma GCC unroll 6
-  for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 4
-    for (int vector = 0; vector < Vectors; ++vector) {
-      Vector sum = sums[row][vector];
-      if (partial != nullptr) sum = hn::Add(sum, load(partial + (first + row) * kPanelWidth + vector * kLanes));
-      write(sum, out, row, vector * kLanes);
-    }
-  }
+  if (product.partial != nullptr) tile.add(product.partial + first * kPanelWidth, kPanelWidth);
+  tile.write(out);
 }
 
 using TileKernel = void (*)(const PanelProduct&, int64_t, const Output&, Prefetcher&);
