@@ -34,7 +34,9 @@ double count_operations(const plan::Step& step, plan::Capacity capacity) {
   return (2 * terms + kPerElement) * most(step.rows * step.columns);
 }
 
-void check_not_stopped(const std::stop_token& stop) { require<Error>(!stop.stop_requested(), "the call was cancelled"); }
+void check_not_stopped(const std::stop_token& stop) {
+  require<Error>(!stop.stop_requested(), "the call was cancelled");
+}
 
 }  // namespace
 
@@ -110,8 +112,9 @@ hal::Dispatch Recording::bind(const BuiltLaunch& launch, const plan::Slot& scrat
   const Target& target = device_.hal()->target();
   hal::Dispatch dispatch{launch.program, {}, launch.groups};
   for (const TensorId tensor : launch.bindings) {
-    const hal::BufferRange whole =
-        tensor == plan::kScratch ? hal::BufferRange{arenas_[scratch.arena], scratch.offset, scratch.size} : tensors_[tensor];
+    const hal::BufferRange whole = tensor == plan::kScratch
+                                       ? hal::BufferRange{arenas_[scratch.arena], scratch.offset, scratch.size}
+                                       : tensors_[tensor];
     const uint64_t page = whole.size > target.max_binding_bytes ? plan::page_bytes(target) : whole.size;
     for (uint64_t start = 0; start < whole.size; start += page) {
       dispatch.bindings.push_back({whole.buffer, whole.offset + start, std::min(page, whole.size - start)});
@@ -132,7 +135,8 @@ std::vector<Recording::Piece> Recording::record_segment(size_t segment, std::vec
     // The first launches of the wave's kernels run together, then their second ones, and so on.
     for (size_t turn = 0;; ++turn) {
       plan::Wave due = wave;
-      std::erase_if(due, [&](size_t step) { return kernels[step].is_fallback || kernels[step].launches.size() <= turn; });
+      std::erase_if(due,
+                    [&](size_t step) { return kernels[step].is_fallback || kernels[step].launches.size() <= turn; });
       if (due.empty()) break;
       if (!commands.empty()) {
         commands.emplace_back(hal::Barrier{});
@@ -170,7 +174,9 @@ std::vector<Array> Recording::run(const Call& call) {
   std::vector<hal::Command> copies;
   for (const auto& [tensor, type] : plan_.outputs) {
     const hal::BufferRange& to =
-        results.emplace_back(allocate_array(is_for_host ? host_ : device_, type.dtype, evaluate(type.shape, call.symbols))).range;
+        results
+            .emplace_back(allocate_array(is_for_host ? host_ : device_, type.dtype, evaluate(type.shape, call.symbols)))
+            .range;
     if (to.size > 0) copies.emplace_back(hal::Copy{{tensors_[tensor].buffer, tensors_[tensor].offset, to.size}, to});
   }
   if (is_for_host) {
@@ -199,10 +205,12 @@ void Recording::write_inputs(const Call& call, std::vector<std::shared_ptr<Compl
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const hal::BufferRange& upload = uploads_[i + 1];
     match(
-        *call.inputs[i], [&](const HostView& view) { std::ranges::copy(view.bytes, upload.mapped()); },
+        *call.inputs[i],
+        [&](const HostView& view) { std::copy_n(view.bytes.data(), view.bytes.size(), upload.mapped()); },
         [&](const Array& array) {
           const ArrayStorage& storage = array.storage();
-          if (storage.range.size > 0) copies.emplace_back(hal::Copy{storage.range, {upload.buffer, upload.offset, storage.range.size}});
+          if (storage.range.size > 0)
+            copies.emplace_back(hal::Copy{storage.range, {upload.buffer, upload.offset, storage.range.size}});
           if (storage.completion) upstream.push_back(storage.completion);
         });
   }
@@ -227,7 +235,9 @@ void Recording::run_stages(const std::vector<plan::Stage>& stages, const std::st
   for (const plan::Stage& stage : stages) {
     match(
         stage.kind, run_pieces,
-        [&](const plan::Stage::Branch& branch) { run_stages(holds(branch.condition) ? branch.if_true : branch.if_false, stop); },
+        [&](const plan::Stage::Branch& branch) {
+          run_stages(holds(branch.condition) ? branch.if_true : branch.if_false, stop);
+        },
         [&](const plan::Stage::Loop& loop) {
           while (holds(loop.condition)) run_stages(loop.body, stop);
         });
@@ -283,7 +293,8 @@ std::string Recording::time_launches() const {
   }
   std::vector<double> best(labels.size(), INFINITY);
   for (int run = 0; run < kRuns; ++run) {
-    std::ranges::transform(best, device_.hal()->time_dispatches(commands), best.begin(), [](double a, double b) { return std::min(a, b); });
+    std::ranges::transform(best, device_.hal()->time_dispatches(commands), best.begin(),
+                           [](double a, double b) { return std::min(a, b); });
   }
   std::string text;
   for (size_t i = 0; i < labels.size(); ++i) text += fmt::format("{:10.1f} us  {}\n", best[i] * 1e6, labels[i]);

@@ -95,7 +95,7 @@ class VulkanDevice final : public Device {
       return;
     }
     queue_->wait_for_all();
-    std::ranges::copy(bytes, destination.mapped());
+    std::copy_n(bytes.data(), bytes.size(), destination.mapped());
   }
 
   void read(const BufferRange& source, std::span<std::byte> bytes) override {
