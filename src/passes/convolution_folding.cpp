@@ -6,17 +6,22 @@
 namespace pumice::passes {
 namespace {
 
+// A first layer's padding may still be on the channels-first side of its transpose.
 Value fold_padding(Value value) {
-  const Value x = value.operand(0);
+  const auto* transposed = value.operand(0).as<op::Transpose>();
+  const Value x = transposed ? value.operand(0).operand(0) : value.operand(0);
   const auto* pad = x.as<op::Pad>();
   if (!pad || uniform_value(x.operand(1)) != Scalar::of_real(x.dtype(), 0)) return value;
-  if (pad->before.front() != 0 || pad->after.front() != 0 || pad->before.back() != 0 || pad->after.back() != 0) return value;
+  const Axes order = transposed ? transposed->permutation : axis_range(0, x.rank());
+  const Shape before = permuted(pad->before, order);
+  const Shape after = permuted(pad->after, order);
+  if (before.front() != 0 || after.front() != 0 || before.back() != 0 || after.back() != 0) return value;
   op::Convolution padded = *value.as<op::Convolution>();
   for (size_t i = 0; i < padded.window.size(); ++i) {
-    padded.window[i].pad_before = padded.window[i].pad_before + pad->before[i + 1];
-    padded.window[i].pad_after = padded.window[i].pad_after + pad->after[i + 1];
+    padded.window[i].pad_before = padded.window[i].pad_before + before[i + 1];
+    padded.window[i].pad_after = padded.window[i].pad_after + after[i + 1];
   }
-  return value.builder().add(padded, {x.operand(0), value.operand(1)});
+  return value.builder().add(padded, {transpose(x.operand(0), order), value.operand(1)});
 }
 
 bool is_channel_constant(Value value) {
@@ -44,7 +49,8 @@ Value fold_affine(Value value, const Rewriter& rewriter) {
   const Value input = value.operand(0);
   const Value constant = value.operand(1);
   const std::optional<BiasedConvolution> matched = match_biased_convolution(input);
-  if (!matched || !is_channel_constant(constant) || input.shape() != value.shape() || !rewriter.is_used_once(input)) return value;
+  if (!matched || !is_channel_constant(constant) || input.shape() != value.shape() || !rewriter.is_used_once(input))
+    return value;
   const auto& [convolution, bias] = *matched;
   if (value.is(ScalarOp::kAdd)) return bias ? convolution + (*bias + constant) : value;
 

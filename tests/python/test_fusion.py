@@ -14,40 +14,111 @@ SELF_ATTENTION = f"""
 CASES = {
     "a chain of elementwise nodes": (Graph("a = Add(x, z) b = Tanh(a) y = Mul(b, a)", {"x": (4, 6), "z": (6,)}), 1, 0),
     "views fold into indices": (
-        Graph("t = Transpose(x) r = Reshape(t, shape) y = Add(r, z)", {"x": (4, 6), "z": (2, 3, 4)}, {"shape": [2, 3, 4]}), 1, 0),
+        Graph(
+            "t = Transpose(x) r = Reshape(t, shape) y = Add(r, z)", {"x": (4, 6), "z": (2, 3, 4)}, {"shape": [2, 3, 4]}
+        ),
+        1,
+        0,
+    ),
     "a reshape that cuts across a transpose": (
-        Graph("t = Transpose(x) r = Reshape(t, shape) y = Transpose(r)", {"x": (4, 6)}, {"shape": [4, 6]}), 2, 1),
+        Graph("t = Transpose(x) r = Reshape(t, shape) y = Transpose(r)", {"x": (4, 6)}, {"shape": [4, 6]}),
+        2,
+        1,
+    ),
     "bias, GELU and a residual join a matmul": (
-        Graph("p = MatMul(x, w) a = Add(p, b) g = Gelu(a) y = Add(g, x)", {"x": (2, 5, 8)}, {"w": (8, 8), "b": (8,)}), 1, 0),
+        Graph("p = MatMul(x, w) a = Add(p, b) g = Gelu(a) y = Add(g, x)", {"x": (2, 5, 8)}, {"w": (8, 8), "b": (8,)}),
+        1,
+        0,
+    ),
     "one matmul gives two results": (Graph("y = MatMul(x, w) y2 = Relu(y)", {"x": (5, 8)}, {"w": (8, 8)}), 1, 0),
     "independent matmuls share a barrier": (
-        Graph("y = MatMul(x, w) y2 = MatMul(x, v)", {"x": (5, 8)}, {"w": (8, 8), "v": (8, 4)}), 2, 0),
+        Graph("y = MatMul(x, w) y2 = MatMul(x, v)", {"x": (5, 8)}, {"w": (8, 8), "v": (8, 4)}),
+        2,
+        0,
+    ),
     "a norm that is spelled out": (
-        Graph("""m = ReduceMean(x, last) d = Sub(x, m) q = Mul(d, d) v = ReduceMean(q, last) e = Add(v, epsilon)
-                 s = Sqrt(e) y = Div(d, s)""", {"x": (6, 40)}, {"last": [-1], "epsilon": 1e-5}), 1, 0),
+        Graph(
+            """m = ReduceMean(x, last) d = Sub(x, m) q = Mul(d, d) v = ReduceMean(q, last) e = Add(v, epsilon)
+                 s = Sqrt(e) y = Div(d, s)""",
+            {"x": (6, 40)},
+            {"last": [-1], "epsilon": 1e-5},
+        ),
+        1,
+        0,
+    ),
     "a norm from two sibling sums": (
-        Graph("m = ReduceMean(x, last) q = Mul(x, x) v = ReduceMean(q, last) d = Sub(x, m) y = Div(d, v)",
-              {"x": (6, 40)}, {"last": [-1]}), 1, 0),
+        Graph(
+            "m = ReduceMean(x, last) q = Mul(x, x) v = ReduceMean(q, last) d = Sub(x, m) y = Div(d, v)",
+            {"x": (6, 40)},
+            {"last": [-1]},
+        ),
+        1,
+        0,
+    ),
     "embeddings and their norm": (
-        Graph("a = Gather(words, i) b = Add(a, places) y = LayerNormalization(b, g)",
-              {"i": np.array([[3, 0, 9]])}, {"words": (10, 16), "places": (3, 16), "g": (16,)}), 1, 0),
+        Graph(
+            "a = Gather(words, i) b = Add(a, places) y = LayerNormalization(b, g)",
+            {"i": np.array([[3, 0, 9]])},
+            {"words": (10, 16), "places": (3, 16), "g": (16,)},
+        ),
+        1,
+        0,
+    ),
     "a residual block stays channels-last": (
-        Graph("""a = Conv <pads = [1, 1, 1, 1]> (x, w) n = BatchNormalization(a, g, b, m, v) r = Relu(n)
+        Graph(
+            """a = Conv <pads = [1, 1, 1, 1]> (x, w) n = BatchNormalization(a, g, b, m, v) r = Relu(n)
                  c = Conv <pads = [1, 1, 1, 1]> (r, w) s = Add(c, r) y = GlobalAveragePool(s)""",
-              {"x": (1, 4, 6, 6)}, {"w": (4, 4, 3, 3), "g": (4,), "b": (4,), "m": (4,), "v": np.full(4, 2, np.float32)}), 3, 2),
+            {"x": (1, 4, 6, 6)},
+            {"w": (4, 4, 3, 3), "g": (4,), "b": (4,), "m": (4,), "v": np.full(4, 2, np.float32)},
+        ),
+        3,
+        2,
+    ),
     "padding folds into a convolution": (
-        Graph("p = Pad(x, pads) y = Conv(p, w)", {"x": (1, 2, 5, 5)}, {"pads": [0, 0, 1, 0, 0, 0, 2, 1], "w": (3, 2, 3, 3)}), 1, 0),
+        Graph(
+            "p = Pad(x, pads) y = Conv(p, w)",
+            {"x": (1, 2, 5, 5)},
+            {"pads": [0, 0, 1, 0, 0, 0, 2, 1], "w": (3, 2, 3, 3)},
+        ),
+        1,
+        0,
+    ),
     "matmuls write into a concatenation": (
-        Graph("a = MatMul(x, w) b = MatMul(x, v) c = Concat <axis = 1> (a, b) y = Softmax(c)",
-              {"x": (5, 8)}, {"w": (8, 8), "v": (8, 4)}), 3, 2),
+        Graph(
+            "a = MatMul(x, w) b = MatMul(x, v) c = Concat <axis = 1> (a, b) y = Softmax(c)",
+            {"x": (5, 8)},
+            {"w": (8, 8), "v": (8, 4)},
+        ),
+        3,
+        2,
+    ),
     "self-attention with its heads": (
-        Graph(SELF_ATTENTION, {"x": (2, 6, 16), "keep": np.tri(6, dtype=bool)},
-              {"wq": (16, 16), "wk": (16, 16), "wv": (16, 16), "split": [2, 6, 2, 8], "merge": [2, 6, 16],
-               "scale": 60.0, "lowest": float(np.finfo(np.float32).min)}), 6, 2),
+        Graph(
+            SELF_ATTENTION,
+            {"x": (2, 6, 16), "keep": np.tri(6, dtype=bool)},
+            {
+                "wq": (16, 16),
+                "wk": (16, 16),
+                "wv": (16, 16),
+                "split": [2, 6, 2, 8],
+                "merge": [2, 6, 16],
+                "scale": 60.0,
+                "lowest": float(np.finfo(np.float32).min),
+            },
+        ),
+        6,
+        2,
+    ),
     "constants and shapes fold away": (
-        Graph("s = Shape(x) e = Exp(c) f = Expand(e, s) y = Add(x, f)", {"x": (4, 6)}, {"c": (6,)}), 1, 0),
+        Graph("s = Shape(x) e = Exp(c) f = Expand(e, s) y = Add(x, f)", {"x": (4, 6)}, {"c": (6,)}),
+        1,
+        0,
+    ),
     "repeated and unused work goes": (
-        Graph("a = MatMul(x, w) b = MatMul(x, w) c = MatMul(a, w) y = Add(a, b)", {"x": (5, 8)}, {"w": (8, 8)}), 1, 0),
+        Graph("a = MatMul(x, w) b = MatMul(x, w) c = MatMul(a, w) y = Add(a, b)", {"x": (5, 8)}, {"w": (8, 8)}),
+        1,
+        0,
+    ),
 }
 
 

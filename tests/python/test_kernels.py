@@ -63,7 +63,9 @@ MATRIX_CASES = {
     "depthwise": second_conv((2, 4, 9, 8), 16, (16, 1, 3, 3), "group = 16, pads = [1, 1, 1, 1], strides = [2, 1]"),
     "depthwise of 7x7": second_conv((1, 4, 9, 8), 6, (6, 1, 7, 7), "group = 6, pads = [3, 3, 3, 3]"),
     "depthwise with a multiplier": conv((1, 4, 7, 7), (8, 1, 3, 3), "group = 4"),
-    "max pool": Graph("y = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (x)", {"x": (2, 8, 9, 9)}),
+    "max pool": Graph(
+        "y = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (x)", {"x": (2, 8, 9, 9)}
+    ),
     "average pool": Graph("y = AveragePool <kernel_shape = [2, 3], pads = [1, 1, 0, 1]> (x)", {"x": (1, 5, 6, 7)}),
     "attention of one block": attention(2, 16, 32, 32),
     "attention of many blocks": attention(1, 70, 300, 64, mask=(1, 1, 300)),
@@ -125,7 +127,9 @@ def test_f16_uses_cooperative_matrices(name, device):
 
 @pytest.mark.devices("vulkan")
 @pytest.mark.parametrize("precision", [None, "f16"])
-@pytest.mark.parametrize("name", [name for name in MATRIX_CASES if name.startswith(("matmul of g", "matmul of r", "convolution of"))])
+@pytest.mark.parametrize(
+    "name", [name for name in MATRIX_CASES if name.startswith(("matmul of g", "matmul of r", "convolution of"))]
+)
 def test_tilings_for_a_large_gpu(name, precision, device):
     check(MATRIX_CASES[name], device + "?cores=132", precision)
 

@@ -101,7 +101,8 @@ void TileLoader::fetch(const Slab& slab, Expr first_depth) const {
       for (int element = 0; element < size; ++element) {
         const Location location =
             shape_.along_depth ? locate(share.lines[0], depth + element) : locate(share.lines[element], depth);
-        values.push_back(select(location.exists, context_.load(source_.tensor, location.safe_offset(), 1)[0], 0.0));
+        const Expr loaded = context_.load(source_.tensor, location.safe_offset(), 1)[0];
+        values.push_back(context_.k.value(select(location.exists, loaded, 0.0), Type::kF32));
       }
       words = encode(tile_dtype(shape_), values, context_.job.target);
       slab.exists[i] = true;
