@@ -43,7 +43,7 @@ std::optional<Packing> choose_packing(const plan::Step& step, const Simd& simd) 
     const ConvolutionMethod method = choose_method(step, /*has_constant_filter=*/true);
     packing.is_winograd = method == ConvolutionMethod::kWinograd;
     if (method == ConvolutionMethod::kDepthwise) {
-      packing.panel_width = convolution->groups;
+      packing.panel_width = step.columns.bounds().high;
       packing.padding_unit = 1;
     } else {
       packing.groups = convolution->groups;

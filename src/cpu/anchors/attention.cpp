@@ -130,7 +130,8 @@ class Attention final : public Routine {
       for (int64_t row = 0; gives_zeros && row < result_depth_; ++row) results[row * stride + query] = 0;
       sums[query] = gives_zeros ? 0 : 1 / sums[query];
     }
-    simd_.f32_loop(ScalarOp::kMul)({result_depth_, count, {Operand{results, stride}, Operand{sums}}, results, stride});
+    simd_.find_loop(ScalarOp::kMul,
+                    DType::kF32)({result_depth_, count, {Operand{results, stride}, Operand{sums}}, results, stride});
 
     float* upright = scores_.in(panel.workspace);
     simd_.transpose(result_depth_, count, results, stride, upright, result_depth_);

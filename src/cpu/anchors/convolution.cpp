@@ -136,7 +136,10 @@ bool suits_winograd(const plan::Step& step, const op::Convolution& convolution) 
 ConvolutionMethod choose_method(const plan::Step& step, bool has_constant_filter) {
   const auto& convolution = std::get<op::Convolution>(step.anchor->op);
   const Shape filter = step.anchor->operands[1].layout.shape();
-  if (convolution.groups > 1 && filter.back() == convolution.groups && filter[filter.size() - 2] == 1) {
+  // A group with more results fills enough of a product's lanes.
+  constexpr int64_t kLargestMultiplier = 7;
+  if (convolution.groups > 1 && filter[filter.size() - 2] == 1 &&
+      is_at_most(filter.back(), convolution.groups * kLargestMultiplier)) {
     return ConvolutionMethod::kDepthwise;
   }
   return has_constant_filter && suits_winograd(step, convolution) ? ConvolutionMethod::kWinograd

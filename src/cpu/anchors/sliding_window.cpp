@@ -16,7 +16,8 @@ class SlidingWindow final : public Routine {
   SlidingWindow(const plan::Step& step, Specializer& specializer)
       : simd_(specializer.simd()),
         geometry_(*step.anchor, specializer),
-        channels_(geometry_.channels().extent()),
+        channels_(specializer.value(step.columns)),
+        input_channels_(geometry_.channels()),
         interior_(geometry_.axes[2].interior()),
         pieces_(Cuts::even(geometry_.axes[2].positions, std::max(kTileElements / channels_, 4 * kPositionsAtOnce),
                            kPositionsAtOnce)),
@@ -29,9 +30,16 @@ class SlidingWindow final : public Routine {
       if (!specializer.is_packed(step.anchor->operands[1]))
         weights_ = workspace_.reserve<float>(geometry_.taps() * channels_);
     }
-    int64_t most_taps = 1;
-    for (const SpatialAxis& axis : geometry_.axes) most_taps *= std::min(axis.size, axis.extent);
+    const auto& [outer, middle, last] = geometry_.axes;
+    const int64_t most_lines = std::min(outer.size, outer.extent) * std::min(middle.size, middle.extent);
+    const int64_t most_taps = most_lines * std::min(last.size, last.extent);
     taps_ = workspace_.reserve<Tap>(most_taps);
+    input_channels_.append(channels_ / input_channels_.extent(), 0);
+    if (channels_ > 1 && (input_channels_.stride() != 1 || !input_channels_.is_strided())) {
+      const int64_t pixels = last.input_index(pieces_.size - 1, last.size - 1) - last.input_index(0, 0) + 1;
+      staged_ = workspace_.reserve<float>(most_lines * std::min(pixels, last.extent) * channels_);
+      pixels_ = {last.extent, last.element_stride};
+    }
     const int64_t cycles = pieces_.size * ceil_div(channels_, simd_.lanes) * most_taps * 2;
     work_ =
         work_of(geometry_.lines() * pieces_.count(), cycles + epilogue_.cycles(pieces_.size * channels_), workspace_);
@@ -40,22 +48,21 @@ class SlidingWindow final : public Routine {
   void run(Bindings bindings, ThreadPool& threads) const override {
     threads.parallel_for(work_, [&](const ThreadPool::Item& item) {
       const int64_t line_index = item.index / pieces_.count();
-      const Geometry::Line line = geometry_.line(line_index);
       const Range piece = pieces_[item.index % pieces_.count()];
       const Block tile = {{line_index * pieces_.extent + piece.begin, piece.count}, {0, channels_}};
       const Output output = epilogue_.output(tile.lines.begin, 0, bindings, item.workspace);
+      const Patch patch = find_patch(geometry_.line(line_index), piece, bindings, item.workspace);
       Tap* taps = taps_.in(item.workspace);
       WindowRun run = {.kind = kind_,
                        .channels = channels_,
                        .taps = taps,
-                       .input = geometry_.input.origin<float>(bindings),
-                       .position_stride = geometry_.axes[2].stride * geometry_.axes[2].element_stride,
-                       .channel_stride = geometry_.channels().stride(),
+                       .input = patch.data,
+                       .position_stride = geometry_.axes[2].stride * patch.x_stride,
                        .weights = weights(bindings, item)};
       for (int64_t position = piece.begin; position < piece.end(); position += run.positions) {
         const bool is_interior = position >= interior_.begin && position < interior_.end();
         run.positions = is_interior ? std::min(interior_.end(), piece.end()) - position : 1;
-        run.tap_count = list_taps(line, position, taps);
+        run.tap_count = list_taps(patch, position, taps);
         run.out = output.at(position - piece.begin, 0);
         simd_.slide_window(run);
       }
@@ -74,27 +81,66 @@ class SlidingWindow final : public Routine {
     return weights_->in(item.workspace);
   }
 
-  /// Lists the taps that are inside the input, and says how many there are.
-  int64_t list_taps(const Geometry::Line& line, int64_t position, Tap* taps) const {
+  /// The lines of the input that a piece reads. Pixel x of the line for taps z and y is at `offset(z, y) + x *
+  /// x_stride`.
+  struct Patch {
+    Range zs, ys;  ///< The taps that are inside the input.
+    const float* data;
+    int64_t origin, z_stride, y_stride, x_stride;
+
+    int64_t offset(int64_t z, int64_t y) const {
+      return origin + (z - zs.begin) * z_stride + (y - ys.begin) * y_stride;
+    }
+  };
+
+  Patch find_patch(const Geometry::Line& line, Range piece, Bindings bindings, std::byte* workspace) const {
     const auto& [outer, middle, last] = geometry_.axes;
-    const Range zs = outer.taps_inside(line.position[0]), ys = middle.taps_inside(line.position[1]),
-                xs = last.taps_inside(position);
+    const Range zs = outer.taps_inside(line.position[0]), ys = middle.taps_inside(line.position[1]);
+    const Patch in_place = {zs,
+                            ys,
+                            geometry_.input.origin<float>(bindings),
+                            line.image_offset + outer.input_index(line.position[0], zs.begin) * outer.element_stride +
+                                middle.input_index(line.position[1], ys.begin) * middle.element_stride,
+                            outer.dilation * outer.element_stride,
+                            middle.dilation * middle.element_stride,
+                            last.element_stride};
+    if (!staged_) return in_place;
+
+    const int64_t first = last.input_index(piece.begin, 0);
+    Range xs = last.inside(first, 1, last.input_index(piece.end() - 1, last.size - 1) - first + 1);
+    xs.begin += first;
+    float* copy = staged_->in(workspace);
+    const int64_t line_elements = xs.count * channels_;
+    const Patch staged = {zs, ys, copy, -xs.begin * channels_, ys.count * line_elements, line_elements, channels_};
     for (int64_t z = zs.begin; z < zs.end(); ++z) {
-      for (int64_t y = ys.begin; y < ys.end(); ++y) {
-        const int64_t offset = line.image_offset + outer.input_index(line.position[0], z) * outer.element_stride +
-                               middle.input_index(line.position[1], y) * middle.element_stride;
+      for (int64_t y = ys.begin; y < ys.end(); ++y, copy += line_elements) {
+        gather_block(simd_, sizeof(float), in_place.data + in_place.offset(z, y), pixels_, input_channels_,
+                     {xs, {0, channels_}}, copy, channels_);
+      }
+    }
+    return staged;
+  }
+
+  /// Lists the taps that are inside the input, and says how many there are.
+  int64_t list_taps(const Patch& patch, int64_t position, Tap* taps) const {
+    const SpatialAxis &middle = geometry_.axes[1], &last = geometry_.axes[2];
+    const Range xs = last.taps_inside(position);
+    for (int64_t z = patch.zs.begin; z < patch.zs.end(); ++z) {
+      for (int64_t y = patch.ys.begin; y < patch.ys.end(); ++y) {
         for (int64_t x = xs.begin; x < xs.end(); ++x) {
-          *taps++ = {offset + last.input_index(position, x) * last.element_stride,
+          *taps++ = {patch.offset(z, y) + last.input_index(position, x) * patch.x_stride,
                      ((z * middle.size + y) * last.size + x) * channels_};
         }
       }
     }
-    return zs.count * ys.count * xs.count;
+    return patch.zs.count * patch.ys.count * xs.count;
   }
 
   const Simd& simd_;
   Geometry geometry_;
-  int64_t channels_;
+  int64_t channels_;        // of the result
+  AxisMap input_channels_;  // the one that each of those reads
+  AxisMap pixels_;
   Range interior_;
   Cuts pieces_;  // of a line
   WorkspaceLayout workspace_;
@@ -102,6 +148,7 @@ class SlidingWindow final : public Routine {
   WindowRun::Kind kind_ = WindowRun::Kind::kDepthwise;
   View filter_;
   std::optional<Place<float>> weights_;
+  std::optional<Place<float>> staged_;  // a patch whose channels were not neighbours, or are repeated
   Place<Tap> taps_;
   ThreadPool::Work work_;
 };

@@ -112,12 +112,12 @@ class ThinAttention final : public Routine {
 
  private:
   void update(float* scores, ScalarOp op, const Operand& other) const {
-    simd_.f32_loop(op)({1, keys_, {Operand{scores}, other}, scores});
+    simd_.find_loop(op, DType::kF32)({1, keys_, {Operand{scores}, other}, scores});
   }
 
   float reduce(const float* scores, ScalarOp op) const {
     float total = 0;
-    simd_.f32_reduction(op, Direction::kAlongLines)({1, keys_, {Operand{scores}}, &total});
+    simd_.find_reduction(op, DType::kF32, Direction::kAlongLines)({1, keys_, {Operand{scores}}, &total});
     return total;
   }
 

@@ -21,8 +21,9 @@ class Program::Interpreter {
     switch (operation.kind) {
       case kConstant: found_[operation.result] = {.data = &operation.constant, .is_splat = true}; return;
       case kAnchored: found_[operation.result] = anchored; return;
-      case kPosition: return count(operation);
+      case kPosition: return result_of(operation).dtype == DType::kI32 ? count<int32_t>(operation) : count<int64_t>(operation);
       case kLoad: return load(operation);
+      case kResolve: return resolve(operation);
       case kLookup: return look_up(operation);
       case kApply: return apply(operation);
       case kReduce: return reduce(operation);
@@ -89,12 +90,16 @@ class Program::Interpreter {
     for_each_strided_part(outer, operation.view->axes[1], part_for(result_of(operation).variation), visit_lines);
   }
 
+  template <typename Integer>
   void count(const Operation& operation) {
     const Room room = slot_of(operation);
     const int64_t first = operation.view->offset, step = operation.view->axes[1].stride();
     for_each_stretch(operation, [&](int64_t line, Range columns, int64_t offset) {
-      auto* out = reinterpret_cast<int64_t*>(room.data) + line * room.stride + columns.begin;
-      for (int64_t column = 0; column < columns.count; ++column) out[column] = first + offset + column * step;
+      auto* out = reinterpret_cast<Integer*>(room.data) + line * room.stride + columns.begin;
+      int64_t position = first + offset;
+#pragma GCC unroll 4
+      for (int64_t column = 0; column < columns.count; ++column, position += step)
+        out[column] = static_cast<Integer>(position);
     });
     note(operation, room);
   }
@@ -108,35 +113,41 @@ class Program::Interpreter {
     note(operation, room);
   }
 
-  int64_t table_offset(const Operation::Table& table, int64_t index) const {
-    if (table.fault_binding) {
-      if (index < 0) index += table.extent;
-      if (index < 0 || index >= table.extent) {
-        std::atomic_ref(*reinterpret_cast<int32_t*>(bindings_[*table.fault_binding]))
-            .store(1, std::memory_order_relaxed);
+  void resolve(const Operation& operation) {
+    const Room room = slot_of(operation);
+    const Operation::Table table = operation.table;
+    const Block part = part_for(result_of(operation).variation);
+    const int64_t wrap = table.fault_binding ? table.extent : 0, width = part.columns.count;
+    bool is_outside = false;
+    for (int64_t line = 0; line < part.lines.count; ++line) {
+      const auto* indices = found_[operation.operands[0]].line<int64_t>(line);
+      auto* offsets = reinterpret_cast<int64_t*>(room.data) + line * room.stride;
+      for (int64_t column = 0; column < width; ++column) {
+        const int64_t index = indices[column] + (indices[column] < 0 ? wrap : 0);
+        const int64_t clamped = std::min(std::max<int64_t>(index, 0), table.extent - 1);
+        is_outside |= clamped != index;
+        offsets[column] = clamped * table.stride;
       }
     }
-    return std::max<int64_t>(0, std::min(index, table.extent - 1)) * table.stride;
+    if (table.fault_binding && (is_outside || table.extent == 0)) {
+      std::atomic_ref(*reinterpret_cast<int32_t*>(bindings_[*table.fault_binding])).store(1, std::memory_order_relaxed);
+    }
+    note(operation, room);
   }
 
   template <int64_t Bytes>
   void look_up_elements(const Operation& operation, Room room) {
-    static constexpr std::array<std::byte, Bytes> kZero = {};
-    const Operand& indices = found_[operation.operands[0]];
-    const bool is_empty = operation.table.extent == 0;
-    const std::byte* origin = origin_of(operation);
-    const int64_t step = operation.view->axes[1].stride();
+    const Operand& entries = found_[operation.operands[0]];
     for_each_stretch(operation, [&](int64_t line, Range columns, int64_t offset) {
-      const auto* index = indices.line<int64_t>(line);
+      const int64_t step = operation.view->axes[1].stride();
+      const std::byte* table = origin_of(operation) + offset * Bytes;
+      const auto* entry = entries.line<int64_t>(line);
       std::byte* out = room.data + (line * room.stride + columns.begin) * Bytes;
-      if (indices.is_splat && step == 1 && !is_empty) {
-        std::memcpy(out, origin + (offset + table_offset(operation.table, *index)) * Bytes, columns.count * Bytes);
-        return;
-      }
+      if (entries.is_splat)
+        return copy_block(program_.simd_, Bytes, 1, columns.count, {table + *entry * Bytes, 0, step}, {out});
+#pragma GCC unroll 4
       for (int64_t column = 0; column < columns.count; ++column) {
-        const int64_t entry = table_offset(operation.table, index[indices.is_splat ? 0 : columns.begin + column]);
-        std::memcpy(out + column * Bytes, is_empty ? kZero.data() : origin + (offset + column * step + entry) * Bytes,
-                    Bytes);
+        std::memcpy(out + column * Bytes, table + (column * step + entry[columns.begin + column]) * Bytes, Bytes);
       }
     });
   }

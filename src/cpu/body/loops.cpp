@@ -100,8 +100,6 @@ T choose(uint8_t condition, T if_true, T if_false) {
   return condition != 0 ? if_true : if_false;
 }
 
-bool is_zero(uint8_t x) { return x == 0; }
-
 template <typename From, typename To>
 To convert(From x) {
   if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && !std::is_same_v<To, bool>) {
@@ -188,15 +186,14 @@ Loop plain_reduction(ScalarOp op) {
 }  // namespace
 
 Loop find_loop(const Simd& simd, ScalarOp op, DType dtype) {
-  if (dtype == DType::kBool && op == ScalarOp::kNot) return map_block<is_zero, bool, uint8_t>;
-  Loop loop = dtype == DType::kF32 ? simd.f32_loop(op) : nullptr;
+  Loop loop = simd.find_loop(op, dtype);
   if (loop == nullptr) loop = for_type(dtype, [&]<typename T>(T) { return plain_loop<T>(op); });
   if (loop == nullptr) fail<UnsupportedError>("the CPU has no {} of {}", op, dtype);
   return loop;
 }
 
 Loop find_reduction(const Simd& simd, ScalarOp op, DType dtype, Direction direction) {
-  if (dtype == DType::kF32) return simd.f32_reduction(op, direction);
+  if (const Loop loop = simd.find_reduction(op, dtype, direction)) return loop;
   return for_type(dtype, [&]<typename T>(T) {
     return direction == Direction::kAlongLines ? plain_reduction<T, Direction::kAlongLines>(op)
                                                : plain_reduction<T, Direction::kAcrossLines>(op);
@@ -205,7 +202,7 @@ Loop find_reduction(const Simd& simd, ScalarOp op, DType dtype, Direction direct
 
 Loop find_conversion(const Simd& simd, DType from, DType to) {
   using enum DType;
-  if (const Loop loop = simd.conversion(from, to)) return loop;
+  if (const Loop loop = simd.find_conversion(from, to)) return loop;
   if (from == kF16 && to == kF32) return map_block<f16_to_f32, float, uint16_t>;
   if (from == kF32 && to == kF16) return map_block<f32_to_f16, uint16_t, float>;
   if (from == kF64 && to == kF16) return map_block<f64_to_f16, uint16_t, double>;

@@ -151,7 +151,9 @@ class Program::Builder {
     const ValueId value = match(
         instruction.kind, [&](const body::Anchored&) { return anchored(); },
         [&](const body::Immediate& immediate) { return constant(immediate.value); },
-        [&](const body::Position&) { return emit({.kind = Kind::kPosition, .view = view}, DType::kI64); },
+        [&](const body::Position&) {
+          return emit({.kind = Kind::kPosition, .view = view}, dtype == DType::kI32 ? dtype : DType::kI64);
+        },
         [&](const body::Load&) { return emit({.kind = Kind::kLoad, .view = view}, view->dtype); },
         [&](const body::Lookup& lookup) { return look_up(lookup, *view); },
         [&](const body::Reduce& reduction) {
@@ -192,7 +194,7 @@ class Program::Builder {
     const Loop loop = find_loop(program_.simd_, op, dtype);
     const ValueId result =
         emit({.operands = std::move(operands), .loop = loop}, info(op).gives_bool ? DType::kBool : dtype);
-    const bool is_vector = dtype == DType::kF32 && program_.simd_.f32_loop(op) != nullptr;
+    const bool is_vector = loop == program_.simd_.find_loop(op, dtype);
     if (program_.values_[result].variation == everywhere())
       program_.cost_ += info(op).cost * (is_vector ? 1 : program_.simd_.lanes);
     return result;
@@ -208,7 +210,10 @@ class Program::Builder {
     Operation::Table table = {.extent = specializer_.value(lookup.extent), .stride = specializer_.value(lookup.stride)};
     if (lookup.fault) table.fault_binding = specializer_.binding(*lookup.fault);
     const ValueId index = convert(*values_[lookup.index], DType::kI64);
-    return emit({.kind = Kind::kLookup, .operands = {index}, .view = view, .table = table}, view.dtype);
+    const ValueId offset = emit({.kind = Kind::kResolve, .operands = {index}, .table = table}, DType::kI64);
+    if (table.extent == 0) return constant(Scalar::of_integer(view.dtype, 0));
+    program_.cost_ += program_.values_[offset].variation.by_column ? 2 * program_.simd_.lanes : 0;
+    return emit({.kind = Kind::kLookup, .operands = {offset}, .view = view}, view.dtype);
   }
 
   ValueId reduce(const body::Reduce& reduction) {

@@ -29,9 +29,19 @@ struct Value {
 };
 
 struct Operation {
-  enum class Kind : uint8_t { kConstant, kAnchored, kPosition, kLoad, kLookup, kApply, kReduce, kBroadcast, kStore };
+  enum class Kind : uint8_t {
+    kConstant,
+    kAnchored,
+    kPosition,  ///< As an i32 or an i64.
+    kLoad,
+    kResolve,  ///< From indices to offsets, both i64, by the table.
+    kLookup,   ///< A load from that much further on.
+    kApply,
+    kReduce,
+    kBroadcast,
+    kStore,
+  };
 
-  /// How a lookup turns an i64 index into an offset.
   struct Table {
     int64_t extent = 0;
     int64_t stride = 0;

@@ -36,11 +36,16 @@ HWY_INLINE Vector exp(Vector x) {
   const auto vanishes = hn::Lt(x, splat(-104.0f));
   x = at_most(hn::IfThenZeroElse(vanishes, x), splat(89.0f));
   const Vector rounded = hn::MulAdd(x, splat(kLog2E), splat(kRounder));
+#if HWY_TARGET == HWY_AVX3
+  const Vector n = hn::Sub(rounded, splat(kRounder));
+  return hn::IfThenZeroElse(vanishes, hn::MulByFloorPow2(exp_fraction(x, n), n));
+#else
   // 2^n comes as two factors, so that the result can be subnormal or infinite.
   const auto n = hn::Sub(hn::BitCast(kInts, rounded), hn::BitCast(kInts, splat(kRounder)));
   const auto half = hn::ShiftRight<1>(n);
   const Vector partly = hn::Mul(exp_fraction(x, hn::Sub(rounded, splat(kRounder))), scaled(splat(1), half));
   return hn::IfThenZeroElse(vanishes, hn::Mul(partly, scaled(splat(1), hn::Sub(n, half))));
+#endif
 }
 
 /// For x up to 88, and NaN. It is cheaper, and gives 0 for results under 1e-30, so that products with the others

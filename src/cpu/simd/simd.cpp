@@ -2,7 +2,8 @@
 #include "cpu/simd/simd.hpp"
 
 #include <algorithm>
-#include <cstring>
+#include <type_traits>
+#include <utility>
 
 // Only the baseline, and on x86 AVX2 and AVX-512: each further target would cost as much to build, and gain little.
 #ifndef HWY_DISABLED_TARGETS
@@ -15,7 +16,6 @@
 #endif
 #define HWY_TARGET_INCLUDE "cpu/simd/simd.cpp"
 #endif
-#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -26,6 +26,8 @@ HWY_BEFORE_NAMESPACE();
 #include "cpu/simd/vectors-inl.hpp"
 #include "cpu/simd/math-inl.hpp"
 #include "cpu/simd/loops-inl.hpp"
+#include "cpu/simd/reductions-inl.hpp"
+#include "cpu/simd/conversions-inl.hpp"
 #include "cpu/simd/transpose-inl.hpp"
 #include "cpu/simd/multiply-inl.hpp"
 #include "cpu/simd/dot-inl.hpp"
@@ -39,9 +41,9 @@ namespace pumice::cpu::HWY_NAMESPACE {
 constexpr Simd kSimd = {
     .lanes = kLanes,
     .panel_width = kPanelWidth,
-    .f32_loop = f32_loop,
-    .f32_reduction = f32_reduction,
-    .conversion = conversion,
+    .find_loop = find_loop,
+    .find_reduction = find_reduction,
+    .find_conversion = find_conversion,
     .transpose = transpose,
     .finish = finish_rows,
     .multiply = multiply,

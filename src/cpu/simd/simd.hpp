@@ -112,7 +112,6 @@ struct WindowRun {
 
   const float* input = nullptr;
   int64_t position_stride = 0;
-  int64_t channel_stride = 1;
   const float* weights = nullptr;
   Output out;
 };
@@ -164,9 +163,9 @@ struct Simd {
   int64_t panel_width;  ///< The columns of a matrix product that are held in registers at once.
 
   // These give null where there is no vector loop.
-  Loop (*f32_loop)(ScalarOp op);
-  Loop (*f32_reduction)(ScalarOp op, Direction direction);
-  Loop (*conversion)(DType from, DType to);
+  Loop (*find_loop)(ScalarOp op, DType dtype);
+  Loop (*find_reduction)(ScalarOp op, DType dtype, Direction direction);
+  Loop (*find_conversion)(DType from, DType to);
 
   /// out[column][row] = in[row][column], for elements of any type with four bytes.
   void (*transpose)(int64_t rows, int64_t columns, const void* in, int64_t in_stride, void* out, int64_t out_stride);

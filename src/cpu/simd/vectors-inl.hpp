@@ -20,6 +20,9 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 template <typename T>
 constexpr hn::Rebind<T, decltype(kFloats)> kLanesOf;
 
+template <typename T>
+using VectorOf = hn::Vec<decltype(kLanesOf<T>)>;
+
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
 
 /// The first `count` lanes, and zeros. Callers pass kLanes as a constant where they can, so that the test folds.

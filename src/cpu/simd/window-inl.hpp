@@ -2,27 +2,20 @@
 
 namespace pumice::cpu::HWY_NAMESPACE {
 
-HWY_INLINE Vector load_strided(const float* from, int64_t stride, int64_t count) {
-  if (stride == 1) return load(from, count);
-  HWY_ALIGN float lanes[kLanes] = {};
-  for (int64_t lane = 0; lane < count; ++lane) lanes[lane] = from[lane * stride];
-  return load(lanes);
-}
-
 /// `count` channels from `channel` on, at `Positions` positions, which share each load of the weights.
 template <WindowRun::Kind Kind, int Positions>
-HWY_INLINE void slide_lanes(const WindowRun& run, int64_t first, int64_t channel, int64_t count, int64_t stride) {
+HWY_INLINE void slide_lanes(const WindowRun& run, int64_t first, int64_t channel, int64_t count) {
   using enum WindowRun::Kind;
   Vector totals[Positions];
 #pragma GCC unroll 8
   for (int position = 0; position < Positions; ++position) totals[position] = splat(Kind == kMax ? -kInfinity : 0);
-  const int64_t start = first * run.position_stride + channel * stride;
+  const int64_t start = first * run.position_stride + channel;
   for (const Tap* tap = run.taps; tap != run.taps + run.tap_count; ++tap) {
     const float* input = run.input + (start + tap->input);
     const Vector weights = Kind == kDepthwise ? load(run.weights + tap->weights + channel, count) : splat(1);
 #pragma GCC unroll 8
     for (int position = 0; position < Positions; ++position) {
-      const Vector x = load_strided(input + position * run.position_stride, stride, count);
+      const Vector x = load(input + position * run.position_stride, count);
       Vector& total = totals[position];
       total = Kind == kDepthwise ? hn::MulAdd(x, weights, total) : Kind == kSum ? hn::Add(total, x) : maximum(total, x);
     }
@@ -33,26 +26,21 @@ HWY_INLINE void slide_lanes(const WindowRun& run, int64_t first, int64_t channel
 }
 
 template <WindowRun::Kind Kind, int Positions>
-HWY_INLINE void slide_whole_vectors(const WindowRun& run, int64_t& first, int64_t channels) {
+HWY_INLINE void slide_positions(const WindowRun& run, int64_t& first) {
   for (; first + Positions <= run.positions; first += Positions) {
-    for (int64_t channel = 0; channel < channels; channel += kLanes) {
-      slide_lanes<Kind, Positions>(run, first, channel, kLanes, 1);
-    }
+    int64_t channel = 0;
+    for (; channel + kLanes <= run.channels; channel += kLanes)
+      slide_lanes<Kind, Positions>(run, first, channel, kLanes);
+    if (channel < run.channels) slide_lanes<Kind, Positions>(run, first, channel, run.channels - channel);
   }
 }
 
 template <WindowRun::Kind Kind>
 void slide(const WindowRun& arguments) {
   const WindowRun run = arguments;
-  const int64_t whole = run.channel_stride == 1 ? run.channels / kLanes * kLanes : 0;
   int64_t first = 0;
-  slide_whole_vectors<Kind, 4>(run, first, whole);
-  slide_whole_vectors<Kind, 1>(run, first, whole);
-  for (int64_t channel = whole; channel < run.channels; channel += kLanes) {
-    for (int64_t position = 0; position < run.positions; ++position) {
-      slide_lanes<Kind, 1>(run, position, channel, std::min(kLanes, run.channels - channel), run.channel_stride);
-    }
-  }
+  slide_positions<Kind, 4>(run, first);
+  slide_positions<Kind, 1>(run, first);
 }
 
 inline void slide_window(const WindowRun& run) {

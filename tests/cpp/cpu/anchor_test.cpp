@@ -150,6 +150,7 @@ TEST(Convolution, MatchesTheReference) {
       {"groups", {1, 6, 6, 12}, {kSame, kSame}, 54, 3},
       {"pointwise groups", {1, 6, 6, 12}, {kOne, kOne}, 8, 4},
       {"depthwise with a multiplier", {1, 6, 6, 5}, {kSame, kSame}, 10, 5},
+      {"depthwise with a large multiplier", {1, 6, 6, 2}, {kSame, kSame}, 18, 2},
       {"depthwise", {2, 7, 13, 35}, {kSame, kSame}, 35, 35},
       {"strided depthwise", {1, 9, 20, 32}, {kHalving, {5, 2, 1, 2, 2}}, 32, 32},
       {"depthwise from channels-first", {1, 5, 9, 18}, {kSame, {3, 1, 2, 0, 3}}, 18, 18, true},
@@ -178,6 +179,7 @@ TEST(Pool, MatchesTheReference) {
   const std::vector<WindowCase> cases = {
       {"halving", {2, 11, 21, 37}, {kHalving, kHalving}},
       {"from channels-first", {1, 8, 8, 3}, {{2, 2, 1, 0, 0}, {2, 2, 1, 0, 1}}, 0, 1, true},
+      {"long lines from channels-first", {1, 3, 4, 90, 130}, {{2, 1, 2, 1, 0}, kHalving, {4, 1, 2, 9, 3}}, 0, 1, true},
       {"one channel", {1, 30, 1}, {{3, 1, 2, 2, 2}}},
       {"windows wholly in the padding", {1, 2, 2, 16}, {{2, 1, 1, 3, 0}, {5, 1, 1, 4, 7}}},
       {"three axes", {1, 4, 5, 6, 8}, {kSame, kHalving, kSame}},

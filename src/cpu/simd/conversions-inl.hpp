@@ -1,0 +1,57 @@
+// Vector loops for the conversions to and from f32. Part of simd.cpp.
+
+namespace pumice::cpu::HWY_NAMESPACE {
+
+template <typename Integer>
+HWY_INLINE Vector from_integer(VectorOf<Integer> x) {
+  if constexpr (sizeof(Integer) == sizeof(float)) {
+    return hn::ConvertTo(kFloats, x);
+  } else {
+    return hn::ConvertTo(kFloats, hn::PromoteTo(kInts, x));
+  }
+}
+
+template <typename Integer>
+HWY_INLINE VectorOf<Integer> to_integer(Vector x) {
+  const auto saturated = hn::ConvertTo(kInts, hn::IfThenZeroElse(hn::IsNaN(x), x));
+  if constexpr (sizeof(Integer) == sizeof(float)) {
+    return saturated;
+  } else {
+    return hn::DemoteTo(kLanesOf<Integer>, saturated);
+  }
+}
+
+HWY_INLINE Vector from_bf16(VectorOf<uint16_t> bits) {
+  return hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::PromoteTo(kWords, bits)));
+}
+
+// Without these instructions Highway's f16 conversions know no infinity or NaN.
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+HWY_INLINE Vector from_f16(VectorOf<uint16_t> bits) {
+  return hn::PromoteTo(kFloats, hn::BitCast(kLanesOf<hwy::float16_t>, bits));
+}
+HWY_INLINE VectorOf<uint16_t> to_f16(Vector x) {
+  return hn::BitCast(kLanesOf<uint16_t>, hn::DemoteTo(kLanesOf<hwy::float16_t>, x));
+}
+constexpr Loop kFromF16 = map_block<from_f16, float, uint16_t>;
+constexpr Loop kToF16 = map_block<to_f16, uint16_t, float>;
+#else
+constexpr Loop kFromF16 = nullptr;
+constexpr Loop kToF16 = nullptr;
+#endif
+
+inline Loop find_conversion(DType from, DType to) {
+  if (from == DType::kF32 && to == DType::kF16) return kToF16;
+  if (from == DType::kF32 && to == DType::kU8) return map_block<to_integer<uint8_t>, uint8_t, float>;
+  if (from == DType::kF32 && to == DType::kI8) return map_block<to_integer<int8_t>, int8_t, float>;
+  if (from == DType::kF32 && to == DType::kI32) return map_block<to_integer<int32_t>, int32_t, float>;
+  if (to != DType::kF32) return nullptr;
+  if (from == DType::kF16) return kFromF16;
+  if (from == DType::kBF16) return map_block<from_bf16, float, uint16_t>;
+  if (from == DType::kBool || from == DType::kU8) return map_block<from_integer<uint8_t>, float, uint8_t>;
+  if (from == DType::kI8) return map_block<from_integer<int8_t>, float, int8_t>;
+  if (from == DType::kI32) return map_block<from_integer<int32_t>, float, int32_t>;
+  return nullptr;
+}
+
+}  // namespace pumice::cpu::HWY_NAMESPACE
