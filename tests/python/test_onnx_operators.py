@@ -87,6 +87,15 @@ SYMBOLIC = {
         minus=[-1],
         one=[1],
     ),
+    "padded_to_whole_windows": build(
+        "float[n] x",
+        "n = Shape(x) r = Mod(n, k) d = Sub(k, r) e = Mod(d, k) p = Concat <axis = 0> (zero, e) "
+        'a = Pad <mode = "edge"> (x, p) t = Shape(a) q = Div(t, k) s = Concat <axis = 0> (q, k) y = Reshape(a, s) '
+        "c = Equal(s, minus) u = Where(c, k, s) y1 = Expand(k, u)",
+        k=[4],
+        zero=[0],
+        minus=-1,
+    ),
     "range_of_a_size": build(
         MATRIX,
         "n = Size(x) y = Range(one, n, three) f = Cast <to = 1> (n) y1 = Range(zero, f, step)",
@@ -309,7 +318,8 @@ COMPILED_FOR_EACH_SIZE = {
     "gru_reversed": build(
         RECURRENT,
         f"{LENGTHS} "
-        'y, y1 = GRU <hidden_size = 2, direction = "reverse", linear_before_reset = 1, clip = 0.8> (x, w, r, b, lengths)',
+        'y, y1 = GRU <hidden_size = 2, direction = "reverse", linear_before_reset = 1, clip = 0.8> '
+        "(x, w, r, b, lengths)",
         w=(1, 6, 4),
         r=(1, 6, 2),
         b=(1, 12),
@@ -404,15 +414,15 @@ def test_functions_hold_from_tiny_to_huge(device, name):
 
 @pytest.mark.parametrize("length", [64, 70000])
 def test_statistics_of_half_floats_do_not_overflow(device, length):
-    x = np.random.default_rng(0).normal(2000, 1000, (2, length)).astype(np.float16)
+    x = np.random.default_rng(0).normal([[2000], [0]], [[1000], [0.01]], (2, length)).astype(np.float16)
     body = "y = LayerNormalization(x, s) y1 = RMSNormalization(x, s) y2 = ReduceMean(x, a) y3 = Softmax(x)"
     model = build(f"float16[2,{length}] x", body, 23, s=np.ones(length, np.float16), a=[1])
     wide = x.astype(np.float64)
     mean = wide.mean(1, keepdims=True)
     powers = np.exp(wide - wide.max(1, keepdims=True))
     expected = [
-        (wide - mean) / wide.std(1, keepdims=True),
-        wide / np.sqrt((wide**2).mean(1, keepdims=True)),
+        (wide - mean) / np.sqrt(wide.var(1, keepdims=True) + 1e-5),
+        wide / np.sqrt((wide**2).mean(1, keepdims=True) + 1e-5),
         mean,
         powers / powers.sum(1, keepdims=True),
     ]

@@ -53,7 +53,7 @@ class Call {
   std::vector<Value> tensors() const;
 
   /// The elements of an integer input, which may be symbolic.
-  std::vector<Size> sizes(size_t index) const { return builder().require_sizes((*this)[index]); }
+  std::vector<Size> sizes(size_t index) const;
   Size size(size_t index) const { return builder().require_sizes(scalar(index))[0]; }
   /// The elements of an input, which must be known now.
   Literal constant(size_t index) const { return builder().require_constant((*this)[index]); }

@@ -19,6 +19,11 @@ bool assume_negative(Builder& builder, const Size& size) {
   return size.bounds().high <= 0 ? builder.assume_at_most(size, -1) : !builder.assume_at_most(0, size);
 }
 
+// Takes from an amount of padding the part that crops, and leaves the part that pads.
+Size take_cropped(Builder& builder, Size& amount) {
+  return is_at_most(amount, 0) || !builder.assume_at_most(0, amount) ? -std::exchange(amount, 0) : Size(0);
+}
+
 // A bound of a slice, counted from the start and clamped to [low, high].
 Size resolve_bound(Builder& builder, const Size& bound, const Size& extent, const Size& low, const Size& high) {
   if (is_at_most(kMaxElements, bound)) return high;
@@ -163,12 +168,8 @@ Value pad_or_crop(Value x, std::vector<Size> before, std::vector<Size> after, Va
   Builder& builder = x.builder();
   std::vector<op::Slice::Range> kept;
   for (int axis = 0; axis < x.rank(); ++axis) {
-    // Takes the part of the amount that crops, and leaves the part that pads.
-    const auto cropped = [&](Size& amount) {
-      return assume_negative(builder, amount) ? -std::exchange(amount, 0) : Size(0);
-    };
-    const Size start = cropped(before.at(axis));
-    kept.push_back({start, x.size(axis) - start - cropped(after.at(axis)), 1});
+    const Size start = take_cropped(builder, before.at(axis));
+    kept.push_back({start, x.size(axis) - start - take_cropped(builder, after.at(axis)), 1});
     require<ModelError>(builder.assume_at_most(0, kept.back().count), "more is cropped than axis {} of {} has", axis,
                         x.type());
   }
@@ -183,10 +184,11 @@ Value pad_or_crop(Value x, int axis, const Size& before, const Size& after) {
   return pad_or_crop(x, befores, afters, scalar_like(x, 0));
 }
 
-Value pad_from_border(Value x, int axis, const Size& before, const Size& after, Border border) {
-  if (before == 0 && after == 0) return x;
+Value pad_from_border(Value x, int axis, Size before, Size after, Border border) {
   Builder& builder = x.builder();
-  const auto number = [&](const Size& size) { return builder.size_scalar(DType::kI32, size); };
+  x = pad_or_crop(x, axis, -take_cropped(builder, before), -take_cropped(builder, after));
+  if (before == 0 && after == 0) return x;
+  const auto number = [&](const Size& size) { return index_scalar(builder, size); };
   const Size& extent = x.size(axis);
   Value source = builder.iota(before + extent + after) - number(before);
   if (border == Border::kWrap) source = floor_mod(source, number(extent));

@@ -57,6 +57,7 @@ enum class Border : uint8_t {
   kReflect,  ///< c b | a b c | b a
   kWrap,     ///< b c | a b c | a b
 };
-Value pad_from_border(Value x, int axis, const Size& before, const Size& after, Border border);
+/// A negative amount removes elements first.
+Value pad_from_border(Value x, int axis, Size before, Size after, Border border);
 
 }  // namespace pumice

@@ -91,7 +91,58 @@ Value pow(const Call& call) {
   return cast(power(cast(base, common), y), base.dtype());
 }
 
-Value mod(const Call& call) { return call.flag("fmod") ? call[0] % call[1] : floor_mod(call[0], call[1]); }
+// The builder folds arithmetic on sizes only where it can prove their signs, which it cannot once a model has padded
+// a size to a multiple. A guard can. `rule` gives nothing where it does not apply.
+std::optional<Value> on_sizes(const Call& call, DType result,
+                              std::optional<Size> (*rule)(Builder&, const Size&, const Size&)) {
+  Builder& builder = call.builder();
+  const auto is_known = [](Value x) { return x.as<op::Sizes>() || x.as<op::Constant>(); };
+  if (!call[0].as<op::Sizes>() || !is_known(call[1]) || call[0].dtype() != call[1].dtype()) return std::nullopt;
+  const Shape shape = broadcast_shapes(builder, call[0].shape(), second(call).shape());
+  const Value left = broadcast_to(call[0], shape);
+  const Value right = broadcast_to(second(call), shape);
+  if (!is_known(left) || !is_known(right)) return std::nullopt;
+  std::vector<Size> values = builder.require_sizes(left);
+  const std::vector<Size> others = builder.require_sizes(right);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const std::optional<Size> value = rule(builder, values[i], others[i]);
+    if (!value) return std::nullopt;
+    values[i] = *value;
+  }
+  return builder.sizes({result, shape}, values);
+}
+
+std::optional<Size> quotient(Builder& builder, const Size& a, const Size& b) {
+  if (!builder.assume_at_most(1, b)) return std::nullopt;
+  if (std::optional<Size> exact = exact_div(a, b)) return exact;
+  return builder.assume_at_most(0, a) ? std::optional(floor_div(a, b)) : std::nullopt;
+}
+
+std::optional<Size> modulus(Builder& builder, const Size& a, const Size& b) {
+  return builder.assume_at_most(1, b) ? std::optional(a - floor_div(a, b) * b) : std::nullopt;
+}
+
+// Exporters compare a shape with -1 before they expand to it.
+std::optional<Size> equality(Builder& builder, const Size& a, const Size& b) {
+  if (a == b) return 1;
+  return b == -1 && builder.assume_at_most(0, a) ? std::optional<Size>(0) : std::nullopt;
+}
+
+Value divide(const Call& call) {
+  if (const auto folded = on_sizes(call, call[0].dtype(), quotient)) return *folded;
+  return call[0] / second(call);
+}
+
+Value mod(const Call& call) {
+  if (call.flag("fmod")) return call[0] % call[1];
+  if (const auto folded = on_sizes(call, call[0].dtype(), modulus)) return *folded;
+  return floor_mod(call[0], call[1]);
+}
+
+Value equals(const Call& call) {
+  if (const auto folded = on_sizes(call, DType::kBool, equality)) return *folded;
+  return equal(call[0], second(call));
+}
 
 Value shift(const Call& call) {
   const std::string direction = call.text("direction");
@@ -156,10 +207,10 @@ constexpr Operator kOperators[] = {
     {"Clip", 3, clip},
     {"Cos", 1, unary<ScalarOp::kCos>},
     {"Cosh", 1, of_float<cosh>},
-    {"Div", 2, binary<ScalarOp::kDiv>},
+    {"Div", 2, divide},
     {"Dropout", 3, dropout, "not in training mode"},
     {"Elu", 1, [](const Call& call) { return elu(call[0], call.real("alpha", 1)); }},
-    {"Equal", 2, binary<ScalarOp::kEqual>},
+    {"Equal", 2, equals},
     {"Erf", 1,
      [](const Call& call) {
        return is_float(call[0].dtype()) ? erf(call[0]) : cast(erf(cast(call[0], DType::kF32)), call[0].dtype());

@@ -12,6 +12,8 @@ namespace {
 
 // Updates that meet in one place are applied in rounds, each a pass over the whole tensor.
 constexpr size_t kMaxRounds = 16;
+// Each round has a table with an entry for every place.
+constexpr int64_t kMaxRows = int64_t{1} << 24;
 
 // Indices are data, so a model is not compiled for each of their values as it is for an axis.
 Literal known_indices(const Call& call) {
@@ -46,6 +48,7 @@ std::optional<ScalarOp> reduction(const Call& call) {
 // Writes row `i` of `updates` to row `targets[i]` of `rows`.
 Value scatter_rows(Value rows, const Integers& targets, Value updates, std::optional<ScalarOp> op) {
   const int64_t count = rows.size(0).constant();
+  require<UnsupportedError>(count <= kMaxRows, "there are {} places to write to; the most is {}", count, kMaxRows);
   std::vector<Integers> rounds;  // for each row, the update that it gets, or -1
   for (size_t update = 0; update < targets.size(); ++update) {
     size_t round = 0;

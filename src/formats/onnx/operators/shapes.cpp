@@ -210,10 +210,7 @@ Value pad(const Call& call) {
   Border border = Border::kEdge;
   if (mode == "reflect") border = Border::kReflect;
   if (mode == "wrap") border = Border::kWrap;
-  for (const int axis : axes) {
-    x = pad_or_crop(x, axis, min(before[axis], 0), min(after[axis], 0));
-    x = pad_from_border(x, axis, max(before[axis], 0), max(after[axis], 0), border);
-  }
+  for (const int axis : axes) x = pad_from_border(x, axis, before[axis], after[axis], border);
   return x;
 }
 
