@@ -8,12 +8,24 @@
 #include "graph/composites/shapes.hpp"
 
 namespace pumice {
+namespace {
 
-Value mean(Value x, const Axes& axes) {
+Size count_along(Value x, const Axes& axes) {
   Size count = 1;
   for (const int axis : axes) count = count * x.size(axis);
+  return count;
+}
+
+// A long row, such as a vocabulary, is summed by kernels of its own. The sum is then stored, and must fit its type.
+bool may_overflow_sum_of_ones(Value x, const Axes& axes) {
+  return x.dtype() == DType::kF16 && is_at_most(static_cast<int64_t>(kLargestF16), count_along(x, axes));
+}
+
+}  // namespace
+
+Value mean(Value x, const Axes& axes) {
   const Value sum = reduce(ScalarOp::kAdd, widen(x), axes);
-  return cast(sum / x.builder().size_scalar(sum.dtype(), count), x.dtype());
+  return cast(sum / x.builder().size_scalar(sum.dtype(), count_along(x, axes)), x.dtype());
 }
 
 Value log_sum_exp(Value x, const Axes& axes) {
@@ -31,11 +43,13 @@ Value position_of_extreme(ScalarOp op, Value x, int axis, bool last_of_equals) {
 }
 
 Value softmax(Value x, const Axes& axes) {
+  if (may_overflow_sum_of_ones(x, axes)) return cast(softmax(widen(x), axes), x.dtype());
   const Value e = exp(x - reduce(ScalarOp::kMax, x, axes));  // shifted, so that exp cannot overflow
   return e / reduce(ScalarOp::kAdd, e, axes);
 }
 
 Value log_softmax(Value x, const Axes& axes) {
+  if (may_overflow_sum_of_ones(x, axes)) return cast(log_softmax(widen(x), axes), x.dtype());
   const Value shifted = x - reduce(ScalarOp::kMax, x, axes);
   return shifted - log(reduce(ScalarOp::kAdd, exp(shifted), axes));
 }

@@ -5,7 +5,7 @@
 
 namespace pumice {
 
-// All keep the rank of `x`. Those that sum 16-bit floats or their squares do so in f32.
+// All keep the rank of `x`, and no sum overflows a 16-bit float on the way.
 
 Value mean(Value x, const Axes& axes);
 Value log_sum_exp(Value x, const Axes& axes);
