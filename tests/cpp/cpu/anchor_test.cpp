@@ -206,6 +206,7 @@ TEST(Attention, MatchesTheReference) {
       {"no keys", 2, 3, 0, 4, 4},
       {"ragged", 3, 19, 23, 7, 9},
       {"several panels and blocks", 2, 70, 150, 16, 24, {0, 150, 1}},
+      {"a mask too large to keep", 1, 130, 350, 2, 3, {0, 350, 1}},
       {"a mask on the keys", 2, 33, 80, 8, 8, {0, 0, 1}},
       {"a bias for each head", 2, 20, 21, 8, 8, {420, 21, 1}, {0, 2, 1}},
       {"decoding", 4, 1, 300, 64, 64, {0, 0, 1}, {0, 1, 2}},
