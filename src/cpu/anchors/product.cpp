@@ -8,9 +8,11 @@ namespace pumice::cpu {
 namespace {
 
 // A slice of a panel this deep streams from the second-level cache, and leaves room there for the next.
-constexpr int64_t kSliceDepth = 512;
+constexpr int64_t kSliceDepth = 1024;
 // Each block of rows reads all of B, so there should be few blocks. Their partial sums must stay in the cache.
 constexpr int64_t kMostRows = 264;
+// Each also packs a B that is not a constant, which costs far more.
+constexpr int64_t kMostRowsWhenPacking = 4 * kMostRows;
 // A B of this many elements stays in the second-level cache. Short blocks then keep A in the first.
 constexpr int64_t kResidentElements = 64 << 10;
 constexpr int64_t kRowsWhenResident = 48;
@@ -78,11 +80,11 @@ struct Blocking {
   /// Each thread takes its own rows and reads all of B, which suits an A that is the larger. Or else the reverse.
   bool shares_rows;
 
-  Blocking(const ProductShape& shape, int64_t most_rows, const Specializer& specializer)
+  Blocking(const ProductShape& shape, int64_t most_rows, bool is_packed, const Specializer& specializer)
       : panels{shape.columns, specializer.simd().panel_width}, shares_rows(shape.rows > shape.columns) {
     const bool is_resident = shape.segments * shape.depth * shape.columns <= kResidentElements;
-    const int64_t fewest_blocks =
-        ceil_div(shape.rows, std::min(most_rows, is_resident ? kRowsWhenResident : kMostRows));
+    most_rows = std::min(most_rows, !is_packed ? kMostRowsWhenPacking : is_resident ? kRowsWhenResident : kMostRows);
+    const int64_t fewest_blocks = ceil_div(shape.rows, most_rows);
     const bool has_blocks_to_spare = shape.batches * fewest_blocks >= 2 * specializer.threads();
     shares_rows = shares_rows || (is_resident && has_blocks_to_spare);
     groups = Cuts::even(panels.count(), is_resident && has_blocks_to_spare ? panels.count() : 1);
@@ -109,13 +111,13 @@ class Product final : public Routine {
         b_(std::move(b)),
         is_packed_(is_packed),
         slices_(cut_depth(shape)),
-        blocking_(shape, a_->most_rows(), specializer),
+        blocking_(shape, a_->most_rows(), is_packed, specializer),
         epilogue_(step, blocking_.blocks.size, std::min(shape.columns, simd_.panel_width), specializer, workspace_) {
     const int64_t rows = blocking_.blocks.size;
     a_->reserve(rows, workspace_);
     row_offsets_ = workspace_.reserve<int64_t>(rows);
     if (slices_.size() > 1) partial_ = workspace_.reserve<float>(rows * simd_.panel_width);
-    if (!is_packed) panel_ = workspace_.reserve<float>(kSliceDepth * simd_.panel_width);
+    if (!is_packed) panel_ = workspace_.reserve<float>(std::min(kSliceDepth, full_depth()) * simd_.panel_width);
 
     const int64_t columns = round_up(std::min(shape.columns, blocking_.groups.size * simd_.panel_width), simd_.lanes);
     work_ = work_of(shape.batches * blocking_.blocks.count() * blocking_.groups.count(),
