@@ -245,8 +245,9 @@ class TypeRules {
   }
 
   void expect_same_dtype(size_t index, size_t other) const {
-    expect(operand(index).dtype == operand(other).dtype, "input {} is {}, but input {} is {}; their element types must match",
-           index, operand(index), other, operand(other));
+    expect(operand(index).dtype == operand(other).dtype,
+           "input {} is {}, but input {} is {}; their element types must match", index, operand(index), other,
+           operand(other));
   }
 
   DType common_dtype(size_t first = 0) const {
@@ -257,7 +258,8 @@ class TypeRules {
   // Attention's bias, the fourth operand, may be wider than the rest.
   void expect_floats() const {
     for (size_t i = 0; i < operands_.size(); ++i) {
-      expect(arithmetic_type(operand(i).dtype) == DType::kF32, "input {} is {}, but must be f16, bf16 or f32", i, operand(i));
+      expect(arithmetic_type(operand(i).dtype) == DType::kF32, "input {} is {}, but must be f16, bf16 or f32", i,
+             operand(i));
       if (i < 3) expect_same_dtype(i, 0);
     }
   }
