@@ -241,7 +241,7 @@ Size floor_div(const Size& a, const Size& b) {
     if (term.coefficient % divisor == 0) whole.push_back({term.coefficient / divisor, term.factors});
   }
   Size quotient(floor_quotient(a.constant_, divisor), std::move(whole));
-  Size rest = a - quotient * divisor;
+  const Size rest = a - quotient * divisor;
   if (rest.is_constant()) return quotient;
   // floor((floor(x / c) + k) / d) = floor((x + c k) / (c d)), which keeps a stack of strided layers flat.
   if (const Atom* inner = sole_atom(rest, Atom::Kind::kFloorDiv); inner && inner->right.bounds().low > 0) {
