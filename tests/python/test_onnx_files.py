@@ -169,6 +169,26 @@ def test_functions_that_expand_without_bound_are_refused(count, body, error, mes
         load(chain_of_functions(count, body))
 
 
+def nested_branches(depth):
+    body = f"v{depth} = Neg(x)"
+    for level in reversed(range(depth)):
+        taken = f"then_branch = t () => (float[4] v{level + 1}) {{ {body} }}"
+        body = f"v{level} = If(c) <{taken}, else_branch = e () => (float[4] other) {{ other = Identity(x) }}>"
+    return parse(f"g (float[4] x, bool c) => (float[4] v0) {{ {body} }}")
+
+
+def test_graphs_nest_up_to_the_stated_limit():
+    model = load(nested_branches(30))
+    np.testing.assert_array_equal([model.run(X, True)["v0"], model.run(X, False)["v0"]], [-X, X])
+    deeper = nested_branches(30)
+    innermost = deeper.graph
+    while innermost.node[0].attribute:
+        innermost = innermost.node[0].attribute[0].g
+    innermost.node[0].attribute.add(name="body", type=onnx.AttributeProto.GRAPH).g.CopyFrom(nested_branches(5).graph)
+    with pytest.raises(pumice.UnsupportedError, match="more than 30 deep"):
+        load(deeper)
+
+
 def test_a_long_chain_of_nodes_may_come_in_any_order():
     count = 5001
     nodes = [helper.make_node("Identity" if i else "Neg", [f"v{i}"], [f"v{i + 1}"]) for i in reversed(range(count))]

@@ -15,7 +15,7 @@ class FlatIndex {
       : offset_(builder.scalar(DType::kI32, 0)), is_valid_(builder.scalar(DType::kBool, 1)) {}
 
   void add_position(Value position, const Size& extent) {
-    offset_ = offset_ * offset_.builder().size_scalar(DType::kI32, extent) + position;
+    offset_ = offset_ * index_scalar(offset_.builder(), extent) + position;
   }
 
   void add_index(Value index, const Size& extent) {

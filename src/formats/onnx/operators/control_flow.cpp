@@ -250,7 +250,7 @@ Items scan_once(const Call& call, const std::vector<Value>& inputs) {
   return state;
 }
 
-// Stacks what `lower` gives for each index below `count`, column by column.
+// For each output of `lower`, its values for the indices below `count`.
 std::vector<Sequence> columns_of(int64_t count, const auto& lower) {
   std::vector<Sequence> columns;
   for (int64_t index = 0; index < count; ++index) {

@@ -138,8 +138,8 @@ Value local_response_normalization(const Call& call) {
   require<ModelError>(size > 0, "the size must be positive");
   const Value neighbours = unsqueeze(call.builder().iota(x.size(1)), {1}) + call.builder().iota(size) -
                            static_cast<double>(floor_div(size - 1, 2).constant());
-  const Value exists = along_axis((neighbours >= 0) & (neighbours < call.builder().size_scalar(DType::kI32, x.size(1))),
-                                  1, x.rank() + 1);
+  const Value exists =
+      along_axis((neighbours >= 0) & (neighbours < index_scalar(call.builder(), x.size(1))), 1, x.rank() + 1);
   const Value values = select(exists, gather(x, neighbours, 1, op::Gather::Bounds::kClamped), 0);
   const Value energy = squeeze(mean(values * values, {2}), {2});
   return cast(x / power(call.real("bias", 1) + energy * call.real("alpha", 1e-4), call.real("beta", 0.75)),

@@ -100,7 +100,7 @@ Items max_pool(const Call& call) {
   const Value x = call[0];
   const Window window = pool_window(call);
   if (!call.is_used(1)) return {pumice::max_pool(x, window)};
-  const auto number = [&](const Size& size) { return call.builder().size_scalar(DType::kI32, size); };
+  const auto number = [&](const Size& size) { return index_scalar(call.builder(), size); };
   Value offset = max_pool_offsets(x, window);
   if (call.flag("storage_order")) {  // to column-major
     Value rest = std::exchange(offset, number(0));
@@ -140,7 +140,7 @@ Value columns_to_image(const Call& call) {
   const Shape result = joined({columns.size(0), floor_div(columns.size(1), taps)}, image);
   const Window window = explicit_window(call, broadcast_to(scalar_like(columns, 0), result), block);
 
-  const auto number = [&](const Size& size) { return builder.size_scalar(DType::kI32, size); };
+  const auto number = [&](const Size& size) { return index_scalar(builder, size); };
   const int count = static_cast<int>(window.size());
   Size block_count = 1;
   Value tap_offset = number(0);
