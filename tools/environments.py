@@ -38,6 +38,7 @@ SETS = {
             "libvulkan-headers 1.4.341.*",
             "spirv-headers 1.4.341.*",
             "vulkan-memory-allocator 3.3.*",
+            "opencl-headers 2025.*",
             "libhwy 1.3.*",
             "libprotobuf-static 6.33.*",
             "fmt 12.*",
@@ -53,6 +54,8 @@ SETS = {
     "drivers": PackageSet(
         ("mesa-lavapipe 26.2.*", "libvulkan-loader 1.4.*", "vulkan-validation-layers 1.4.341.*", "spirv-tools")
     ),
+    # Apart from the other drivers: beside lavapipe's LLVM, the solver falls back to a PoCL that is years old.
+    "opencl": PackageSet(("pocl-cpu 7.*", "ocl-icd 2.*")),
     "testing": PackageSet(_TESTING),
     "frameworks": PackageSet(
         (*_TESTING, "pytorch 2.10.* cpu*", "torchvision 0.25.* cpu*", "transformers 5.*", "onnxscript", "scikit-learn")

@@ -18,7 +18,7 @@ struct FragmentShape {
 enum class InstructionSet : uint8_t { kBaseline, kNeon, kAvx2, kAvx512 };
 
 struct Target {
-  enum class Kind : uint8_t { kCpu, kVulkan };
+  enum class Kind : uint8_t { kCpu, kVulkan, kOpenCl };
 
   Kind kind = Kind::kCpu;
   int cores = 1;  ///< Threads on the CPU; multiprocessors or compute units on a GPU, estimated where not reported.

@@ -54,12 +54,19 @@ struct SpirvKernel {
   bool uses_subgroups = false;  ///< It needs full subgroups of the target's size.
 };
 
+/// OpenCL C 1.2 with the kernel "run", which takes a global pointer and a `ulong` byte offset for each binding.
+struct OpenClKernel {
+  std::string text;
+  std::vector<bool> writes;  ///< For each binding, whether the kernel may write it.
+  int threads = 1;           ///< In a group, along the first axis.
+};
+
 /// A kernel for the CPU, called with the address of each binding. Several calls may run at once.
 using HostKernel = std::function<void(std::span<std::byte* const> bindings, ThreadPool& threads)>;
 
 struct ProgramSource {
   std::string name;
-  std::variant<SpirvKernel, HostKernel> code;
+  std::variant<SpirvKernel, OpenClKernel, HostKernel> code;
 };
 
 class Program {
