@@ -2,6 +2,7 @@
 #include "runtime/compiler.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/check.hpp"
 #include "base/log.hpp"
@@ -20,7 +21,7 @@ std::unique_ptr<plan::Backend> create_backend(const Target& target) {
 void fill(const plan::Tensor& weight, std::span<std::byte> bytes) {
   const size_t used = weight.elements.constant() * size_of(weight.dtype);
   if (weight.pack) {
-    std::ranges::fill(bytes, std::byte{0});
+    std::memset(bytes.data(), 0, bytes.size());
     weight.pack(bytes.first(used));
   } else if (weight.literal) {
     const plan::Layout flat = plan::Layout::dense({weight.elements});
