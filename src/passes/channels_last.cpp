@@ -3,18 +3,23 @@
 // Front ends wrap each convolution of a channels-first model in two transposes. This pass sinks every transpose
 // through the nodes that do not care about the order of axes, until it meets its inverse and both vanish.
 #include <algorithm>
+#include <set>
 
 #include "passes/rewriter.hpp"
 
 namespace pumice::passes {
 namespace {
 
-// The permutation of the first full-sized operand that is a transpose, but not of a weight.
-std::optional<Axes> permutation_to_sink(Value value, size_t data_operands) {
+// What convolutions and pools give, and what is computed from that in the same order of axes. Other transposes are
+// the model's own, and are left where they are.
+using ChannelsLastValues = std::set<Ref>;
+
+// The permutation of the first full-sized operand that is a transpose of such a value.
+std::optional<Axes> permutation_to_sink(Value value, size_t data_operands, const ChannelsLastValues& channels_last) {
   for (size_t i = 0; i < data_operands; ++i) {
     const Value operand = value.operand(i);
     const auto* transpose = operand.as<op::Transpose>();
-    if (!transpose || operand.builder().is_constant(operand)) continue;
+    if (!transpose || !channels_last.contains(operand.operand(0).ref())) continue;
     if (!value.as<op::Elementwise>() || operand.shape() == value.shape()) return transpose->permutation;
   }
   return std::nullopt;
@@ -39,13 +44,14 @@ std::optional<Primitive> before_transposing(const Node& node, const Axes& permut
   return std::nullopt;
 }
 
-Value sink_transposes(Value value) {
+Value sink_transposes(Value value, ChannelsLastValues& channels_last) {
   const Node& node = value.node();
+  if (value.as<op::Convolution>() || value.as<op::Pool>()) channels_last.insert(value.ref());
   if (const auto* outer = value.as<op::Transpose>(); outer && value.operand(0).as<op::Transpose>()) {
     return transpose(value.operand(0), outer->permutation);
   }
   const size_t data_operands = value.as<op::Gather>() ? 1 : node.operands.size();
-  const std::optional<Axes> permutation = permutation_to_sink(value, data_operands);
+  const std::optional<Axes> permutation = permutation_to_sink(value, data_operands, channels_last);
   const std::optional<Primitive> primitive = permutation ? before_transposing(node, *permutation) : std::nullopt;
   if (!permutation || !primitive) return value;
 
@@ -54,13 +60,16 @@ Value sink_transposes(Value value) {
     const Value operand = value.operand(i);
     operands.push_back(i < data_operands && operand.rank() > 0 ? transpose(operand, inverse(*permutation)) : operand);
   }
-  return transpose(value.builder().add(*primitive, operands), *permutation);
+  const Value sunk = value.builder().add(*primitive, operands);
+  channels_last.insert(sunk.ref());
+  return transpose(sunk, *permutation);
 }
 
 }  // namespace
 
 Graph make_channels_last(const Graph& graph, const Context& context) {
-  return Rewriter(graph, context, make_channels_last).run(sink_transposes);
+  ChannelsLastValues channels_last;
+  return Rewriter(graph, context, make_channels_last).run([&](Value value) { return sink_transposes(value, channels_last); });
 }
 
 }  // namespace pumice::passes

@@ -29,6 +29,22 @@ Step copy_step(const std::string& name, const Tensor& source, TensorId from, Ten
   return {name, 1, source.elements, std::nullopt, {{body::Load{{from, layout}}, source.dtype}}, {{0, {to, layout}}}};
 }
 
+// By the number of anchors on the longest path to a node. Where two branches meet, the join then goes to the longer
+// one, and the shorter can run beside it.
+std::vector<uint32_t> lowering_order(const Graph& graph) {
+  std::vector<uint32_t> order;
+  std::vector<int> depths;
+  for (const Node& node : graph.nodes) {
+    int depth = 0;
+    for (const Ref operand : node.operands) depth = std::max(depth, depths[operand.node]);
+    const bool is_anchor = node.as<op::MatMul>() || node.as<op::Convolution>() || node.as<op::Pool>() || node.as<op::Attention>();
+    order.push_back(static_cast<uint32_t>(depths.size()));
+    depths.push_back(is_anchor ? depth + 1 : depth);
+  }
+  std::ranges::stable_sort(order, {}, [&](uint32_t index) { return depths[index]; });
+  return order;
+}
+
 // Lowers one graph: a function's body or a region.
 class Lowering {
  public:
@@ -37,7 +53,7 @@ class Lowering {
 
   std::vector<Stage> run(std::span<const Access> parameters, std::span<const Access> results) && {
     start_segment();
-    for (uint32_t index = 0; index < graph_.nodes.size(); ++index) {
+    for (const uint32_t index : lowering_order(graph_)) {
       const Ref value{index, 0};
       match(
           graph_[value].primitive,  //
@@ -46,10 +62,10 @@ class Lowering {
           [&](const op::Reduce&) { grouping_.add_reduction(value); },
           [&](const op::Concat& concat) { lower_concat(value, concat.axis); },
           [&](const op::Pad& pad) { lower_pad(value, pad); },
-          [&](const op::MatMul& matmul) { grouping_.add_anchor(value, {matmul, anchor_operands(value, true)}); },
-          [&](const op::Attention& attention) { grouping_.add_anchor(value, {attention, anchor_operands(value, true)}); },
-          [&](const op::Convolution& conv) { grouping_.add_anchor(value, {conv, anchor_operands(value, false)}); },
-          [&](const op::Pool& pool) { grouping_.add_anchor(value, {pool, anchor_operands(value, false)}); },
+          [&](const op::MatMul& matmul) { grouping_.add_anchor(value, {matmul, matrix_operands(value)}); },
+          [&](const op::Attention& attention) { grouping_.add_anchor(value, {attention, matrix_operands(value)}); },
+          [&](const op::Convolution& conv) { grouping_.add_anchor(value, {conv, window_operands(value)}); },
+          [&](const op::Pool& pool) { grouping_.add_anchor(value, {pool, window_operands(value)}); },
           [&](const op::If&) { lower_if(index); },  //
           [&](const op::While&) { lower_while(index); },
           [&](const auto&) { grouping_.add_elementwise_or_view(value); });
@@ -104,20 +120,39 @@ class Lowering {
     grouping_.add_assembled(value, whole);
   }
 
-  // Reads operands through their views where kernels can, as Anchor says, and from a copy where not.
-  std::vector<Access> anchor_operands(Ref value, bool are_batched_matrices) {
+  // Reads an operand through its views where kernels can, as Anchor says, and from a copy where not.
+  Access readable(Ref operand, size_t batch_axes) {
+    const Access access = grouping_.in_memory(operand);
+    const Tensor& tensor = plan_.tensors[access.tensor];
+    // The CPU's anchors read f32 only, and an input cannot change its type as other tensors do.
+    bool is_readable = target_.kind != Target::Kind::kCpu || tensor.role != Tensor::Role::kInput || !is_half(tensor.dtype);
+    for (size_t axis = batch_axes; axis < access.layout.axes.size(); ++axis) is_readable &= access.layout.is_strided(axis);
+    return is_readable ? access : grouping_.in_dense_copy(operand);
+  }
+
+  std::vector<Access> matrix_operands(Ref value) {
     std::vector<Access> accesses;
     for (const Ref operand : graph_[value].operands) {
-      Access access = grouping_.in_memory(operand);
-      const size_t rank = access.layout.axes.size();
-      const Tensor& tensor = plan_.tensors[access.tensor];
-      // The CPU's anchors read f32 only, and an input cannot change its type as other tensors do.
-      bool is_readable = target_.kind != Target::Kind::kCpu || tensor.role != Tensor::Role::kInput || !is_half(tensor.dtype);
-      for (size_t axis = are_batched_matrices ? rank - 2 : 0; axis < rank; ++axis) is_readable &= access.layout.is_strided(axis);
-      if (!is_readable) access = grouping_.in_dense_copy(operand);
-      if (are_batched_matrices) access.layout = access.layout.merged(std::array{rank - 2, rank - 1, rank});
-      accesses.push_back(std::move(access));
+      const size_t rank = graph_.type(operand).shape.size();
+      const Access access = readable(operand, rank - 2);
+      accesses.push_back({access.tensor, access.layout.merged(std::array{rank - 2, rank - 1, rank})});
     }
+    return accesses;
+  }
+
+  // Windows read each element several times, and are fast only along contiguous channels. So an image that has yet
+  // to be stored is stored that way, and one with more channels than a picture has is worth a copy.
+  std::vector<Access> window_operands(Ref value) {
+    constexpr int64_t kFewChannels = 7;
+    const std::vector<Ref>& operands = graph_[value].operands;
+    const Shape& shape = graph_.type(operands[0]).shape;
+    if (!grouping_.is_stored(operands[0]) ||
+        (!is_at_most(shape.back(), kFewChannels) && grouping_.in_memory(operands[0]).layout.stride(shape.size() - 1) != 1)) {
+      grouping_.in_dense_copy(operands[0]);
+    }
+    std::vector<Access> accesses;
+    accesses.reserve(operands.size());
+    for (const Ref operand : operands) accesses.push_back(readable(operand, 0));
     return accesses;
   }
 

@@ -23,6 +23,14 @@ constexpr size_t kMaxDirectStores = 4;
 
 bool is_single_constant(const Node& node) { return node.as<op::Constant>() && element_count(node.types[0].shape) == 1; }
 
+// Widening and squaring join whatever made their operand, but a row step does better to read that operand itself.
+bool opens_a_norm(const Graph& graph, const Node& node) {
+  const auto* elementwise = node.as<op::Elementwise>();
+  if (!elementwise) return false;
+  if (elementwise->op == ScalarOp::kMul) return node.operands[0] == node.operands[1];
+  return elementwise->op == ScalarOp::kCast && size_of(elementwise->dtype) > size_of(graph.type(node.operands[0]).dtype);
+}
+
 bool repeats_elements(const Layout& placement) {
   return std::ranges::any_of(placement.axes, [](const AxisLayout& axis) {
     return std::ranges::any_of(axis, [](const Digit& digit) { return digit.stride == 0; });
@@ -202,6 +210,11 @@ void Grouping::make_lazy(Ref value) {
   if (lazy.cost > kMaxLazyCost || 3 * std::ssize(lazy.leaves) > max_bindings_ - 3) in_memory(value);
 }
 
+bool Grouping::is_stored(Ref value) {
+  while (!state(value).memory && is_view(graph_[value].primitive)) value = graph_[value].operands[0];
+  return state(value).memory.has_value();
+}
+
 Access Grouping::in_memory(Ref value) {
   if (const std::optional<Access>& memory = state(value).memory) return *memory;
   const Node& node = graph_[value];
@@ -298,7 +311,7 @@ InstructionId Grouping::emit(size_t group, Ref value, const Layout& placement) {
     if (known->second.first == placement) return known->second.second;
   }
   std::optional<InstructionId> instruction;
-  if (is_single_constant(graph_[value]) || (is_lazy(value) && is_worth_recomputing(group, value, placement))) {
+  if (is_worth_recomputing(group, value, placement)) {
     instruction = compute(group, value, placement);
   }
   if (!instruction) {
@@ -313,6 +326,8 @@ InstructionId Grouping::emit(size_t group, Ref value, const Layout& placement) {
 
 bool Grouping::is_worth_recomputing(size_t group, Ref value, const Layout& placement) {
   State& lazy = state(value);
+  if (is_single_constant(graph_[value])) return true;
+  if (!is_lazy(value)) return !lazy.memory && groups_[group].reduced_placement && opens_a_norm(graph_, graph_[value]);
   if (lazy.cost <= kRecomputedCost || is_view(graph_[value].primitive)) return true;
   if (repeats_elements(placement) || lazy.computed_by.value_or(group) != group) return false;
   lazy.computed_by = group;

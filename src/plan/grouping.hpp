@@ -36,6 +36,8 @@ class Grouping {
   /// Adds a value that was put together in `where` by calls of `write`.
   void add_assembled(Ref value, Access where);
 
+  /// Whether the value, or what it is a view of, is in a tensor already.
+  bool is_stored(Ref value);
   /// Where the value is in memory, with a layout of its shape.
   Access in_memory(Ref value);
   /// The same, but dense and in a temporary tensor of its own.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/parallel.hpp"
 #include "plan/fusion.hpp"
 #include "plan/storage.hpp"
 #include "pumice/errors.hpp"
@@ -17,10 +18,13 @@ constexpr uint64_t kMaxPooledBytes = uint64_t{512} << 20;
 // Two calls in flight keep a device busy. A third waits its turn rather than take more memory.
 constexpr int kMaxInFlight = 2;
 
+// On the CPU, more threads would only contend with the device's own.
+int count_copiers(const Target& target) { return target.kind == Target::Kind::kCpu ? 1 : std::min(available_cores(), 8); }
+
 }  // namespace
 
 Executable::Executable(Compiler& compiler, const Graph& graph, Precision precision)
-    : compiler_(compiler), plan_(plan::fuse(graph, compiler.target())) {
+    : compiler_(compiler), plan_(plan::fuse(graph, compiler.target())), copiers_(count_copiers(compiler.target())) {
   plan::choose_storage(plan_, precision, compiler.target());
   compiler.backend().pack_weights(plan_);
   weights_ = compiler.upload_weights(plan_);
@@ -60,7 +64,7 @@ std::unique_ptr<Recording> Executable::acquire(std::span<const int64_t> symbols,
   if (!kernels)
     kernels = std::make_shared<const KernelSet>(compiler_, plan_, choose_capacity(plan_, symbols, compiler_.target()));
   const auto record = [&] {
-    return std::make_unique<Recording>(compiler_.device(), plan_, weights_, kernels, destination);
+    return std::make_unique<Recording>(compiler_.device(), plan_, weights_, kernels, destination, copiers_);
   };
   try {
     return record();

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 
+#include "base/thread_pool.hpp"
 #include "graph/module.hpp"
 #include "pumice/model.hpp"
 #include "runtime/recording.hpp"
@@ -34,6 +35,7 @@ class Executable {
   Compiler& compiler_;
   plan::Plan plan_;
   std::vector<hal::BufferRange> weights_;
+  ThreadPool copiers_;
 
   mutable std::mutex mutex_;
   std::list<std::unique_ptr<Recording>> pool_;  // the most recently used first

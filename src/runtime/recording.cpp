@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "base/check.hpp"
+#include "base/thread_pool.hpp"
 #include "base/visit.hpp"
 #include "hal/process_gate.hpp"
 #include "runtime/array_storage.hpp"
@@ -34,6 +35,15 @@ double count_operations(const plan::Step& step, plan::Capacity capacity) {
   return (2 * terms + kPerElement) * most(step.rows * step.columns);
 }
 
+// One core cannot fill the bus to a card. Waking others pays from about a megabyte.
+void copy_bytes(ThreadPool& threads, std::span<const std::byte> from, std::byte* to) {
+  constexpr size_t kPiece = size_t{128} << 10;
+  threads.parallel_for({.count = static_cast<int64_t>(ceil_div(from.size(), kPiece)), .grain = 4}, [&](const ThreadPool::Item& piece) {
+    const size_t start = piece.index * kPiece;
+    std::memcpy(to + start, from.data() + start, std::min(kPiece, from.size() - start));
+  });
+}
+
 void check_not_stopped(const std::stop_token& stop) {
   require<Error>(!stop.stop_requested(), "the call was cancelled");
 }
@@ -41,13 +51,13 @@ void check_not_stopped(const std::stop_token& stop) {
 }  // namespace
 
 Recording::Recording(Device device, const plan::Plan& plan, std::vector<hal::BufferRange> weights,
-                     std::shared_ptr<const KernelSet> kernels, Destination destination)
+                     std::shared_ptr<const KernelSet> kernels, Destination destination, ThreadPool& copiers)
     : device_(std::move(device)),
       plan_(plan),
       kernels_(std::move(kernels)),
       destination_(destination),
       host_(device_.hal()->target().kind == Target::Kind::kCpu ? device_ : get_device("cpu")),
-      tensors_(std::move(weights)) {
+      copiers_(copiers), tensors_(std::move(weights)) {
   std::vector<hal::Command> prologue = allocate_memory();
   for (size_t segment = 0; segment < plan.segments.size(); ++segment) {
     segments_.push_back(record_segment(segment, std::exchange(prologue, {})));
@@ -183,7 +193,7 @@ std::vector<Array> Recording::run(const Call& call) {
     Completion(std::exchange(fence_, nullptr), faults_, std::move(upstream)).wait();
     for (const hal::Command& command : copies) {
       const auto& [from, to] = std::get<hal::Copy>(command);
-      std::memcpy(to.mapped(), from.mapped(), to.size);
+      copy_bytes(copiers_, {from.mapped(), to.size}, to.mapped());
     }
   } else {
     submit(device_.hal()->record(std::move(copies)));
@@ -206,7 +216,7 @@ void Recording::write_inputs(const Call& call, std::vector<std::shared_ptr<Compl
     const hal::BufferRange& upload = uploads_[i + 1];
     match(
         *call.inputs[i],
-        [&](const HostView& view) { std::copy_n(view.bytes.data(), view.bytes.size(), upload.mapped()); },
+        [&](const HostView& view) { copy_bytes(copiers_, view.bytes, upload.mapped()); },
         [&](const Array& array) {
           const ArrayStorage& storage = array.storage();
           if (storage.range.size > 0)
@@ -276,7 +286,7 @@ void Recording::wait() const {
 }
 
 std::string Recording::time_launches() const {
-  constexpr int kRuns = 7;
+  constexpr int kRuns = 30;  // which also gives a GPU time to raise its clocks
   std::vector<hal::Command> commands;
   std::vector<std::string> labels;
   for (size_t segment = 0; segment < plan_.segments.size(); ++segment) {

@@ -23,11 +23,11 @@ struct Call {
   std::stop_token stop;
 };
 
-/// Serves one call at a time. The plan must outlive it.
+/// Serves one call at a time. The plan and the thread pool must outlive it.
 class Recording {
  public:
   Recording(Device device, const plan::Plan& plan, std::vector<hal::BufferRange> weights,
-            std::shared_ptr<const KernelSet> kernels, Destination destination);
+            std::shared_ptr<const KernelSet> kernels, Destination destination, ThreadPool& copiers);
 
   const std::shared_ptr<const KernelSet>& kernels() const { return kernels_; }
   Destination destination() const { return destination_; }
@@ -63,6 +63,7 @@ class Recording {
   std::shared_ptr<const KernelSet> kernels_;
   Destination destination_;
   Device host_;
+  ThreadPool& copiers_;
 
   std::vector<std::shared_ptr<hal::Buffer>> arenas_;
   std::vector<hal::BufferRange> tensors_;  // by tensor: where kernels find it

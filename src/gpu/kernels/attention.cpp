@@ -72,7 +72,7 @@ std::optional<Blocking> choose_blocking(const Job& job, const Engine& engine) {
     most_queries *= 2;
   int most_keys = 32;
   while (most_keys < 128 && most_keys < keys) most_keys *= 2;
-  int most_team = 8;
+  int most_team = most_queries < 64 ? 8 : 4;
   if (const char* forced = std::getenv("SWEEP_ATTENTION"))
     std::sscanf(forced, "%d %d %d", &most_queries, &most_keys, &most_team);
 

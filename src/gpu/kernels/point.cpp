@@ -15,6 +15,15 @@ namespace body = plan::body;
 
 Expr lane_of(const Lanes& lanes, int lane) { return lanes[lanes.size() == 1 ? 0 : lane]; }
 
+// A store rounds by itself, and far more cheaply than a cast that must give an f32 again.
+plan::InstructionId without_final_rounding(const Job& job, const plan::Store& store) {
+  const plan::Instruction& value = job.step.body[store.value];
+  const auto* cast = value.as<body::Apply>();
+  const bool only_rounds = cast && cast->op == ScalarOp::kCast && value.dtype == job.dtype(store.to.tensor) &&
+                           is_half(value.dtype) && job.step.body[cast->operands[0]].dtype == DType::kF32;
+  return only_rounds ? cast->operands[0] : store.value;
+}
+
 Lanes make_lanes(int count, const std::function<Expr(int)>& function) {
   Lanes lanes;
   lanes.reserve(count);
@@ -103,7 +112,7 @@ void Point::prefetch() {
 void Point::store(Expr is_wanted, bool once_per_row) {
   for (const plan::Store& store : context_->job.step.stores) {
     if (store.once_per_row != once_per_row) continue;
-    const Lanes& value = (*this)[store.value];
+    const Lanes& value = (*this)[without_final_rounding(context_->job, store)];
     const int run = has_runs(store.to.layout, 1, width_) ? width_ : 1;
     context_->k.when(is_wanted, [&] {
       for (int first = 0; first < width_; first += run) {

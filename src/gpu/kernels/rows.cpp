@@ -47,7 +47,8 @@ RowShape choose_shape(const Job& job) {
   RowShape shape{.width = is_across ? 1 : natural_width(job)};
   const int64_t runs = ceil_div(job.typical(job.step.columns), shape.width);
   if (is_across) {
-    shape.rows_per_group = power_of_two_above(rows, 32);
+    // Wide groups read memory best, and narrow ones reach more cores.
+    shape.rows_per_group = power_of_two_above(rows, rows >= int64_t{32} * job.target.cores ? 32 : 8);
     shape.team = {power_of_two_above(runs, max_threads / shape.rows_per_group), shape.rows_per_group};
   } else {
     // With rows enough to fill the device, one subgroup a row needs no barrier. With few, latency is what counts.

@@ -13,7 +13,9 @@ namespace {
 
 // {units down, across; workers down, across, deep}, units deep, stages, in flight
 constexpr auto kCooperativeTilings = std::to_array<Tiling>({
-    {{4, 2, 2, 4, 1}, 4, 1, 1},
+    {{4, 4, 2, 2, 1}, 4, 1, 1},
+{{2, 2, 2, 2, 1}, 4, 1, 1},
+{{1, 2, 2, 2, 1}, 4, 2, 2},
     {{2, 2, 4, 2, 1}, 4, 1, 1},
     {{2, 2, 2, 2, 1}, 4, 2, 2},
     {{2, 2, 2, 2, 1}, 2, 2, 2},
