@@ -9,6 +9,8 @@ namespace {
 
 // Shorter lines are copied sooner one element at a time than by a call or a shuffle.
 constexpr int64_t kShortLine = 8;
+// From here on the C library's copy is the fastest.
+constexpr int64_t kLongLine = 512;
 
 template <int64_t Bytes>
 void copy_elements(int64_t lines, int64_t width, Strided<const void> from, Strided<void> to) {
@@ -30,9 +32,10 @@ void copy_elements(int64_t lines, int64_t width, Strided<const void> from, Strid
 
 void copy_block(const Simd& simd, size_t element_bytes, int64_t lines, int64_t width, Strided<const void> from,
                 Strided<void> to) {
+  const bool is_vector_copy = element_bytes == 4 && from.step == 1 && to.step == 1 && width >= kShortLine / 2;
   if (from.stride == width * from.step && to.stride == width * to.step) {
     width *= std::exchange(lines, 1);
-  } else if ((width < kShortLine && lines > width) || (to.stride == 1 && to.step != 1 && lines >= kShortLine)) {
+  } else if (!is_vector_copy && (width < kShortLine ? lines > width : to.stride == 1 && lines >= kShortLine)) {
     std::swap(lines, width);
     std::swap(from.stride, from.step);
     std::swap(to.stride, to.step);
@@ -43,6 +46,9 @@ void copy_block(const Simd& simd, size_t element_bytes, int64_t lines, int64_t w
     case 2:
       return copy_elements<2>(lines, width, from, to);
     case 4:
+      if (is_vector_copy && width < kLongLine) {
+        return simd.copy(lines, width, from.data, from.stride, to.data, to.stride);
+      }
       if (from.stride == 1 && from.step != 1 && to.step == 1 && lines >= kShortLine / 2) {
         return simd.transpose(width, lines, from.data, from.step, to.data, to.stride);
       }

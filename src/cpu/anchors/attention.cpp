@@ -11,8 +11,8 @@
 namespace pumice::cpu {
 namespace {
 
-// The scores of a block, and the queries or the results, fit the first-level cache together.
-constexpr int64_t kMostKeys = 66;
+// A block's scores are about the size of the first-level cache. Each block rescales the results, so few are better.
+constexpr int64_t kMostKeys = 132;
 // These share the cost of fetching a block.
 constexpr int64_t kMostPanels = 4;
 // The elements of a transposed bias that can wait in the second-level cache for the next head.

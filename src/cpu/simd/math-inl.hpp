@@ -25,10 +25,13 @@ HWY_INLINE Vector scaled(Vector x, Lanes exponent) {
                      hn::Add(hn::BitCast(kInts, x), hn::ShiftLeft<kFractionBits>(hn::BitCast(kInts, exponent))));
 }
 
-/// exp(x) / 2^n, for the integer n that is nearest to x / ln 2.
-HWY_INLINE Vector exp_fraction(Vector x, Vector n) {
-  const Vector r = hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x));
-  return polynomial(r, 0.00138131424f, 0.00836941879f, 0.041668456f, 0.166665152f, 0.49999994f, 1.0f, 1.0f);
+/// 2^x, for x between -125 and 127. A NaN stays one.
+HWY_INLINE Vector bounded_exp2(Vector x) {
+  const Vector rounded = hn::Add(x, splat(kRounder));
+  const Vector n = hn::Sub(rounded, splat(kRounder));
+  const Vector fraction =
+      polynomial(hn::Sub(x, n), 0.00132647238f, 0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.0f);
+  return HWY_TARGET == HWY_AVX3 ? hn::MulByFloorPow2(fraction, n) : hn::Mul(fraction, scaled(splat(1), rounded));
 }
 
 HWY_INLINE Vector exp(Vector x) {
@@ -36,26 +39,16 @@ HWY_INLINE Vector exp(Vector x) {
   const auto vanishes = hn::Lt(x, splat(-104.0f));
   x = at_most(hn::IfThenZeroElse(vanishes, x), splat(89.0f));
   const Vector rounded = hn::MulAdd(x, splat(kLog2E), splat(kRounder));
-#if HWY_TARGET == HWY_AVX3
   const Vector n = hn::Sub(rounded, splat(kRounder));
-  return hn::IfThenZeroElse(vanishes, hn::MulByFloorPow2(exp_fraction(x, n), n));
-#else
+  const Vector rest = hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x));
+  const Vector fraction =
+      polynomial(rest, 0.00138131424f, 0.00836941879f, 0.041668456f, 0.166665152f, 0.49999994f, 1.0f, 1.0f);
+  if constexpr (HWY_TARGET == HWY_AVX3) return hn::IfThenZeroElse(vanishes, hn::MulByFloorPow2(fraction, n));
   // 2^n comes as two factors, so that the result can be subnormal or infinite.
-  const auto n = hn::Sub(hn::BitCast(kInts, rounded), hn::BitCast(kInts, splat(kRounder)));
-  const auto half = hn::ShiftRight<1>(n);
-  const Vector partly = hn::Mul(exp_fraction(x, hn::Sub(rounded, splat(kRounder))), scaled(splat(1), half));
-  return hn::IfThenZeroElse(vanishes, hn::Mul(partly, scaled(splat(1), hn::Sub(n, half))));
-#endif
-}
-
-/// For x up to 88, and NaN. It is cheaper, and gives 0 for results under 1e-30, so that products with the others
-/// are seldom subnormal.
-HWY_INLINE Vector bounded_exp(Vector x) {
-  const Vector cutoff = splat(-69.0f);
-  const Vector inside = at_least(x, cutoff);
-  const Vector rounded = hn::MulAdd(inside, splat(kLog2E), splat(kRounder));
-  const Vector fraction = exp_fraction(inside, hn::Sub(rounded, splat(kRounder)));
-  return hn::IfThenZeroElse(hn::Lt(x, cutoff), hn::Mul(fraction, scaled(splat(1), rounded)));
+  const auto exponent = hn::Sub(hn::BitCast(kInts, rounded), hn::BitCast(kInts, splat(kRounder)));
+  const auto half = hn::ShiftRight<1>(exponent);
+  const Vector result = hn::Mul(hn::Mul(fraction, scaled(splat(1), half)), scaled(splat(1), hn::Sub(exponent, half)));
+  return hn::IfThenZeroElse(vanishes, result);
 }
 
 HWY_INLINE Vector log(Vector x) {
@@ -84,7 +77,8 @@ HWY_INLINE Vector tanh(Vector x) {
   const Vector square = hn::Mul(size, size);
   const Vector series = polynomial(square, -0.00570499059f, 0.0206390899f, -0.0537397154f, 0.133314416f, -0.333332807f);
   const Vector near = hn::MulAdd(hn::Mul(series, square), size, size);
-  const Vector far = hn::Sub(splat(1), hn::Div(splat(2), hn::Add(bounded_exp(hn::Add(size, size)), splat(1))));
+  const Vector far =
+      hn::Sub(splat(1), hn::Div(splat(2), hn::Add(bounded_exp2(hn::Mul(size, splat(2 * kLog2E))), splat(1))));
   return hn::CopySign(hn::IfThenElse(hn::Gt(size, splat(0.625f)), far, near), x);
 }
 
@@ -96,10 +90,7 @@ HWY_INLINE Vector erf(Vector x) {
 
   const Vector log2_erfc =
       polynomial(size, -0.0013394102f, 0.0189109724f, -0.120781846f, -0.954442978f, -1.60490918f, -0.00585469231f);
-  const Vector rounded = hn::Add(log2_erfc, splat(kRounder));
-  const Vector fraction = polynomial(hn::Sub(log2_erfc, hn::Sub(rounded, splat(kRounder))), 0.00132647238f,
-                                     0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.0f);
-  const Vector far = hn::Sub(splat(1), scaled(fraction, rounded));
+  const Vector far = hn::Sub(splat(1), bounded_exp2(log2_erfc));
   return hn::CopySign(hn::IfThenElse(hn::Gt(size, splat(1)), far, near), x);
 }
 

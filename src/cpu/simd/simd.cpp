@@ -28,7 +28,7 @@ HWY_BEFORE_NAMESPACE();
 #include "cpu/simd/loops-inl.hpp"
 #include "cpu/simd/reductions-inl.hpp"
 #include "cpu/simd/conversions-inl.hpp"
-#include "cpu/simd/transpose-inl.hpp"
+#include "cpu/simd/copy-inl.hpp"
 #include "cpu/simd/multiply-inl.hpp"
 #include "cpu/simd/dot-inl.hpp"
 #include "cpu/simd/window-inl.hpp"
@@ -44,6 +44,7 @@ constexpr Simd kSimd = {
     .find_loop = find_loop,
     .find_reduction = find_reduction,
     .find_conversion = find_conversion,
+    .copy = copy,
     .transpose = transpose,
     .finish = finish_rows,
     .multiply = multiply,

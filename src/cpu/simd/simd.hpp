@@ -167,8 +167,10 @@ struct Simd {
   Loop (*find_reduction)(ScalarOp op, DType dtype, Direction direction);
   Loop (*find_conversion)(DType from, DType to);
 
-  /// out[column][row] = in[row][column], for elements of any type with four bytes.
+  // These take elements of any type with four bytes. `rows` and `columns` are those of `in`.
+  void (*copy)(int64_t rows, int64_t columns, const void* in, int64_t in_stride, void* out, int64_t out_stride);
   void (*transpose)(int64_t rows, int64_t columns, const void* in, int64_t in_stride, void* out, int64_t out_stride);
+
   /// Writes sums that are in memory to an output.
   void (*finish)(int64_t rows, int64_t columns, const float* sums, int64_t stride, const Output& out);
   void (*multiply)(const PanelProduct& product);

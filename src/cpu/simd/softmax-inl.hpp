@@ -2,6 +2,13 @@
 
 namespace pumice::cpu::HWY_NAMESPACE {
 
+/// exp(x) for x up to 0. Its error grows with x, as that of x itself does. Weights too small to matter are 0, so that
+/// products with the others are seldom subnormal, which is slow.
+HWY_INLINE Vector weight_of(Vector x) {
+  const Vector exponent = hn::Mul(x, splat(kLog2E)), cutoff = splat(-100);
+  return hn::IfThenZeroElse(hn::Lt(exponent, cutoff), bounded_exp2(at_least(exponent, cutoff)));
+}
+
 HWY_INLINE Vector biased_score(const SoftmaxStep& step, int64_t key, int64_t query) {
   const auto* bias = step.bias.line<float>(key);
   return hn::MulAdd(load(step.scores + key * kPanelWidth + query), splat(step.scale),
@@ -19,12 +26,12 @@ inline void softmax_step(const SoftmaxStep& arguments) {
 
     Vector sum = hn::Zero(kFloats);
     for (int64_t key = 0; key < step.keys; ++key) {
-      const Vector weight = bounded_exp(hn::Sub(biased_score(step, key, query), largest));
+      const Vector weight = weight_of(hn::Sub(biased_score(step, key, query), largest));
       store(weight, step.scores + key * kPanelWidth + query);
       sum = hn::Add(sum, weight);
     }
 
-    const Vector correction = bounded_exp(hn::Sub(earlier, largest));
+    const Vector correction = weight_of(hn::Sub(earlier, largest));
     store(hn::MulAdd(load(step.sums + query), correction, sum), step.sums + query);
     for (int64_t row = 0; row < step.result_rows; ++row) {
       float* results = step.results + row * kPanelWidth + query;

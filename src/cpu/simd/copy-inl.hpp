@@ -1,6 +1,17 @@
-// Transposing a block, one square of vectors at a time. Part of simd.cpp.
+// Copying and transposing blocks of four-byte elements. Part of simd.cpp.
 
 namespace pumice::cpu::HWY_NAMESPACE {
+
+/// For short rows this beats a call for each: more of their cache misses overlap.
+inline void copy(int64_t rows, int64_t columns, const void* in, int64_t in_stride, void* out, int64_t out_stride) {
+  const int64_t rest = columns % kLanes, whole = columns - rest;
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* from = static_cast<const float*>(in) + row * in_stride;
+    float* to = static_cast<float*>(out) + row * out_stride;
+    for (int64_t column = 0; column < whole; column += kLanes) store(load(from + column), to + column);
+    if (rest > 0) store(load(from + whole, rest), to + whole, rest);
+  }
+}
 
 /// `rows` and `columns` are at most kLanes.
 HWY_INLINE void transpose_square(int64_t rows, int64_t columns, const float* in, int64_t in_stride, float* out,
