@@ -176,6 +176,18 @@ TEST(Convolution, ByWinogradsMethodIsNearlyAsAccurate) {
   }
 }
 
+TEST(Convolution, FollowsSymbolicImages) {
+  const WindowCase test = {"", {Size::symbol(0), Size::symbol(1), Size::symbol(2), 16}, {kSame, kSame}};
+  for (const bool is_constant : {true, false}) {
+    StepCase c(test.rows(), 16, {2, 7, 9});
+    const plan::Access filter = c.random(Layout::dense({3, 3, 16, 16}));
+    if (is_constant) c.freeze(filter.tensor);
+    end_with(c, c.anchor({op::Convolution{test.window}, {c.random(test.input_layout()), filter}}),
+             Ending::kInterpreted);
+    c.check({.of_largest = 5e-6}, {{2, 7, 9}, {1, 1, 1}, {2, 5, 2}});
+  }
+}
+
 TEST(Pool, MatchesTheReference) {
   const std::vector<WindowCase> cases = {
       {"halving", {2, 11, 21, 37}, {kHalving, kHalving}},
@@ -208,7 +220,7 @@ TEST(Attention, MatchesTheReference) {
       {"ragged", 3, 19, 23, 7, 9},
       {"several panels and blocks", 2, 70, 150, 16, 24, {0, 150, 1}},
       {"a mask too large to keep", 1, 130, 350, 2, 3, {0, 350, 1}},
-      {"a mask on the keys", 2, 33, 80, 8, 8, {0, 0, 1}},
+      {"a mask on the keys", 2, 33, 280, 8, 8, {0, 0, 1}},
       {"a bias for each head", 2, 20, 21, 8, 8, {420, 21, 1}, {0, 2, 1}},
       {"decoding", 4, 1, 300, 64, 64, {0, 0, 1}, {0, 1, 2}},
       {"decoding wide heads", 2, 3, 41, 21, 80},
@@ -231,7 +243,7 @@ TEST(Attention, MatchesTheReference) {
 TEST(Attention, RowsWithoutASoftmaxAreNaNOrZero) {
   for (const bool zero_nan_rows : {false, true}) {
     for (const int64_t queries : {1, 4}) {
-      constexpr int64_t kKeys = 100;
+      constexpr int64_t kKeys = 150;
       StepCase c(4, 16);
       const auto operand = [&](int64_t rows, int64_t columns) {
         return c.random(Layout::dense({4 / queries, rows, columns}));
@@ -243,7 +255,7 @@ TEST(Attention, RowsWithoutASoftmaxAreNaNOrZero) {
         c.set(operands[3].tensor, kKeys + key, std::numeric_limits<float>::lowest());  // these weigh all keys alike
       }
       c.set(operands[3].tensor, 2 * kKeys + 3, NAN);
-      c.set(operands[3].tensor, 3 * kKeys + 90, INFINITY);
+      c.set(operands[3].tensor, 3 * kKeys + 140, INFINITY);
       c.store(c.anchor({op::Attention{1, zero_nan_rows}, operands}));
       c.check(kSums);
     }
