@@ -7,6 +7,8 @@
 #include <cstring>
 #include <limits>
 
+#include "base/half.hpp"
+
 namespace pumice {
 namespace {
 
@@ -41,8 +43,8 @@ size_t unused_bits(DType dtype) { return 64 - 8 * size_of(dtype); }
 std::string_view name_of(DType dtype) { return kFacts.at(static_cast<size_t>(dtype)).name; }
 size_t size_of(DType dtype) { return kFacts.at(static_cast<size_t>(dtype)).bytes; }
 
-float f16_to_f32(uint16_t bits) { return static_cast<float>(std::bit_cast<_Float16>(bits)); }
-uint16_t f32_to_f16(float value) { return std::bit_cast<uint16_t>(static_cast<_Float16>(value)); }
+float f16_to_f32(uint16_t bits) { return static_cast<float>(std::bit_cast<Half>(bits)); }
+uint16_t f32_to_f16(float value) { return std::bit_cast<uint16_t>(static_cast<Half>(value)); }
 float bf16_to_f32(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
 uint16_t f32_to_bf16(float value) {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/check.hpp"
+#include "base/half.hpp"
 
 namespace pumice::cpu {
 namespace {
@@ -112,7 +113,7 @@ To convert(From x) {
 }
 
 /// By way of f32 it would be rounded twice.
-uint16_t f64_to_f16(double x) { return std::bit_cast<uint16_t>(static_cast<_Float16>(x)); }
+uint16_t f64_to_f16(double x) { return std::bit_cast<uint16_t>(static_cast<Half>(x)); }
 
 template <ScalarOp Op, typename T, Direction Way>
 void reduce_block(const LoopCall& call) {

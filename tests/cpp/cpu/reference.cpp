@@ -5,6 +5,7 @@
 #include <cmath>
 #include <optional>
 
+#include "base/half.hpp"
 #include "base/visit.hpp"
 
 namespace pumice::cpu::testing {
@@ -17,7 +18,7 @@ Wide wide(Scalar x) { return is_signed_integer(x.dtype()) ? Wide{x.integer()} : 
 
 Scalar cast(Scalar x, DType to) {
   if (x.dtype() == DType::kF64 && to == DType::kF16) {
-    return Scalar::of_real(to, static_cast<double>(static_cast<_Float16>(x.real())));
+    return Scalar::of_real(to, static_cast<double>(static_cast<Half>(x.real())));
   }
   if (is_float(x.dtype()) || to == DType::kF64) return Scalar::of_real(to, x.real());
   return is_float(to) ? Scalar::of_real(to, static_cast<float>(wide(x))) : Scalar::of_integer(to, x.integer());
