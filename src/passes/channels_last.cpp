@@ -46,7 +46,11 @@ std::optional<Primitive> before_transposing(const Node& node, const Axes& permut
 
 Value sink_transposes(Value value, ChannelsLastValues& channels_last) {
   const Node& node = value.node();
-  if (value.as<op::Convolution>() || value.as<op::Pool>()) channels_last.insert(value.ref());
+  const bool keeps_order = !value.as<op::Transpose>() && !value.as<op::MatMul>() && !value.as<op::Attention>();
+  if (value.as<op::Convolution>() || value.as<op::Pool>() ||
+      (keeps_order && std::ranges::any_of(node.operands, [&](Ref operand) { return channels_last.contains(operand); }))) {
+    channels_last.insert(value.ref());
+  }
   if (const auto* outer = value.as<op::Transpose>(); outer && value.operand(0).as<op::Transpose>()) {
     return transpose(value.operand(0), outer->permutation);
   }

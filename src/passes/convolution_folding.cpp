@@ -52,6 +52,7 @@ Value fold_affine(Value value, const Rewriter& rewriter) {
   if (!matched || !is_channel_constant(constant) || input.shape() != value.shape() || !rewriter.is_used_once(input))
     return value;
   const auto& [convolution, bias] = *matched;
+  if (value.is(ScalarOp::kAdd) && uniform_value(constant) == Scalar::of_real(value.dtype(), 0)) return input;
   if (value.is(ScalarOp::kAdd)) return bias ? convolution + (*bias + constant) : value;
 
   // In 16 bits the product could underflow or overflow where the two factors do not.

@@ -35,10 +35,11 @@ double count_operations(const plan::Step& step, plan::Capacity capacity) {
   return (2 * terms + kPerElement) * most(step.rows * step.columns);
 }
 
-// One core cannot fill the bus to a card. Waking others pays from about a megabyte.
+// One core cannot fill the bus to a card. Waking others pays from a few megabytes.
 void copy_bytes(ThreadPool& threads, std::span<const std::byte> from, std::byte* to) {
-  constexpr size_t kPiece = size_t{128} << 10;
-  threads.parallel_for({.count = static_cast<int64_t>(ceil_div(from.size(), kPiece)), .grain = 4}, [&](const ThreadPool::Item& piece) {
+  constexpr size_t kWorthThreads = size_t{3} << 20;
+ constexpr size_t kPiece = size_t{256} << 10;
+  threads.parallel_for({.count = static_cast<int64_t>(ceil_div(from.size(), kPiece)), .grain = from.size() < kWorthThreads ? INT32_MAX : 2}, [&](const ThreadPool::Item& piece) {
     const size_t start = piece.index * kPiece;
     std::memcpy(to + start, from.data() + start, std::min(kPiece, from.size() - start));
   });

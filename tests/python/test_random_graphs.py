@@ -12,6 +12,7 @@ import pumice
 
 SIZES = (5, 7)  # primes that no fixed size shares, so an axis is dynamic exactly if it differs between the two
 FIXED = (1, 2, 3, 4, 8, 12)
+FAR = 2**40
 
 
 class Drawing:
@@ -81,7 +82,7 @@ class Drawing:
 
     def slice(self, x):
         axis = self.axis(x)
-        start, end, step = self.pick([(0, 1000, 2), (-1, -1000, -1), (-1, 1000, 1), (0, 2, 1), (-3, 1000, 1)])
+        start, end, step = self.pick([(0, FAR, 2), (-1, -FAR, -1), (-1, FAR, 1), (0, 2, 1), (-3, FAR, 1)])
         cut = (slice(None),) * axis + (slice(start, end, step),)
         self.add("Slice", [x, *(self.constant([n]) for n in (start, end, axis, step))], lambda a: a[cut])
 
