@@ -31,6 +31,7 @@ struct Target {
   bool fast_upload_memory = true;  ///< Kernels read host-written memory as fast as the device's own.
 
   // The rest describes GPUs only.
+  bool is_emulated = false;  ///< It runs on the CPU, where building a kernel takes far longer than running it.
   int max_group_threads = 0;
   int shared_memory_bytes = 0;
   std::array<uint32_t, 3> max_groups = {};

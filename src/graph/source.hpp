@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "graph/module.hpp"
+#include "pumice/errors.hpp"
 #include "pumice/model.hpp"
 
 namespace pumice {
@@ -22,6 +23,12 @@ struct Argument {
 struct NeedsSpecialization {
   bool static_sizes = false;   ///< The inputs' exact sizes are needed.
   std::vector<int> values_of;  ///< The values of these inputs are needed.
+};
+
+/// Thrown while importing, when the model's files are no longer those that were opened.
+class SourceChanged : public ModelError {
+ public:
+  using ModelError::ModelError;
 };
 
 class Source {

@@ -88,7 +88,8 @@ LoadedModel::LoadedModel(std::unique_ptr<Source> source, const LoadOptions& opti
       outputs_(with_fixed_dims(source_->outputs(), options.dims)),
       compiler_(options.device ? *options.device : get_first_device()) {
   check_dims(source_->inputs(), options.dims);
-  if (std::ranges::all_of(inputs_, [](const TensorInfo& input) { return input.shape.has_value(); })) compile_ahead(options.stop);
+  if (std::ranges::all_of(inputs_, [](const TensorInfo& input) { return input.shape.has_value(); }))
+    compile_ahead(options.stop);
 }
 
 void LoadedModel::compile_ahead(const std::stop_token& stop) {
@@ -102,7 +103,8 @@ void LoadedModel::compile_ahead(const std::stop_token& stop) {
   }
 }
 
-std::shared_ptr<LoadedModel::Specialization> LoadedModel::compile(std::vector<Argument> arguments, const std::stop_token& stop) {
+std::shared_ptr<LoadedModel::Specialization> LoadedModel::compile(std::vector<Argument> arguments,
+                                                                  const std::stop_token& stop) {
   const auto check_not_stopped = [&] { require<Error>(!stop.stop_requested(), "compiling was cancelled"); };
   const CpuEvaluator evaluator;
   Module module;
@@ -123,8 +125,8 @@ std::shared_ptr<LoadedModel::Specialization> LoadedModel::compile(std::vector<Ar
   passes::optimize(module, evaluator);
   check_not_stopped();
   const Function& function = module.functions.at(0);
-  std::shared_ptr<Specialization> compiled(
-      new Specialization{std::move(arguments), function.guards, to_string(module), {compiler_, function.body, precision_}});
+  std::shared_ptr<Specialization> compiled(new Specialization{
+      std::move(arguments), function.guards, to_string(module), {compiler_, function.body, precision_}});
 
   const std::scoped_lock lock(mutex_);
   ++compilations_;
@@ -178,13 +180,16 @@ LoadedModel::Binding LoadedModel::specialize(Values values, const std::stop_toke
     }
     try {
       compile(arguments, stop);
+    } catch (const SourceChanged&) {
+      throw;
     } catch (const ModelError& error) {
       if (has_symbols(arguments)) {
         exact = true;  // which settles it, and puts numbers in the message
         continue;
       }
       std::string given;
-      for (size_t i = 0; i < values.size(); ++i) given += fmt::format("{}{:?} is {}", i > 0 ? ", " : "", inputs_[i].name, arguments[i].type);
+      for (size_t i = 0; i < values.size(); ++i)
+        given += fmt::format("{}{:?} is {}", i > 0 ? ", " : "", inputs_[i].name, arguments[i].type);
       fail<InputError>("the inputs do not fit the model ({}): {}", given, error.what());
     }
   }
@@ -211,8 +216,11 @@ Outputs LoadedModel::run(const std::vector<Input>& inputs, Destination destinati
 
 ModelStats LoadedModel::stats() const {
   const std::scoped_lock lock(mutex_);
-  ModelStats stats{.kernels_compiled = compiler_.programs_built(), .specializations = compilations_, .weight_bytes = compiler_.weight_bytes()};
-  for (auto compiled = specializations_.rbegin(); compiled != specializations_.rend(); ++compiled) (*compiled)->executable.add_stats(stats);
+  ModelStats stats{.kernels_compiled = compiler_.programs_built(),
+                   .specializations = compilations_,
+                   .weight_bytes = compiler_.weight_bytes()};
+  for (auto compiled = specializations_.rbegin(); compiled != specializations_.rend(); ++compiled)
+    (*compiled)->executable.add_stats(stats);
   return stats;
 }
 

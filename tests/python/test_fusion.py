@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from graphs import Graph, check
 
+import pumice
+
 HEADS = "{0}1 = MatMul(x, w{0}) {0}2 = Reshape({0}1, split) {0} = Transpose <perm = [0, 2, {1}]> ({0}2)"
 SELF_ATTENTION = f"""
     {HEADS.format("q", "1, 3")} {HEADS.format("k", "3, 1")} {HEADS.format("v", "1, 3")}
@@ -12,6 +14,15 @@ SELF_ATTENTION = f"""
 
 # Each case: the graph, its dispatches, and the barriers between them.
 CASES = {
+    "a short branch runs beside a long one": (
+        Graph(
+            "a = MatMul(x, w) b = MatMul(a, w) c = MatMul(x, v) y = Add(b, c)",
+            {"x": (5, 8)},
+            {"w": (8, 8), "v": (8, 8)},
+        ),
+        3,
+        1,
+    ),
     "a chain of elementwise nodes": (Graph("a = Add(x, z) b = Tanh(a) y = Mul(b, a)", {"x": (4, 6), "z": (6,)}), 1, 0),
     "views fold into indices": (
         Graph(
@@ -66,7 +77,7 @@ CASES = {
     ),
     "a residual block stays channels-last": (
         Graph(
-            """a = Conv <pads = [1, 1, 1, 1]> (x, w) n = BatchNormalization(a, g, b, m, v) r = Relu(n)
+            """a = Conv <pads = [1, 1, 1, 1]> (x, w, b) n = BatchNormalization(a, g, b, m, v) r = Relu(n)
                  c = Conv <pads = [1, 1, 1, 1]> (r, w) s = Add(c, r) y = GlobalAveragePool(s)""",
             {"x": (1, 4, 6, 6)},
             {"w": (4, 4, 3, 3), "g": (4,), "b": (4,), "m": (4,), "v": np.full(4, 2, np.float32)},
@@ -129,3 +140,9 @@ def test_fusion(name, device):
     stats = check(graph, device)
     if device != "cpu":  # whose kernels may take several launches, and run one at a time
         assert (stats["dispatches"], stats["barriers"]) == (dispatches, barriers)
+
+
+def test_only_the_ends_of_a_convolutional_network_are_transposed():
+    dump = pumice.load(CASES["a residual block stays channels-last"][0].model(), device="cpu")._dump()
+    assert dump.count("transpose{0, 2, 3, 1}(%0)") == dump.count("transpose{0, 3, 1, 2}") == 1
+    assert "= mul(" not in dump.partition("reduce")[0]  # the batch norm is in the filter

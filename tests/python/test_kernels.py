@@ -125,13 +125,19 @@ def test_f16_uses_cooperative_matrices(name, device):
         assert f" {engine} " in pumice.load(MATRIX_CASES[name].model(), device=device, precision=precision)._dump()
 
 
+# Rows, columns and depth, and the cores that they are spread over. Between them they take each way of tiling.
+TILED = [(1, 12, 9000, 132), (30, 200, 700, 132), (40, 56, 520, 32), (70, 100, 100, 16), (100, 100, 40, 4)]
+SLOWLY_TILED = [(250, 130, 600, 1), (500, 64, 200, 4), (200, 200, 72, 8), (64, 64, 2000, 16), (16, 256, 3000, 16)]
+
+
 @pytest.mark.devices("vulkan")
 @pytest.mark.parametrize("precision", [None, "f16"])
 @pytest.mark.parametrize(
-    "name", [name for name in MATRIX_CASES if name.startswith(("matmul of g", "matmul of r", "convolution of"))]
+    "sizes", [*TILED, *(pytest.param(sizes, marks=pytest.mark.slow) for sizes in SLOWLY_TILED)], ids=str
 )
-def test_tilings_for_a_large_gpu(name, precision, device):
-    check(MATRIX_CASES[name], device + "?cores=132", precision)
+def test_tilings_for_real_gpus(sizes, precision, device):
+    rows, columns, depth, cores = sizes
+    check(matmul((rows, depth), (depth, columns)), f"{device}?cores={cores}", precision)
 
 
 @pytest.mark.devices("vulkan")

@@ -292,5 +292,5 @@ def test_a_file_that_changed_is_not_read_again(tmp_path):
     onnx.save(model, tmp_path / "m.onnx")
     loaded = pumice.load(tmp_path / "m.onnx", "cpu")
     (tmp_path / "m.onnx").write_bytes(b"")
-    with pytest.raises(pumice.Error, match=r"m\.onnx.* has changed since"):
+    with pytest.raises(pumice.ModelError, match=r"m\.onnx.* has changed since"):
         loaded.run(X, [2, 2])

@@ -61,7 +61,9 @@ class Drawing:
         def broadcasts(a, b):
             return all(p == q or 1 in (p, q) for p, q in zip(a[::-1], b[::-1], strict=False))
 
-        operator, function = self.pick([("Add", np.add), ("Sub", np.subtract), ("Mul", np.multiply), ("Max", np.maximum)])
+        operator, function = self.pick(
+            [("Add", np.add), ("Sub", np.subtract), ("Mul", np.multiply), ("Max", np.maximum)]
+        )
         self.add(operator, [x, self.partner(x, broadcasts)], function)
 
     def bias(self, x):
@@ -105,7 +107,9 @@ class Drawing:
         axes = sorted({self.axis(x), self.axis(x)})
         keep = len(axes) == len(self.shape(x)) or self.random.random() < 0.7
         operator, function = self.pick([("ReduceMean", np.mean), ("ReduceMax", np.max)])
-        self.add(operator, [x, self.constant(axes)], lambda a: function(a, tuple(axes), keepdims=keep), keepdims=int(keep))
+        self.add(
+            operator, [x, self.constant(axes)], lambda a: function(a, tuple(axes), keepdims=keep), keepdims=int(keep)
+        )
 
     def softmax(self, x):
         axis = self.axis(x)
@@ -148,7 +152,9 @@ def check(seed, device):
         scale = max(np.abs(values[run]).max() for values in drawing.values.values())
         for name, result in model.run({"x": drawing.values["x"][run]}).items():
             wanted = drawing.values[name][run]
-            np.testing.assert_allclose(result, wanted, rtol=1e-4, atol=2e-5 * scale, strict=True, err_msg=f"seed {seed}")
+            np.testing.assert_allclose(
+                result, wanted, rtol=1e-4, atol=2e-5 * scale, strict=True, err_msg=f"seed {seed}"
+            )
 
 
 @pytest.mark.devices("cpu", "vulkan")

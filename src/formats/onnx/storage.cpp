@@ -2,6 +2,7 @@
 #include "formats/onnx/storage.hpp"
 
 #include "base/check.hpp"
+#include "graph/source.hpp"
 
 namespace pumice::onnx {
 namespace {
@@ -44,8 +45,8 @@ std::string Storage::description() const { return path_.empty() ? "the data" : f
 
 void Storage::require_unchanged() const {
   for (const auto& [path, file] : files_) {
-    require<ModelError>(!file->has_changed(), "{:?} has changed since the model was loaded; load it again",
-                        path.string());
+    require<SourceChanged>(!file->has_changed(), "{:?} has changed since the model was loaded; load it again",
+                           path.string());
   }
 }
 

@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
 
 #include "base/check.hpp"
 #include "gpu/kernels/kernels.hpp"
@@ -72,9 +70,7 @@ std::optional<Blocking> choose_blocking(const Job& job, const Engine& engine) {
     most_queries *= 2;
   int most_keys = 32;
   while (most_keys < 128 && most_keys < keys) most_keys *= 2;
-  int most_team = most_queries < 64 ? 8 : 4;
-  if (const char* forced = std::getenv("SWEEP_ATTENTION"))
-    std::sscanf(forced, "%d %d %d", &most_queries, &most_keys, &most_team);
+  const int most_team = most_queries < 64 ? 8 : 4;
 
   for (int block_queries = most_queries; block_queries >= engine.unit.m; block_queries /= 2) {
     for (int block_keys = most_keys; block_keys >= std::max({block_queries, engine.unit.n, engine.unit.k});

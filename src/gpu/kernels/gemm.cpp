@@ -138,9 +138,9 @@ class GemmTile {
 
   // The epilogue, or for a part of the depth, its own copy of the step's space in scratch memory.
   std::function<void(const Lanes&)> destination(Expr row, Expr column, Expr is_wanted) {
-    const Expr step_row = problem_.batch_is_across ? row : batch_ * context_.size(problem_.rows) + row;
+    const Expr step_row = problem_.is_convolution ? row : batch_ * context_.size(problem_.rows) + row;
     const Expr columns = context_.size(problem_.columns);
-    const Expr first_column = problem_.batch_is_across ? batch_ * columns : 0;
+    const Expr first_column = problem_.is_convolution ? batch_ * columns : 0;
     if (tiling_.splits == 1) {
       return [outlet = Outlet(context_, step_row, is_wanted, first_column, column, run_, problem_.columns)](
                  const Lanes& sums) mutable { outlet.finish(sums); };
@@ -192,7 +192,7 @@ plan::Launch sum_splits(const Job& job, int splits) {
 plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem) {
   const Engine engine = Engine::for_job(job, 2);
   const GemmSizes sizes{job.typical(problem.batch), job.typical(problem.rows), job.typical(problem.columns),
-                        job.typical(problem.depth)};
+                        job.typical(problem.depth), problem.is_convolution};
   Tiling tiling = choose_tiling(sizes, engine, job.target);
   const uint64_t scratch_bytes = job.most(job.step.rows * job.step.columns) * sizeof(float) * tiling.splits;
   if (scratch_bytes > job.target.max_binding_bytes) tiling.splits = 1;
@@ -202,8 +202,9 @@ plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem) {
       ceil_div(problem.rows, tiling.product.rows(engine)) * ceil_div(problem.columns, tiling.product.columns(engine));
   context.for_each_group(tiles * problem.batch * tiling.splits,
                          [&](Expr group) { GemmTile(context, problem, engine, tiling, group).run(); });
-  const plan::Launch launch = context.finish(fmt::format("{} {}x{}x{}x{} {}", problem.name, sizes.batch, sizes.rows,
-                                                         sizes.columns, sizes.depth, describe(tiling, engine)));
+  const plan::Launch launch =
+      context.finish(fmt::format("{} {}x{}x{}x{} {}", problem.is_convolution ? "convolution" : "matmul", sizes.batch,
+                                 sizes.rows, sizes.columns, sizes.depth, describe(tiling, engine)));
   if (tiling.splits == 1) return {{launch}};
   return {{launch, sum_splits(job, tiling.splits)}, scratch_bytes};
 }
@@ -216,8 +217,8 @@ plan::Kernel generate_matmul(const Job& job) {
       return strided_source(context, access, batch, cooperative);
     };
   };
-  return generate_gemm(job, {"matmul", a.layout.extent(0), a.layout.extent(1), b.layout.extent(1), a.layout.extent(2),
-                             false, source(a), source(b)});
+  return generate_gemm(job, {a.layout.extent(0), a.layout.extent(1), b.layout.extent(1), a.layout.extent(2), false,
+                             source(a), source(b)});
 }
 
 }  // namespace pumice::gpu

@@ -64,10 +64,13 @@ void TileProduct::accumulate(const SharedTile& left, const SharedTile& right) {
   const int stride = shape_.workers_deep * engine_.unit.k;
   const Expr first = deep_ * engine_.unit.k;
   k.when(is_working_, [&] {
-    if (engine_.cooperative) {
+    if (engine_.cooperative && !context_.job.target.is_emulated) {
       for (int depth = 0; depth < left.shape.depth; depth += stride) multiply_fragments(left, right, first + depth);
     } else {  // a step of this is hundreds of instructions already
-      k.loop(0, left.shape.depth, stride, [&](Expr depth) { multiply_blocks(left, right, first + depth); });
+      k.loop(0, left.shape.depth, stride, [&](Expr depth) {
+        engine_.cooperative ? multiply_fragments(left, right, first + depth)
+                            : multiply_blocks(left, right, first + depth);
+      });
     }
   });
 }

@@ -3,26 +3,24 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
 
 #include "base/check.hpp"
 
 namespace pumice::gpu {
 namespace {
 
-// {units down, across; workers down, across, deep}, units deep, stages, in flight
+// {units down, across; workers down, across, deep}, units deep, stages, in flight. Of the 60 that were timed on an
+// H100 over the products of common networks, these come within 3% of the best on average.
 constexpr auto kCooperativeTilings = std::to_array<Tiling>({
     {{4, 4, 2, 2, 1}, 4, 1, 1},
-{{2, 2, 2, 2, 1}, 4, 1, 1},
-{{1, 2, 2, 2, 1}, 4, 2, 2},
     {{2, 2, 4, 2, 1}, 4, 1, 1},
-    {{2, 2, 2, 2, 1}, 4, 2, 2},
+    {{2, 2, 2, 2, 1}, 4, 1, 1},
     {{2, 2, 2, 2, 1}, 2, 2, 2},
-    {{2, 1, 2, 2, 1}, 2, 2, 2},
-    {{2, 2, 2, 1, 4}, 8, 1, 2},
-    {{1, 2, 2, 1, 4}, 8, 2, 3},
-    {{1, 1, 2, 2, 1}, 2, 2, 2},
+    {{1, 2, 2, 1, 4}, 8, 2, 4},
+    {{2, 2, 1, 1, 4}, 8, 2, 4},
+    {{1, 1, 2, 2, 1}, 4, 2, 2},
+    {{1, 1, 2, 2, 1}, 2, 2, 1},
+    {{1, 2, 1, 1, 8}, 16, 1, 3},
     {{1, 1, 1, 1, 8}, 16, 2, 3},
     {{1, 1, 1, 1, 1}, 2, 1, 1},
 });
@@ -47,44 +45,53 @@ int shared_bytes(const Tiling& tiling, const Engine& engine) {
   return 16 * std::max(operands, tiling.product.spill_length(engine, 1));
 }
 
+bool is_usable(const Tiling& tiling, const GemmSizes& sizes, const Engine& engine, const Target& target) {
+  // More fragments than this leave no registers for a window's addresses, and take an emulator seconds to build.
+  constexpr int kFewUnits = 4;
+  const int units = tiling.product.units_down * tiling.product.units_across;
+  if (sizes.gathers && units > kFewUnits) return false;
+  if (target.is_emulated && engine.cooperative && units * tiling.in_flight > kFewUnits) return false;
+  return tiling.threads(engine) <= target.max_group_threads &&
+         shared_bytes(tiling, engine) <= target.shared_memory_bytes;
+}
+
+// A core's time is the work of all its groups, plus the latency of each round of as many as fit on it at once. The
+// constants are cycles and rates per cycle, fitted to the same timings as the table.
 double estimate_cycles(const Tiling& tiling, const GemmSizes& sizes, const Engine& engine, const Target& target) {
   const ProductShape& product = tiling.product;
   const double rows = product.rows(engine);
   const double columns = product.columns(engine);
   const double depth = tiling.depth(engine);
+  const double threads = tiling.threads(engine);
   const auto parts = [](int64_t size, double part) { return std::ceil(static_cast<double>(size) / part); };
-  const double groups =
-      static_cast<double>(sizes.batch) * parts(sizes.rows, rows) * parts(sizes.columns, columns) * tiling.splits;
+  const double tiles = static_cast<double>(sizes.batch) * parts(sizes.rows, rows) * parts(sizes.columns, columns);
+  const double groups_per_core = std::ceil(tiles * tiling.splits / target.cores);
   const double slabs = parts(sizes.depth, depth * tiling.splits);
-  const double bytes = engine.cooperative ? 2 : 4;
-  const double loaded = (rows + columns) * depth * bytes;
-  const double reread =
-      (rows * product.workers_across + columns * product.workers_down) * depth * bytes / (engine.cooperative ? 1 : 4);
-  const double busy =
-      std::max({rows * columns * depth / (engine.cooperative ? 1300 : 100), (loaded + reread) / 100, loaded / 40});
-  const double spill = rows * columns * (product.workers_deep + 2) / 16;
-  const double per_core = std::ceil(groups / target.cores);
-  const double alone = 1500 + slabs * (std::max(busy, 800.0 / tiling.in_flight) + 60) + spill;
-  return alone + (per_core - 1) * (slabs * busy + spill) + (tiling.splits > 1 ? 6000 : 0);
+
+  const double loaded_bytes = (rows + columns) * depth * (engine.cooperative ? 2 : 4);
+  const double reread_bytes = (rows * product.workers_across + columns * product.workers_down) * depth * 2;
+  const double sums = rows * columns * product.workers_deep;
+  const double multiply_adds_per_cycle = engine.cooperative ? 1200 : 100;
+  const double work =
+      slabs * (rows * columns * depth / multiply_adds_per_cycle + reread_bytes / 355 + loaded_bytes / 59) + sums / 6.2;
+  const double latency =
+      320 + slabs * (265.0 / tiling.in_flight + 63 * (3 - tiling.stages)) + 75 * rows * columns / threads;
+
+  const double registers = 56 * threads + sums + loaded_bytes * tiling.in_flight / 4;
+  const double resident =
+      std::max(1.0, std::floor(std::min(65536 / registers, 180e3 / (loaded_bytes * tiling.stages))));
+  const double second_launch = 6400 + groups_per_core * rows * columns / 8;
+  return groups_per_core * work + std::ceil(groups_per_core / resident) * latency +
+         (tiling.splits > 1 ? second_launch : 0);
 }
 
 }  // namespace
 
 Tiling choose_tiling(const GemmSizes& sizes, const Engine& engine, const Target& target) {
-  if (const char* forced = std::getenv("SWEEP_GEMM")) {
-    Tiling t;
-    ProductShape& p = t.product;
-    std::sscanf(forced, "%d %d %d %d %d %d %d %d %d", &p.units_down, &p.units_across, &p.workers_down,
-                &p.workers_across, &p.workers_deep, &t.units_deep, &t.stages, &t.in_flight, &t.splits);
-    if (shared_bytes(t, engine) <= target.shared_memory_bytes &&
-        (t.splits == 1 || sizes.batch * sizes.rows * sizes.columns < 1000000))
-      return t;
-  }
   std::optional<Tiling> best;
   double best_cycles = INFINITY;
   for (Tiling tiling : engine.cooperative ? std::span<const Tiling>(kCooperativeTilings) : kPlainTilings) {
-    if (tiling.threads(engine) > target.max_group_threads || shared_bytes(tiling, engine) > target.shared_memory_bytes)
-      continue;
+    if (!is_usable(tiling, sizes, engine, target)) continue;
     for (; tiling.splits <= 64; tiling.splits *= 2) {
       const double cycles = estimate_cycles(tiling, sizes, engine, target);
       if (cycles >= best_cycles) continue;

@@ -13,6 +13,7 @@ struct GemmSizes {
   int64_t rows = 1;
   int64_t columns = 1;
   int64_t depth = 1;
+  bool gathers = false;  ///< The left operand is a convolution's windows.
 };
 
 struct Tiling {

@@ -253,6 +253,7 @@ Capabilities query_capabilities(const PhysicalDevice& device) {
                  .preserves_nan = properties.float_controls.shaderSignedZeroInfNanPreserveFloat32 == VK_TRUE},
       .reports_memory_budget = extensions.has(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME),
       .seconds_per_tick = static_cast<double>(properties.core.properties.limits.timestampPeriod) * 1e-9};
+  result.target.is_emulated = properties.core.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
   result.target.packs_halves_to_nearest = has_quirk(properties.identity(), Quirk::kPacksHalvesToNearest);
   fill_limits(result.target, device, properties);
   choose_subgroups(result, properties, features);

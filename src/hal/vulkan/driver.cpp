@@ -43,7 +43,10 @@ void restrict_target(Target& target, OptionReader& options) {
   if (const auto count = options.number("max_groups", 1, UINT32_MAX)) {
     for (uint32_t& limit : target.max_groups) limit = std::min(limit, static_cast<uint32_t>(*count));
   }
-  if (const auto count = options.number("cores", 1, UINT16_MAX)) target.cores = static_cast<int>(*count);
+  if (const auto count = options.number("cores", 1, UINT16_MAX)) {
+    target.cores = static_cast<int>(*count);
+    target.is_emulated = false;
+  }
 }
 
 class VulkanDriver final : public Driver {
