@@ -85,14 +85,19 @@ TEST(MatMul, FollowsSymbolsReversalsAndBatchDigits) {
   c.check(kSums, {{20}, {1}, {15}});
 }
 
-TEST(MatMul, ClampsKeepNaNAndTheirOrder) {
-  StepCase c(9, 20);
-  const plan::Access a = c.random(Layout::dense({1, 9, 4}));
-  c.set(a.tensor, 5, NAN);
-  const InstructionId x = c.anchor({op::MatMul{}, {a, c.random(Layout::dense({1, 4, 20}))}});
-  const InstructionId shifted = c.apply(kAdd, {c.apply(kMax, {x, c.number(0)}), c.load(c.per_column())});
-  c.store(c.apply(kMin, {c.apply(kMax, {shifted, c.number(0.5)}), c.number(0.25)}));
-  c.check(kSums);
+TEST(MatMul, EpiloguesKeepTheirOrderAndNaN) {
+  using Chain = std::vector<std::pair<ScalarOp, double>>;  // an addition is of a bias
+  for (const Chain& chain :
+       {Chain{{kMax, 0}, {kAdd, 0}}, Chain{{kMin, 0.25}, {kMax, 0.5}}, Chain{{kMax, 0.5}, {kMax, 0}},
+        Chain{{kMax, NAN}}, Chain{{kAdd, 0}, {kAdd, 0}, {kAdd, 0}, {kMin, 1}}}) {
+    StepCase c(9, 16);
+    const plan::Access a = c.random(Layout::dense({1, 9, 4}));
+    c.set(a.tensor, 5, NAN);
+    InstructionId x = c.anchor({op::MatMul{}, {a, c.random(Layout::dense({1, 4, 16}))}});
+    for (const auto& [op, bound] : chain) x = c.apply(op, {x, op == kAdd ? c.load(c.per_column()) : c.number(bound)});
+    c.store(x);
+    c.check(kSums);
+  }
 }
 
 struct WindowCase {
