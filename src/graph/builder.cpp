@@ -85,7 +85,7 @@ void Builder::guard(Guard guard) {
 bool Builder::assume_equal(const Size& a, const Size& b) {
   if (a == b) return true;
   if (is_at_most(a + 1, b) || is_at_most(b + 1, a)) return false;
-  guard({Guard::Kind::kEqual, a, b});
+  guard(structural_order(a, b) < 0 ? Guard{Guard::Kind::kEqual, a, b} : Guard{Guard::Kind::kEqual, b, a});
   return true;
 }
 

@@ -35,9 +35,11 @@ bool reduces_rows(Value total, ScalarOp op, Value x) {
 std::optional<Value> match_softmax(Value value) {
   if (!value.is(ScalarOp::kDiv)) return std::nullopt;
   const Value exponentials = value.operand(0);
-  if (!exponentials.is(ScalarOp::kExp) || !reduces_rows(value.operand(1), ScalarOp::kAdd, exponentials)) return std::nullopt;
+  if (!exponentials.is(ScalarOp::kExp) || !reduces_rows(value.operand(1), ScalarOp::kAdd, exponentials))
+    return std::nullopt;
   const Value shifted = exponentials.operand(0);
-  if (!shifted.is(ScalarOp::kSub) || !reduces_rows(shifted.operand(1), ScalarOp::kMax, shifted.operand(0))) return std::nullopt;
+  if (!shifted.is(ScalarOp::kSub) || !reduces_rows(shifted.operand(1), ScalarOp::kMax, shifted.operand(0)))
+    return std::nullopt;
   return shifted.operand(0);
 }
 
@@ -83,7 +85,9 @@ std::optional<Scores> match_scores(Value value, int depth = 0) {
   const auto match_operand = [&](size_t index) {
     return value.operand(index).shape() == value.shape() ? match_scores(value.operand(index), depth + 1) : std::nullopt;
   };
-  const auto widened = [&](size_t index) { return broadcast_to(cast(value.operand(index), DType::kF32), value.shape()); };
+  const auto widened = [&](size_t index) {
+    return broadcast_to(cast(value.operand(index), DType::kF32), value.shape());
+  };
 
   if (const Value inner = strip(value); inner != value) {
     std::optional<Scores> scores = match_scores(inner, depth + 1);
@@ -139,7 +143,9 @@ Value raise(Value value) {
   const Value v = value.operand(1);
   const Value q = unscaled(scores->product.operand(0), scores->scale);
   const Value k = swap_axes(unscaled(scores->product.operand(1), scores->scale), -1, -2);
-  const auto fits = [](const Size& depth) { return depth.is_constant() && depth != 0 && depth.constant() <= kMaxDepth; };
+  const auto fits = [](const Size& depth) {
+    return depth.is_constant() && depth != 0 && depth.constant() <= kMaxDepth;
+  };
   if (!fits(q.size(-1)) || !fits(v.size(-1)) || k.size(-2) == 0 || q.dtype() != v.dtype()) return value;
 
   const auto in_batch = [&](Value matrices) {

@@ -48,7 +48,8 @@ Value sink_transposes(Value value, ChannelsLastValues& channels_last) {
   const Node& node = value.node();
   const bool keeps_order = !value.as<op::Transpose>() && !value.as<op::MatMul>() && !value.as<op::Attention>();
   if (value.as<op::Convolution>() || value.as<op::Pool>() ||
-      (keeps_order && std::ranges::any_of(node.operands, [&](Ref operand) { return channels_last.contains(operand); }))) {
+      (keeps_order &&
+       std::ranges::any_of(node.operands, [&](Ref operand) { return channels_last.contains(operand); }))) {
     channels_last.insert(value.ref());
   }
   if (const auto* outer = value.as<op::Transpose>(); outer && value.operand(0).as<op::Transpose>()) {
@@ -73,7 +74,9 @@ Value sink_transposes(Value value, ChannelsLastValues& channels_last) {
 
 Graph make_channels_last(const Graph& graph, const Context& context) {
   ChannelsLastValues channels_last;
-  return Rewriter(graph, context, make_channels_last).run([&](Value value) { return sink_transposes(value, channels_last); });
+  return Rewriter(graph, context, make_channels_last).run([&](Value value) {
+    return sink_transposes(value, channels_last);
+  });
 }
 
 }  // namespace pumice::passes

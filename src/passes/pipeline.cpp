@@ -34,7 +34,8 @@ void optimize(Module& module, const Evaluator& evaluator) {
     for (const Pass& pass : kPipeline) {
       // Passes go by use counts, so each starts from a graph with nothing dead in it.
       function.body = eliminate_dead_code(pass.run(function.body, context), context);
-      if (is_logged(LogLevel::kDebug)) log_message(LogLevel::kDebug, fmt::format("after {}:\n{}", pass.name, to_string(function.body)));
+      if (is_logged(LogLevel::kDebug))
+        log_message(LogLevel::kDebug, fmt::format("after {}:\n{}", pass.name, to_string(function.body)));
     }
   }
   verify(module);

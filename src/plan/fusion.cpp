@@ -10,7 +10,8 @@ namespace pumice::plan {
 namespace {
 
 Access add_dense(Plan& plan, const TensorType& type, Tensor::Role role = Tensor::Role::kTemporary) {
-  return {plan.add({.role = role, .dtype = type.dtype, .elements = element_count(type.shape)}), Layout::dense(type.shape)};
+  return {plan.add({.role = role, .dtype = type.dtype, .elements = element_count(type.shape)}),
+          Layout::dense(type.shape)};
 }
 
 // The box of `shape` at `corner` inside a dense tensor.
@@ -37,7 +38,8 @@ std::vector<uint32_t> lowering_order(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     int depth = 0;
     for (const Ref operand : node.operands) depth = std::max(depth, depths[operand.node]);
-    const bool is_anchor = node.as<op::MatMul>() || node.as<op::Convolution>() || node.as<op::Pool>() || node.as<op::Attention>();
+    const bool is_anchor =
+        node.as<op::MatMul>() || node.as<op::Convolution>() || node.as<op::Pool>() || node.as<op::Attention>();
     order.push_back(static_cast<uint32_t>(depths.size()));
     depths.push_back(is_anchor ? depth + 1 : depth);
   }
@@ -125,8 +127,10 @@ class Lowering {
     const Access access = grouping_.in_memory(operand);
     const Tensor& tensor = plan_.tensors[access.tensor];
     // The CPU's anchors read f32 only, and an input cannot change its type as other tensors do.
-    bool is_readable = target_.kind != Target::Kind::kCpu || tensor.role != Tensor::Role::kInput || !is_half(tensor.dtype);
-    for (size_t axis = batch_axes; axis < access.layout.axes.size(); ++axis) is_readable &= access.layout.is_strided(axis);
+    bool is_readable =
+        target_.kind != Target::Kind::kCpu || tensor.role != Tensor::Role::kInput || !is_half(tensor.dtype);
+    for (size_t axis = batch_axes; axis < access.layout.axes.size(); ++axis)
+      is_readable &= access.layout.is_strided(axis);
     return is_readable ? access : grouping_.in_dense_copy(operand);
   }
 
@@ -146,8 +150,8 @@ class Lowering {
     constexpr int64_t kFewChannels = 7;
     const std::vector<Ref>& operands = graph_[value].operands;
     const Shape& shape = graph_.type(operands[0]).shape;
-    if (!grouping_.is_stored(operands[0]) ||
-        (!is_at_most(shape.back(), kFewChannels) && grouping_.in_memory(operands[0]).layout.stride(shape.size() - 1) != 1)) {
+    if (!grouping_.is_stored(operands[0]) || (!is_at_most(shape.back(), kFewChannels) &&
+                                              grouping_.in_memory(operands[0]).layout.stride(shape.size() - 1) != 1)) {
       grouping_.in_dense_copy(operands[0]);
     }
     std::vector<Access> accesses;

@@ -76,6 +76,9 @@ class Grouping {
 
   State& state(Ref value) { return states_[value.node][value.result]; }
   bool is_lazy(Ref value) { return !state(value).residence && !state(value).memory; }
+  bool is_immediate(Ref value) const {
+    return graph_[value].as<op::Constant>() && element_count(graph_.type(value).shape) == 1;
+  }
   int latest_group_of(const Node& node);
   std::vector<Ref> leaves_of(const Node& node, std::optional<size_t> outside_of = std::nullopt);
 
@@ -86,6 +89,7 @@ class Grouping {
   std::vector<Layout> candidate_placements(size_t group, const Node& node);
   void make_lazy(Ref value);
 
+  // In grouping_bodies.cpp.
   InstructionId emit(size_t group, Ref value, const Layout& placement);
   bool is_worth_recomputing(size_t group, Ref value, const Layout& placement);
   std::optional<InstructionId> compute(size_t group, Ref value, const Layout& placement);

@@ -12,7 +12,8 @@ namespace {
 std::string access_text(const Plan& plan, const Access& access) {
   constexpr std::array kPrefixes{"t", "weight", "input", "output", "signal"};  // in the order of Tensor::Role
   const Tensor& tensor = plan.tensors[access.tensor];
-  return fmt::format("{}{}:{}{}", kPrefixes.at(static_cast<size_t>(tensor.role)), access.tensor, tensor.dtype, access.layout);
+  return fmt::format("{}{}:{}{}", kPrefixes.at(static_cast<size_t>(tensor.role)), access.tensor, tensor.dtype,
+                     access.layout);
 }
 
 std::string instruction_text(const Plan& plan, const Instruction& instruction) {
@@ -32,14 +33,16 @@ std::string instruction_text(const Plan& plan, const Instruction& instruction) {
 std::string step_text(const Plan& plan, const Step& step, const std::string& indent) {
   std::string text = fmt::format("{}step {:?} [{}, {}]\n", indent, step.name, step.rows, step.columns);
   if (step.anchor) {
-    text += indent + "  " + std::visit([](const auto& op) { return pumice::to_string(Primitive(op)); }, step.anchor->op);
+    text +=
+        indent + "  " + std::visit([](const auto& op) { return pumice::to_string(Primitive(op)); }, step.anchor->op);
     for (const Access& operand : step.anchor->operands) text += " " + access_text(plan, operand);
     text += "\n";
   }
   for (size_t id = 0; id < step.body.size(); ++id) {
     text += fmt::format("{}  %{}:{} = {}\n", indent, id, step.body[id].dtype, instruction_text(plan, step.body[id]));
   }
-  for (const Store& store : step.stores) text += fmt::format("{}  store %{} {}\n", indent, store.value, access_text(plan, store.to));
+  for (const Store& store : step.stores)
+    text += fmt::format("{}  store %{} {}\n", indent, store.value, access_text(plan, store.to));
   return text;
 }
 

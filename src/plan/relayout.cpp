@@ -25,7 +25,8 @@ uint16_t narrow_saturating(float value) {
   const uint32_t magnitude = bits & 0x7FFFFFFF;
   const uint32_t finite = std::min(magnitude, std::bit_cast<uint32_t>(kLargestF16));
   // Adding 0.5 leaves a subnormal's digits, rounded, at the bottom of the sum.
-  const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(finite) + 0.5f) - std::bit_cast<uint32_t>(0.5f);
+  const uint32_t subnormal =
+      std::bit_cast<uint32_t>(std::bit_cast<float>(finite) + 0.5f) - std::bit_cast<uint32_t>(0.5f);
   const uint32_t normal = (finite - ((127 - 15) << 23) + 0xFFF + (finite >> 13 & 1)) >> 13;
   const uint32_t special = magnitude == 0x7F800000 ? 0x7C00 : 0x7E00;
   const uint32_t ordinary = finite < (127 - 14) << 23 ? subnormal : normal;
@@ -83,13 +84,15 @@ std::vector<Walk> order_walks(const Layout& from, const Layout& to) {
   }
   while (walks.size() < 2) walks.push_back({1, INT64_MAX / 16, INT64_MAX / 16});
   std::ranges::sort(walks, std::greater(), [](const Walk& walk) { return std::abs(walk.to_stride); });
-  std::ranges::sort(walks.begin(), walks.end() - 1, std::greater(), [](const Walk& walk) { return std::abs(walk.from_stride); });
+  std::ranges::sort(walks.begin(), walks.end() - 1, std::greater(),
+                    [](const Walk& walk) { return std::abs(walk.from_stride); });
   return walks;
 }
 
 }  // namespace
 
-void relayout(const Literal& source, const Layout& from, std::span<std::byte> destination, DType dtype, const Layout& to) {
+void relayout(const Literal& source, const Layout& from, std::span<std::byte> destination, DType dtype,
+              const Layout& to) {
   if (element_count(from.shape()) == 0) return;
   const std::vector<Walk> walks = order_walks(from, to);
   const std::byte* first = source.bytes().data() + from.offset.constant() * size_of(source.dtype());

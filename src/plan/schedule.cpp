@@ -30,7 +30,8 @@ std::vector<Wave> order(const Segment& segment, const Target& target) {
 // Best fit, over arenas that grow at their ends.
 class Allocator {
  public:
-  explicit Allocator(const Target& target) : alignment_(target.binding_alignment), arena_limit_(target.max_buffer_bytes) {}
+  explicit Allocator(const Target& target)
+      : alignment_(target.binding_alignment), arena_limit_(target.max_buffer_bytes) {}
 
   Slot allocate(uint64_t size) {
     const uint64_t padded = round_up(size, alignment_);
@@ -119,7 +120,8 @@ std::map<TensorId, Lifetime> find_lifetimes(const Plan& plan, const std::vector<
 
 }  // namespace
 
-Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kernels, Capacity capacity, const Target& target) {
+Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kernels, Capacity capacity,
+                  const Target& target) {
   Schedule result;
   result.temporaries.resize(plan.tensors.size());
   for (const Segment& segment : plan.segments) {
@@ -148,7 +150,8 @@ Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kern
       Wave with_scratch = result.waves[segment][wave];
       std::erase_if(with_scratch, [&](size_t step) { return kernels[segment][step].scratch_bytes == 0; });
       std::ranges::for_each(born[{segment, wave}], place);
-      for (const size_t step : with_scratch) scratch[step] = allocator.allocate(round_up(kernels[segment][step].scratch_bytes, kBindingUnit));
+      for (const size_t step : with_scratch)
+        scratch[step] = allocator.allocate(round_up(kernels[segment][step].scratch_bytes, kBindingUnit));
       for (const size_t step : with_scratch) allocator.release(scratch[step]);
       for (const TensorId tensor : dying[{segment, wave}]) allocator.release(result.temporaries[tensor]);
     }

@@ -26,6 +26,7 @@ struct Schedule {
 };
 
 /// `kernels` are by segment and step.
-Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kernels, Capacity capacity, const Target& target);
+Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kernels, Capacity capacity,
+                  const Target& target);
 
 }  // namespace pumice::plan

@@ -13,7 +13,8 @@ namespace {
 uint64_t byte_count(DType dtype, const std::vector<int64_t>& shape) {
   uint64_t bytes = size_of(dtype);
   for (const int64_t size : shape) {
-    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) fail<InputError>("{} is not a valid shape", to_string(shape));
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes))
+      fail<InputError>("{} is not a valid shape", to_string(shape));
   }
   return bytes;
 }
@@ -28,7 +29,8 @@ ArrayStorage allocate_array(const Device& device, DType dtype, std::vector<int64
 void check_view(const HostView& view) {
   const uint64_t needed = byte_count(view.dtype, view.shape);
   if (needed != view.bytes.size()) {
-    fail<InputError>("{}{} takes {} bytes, but {} were given", view.dtype, to_string(view.shape), needed, view.bytes.size());
+    fail<InputError>("{}{} takes {} bytes, but {} were given", view.dtype, to_string(view.shape), needed,
+                     view.bytes.size());
   }
 }
 
@@ -45,7 +47,8 @@ void Array::wait() const {
 
 void Array::copy_to(DType dtype, std::span<std::byte> destination) const {
   require<InputError>(dtype == this->dtype(), "the array holds {}, not {}", this->dtype(), dtype);
-  require<InputError>(destination.size() == size_bytes(), "the array has {} bytes, not {}", size_bytes(), destination.size());
+  require<InputError>(destination.size() == size_bytes(), "the array has {} bytes, not {}", size_bytes(),
+                      destination.size());
   wait();
   if (!destination.empty()) storage_->device.hal()->read(storage_->range, destination);
 }

@@ -11,7 +11,8 @@ std::vector<Literal> CpuEvaluator::evaluate(const Graph& graph) const {
   std::vector<Literal> literals;
   try {
     for (const Array& result : Executable(compiler, graph, Precision::kModel).run({})) {
-      literals.emplace_back(result.dtype(), result.shape(), result.host_view().bytes, std::make_shared<const Array>(result));
+      literals.emplace_back(result.dtype(), result.shape(), result.host_view().bytes,
+                            std::make_shared<const Array>(result));
     }
   } catch (const InputError& error) {  // here the bad data is the model's own
     throw ModelError(error.what());

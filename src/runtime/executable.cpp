@@ -19,7 +19,9 @@ constexpr uint64_t kMaxPooledBytes = uint64_t{512} << 20;
 constexpr int kMaxInFlight = 2;
 
 // On the CPU, more threads would only contend with the device's own.
-int count_copiers(const Target& target) { return target.kind == Target::Kind::kCpu ? 1 : std::min(available_cores(), 8); }
+int count_copiers(const Target& target) {
+  return target.kind == Target::Kind::kCpu ? 1 : std::min(available_cores(), 8);
+}
 
 }  // namespace
 

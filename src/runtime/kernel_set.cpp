@@ -28,7 +28,8 @@ std::pair<int64_t, uint64_t> largest(const plan::Plan& plan, plan::Capacity capa
     bytes = std::max(bytes, plan::reserved_bytes(tensor, capacity));
   }
   for (const plan::Segment& segment : plan.segments) {
-    for (const plan::Step& step : segment) elements = std::max(elements, (step.rows * step.columns).bounds(capacity).high);
+    for (const plan::Step& step : segment)
+      elements = std::max(elements, (step.rows * step.columns).bounds(capacity).high);
   }
   return {elements, bytes};
 }
@@ -44,7 +45,8 @@ struct Job {
 };
 
 // Returns the jobs that did not succeed.
-std::vector<Job> attempt(Compiler& compiler, const plan::Plan& plan, plan::Capacity capacity, std::vector<Job> jobs, Attempt how) {
+std::vector<Job> attempt(Compiler& compiler, const plan::Plan& plan, plan::Capacity capacity, std::vector<Job> jobs,
+                         Attempt how) {
   run_in_parallel(jobs.size(), [&](size_t i) {
     try {
       *jobs[i].kernel = compiler.backend().compile(plan, *jobs[i].step, capacity, how == Attempt::kPlain);
@@ -78,13 +80,15 @@ std::vector<Job> attempt(Compiler& compiler, const plan::Plan& plan, plan::Capac
 
 }  // namespace
 
-KernelSet::KernelSet(Compiler& compiler, const plan::Plan& plan, std::vector<Interval> capacity) : capacity(std::move(capacity)) {
+KernelSet::KernelSet(Compiler& compiler, const plan::Plan& plan, std::vector<Interval> capacity)
+    : capacity(std::move(capacity)) {
   std::vector<std::vector<plan::Kernel>> generated;
   std::vector<Job> jobs;
   for (const plan::Segment& segment : plan.segments) {
     generated.emplace_back(segment.size());
     kernels.emplace_back(segment.size());
-    for (size_t i = 0; i < segment.size(); ++i) jobs.push_back({&segment[i], &generated.back()[i], &kernels.back()[i], {}});
+    for (size_t i = 0; i < segment.size(); ++i)
+      jobs.push_back({&segment[i], &generated.back()[i], &kernels.back()[i], {}});
   }
   jobs = attempt(compiler, plan, this->capacity, std::move(jobs), Attempt::kFast);
   jobs = attempt(compiler, plan, this->capacity, std::move(jobs), Attempt::kPlain);
@@ -100,17 +104,21 @@ KernelSet::KernelSet(Compiler& compiler, const plan::Plan& plan, std::vector<Int
 }
 
 bool KernelSet::serves(std::span<const int64_t> symbols) const {
-  return std::ranges::equal(symbols, capacity, [](int64_t size, Interval range) { return range.low <= size && size <= range.high; });
+  return std::ranges::equal(symbols, capacity,
+                            [](int64_t size, Interval range) { return range.low <= size && size <= range.high; });
 }
 
 std::vector<Interval> choose_capacity(const plan::Plan& plan, std::span<const int64_t> symbols, const Target& target) {
   std::vector<Interval> capacity(symbols.size());
   std::ranges::transform(symbols, capacity.begin(), bucket_of);
-  if (const auto [elements, bytes] = largest(plan, capacity); elements <= kMaxElements && bytes <= target.max_buffer_bytes) return capacity;
+  if (const auto [elements, bytes] = largest(plan, capacity);
+      elements <= kMaxElements && bytes <= target.max_buffer_bytes)
+    return capacity;
 
   std::ranges::transform(symbols, capacity.begin(), [](int64_t size) { return Interval{size, size}; });
   const int64_t elements = largest(plan, capacity).first;
-  require<InputError>(elements <= kMaxElements, "inputs of these sizes need a tensor of {} elements; the most is {}", elements, kMaxElements);
+  require<InputError>(elements <= kMaxElements, "inputs of these sizes need a tensor of {} elements; the most is {}",
+                      elements, kMaxElements);
   return capacity;
 }
 

@@ -9,7 +9,8 @@ namespace pumice {
 
 const Array& Outputs::at(std::string_view name) const {
   const auto output = std::ranges::find(outputs_, name, &Output::name);
-  if (output == outputs_.end()) fail<InputError>("the model has no output named {:?}; it gives {}", name, runtime::quoted_names(outputs_));
+  if (output == outputs_.end())
+    fail<InputError>("the model has no output named {:?}; it gives {}", name, runtime::quoted_names(outputs_));
   return output->value;
 }
 
@@ -23,7 +24,9 @@ Outputs Model::run(const std::vector<Input>& inputs, const std::stop_token& stop
   return model_->run(inputs, runtime::Destination::kHost, stop);
 }
 
-Outputs Model::operator()(const std::vector<Input>& inputs) const { return model_->run(inputs, runtime::Destination::kDevice, {}); }
+Outputs Model::operator()(const std::vector<Input>& inputs) const {
+  return model_->run(inputs, runtime::Destination::kDevice, {});
+}
 
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
   return Model(std::make_shared<runtime::LoadedModel>(onnx::open(path), options));

@@ -38,11 +38,13 @@ double count_operations(const plan::Step& step, plan::Capacity capacity) {
 // One core cannot fill the bus to a card. Waking others pays from a few megabytes.
 void copy_bytes(ThreadPool& threads, std::span<const std::byte> from, std::byte* to) {
   constexpr size_t kWorthThreads = size_t{3} << 20;
- constexpr size_t kPiece = size_t{256} << 10;
-  threads.parallel_for({.count = static_cast<int64_t>(ceil_div(from.size(), kPiece)), .grain = from.size() < kWorthThreads ? INT32_MAX : 2}, [&](const ThreadPool::Item& piece) {
-    const size_t start = piece.index * kPiece;
-    std::memcpy(to + start, from.data() + start, std::min(kPiece, from.size() - start));
-  });
+  constexpr size_t kPiece = size_t{256} << 10;
+  threads.parallel_for({.count = static_cast<int64_t>(ceil_div(from.size(), kPiece)),
+                        .grain = from.size() < kWorthThreads ? INT32_MAX : 2},
+                       [&](const ThreadPool::Item& piece) {
+                         const size_t start = piece.index * kPiece;
+                         std::memcpy(to + start, from.data() + start, std::min(kPiece, from.size() - start));
+                       });
 }
 
 void check_not_stopped(const std::stop_token& stop) {
@@ -58,7 +60,8 @@ Recording::Recording(Device device, const plan::Plan& plan, std::vector<hal::Buf
       kernels_(std::move(kernels)),
       destination_(destination),
       host_(device_.hal()->target().kind == Target::Kind::kCpu ? device_ : get_device("cpu")),
-      copiers_(copiers), tensors_(std::move(weights)) {
+      copiers_(copiers),
+      tensors_(std::move(weights)) {
   std::vector<hal::Command> prologue = allocate_memory();
   for (size_t segment = 0; segment < plan.segments.size(); ++segment) {
     segments_.push_back(record_segment(segment, std::exchange(prologue, {})));
@@ -216,8 +219,7 @@ void Recording::write_inputs(const Call& call, std::vector<std::shared_ptr<Compl
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const hal::BufferRange& upload = uploads_[i + 1];
     match(
-        *call.inputs[i],
-        [&](const HostView& view) { copy_bytes(copiers_, view.bytes, upload.mapped()); },
+        *call.inputs[i], [&](const HostView& view) { copy_bytes(copiers_, view.bytes, upload.mapped()); },
         [&](const Array& array) {
           const ArrayStorage& storage = array.storage();
           if (storage.range.size > 0)

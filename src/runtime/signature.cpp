@@ -47,7 +47,8 @@ void check_value(const TensorInfo& declared, const InputValue& value) {
 }  // namespace
 
 DType dtype_of(const InputValue& value) {
-  return match(value, [](const HostView& view) { return view.dtype; }, [](const Array& array) { return array.dtype(); });
+  return match(
+      value, [](const HostView& view) { return view.dtype; }, [](const Array& array) { return array.dtype(); });
 }
 
 const std::vector<int64_t>& shape_of(const InputValue& value) {
@@ -78,7 +79,8 @@ void check_dims(std::span<const TensorInfo> inputs, const std::map<std::string, 
       fail<InputError>("the model's inputs have no dimension named {:?}; {}", name,
                        names.empty() ? "none has a name" : fmt::format("they have {:?}", fmt::join(names, ", ")));
     }
-    require<InputError>(size >= 0 && size <= kMaxElements, "dimension {:?} is {}, but must be from 0 to {}", name, size, kMaxElements);
+    require<InputError>(size >= 0 && size <= kMaxElements, "dimension {:?} is {}, but must be from 0 to {}", name, size,
+                        kMaxElements);
   }
 }
 
@@ -86,13 +88,15 @@ std::vector<const InputValue*> match_inputs(std::span<const TensorInfo> declared
   std::vector<const InputValue*> values(declared.size());
   for (const auto& [name, value] : given) {
     const auto input = std::ranges::find(declared, name, &TensorInfo::name);
-    if (input == declared.end()) fail<InputError>("the model has no input named {:?}; it takes {}", name, quoted_names(declared));
+    if (input == declared.end())
+      fail<InputError>("the model has no input named {:?}; it takes {}", name, quoted_names(declared));
     require<InputError>(!std::exchange(values[input - declared.begin()], &value), "input {:?} is given twice", name);
     check_value(*input, value);
   }
   for (size_t i = 0; i < declared.size(); ++i) {
     if (!values[i]) {
-      fail<InputError>("input {:?} ({}) is missing; the model takes {}", declared[i].name, describe_type(declared[i]), quoted_names(declared));
+      fail<InputError>("input {:?} ({}) is missing; the model takes {}", declared[i].name, describe_type(declared[i]),
+                       quoted_names(declared));
     }
   }
   return values;

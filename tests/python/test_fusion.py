@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from graphs import Graph, check
 
 import pumice
+from graphs import Graph, check
 
 HEADS = "{0}1 = MatMul(x, w{0}) {0}2 = Reshape({0}1, split) {0} = Transpose <perm = [0, 2, {1}]> ({0}2)"
 SELF_ATTENTION = f"""

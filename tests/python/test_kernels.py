@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from graphs import Graph, assert_matches, check, reference
 
 import pumice
+from graphs import Graph, assert_matches, check, reference
 
 
 def matmul(a, b, constant=True, before=""):
@@ -151,3 +151,11 @@ def test_tensors_longer_than_a_binding(device):
 @pytest.mark.devices("vulkan")
 def test_grids_wider_than_the_device_allows(device):
     check(Graph("y = Softmax(x) y2 = Relu(x)", {"x": (501, 33)}), device + "?max_groups=16")
+
+
+@pytest.mark.devices("vulkan")
+def test_an_embedding_of_gpt2s_size_that_is_also_the_last_layer(device):
+    """154 MB, where lavapipe binds 128 MiB."""
+    body = "rows = Gather(table, i) t = Transpose(table) y = MatMul(rows, t)"
+    stats = check(Graph(body, {"i": np.array([0, 43690, 43691, 50256])}, {"table": (50257, 768)}), device)
+    assert stats["weight_bytes"] == 50257 * 768 * 4

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from graphs import Graph
 
 import pumice
+from graphs import Graph
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.0, 3.0, 2.5, 88.0, -104.0, 200.0, 1e30, -3e38, np.inf, -np.inf, np.nan]
 MAGNITUDES = np.geomspace(1e-20, 1e20, 1500)

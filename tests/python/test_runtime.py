@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from graphs import Graph, assert_matches, reference
 
 import pumice
+from graphs import Graph, assert_matches, reference
 
 pytestmark = pytest.mark.devices("cpu", "vulkan")
 

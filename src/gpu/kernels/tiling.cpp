@@ -9,8 +9,8 @@
 namespace pumice::gpu {
 namespace {
 
-// {units down, across; workers down, across, deep}, units deep, stages, in flight. Of the 60 that were timed on an
-// H100 over the products of common networks, these come within 3% of the best on average.
+// {units down, across; workers down, across, deep}, units deep, stages, in flight. They are the best few of some 60
+// that were timed on Hopper GPUs, over the products of common networks.
 constexpr auto kCooperativeTilings = std::to_array<Tiling>({
     {{4, 4, 2, 2, 1}, 4, 1, 1},
     {{2, 2, 4, 2, 1}, 4, 1, 1},
