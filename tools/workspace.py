@@ -8,7 +8,7 @@ import importlib.util
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tools import environments
@@ -85,15 +85,22 @@ def build(*targets: str, quiet: bool = False) -> None:
             sys.exit(result.stdout.decode(errors="replace"))
 
 
+def _links(name: str, files: Iterable[Path]) -> Path:
+    """A folder that puts only `files` in reach, and not their neighbours."""
+    folder = PACKAGES / name
+    folder.mkdir(exist_ok=True)
+    for file in files:
+        with contextlib.suppress(FileExistsError):
+            (folder / file.name).symlink_to(os.path.relpath(file.parent.resolve() / file.name, folder.resolve()))
+    return folder
+
+
 def environment_with(python_set: str) -> dict[str, str]:
     """The environment in which the built package, a set of Python packages and the software drivers are in reach."""
-    drivers = need("drivers")
-    # Only these are put on the library path. lavapipe needs a newer C++ runtime than the system may have.
-    links = PACKAGES / "driver-links"
-    links.mkdir(exist_ok=True)
-    for name in ("libvulkan.so.1", "libstdc++.so.6", "libgcc_s.so.1", "libVkLayer_khronos_validation.so"):
-        with contextlib.suppress(FileExistsError):
-            (links / name).symlink_to(Path("..", drivers.name, "lib", name))
+    drivers, opencl = need("drivers"), need("opencl")
+    # lavapipe needs a newer C++ runtime than the system may have.
+    libraries = ("libvulkan.so.1", "libstdc++.so.6", "libgcc_s.so.1", "libVkLayer_khronos_validation.so")
+    links = _links("driver-links", [*(drivers / "lib" / name for name in libraries), opencl / "lib/libOpenCL.so.1"])
     environment = dict(os.environ)
     for variable, folders in {
         "PATH": (BUILD / "bin", need(python_set) / "bin", drivers / "bin"),
@@ -103,6 +110,10 @@ def environment_with(python_set: str) -> dict[str, str]:
         "VK_ADD_LAYER_PATH": (drivers / "share/vulkan/explicit_layer.d",),
     }.items():
         environment[variable] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(variable)]))
+    # The OpenCL loader reads a single folder, so that must list the machine's own drivers too.
+    vendors = [file for root in (opencl, Path("/")) for file in root.glob("etc/OpenCL/vendors/*.icd")]
+    environment.setdefault("OCL_ICD_VENDORS", str(_links("opencl-vendors", vendors)))
+    environment.setdefault("POCL_CACHE_DIR", str(PACKAGES / "pocl-cache"))
     environment["PYTHONNOUSERSITE"] = "1"
     environment.setdefault("HF_HOME", str(PACKAGES / "huggingface"))
     return environment

@@ -1,1 +1,1 @@
-pumice_layer(hal pumice_base third_party::vulkan third_party::vma)
+pumice_layer(hal pumice_base third_party::vulkan third_party::vma third_party::opencl)

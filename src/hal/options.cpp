@@ -3,6 +3,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cstdlib>
 
@@ -27,6 +28,19 @@ void OptionReader::finish() const {
   if (unread_.empty()) return;
   fail<InputError>("the {} driver has no option {:?}; it has {}", driver_, unread_.begin()->first,
                    fmt::join(known_, ", "));
+}
+
+void read_gpu_limits(OptionReader& options, Target& target) {
+  if (const auto bytes = options.number("max_binding_bytes", target.binding_alignment, UINT64_MAX)) {
+    target.max_binding_bytes = std::min(target.max_binding_bytes, *bytes);
+  }
+  if (const auto count = options.number("max_groups", 1, UINT32_MAX)) {
+    for (uint32_t& limit : target.max_groups) limit = std::min(limit, static_cast<uint32_t>(*count));
+  }
+  if (const auto count = options.number("cores", 1, UINT16_MAX)) {
+    target.cores = static_cast<int>(*count);
+    target.is_emulated = false;
+  }
 }
 
 std::string environment_variable(const char* name) {

@@ -28,6 +28,9 @@ class OptionReader {
   std::vector<std::string> known_;
 };
 
+/// Applies the options that all GPU drivers have. They only ever lower a limit, but `cores` is a plain setting.
+void read_gpu_limits(OptionReader& options, Target& target);
+
 /// Empty if the variable is not set.
 std::string environment_variable(const char* name);
 

@@ -5,6 +5,7 @@
 
 #include "base/check.hpp"
 #include "hal/cpu/driver.hpp"
+#include "hal/opencl/driver.hpp"
 #include "hal/process_gate.hpp"
 #include "hal/vulkan/driver.hpp"
 
@@ -20,7 +21,8 @@ struct Entry {
 std::span<Entry> entries() {
   // Never destroyed: no driver is, at exit.
   static auto* const kEntries = new std::array{Entry{.name = "cpu", .create = cpu::create_driver},
-                                               Entry{.name = "vulkan", .create = vulkan::create_driver}};
+                                               Entry{.name = "vulkan", .create = vulkan::create_driver},
+                                               Entry{.name = "opencl", .create = opencl::create_driver}};
   return *kEntries;
 }
 

@@ -9,7 +9,8 @@
 
 namespace pumice::hal {
 
-/// The drivers that Pumice has, whether or not they load on this machine. The CPU is first.
+/// The drivers that Pumice has, whether or not they load on this machine. The CPU is first, and the GPU drivers
+/// follow in the order of preference.
 std::vector<std::string_view> driver_names();
 
 /// Loads the driver on first use, and no other. Throws DeviceError if it is unknown or does not load.

@@ -94,4 +94,11 @@ std::string format_uri(std::string_view driver, int device_id, const DeviceOptio
   return uri;
 }
 
+std::string format_uuid(std::span<const uint8_t, 16> bytes) {
+  std::string text;
+  for (const uint8_t byte : bytes) text += fmt::format("{:02x}", byte);
+  for (const size_t dash : {8U, 13U, 18U, 23U}) text.insert(dash, "-");
+  return text;
+}
+
 }  // namespace pumice::hal

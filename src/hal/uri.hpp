@@ -1,6 +1,8 @@
 // Device URIs: `driver[://[index or UUID][?key=value&...]]`.
 #pragma once
 
+#include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,5 +27,7 @@ std::vector<std::string> split_uris(std::string_view list);
 
 /// The one spelling of a URI: "vulkan://0?cores=4&subgroups=0".
 std::string format_uri(std::string_view driver, int device_id, const DeviceOptions& options = {});
+
+std::string format_uuid(std::span<const uint8_t, 16> bytes);
 
 }  // namespace pumice::hal

@@ -94,6 +94,8 @@ std::vector<std::shared_ptr<hal::Program>> Compiler::build(std::span<const hal::
   for (size_t i = 0; i < sources.size(); ++i) {
     if (const auto* shader = std::get_if<hal::SpirvKernel>(&sources[i]->code)) {
       users[hash_of(std::as_bytes(std::span(shader->words)))].push_back(i);
+    } else if (const auto* kernel = std::get_if<hal::OpenClKernel>(&sources[i]->code)) {
+      users[hash_of(std::as_bytes(std::span(kernel->text)))].push_back(i);
     } else {
       programs[i] = hal().build(*sources[i]);
       const std::scoped_lock lock(mutex_);

@@ -21,31 +21,21 @@ using Reason = DeviceError::Reason;
 
 constexpr std::string_view kCpu = "cpu";
 
-std::vector<std::shared_ptr<hal::Driver>> available_drivers() {
-  std::vector<std::shared_ptr<hal::Driver>> drivers;
-  for (const std::string_view name : hal::driver_names()) {
-    try {
-      drivers.push_back(hal::find_driver(name));
-    } catch (const DeviceError& error) {
-      log_message(LogLevel::kDebug, error.what());
-    }
+/// None if the driver does not load.
+std::vector<DeviceInfo> devices_of(std::string_view driver) {
+  try {
+    return hal::find_driver(driver)->devices();
+  } catch (const DeviceError& error) {
+    log_message(LogLevel::kDebug, error.what());
+    return {};
   }
-  return drivers;
-}
-
-std::vector<DeviceInfo> available_devices() {
-  std::vector<DeviceInfo> devices;
-  for (const auto& driver : available_drivers()) {
-    for (DeviceInfo& info : driver->devices()) devices.push_back(std::move(info));
-  }
-  return devices;
 }
 
 [[noreturn]] void fail_missing(std::string_view problem, std::string_view driver) {
   std::vector<std::string> present;
-  // Even a mistaken request for the CPU loads no GPU driver.
-  for (const DeviceInfo& info : driver == kCpu ? hal::find_driver(kCpu)->devices() : available_devices()) {
-    present.push_back(fmt::format("{} ({})", info.uri, info.name));
+  for (const std::string_view name : hal::driver_names()) {
+    if (driver == kCpu && name != kCpu) continue;  // even a mistaken request for the CPU loads no GPU driver
+    for (const DeviceInfo& info : devices_of(name)) present.push_back(fmt::format("{} ({})", info.uri, info.name));
   }
   throw DeviceError(Reason::kMissing, fmt::format("{}; the devices present are {}", problem, fmt::join(present, ", ")));
 }
@@ -100,15 +90,20 @@ Device first_that_opens(const std::vector<std::string>& uris, std::string_view s
   throw DeviceError(Reason::kMissing, fmt::format("no device of {} opens\n  {}", source, fmt::join(problems, "\n  ")));
 }
 
+/// Loads no driver that could not do better than what is already found.
 Device best_device() {
-  const std::vector<DeviceInfo> devices = available_devices();
+  // Drivers may class one GPU differently. The first to list it decides, and so is also the first to be tried for it.
+  std::map<std::string, std::string> types_by_uuid;
   for (const std::string_view type : {"discrete", "integrated", "virtual"}) {
-    for (const DeviceInfo& info : devices) {
-      if (info.type != type) continue;
-      try {
-        return get_device(info.uri);
-      } catch (const DeviceError& error) {
-        log_message(LogLevel::kWarning, fmt::format("{} is passed over as the default: {}", info.uri, error.what()));
+    for (const std::string_view driver : hal::driver_names()) {
+      for (const DeviceInfo& info : devices_of(driver)) {
+        const std::string& identity = info.uuid.empty() ? info.uri : info.uuid;
+        if (types_by_uuid.try_emplace(identity, info.type).first->second != type) continue;
+        try {
+          return get_device(info.uri);
+        } catch (const DeviceError& error) {
+          log_message(LogLevel::kWarning, fmt::format("{} is passed over as the default: {}", info.uri, error.what()));
+        }
       }
     }
   }
@@ -141,7 +136,9 @@ Device Driver::create_device_by_uri(std::string_view uri) const {
 
 std::vector<std::string> query_available_drivers() {
   std::vector<std::string> names;
-  for (const auto& driver : available_drivers()) names.push_back(driver->name());
+  for (const std::string_view name : hal::driver_names()) {
+    if (!devices_of(name).empty()) names.emplace_back(name);
+  }
   return names;
 }
 

@@ -13,7 +13,7 @@ import pumice
 
 # Options of the device URI, by the names that tests use. "plain" is a GPU with none of the fast features.
 LAVAPIPE_OPTIONS = {"vulkan": "", "plain": "?cooperative_matrix=0&subgroups=0"}
-DEVICES = ("cpu", *LAVAPIPE_OPTIONS)
+DEVICES = ("cpu", *LAVAPIPE_OPTIONS, "opencl")
 
 
 def pytest_addoption(parser):
@@ -43,17 +43,21 @@ def pytest_generate_tests(metafunc):
 
 
 @functools.cache
-def lavapipe_uri():
-    for info in pumice.get_driver("vulkan").query_available_devices():
-        if info["type"] == "software" and "llvmpipe" in info["name"]:
+def software_uri(driver, product):
+    for info in pumice.get_driver(driver).query_available_devices():
+        if info["type"] == "software" and info["name"].startswith(product):
             return info["uri"]
-    pytest.fail("lavapipe is missing; `./dev test` and `./dev exec` put it in reach")
+    pytest.fail(f"the software {driver} driver is missing; `./dev test` and `./dev exec` put it in reach")
 
 
 @pytest.fixture
 def device(request):
     """The URI of each test device in turn."""
-    return "cpu" if request.param == "cpu" else lavapipe_uri() + LAVAPIPE_OPTIONS[request.param]
+    if request.param == "cpu":
+        return "cpu"
+    if request.param == "opencl":
+        return software_uri("opencl", "cpu-")  # as PoCL names its device
+    return software_uri("vulkan", "llvmpipe") + LAVAPIPE_OPTIONS[request.param]
 
 
 class ValidationMessages(logging.Handler):
@@ -86,7 +90,7 @@ def vulkan_is_used_rightly(validation_messages, checked_shaders):
     faults = validation_messages.copy()
     validation_messages.clear()
     folder = Path(os.environ["PUMICE_DUMP_SHADERS"])
-    for name in sorted(set(os.listdir(folder)) - checked_shaders):
+    for name in sorted({name for name in os.listdir(folder) if name.endswith(".spv")} - checked_shaders):
         checked_shaders.add(name)
         command = ["spirv-val", "--target-env", "vulkan1.1", folder / name]
         result = subprocess.run(command, capture_output=True, text=True, check=False)

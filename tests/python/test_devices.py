@@ -11,7 +11,8 @@ import pytest
 
 import pumice
 
-on_each_driver = pytest.mark.devices("cpu", "vulkan")
+on_each_driver = pytest.mark.devices("cpu", "vulkan", "opencl")
+on_each_gpu_driver = pytest.mark.devices("vulkan", "opencl")
 on_vulkan = pytest.mark.devices("vulkan")
 
 PRELUDE = """
@@ -23,9 +24,9 @@ def error_of(function, *arguments):
     except pumice.Error as error:
         return [type(error).__name__, getattr(error, "reason", None), str(error)]
 
-def vulkan_is_loaded():
+def is_loaded(library):
     with open("/proc/self/maps") as maps:
-        return "libvulkan" in maps.read()
+        return library in maps.read()
 """
 
 
@@ -43,7 +44,7 @@ def driver_of(uri):
 
 
 def test_each_driver_lists_devices_that_open_by_their_uris():
-    assert pumice.query_available_drivers() == ["cpu", "vulkan"]
+    assert pumice.query_available_drivers() == ["cpu", "vulkan", "opencl"]
     for name in pumice.query_available_drivers():
         driver = pumice.get_driver(name)
         assert driver is pumice.get_driver(name)
@@ -96,7 +97,7 @@ def test_uncached_and_created_devices_stand_apart(device):
     assert pumice.get_device(device) is shared
 
 
-@on_vulkan
+@on_each_gpu_driver
 def test_threads_that_race_to_open_a_device_share_one(device):
     with ThreadPoolExecutor(6) as pool:
         assert len(set(pool.map(pumice.get_device, [f"{device}?cores=77"] * 6))) == 1
@@ -117,6 +118,7 @@ def test_threads_that_race_to_open_a_device_share_one(device):
         ("cpu://?thread=1", 'no option "thread"'),
         ("cpu://?threads=0", "whole number from 1"),
         ("vulkan://?threads=1", 'no option "threads"; it has cooperative_matrix, '),
+        ("opencl://?subgroups=0", 'no option "subgroups"; it has max_binding_bytes, '),
         ("vulkan://?subgroups=off", 'subgroups must be a whole number from 0 to 1, but is "off"'),
     ],
 )
@@ -136,6 +138,7 @@ def test_a_driver_opens_only_its_own_uris():
         lambda: pumice.get_device("vulkan://99"),
         lambda: pumice.get_device("vulkan://" + "9" * 40),
         lambda: pumice.get_device("vulkan://00000000-0000-0000-0000-000000000000"),
+        lambda: pumice.get_device("opencl://99"),
         lambda: pumice.get_device("cuda"),
         lambda: pumice.get_driver("cuda"),
         lambda: pumice.get_driver("vulkan").create_device(-1),
@@ -156,8 +159,9 @@ def test_the_first_device_that_opens_is_taken(device):
 
 
 def test_the_default_is_the_first_hardware_gpu_or_else_the_cpu():
-    infos = pumice.get_driver("vulkan").query_available_devices()
-    expected = [info["uri"] for info in infos if info["type"] != "software"] + ["cpu://0"]
+    infos = [info for name in ("vulkan", "opencl") for info in pumice.get_driver(name).query_available_devices()]
+    types = ("discrete", "integrated", "virtual")
+    expected = [info["uri"] for kind in types for info in infos if info["type"] == kind] + ["cpu://0"]
     assert in_new_process("pumice.get_first_device().uri", PUMICE_DEFAULT_DEVICE=" ") == expected[0]
 
 
@@ -171,28 +175,32 @@ def test_the_environment_chooses_the_default(device, monkeypatch):
         pumice.get_first_device()
 
 
-def test_asking_for_the_cpu_never_loads_vulkan():
-    steps = """[
+@pytest.mark.parametrize(("driver", "library"), [("vulkan", "libvulkan"), ("opencl", "libOpenCL")])
+def test_asking_for_the_cpu_never_loads_a_gpu_driver(driver, library):
+    steps = f"""[
         pumice.get_device("cpu").uri, pumice.get_first_device().uri, error_of(pumice.get_device, "cpu://1")[1],
-        vulkan_is_loaded(), pumice.get_driver("vulkan").name, vulkan_is_loaded()]"""
-    seen = in_new_process(steps, PUMICE_DEFAULT_DEVICE="cpu,vulkan")
-    assert seen == ["cpu://0", "cpu://0", "missing", False, "vulkan", True]
+        is_loaded("{library}"), pumice.get_driver("{driver}").name, is_loaded("{library}")]"""
+    seen = in_new_process(steps, PUMICE_DEFAULT_DEVICE=f"cpu,{driver}")
+    assert seen == ["cpu://0", "cpu://0", "missing", False, driver, True]
 
 
 @pytest.mark.parametrize(
-    ("variables", "cause"),
+    ("driver", "variables", "cause"),
     [
-        ({"PUMICE_VULKAN_LOADER": "no-such-loader.so"}, "the Vulkan loader is missing (no-such-loader.so"),
-        ({"PUMICE_VULKAN_LOADER": "libm.so.6"}, "vkGetInstanceProcAddr"),
-        ({"VK_DRIVER_FILES": "no-such-driver.json"}, "the Vulkan loader found no driver"),
+        ("vulkan", {"PUMICE_VULKAN_LOADER": "no-such-loader.so"}, "the Vulkan loader is missing (no-such-loader.so"),
+        ("vulkan", {"PUMICE_VULKAN_LOADER": "libm.so.6"}, "vkGetInstanceProcAddr"),
+        ("vulkan", {"VK_DRIVER_FILES": "no-such-driver.json"}, "the Vulkan loader found no driver"),
+        ("opencl", {"PUMICE_OPENCL_LOADER": "no-such-loader.so"}, "the OpenCL loader is missing (no-such-loader.so"),
+        ("opencl", {"PUMICE_OPENCL_LOADER": "libm.so.6"}, "clGetPlatformIDs"),
+        ("opencl", {"OCL_ICD_VENDORS": "no-such-driver.so"}, "the OpenCL loader found no driver"),
     ],
 )
-def test_without_vulkan_the_cpu_still_works(variables, cause):
-    steps = """[
-        pumice.query_available_drivers(), pumice.get_first_device().uri, pumice.asarray([1, 2]).numpy().tolist(),
-        error_of(pumice.get_device, "vulkan")]"""
+def test_without_one_driver_the_others_still_work(driver, variables, cause):
+    steps = f"""[
+        pumice.query_available_drivers(), pumice.asarray([1, 2]).numpy().tolist(),
+        error_of(pumice.get_device, "{driver}")]"""
     *seen, (kind, reason, message) = in_new_process(steps, **variables)
-    assert seen == [["cpu"], "cpu://0", [1, 2]]
+    assert seen == [[name for name in ("cpu", "vulkan", "opencl") if name != driver], [1, 2]]
     assert (kind, reason) == ("DeviceError", "missing")
     assert cause in message
     assert "present are cpu://0" in message
@@ -221,7 +229,7 @@ def test_memory_statistics_follow_arrays(device):
     assert (stats["live_buffers"], stats["live_bytes"], stats["reserved_bytes"]) == (0, 0, 0)
 
 
-@on_vulkan
+@on_each_gpu_driver
 def test_a_device_works_on_after_running_out_of_memory(device):
     small = pumice.get_device(f"{device}?max_memory_bytes=10000", cache=False)
     kept = pumice.asarray(np.arange(2000, dtype=np.int32), small)

@@ -80,13 +80,15 @@ def test_a_device_error_keeps_its_reason_between_processes():
 
 
 @pytest.mark.parametrize("lacking", ["loader", "drivers"])
-def test_a_machine_without_vulkan_runs_on_the_cpu(tmp_path, lacking):
+def test_a_machine_without_gpu_drivers_runs_on_the_cpu(tmp_path, lacking):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("VK_", "PUMICE_"))}
     if lacking == "loader":
-        (tmp_path / "libvulkan.so.1").touch()  # hides the system's own, and does not load
+        for loader in ("libvulkan.so.1", "libOpenCL.so.1"):
+            (tmp_path / loader).touch()  # hides the system's own, and does not load
         environment["LD_LIBRARY_PATH"] = str(tmp_path)
     else:
         environment["VK_DRIVER_FILES"] = str(tmp_path / "none.json")
+        environment["OCL_ICD_VENDORS"] = str(tmp_path)
 
     report = json.loads(command("run", DIGITS, "--input", SEVEN, "--json", env=environment))
     assert (report["device"]["type"], report["outputs"][0]["values"]) == ("cpu", [7])

@@ -133,7 +133,7 @@ CASES = {
 }
 
 
-@pytest.mark.devices("cpu", "vulkan")
+@pytest.mark.devices("cpu", "vulkan", "opencl")
 @pytest.mark.parametrize("name", CASES)
 def test_fusion(name, device):
     graph, dispatches, barriers = CASES[name]

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "base/check.hpp"
+#include "gpu/emit/opencl.hpp"
 #include "gpu/emit/spirv.hpp"
 #include "gpu/kernels/elements.hpp"
 
@@ -173,6 +174,8 @@ plan::Launch Context::finish(std::string name) const {
   for (const plan::TensorId tensor : bindings_) count += count_pages(tensor);
   require<UnsupportedError>(count <= job.target.max_bindings, "it needs {} buffers, and the device binds {}", count,
                             job.target.max_bindings);
+  if (job.target.kind == Target::Kind::kOpenCl)
+    return {{std::move(name), emit_opencl(k.ir(), count, job.target)}, bindings_, groups_};
   return {{std::move(name), hal::SpirvKernel{emit_spirv(k.ir(), job.target), count, k.ir().uses_subgroups()}},
           bindings_,
           groups_};

@@ -2,29 +2,11 @@
 #include "hal/vulkan/command_list.hpp"
 
 #include "base/check.hpp"
+#include "hal/dispatch_limits.hpp"
 #include "hal/vulkan/memory.hpp"
 #include "hal/vulkan/program.hpp"
 
 namespace pumice::hal::vulkan {
-namespace {
-
-/// A driver may do anything with a dispatch that breaks a limit, so none reaches it.
-void check_limits(const Dispatch& dispatch, const Program& program, const Target& target) {
-  const auto expect = [&](bool condition, std::string_view problem) {
-    if (!condition) internal_error(fmt::format("a dispatch of kernel {:?} {}", program.name(), problem));
-  };
-  expect(dispatch.bindings.size() == program.bindings(), "has the wrong number of bindings");
-  for (const BufferRange& binding : dispatch.bindings) {
-    expect(binding.size > 0, "binds an empty range");
-    expect(binding.size <= target.max_binding_bytes, "binds a longer range than the device allows");
-    expect(binding.offset % target.binding_alignment == 0, "binds a range that is not aligned");
-  }
-  for (size_t axis = 0; axis < dispatch.groups.size(); ++axis) {
-    expect(dispatch.groups[axis] <= target.max_groups[axis], "has more groups than the device allows");
-  }
-}
-
-}  // namespace
 
 CommandList::CommandList(std::shared_ptr<Context> context, std::shared_ptr<CommandBuffer> buffer,
                          std::vector<Command> commands, Timing timing)
@@ -50,7 +32,7 @@ std::vector<VkDescriptorSet> CommandList::write_descriptor_sets() {
     const auto* dispatch = std::get_if<Dispatch>(&command);
     if (dispatch == nullptr) continue;
     const Program& program = Program::of(*dispatch, *context_);
-    check_limits(*dispatch, program, context_->target());
+    check_limits(*dispatch, program.name(), program.bindings(), context_->target());
     layouts.push_back(program.set_layout());
     for (const BufferRange& binding : dispatch->bindings) {
       ranges.push_back(

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/check.hpp"
+#include "hal/queue_fence.hpp"
 #include "hal/vulkan/command_list.hpp"
 #include "hal/vulkan/memory.hpp"
 #include "hal/vulkan/program.hpp"
@@ -13,27 +14,6 @@
 
 namespace pumice::hal::vulkan {
 namespace {
-
-class VulkanFence final : public Fence {
- public:
-  VulkanFence(std::shared_ptr<Queue> queue, uint64_t serial) : queue_(std::move(queue)), serial_(serial) {}
-
-  bool is_done() override {
-    if (queue_->is_known_done(serial_)) return true;
-    const DriverCall call;
-    return queue_->is_done(serial_);
-  }
-
-  void wait() override {
-    if (queue_->is_known_done(serial_)) return;
-    const DriverCall call;
-    queue_->wait(serial_);
-  }
-
- private:
-  std::shared_ptr<Queue> queue_;
-  uint64_t serial_;
-};
 
 /// A call that puts the device to work, which a lost one refuses.
 class Work {
@@ -112,7 +92,7 @@ class VulkanDevice final : public Device {
   std::shared_ptr<hal::Program> build(ProgramSource source) override {
     const Work work(*context_, DriverCall::Kind::kSetUp);
     const auto* kernel = std::get_if<SpirvKernel>(&source.code);
-    if (kernel == nullptr) fail<UnsupportedError>("{} cannot run the host kernel {:?}", info().uri, source.name);
+    if (kernel == nullptr) fail<UnsupportedError>("{} cannot run {:?}, which is not SPIR-V", info().uri, source.name);
     return std::make_shared<Program>(context_, std::move(source.name), *kernel);
   }
 
@@ -140,7 +120,7 @@ class VulkanDevice final : public Device {
       queue_->wait(serial);
       for (const auto& list : lists) own(list).note_run();
     }
-    return std::make_shared<VulkanFence>(queue_, serial);
+    return std::make_shared<QueueFence<Queue>>(queue_, serial);
   }
 
   std::vector<double> time_dispatches(const std::vector<Command>& commands) override {

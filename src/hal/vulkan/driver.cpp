@@ -1,7 +1,6 @@
 // The driver for Vulkan devices: loading it, and reading a device's options.
 #include "hal/vulkan/driver.hpp"
 
-#include <algorithm>
 #include <mutex>
 #include <optional>
 
@@ -29,7 +28,7 @@ PFN_vkGetInstanceProcAddr open_loader() {
   }
 }
 
-/// Options only ever take away from what a device can do. `cores` alone is a plain setting.
+/// Options only ever take away from what a device can do.
 void restrict_target(Target& target, OptionReader& options) {
   if (!options.flag("cooperative_matrix", true)) target.fragment.reset();
   if (!options.flag("subgroups", true)) {
@@ -37,16 +36,7 @@ void restrict_target(Target& target, OptionReader& options) {
     target.fragment.reset();
   }
   if (!options.flag("fast_upload", true)) target.fast_upload_memory = false;
-  if (const auto bytes = options.number("max_binding_bytes", target.binding_alignment, UINT64_MAX)) {
-    target.max_binding_bytes = std::min(target.max_binding_bytes, *bytes);
-  }
-  if (const auto count = options.number("max_groups", 1, UINT32_MAX)) {
-    for (uint32_t& limit : target.max_groups) limit = std::min(limit, static_cast<uint32_t>(*count));
-  }
-  if (const auto count = options.number("cores", 1, UINT16_MAX)) {
-    target.cores = static_cast<int>(*count);
-    target.is_emulated = false;
-  }
+  read_gpu_limits(options, target);
 }
 
 class VulkanDriver final : public Driver {

@@ -126,10 +126,7 @@ std::string uuid_of(const PhysicalDevice& device) {
   VkPhysicalDeviceIDProperties identity{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_ID_PROPERTIES};
   VkPhysicalDeviceProperties2 properties{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &identity};
   device.api.get_properties(device.handle, &properties);
-  std::string text;
-  for (const uint8_t byte : identity.deviceUUID) text += fmt::format("{:02x}", byte);
-  for (const size_t dash : {8U, 13U, 18U, 23U}) text.insert(dash, "-");
-  return text;
+  return format_uuid(identity.deviceUUID);
 }
 
 /// Prefers a family without graphics, whose work does not hold up the desktop.

@@ -1,29 +1,14 @@
 // Compute pipelines, built from SPIR-V.
 #include "hal/vulkan/program.hpp"
 
-#include <filesystem>
-#include <fstream>
-
 #include "base/check.hpp"
-#include "hal/options.hpp"
+#include "hal/shader_dump.hpp"
 
 namespace pumice::hal::vulkan {
 namespace {
 
 constexpr uint32_t kSpirvMagic = 0x07230203;
 constexpr size_t kSpirvHeaderWords = 5;
-
-void dump_if_asked(const std::vector<uint32_t>& words) {
-  const std::filesystem::path folder = environment_variable("PUMICE_DUMP_SHADERS");
-  if (folder.empty()) return;
-  const std::string_view bytes(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(uint32_t));
-  const std::filesystem::path path = folder / fmt::format("{:016x}.spv", std::hash<std::string_view>()(bytes));
-  std::error_code ignored;  // the write below fails then too
-  std::filesystem::create_directories(folder, ignored);
-  std::ofstream file(path, std::ios::binary);
-  file << bytes << std::flush;
-  require<Error>(file.good(), "cannot write {:?}, which PUMICE_DUMP_SHADERS asks for", path.string());
-}
 
 }  // namespace
 
@@ -35,7 +20,8 @@ Program::Program(std::shared_ptr<Context> context, std::string name, const Spirv
   require<UnsupportedError>(kernel.bindings <= target.max_bindings, "kernel {:?} binds {} buffers, but {} allows {}",
                             name_, kernel.bindings, context_->physical().info.uri, target.max_bindings);
   ensure(kernel.bindings > 0, "a kernel binds no buffer");
-  dump_if_asked(kernel.words);  // first, so that a shader that crashes the driver can be looked at
+  dump_shader_if_asked({reinterpret_cast<const char*>(kernel.words.data()), kernel.words.size() * sizeof(uint32_t)},
+                       "spv");
   create_layouts();
   create_pipeline(kernel);
 }

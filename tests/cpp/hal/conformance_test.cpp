@@ -92,6 +92,34 @@ TEST_P(Conformance, AReplayedListSeesEachNewInputThroughMappedMemory) {
   }
 }
 
+TEST_P(Conformance, AKernelThatWritesPartOfMappedMemoryLeavesWhatTheHostWrote) {
+  const BufferRange out = blank(Memory::kReadback);
+  const auto list = device->record({Adder(*device, kCount / 2)(upload(*device, left), upload(*device, right), out)});
+  for (uint32_t round = 0; round < 3; ++round) {
+    Words expected = pattern(kCount, 10 + round);
+    std::memcpy(out.mapped(), expected.data(), kBytes);
+    submit(*device, list)->wait();
+    std::copy_n(sum_of(left, right).begin(), kCount / 2, expected.begin());
+    EXPECT_EQ(std::memcmp(out.mapped(), expected.data(), kBytes), 0);
+  }
+}
+
+TEST_P(Conformance, TheHostAndUnfinishedWorkFillOneMappedBufferBetweenThem) {
+  const BufferRange all = whole(device->allocate(3 * kBytes, Memory::kUpload));
+  const auto slot = [&](uint64_t index) { return BufferRange{all.buffer, index * kBytes, kBytes}; };
+  const BufferRange out = whole(device->allocate(all.size, Memory::kReadback));
+  const BufferRange large = whole(device->allocate(32 << 20, Memory::kDevice));
+  const Copy delay{large, whole(device->allocate(large.size, Memory::kDevice))};
+  for (uint32_t round = 0; round < 3; ++round) {
+    const Words expected = pattern(3 * kCount, 10 + round);
+    const Words middle(expected.begin() + kCount, expected.end() - kCount);
+    submit(*device, device->record({delay, Barrier{}, Copy{upload(*device, middle), slot(1)}}));
+    for (const size_t index : {0, 2}) std::memcpy(slot(index).mapped(), &expected[index * kCount], kBytes);
+    run(*device, {Copy{all, out}});
+    EXPECT_EQ(std::memcmp(out.mapped(), expected.data(), all.size), 0);
+  }
+}
+
 TEST_P(Conformance, BindingsAreRangesOfABuffer) {
   Words arena = left;
   arena.insert(arena.end(), right.begin(), right.end());
@@ -238,7 +266,7 @@ TEST_P(Conformance, ManyThreadsWaitOnOneFence) {
 }
 
 std::vector<std::string> device_uris() {
-  return split_uris("cpu, vulkan, vulkan://?fast_upload=0," + environment_variable("PUMICE_TEST_DEVICES"));
+  return split_uris("cpu, vulkan, vulkan://?fast_upload=0, opencl," + environment_variable("PUMICE_TEST_DEVICES"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Drivers, Conformance, ::testing::ValuesIn(device_uris()), [](const auto& parameter) {

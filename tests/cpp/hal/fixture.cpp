@@ -20,7 +20,11 @@ int lavapipe_id(const Driver& driver) {
 std::shared_ptr<Device> open_device(const std::string& uri) {
   DeviceUri parsed = parse_uri(uri);
   const std::shared_ptr<Driver> driver = find_driver(parsed.driver);
-  if (parsed.driver != "vulkan") return driver->open(0, parsed.options);
+  if (parsed.driver != "vulkan") {
+    // OpenCL lists the devices that run on the CPU last.
+    const int last = driver->devices().back().device_id;
+    return driver->open(parsed.device.empty() ? last : std::stoi(parsed.device), parsed.options);
+  }
   parsed.options.emplace("validate", "1");
   return driver->open(parsed.device.empty() ? lavapipe_id(*driver) : std::stoi(parsed.device), parsed.options);
 }

@@ -18,7 +18,7 @@ namespace pumice::hal::testing {
 /// The index of lavapipe among a Vulkan driver's devices. Throws if it is missing: that is a failure, not a skip.
 int lavapipe_id(const Driver& driver);
 
-/// Opens the device that `uri` names, Vulkan's under validation. "vulkan" alone means lavapipe.
+/// Opens the device that `uri` names, Vulkan's under validation. "vulkan" alone means lavapipe, and "opencl" PoCL.
 std::shared_ptr<Device> open_device(const std::string& uri);
 
 /// The reason of the DeviceError that `action` throws, if it throws one.

@@ -161,7 +161,17 @@ constexpr const char* kFragment = R"(
   OpFunctionEnd
 )";
 
+constexpr const char* kAddInOpenCl = R"(
+__kernel void run(__global const uint* left, ulong left_offset, __global const uint* right, ulong right_offset,
+                  __global uint* out, ulong out_offset) {
+  size_t i = get_global_id(0);
+  out[out_offset / 4 + i] = left[left_offset / 4 + i] + right[right_offset / 4 + i];
+})";
+
 ProgramSource add_source(const Target& target, size_t count) {
+  if (target.kind == Target::Kind::kOpenCl) {
+    return {.name = "add", .code = OpenClKernel{kAddInOpenCl, {false, false, true}, Adder::kGroupThreads}};
+  }
   if (target.kind == Target::Kind::kVulkan) {
     static const Words* const kCode = new Words(assemble(kAdd));
     return {.name = "add", .code = SpirvKernel{.words = *kCode, .bindings = 3}};

@@ -1,0 +1,92 @@
+// Programs, built from OpenCL C.
+#include "hal/opencl/program.hpp"
+
+#include <algorithm>
+
+#include "base/check.hpp"
+#include "hal/dispatch_limits.hpp"
+#include "hal/opencl/memory.hpp"
+#include "hal/shader_dump.hpp"
+
+namespace pumice::hal::opencl {
+namespace {
+
+// Without warnings, which some drivers print to the process's standard error.
+constexpr const char* kBuildOptions = "-cl-std=CL1.2 -w";
+
+}  // namespace
+
+Program::Program(std::shared_ptr<Context> context, std::string name, const OpenClKernel& source)
+    : context_(std::move(context)), name_(std::move(name)), writes_(source.writes), threads_(source.threads) {
+  const Api& api = context_->api();
+  const int most_bindings = context_->target().max_bindings;
+  if (std::ssize(writes_) > most_bindings) reject(fmt::format("it binds over {} buffers", most_bindings));
+  dump_shader_if_asked(source.text, "cl");
+
+  const char* text = source.text.c_str();
+  cl_device_id device = context_->device();
+  cl_int result = CL_SUCCESS;
+  handle_ = {api.create_program(context_->handle(), 1, &text, nullptr, &result), {api.release_program}};
+  check_build(result);
+  check_build(api.build_program(handle_.get(), 1, &device, kBuildOptions, nullptr, nullptr));
+
+  size_t most_threads = 0;
+  check_build(api.get_group_info(create_kernel().get(), device, CL_KERNEL_WORK_GROUP_SIZE, sizeof most_threads,
+                                 &most_threads, nullptr));
+  if (most_threads < threads_)
+    reject(fmt::format("it needs groups of {} threads, and gets {}", threads_, most_threads));
+}
+
+const Program& Program::of(const Dispatch& dispatch, const Context& context) {
+  const auto* program = dynamic_cast<const Program*>(dispatch.program.get());
+  if (program == nullptr || program->context_.get() != &context) {
+    internal_error("a program is used on a device other than its own");
+  }
+  return *program;
+}
+
+// Ranges are passed as offsets, since sub-buffers that overlap have no defined view of each other's writes.
+Owned<cl_kernel> Program::bind(const Dispatch& dispatch) const {
+  check_limits(dispatch, name_, writes_.size(), context_->target());
+  Owned<cl_kernel> kernel = create_kernel();
+  cl_uint argument = 0;
+  for (const BufferRange& binding : dispatch.bindings) {
+    cl_mem buffer = Buffer::of(binding, *context_).block().handle();
+    const cl_ulong offset = binding.offset;
+    check_build(context_->api().set_argument(kernel.get(), argument++, sizeof(cl_mem), &buffer));
+    check_build(context_->api().set_argument(kernel.get(), argument++, sizeof offset, &offset));
+  }
+  return kernel;
+}
+
+Owned<cl_kernel> Program::create_kernel() const {
+  cl_int result = CL_SUCCESS;
+  cl_kernel kernel = context_->api().create_kernel(handle_.get(), "run", &result);
+  check_build(result);
+  return {kernel, {context_->api().release_kernel}};
+}
+
+std::string Program::build_log() const {
+  const auto query = [&](size_t room, char* letters, size_t* size) {
+    context_->api().get_build_info(handle_.get(), context_->device(), CL_PROGRAM_BUILD_LOG, room, letters, size);
+  };
+  size_t size = 0;
+  query(0, nullptr, &size);
+  std::string log(size, '\0');
+  query(size, log.data(), nullptr);
+  log.erase(std::ranges::find(log, '\0'), log.end());
+  return log;
+}
+
+void Program::check_build(cl_int result) const {
+  if (result == CL_SUCCESS) return;
+  if (is_out_of_memory(result)) context_->check(result, fmt::format("build kernel {:?}", name_));
+  reject(handle_ ? fmt::format("{}\n{}", describe(result), build_log()) : describe(result));
+}
+
+void Program::reject(const std::string& reason) const {
+  fail<UnsupportedError>("{} ({}) rejected kernel {:?}: {}", context_->info().uri, context_->info().name, name_,
+                         reason);
+}
+
+}  // namespace pumice::hal::opencl

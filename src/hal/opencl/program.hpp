@@ -1,0 +1,39 @@
+// Programs, built from OpenCL C.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "hal/hal.hpp"
+#include "hal/opencl/context.hpp"
+
+namespace pumice::hal::opencl {
+
+class Program final : public hal::Program {
+ public:
+  /// Throws UnsupportedError if the driver rejects the code, or cannot run it in groups of its size.
+  Program(std::shared_ptr<Context> context, std::string name, const OpenClKernel& source);
+
+  static const Program& of(const Dispatch& dispatch, const Context& context);
+
+  size_t threads() const { return threads_; }
+  bool writes(size_t binding) const { return writes_[binding]; }
+
+  /// A kernel object with the dispatch's arguments. Each dispatch has its own, because setting them is not thread-safe.
+  Owned<cl_kernel> bind(const Dispatch& dispatch) const;
+
+ private:
+  Owned<cl_kernel> create_kernel() const;
+  std::string build_log() const;
+  void check_build(cl_int result) const;
+  [[noreturn]] void reject(const std::string& reason) const;
+
+  std::shared_ptr<Context> context_;
+  std::string name_;
+  std::vector<bool> writes_;
+  size_t threads_;
+  Owned<cl_program> handle_;
+};
+
+}  // namespace pumice::hal::opencl
