@@ -1,0 +1,176 @@
+// What is particular to the OpenCL driver, on PoCL behind functions that count calls and fail on demand.
+#include <algorithm>
+#include <cstring>
+#include <tuple>
+#include <utility>
+
+#include "fixture.hpp"
+#include "hal/opencl/device.hpp"
+
+namespace pumice::hal::testing {
+namespace {
+
+using opencl::Api;
+using Reason = DeviceError::Reason;
+
+constexpr size_t kCount = 256;
+
+const Api& real() {
+  static const Api kApi{.loader = SharedLibrary("libOpenCL.so.1")};
+  return kApi;
+}
+
+struct Spy {
+  int calls_until_failure = -1;
+  cl_int failure = CL_SUCCESS;
+  int objects_made = 0;
+  int objects_released = 0;
+
+  bool strikes() { return calls_until_failure >= 0 && calls_until_failure-- == 0; }
+} spy;
+
+template <auto Function>
+void watch_call(Api& api) {
+  api.*Function = [](auto... arguments) { return spy.strikes() ? spy.failure : (real().*Function)(arguments...); };
+}
+
+/// The functions that make an object take the place for their result last.
+template <auto Create, auto Release>
+void watch_object(Api& api) {
+  api.*Create = [](auto... arguments) -> decltype((real().*Create)(arguments...)) {
+    if (spy.strikes()) {
+      *std::get<sizeof...(arguments) - 1>(std::tuple(arguments...)) = spy.failure;
+      return nullptr;
+    }
+    ++spy.objects_made;
+    return (real().*Create)(arguments...);
+  };
+  api.*Release = [](auto... arguments) {
+    ++spy.objects_released;
+    return (real().*Release)(arguments...);
+  };
+}
+
+class OpenCl : public ValidatedTest {
+ protected:
+  void SetUp() override {
+    ValidatedTest::SetUp();
+    spy = {};
+    pocl = opencl::find_devices(real()).back();
+    watch_object<&Api::create_buffer, &Api::release_buffer>(pocl.api);
+    watch_object<&Api::enqueue_map, &Api::enqueue_unmap>(pocl.api);
+    watch_object<&Api::create_program, &Api::release_program>(pocl.api);
+    watch_object<&Api::create_kernel, &Api::release_kernel>(pocl.api);
+    watch_call<&Api::build_program>(pocl.api);
+    watch_call<&Api::enqueue_read>(pocl.api);
+    watch_call<&Api::enqueue_write>(pocl.api);
+    watch_call<&Api::enqueue_copy>(pocl.api);
+    watch_call<&Api::enqueue_kernel>(pocl.api);
+    watch_call<&Api::enqueue_marker>(pocl.api);
+    watch_call<&Api::flush>(pocl.api);
+  }
+
+  void TearDown() override {
+    EXPECT_EQ(spy.objects_released, spy.objects_made);
+    ValidatedTest::TearDown();
+  }
+
+  std::shared_ptr<Device> open() const { return opencl::open_device(pocl, UINT64_MAX); }
+
+  /// Makes every kind of call, and checks the result.
+  static void compute(Device& device) {
+    const Words left = pattern(kCount, 1);
+    const Words right = pattern(kCount, 2);
+    const BufferRange sum = upload(device, left, Memory::kReadback);
+    const BufferRange copy = upload(device, left);
+    const Adder add(device, kCount);
+    run(device, {add(upload(device, left, Memory::kUpload), upload(device, right), sum), Barrier{}, Copy{sum, copy}});
+    EXPECT_EQ(download(device, sum), sum_of(left, right));
+    EXPECT_EQ(download(device, copy), sum_of(left, right));
+  }
+
+  opencl::PhysicalDevice pocl{.api = real()};
+};
+
+TEST_F(OpenCl, AGpuComesFirstThoughItsPlatformIsListedLast) {
+  static char card = 0;  // its address stands for the platform and its device
+  static cl_platform_id cpu_platform = pocl.platform;
+  static cl_device_id cpu = pocl.handle;
+  Api api = real();
+  api.get_platforms = [](cl_uint room, cl_platform_id* platforms, cl_uint* count) -> cl_int {
+    if (count != nullptr) *count = 2;
+    if (room > 0) std::ranges::copy(std::array{cpu_platform, reinterpret_cast<cl_platform_id>(&card)}, platforms);
+    return CL_SUCCESS;
+  };
+  api.get_devices = [](cl_platform_id platform, cl_device_type, cl_uint room, cl_device_id* devices,
+                       cl_uint* count) -> cl_int {
+    if (count != nullptr) *count = 1;
+    if (room > 0) *devices = platform == cpu_platform ? cpu : reinterpret_cast<cl_device_id>(&card);
+    return CL_SUCCESS;
+  };
+  api.get_device_info = [](cl_device_id device, cl_device_info name, size_t room, void* value, size_t* size) {
+    const cl_int result = real().get_device_info(cpu, name, room, value, size);
+    if (device != cpu && name == CL_DEVICE_TYPE) *static_cast<cl_device_type*>(value) = CL_DEVICE_TYPE_GPU;
+    if (device != cpu && name == CL_DEVICE_HOST_UNIFIED_MEMORY) *static_cast<cl_bool*>(value) = CL_FALSE;
+    return result;
+  };
+  std::vector<std::string> seen;
+  for (const auto& device : opencl::find_devices(api)) seen.push_back(device.info.uri + " " + device.info.type);
+  EXPECT_EQ(seen, (std::vector<std::string>{"opencl://0 discrete", "opencl://1 software"}));
+}
+
+TEST_F(OpenCl, AReleasedBufferIsReusedUnlessItIsLarge) {
+  const auto device = open();
+  const auto objects_made_for = [&](uint64_t size) {
+    const int before = spy.objects_made;
+    device->allocate(size, Memory::kDevice);
+    return spy.objects_made - before;
+  };
+  EXPECT_EQ(objects_made_for(4000), 1);
+  EXPECT_EQ(objects_made_for(100 << 20), 1);
+  EXPECT_EQ(objects_made_for(3900), 0);
+  EXPECT_EQ(device->memory_stats().reserved_bytes, 4096U);
+}
+
+TEST_F(OpenCl, AnyCallMayRunOutOfMemoryAndTheDeviceWorksOn) {
+  const auto device = open();
+  int errors = 0;
+  for (int skipped = 0; spy.calls_until_failure < 0; ++skipped) {
+    device->trim();
+    spy.calls_until_failure = skipped;
+    spy.failure = CL_OUT_OF_RESOURCES;
+    const std::optional<Reason> reason = reason_of([&] { compute(*device); });
+    errors += reason ? 1 : 0;
+    EXPECT_EQ(reason.value_or(Reason::kOutOfMemory), Reason::kOutOfMemory) << skipped;  // an allocation is tried again
+    EXPECT_EQ(device->memory_stats().live_buffers, 0U) << skipped;
+  }
+  EXPECT_GE(errors, 10);
+}
+
+TEST_F(OpenCl, AKernelThatDoesNotCompileIsUnsupportedAndSaysWhy) {
+  const auto device = open();
+  spy.calls_until_failure = 1;  // past the making of the program
+  spy.failure = CL_BUILD_PROGRAM_FAILURE;
+  try {
+    const Adder add(*device, kCount);
+    ADD_FAILURE() << "the kernel was built";
+  } catch (const UnsupportedError& error) {
+    EXPECT_NE(std::strstr(error.what(), "rejected kernel \"add\": CL_BUILD_PROGRAM_FAILURE"), nullptr) << error.what();
+  }
+  compute(*device);
+}
+
+// As NVIDIA's driver reports a kernel's fault.
+TEST_F(OpenCl, AFailedWaitLosesTheDeviceFreesItsBuffersAndANewOneOpens) {
+  const auto healthy_wait = std::exchange(pocl.api.wait_for_events, [](auto...) { return CL_OUT_OF_RESOURCES; });
+  const auto device = open();
+  EXPECT_EQ(reason_of([&] { compute(*device); }), Reason::kLost);
+  EXPECT_TRUE(device->is_lost());
+  EXPECT_EQ(reason_of([&] { device->allocate(4, Memory::kDevice); }), Reason::kLost);
+  EXPECT_EQ(device->memory_stats().live_buffers, 0U);
+  pocl.api.wait_for_events = healthy_wait;
+  compute(*open());
+}
+
+}  // namespace
+}  // namespace pumice::hal::testing
