@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ on_each_gpu_driver = pytest.mark.devices("vulkan", "opencl")
 on_vulkan = pytest.mark.devices("vulkan")
 
 PRELUDE = """
-import json, pumice
+import json, numpy, pumice
 
 def error_of(function, *arguments):
     try:
@@ -213,6 +214,14 @@ def test_validation_without_its_layer_is_an_error(device, options, variable, tmp
     kind, _, message = in_new_process(steps, PUMICE_VULKAN_VALIDATE=variable, VK_LAYER_PATH=str(tmp_path))
     assert kind == "DeviceError"
     assert "VK_LAYER_KHRONOS_validation is missing" in message
+
+
+@pytest.mark.parametrize("order", [("vulkan", "opencl"), ("opencl", "vulkan")])
+def test_both_gpu_drivers_build_kernels_in_one_process(order):
+    digits = Path(__file__).resolve().parents[2] / "examples/digits"
+    image = f"numpy.load({str(digits / 'seven.npy')!r})"
+    steps = f"[pumice.load({str(digits / 'model.onnx')!r}, name).run({image})['digit'].item() for name in {order}]"
+    assert in_new_process(steps, POCL_KERNEL_CACHE="0", MESA_SHADER_CACHE_DISABLE="1") == [7, 7]
 
 
 @on_each_driver

@@ -130,7 +130,7 @@ TILED = [(1, 12, 9000, 132), (30, 200, 700, 132), (40, 56, 520, 32), (70, 100, 1
 SLOWLY_TILED = [(250, 130, 600, 1), (500, 64, 200, 4), (200, 200, 72, 8), (64, 64, 2000, 16), (16, 256, 3000, 16)]
 
 
-@pytest.mark.devices("vulkan")
+@pytest.mark.devices("vulkan", "opencl")
 @pytest.mark.parametrize("precision", [None, "f16"])
 @pytest.mark.parametrize(
     "sizes", [*TILED, *(pytest.param(sizes, marks=pytest.mark.slow) for sizes in SLOWLY_TILED)], ids=str
@@ -140,7 +140,7 @@ def test_tilings_for_real_gpus(sizes, precision, device):
     check(matmul((rows, depth), (depth, columns)), f"{device}?cores={cores}", precision)
 
 
-@pytest.mark.devices("vulkan")
+@pytest.mark.devices("vulkan", "opencl")
 def test_tensors_longer_than_a_binding(device):
     indices = np.array([0, 499, 250, 127, 128, -1])
     body = "rows = Gather(table, i) t = Transpose(table) h = MatMul(rows, t) y = Softmax(h)"
@@ -148,7 +148,7 @@ def test_tensors_longer_than_a_binding(device):
     check(graph, device + "?max_binding_bytes=4096")
 
 
-@pytest.mark.devices("vulkan")
+@pytest.mark.devices("vulkan", "opencl")
 def test_grids_wider_than_the_device_allows(device):
     check(Graph("y = Softmax(x) y2 = Relu(x)", {"x": (501, 33)}), device + "?max_groups=16")
 

@@ -72,6 +72,19 @@ def test_integer_division_never_traps(dtype, device):
     np.testing.assert_array_equal(run("y = Div(a, b)", device, a=a, b=b), [3, -3, 0, lowest])
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_signed_overflow_wraps(dtype, device):
+    """A compiler that takes overflow to be impossible would fold the comparisons."""
+    x = np.array([np.iinfo(dtype).max, np.iinfo(dtype).min, -5, 5], dtype)
+    body = "s = Add(x, one) grows = Greater(s, x) a = Abs(x) fits = GreaterOrEqual(a, one) y = And(grows, fits)"
+    np.testing.assert_array_equal(run(body, device, weights={"one": np.ones(1, dtype)}, x=x), [0, 0, 1, 1])
+
+
+def test_a_product_is_rounded_before_it_is_added(device):
+    a, b = np.random.default_rng(0).random((2, 256), np.float32)
+    np.testing.assert_array_equal(run("p = Mul(a, b) y = Sub(p, c)", device, a=a, b=b, c=a * b), 0)
+
+
 def test_f16_precision_saturates_large_constants(device):
     weights = np.diag(np.float32([LOWEST, 1, 1, 1, 1, 1, 1, 1]))
     y = run("y = MatMul(x, w)", device, "f16", {"w": weights}, x=np.eye(8, dtype=np.float32))

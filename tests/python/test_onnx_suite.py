@@ -96,6 +96,6 @@ def test_on_the_cpu(device, case):
 
 
 @pytest.mark.parametrize("case", [pytest.param(c, marks=() if c in GPU_SAMPLE else pytest.mark.slow) for c in CASES])
-@pytest.mark.devices("vulkan", "plain")
+@pytest.mark.devices("vulkan", "plain", "opencl")
 def test_on_a_gpu(device, case):
     matches_or_is_refused_as_expected(device, case)

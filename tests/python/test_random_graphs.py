@@ -157,9 +157,9 @@ def check(seed, device):
             )
 
 
-@pytest.mark.devices("cpu", "vulkan")
+@pytest.mark.devices("cpu", "vulkan", "opencl")
 def test_a_sample(device):
-    for seed in range(400 if device == "cpu" else 30):
+    for seed in range({"cpu": 400, "vulkan": 30, "opencl": 8}[device.split(":")[0]]):
         check(seed, device)
 
 
