@@ -71,21 +71,25 @@ def is_current(name: str, prefix: Path) -> bool:
     return stamp.exists() and stamp.read_text() == repr(SETS[name])
 
 
-def _weaken_unique_symbols(library: Path) -> None:
-    """Keeps a 64-bit ELF library's inline statics to itself, as they would be if Clang had built it.
+def _isolate(library: Path) -> None:
+    """Makes a 64-bit ELF library use its own symbols, and share none by force.
 
-    GCC marks them unique, and the dynamic linker then shares them across the process, whatever their versions. So the
-    LLVM of PoCL and that of lavapipe call into each other, and the one that was loaded second crashes.
+    Otherwise lavapipe's LLVM and PoCL's, which is older, call into each other and crash. The dynamic linker shares the
+    inline statics that GCC marks unique whatever their versions, and PoCL makes its own symbols global.
     """
-    dynamic_symbols, symbol_bytes, unique, weak = 11, 24, 10, 2
+    dynamic_section, symbol_section = 6, 11
+    bind_now, symbolic = 24, 16  # the first repeats a flag, so its entry is free
+    unique, weak = 10, 2
     data = bytearray(library.read_bytes())
     table, entry_bytes, sections = struct.unpack_from("<40xQ10xHH", data)
     for section in range(sections):
-        kind, start, size = struct.unpack_from("<4xI16xQQ", data, table + section * entry_bytes)
-        for info in range(start + 4, start + size, symbol_bytes) if kind == dynamic_symbols else ():
-            if data[info] >> 4 == unique:
-                data[info] = weak << 4 | data[info] & 15
-    edited = library.with_name(library.name + ".new")  # the installed file is a hard link into the cache
+        kind, start, size, step = struct.unpack_from("<4xI16xQQ16xQ", data, table + section * entry_bytes)
+        for entry in range(start, start + size, step) if kind in (dynamic_section, symbol_section) else ():
+            if kind == dynamic_section and struct.unpack_from("<q", data, entry) == (bind_now,):
+                data[entry] = symbolic
+            elif kind == symbol_section and data[entry + 4] >> 4 == unique:
+                data[entry + 4] = weak << 4 | data[entry + 4] & 15
+    edited = library.with_name(f"new-{library.name}")  # the installed file is a hard link into the cache
     edited.write_bytes(data)
     edited.replace(library)
 
@@ -102,9 +106,9 @@ async def install(name: str, prefix: Path) -> None:
         solved = await rattler.solve(["conda-forge"], [spec], gateway=gateway, virtual_packages=machine)
         records += [record for record in solved if record.name.normalized == spec.split()[0]]
     await rattler.install(records, prefix, cache_dir=cache / "packages", show_progress=False)
-    if name == "opencl":
-        for library in (*prefix.glob("lib/libLLVM*.so.*"), *prefix.glob("lib/libclang-cpp.so.*")):
-            _weaken_unique_symbols(library)
+    if name == "drivers":
+        for library in prefix.glob("lib/libLLVM.so.*"):
+            _isolate(library)
     (prefix / ".installed").write_text(repr(wanted))
 
 
