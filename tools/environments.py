@@ -61,8 +61,8 @@ SETS = {
     "frameworks": PackageSet(
         (*_TESTING, "pytorch 2.10.* cpu*", "torchvision 0.25.* cpu*", "transformers 5.*", "onnxscript", "scikit-learn")
     ),
-    # clang-21 has the built-in headers that clang-tidy needs.
-    "linters": PackageSet((*_PYTHON, "clang-format 21.*", "clang-tools 21.*", "clang-21", "ruff", "mypy")),
+    # clang-22 has the built-in headers that clang-tidy needs. From 22 on, that skips system headers, and is far faster.
+    "linters": PackageSet((*_PYTHON, "clang-format 22.*", "clang-tools 22.*", "clang-22", "ruff", "mypy")),
 }
 
 

@@ -62,7 +62,7 @@ Graph fold_constants(const Graph& graph, const Context& context) {
     for (size_t i = 0; i < frontier.size(); ++i) folded.emplace(frontier[i], std::move(literals[i]));
   }
   Rewriter rewriter(graph, context, fold_constants);
-  return std::move(rewriter).run([&](Value value) {
+  return rewriter.run([&](Value value) {
     const auto literal = folded.find(rewriter.current());
     return literal == folded.end() ? value : value.builder().constant(literal->second);
   });

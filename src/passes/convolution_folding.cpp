@@ -67,7 +67,7 @@ Value fold_affine(Value value, const Rewriter& rewriter) {
 
 Graph fold_into_convolutions(const Graph& graph, const Context& context) {
   Rewriter rewriter(graph, context, fold_into_convolutions);
-  return std::move(rewriter).run([&](Value value) {
+  return rewriter.run([&](Value value) {
     if (value.as<op::Convolution>()) return fold_padding(value);
     return value.is(ScalarOp::kMul) || value.is(ScalarOp::kAdd) ? fold_affine(value, rewriter) : value;
   });

@@ -8,7 +8,7 @@ namespace pumice::passes {
 Rewriter::Rewriter(const Graph& graph, const Context& context, Pass pass)
     : graph_(graph), context_(context), pass_(pass), builder_(context.evaluator, context.guards) {}
 
-Graph Rewriter::run(const Rule& rule) && {
+Graph Rewriter::run(const Rule& rule) {
   const std::vector<int> old_uses = graph_.use_counts();
   std::vector<std::vector<Value>> rewritten(graph_.nodes.size());
   const auto translate = [&](const std::vector<Ref>& refs) {

@@ -20,8 +20,8 @@ class Rewriter {
   /// `pass` is the caller itself, and is run on regions.
   Rewriter(const Graph& graph, const Context& context, Pass pass);
 
-  /// The rule sees each node that has one result and no regions. What it replaces is left dead.
-  Graph run(const Rule& rule) &&;
+  /// Runs once. The rule sees each node that has one result and no regions. What it replaces is left dead.
+  Graph run(const Rule& rule);
 
   /// In the old graph, the node that the rule is looking at.
   Ref current() const { return current_; }

@@ -85,7 +85,8 @@ void Executable::release(std::unique_ptr<Recording> recording) {
   size_t count = 0;
   pool_.remove_if([&](const std::unique_ptr<Recording>& pooled) {
     bytes += pooled->memory_bytes();
-    return ++count > kMaxRecordings || (count > kMaxInFlight && bytes > kMaxPooledBytes);
+    ++count;
+    return count > kMaxRecordings || (count > kMaxInFlight && bytes > kMaxPooledBytes);
   });
 }
 

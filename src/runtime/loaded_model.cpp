@@ -2,6 +2,7 @@
 #include "runtime/loaded_model.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/check.hpp"
 #include "graph/print.hpp"
@@ -219,8 +220,7 @@ ModelStats LoadedModel::stats() const {
   ModelStats stats{.kernels_compiled = compiler_.programs_built(),
                    .specializations = compilations_,
                    .weight_bytes = compiler_.weight_bytes()};
-  for (auto compiled = specializations_.rbegin(); compiled != specializations_.rend(); ++compiled)
-    (*compiled)->executable.add_stats(stats);
+  for (const auto& compiled : std::views::reverse(specializations_)) compiled->executable.add_stats(stats);
   return stats;
 }
 

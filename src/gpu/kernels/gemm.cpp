@@ -34,10 +34,12 @@ class GemmTile {
     const TileShape right_shape{columns_, depth_, right.along_depth, engine_.cooperative};
     const int stage_length = left_shape.length() + right_shape.length();
 
-    // The results leave through the memory that the operands came through, in as few turns as that allows.
+    // The results leave through the memory that the operands came through, in as few turns as that allows. The largest
+    // tiles go band by band, since an epilogue for all their elements would not fit the instruction cache.
     const ProductShape& shape = tiling_.product;
     const int length = std::max(tiling_.stages * stage_length, shape.spill_length(engine_, 1));
-    int bands = shape.units_down;
+    const int elements_each = rows_ * columns_ / k_.threads();
+    int bands = elements_each > kMaxUnrolledElements ? 1 : shape.units_down;
     while (shape.units_down % bands != 0 || shape.spill_length(engine_, bands) > length) --bands;
     const Memory shared = k_.shared(Type::kU32x4, length);
 
@@ -45,7 +47,7 @@ class GemmTile {
                              TileLoader(context_, right, right_shape, first_column_)};
     TileProduct product(context_, engine_, shape);
     // A small tile has registers to spare, and latency to hide: its epilogue's loads start before all else.
-    const bool is_small = bands == shape.units_down && rows_ * columns_ <= kEarlyElements * k_.threads();
+    const bool is_small = bands == shape.units_down && elements_each <= kMaxEarlyElements;
     std::vector<Exit> exits = is_small ? prepare_exits(0, bands) : std::vector<Exit>();
     walk_depth(
         loaders,
@@ -56,17 +58,20 @@ class GemmTile {
         },
         product);
 
-    for (int band = 0; band < shape.units_down; band += bands) {
+    k_.loop(0, shape.units_down, bands, [&](Expr band) {
       if (!is_small) exits = prepare_exits(band, bands);
-      if (band > 0 || tiling_.stages > 1) k_.barrier();
-      product.spill(shared, 0, band, bands);
+      if (bands < shape.units_down || tiling_.stages > 1) k_.barrier();
+      for (int first = 0; first < shape.units_down; first += bands) {  // registers have no index
+        k_.when(band == first, [&] { product.spill(shared, 0, first, bands); });
+      }
       k_.barrier();
       for (const Exit& exit : exits) exit.finish(product.read(exit.row, exit.column, run_));
-    }
+    });
   }
 
  private:
-  static constexpr int kEarlyElements = 16;
+  static constexpr int kMaxEarlyElements = 16;
+  static constexpr int kMaxUnrolledElements = 32;
 
   // A run of results that this thread takes out of shared memory.
   struct Exit {
@@ -113,7 +118,7 @@ class GemmTile {
     });
   }
 
-  std::vector<Exit> prepare_exits(int first_band, int bands) {
+  std::vector<Exit> prepare_exits(Expr first_band, int bands) {
     const int band_rows = tiling_.product.band_rows(engine_);
     const int runs_per_row = columns_ / run_;
     const int runs = bands * band_rows * runs_per_row;

@@ -66,6 +66,7 @@ double estimate_cycles(const Tiling& tiling, const GemmSizes& sizes, const Engin
   const auto parts = [](int64_t size, double part) { return std::ceil(static_cast<double>(size) / part); };
   const double tiles = static_cast<double>(sizes.batch) * parts(sizes.rows, rows) * parts(sizes.columns, columns);
   const double groups_per_core = std::ceil(tiles * tiling.splits / target.cores);
+  if (tiling.splits > 1 && 3 * tiles > 2 * target.cores) return INFINITY;  // the cores are busy enough
   const double slabs = parts(sizes.depth, depth * tiling.splits);
 
   const double loaded_bytes = (rows + columns) * depth * (engine.cooperative ? 2 : 4);
@@ -80,7 +81,7 @@ double estimate_cycles(const Tiling& tiling, const GemmSizes& sizes, const Engin
   const double registers = 56 * threads + sums + loaded_bytes * tiling.in_flight / 4;
   const double resident =
       std::max(1.0, std::floor(std::min(65536 / registers, 180e3 / (loaded_bytes * tiling.stages))));
-  const double second_launch = 6400 + groups_per_core * rows * columns / 8;
+  const double second_launch = 6400 + groups_per_core * rows * columns / 2.5;
   return groups_per_core * work + std::ceil(groups_per_core / resident) * latency +
          (tiling.splits > 1 ? second_launch : 0);
 }
