@@ -1,6 +1,7 @@
 // The primitives: every kind of node, with its attributes. All other operators are compositions of these.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -44,6 +45,11 @@ struct WindowAxis {
 /// One to three axes, outermost first.
 using Window = std::vector<WindowAxis>;
 
+/// Kernels multiply bytes a word at a time.
+inline constexpr int64_t kBytesPerWord = 4;
+
+struct QuantizedLiteral;
+
 namespace op {
 
 struct Parameter {
@@ -57,6 +63,13 @@ struct Constant {
   static constexpr std::string_view kName = "constant";
   Literal value;
   bool operator==(const Constant&) const = default;
+};
+
+/// The elements that a quantised constant stands for. Products decode it as they read it, so it stays packed.
+struct Dequantize {
+  static constexpr std::string_view kName = "dequantize";
+  std::shared_ptr<const QuantizedLiteral> value;
+  bool operator==(const Dequantize&) const = default;
 };
 
 /// A small integer tensor whose elements are sizes, some of them symbolic. Shape arithmetic folds into these.
@@ -150,7 +163,8 @@ struct Reduce {
   bool operator==(const Reduce&) const = default;
 };
 
-// The remaining arithmetic takes f16, bf16 or f32, and sums in f32.
+// The remaining arithmetic takes f16, bf16 or f32, and sums in f32. MatMul and Convolution also take u8 and i8, in that
+// order, and give exact sums as i32. The depth k, or c / groups, must then be a multiple of kBytesPerWord.
 
 /// ([batch..., m, k], [batch..., k, n]) -> [batch..., m, n]
 struct MatMul {
@@ -200,9 +214,9 @@ struct While {
 
 }  // namespace op
 
-using Primitive = std::variant<op::Parameter, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reshape,
-                               op::Transpose, op::Broadcast, op::Slice, op::Pad, op::Concat, op::Gather, op::Reduce,
-                               op::MatMul, op::Convolution, op::Pool, op::Attention, op::If, op::While>;
+using Primitive = std::variant<op::Parameter, op::Constant, op::Dequantize, op::Sizes, op::Iota, op::Elementwise,
+                               op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Pad, op::Concat, op::Gather,
+                               op::Reduce, op::MatMul, op::Convolution, op::Pool, op::Attention, op::If, op::While>;
 
 /// The primitive's name, or for an elementwise one that of its scalar operation.
 std::string_view name_of(const Primitive& primitive);

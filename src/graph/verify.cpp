@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/check.hpp"
+#include "graph/quantized.hpp"
 
 namespace pumice {
 namespace {
@@ -32,6 +33,10 @@ class TypeRules {
 
   TensorType operator()(const op::Constant& constant) const {
     return leaf({constant.value.dtype(), to_shape(constant.value.shape())});
+  }
+
+  TensorType operator()(const op::Dequantize& constant) const {
+    return leaf({constant.value->dtype, to_shape(constant.value->shape)});
   }
 
   TensorType operator()(const op::Sizes& sizes) const {
@@ -160,7 +165,7 @@ class TypeRules {
     expect_operands(2);
     expect_matrices();
     expect(columns(0) == rows(1), "{} cannot be multiplied by {}", operand(0), operand(1));
-    return with_columns(columns(1));
+    return {product_dtype(), with_columns(columns(1)).shape};
   }
 
   TensorType operator()(const op::Convolution& convolution) const {
@@ -177,17 +182,19 @@ class TypeRules {
     expect(columns(1).is_multiple_of(convolution.groups), "{} output channels do not divide into {} groups", columns(1),
            convolution.groups);
     result.shape.back() = columns(1);
-    return result;
+    return {product_dtype(), result.shape};
   }
 
   TensorType operator()(const op::Pool& pool) const {
     expect_operands(1);
+    expect_floats();
     expect(pool.op == ScalarOp::kAdd || pool.op == ScalarOp::kMax, "{} is not a way to pool", pool.op);
     return slide(pool.window);
   }
 
   TensorType operator()(const op::Attention& /*attention*/) const {
     if (operands_.size() != 4) expect_operands(3);
+    expect_floats();
     expect_matrices();
     expect(columns(0) == columns(1) && rows(1) == rows(2) && columns(0).is_constant() && columns(2).is_constant(),
            "queries {}, keys {} and values {} do not fit together", operand(0), operand(1), operand(2));
@@ -264,8 +271,16 @@ class TypeRules {
     }
   }
 
-  void expect_matrices() const {
+  DType product_dtype() const {
+    if (operand(0).dtype == DType::kU8 && operand(1).dtype == DType::kI8) {
+      expect(rows(1).is_multiple_of(kBytesPerWord), "the depth of {} is not whole words", operand(1));
+      return DType::kI32;
+    }
     expect_floats();
+    return operand(0).dtype;
+  }
+
+  void expect_matrices() const {
     const Shape& first = operand(0).shape;
     for (const TensorType* type : operands_) {
       expect(first.size() >= 2 && type->shape.size() == first.size() &&
@@ -281,7 +296,6 @@ class TypeRules {
   }
 
   TensorType slide(const Window& window) const {
-    expect_floats();
     TensorType result = operand(0);
     expect(!window.empty() && window.size() + 2 == result.shape.size(), "a window of {} axes cannot slide over {}",
            window.size(), result);
