@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tools import environments
+from tools import environments, swiftshader
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ROOT / ".dev"
@@ -54,6 +54,22 @@ def need(name: str) -> Path:
             environment = {**os.environ, "PYTHONPATH": str(_installer())}
             call(sys.executable, environments.__file__, name, prefix, environment=environment)
     return prefix
+
+
+def _swiftshader() -> list[Path]:
+    """SwiftShader's manifest, if it can be had. Without one its tests are skipped, and under CI they fail."""
+    if own := os.environ.get("PUMICE_SWIFTSHADER"):
+        return [Path(own).resolve()]
+    manifest = PACKAGES / "swiftshader/vk_swiftshader_icd.json"
+    try:
+        if not manifest.exists():
+            with _turn_at(PACKAGES):
+                swiftshader.install(manifest)
+    except swiftshader.UnavailableError as error:
+        advice = "To test on it, set PUMICE_SWIFTSHADER to a vk_swiftshader_icd.json, such as Chrome's."
+        print(f"dev: SwiftShader is not installed: {error}\n{advice}", file=sys.stderr)
+        return []
+    return [manifest]
 
 
 def _configure(*, command_only: bool) -> None:
@@ -106,10 +122,11 @@ def environment_with(python_set: str) -> dict[str, str]:
         "PATH": (BUILD / "bin", need(python_set) / "bin", drivers / "bin"),
         "PYTHONPATH": (BUILD / "python", ROOT),
         "LD_LIBRARY_PATH": (links,),
-        "VK_ADD_DRIVER_FILES": (drivers / "share/vulkan/icd.d",),
+        "VK_ADD_DRIVER_FILES": (drivers / "share/vulkan/icd.d", *_swiftshader()),
         "VK_ADD_LAYER_PATH": (drivers / "share/vulkan/explicit_layer.d",),
     }.items():
         environment[variable] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(variable)]))
+    environment.setdefault("VK_LOADER_DEVICE_SELECT", "0x10005:0x0")  # lavapipe, to be listed before SwiftShader
     # The OpenCL loader reads a single folder, so that must list the machine's own drivers too.
     vendors = [file for root in (opencl, Path("/")) for file in root.glob("etc/OpenCL/vendors/*.icd")]
     environment.setdefault("OCL_ICD_VENDORS", str(_links("opencl-vendors", vendors)))

@@ -17,12 +17,24 @@ struct FragmentShape {
 /// The vector instructions that CPU kernels use.
 enum class InstructionSet : uint8_t { kBaseline, kNeon, kAvx2, kAvx512 };
 
+/// What a device's URI may switch off, to narrow a fault down.
+struct FastPaths {
+  bool passes = true;     ///< The passes on the graph.
+  bool attention = true;  ///< Raising attention from its spelled-out forms.
+  bool fusion = true;
+  bool packing = true;  ///< Laying constant weights out for their kernels.
+  bool winograd = true;
+  bool split_k = true;  ///< Sharing the depth of one product among groups.
+};
+
 struct Target {
   enum class Kind : uint8_t { kCpu, kVulkan, kOpenCl };
 
   Kind kind = Kind::kCpu;
   int cores = 1;  ///< Threads on the CPU; multiprocessors or compute units on a GPU, estimated where not reported.
   InstructionSet instruction_set = InstructionSet::kBaseline;  ///< On the CPU.
+  FastPaths fast_paths;
+  bool is_checked = false;  ///< Fresh memory is poisoned, and kernels report any access outside their tensors.
 
   uint64_t max_binding_bytes = UINT64_MAX;  ///< The longest range that a kernel can bind.
   uint64_t max_buffer_bytes = UINT64_MAX;   ///< The largest single allocation.

@@ -11,16 +11,21 @@
 
 namespace pumice::hal {
 
-std::optional<uint64_t> OptionReader::number(const std::string& key, uint64_t lowest, uint64_t highest) {
+std::optional<std::string> OptionReader::text(const std::string& key) {
   known_.push_back(key);
   const auto option = unread_.extract(key);
+  return option ? std::optional(option.mapped()) : std::nullopt;
+}
+
+std::optional<uint64_t> OptionReader::number(const std::string& key, uint64_t lowest, uint64_t highest) {
+  const std::optional<std::string> option = text(key);
   if (!option) return std::nullopt;
-  const std::string& text = option.mapped();
+  const std::string& digits = *option;
   uint64_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  require<InputError>(error == std::errc() && end == text.data() + text.size() && value >= lowest && value <= highest,
-                      "the {} option {} must be a whole number from {} to {}, but is {:?}", driver_, key, lowest,
-                      highest, text);
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+  require<InputError>(
+      error == std::errc() && end == digits.data() + digits.size() && value >= lowest && value <= highest,
+      "the {} option {} must be a whole number from {} to {}, but is {:?}", driver_, key, lowest, highest, digits);
   return value;
 }
 
@@ -41,6 +46,29 @@ void read_gpu_limits(OptionReader& options, Target& target) {
     target.cores = static_cast<int>(*count);
     target.is_emulated = false;
   }
+  // No lower than Vulkan lets a device have them.
+  const auto lower = [&](const char* key, int lowest, int& limit) {
+    limit = std::min(limit, static_cast<int>(options.number(key, lowest, INT32_MAX).value_or(INT32_MAX)));
+  };
+  lower("max_bindings", 4, target.max_bindings);
+  lower("max_group_threads", 128, target.max_group_threads);
+  lower("max_shared_bytes", 16384, target.shared_memory_bytes);
+  if (!options.flag("int64", true)) target.int64 = false;
+  if (!options.flag("narrow_storage", true)) {
+    target.storage_8bit = target.storage_16bit = false;
+    target.fragment.reset();
+  }
+  read_common_options(options, target);
+}
+
+void read_common_options(OptionReader& options, Target& target) {
+  target.is_checked = options.flag("checked", false);
+  target.fast_paths = {.passes = options.flag("passes", true),
+                       .attention = options.flag("attention", true),
+                       .fusion = options.flag("fusion", true),
+                       .packing = options.flag("packing", true),
+                       .winograd = options.flag("winograd", true),
+                       .split_k = options.flag("split_k", true)};
 }
 
 std::string environment_variable(const char* name) {

@@ -19,6 +19,7 @@ class OptionReader {
   std::optional<uint64_t> number(const std::string& key, uint64_t lowest, uint64_t highest);
   /// An option that is 0 or 1.
   bool flag(const std::string& key, bool otherwise) { return number(key, 0, 1).value_or(otherwise ? 1 : 0) == 1; }
+  std::optional<std::string> text(const std::string& key);
   /// Throws InputError if an option is left that nobody asked for.
   void finish() const;
 
@@ -28,8 +29,11 @@ class OptionReader {
   std::vector<std::string> known_;
 };
 
-/// Applies the options that all GPU drivers have. They only ever lower a limit, but `cores` is a plain setting.
+/// Applies the options that all GPU drivers have. Limits are only ever lowered, but `cores` is a plain setting.
 void read_gpu_limits(OptionReader& options, Target& target);
+
+/// Applies the options that every driver has: the checked mode, and the switches of fast paths.
+void read_common_options(OptionReader& options, Target& target);
 
 /// Empty if the variable is not set.
 std::string environment_variable(const char* name);

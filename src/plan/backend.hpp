@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <any>
 #include <bit>
 #include <limits>
 #include <span>
@@ -23,6 +24,7 @@ struct Launch {
   hal::ProgramSource program;  ///< Equal GPU programs are built once.
   std::vector<TensorId> bindings;
   hal::Grid groups = {1, 1, 1};
+  std::any draft = {};  ///< The back end's own form of the program, until it has printed that.
 };
 
 /// The launches that carry out a step, one after the other. A step with nothing to do has none.

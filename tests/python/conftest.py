@@ -11,9 +11,14 @@ import pytest
 
 import pumice
 
-# Options of the device URI, by the names that tests use. "plain" is a GPU with none of the fast features.
-LAVAPIPE_OPTIONS = {"vulkan": "", "plain": "?cooperative_matrix=0&subgroups=0"}
-DEVICES = ("cpu", *LAVAPIPE_OPTIONS, "opencl")
+# The software GPUs, by the names that tests use: the driver, how the device's name starts, and options for its URI.
+GPUS = {
+    "vulkan": ("vulkan", "llvmpipe", ""),
+    "plain": ("vulkan", "llvmpipe", "?cooperative_matrix=0&subgroups=0"),
+    "swiftshader": ("vulkan", "SwiftShader", ""),
+    "opencl": ("opencl", "cpu-", ""),
+}
+DEVICES = ("cpu", "vulkan", "plain", "opencl")
 
 
 def pytest_addoption(parser):
@@ -22,7 +27,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --all")
-    config.addinivalue_line("markers", f"devices(*names): narrows the `device` fixture to some of {DEVICES}")
+    config.addinivalue_line("markers", f"devices(*names): gives the `device` fixture some of {('cpu', *GPUS)}")
     os.environ["PUMICE_VULKAN_VALIDATE"] = "1"
     folder = tempfile.TemporaryDirectory(prefix="pumice-shaders-")
     config.add_cleanup(folder.cleanup)
@@ -47,7 +52,9 @@ def software_uri(driver, product):
     for info in pumice.get_driver(driver).query_available_devices():
         if info["type"] == "software" and info["name"].startswith(product):
             return info["uri"]
-    pytest.fail(f"the software {driver} driver is missing; `./dev test` and `./dev exec` put it in reach")
+    if product == "SwiftShader" and not os.environ.get("CI"):
+        pytest.skip("SwiftShader is missing")
+    pytest.fail(f"the {driver} device {product}... is missing; `./dev test` and `./dev exec` put it in reach")
 
 
 @pytest.fixture
@@ -55,9 +62,8 @@ def device(request):
     """The URI of each test device in turn."""
     if request.param == "cpu":
         return "cpu"
-    if request.param == "opencl":
-        return software_uri("opencl", "cpu-")  # as PoCL names its device
-    return software_uri("vulkan", "llvmpipe") + LAVAPIPE_OPTIONS[request.param]
+    driver, product, options = GPUS[request.param]
+    return software_uri(driver, product) + options
 
 
 class ValidationMessages(logging.Handler):

@@ -30,7 +30,7 @@ COMMANDS = {
     **{f"python-{name}": [*PYTHON, name] for name in IN_BOTH + IN_PYTHON},
 }
 
-pytestmark = pytest.mark.devices("cpu", "vulkan", "opencl")
+pytestmark = pytest.mark.devices("cpu", "vulkan", "swiftshader", "opencl")
 
 
 @pytest.fixture(scope="module")

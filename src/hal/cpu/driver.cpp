@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <charconv>
 #include <chrono>
 #include <cstring>
 #include <string_view>
@@ -14,6 +13,7 @@
 #include "base/machine.hpp"
 #include "base/parallel.hpp"
 #include "base/thread_pool.hpp"
+#include "hal/options.hpp"
 #include "hal/uri.hpp"
 
 namespace pumice::hal::cpu {
@@ -186,15 +186,6 @@ class HostDevice final : public Device, public std::enable_shared_from_this<Host
   std::atomic<uint64_t> peak_bytes_ = 0;
 };
 
-int parse_threads(const std::string& text) {
-  int threads = 0;
-  const char* end = text.data() + text.size();
-  const auto parsed = std::from_chars(text.data(), end, threads);
-  require<InputError>(parsed.ptr == end && threads >= 1 && threads <= kMaxThreads,
-                      "the cpu option threads is \"{}\", but must be a whole number from 1 to {}", text, kMaxThreads);
-  return threads;
-}
-
 /// The best of `available` that is no better than the one named.
 InstructionSet cap_instruction_set(const std::vector<InstructionSet>& available, const std::string& name) {
   const auto* found = std::ranges::find(kInstructionSetNames, name);
@@ -222,15 +213,13 @@ class HostDriver final : public Driver, public std::enable_shared_from_this<Host
                         fmt::format("there is no device cpu://{}; the only one is cpu://0", device_id));
     }
     Target target = {.cores = available_cores(), .instruction_set = processor_.instruction_sets.back()};
-    for (const auto& [key, value] : options) {
-      if (key == "threads") {
-        target.cores = parse_threads(value);
-      } else if (key == "isa") {
-        target.instruction_set = cap_instruction_set(processor_.instruction_sets, value);
-      } else {
-        fail<InputError>("the cpu driver has no option \"{}\"; it has threads and isa", key);
-      }
+    OptionReader reader(name(), options);
+    target.cores = static_cast<int>(reader.number("threads", 1, kMaxThreads).value_or(target.cores));
+    if (const auto isa = reader.text("isa")) {
+      target.instruction_set = cap_instruction_set(processor_.instruction_sets, *isa);
     }
+    read_common_options(reader, target);
+    reader.finish();
     DeviceInfo info = devices().front();
     info.uri = format_uri(name(), device_id, options);
     return std::make_shared<HostDevice>(shared_from_this(), std::move(info), target);

@@ -6,6 +6,7 @@
 
 #include "fixture.hpp"
 #include "hal/options.hpp"
+#include "hal/registry.hpp"
 #include "hal/uri.hpp"
 
 namespace pumice::hal::testing {
@@ -19,7 +20,14 @@ class Conformance : public ValidatedTest, public ::testing::WithParamInterface<s
  protected:
   void SetUp() override {
     ValidatedTest::SetUp();
-    device = open_device(GetParam());
+    uri = GetParam();
+    if (uri == "swiftshader") {
+      const std::optional<int> id = find_device(*find_driver("vulkan"), "SwiftShader");
+      if (!id && environment_variable("CI").empty()) GTEST_SKIP() << "SwiftShader is missing";
+      ASSERT_TRUE(id) << "SwiftShader is missing";
+      uri = format_uri("vulkan", id.value_or(0));
+    }
+    device = open_device(uri);
   }
 
   void TearDown() override {
@@ -32,6 +40,7 @@ class Conformance : public ValidatedTest, public ::testing::WithParamInterface<s
 
   BufferRange blank(Memory memory = Memory::kDevice) const { return whole(device->allocate(kBytes, memory)); }
 
+  std::string uri;
   std::shared_ptr<Device> device;
   const Words left = pattern(kCount, 1);
   const Words right = pattern(kCount, 2);
@@ -187,7 +196,7 @@ TEST_P(Conformance, ObjectsMayBeReleasedInAnyOrderWithWorkInFlight) {
   do {
     std::array<std::shared_ptr<void>, 4> objects;
     {
-      const auto own = open_device(GetParam());
+      const auto own = open_device(uri);
       const BufferRange from = whole(own->allocate(1 << 20, Memory::kDevice));
       const auto list = own->record({Copy{from, whole(own->allocate(from.size, Memory::kDevice))}});
       objects = {own, from.buffer, list, submit(*own, list)};
@@ -266,11 +275,12 @@ TEST_P(Conformance, ManyThreadsWaitOnOneFence) {
 }
 
 std::vector<std::string> device_uris() {
-  return split_uris("cpu, vulkan, vulkan://?fast_upload=0, opencl," + environment_variable("PUMICE_TEST_DEVICES"));
+  return split_uris("cpu, vulkan, vulkan://?fast_upload=0, swiftshader, opencl," +
+                    environment_variable("PUMICE_TEST_DEVICES"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Drivers, Conformance, ::testing::ValuesIn(device_uris()), [](const auto& parameter) {
-  return parse_uri(parameter.param).driver + std::to_string(parameter.index);
+  return parameter.param.substr(0, parameter.param.find(':')) + std::to_string(parameter.index);
 });
 
 }  // namespace

@@ -10,10 +10,15 @@
 
 namespace pumice::hal::testing {
 
-int lavapipe_id(const Driver& driver) {
+std::optional<int> find_device(const Driver& driver, std::string_view product) {
   for (const DeviceInfo& info : driver.devices()) {
-    if (info.name.starts_with("llvmpipe")) return info.device_id;
+    if (info.name.starts_with(product)) return info.device_id;
   }
+  return std::nullopt;
+}
+
+int lavapipe_id(const Driver& driver) {
+  if (const std::optional<int> id = find_device(driver, "llvmpipe")) return *id;
   throw std::runtime_error("lavapipe is missing; `./dev test` and `./dev exec` put it in reach");
 }
 

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "hal/hal.hpp"
@@ -14,6 +15,9 @@
 #include "pumice/errors.hpp"
 
 namespace pumice::hal::testing {
+
+/// The index of the first device whose name starts with `product`.
+std::optional<int> find_device(const Driver& driver, std::string_view product);
 
 /// The index of lavapipe among a Vulkan driver's devices. Throws if it is missing: that is a failure, not a skip.
 int lavapipe_id(const Driver& driver);
