@@ -18,12 +18,15 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
-find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
-if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER "")
+find_program(PUMICE_CCACHE ccache)
+if(PUMICE_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # Without these settings, ccache passes over files that use a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros
+                                  CCACHE_DEPEND=1 ${PUMICE_CCACHE})
 endif()
 
 include(cmake/Dependencies.cmake)
+include(cmake/PrecompiledHeaders.cmake)
 
 # A layer is a folder of src/, and links only the layers that it may include.
 function(pumice_layer name)
@@ -36,6 +39,10 @@ endfunction()
 foreach(folder IN ITEMS base graph formats passes hal plan gpu cpu runtime cli)
   add_subdirectory(src/${folder})
 endforeach()
+foreach(layer IN ITEMS base graph formats passes hal plan gpu runtime)
+  pumice_precompile(pumice_${layer} layers)
+endforeach()
+pumice_precompile(pumice_cpu kernels)
 if(PUMICE_BUILD_PYTHON)
   add_subdirectory(src/python)
 endif()

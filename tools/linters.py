@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from tools.workspace import BUILD, CORES, PACKAGES, ROOT, build, need
 _SOURCE_FOLDERS = ("bench", "examples", "include", "python", "src", "tests", "tools")
 # One empty file for each clean run of clang-tidy, named by the digest of all that the run read.
 _PASSED = PACKAGES / "clang-tidy-passed"
+# The compile commands, less the precompiled header, which only the compiler that made it can read.
+_COMMANDS = BUILD / "clang-tidy"
 
 
 def _passes(linter: str, *arguments: str | Path) -> bool:
@@ -45,15 +48,17 @@ def _tidy(entry: dict[str, str]) -> bool:
     inputs += [Path(entry["file"]), ROOT / ".clang-tidy", need("linters") / ".installed"]
     key = "\n".join([entry["command"].replace(str(ROOT), ""), *map(_digest_of, inputs)])
     stamp = _PASSED / hashlib.sha256(key.encode()).hexdigest()
-    if not stamp.exists() and _passes("clang-tidy", "--quiet", "-p", BUILD, entry["file"]):
+    if not stamp.exists() and _passes("clang-tidy", "--quiet", "-p", _COMMANDS, entry["file"]):
         stamp.touch()
     return stamp.exists()
 
 
 def _clang_tidy(files: list[Path]) -> bool:
     build("build.ninja", quiet=True)
-    commands = json.loads((BUILD / "compile_commands.json").read_text())
-    entries = [entry for entry in commands if Path(entry["file"]) in files]
+    commands = re.sub(r"-include \S*cmake_pch\.hxx", "", (BUILD / "compile_commands.json").read_text())
+    _COMMANDS.mkdir(exist_ok=True)
+    (_COMMANDS / "compile_commands.json").write_text(commands)
+    entries = [entry for entry in json.loads(commands) if Path(entry["file"]) in files]
     if entries:
         build(*map(_object_of, entries), quiet=True)  # the compiler says which headers each file reads
     _PASSED.mkdir(exist_ok=True)

@@ -13,5 +13,6 @@ add_custom_command(
   DEPENDS ${PUMICE_ONNX_SCHEMA}
   VERBATIM)
 target_sources(pumice_formats PRIVATE ${schema_code})
+set_source_files_properties(${schema_code} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 target_include_directories(pumice_formats SYSTEM PRIVATE ${generated})
 target_link_libraries(pumice_formats PRIVATE third_party::upb third_party::zlib)

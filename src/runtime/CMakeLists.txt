@@ -1,5 +1,5 @@
 pumice_layer(runtime pumice_formats pumice_passes pumice_plan pumice_hal pumice_cpu pumice_gpu third_party::xxhash)
-set_source_files_properties(content_hash.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(content_hash.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 
 # The library that the command and the bindings share. It is never unloaded, as exit handlers point into it.
 add_library(pumice SHARED $<TARGET_OBJECTS:pumice_runtime>)

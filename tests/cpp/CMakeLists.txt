@@ -9,6 +9,7 @@ foreach(layer IN LISTS folders)
   set_target_properties(${layer}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   target_compile_options(${layer}_test PRIVATE -O0)
   target_link_libraries(${layer}_test PRIVATE pumice_${layer} GTest::gtest_main)
+  pumice_precompile(${layer}_test tests <gtest/gtest.h>)
   # GoogleTest may have been built against a newer C++ runtime, which it brings along.
   target_link_options(${layer}_test PRIVATE LINKER:--allow-shlib-undefined)
 endforeach()
