@@ -29,6 +29,13 @@ struct HostView {
   std::span<const std::byte> bytes;
 };
 
+/// The elements `start`, `start + step` and so on of an axis, `count` in all.
+struct Range {
+  int64_t start = 0;
+  int64_t count = 0;
+  int64_t step = 1;
+};
+
 /// A row-major tensor on a device. It never changes, though the work that fills it may still be under way.
 class PUMICE_API Array {
  public:
@@ -60,6 +67,11 @@ class PUMICE_API Array {
 
   /// Waits, and gives the elements of an array on the CPU in place. They live as long as the array does.
   HostView host_view() const;
+
+  /// A copy, on the same device, of one range of each axis. It does not wait, unless the ranges are very fragmented.
+  Array slice(std::span<const Range> ranges) const;
+  /// The same elements in another shape.
+  Array reshape(std::vector<int64_t> shape) const;
 
   /// Not public.
   const runtime::ArrayStorage& storage() const { return *storage_; }

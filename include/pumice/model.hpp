@@ -44,6 +44,12 @@ struct LoadOptions {
   std::optional<Device> device = {};  ///< By default, `get_first_device()`.
   Precision precision = Precision::kModel;
   std::map<std::string, int64_t> dims = {};  ///< Fixes named dimensions.
+  /// Compiles and reserves memory at load for every size of these named dimensions up to the one given.
+  std::map<std::string, int64_t> max_dims = {};
+  /// The outputs to give, in this order. The rest are dropped, with the work that only they need.
+  std::optional<std::vector<std::string>> outputs = {};
+  /// Outputs that stay on the device, each with the input that it becomes in the next call. A name may hold one `*`.
+  std::map<std::string, std::string> state = {};
   std::stop_token stop = {};
 };
 
@@ -83,7 +89,7 @@ struct ModelStats {
   std::vector<std::string> cpu_fallbacks;  ///< Nodes that run on the CPU although the device is a GPU.
 };
 
-/// A compiled model. Copies share it, and any number of threads may run it at once.
+/// A compiled model. Copies share it, and any number of threads may run it at once. If it has state, they take turns.
 class PUMICE_API Model {
  public:
   explicit Model(std::shared_ptr<runtime::LoadedModel> model) : model_(std::move(model)) {}
@@ -97,6 +103,16 @@ class PUMICE_API Model {
 
   /// Starts the model and returns. The results stay on the device; host inputs may be reused at once.
   Outputs operator()(const std::vector<Input>& inputs) const;
+
+  /// The inputs that are kept on the device. Each starts as zeros.
+  const std::vector<TensorInfo>& states() const;
+  /// A snapshot, which later calls do not change.
+  Array state(std::string_view name) const;
+  void set_state(std::string_view name, const std::variant<HostView, Array>& value) const;
+  /// Makes one state, or all, as at first. Resetting all also mends what a failed call has left.
+  void reset_state(std::optional<std::string_view> name = {}) const;
+  /// A model that shares this one's weights and kernels, and has a copy of its state.
+  Model clone() const;
 
   ModelStats stats() const;
 

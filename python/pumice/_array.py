@@ -44,6 +44,35 @@ class Array:
         self._handle.copy_to(result)
         return result
 
+    def __getitem__(self, index: Any) -> Array:
+        """A part of the array, on the same device, by NumPy's rules for integers, slices, `...` and None."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        spare = len(self.shape) - sum(item is not None and item is not ... for item in items)
+        ellipses = [place for place, item in enumerate(items) if item is ...]
+        if spare < 0 or len(ellipses) > 1:
+            raise IndexError(f"{index!r} does not fit an array of {len(self.shape)} axes")
+        gap = ellipses[0] if ellipses else len(items)
+        items[gap : gap + 1] = [slice(None)] * spare
+
+        sizes = iter(self.shape)
+        ranges, shape = [], []
+        for item in items:
+            if item is None:
+                shape.append(1)
+                continue
+            size = next(sizes)
+            if isinstance(item, slice):
+                taken = range(size)[item]
+                ranges.append((taken.start, len(taken), taken.step if len(taken) > 1 else 1))
+                shape.append(len(taken))
+            elif not isinstance(item, int | np.integer) or isinstance(item, bool):
+                raise IndexError(f"an Array is indexed by integers, slices, ... and None, not by a {type(item).__name__}")
+            elif -size <= item < size:
+                ranges.append((int(item) % size, 1, 1))
+            else:
+                raise IndexError(f"index {item} is out of range for axis {len(ranges)}, of size {size}")
+        return Array(self._handle.part(ranges, shape))
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             return np.asarray(self._view(ValueError), dtype, copy=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
@@ -19,6 +19,10 @@ from pumice._errors import InputError, ModelError
 _PRECISIONS = {None: _native.Precision.model, "f16": _native.Precision.f16, "f32": _native.Precision.f32}
 # A model's names need not be valid UTF-8, and must reach the library again unchanged.
 _NAME_ENCODING = ("utf-8", "surrogateescape")
+
+
+# By name: the name as the library has it, and the element type in its terms and in NumPy's.
+_Expectations = dict[str, tuple[bytes, _native.DType, np.dtype[Any]]]
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,40 @@ class ModelStats(TypedDict):
     cpu_fallbacks: list[str]
 
 
+class State(MutableMapping[str, Array]):
+    """What a model keeps on its device, by the name of the input. A read is a snapshot, and deleting resets."""
+
+    def __init__(self, handle: _native.Model) -> None:
+        self._handle = handle
+        self._expected = _expectations(handle.states())
+
+    def __getitem__(self, name: str) -> Array:
+        return Array(self._handle.state(self._expected[name][0]))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._handle.set_state(_argument(self._expected, name, value))
+
+    def __delitem__(self, name: str) -> None:
+        self._handle.reset_state(self._expected[name][0])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._expected
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._expected)
+
+    def __len__(self) -> int:
+        return len(self._expected)
+
+    def __repr__(self) -> str:
+        return f"<pumice.State ({', '.join(self)})>"
+
+    def clear(self) -> None:
+        self._handle.reset_state(None)
+
+
 class Model:
-    """A compiled model, made by `load`. Any number of threads may run it at once.
+    """A compiled model, made by `load`. Any number of threads may run it at once; with state, they take turns.
 
     Calls take one mapping, keywords, or positions in the order of `inputs`.
     """
@@ -52,10 +88,7 @@ class Model:
         self._handle = handle
         self._inputs = [_describe(tensor) for tensor in handle.inputs()]
         self._outputs = [_describe(tensor) for tensor in handle.outputs()]
-        self._expected = {
-            info.name: (tensor.name, tensor.dtype, info.dtype)
-            for info, tensor in zip(self._inputs, handle.inputs(), strict=True)
-        }
+        self._expected = _expectations(handle.inputs())
 
     @property
     def device(self) -> Device:
@@ -68,6 +101,18 @@ class Model:
     @property
     def outputs(self) -> list[TensorInfo]:
         return list(self._outputs)
+
+    @property
+    def state(self) -> State:
+        return State(self._handle)
+
+    def reset_state(self) -> None:
+        """Makes all state as it was at first, even after a call that failed."""
+        self._handle.reset_state(None)
+
+    def clone(self) -> Model:
+        """A model that shares this one's weights and kernels, and has a copy of its state."""
+        return Model(self._handle.clone())
 
     def run(self, /, *positions: Any, **keywords: Any) -> dict[str, NDArray[Any]]:
         """Runs the model and waits. Returns new NumPy arrays by name, in the model's order."""
@@ -103,28 +148,39 @@ class Model:
             names = ", ".join(f'"{name}"' for name in self._expected) or "none"
             raise InputError(f"{len(positions)} inputs were given, but the model takes {len(self._expected)}: {names}")
         given += keywords.items()
-        return [self._argument(name, value) for name, value in given]
+        return [_argument(self._expected, name, value) for name, value in given]
 
-    def _argument(self, name: str, value: Any) -> _native.Argument:
-        if name not in self._expected:
-            return str(name).encode(*_NAME_ENCODING), _native.DType.u8, b""  # the library refuses it by name
-        encoded, dtype, numpy_dtype = self._expected[name]
-        if type(value) is np.ndarray:
-            if value.dtype is numpy_dtype and (flags := value.flags).c_contiguous and flags.aligned:
-                return encoded, dtype, value
-        elif isinstance(value, Array) and value._handle.dtype is dtype:
-            return encoded, dtype, value._handle
-        return encoded, *_convert.to_host(value, dtype, f'input "{name}"')
+
+def _expectations(tensors: list[_native.TensorInfo]) -> _Expectations:
+    return {_describe(tensor).name: (tensor.name, tensor.dtype, _dtypes.to_numpy(tensor.dtype)) for tensor in tensors}
+
+
+def _argument(expected: _Expectations, name: str, value: Any) -> _native.Argument:
+    if name not in expected:
+        return str(name).encode(*_NAME_ENCODING), _native.DType.u8, b""  # the library refuses it by name
+    encoded, dtype, numpy_dtype = expected[name]
+    if type(value) is np.ndarray:
+        if value.dtype is numpy_dtype and (flags := value.flags).c_contiguous and flags.aligned:
+            return encoded, dtype, value
+    elif isinstance(value, Array) and value._handle.dtype is dtype:
+        return encoded, dtype, value._handle
+    return encoded, *_convert.to_host(value, dtype, f'input "{name}"')
 
 
 def _describe(tensor: _native.TensorInfo) -> TensorInfo:
     return TensorInfo(tensor.name.decode(*_NAME_ENCODING), _dtypes.to_numpy(tensor.dtype), tensor.shape)
 
 
-def _checked_dims(dims: Mapping[str, int]) -> dict[str, int]:
+def _encoded(names: Sequence[str], option: str) -> list[bytes]:
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{option} takes names, but was given {names!r}")
+    return [name.encode(*_NAME_ENCODING) for name in names]
+
+
+def _checked_dims(dims: Mapping[str, int], option: str) -> dict[str, int]:
     for name, size in dims.items():
         if not (isinstance(name, str) and isinstance(size, int | np.integer) and 0 <= size < 2**63):
-            raise InputError(f"dims maps names to sizes of 0 or more, but has {name!r}: {size!r}")
+            raise InputError(f"{option} maps names to sizes of 0 or more, but has {name!r}: {size!r}")
     return {name: operator.index(size) for name, size in dims.items()}
 
 
@@ -134,6 +190,9 @@ def load(
     *,
     precision: Literal["f16", "f32"] | None = None,
     dims: Mapping[str, int] | None = None,
+    max_dims: Mapping[str, int] | None = None,
+    outputs: Sequence[str] | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> Model:
     """Compiles a model from a file or from bytes.
 
@@ -143,6 +202,10 @@ def load(
         precision: "f16" permits 16-bit storage where the device gains from it, and "f32" widens a 16-bit model.
             Inputs and outputs keep their types.
         dims: Sizes for named dimensions, which are then fixed.
+        max_dims: Compiles and reserves memory now for every size of these dimensions up to the one given.
+        outputs: The outputs to give, in this order. The rest are dropped, with the work that only they need.
+        state: Outputs that stay on the device, each with the input that it becomes in the next call. A name is exact
+            or holds one `*`.
     """
     if precision not in _PRECISIONS:
         raise InputError(f'precision is "f16", "f32" or None, not {precision!r}')
@@ -153,6 +216,11 @@ def load(
             raise ModelError(f"the path {source[:80]!r} holds a null character; a model's contents are passed as bytes")
     elif not isinstance(source, bytes | bytearray | memoryview):
         raise InputError(f"a model is loaded from a path or from bytes, not from a {type(source).__name__}")
+    if not isinstance(state, Mapping | None):
+        raise InputError(f"state maps the names of outputs to those of inputs, but is a {type(state).__name__}")
+    links = dict(zip(_encoded([*(state or {})], "state"), _encoded([*(state or {}).values()], "state"), strict=True))
+    wanted = None if outputs is None else _encoded(outputs, "outputs")
+    sizes = _checked_dims(dims or {}, "dims"), _checked_dims(max_dims or {}, "max_dims")
     _messages.follow_logger_level()
     target = None if device is None else open_device(device)
-    return Model(_native.load(source, is_path, target, _PRECISIONS[precision], _checked_dims(dims or {})))
+    return Model(_native.load(source, is_path, target, _PRECISIONS[precision], *sizes, wanted, links))

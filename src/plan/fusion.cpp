@@ -2,6 +2,7 @@
 #include "plan/fusion.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "base/visit.hpp"
 #include "plan/grouping.hpp"
@@ -14,10 +15,10 @@ Access add_dense(Plan& plan, const TensorType& type, Tensor::Role role = Tensor:
           Layout::dense(type.shape)};
 }
 
-// The box of `shape` at `corner` inside a dense tensor.
+// The box of `shape` at `corner` inside a strided tensor.
 Access box_in(const Access& whole, const Shape& corner, const Shape& shape) {
   Shape strides;
-  Size offset;
+  Size offset = whole.layout.offset;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     strides.push_back(whole.layout.stride(axis));
     offset = offset + corner[axis] * strides[axis];
@@ -50,8 +51,14 @@ std::vector<uint32_t> lowering_order(const Graph& graph) {
 // Lowers one graph: a function's body or a region.
 class Lowering {
  public:
-  Lowering(Plan& plan, const Graph& graph, const Target& target)
-      : plan_(plan), graph_(graph), target_(target), grouping_(plan, graph, target) {}
+  Lowering(Plan& plan, const Graph& graph, const Target& target, std::span<const State> states = {})
+      : plan_(plan), graph_(graph), target_(target), grouping_(plan, graph, target) {
+    for (const State& state : states) {
+      if (state.update != State::Update::kInPlace) continue;
+      in_place_.insert(state.tensor);
+      if (state.track) growing_.push_back(state);
+    }
+  }
 
   std::vector<Stage> run(std::span<const Access> parameters, std::span<const Access> results) && {
     start_segment();
@@ -72,7 +79,9 @@ class Lowering {
           [&](const op::While&) { lower_while(index); },
           [&](const auto&) { grouping_.add_elementwise_or_view(value); });
     }
-    for (size_t i = 0; i < results.size(); ++i) grouping_.write(graph_.results[i], results[i]);
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (!in_place_.contains(results[i].tensor)) grouping_.write(graph_.results[i], results[i]);
+    }
     std::move(grouping_).finish();
     return std::move(stages_);
   }
@@ -90,13 +99,16 @@ class Lowering {
     grouping_.define(value, weight);
   }
 
-  // Each part is written into its place, by the step that computes it if that can be.
+  // Each part is written into its place, by the step that computes it if that can be. A state is there already.
   void lower_concat(Ref value, int axis) {
-    const Access whole = add_dense(plan_, graph_.type(value));
+    const Ref first = graph_[value].operands[0];
+    const auto state = std::ranges::find(growing_, first.node, &State::parameter);
+    const bool appends = state != growing_.end();
+    const Access whole = appends ? part_of(*state, graph_.type(value).shape) : add_dense(plan_, graph_.type(value));
     Shape corner(whole.layout.axes.size());
     for (const Ref part : graph_[value].operands) {
       const Shape& shape = graph_.type(part).shape;
-      grouping_.write(part, box_in(whole, corner, shape));
+      if (!appends || part != first) grouping_.write(part, box_in(whole, corner, shape));
       corner[axis] = corner[axis] + shape[axis];
     }
     grouping_.add_assembled(value, whole);
@@ -126,9 +138,9 @@ class Lowering {
   Access readable(Ref operand, size_t batch_axes) {
     const Access access = grouping_.in_memory(operand);
     const Tensor& tensor = plan_.tensors[access.tensor];
-    // The CPU's anchors read f32 only, and an input cannot change its type as other tensors do.
-    bool is_readable =
-        target_.kind != Target::Kind::kCpu || tensor.role != Tensor::Role::kInput || !is_half(tensor.dtype);
+    // The CPU's anchors read f32 only, and inputs and state cannot change their types as other tensors do.
+    const bool keeps_type = tensor.role == Tensor::Role::kInput || tensor.role == Tensor::Role::kState;
+    bool is_readable = target_.kind != Target::Kind::kCpu || !keeps_type || !is_half(tensor.dtype);
     for (size_t axis = batch_axes; axis < access.layout.axes.size(); ++axis)
       is_readable &= access.layout.is_strided(axis);
     return is_readable ? access : grouping_.in_dense_copy(operand);
@@ -214,6 +226,8 @@ class Lowering {
   const Graph& graph_;
   const Target& target_;
   Grouping grouping_;
+  std::set<TensorId> in_place_;  // states whose results need no writing
+  std::vector<State> growing_;
   std::vector<Stage> stages_;
 };
 
@@ -230,20 +244,43 @@ int64_t count_symbols(const Graph& graph) {
 
 }  // namespace
 
-Plan fuse(const Graph& graph, const Target& target) {
+Plan fuse(const Graph& graph, const Target& target, std::span<const Feedback> feedback) {
   Plan plan;
   plan.add({.role = Tensor::Role::kInput, .dtype = DType::kI64, .elements = count_symbols(graph)});
+  add_states(plan, graph, feedback);
+
   std::vector<Access> parameters;
   for (size_t index = 0; index < graph.parameter_count; ++index) {
-    parameters.push_back(add_dense(plan, graph.parameter_type(index), Tensor::Role::kInput));
-    plan.inputs.push_back({parameters.back().tensor, graph.parameter_type(index)});
+    const TensorType& type = graph.parameter_type(index);
+    const auto state = std::ranges::find(plan.states, index, &State::parameter);
+    if (state == plan.states.end()) {
+      parameters.push_back(add_dense(plan, type, Tensor::Role::kInput));
+      plan.inputs.push_back({parameters.back().tensor, type});
+    } else {  // what reads an empty state must not seem to wait for the steps that fill it
+      parameters.push_back(element_count(type.shape) == 0 ? add_dense(plan, type) : part_of(*state, type.shape));
+    }
   }
+
+  // A state that is overwritten may be read up to the end, so its new value is copied in after that.
   std::vector<Access> results;
-  for (const Ref result : graph.results) {
-    results.push_back(add_dense(plan, graph.type(result), Tensor::Role::kOutput));
-    plan.outputs.push_back({results.back().tensor, graph.type(result)});
+  Segment copies;
+  for (size_t index = 0; index < graph.results.size(); ++index) {
+    const TensorType& type = graph.type(graph.results[index]);
+    const auto link = std::ranges::find(feedback, index, &Feedback::result);
+    if (link == feedback.end()) {
+      results.push_back(add_dense(plan, type, Tensor::Role::kOutput));
+      plan.outputs.push_back({results.back().tensor, type});
+    } else if (const State& state = plan.states[link - feedback.begin()]; state.update == State::Update::kOverwrite) {
+      const TensorId next = results.emplace_back(add_dense(plan, type)).tensor;
+      copies.push_back(copy_step(graph[graph.results[index]].name, plan.tensors[next], next, state.tensor));
+    } else {
+      results.push_back(part_of(state, type.shape));
+    }
   }
-  plan.stages = Lowering(plan, graph, target).run(parameters, results);
+
+  plan.stages = Lowering(plan, graph, target, plan.states).run(parameters, results);
+  Segment& last = plan.segments[std::get<Stage::Run>(plan.stages.back().kind).segment];
+  last.insert(last.end(), copies.begin(), copies.end());
   return plan;
 }
 

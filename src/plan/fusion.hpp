@@ -3,11 +3,11 @@
 
 #include "base/target.hpp"
 #include "graph/module.hpp"
-#include "plan/plan.hpp"
+#include "plan/state.hpp"
 
 namespace pumice::plan {
 
 /// The graph must have no dead nodes. Tensors get the model's types; `choose_storage` may change those afterwards.
-Plan fuse(const Graph& graph, const Target& target);
+Plan fuse(const Graph& graph, const Target& target, std::span<const Feedback> feedback = {});
 
 }  // namespace pumice::plan

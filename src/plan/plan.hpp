@@ -22,6 +22,7 @@ struct Tensor {
     kWeight,
     kInput,   ///< Written by the host, as the symbols' values are too.
     kOutput,  ///< A result of the function.
+    kState,   ///< Kept from call to call.
     kSignal,  ///< Read by the host while it runs the plan: a condition or a fault.
   };
 
@@ -171,6 +172,37 @@ struct Stage {
   std::variant<Run, Branch, Loop> kind;
 };
 
+/// A parameter and a result that share one tensor. Both are dense there, unless the state has a track.
+struct State {
+  /// An axis along which the tensor has room to spare, so that a call can append and drop places with no copy of the
+  /// rest. Two symbols say how much room there is, and where in it the state starts.
+  struct Track {
+    static constexpr int64_t kRoomUnit = 8;  ///< So that kernels know strides to be aligned.
+
+    int axis = 0;
+    int room_symbol = 0;
+    std::optional<int> start_symbol;  ///< None if nothing is ever dropped.
+    Size end;                         ///< The call writes up to here, counted from the start.
+    Size dropped;                     ///< How far it then moves the start.
+
+    Size room() const { return Size::symbol(room_symbol) * kRoomUnit; }
+    Size start() const { return start_symbol ? Size::symbol(*start_symbol) - 1 : 0; }
+  };
+
+  enum class Update : uint8_t {
+    kInPlace,    ///< The old value stays where it is, with anything that is new after it.
+    kFill,       ///< There is no old value to keep.
+    kOverwrite,  ///< A call that fails may leave neither the old value nor the new.
+  };
+
+  TensorId tensor = 0;
+  size_t parameter = 0;
+  TensorType before;
+  TensorType after;
+  std::optional<Track> track;
+  Update update = Update::kInPlace;
+};
+
 struct Plan {
   /// The tensor that holds each symbol's value, as an i64.
   static constexpr TensorId kSymbols = 0;
@@ -189,6 +221,7 @@ struct Plan {
   std::vector<Tensor> tensors;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
+  std::vector<State> states;  ///< Their parameters and results are not among the ports.
   std::vector<Fault> faults;
   std::vector<Segment> segments;
   std::vector<Stage> stages;

@@ -10,7 +10,7 @@ namespace pumice::plan {
 namespace {
 
 std::string access_text(const Plan& plan, const Access& access) {
-  constexpr std::array kPrefixes{"t", "weight", "input", "output", "signal"};  // in the order of Tensor::Role
+  constexpr std::array kPrefixes{"t", "weight", "input", "output", "state", "signal"};  // in the order of Tensor::Role
   const Tensor& tensor = plan.tensors[access.tensor];
   return fmt::format("{}{}:{}{}", kPrefixes.at(static_cast<size_t>(tensor.role)), access.tensor, tensor.dtype,
                      access.layout);

@@ -10,16 +10,20 @@
 namespace pumice::plan {
 namespace {
 
-// Each step goes into the first wave after all that write what it touches. Steps that fill parts of one tensor take
-// turns too, as their ranges interleave. The CPU runs one step at a time, and the model's order suits its caches.
+// Each step goes into the first wave after all that write what it touches, or read what it writes. Steps that fill parts
+// of one tensor take turns too, as their ranges interleave. The CPU runs one step at a time, and the model's order suits
+// its caches.
 std::vector<Wave> order(const Segment& segment, const Target& target) {
   std::vector<Wave> waves;
   std::unordered_map<TensorId, size_t> ready_at;
+  std::unordered_map<TensorId, size_t> free_at;
   for (size_t index = 0; index < segment.size(); ++index) {
+    const std::vector<TensorId> reads = segment[index].reads();
     const std::vector<TensorId> writes = segment[index].writes();
     size_t wave = target.kind == Target::Kind::kCpu ? index : 0;
-    for (const TensorId tensor : segment[index].reads()) wave = std::max(wave, ready_at[tensor]);
-    for (const TensorId tensor : writes) wave = std::max(wave, ready_at[tensor]);
+    for (const TensorId tensor : reads) wave = std::max(wave, ready_at[tensor]);
+    for (const TensorId tensor : writes) wave = std::max({wave, ready_at[tensor], free_at[tensor]});
+    for (const TensorId tensor : reads) free_at[tensor] = std::max(free_at[tensor], wave + 1);
     for (const TensorId tensor : writes) ready_at[tensor] = wave + 1;
     if (wave == waves.size()) waves.emplace_back();
     waves[wave].push_back(index);

@@ -8,7 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <array>
-#include <memory>
+#include <list>
 
 #include "pumice/pumice.hpp"
 #include "python/interpreter.hpp"
@@ -59,29 +59,34 @@ nb::ndarray<nb::array_api> bits_as_bfloat16(nb::handle owner) {
 
 std::string string_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-/// `arguments` holds (name, element type, Array or buffer) for each input.
+/// Reads (name, element type, Array or buffer). A buffer is borrowed for as long as `buffers` lives.
+Input input_of(nb::handle item, std::list<Buffer>& buffers) {
+  const auto argument = nb::cast<nb::tuple>(item);
+  std::string name = string_of(nb::cast<nb::bytes>(argument[0]));
+  const nb::object value = argument[2];
+  if (nb::isinstance<Array>(value)) return {.name = std::move(name), .value = nb::cast<Array>(value)};
+  return {.name = std::move(name), .value = buffers.emplace_back(value).as(nb::cast<DType>(argument[1]))};
+}
+
 std::vector<Array> call(const Model& model, const nb::list& arguments, bool wait) {
-  std::vector<std::unique_ptr<Buffer>> buffers;
+  std::list<Buffer> buffers;
   std::vector<Input> inputs;
-  for (const nb::handle item : arguments) {
-    const auto argument = nb::cast<nb::tuple>(item);
-    std::string name = string_of(nb::cast<nb::bytes>(argument[0]));
-    if (const nb::object value = argument[2]; nb::isinstance<Array>(value)) {
-      inputs.push_back({.name = std::move(name), .value = nb::cast<Array>(value)});
-    } else {
-      buffers.push_back(std::make_unique<Buffer>(value));
-      inputs.push_back({.name = std::move(name), .value = buffers.back()->as(nb::cast<DType>(argument[1]))});
-    }
-  }
+  for (const nb::handle item : arguments) inputs.push_back(input_of(item, buffers));
   const WithoutGil unlocked;
   std::vector<Array> results;
   for (const Output& output : wait ? model.run(inputs) : model(inputs)) results.push_back(output.value);
   return results;
 }
 
+using Dims = std::map<std::string, int64_t>;
+
 Model load_model(nb::handle source, bool is_path, const std::optional<Device>& device, Precision precision,
-                 const std::map<std::string, int64_t>& dims) {
-  const LoadOptions options = {.device = device, .precision = precision, .dims = dims};
+                 const Dims& dims, const Dims& max_dims, const std::optional<std::vector<nb::bytes>>& outputs,
+                 const nb::dict& state) {
+  LoadOptions options = {.device = device, .precision = precision, .dims = dims, .max_dims = max_dims};
+  if (outputs) std::ranges::transform(*outputs, std::back_inserter(options.outputs.emplace()), string_of);
+  for (const auto [output, input] : state)
+    options.state[string_of(nb::cast<nb::bytes>(output))] = string_of(nb::cast<nb::bytes>(input));
   const Buffer buffer(source);
   const std::span<const std::byte> bytes = buffer.bytes();
   const WithoutGil unlocked;
@@ -167,6 +172,14 @@ void bind_arrays(nb::module_& module) {
       .def_prop_ro("shape", &Array::shape)
       .def("device", &Array::device)
       .def("wait", &Array::wait, ReleasesGil())
+      .def(
+          "part",
+          [](const Array& self, const std::vector<std::vector<int64_t>>& triples, std::vector<int64_t> shape) {
+            std::vector<Range> ranges;
+            for (const auto& triple : triples) ranges.push_back({triple.at(0), triple.at(1), triple.at(2)});
+            return self.slice(ranges).reshape(std::move(shape));
+          },
+          ReleasesGil())
       .def("copy_to", [](const Array& self, nb::handle destination) {
         const Buffer buffer(destination, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
         const WithoutGil unlocked;
@@ -204,10 +217,33 @@ void bind_models(nb::module_& module) {
       .def("inputs", &Model::inputs)
       .def("outputs", &Model::outputs)
       .def("call", &call)
+      .def("states", &Model::states)
+      .def("state",
+           [](const Model& self, const nb::bytes& encoded) {
+             const std::string name = string_of(encoded);
+             const WithoutGil unlocked;
+             return self.state(name);
+           })
+      .def("set_state",
+           [](const Model& self, nb::handle argument) {
+             std::list<Buffer> buffers;
+             const Input input = input_of(argument, buffers);
+             const WithoutGil unlocked;
+             self.set_state(input.name, input.value);
+           })
+      .def(
+          "reset_state",
+          [](const Model& self, const std::optional<nb::bytes>& encoded) {
+            const auto name = encoded ? std::optional(string_of(*encoded)) : std::nullopt;
+            const WithoutGil unlocked;
+            self.reset_state(name);
+          },
+          nb::arg("name").none())
+      .def("clone", &Model::clone, ReleasesGil())
       .def("stats", [](const Model& self) { return dict_of(unlocked(self, &Model::stats)); })
       .def("dump", [](const Model& self) { return readable(unlocked(self, &Model::dump)); });
   module.def("load", &load_model, nb::arg("source"), nb::arg("is_path"), nb::arg("device").none(), nb::arg("precision"),
-             nb::arg("dims"));
+             nb::arg("dims"), nb::arg("max_dims"), nb::arg("outputs").none(), nb::arg("state"));
 }
 
 }  // namespace

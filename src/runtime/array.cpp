@@ -4,7 +4,7 @@
 #include "base/check.hpp"
 #include "base/dtype.hpp"
 #include "graph/size.hpp"
-#include "runtime/array_storage.hpp"
+#include "runtime/strided_copy.hpp"
 
 namespace pumice {
 namespace runtime {
@@ -58,6 +58,33 @@ HostView Array::host_view() const {
                       storage_->device.info().uri);
   wait();
   return {dtype(), shape(), {storage_->range.mapped(), size_bytes()}};
+}
+
+Array Array::slice(std::span<const Range> ranges) const {
+  require<InputError>(ranges.size() == shape().size(), "the array has {} axes, but {} ranges were given",
+                      shape().size(), ranges.size());
+  runtime::Strided source = runtime::Strided::dense(storage_->range, shape());
+  std::vector<int64_t> counts;
+  for (const auto& [start, count, step] : ranges) {
+    const size_t axis = counts.size();
+    const int64_t size = shape()[axis];
+    const bool is_inside = start >= 0 && start < size && step != 0 && count > 0 &&
+                           count - 1 <= (step > 0 ? size - 1 - start : -start) / step;
+    require<InputError>(count == 0 || is_inside, "{} elements from {} in steps of {} do not fit axis {}, of size {}",
+                        count, start, step, axis, size);
+    counts.push_back(count);
+    source.offset += count == 0 ? 0 : start * source.strides[axis];
+    source.strides[axis] *= count > 1 ? step : 1;
+  }
+  return runtime::copy_to_array(device(), dtype(), std::move(counts), source, storage_->completion);
+}
+
+Array Array::reshape(std::vector<int64_t> shape) const {
+  require<InputError>(runtime::byte_count(dtype(), shape) == size_bytes(), "an array of shape {} cannot have the shape {}",
+                      to_string(this->shape()), to_string(shape));
+  auto storage = std::make_shared<runtime::ArrayStorage>(*storage_);
+  storage->shape = std::move(shape);
+  return Array(std::move(storage));
 }
 
 Array asarray(const HostView& view, const Device& device) {

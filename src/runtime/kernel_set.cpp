@@ -2,7 +2,6 @@
 #include "runtime/kernel_set.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "base/check.hpp"
 #include "base/log.hpp"
@@ -10,29 +9,6 @@
 
 namespace pumice::runtime {
 namespace {
-
-// Two buckets to each doubling, and four from 64 up, where slack begins to cost memory. Up to 4, sizes are exact.
-Interval bucket_of(int64_t size) {
-  const auto octave = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size - 1)));
-  const int64_t width = std::max<int64_t>(1, octave / (octave < 64 ? 2 : 4));
-  const int64_t high = round_up(size, width);
-  return {high - width + 1, std::min(high, kMaxElements)};
-}
-
-// The most elements in any tensor or step, and the most bytes in any tensor.
-std::pair<int64_t, uint64_t> largest(const plan::Plan& plan, plan::Capacity capacity) {
-  int64_t elements = 0;
-  uint64_t bytes = 0;
-  for (const plan::Tensor& tensor : plan.tensors) {
-    elements = std::max(elements, tensor.elements.bounds(capacity).high);
-    bytes = std::max(bytes, plan::reserved_bytes(tensor, capacity));
-  }
-  for (const plan::Segment& segment : plan.segments) {
-    for (const plan::Step& step : segment)
-      elements = std::max(elements, (step.rows * step.columns).bounds(capacity).high);
-  }
-  return {elements, bytes};
-}
 
 // A step goes down this list until something can run it.
 enum class Attempt : uint8_t { kFast, kPlain, kCpu };
@@ -106,20 +82,6 @@ KernelSet::KernelSet(Compiler& compiler, const plan::Plan& plan, std::vector<Int
 bool KernelSet::serves(std::span<const int64_t> symbols) const {
   return std::ranges::equal(symbols, capacity,
                             [](int64_t size, Interval range) { return range.low <= size && size <= range.high; });
-}
-
-std::vector<Interval> choose_capacity(const plan::Plan& plan, std::span<const int64_t> symbols, const Target& target) {
-  std::vector<Interval> capacity(symbols.size());
-  std::ranges::transform(symbols, capacity.begin(), bucket_of);
-  if (const auto [elements, bytes] = largest(plan, capacity);
-      elements <= kMaxElements && bytes <= target.max_buffer_bytes)
-    return capacity;
-
-  std::ranges::transform(symbols, capacity.begin(), [](int64_t size) { return Interval{size, size}; });
-  const int64_t elements = largest(plan, capacity).first;
-  require<InputError>(elements <= kMaxElements, "inputs of these sizes need a tensor of {} elements; the most is {}",
-                      elements, kMaxElements);
-  return capacity;
 }
 
 }  // namespace pumice::runtime

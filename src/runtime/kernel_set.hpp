@@ -30,10 +30,7 @@ struct KernelSet {
   std::vector<Interval> capacity;
   std::vector<std::vector<BuiltKernel>> kernels;  ///< By segment and step.
   plan::Schedule schedule;
+  bool is_reserved = false;  ///< It was promised at load, so neither it nor its recordings are dropped.
 };
-
-/// The bucket around the symbols' values, or just those values where the bucket's tensors would be too large.
-/// Throws InputError if they are too large even so.
-std::vector<Interval> choose_capacity(const plan::Plan& plan, std::span<const int64_t> symbols, const Target& target);
 
 }  // namespace pumice::runtime

@@ -1,52 +1,13 @@
-// What stands behind a Model: its source, and the compilations of it that calls have needed.
+// What stands behind a Model: compilations that it shares with its clones, and state of its own.
 #include "runtime/loaded_model.hpp"
 
 #include <algorithm>
-#include <ranges>
+#include <list>
 
 #include "base/check.hpp"
-#include "graph/print.hpp"
-#include "passes/passes.hpp"
-#include "runtime/cpu_evaluator.hpp"
 
 namespace pumice::runtime {
 namespace {
-
-constexpr size_t kMaxSpecializations = 16;
-
-// Hands out symbols: the same one for the same name and size, and a new one each time for no name.
-class Symbols {
- public:
-  Size named(const Dimension& dimension, int64_t size = 0) {
-    const auto* name = std::get_if<std::string>(&dimension);
-    if (!name) return fresh();
-    const auto [entry, is_new] = known_.try_emplace({*name, size});
-    if (is_new) entry->second = fresh();
-    return entry->second;
-  }
-  Size fresh() { return Size::symbol(count_++); }
-
- private:
-  std::map<std::pair<std::string, int64_t>, Size> known_;
-  int count_ = 0;
-};
-
-std::vector<Argument> declared_arguments(std::span<const TensorInfo> inputs, bool trust_names) {
-  Symbols symbols;
-  std::vector<Argument> arguments;
-  for (const TensorInfo& input : inputs) {
-    TensorType& type = arguments.emplace_back(Argument{{input.dtype, {}}, std::nullopt}).type;
-    for (const Dimension& dimension : input.shape.value_or(std::vector<Dimension>())) {
-      const auto* fixed = std::get_if<int64_t>(&dimension);
-      type.shape.push_back(fixed ? Size(*fixed) : symbols.named(trust_names ? dimension : Dimension()));
-    }
-  }
-  return arguments;
-}
-
-bool has_symbols(std::span<const Argument> arguments) {
-  return std::ranges::any_of(arguments, [](const Argument& argument) { return !is_static(argument.type.shape); });
-}
 
 Literal to_literal(const InputValue& value) {
   std::vector<std::byte> bytes;
@@ -60,144 +21,54 @@ Literal to_literal(const InputValue& value) {
   return {dtype_of(value), shape_of(value), std::move(bytes)};
 }
 
+std::shared_ptr<Executable> executable_of(const std::shared_ptr<Specialization>& compiled) {
+  return {compiled, &compiled->executable};
+}
+
 }  // namespace
 
-std::optional<std::vector<int64_t>> LoadedModel::Specialization::bind(Values values) const {
-  std::vector<int64_t> symbols;
-  for (size_t i = 0; i < values.size(); ++i) {
-    const std::vector<int64_t>& shape = shape_of(*values[i]);
-    const Shape& expected = arguments[i].type.shape;
-    if (shape.size() != expected.size()) return std::nullopt;
-    for (size_t axis = 0; axis < shape.size(); ++axis) {
-      // Symbols are numbered in the order that they first appear.
-      if (!expected[axis].is_constant() && expected[axis].symbol_index() == std::ssize(symbols)) {
-        if (shape[axis] == 0) return std::nullopt;
-        symbols.push_back(shape[axis]);
-      }
-      if (expected[axis].evaluate(symbols) != shape[axis]) return std::nullopt;
-    }
-    if (arguments[i].value && arguments[i].value != to_literal(*values[i])) return std::nullopt;
-  }
-  if (!std::ranges::all_of(guards, [&](const Guard& guard) { return guard.holds(symbols); })) return std::nullopt;
-  return symbols;
-}
+LoadedModel::LoadedModel(std::shared_ptr<Specializer> specializer)
+    : specializer_(std::move(specializer)), state_(device(), interface()) {}
 
-LoadedModel::LoadedModel(std::unique_ptr<Source> source, const LoadOptions& options)
-    : source_(std::move(source)),
-      precision_(options.precision),
-      inputs_(with_fixed_dims(source_->inputs(), options.dims)),
-      outputs_(with_fixed_dims(source_->outputs(), options.dims)),
-      compiler_(options.device ? *options.device : get_first_device()) {
-  check_dims(source_->inputs(), options.dims);
-  if (std::ranges::all_of(inputs_, [](const TensorInfo& input) { return input.shape.has_value(); }))
-    compile_ahead(options.stop);
-}
-
-void LoadedModel::compile_ahead(const std::stop_token& stop) {
-  const std::vector<Argument> arguments = declared_arguments(inputs_, true);
-  try {
-    const std::shared_ptr<Specialization> compiled = compile(arguments, stop);
-    if (compiled && !has_symbols(arguments)) compiled->executable.prepare({});
-  } catch (const ModelError&) {
-    if (!has_symbols(arguments)) throw;
-    compile(declared_arguments(inputs_, false), stop);  // one name may stand for two sizes
-  }
-}
-
-std::shared_ptr<LoadedModel::Specialization> LoadedModel::compile(std::vector<Argument> arguments,
-                                                                  const std::stop_token& stop) {
-  const auto check_not_stopped = [&] { require<Error>(!stop.stop_requested(), "compiling was cancelled"); };
-  const CpuEvaluator evaluator;
-  Module module;
-  try {
-    check_not_stopped();
-    module = source_->import(arguments, evaluator);
-  } catch (const NeedsSpecialization& needs) {
-    const auto is_known = [&](int input) { return arguments.at(input).value.has_value(); };
-    ensure((needs.static_sizes && has_symbols(arguments)) || !std::ranges::all_of(needs.values_of, is_known),
-           "the importer asks for what it was given");
-    needs_.static_sizes |= needs.static_sizes;
-    for (const int input : needs.values_of) {
-      if (std::ranges::count(needs_.values_of, input) == 0) needs_.values_of.push_back(input);
-    }
-    return nullptr;
-  }
-  check_not_stopped();
-  passes::optimize(module, evaluator);
-  check_not_stopped();
-  const Function& function = module.functions.at(0);
-  std::shared_ptr<Specialization> compiled(new Specialization{
-      std::move(arguments), function.guards, to_string(module), {compiler_, function.body, precision_}});
-
-  const std::scoped_lock lock(mutex_);
-  ++compilations_;
-  specializations_.push_front(compiled);
-  if (specializations_.size() > kMaxSpecializations) specializations_.pop_back();
-  return compiled;
-}
-
-std::vector<Argument> LoadedModel::arguments_for(Values values, bool exact) const {
-  Symbols symbols;
-  std::vector<Argument> arguments;
-  for (size_t i = 0; i < values.size(); ++i) {
-    const std::vector<int64_t>& shape = shape_of(*values[i]);
-    Argument& argument = arguments.emplace_back(Argument{{inputs_[i].dtype, to_shape(shape)}, std::nullopt});
-    if (std::ranges::count(needs_.values_of, i) > 0) {
-      argument.value = to_literal(*values[i]);
-    } else if (!exact && !needs_.static_sizes) {
-      const std::vector<Dimension> declared = inputs_[i].shape.value_or(std::vector<Dimension>(shape.size()));
-      for (size_t axis = 0; axis < shape.size(); ++axis) {
-        if (shape[axis] == 0 || std::holds_alternative<int64_t>(declared[axis])) continue;
-        argument.type.shape[axis] = symbols.named(declared[axis], shape[axis]);
-      }
+std::shared_ptr<LoadedModel> LoadedModel::load(std::unique_ptr<Source> source, const LoadOptions& options) {
+  auto model = std::make_shared<LoadedModel>(std::make_shared<Specializer>(std::move(source), options));
+  for (const std::shared_ptr<Specialization>& compiled : model->specializer_->compile_ahead(options.stop)) {
+    Executable& executable = compiled->executable;
+    if (!executable.outlook().limits.empty() && options.max_dims.empty()) continue;  // the first call will tell
+    for (const std::vector<int64_t>& symbols : sizes_to_prepare(executable.plan(), executable.outlook())) {
+      require<Error>(!options.stop.stop_requested(), "compiling was cancelled");
+      model->has_state() ? model->state_.prepare(executable_of(compiled), symbols) : executable.prepare(symbols);
     }
   }
-  return arguments;
+  return model;
 }
 
-std::optional<LoadedModel::Binding> LoadedModel::find(Values values) {
-  const std::scoped_lock lock(mutex_);
-  for (auto candidate = specializations_.begin(); candidate != specializations_.end(); ++candidate) {
-    if (auto symbols = (*candidate)->bind(values)) {
-      specializations_.splice(specializations_.begin(), specializations_, candidate);
-      return Binding{specializations_.front(), std::move(*symbols)};
-    }
+std::shared_ptr<LoadedModel> LoadedModel::clone() {
+  auto copy = std::make_shared<LoadedModel>(specializer_);
+  const std::scoped_lock lock(turn_);
+  copy->state_.copy_from(state_);
+  return copy;
+}
+
+CallValues LoadedModel::values_of(std::span<const InputValue* const> inputs) const {
+  const std::vector<plan::Feedback>& feedback = interface().feedback;
+  CallValues values;
+  values.shapes.reserve(inputs.size() + feedback.size());
+  for (size_t parameter = 0, states = 0; parameter < inputs.size() + feedback.size(); ++parameter) {
+    const bool is_state = states < feedback.size() && feedback[states].parameter == parameter;
+    values.shapes.push_back(is_state ? &state_.shape(states++) : &shape_of(*inputs[parameter - states]));
   }
-  return std::nullopt;
-}
-
-LoadedModel::Binding LoadedModel::specialize(Values values, const std::stop_token& stop) {
-  const std::scoped_lock compiling(compile_mutex_);
-  const auto is_compiled = [&](const std::vector<Argument>& arguments) {
-    const std::scoped_lock lock(mutex_);
-    return std::ranges::any_of(specializations_, [&](const auto& known) { return known->arguments == arguments; });
+  values.literal = [this, inputs, &feedback](size_t parameter) {
+    const auto state = std::ranges::lower_bound(feedback, parameter, {}, &plan::Feedback::parameter);
+    const size_t states = state - feedback.begin();
+    if (state != feedback.end() && state->parameter == parameter) return to_literal(state_.read(states));
+    return to_literal(*inputs[parameter - states]);
   };
-  for (bool exact = false;;) {
-    if (std::optional<Binding> binding = find(values)) return std::move(*binding);
-    const std::vector<Argument> arguments = arguments_for(values, exact);
-    if (is_compiled(arguments)) {  // so this call breaks one of its guards
-      ensure(!std::exchange(exact, true), "a model that was compiled for exact sizes refuses them");
-      continue;
-    }
-    try {
-      compile(arguments, stop);
-    } catch (const SourceChanged&) {
-      throw;
-    } catch (const ModelError& error) {
-      if (has_symbols(arguments)) {
-        exact = true;  // which settles it, and puts numbers in the message
-        continue;
-      }
-      std::string given;
-      for (size_t i = 0; i < values.size(); ++i)
-        given += fmt::format("{}{:?} is {}", i > 0 ? ", " : "", inputs_[i].name, arguments[i].type);
-      fail<InputError>("the inputs do not fit the model ({}): {}", given, error.what());
-    }
-  }
+  return values;
 }
 
 Outputs LoadedModel::run(const std::vector<Input>& inputs, Destination destination, const std::stop_token& stop) {
-  std::vector<const InputValue*> values = match_inputs(inputs_, inputs);
+  std::vector<const InputValue*> values = match_inputs(interface().inputs, inputs);
   std::list<InputValue> moved;
   for (const InputValue*& value : values) {
     const auto* array = std::get_if<Array>(value);
@@ -205,29 +76,68 @@ Outputs LoadedModel::run(const std::vector<Input>& inputs, Destination destinati
     const bool is_on_host = array->device().hal()->target().kind == Target::Kind::kCpu;
     value = &moved.emplace_back(is_on_host ? InputValue(array->host_view()) : asarray(*array, device()));
   }
-  std::optional<Binding> binding = find(values);
-  const auto [compiled, symbols] = binding ? std::move(*binding) : specialize(values, stop);
-  std::vector<Array> arrays = compiled->executable.run({values, symbols, destination, stop});
+
+  std::unique_lock turn(turn_, std::defer_lock);
+  if (has_state()) {
+    turn.lock();
+    state_.begin_call(values);
+  }
+  const auto [compiled, symbols] = specializer_->specialize(values_of(values), stop);
+  const Call call{values, symbols, destination, stop};
+  std::vector<Array> arrays = has_state() ? state_.run(executable_of(compiled), call) : compiled->executable.run(call);
 
   std::vector<Output> named;
   named.reserve(arrays.size());
-  for (size_t i = 0; i < arrays.size(); ++i) named.push_back({outputs_[i].name, std::move(arrays[i])});
+  for (size_t i = 0; i < arrays.size(); ++i) named.push_back({interface().outputs[i].name, std::move(arrays[i])});
   return Outputs(std::move(named));
 }
 
-ModelStats LoadedModel::stats() const {
-  const std::scoped_lock lock(mutex_);
-  ModelStats stats{.kernels_compiled = compiler_.programs_built(),
-                   .specializations = compilations_,
-                   .weight_bytes = compiler_.weight_bytes()};
-  for (const auto& compiled : std::views::reverse(specializations_)) compiled->executable.add_stats(stats);
+size_t LoadedModel::find_state(std::string_view name) const {
+  const std::vector<TensorInfo>& states = interface().states;
+  const auto state = std::ranges::find(states, name, &TensorInfo::name);
+  if (state == states.end()) fail<InputError>("the model has no state named {:?}; it has {}", name, quoted_names(states));
+  return state - states.begin();
+}
+
+Array LoadedModel::read_state(std::string_view name) {
+  const std::scoped_lock lock(turn_);
+  return state_.read(find_state(name));
+}
+
+void LoadedModel::write_state(std::string_view name, const InputValue& value) {
+  const size_t index = find_state(name);
+  check_value(interface().states[index], value);
+  Array array = std::visit([&](const auto& given) { return asarray(given, device()); }, value);
+  const std::scoped_lock lock(turn_);
+  state_.write(index, std::move(array));
+}
+
+void LoadedModel::reset_state(std::optional<std::string_view> name) {
+  const std::scoped_lock lock(turn_);
+  name ? state_.reset(find_state(*name)) : state_.reset_all();
+}
+
+void LoadedModel::with_latest_recording(const std::function<void(const Recording&)>& visit, bool replays) {
+  if (has_state()) {
+    const std::scoped_lock lock(turn_);
+    state_.with_latest(visit, replays);
+  } else if (const std::shared_ptr<Specialization> compiled = specializer_->latest()) {
+    compiled->executable.pool().with_latest(visit);
+  }
+}
+
+ModelStats LoadedModel::stats() {
+  ModelStats stats = specializer_->stats();
+  with_latest_recording([&](const Recording& recording) { recording.describe(stats); }, false);
   return stats;
 }
 
-std::string LoadedModel::dump() const {
-  const std::scoped_lock lock(mutex_);
-  if (specializations_.empty()) return "The model is compiled when it is first called.\n";
-  return specializations_.front()->text + specializations_.front()->executable.dump();
+std::string LoadedModel::dump() {
+  const std::shared_ptr<Specialization> compiled = specializer_->latest();
+  if (!compiled) return "The model is compiled when it is first called.\n";
+  std::string text = compiled->text + to_string(compiled->executable.plan());
+  with_latest_recording([&](const Recording& recording) { text += recording.time_launches(); }, true);
+  return text;
 }
 
 }  // namespace pumice::runtime

@@ -1,65 +1,42 @@
-// What stands behind a Model: its source, and the compilations of it that calls have needed.
-//
-// Most models are compiled once, at load, with a symbol for each dimension that they leave open. A call that this
-// does not cover (an empty input, one name for two sizes, a broken guard, a value that decides a shape) gets a
-// compilation that assumes less, and in the end one for its exact sizes. All of them share weights and kernels.
+// What stands behind a Model: compilations that it shares with its clones, and state of its own.
 #pragma once
 
-#include <list>
 #include <memory>
 #include <mutex>
 
-#include "graph/source.hpp"
-#include "runtime/executable.hpp"
-#include "runtime/signature.hpp"
+#include "runtime/specializer.hpp"
+#include "runtime/state.hpp"
 
 namespace pumice::runtime {
 
 class LoadedModel {
  public:
-  LoadedModel(std::unique_ptr<Source> source, const LoadOptions& options);
+  /// With state as at first, and nothing compiled that the specializer does not have.
+  explicit LoadedModel(std::shared_ptr<Specializer> specializer);
+  static std::shared_ptr<LoadedModel> load(std::unique_ptr<Source> source, const LoadOptions& options);
+  std::shared_ptr<LoadedModel> clone();
 
-  const Device& device() const { return compiler_.device(); }
-  const std::vector<TensorInfo>& inputs() const { return inputs_; }
-  const std::vector<TensorInfo>& outputs() const { return outputs_; }
+  const Device& device() const { return specializer_->device(); }
+  const Interface& interface() const { return specializer_->interface(); }
 
   Outputs run(const std::vector<Input>& inputs, Destination destination, const std::stop_token& stop);
-  ModelStats stats() const;
-  std::string dump() const;
+
+  Array read_state(std::string_view name);
+  void write_state(std::string_view name, const InputValue& value);
+  void reset_state(std::optional<std::string_view> name);
+
+  ModelStats stats();
+  std::string dump();
 
  private:
-  using Values = std::span<const InputValue* const>;
+  bool has_state() const { return !interface().states.empty(); }
+  size_t find_state(std::string_view name) const;
+  CallValues values_of(std::span<const InputValue* const> inputs) const;
+  void with_latest_recording(const std::function<void(const Recording&)>& visit, bool replays);
 
-  struct Specialization {
-    std::vector<Argument> arguments;
-    std::vector<Guard> guards;
-    std::string text;
-    Executable executable;
-
-    /// The symbols' values, if the call is one that this was compiled for.
-    std::optional<std::vector<int64_t>> bind(Values values) const;
-  };
-  using Binding = std::pair<std::shared_ptr<Specialization>, std::vector<int64_t>>;
-
-  void compile_ahead(const std::stop_token& stop);
-  /// Gives nothing if the importer needs to know more, and takes note of what.
-  std::shared_ptr<Specialization> compile(std::vector<Argument> arguments, const std::stop_token& stop);
-  std::vector<Argument> arguments_for(Values values, bool exact) const;
-  std::optional<Binding> find(Values values);
-  Binding specialize(Values values, const std::stop_token& stop);
-
-  std::unique_ptr<Source> source_;
-  Precision precision_;
-  std::vector<TensorInfo> inputs_;
-  std::vector<TensorInfo> outputs_;
-  Compiler compiler_;
-
-  std::mutex compile_mutex_;  // also guards needs_
-  NeedsSpecialization needs_;
-
-  mutable std::mutex mutex_;
-  std::list<std::shared_ptr<Specialization>> specializations_;  // the most recently used first
-  uint64_t compilations_ = 0;
+  std::shared_ptr<Specializer> specializer_;
+  std::mutex turn_;  // guards state_
+  State state_;
 };
 
 }  // namespace pumice::runtime

@@ -15,8 +15,9 @@ const Array& Outputs::at(std::string_view name) const {
 }
 
 Device Model::device() const { return model_->device(); }
-const std::vector<TensorInfo>& Model::inputs() const { return model_->inputs(); }
-const std::vector<TensorInfo>& Model::outputs() const { return model_->outputs(); }
+const std::vector<TensorInfo>& Model::inputs() const { return model_->interface().inputs; }
+const std::vector<TensorInfo>& Model::outputs() const { return model_->interface().outputs; }
+const std::vector<TensorInfo>& Model::states() const { return model_->interface().states; }
 ModelStats Model::stats() const { return model_->stats(); }
 std::string Model::dump() const { return model_->dump(); }
 
@@ -28,12 +29,22 @@ Outputs Model::operator()(const std::vector<Input>& inputs) const {
   return model_->run(inputs, runtime::Destination::kDevice, {});
 }
 
+Array Model::state(std::string_view name) const { return model_->read_state(name); }
+
+void Model::set_state(std::string_view name, const std::variant<HostView, Array>& value) const {
+  model_->write_state(name, value);
+}
+
+void Model::reset_state(std::optional<std::string_view> name) const { model_->reset_state(name); }
+
+Model Model::clone() const { return Model(model_->clone()); }
+
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
-  return Model(std::make_shared<runtime::LoadedModel>(onnx::open(path), options));
+  return Model(runtime::LoadedModel::load(onnx::open(path), options));
 }
 
 Model load(std::span<const std::byte> bytes, const LoadOptions& options) {
-  return Model(std::make_shared<runtime::LoadedModel>(onnx::open(bytes), options));
+  return Model(runtime::LoadedModel::load(onnx::open(bytes), options));
 }
 
 }  // namespace pumice

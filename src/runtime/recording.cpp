@@ -53,7 +53,7 @@ void check_not_stopped(const std::stop_token& stop) {
 
 }  // namespace
 
-Recording::Recording(Device device, const plan::Plan& plan, std::vector<hal::BufferRange> weights,
+Recording::Recording(Device device, const plan::Plan& plan, std::vector<hal::BufferRange> tensors,
                      std::shared_ptr<const KernelSet> kernels, Destination destination, ThreadPool& copiers)
     : device_(std::move(device)),
       plan_(plan),
@@ -61,7 +61,7 @@ Recording::Recording(Device device, const plan::Plan& plan, std::vector<hal::Buf
       destination_(destination),
       host_(device_.hal()->target().kind == Target::Kind::kCpu ? device_ : get_device("cpu")),
       copiers_(copiers),
-      tensors_(std::move(weights)) {
+      tensors_(std::move(tensors)) {
   std::vector<hal::Command> prologue = allocate_memory();
   for (size_t segment = 0; segment < plan.segments.size(); ++segment) {
     segments_.push_back(record_segment(segment, std::exchange(prologue, {})));
@@ -179,6 +179,7 @@ std::vector<Array> Recording::run(const Call& call) {
   if (last_call_) std::exchange(last_call_, nullptr)->settle();
   wait();  // for a call that was cancelled or failed halfway
   std::vector<std::shared_ptr<Completion>> upstream;
+  if (call.chain && *call.chain) upstream.push_back(*call.chain);
   write_inputs(call, upstream);
   run_stages(plan_.stages, call.stop);
 
@@ -203,6 +204,7 @@ std::vector<Array> Recording::run(const Call& call) {
     submit(device_.hal()->record(std::move(copies)));
     last_call_ = std::make_shared<Completion>(std::exchange(fence_, nullptr), faults_, std::move(upstream));
   }
+  if (call.chain) *call.chain = last_call_;
   std::vector<Array> arrays;
   arrays.reserve(results.size());
   for (ArrayStorage& result : results) {
@@ -286,6 +288,17 @@ void Recording::submit(const std::shared_ptr<hal::CommandList>& list) { fence_ =
 
 void Recording::wait() const {
   if (fence_) fence_->wait();
+}
+
+void Recording::describe(ModelStats& stats) const {
+  stats.dispatches = dispatches_;
+  stats.barriers = barriers_;
+  stats.arena_bytes = memory_bytes_;
+  for (size_t segment = 0; segment < plan_.segments.size(); ++segment) {
+    for (size_t step = 0; step < plan_.segments[segment].size(); ++step) {
+      if (kernels_->kernels[segment][step].is_fallback) stats.cpu_fallbacks.push_back(plan_.segments[segment][step].name);
+    }
+  }
 }
 
 std::string Recording::time_launches() const {

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "pumice/array.hpp"
+#include "pumice/model.hpp"
 #include "runtime/completion.hpp"
 #include "runtime/kernel_set.hpp"
 
@@ -21,18 +21,21 @@ struct Call {
   std::span<const int64_t> symbols;
   Destination destination = Destination::kHost;
   std::stop_token stop;
+  /// For calls that build on each other: the last one that was not waited for, which this one replaces.
+  std::shared_ptr<Completion>* chain = nullptr;
 };
 
 /// Serves one call at a time. The plan and the thread pool must outlive it.
 class Recording {
  public:
-  Recording(Device device, const plan::Plan& plan, std::vector<hal::BufferRange> weights,
+  /// `tensors` has the places of the weights and the state.
+  Recording(Device device, const plan::Plan& plan, std::vector<hal::BufferRange> tensors,
             std::shared_ptr<const KernelSet> kernels, Destination destination, ThreadPool& copiers);
 
   const std::shared_ptr<const KernelSet>& kernels() const { return kernels_; }
   Destination destination() const { return destination_; }
-  uint64_t dispatches() const { return dispatches_; }
-  uint64_t barriers() const { return barriers_; }
+  /// Fills in the figures that are about one recording.
+  void describe(ModelStats& stats) const;
   uint64_t memory_bytes() const { return memory_bytes_; }
 
   /// Whether the device has finished the last call, so that the next would not have to wait.

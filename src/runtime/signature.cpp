@@ -25,8 +25,6 @@ std::string describe_type(const TensorInfo& tensor) {
 }
 
 namespace runtime {
-namespace {
-
 void check_value(const TensorInfo& declared, const InputValue& value) {
   const std::vector<int64_t>& shape = shape_of(value);
   const auto reject = [&](std::string_view cause) {
@@ -43,8 +41,6 @@ void check_value(const TensorInfo& declared, const InputValue& value) {
     if (shape[axis] > kMaxElements) reject(fmt::format("a size is at most {}", kMaxElements));
   }
 }
-
-}  // namespace
 
 DType dtype_of(const InputValue& value) {
   return match(

@@ -20,6 +20,9 @@ std::vector<TensorInfo> with_fixed_dims(std::vector<TensorInfo> tensors, const s
 /// Throws InputError if `dims` has a name that no input has, or a size that is out of range.
 void check_dims(std::span<const TensorInfo> inputs, const std::map<std::string, int64_t>& dims);
 
+/// Throws InputError for a wrong type or shape.
+void check_value(const TensorInfo& declared, const InputValue& value);
+
 /// The call's values in the order of `declared`. Throws InputError for a wrong name, type or shape.
 std::vector<const InputValue*> match_inputs(std::span<const TensorInfo> declared, const std::vector<Input>& given);
 

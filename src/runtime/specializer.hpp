@@ -1,0 +1,72 @@
+// A model's source, and the compilations of it that calls have needed.
+//
+// Most models are compiled once, at load, with a symbol for each dimension that they leave open. A call that this
+// does not cover (an empty input, one name for two sizes, a broken guard, a value that decides a shape) gets a
+// compilation that assumes less, and in the end one for its exact sizes. All of them share weights and kernels.
+#pragma once
+
+#include <list>
+#include <memory>
+#include <mutex>
+
+#include "runtime/executable.hpp"
+#include "runtime/interface.hpp"
+
+namespace pumice::runtime {
+
+/// What a call gives for each of the source's inputs, state included.
+struct CallValues {
+  std::vector<const std::vector<int64_t>*> shapes;
+  std::function<Literal(size_t parameter)> literal;
+};
+
+struct Specialization {
+  std::vector<Argument> arguments;
+  std::string text;
+  Executable executable;
+
+  /// The symbols' values, if the call is one that this was compiled for.
+  std::optional<std::vector<int64_t>> bind(const CallValues& values) const;
+};
+
+/// Safe to use from several threads. Clones of a model share it.
+class Specializer {
+ public:
+  using Binding = std::pair<std::shared_ptr<Specialization>, std::vector<int64_t>>;
+
+  Specializer(std::unique_ptr<Source> source, const LoadOptions& options);
+
+  const Device& device() const { return compiler_.device(); }
+  const Interface& interface() const { return interface_; }
+
+  /// Compiles what the declared inputs allow, before any call.
+  std::vector<std::shared_ptr<Specialization>> compile_ahead(const std::stop_token& stop);
+  Binding specialize(const CallValues& values, const std::stop_token& stop);
+
+  /// All but the figures of the last recording.
+  ModelStats stats() const;
+  /// Null if there is none yet.
+  std::shared_ptr<Specialization> latest() const;
+
+ private:
+  /// Gives nothing if the importer needs to know more, and takes note of what.
+  std::shared_ptr<Specialization> compile(std::vector<Argument> arguments, const std::stop_token& stop);
+  void select_results(Function& function) const;
+  std::vector<int64_t> limits_of(std::span<const Argument> arguments) const;
+  std::vector<Argument> arguments_for(const CallValues& values, bool exact) const;
+  std::optional<Binding> find(const CallValues& values);
+
+  std::unique_ptr<Source> source_;
+  Precision precision_;
+  Interface interface_;
+  Compiler compiler_;
+
+  std::mutex compile_mutex_;  // also guards needs_
+  NeedsSpecialization needs_;
+
+  mutable std::mutex mutex_;
+  std::list<std::shared_ptr<Specialization>> specializations_;  // the most recently used first
+  uint64_t compilations_ = 0;
+};
+
+}  // namespace pumice::runtime
