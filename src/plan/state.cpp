@@ -2,6 +2,7 @@
 #include "plan/state.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace pumice::plan {
 namespace {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "base/check.hpp"
 
@@ -126,7 +127,8 @@ State::Housing State::choose_housing(size_t index, const plan::State& state, std
   if (now.axis == track.axis && wanted <= now.room) return {track.axis, now.room, 0};
   Shape place = state.before.shape;
   place[track.axis] = static_cast<int64_t>(size_of(state.before.dtype));
-  const int64_t first = std::min(kFirstRoom, kFirstRoomBytes / std::max<int64_t>(1, element_count(place).evaluate(symbols)));
+  const int64_t first =
+      std::min(kFirstRoom, kFirstRoomBytes / std::max<int64_t>(1, element_count(place).evaluate(symbols)));
   int64_t reserved = 1;  // whichever of the limits are the past's and the call's own, this holds both
   for (const auto& [name, limit] : interface_.max_dims) reserved += limit;
   if (wanted > reserved) reserved = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(wanted)));
@@ -148,9 +150,9 @@ std::shared_ptr<const KernelSet> State::make_room(Executable& executable, std::v
   std::shared_ptr<const KernelSet> kernels = executable.kernels_for(symbols, reserved);
   for (size_t index = 0; index < slots_.size(); ++index) {
     const plan::State& state = plan.states[index];
-    const Housing housing =
-        state.track ? Housing{state.track->axis, state.track->room().evaluate(symbols), state.track->start().evaluate(symbols)}
-                    : Housing{};
+    const Housing housing = state.track ? Housing{state.track->axis, state.track->room().evaluate(symbols),
+                                                  state.track->start().evaluate(symbols)}
+                                        : Housing{};
     const uint64_t bytes = plan::reserved_bytes(plan.tensors[state.tensor], kernels->capacity);
     const bool is_too_small = !buffers_[index] || buffers_[index]->size() < bytes;
     if (is_too_small || housing != slots_[index].housing) move_out(index);
@@ -189,7 +191,9 @@ std::vector<Array> State::run(const std::shared_ptr<Executable>& executable, Cal
 
   std::vector<Array> results;
   try {
-    results = pool_for(executable).run(*kernels, call, [&] { return executable->record(kernels, call.destination, buffers_); });
+    results = pool_for(executable).run(*kernels, call, [&] {
+      return executable->record(kernels, call.destination, buffers_);
+    });
   } catch (const Error& error) {
     if (std::ranges::count(states, plan::State::Update::kOverwrite, &plan::State::update) > 0) damage_ = error.what();
     throw;

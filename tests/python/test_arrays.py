@@ -149,3 +149,18 @@ def test_pytorch_tensors_go_in_and_come_out(dtype):
     tensor = torch.tensor(A, dtype=getattr(torch, dtype), requires_grad=True).T
     assert torch.equal(torch.from_dlpack(pumice.asarray(tensor, "cpu")), tensor)
     assert_array_equal(pumice.load(identity(np.float32), "cpu").run(tensor)["y"], A.T)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_a_part_of_an_array_is_numpys(device, dtype):
+    host = np.arange(3 * 50 * 70).astype(dtype).reshape(3, 50, 70)
+    array, s = pumice.asarray(host, device), np.s_
+    for index in (s[1], s[:, -1], s[..., 3], s[::-1, None, 2:9:3], s[0, 0, 0], s[5:], s[:, :, ::-1], s[()], s[:99:99]):
+        assert array[index].device == array.device
+        np.testing.assert_array_equal(array[index].numpy(), host[index], strict=True)
+
+
+@pytest.mark.parametrize("index", [2, (0, 0), (..., ...), [0], True, 0.0])
+def test_an_index_that_does_not_fit_is_refused(index):
+    with pytest.raises(IndexError):
+        pumice.asarray([1, 2], "cpu")[index]
