@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from tools import linters
-from tools.workspace import BUILD, CORES, ROOT, build, environment_with
+from tools.programs import CPP_TESTS, conclude, failure_of
+from tools.workspace import BUILD, CORES, build, environment_with
 
 
 def _become(command: list[str], environment: Mapping[str, str]) -> NoReturn:
@@ -36,14 +36,11 @@ def bench(*arguments: str) -> None:
 def test(*arguments: str) -> None:
     build()
     environment = environment_with("frameworks" if "--all" in arguments else "testing")
-    commands = []
+    failures = []
     if set(arguments) <= {"--all"}:
-        layers = sorted(folder.name for folder in (ROOT / "tests/cpp").iterdir() if folder.is_dir())
-        commands = [[str(BUILD / "tests" / f"{layer}_test"), "--gtest_brief=1"] for layer in layers]
-    commands.append(["pytest", f"--numprocesses={min(CORES, 8)}", *arguments])
-    failed = [command[0] for command in commands if subprocess.call(command, env=environment, cwd=ROOT) != 0]
-    if failed:
-        sys.exit(f"dev: failed: {', '.join(failed)}")
+        with_stacks = {**environment, "LD_PRELOAD": "build/tests/libcrash_stack.so"}
+        failures = [failure_of([BUILD / "tests" / name, "--gtest_brief=1"], with_stacks) for name in CPP_TESTS]
+    conclude([*failures, failure_of(["pytest", f"--numprocesses={min(CORES, 8)}", *arguments], environment)])
 
 
 _COMMANDS: dict[str, Callable[..., None]] = {

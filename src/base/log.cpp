@@ -1,6 +1,8 @@
 // Sending messages to the user's log callback.
 #include "base/log.hpp"
 
+#include <pthread.h>
+
 #include <memory>
 #include <mutex>
 
@@ -16,6 +18,12 @@ struct Sink {
 Sink& sink() {
   static auto* const kSink = new Sink;  // never destroyed: other threads may log while the process exits
   return *kSink;
+}
+
+/// A forked child must find the lock free, whatever other threads were doing.
+[[gnu::constructor]] void hold_lock_across_fork() {
+  const auto unlock = [] { sink().mutex.unlock(); };
+  pthread_atfork([] { sink().mutex.lock(); }, unlock, unlock);
 }
 
 std::shared_ptr<const LogCallback> listener(LogLevel level) {

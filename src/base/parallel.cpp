@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/activity.hpp"
 #include "base/machine.hpp"
 
 namespace pumice {
@@ -26,9 +27,13 @@ void run_in_parallel(size_t count, const std::function<void(size_t)>& task) {
   std::atomic<size_t> next = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr failure;
-  const auto work = [&] {
+  const auto work = [&, caller = Activity::current()] {
+    const Activity helping({}, caller);
     try {
-      for (size_t index = next++; index < count && !failed; index = next++) task(index);
+      for (size_t index = next++; index < count && !failed; index = next++) {
+        check_cancelled();
+        task(index);
+      }
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/activity.hpp"
 #include "base/machine.hpp"
 
 namespace pumice {
@@ -46,6 +47,7 @@ bool poll(const Condition& condition) {
 }  // namespace
 
 void ThreadPool::Job::run_items(int64_t begin, int64_t end, Item& item) const {
+  check_cancelled();
   for (item.index = begin; item.index < end; ++item.index) {
     call(context, item);
     item.previous = item.index;
@@ -198,7 +200,8 @@ void ThreadPool::run(const Job& job) {
   if (job.count <= 0 || crew().try_run(job)) return;
   const HostMemory workspace = allocate_host_memory(job.workspace_bytes);
   Item item = {.workspace = workspace.get()};
-  job.run_items(0, job.count, item);
+  for (int64_t begin = 0; begin < job.count; begin += job.grain)
+    job.run_items(begin, std::min(begin + job.grain, job.count), item);
 }
 
 }  // namespace pumice

@@ -1,10 +1,12 @@
 // The fence of a GPU queue whose submits are numbered and finish in order.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <utility>
 
+#include "base/activity.hpp"
 #include "hal/hal.hpp"
 #include "hal/process_gate.hpp"
 
@@ -25,10 +27,13 @@ class QueueFence final : public Fence {
   void wait() override {
     if (queue_->is_known_done(serial_)) return;
     const DriverCall call;
+    while (can_be_cancelled() && !queue_->wait_for(serial_, kPatience)) check_cancelled();
     queue_->wait(serial_);
   }
 
  private:
+  static constexpr std::chrono::milliseconds kPatience{50};
+
   std::shared_ptr<Queue> queue_;
   uint64_t serial_;
 };

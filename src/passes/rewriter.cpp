@@ -1,6 +1,7 @@
 // The frame of a pass: rebuilds a graph node by node, letting a rule replace any of them.
 #include "passes/rewriter.hpp"
 
+#include "base/activity.hpp"
 #include "base/check.hpp"
 
 namespace pumice::passes {
@@ -19,6 +20,7 @@ Graph Rewriter::run(const Rule& rule) {
   };
 
   for (uint32_t index = 0; index < graph_.nodes.size(); ++index) {
+    check_cancelled();
     const Node& node = graph_.nodes[index];
     current_ = {index, 0};
     builder_.set_node_name(node.name);

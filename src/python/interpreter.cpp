@@ -1,8 +1,12 @@
 // Crossing between the interpreter and the library: the GIL, log messages and errors.
 #include "python/interpreter.hpp"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
+#include <ctime>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -73,6 +77,7 @@ void set_error(nb::handle type, const Error& error, const char* reason = nullptr
 }
 
 void translate(const std::exception_ptr& thrown, void* module) {
+  if (PyErr_Occurred() != nullptr) return;  // a signal handler's exception, which cancelled the call
   const nb::handle errors(static_cast<PyObject*>(module));
   try {
     std::rethrow_exception(thrown);
@@ -89,10 +94,67 @@ void translate(const std::exception_ptr& thrown, void* module) {
   }
 }
 
+// Taking the GIL can cost 5 ms beside a busy thread, so signals are looked for no more often than this.
+constexpr std::chrono::milliseconds kLookInterval{100};
+
+thread_local WithoutGil* call_on_this_thread = nullptr;
+
+bool is_main_thread() {
+  thread_local const bool kIsMain = gettid() == getpid();
+  return kIsMain;
+}
+
+/// Right to a few milliseconds, and quicker to read than `steady_clock`.
+std::chrono::nanoseconds rough_time() {
+  timespec now = {};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
+}
+
+/// The user's line that is calling, as "file:line", if the leak report wants it.
+std::string calling_line() {
+  static const bool kIsWanted = std::getenv("PUMICE_LEAK_REPORT") != nullptr;
+  if (!kIsWanted) return {};
+  nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  for (; frame && !frame.is_none(); frame = frame.attr("f_back")) {
+    if (nb::str("pumice").equal(frame.attr("f_globals").attr("get")("__package__"))) continue;
+    const nb::str line = nb::str("{}:{}").format(frame.attr("f_code").attr("co_filename"), frame.attr("f_lineno"));
+    return nb::cast<nb::bytes>(line.attr("encode")("utf-8", "backslashreplace")).c_str();
+  }
+  return {};
+}
+
 }  // namespace
 
-WithoutGil::~WithoutGil() {
-  const Messages messages = collect();
+WithoutGil::WithoutGil()
+    : caller_(calling_line()),
+      activity_({.what = caller_.empty() ? "" : "called from",
+                 .subject = caller_,
+                 .is_interrupted = is_main_thread() ? is_interrupted : nullptr}) {
+  // The call underneath may hold locks that this one would wait for.
+  if (call_on_this_thread != nullptr) throw Error("a signal handler that interrupts a call of Pumice cannot make one");
+  call_on_this_thread = this;
+  thread_ = PyEval_SaveThread();
+}
+
+bool WithoutGil::is_interrupted() {
+  WithoutGil* call = call_on_this_thread;
+  if (call == nullptr || call->thread_ == nullptr) return false;
+  if (call->has_raised_) return true;
+  const std::chrono::nanoseconds now = rough_time();
+  if (now < call->next_look_) return false;
+  if (call->next_look_.count() != 0) {  // so a short call never looks
+    PyEval_RestoreThread(std::exchange(call->thread_, nullptr));
+    call->has_raised_ = PyErr_CheckSignals() != 0;
+    call->thread_ = PyEval_SaveThread();
+  }
+  call->next_look_ = now + kLookInterval;
+  return call->has_raised_;
+}
+
+WithoutGil::~WithoutGil() noexcept(false) {
+  call_on_this_thread = nullptr;
+  const Messages messages = has_raised_ ? Messages() : collect();
   try {
     PyEval_RestoreThread(thread_);
     for (const auto& [level, text] : messages) deliver(level, text);
@@ -101,6 +163,7 @@ WithoutGil::~WithoutGil() {
     // in the C++ frames above. The thread sleeps here instead until the process is gone, as from Python 3.14 on.
     while (true) std::this_thread::sleep_for(std::chrono::hours(1));
   }
+  if (has_raised_ && std::uncaught_exceptions() == 0) throw nb::python_error();  // the call ended all the same
 }
 
 void forward_messages(nb::handle receiver, bool debug) {

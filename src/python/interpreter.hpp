@@ -3,22 +3,35 @@
 
 #include <nanobind/nanobind.h>
 
+#include <chrono>
+#include <string>
 #include <string_view>
+
+#include "base/activity.hpp"
 
 namespace pumice::python {
 
 namespace nb = nanobind;
 
 /// Lets other Python threads run while it lives. At its end it hands the library's messages to Python.
+///
+/// On the main thread a long call also runs Python's signal handlers now and then. If one raises, as that of Ctrl-C
+/// does, the call is cancelled and ends with that exception.
 class WithoutGil {
  public:
-  WithoutGil() : thread_(PyEval_SaveThread()) {}
-  ~WithoutGil();
+  WithoutGil();
+  ~WithoutGil() noexcept(false);
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
 
  private:
-  PyThreadState* thread_;
+  static bool is_interrupted();
+
+  std::string caller_;
+  Activity activity_;
+  PyThreadState* thread_ = nullptr;  // null while a signal handler runs
+  std::chrono::nanoseconds next_look_{0};
+  bool has_raised_ = false;
 };
 
 /// Sends the library's messages to `receiver(is_warning, text)`.

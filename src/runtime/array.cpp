@@ -1,6 +1,7 @@
 // Arrays: immutable tensors on a device.
 #include <algorithm>
 
+#include "base/activity.hpp"
 #include "base/check.hpp"
 #include "base/dtype.hpp"
 #include "graph/size.hpp"
@@ -22,6 +23,7 @@ uint64_t byte_count(DType dtype, const std::vector<int64_t>& shape) {
 }  // namespace
 
 ArrayStorage allocate_array(const Device& device, DType dtype, std::vector<int64_t> shape) {
+  const Activity activity({.what = "an array"});
   const uint64_t bytes = byte_count(dtype, shape);
   return {device, dtype, std::move(shape), {device.hal()->allocate(bytes, hal::Memory::kDevice), 0, bytes}, nullptr};
 }
@@ -80,8 +82,8 @@ Array Array::slice(std::span<const Range> ranges) const {
 }
 
 Array Array::reshape(std::vector<int64_t> shape) const {
-  require<InputError>(runtime::byte_count(dtype(), shape) == size_bytes(), "an array of shape {} cannot have the shape {}",
-                      to_string(this->shape()), to_string(shape));
+  require<InputError>(runtime::byte_count(dtype(), shape) == size_bytes(),
+                      "an array of shape {} cannot have the shape {}", to_string(this->shape()), to_string(shape));
   auto storage = std::make_shared<runtime::ArrayStorage>(*storage_);
   storage->shape = std::move(shape);
   return Array(std::move(storage));

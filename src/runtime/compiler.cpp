@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/activity.hpp"
 #include "base/check.hpp"
 #include "base/log.hpp"
 #include "base/parallel.hpp"
@@ -75,6 +76,7 @@ std::vector<hal::BufferRange> Compiler::upload_weights(plan::Plan& plan) {
     const std::scoped_lock lock(mutex_);
     std::erase_if(weights_, [](const auto& entry) { return entry.second.expired(); });
   }
+  const Activity activity({.what = "weights"});
   const std::vector<plan::TensorId> weights = weights_in_use(plan);
   std::vector<hal::BufferRange> ranges(plan.tensors.size());
   run_in_parallel(weights.size(), [&](size_t i) {

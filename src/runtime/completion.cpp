@@ -1,7 +1,7 @@
 // The end of one call, and what went wrong in it.
 #include "runtime/completion.hpp"
 
-#include "pumice/errors.hpp"
+#include "base/activity.hpp"
 
 namespace pumice::runtime {
 
@@ -19,6 +19,8 @@ std::exception_ptr Completion::settle() {
     for (const auto& [word, message] : *faults_) {
       if (*word.mapped() != std::byte{0}) throw InputError(message);
     }
+  } catch (const Cancelled&) {
+    throw;  // only the wait was given up
   } catch (const Error&) {
     failure_ = std::current_exception();
   }

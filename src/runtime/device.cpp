@@ -9,6 +9,7 @@
 #include "base/check.hpp"
 #include "base/log.hpp"
 #include "hal/hal.hpp"
+#include "hal/leak_report.hpp"
 #include "hal/options.hpp"
 #include "hal/process_gate.hpp"
 #include "hal/registry.hpp"
@@ -56,6 +57,10 @@ int require_device_id(const hal::Driver& driver, const hal::DeviceUri& uri) {
   fail_missing(fmt::format("there is no device {}://{}", uri.driver, uri.device), uri.driver);
 }
 
+std::shared_ptr<hal::Device> open(hal::Driver& driver, int device_id, const hal::DeviceOptions& options) {
+  return hal::with_leak_report(driver.open(device_id, options));
+}
+
 /// The devices that `get_device` shares, by the one spelling of their URIs. Guarded by `lock_process_tables`.
 std::map<std::string, std::shared_ptr<hal::Device>>& shared_devices() {
   static auto* const kDevices = new std::map<std::string, std::shared_ptr<hal::Device>>;  // none is destroyed at exit
@@ -70,7 +75,7 @@ std::shared_ptr<hal::Device> shared_device(hal::Driver& driver, int device_id, c
     if (found != shared_devices().end() && !found->second->is_lost()) return found->second;
   }
   // Opening and closing are slow, so both happen outside the lock. Of threads that race, the first back wins.
-  std::shared_ptr<hal::Device> spare = driver.open(device_id, options);
+  std::shared_ptr<hal::Device> spare = open(driver, device_id, options);
   const auto lock = hal::lock_process_tables();
   std::shared_ptr<hal::Device>& shared = shared_devices()[key];
   if (!shared || shared->is_lost()) shared.swap(spare);
@@ -124,14 +129,14 @@ std::vector<DeviceInfo> Driver::query_available_devices() const { return driver_
 
 Device Driver::create_device(int device_id) const {
   return Device(
-      driver_->open(require_device_id(*driver_, {.driver = name(), .device = std::to_string(device_id)}), {}));
+      open(*driver_, require_device_id(*driver_, {.driver = name(), .device = std::to_string(device_id)}), {}));
 }
 
 Device Driver::create_device_by_uri(std::string_view uri) const {
   const hal::DeviceUri parsed = hal::parse_uri(uri);
   require<InputError>(parsed.driver == name(), "the {} driver cannot open {:?}, which names another driver", name(),
                       uri);
-  return Device(driver_->open(require_device_id(*driver_, parsed), parsed.options));
+  return Device(open(*driver_, require_device_id(*driver_, parsed), parsed.options));
 }
 
 std::vector<std::string> query_available_drivers() {
@@ -148,7 +153,7 @@ Device get_device(std::string_view uri, bool cache) {
   const hal::DeviceUri parsed = hal::parse_uri(uri);
   const std::shared_ptr<hal::Driver> driver = require_driver(parsed.driver);
   const int device_id = require_device_id(*driver, parsed);
-  return Device(cache ? shared_device(*driver, device_id, parsed.options) : driver->open(device_id, parsed.options));
+  return Device(cache ? shared_device(*driver, device_id, parsed.options) : open(*driver, device_id, parsed.options));
 }
 
 Device get_first_device(const std::vector<std::string>& uris) {

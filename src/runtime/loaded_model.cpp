@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <list>
 
+#include "base/activity.hpp"
 #include "base/check.hpp"
 
 namespace pumice::runtime {
@@ -32,11 +33,11 @@ LoadedModel::LoadedModel(std::shared_ptr<Specializer> specializer)
 
 std::shared_ptr<LoadedModel> LoadedModel::load(std::unique_ptr<Source> source, const LoadOptions& options) {
   auto model = std::make_shared<LoadedModel>(std::make_shared<Specializer>(std::move(source), options));
-  for (const std::shared_ptr<Specialization>& compiled : model->specializer_->compile_ahead(options.stop)) {
+  for (const std::shared_ptr<Specialization>& compiled : model->specializer_->compile_ahead()) {
     Executable& executable = compiled->executable;
     if (!executable.outlook().limits.empty() && options.max_dims.empty()) continue;  // the first call will tell
     for (const std::vector<int64_t>& symbols : sizes_to_prepare(executable.plan(), executable.outlook())) {
-      require<Error>(!options.stop.stop_requested(), "compiling was cancelled");
+      check_cancelled();
       model->has_state() ? model->state_.prepare(executable_of(compiled), symbols) : executable.prepare(symbols);
     }
   }
@@ -67,7 +68,7 @@ CallValues LoadedModel::values_of(std::span<const InputValue* const> inputs) con
   return values;
 }
 
-Outputs LoadedModel::run(const std::vector<Input>& inputs, Destination destination, const std::stop_token& stop) {
+Outputs LoadedModel::run(const std::vector<Input>& inputs, Destination destination) {
   std::vector<const InputValue*> values = match_inputs(interface().inputs, inputs);
   std::list<InputValue> moved;
   for (const InputValue*& value : values) {
@@ -82,8 +83,8 @@ Outputs LoadedModel::run(const std::vector<Input>& inputs, Destination destinati
     turn.lock();
     state_.begin_call(values);
   }
-  const auto [compiled, symbols] = specializer_->specialize(values_of(values), stop);
-  const Call call{values, symbols, destination, stop};
+  const auto [compiled, symbols] = specializer_->specialize(values_of(values));
+  const Call call{values, symbols, destination};
   std::vector<Array> arrays = has_state() ? state_.run(executable_of(compiled), call) : compiled->executable.run(call);
 
   std::vector<Output> named;
@@ -95,7 +96,8 @@ Outputs LoadedModel::run(const std::vector<Input>& inputs, Destination destinati
 size_t LoadedModel::find_state(std::string_view name) const {
   const std::vector<TensorInfo>& states = interface().states;
   const auto state = std::ranges::find(states, name, &TensorInfo::name);
-  if (state == states.end()) fail<InputError>("the model has no state named {:?}; it has {}", name, quoted_names(states));
+  if (state == states.end())
+    fail<InputError>("the model has no state named {:?}; it has {}", name, quoted_names(states));
   return state - states.begin();
 }
 

@@ -19,7 +19,7 @@ class LoadedModel {
   const Device& device() const { return specializer_->device(); }
   const Interface& interface() const { return specializer_->interface(); }
 
-  Outputs run(const std::vector<Input>& inputs, Destination destination, const std::stop_token& stop);
+  Outputs run(const std::vector<Input>& inputs, Destination destination);
 
   Array read_state(std::string_view name);
   void write_state(std::string_view name, const InputValue& value);

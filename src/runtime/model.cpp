@@ -1,6 +1,7 @@
 // The public face of loading and running models.
 #include <algorithm>
 
+#include "base/activity.hpp"
 #include "base/check.hpp"
 #include "formats/onnx/import.hpp"
 #include "runtime/loaded_model.hpp"
@@ -22,11 +23,14 @@ ModelStats Model::stats() const { return model_->stats(); }
 std::string Model::dump() const { return model_->dump(); }
 
 Outputs Model::run(const std::vector<Input>& inputs, const std::stop_token& stop) const {
-  return model_->run(inputs, runtime::Destination::kHost, stop);
+  const Activity activity({.what = "running a model", .stop = stop});
+  check_cancelled();
+  return model_->run(inputs, runtime::Destination::kHost);
 }
 
 Outputs Model::operator()(const std::vector<Input>& inputs) const {
-  return model_->run(inputs, runtime::Destination::kDevice, {});
+  const Activity activity({.what = "running a model"});
+  return model_->run(inputs, runtime::Destination::kDevice);
 }
 
 Array Model::state(std::string_view name) const { return model_->read_state(name); }
@@ -40,10 +44,12 @@ void Model::reset_state(std::optional<std::string_view> name) const { model_->re
 Model Model::clone() const { return Model(model_->clone()); }
 
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
+  const Activity activity({.what = "loading", .subject = path.native(), .stop = options.stop});
   return Model(runtime::LoadedModel::load(onnx::open(path), options));
 }
 
 Model load(std::span<const std::byte> bytes, const LoadOptions& options) {
+  const Activity activity({.what = "loading a model", .stop = options.stop});
   return Model(runtime::LoadedModel::load(onnx::open(bytes), options));
 }
 

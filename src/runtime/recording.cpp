@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 
+#include "base/activity.hpp"
 #include "base/check.hpp"
 #include "base/thread_pool.hpp"
 #include "base/visit.hpp"
@@ -45,10 +46,6 @@ void copy_bytes(ThreadPool& threads, std::span<const std::byte> from, std::byte*
                          const size_t start = piece.index * kPiece;
                          std::memcpy(to + start, from.data() + start, std::min(kPiece, from.size() - start));
                        });
-}
-
-void check_not_stopped(const std::stop_token& stop) {
-  require<Error>(!stop.stop_requested(), "the call was cancelled");
 }
 
 }  // namespace
@@ -96,6 +93,7 @@ std::vector<hal::BufferRange> Recording::allocate_together(std::span<const Tenso
 
 // Returns the commands that bring the inputs to where kernels read them.
 std::vector<hal::Command> Recording::allocate_memory() {
+  const Activity activity({.what = "working memory"});
   for (const uint64_t size : kernels_->schedule.arenas) {
     arenas_.push_back(device_.hal()->allocate(size, hal::Memory::kDevice));
     memory_bytes_ += size;
@@ -181,7 +179,7 @@ std::vector<Array> Recording::run(const Call& call) {
   std::vector<std::shared_ptr<Completion>> upstream;
   if (call.chain && *call.chain) upstream.push_back(*call.chain);
   write_inputs(call, upstream);
-  run_stages(plan_.stages, call.stop);
+  run_stages(plan_.stages);
 
   // Allocating overlaps with the device's work.
   const bool is_for_host = destination_ == Destination::kHost;
@@ -232,29 +230,31 @@ void Recording::write_inputs(const Call& call, std::vector<std::shared_ptr<Compl
   if (!copies.empty()) submit(device_.hal()->record(std::move(copies)));
 }
 
-void Recording::run_stages(const std::vector<plan::Stage>& stages, const std::stop_token& stop) {
+void Recording::run_stages(const std::vector<plan::Stage>& stages) {
   const auto holds = [&](TensorId condition) {
     wait();
-    check_not_stopped(stop);
+    check_cancelled();
     return *tensors_[condition].mapped() != std::byte{0};
   };
   const auto run_pieces = [&](const plan::Stage::Run& run) {
     for (const Piece& piece : segments_[run.segment]) {
-      if (stop.stop_possible()) wait();  // work that is already queued could not be called back
-      check_not_stopped(stop);
+      check_cancelled();
+      const std::shared_ptr<hal::Fence> earlier = fence_;
       match(
           piece, [&](const std::shared_ptr<hal::CommandList>& list) { submit(list); },
           [&](const BuiltKernel* kernel) { run_on_cpu(*kernel); });
+      // Work that is queued cannot be called back, and one piece ahead is enough to keep the device busy.
+      if (earlier && destination_ == Destination::kHost && &piece != &segments_[run.segment].back()) earlier->wait();
     }
   };
   for (const plan::Stage& stage : stages) {
     match(
         stage.kind, run_pieces,
         [&](const plan::Stage::Branch& branch) {
-          run_stages(holds(branch.condition) ? branch.if_true : branch.if_false, stop);
+          run_stages(holds(branch.condition) ? branch.if_true : branch.if_false);
         },
         [&](const plan::Stage::Loop& loop) {
-          while (holds(loop.condition)) run_stages(loop.body, stop);
+          while (holds(loop.condition)) run_stages(loop.body);
         });
   }
 }
@@ -296,7 +296,8 @@ void Recording::describe(ModelStats& stats) const {
   stats.arena_bytes = memory_bytes_;
   for (size_t segment = 0; segment < plan_.segments.size(); ++segment) {
     for (size_t step = 0; step < plan_.segments[segment].size(); ++step) {
-      if (kernels_->kernels[segment][step].is_fallback) stats.cpu_fallbacks.push_back(plan_.segments[segment][step].name);
+      if (kernels_->kernels[segment][step].is_fallback)
+        stats.cpu_fallbacks.push_back(plan_.segments[segment][step].name);
     }
   }
 }

@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <span>
-#include <stop_token>
 #include <variant>
 #include <vector>
 
@@ -20,7 +19,6 @@ struct Call {
   std::span<const std::variant<HostView, Array>* const> inputs;  ///< Checked, and any array is on the model's device.
   std::span<const int64_t> symbols;
   Destination destination = Destination::kHost;
-  std::stop_token stop;
   /// For calls that build on each other: the last one that was not waited for, which this one replaces.
   std::shared_ptr<Completion>* chain = nullptr;
 };
@@ -56,7 +54,7 @@ class Recording {
   std::vector<Piece> record_segment(size_t segment, std::vector<hal::Command> commands);
 
   void write_inputs(const Call& call, std::vector<std::shared_ptr<Completion>>& upstream);
-  void run_stages(const std::vector<plan::Stage>& stages, const std::stop_token& stop);
+  void run_stages(const std::vector<plan::Stage>& stages);
   void run_on_cpu(const BuiltKernel& kernel);
   void submit(const std::shared_ptr<hal::CommandList>& list);
   void wait() const;

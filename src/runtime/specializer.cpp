@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/activity.hpp"
 #include "base/check.hpp"
 #include "base/log.hpp"
 #include "graph/print.hpp"
@@ -66,7 +67,8 @@ std::optional<std::vector<int64_t>> Specialization::bind(const CallValues& value
     }
     if (arguments[i].value && arguments[i].value != values.literal(i)) return std::nullopt;
   }
-  if (!std::ranges::all_of(executable.outlook().guards, [&](const Guard& guard) { return guard.holds(symbols); })) return std::nullopt;
+  if (!std::ranges::all_of(executable.outlook().guards, [&](const Guard& guard) { return guard.holds(symbols); }))
+    return std::nullopt;
   return symbols;
 }
 
@@ -76,16 +78,16 @@ Specializer::Specializer(std::unique_ptr<Source> source, const LoadOptions& opti
       interface_(*source_, options),
       compiler_(options.device ? *options.device : get_first_device()) {}
 
-std::vector<std::shared_ptr<Specialization>> Specializer::compile_ahead(const std::stop_token& stop) {
+std::vector<std::shared_ptr<Specialization>> Specializer::compile_ahead() {
   std::vector<TensorInfo> parameters = interface_.parameters;
   if (!std::ranges::all_of(parameters, [](const TensorInfo& input) { return input.shape.has_value(); })) return {};
   const std::vector<Argument> arguments = declared_arguments(parameters, true);
   std::vector<std::shared_ptr<Specialization>> compiled;
   try {
-    compiled.push_back(compile(arguments, stop));
+    compiled.push_back(compile(arguments));
   } catch (const ModelError&) {
     if (!has_symbols(arguments)) throw;
-    compiled.push_back(compile(declared_arguments(parameters, false), stop));  // one name may stand for two sizes
+    compiled.push_back(compile(declared_arguments(parameters, false)));  // one name may stand for two sizes
   }
 
   // The first call of a model with a cache finds that empty, which no symbol stands for.
@@ -97,7 +99,7 @@ std::vector<std::shared_ptr<Specialization>> Specializer::compile_ahead(const st
   const std::vector<Argument> first = declared_arguments(parameters, true);
   if (compiled[0] && !interface_.max_dims.empty() && first != arguments) {
     try {
-      compiled.push_back(compile(first, stop));
+      compiled.push_back(compile(first));
     } catch (const ModelError& error) {
       log_message(LogLevel::kDebug, fmt::format("the state must be set before the first call: {}", error.what()));
     }
@@ -127,7 +129,8 @@ std::vector<int64_t> Specializer::limits_of(std::span<const Argument> arguments)
   std::vector<int64_t> limits;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const Shape& shape = arguments[i].type.shape;
-    const std::vector<Dimension> declared = interface_.parameters[i].shape.value_or(std::vector<Dimension>(shape.size()));
+    const std::vector<Dimension> declared =
+        interface_.parameters[i].shape.value_or(std::vector<Dimension>(shape.size()));
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       if (shape[axis].is_constant() || shape[axis].symbol_index() < std::ssize(limits)) continue;
       const auto* name = std::get_if<std::string>(&declared[axis]);
@@ -137,13 +140,11 @@ std::vector<int64_t> Specializer::limits_of(std::span<const Argument> arguments)
   return limits;
 }
 
-std::shared_ptr<Specialization> Specializer::compile(std::vector<Argument> arguments,
-                                                                  const std::stop_token& stop) {
-  const auto check_not_stopped = [&] { require<Error>(!stop.stop_requested(), "compiling was cancelled"); };
+std::shared_ptr<Specialization> Specializer::compile(std::vector<Argument> arguments) {
   const CpuEvaluator evaluator;
   Module module;
   try {
-    check_not_stopped();
+    check_cancelled();
     module = source_->import(arguments, evaluator);
   } catch (const NeedsSpecialization& needs) {
     const auto is_known = [&](int input) { return arguments.at(input).value.has_value(); };
@@ -155,10 +156,10 @@ std::shared_ptr<Specialization> Specializer::compile(std::vector<Argument> argum
     }
     return nullptr;
   }
-  check_not_stopped();
+  check_cancelled();
   select_results(module.functions.at(0));
   passes::optimize(module, evaluator);
-  check_not_stopped();
+  check_cancelled();
   const Function& function = module.functions.at(0);
   SizeOutlook outlook{function.guards, limits_of(arguments)};
   std::shared_ptr<Specialization> compiled(
@@ -178,11 +179,13 @@ std::vector<Argument> Specializer::arguments_for(const CallValues& values, bool 
   std::vector<Argument> arguments;
   for (size_t i = 0; i < values.shapes.size(); ++i) {
     const std::vector<int64_t>& shape = *values.shapes[i];
-    Argument& argument = arguments.emplace_back(Argument{{interface_.parameters[i].dtype, to_shape(shape)}, std::nullopt});
+    Argument& argument =
+        arguments.emplace_back(Argument{{interface_.parameters[i].dtype, to_shape(shape)}, std::nullopt});
     if (std::ranges::count(needs_.values_of, i) > 0) {
       argument.value = values.literal(i);
     } else if (!exact && !needs_.static_sizes) {
-      const std::vector<Dimension> declared = interface_.parameters[i].shape.value_or(std::vector<Dimension>(shape.size()));
+      const std::vector<Dimension> declared =
+          interface_.parameters[i].shape.value_or(std::vector<Dimension>(shape.size()));
       for (size_t axis = 0; axis < shape.size(); ++axis) {
         if (shape[axis] == 0 || std::holds_alternative<int64_t>(declared[axis])) continue;
         argument.type.shape[axis] = symbols.named(declared[axis], shape[axis]);
@@ -203,7 +206,7 @@ std::optional<Specializer::Binding> Specializer::find(const CallValues& values) 
   return std::nullopt;
 }
 
-Specializer::Binding Specializer::specialize(const CallValues& values, const std::stop_token& stop) {
+Specializer::Binding Specializer::specialize(const CallValues& values) {
   if (std::optional<Binding> binding = find(values)) return std::move(*binding);
   const std::scoped_lock compiling(compile_mutex_);
   const auto is_compiled = [&](const std::vector<Argument>& arguments) {
@@ -218,7 +221,7 @@ Specializer::Binding Specializer::specialize(const CallValues& values, const std
       continue;
     }
     try {
-      compile(arguments, stop);
+      compile(arguments);
     } catch (const SourceChanged&) {
       throw;
     } catch (const ModelError& error) {

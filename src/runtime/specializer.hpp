@@ -40,8 +40,8 @@ class Specializer {
   const Interface& interface() const { return interface_; }
 
   /// Compiles what the declared inputs allow, before any call.
-  std::vector<std::shared_ptr<Specialization>> compile_ahead(const std::stop_token& stop);
-  Binding specialize(const CallValues& values, const std::stop_token& stop);
+  std::vector<std::shared_ptr<Specialization>> compile_ahead();
+  Binding specialize(const CallValues& values);
 
   /// All but the figures of the last recording.
   ModelStats stats() const;
@@ -50,7 +50,7 @@ class Specializer {
 
  private:
   /// Gives nothing if the importer needs to know more, and takes note of what.
-  std::shared_ptr<Specialization> compile(std::vector<Argument> arguments, const std::stop_token& stop);
+  std::shared_ptr<Specialization> compile(std::vector<Argument> arguments);
   void select_results(Function& function) const;
   std::vector<int64_t> limits_of(std::span<const Argument> arguments) const;
   std::vector<Argument> arguments_for(const CallValues& values, bool exact) const;

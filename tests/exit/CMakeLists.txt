@@ -1,4 +1,4 @@
-# The programs that tests/python/test_exit.py runs. They use the shared library, as users' programs do.
+# The programs that matrix.py runs. They use the shared library, as users' programs do.
 add_executable(exit_scenarios scenarios.cpp)
 target_link_libraries(exit_scenarios PRIVATE pumice)
 add_library(exit_plugin MODULE plugin.cpp)
@@ -9,4 +9,6 @@ target_link_libraries(exit_plugin_host PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(
   exit_scenarios exit_plugin exit_plugin_host
   PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests
-             COMPILE_OPTIONS -O0)
+             COMPILE_OPTIONS -O0 BUILD_RPATH_USE_ORIGIN ON)
+add_custom_target(exit_matrix)
+add_dependencies(exit_matrix exit_scenarios exit_plugin exit_plugin_host crash_stack test_models pumice_python)

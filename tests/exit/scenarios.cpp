@@ -35,7 +35,10 @@ void expect(bool condition, const char* what) {
 
 void release_orders() {
   std::array order = {0, 1, 2, 3};
+  const char* only = std::getenv("EXIT_ORDER");
+  int number = 0;
   do {
+    if (only != nullptr && std::to_string(number++) != only) continue;
     Session session = open_session();
     session.start();
     for (const int object : order) {
@@ -47,7 +50,7 @@ void release_orders() {
   } while (std::ranges::next_permutation(order).found);
 }
 
-void statics() {
+void statics_and_globals() {
   global_session.emplace(open_session()).start();
   static Session local = open_session();
   local.start();
@@ -60,6 +63,16 @@ void thread_locals() {
   };
   std::jthread(keep).join();
   keep();
+}
+
+void reference_cycles() {
+  struct Link {
+    Session session = open_session();
+    std::shared_ptr<Link> next;
+  };
+  const auto link = std::make_shared<Link>();
+  link->next = link;
+  link->session.start();
 }
 
 void work_in_flight() {
@@ -124,8 +137,22 @@ void uncaught_exception() {
   throw std::runtime_error("nobody catches this");
 }
 
-void check_as_child(const Session& inherited) {
-  Session(model_path, "cpu").compute();
+/// The child loads and runs a model on the CPU, and then does `more`.
+void fork_and_wait(void (*more)()) {
+  const pid_t child = fork();
+  if (child == 0) {
+    Session(model_path, "cpu").compute();
+    more();
+    std::printf("child ");  // buffered, so it shows only if the child's exit flushes
+    std::exit(kStatus + 1);
+  }
+  int status = 0;
+  expect(waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) == kStatus + 1,
+         "the child ended badly");
+}
+
+void use_inherited_session() {
+  const Session& inherited = *global_session;
   try {
     inherited.compute();
     expect(inherited.device->info().type == "cpu", "the parent's GPU ran in the child");
@@ -135,18 +162,15 @@ void check_as_child(const Session& inherited) {
 }
 
 void forked_child() {
-  Session& session = global_session.emplace(open_session());
-  session.start();
-  const pid_t child = fork();
-  if (child == 0) {
-    check_as_child(session);
-    std::printf("child ");  // buffered, so it shows only if the child's exit flushes
-    std::exit(kStatus + 1);
-  }
-  int status = 0;
-  expect(waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) == kStatus + 1,
-         "the child ended badly");
-  session.compute();
+  global_session.emplace(open_session()).start();
+  fork_and_wait(use_inherited_session);
+  global_session->compute();
+}
+
+void fork_beside_a_busy_thread() {
+  const pumice::Device device = pumice::get_device(uri);
+  repeat_on_detached_thread([device] { pumice::load(model_path, {.device = device}); });
+  fork_and_wait([] {});
 }
 
 }  // namespace
@@ -154,8 +178,9 @@ void forked_child() {
 int main(int count, char** arguments) {
   const std::map<std::string, void (*)()> scenarios = {
       {"release_orders", release_orders},
-      {"statics", statics},
+      {"statics_and_globals", statics_and_globals},
       {"thread_locals", thread_locals},
+      {"reference_cycles", reference_cycles},
       {"work_in_flight", work_in_flight},
       {"release_from_atexit", release_from_atexit},
       {"compute_from_atexit", compute_from_atexit},
@@ -164,6 +189,7 @@ int main(int count, char** arguments) {
       {"exit_from_another_thread", exit_from_another_thread},
       {"uncaught_exception", uncaught_exception},
       {"forked_child", forked_child},
+      {"fork_beside_a_busy_thread", fork_beside_a_busy_thread},
   };
   if (count != 4) return 2;
   model_path = arguments[2];

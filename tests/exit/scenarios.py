@@ -1,6 +1,9 @@
 """Ways for a Python program to end: `scenarios.py SCENARIO MODEL URI`. Each prints "done" and exits with status 7."""
 
+import _ctypes
 import atexit
+import ctypes
+import gc
 import itertools
 import os
 import sys
@@ -37,14 +40,20 @@ class Session:
 
 
 def release_orders():
-    for order in itertools.permutations(["array", "model", "device", "driver"]):
+    orders = list(itertools.permutations(["array", "model", "device", "driver"]))
+    for order in [orders[int(os.environ["EXIT_ORDER"])]] if "EXIT_ORDER" in os.environ else orders:
         session = Session().start()
         for name in order:
             delattr(session, name)
 
 
-def globals_and_cycles():
+def statics_and_globals():
     kept.append(Session().start())
+    np.session = Session.static = Session().start()  # in a module that outlives Pumice's
+
+
+def reference_cycles():
+    gc.disable()
     session = Session().start()
     session.itself = session
     session.model.owner = session
@@ -59,8 +68,19 @@ def thread_locals():
     local.session = Session().start()
 
 
-def compute_and_release_from_atexit():
+def work_in_flight():
+    session = Session()
+    print("done")
+    session.start()
+    sys.exit(STATUS)
+
+
+def release_from_atexit():
     atexit.register(kept.clear)
+    kept.append(Session().start())
+
+
+def compute_from_atexit():
     kept.append(Session().start())
     atexit.register(kept[0].compute)
 
@@ -89,11 +109,32 @@ def thread_still_loading():
 def uncaught_exception():
     session = Session().start()
     print("done")
-    raise RuntimeError("nobody catches this", session)
+    error = RuntimeError("nobody catches this")
+    error.session = session
+    raise error
 
 
-def check_as_child(inherited):
-    Session("cpu").compute()
+def dlclose():
+    """A plug-in that shares the library with the package is unloaded."""
+    session = Session().start()
+    plugin = ctypes.CDLL(os.environ["EXIT_PLUGIN"])
+    plugin.use_pumice(*map(os.fsencode, sys.argv[2:]))
+    _ctypes.dlclose(plugin._handle)
+    session.compute()
+
+
+def fork_and_wait(more):
+    """The child loads and runs a model on the CPU, and then does `more`."""
+    child = os.fork()
+    if child == 0:
+        Session("cpu").compute()
+        more()
+        print("child", end=" ")
+        sys.exit(STATUS + 1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == STATUS + 1
+
+
+def use_inherited(inherited):
     if inherited.device.info["type"] == "cpu":
         inherited.compute()
         return
@@ -109,13 +150,13 @@ def check_as_child(inherited):
 
 def forked_child():
     session = Session().start()
-    child = os.fork()
-    if child == 0:
-        check_as_child(session)
-        print("child", end=" ")
-        sys.exit(STATUS + 1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == STATUS + 1
+    fork_and_wait(lambda: use_inherited(session))
     session.compute()
+
+
+def fork_beside_a_busy_thread():
+    repeat_on_daemon_thread(lambda: pumice.load(sys.argv[2], sys.argv[3]))
+    fork_and_wait(lambda: None)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-/// The model, which test_exit.py writes, gives back its input.
+/// The model, tests/models/echo.txtpb, gives back its input.
 struct Session {
   static constexpr int64_t kRows = 32;
   static constexpr int64_t kColumns = 128;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/activity.hpp"
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
 
@@ -60,6 +61,7 @@ Items Scope::lower(const GraphDef& graph, const Items& inputs) {
 }
 
 void Scope::lower_node(const NodeDef& node) {
+  check_cancelled();
   builder_.set_node_name(node.name);
   const Call call(*this, node);
   const std::string name = node.operator_name();

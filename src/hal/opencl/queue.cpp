@@ -2,6 +2,7 @@
 #include "hal/opencl/queue.hpp"
 
 #include <algorithm>
+#include <thread>
 
 namespace pumice::hal::opencl {
 
@@ -101,6 +102,21 @@ bool Queue::is_done(uint64_t serial) {
   if (is_known_done(serial)) return true;
   context_->require_not_lost();
   return false;
+}
+
+// OpenCL has no wait with a time limit. The shortest sleep takes some 60 us, which is little after the first 4 ms.
+bool Queue::wait_for(uint64_t serial, std::chrono::nanoseconds patience) {
+  const auto start = std::chrono::steady_clock::now();
+  while (!is_done(serial)) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited > patience) return false;
+    if (waited < std::chrono::milliseconds(4)) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(waited / 128);
+    }
+  }
+  return true;
 }
 
 void Queue::wait(uint64_t serial) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <list>
 #include <memory>
@@ -28,6 +29,8 @@ class Queue {
   /// Does not call the driver.
   bool is_known_done(uint64_t serial) const { return serial <= finished_; }
   bool is_done(uint64_t serial);
+  /// Whether the submit finished within `patience`.
+  bool wait_for(uint64_t serial, std::chrono::nanoseconds patience);
   void wait(uint64_t serial);
   void wait_for_all() { wait(submitted_); }
   /// Releases what finished work held.

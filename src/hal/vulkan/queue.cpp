@@ -94,19 +94,22 @@ bool Queue::is_done(uint64_t serial) {
   return false;
 }
 
-VkResult Queue::block_on(VkFence fence) const {
+VkResult Queue::block_on(VkFence fence, std::chrono::nanoseconds patience) const {
   const DeviceApi& api = context_->api();
   const auto deadline = std::chrono::steady_clock::now() + kPollingTime;
   while (polls_ && std::chrono::steady_clock::now() < deadline) {
     if (const VkResult status = api.get_fence_status(api.device, fence); status != VK_NOT_READY) return status;
   }
-  VkResult result = VK_TIMEOUT;
-  while (result == VK_TIMEOUT) result = api.wait_for_fences(api.device, 1, &fence, VK_TRUE, UINT64_MAX);
-  return result;
+  return api.wait_for_fences(api.device, 1, &fence, VK_TRUE, patience.count());
 }
 
 void Queue::wait(uint64_t serial) {
-  if (is_known_done(serial)) return;
+  while (!wait_for(serial, std::chrono::hours(1))) {
+  }
+}
+
+bool Queue::wait_for(uint64_t serial, std::chrono::nanoseconds patience) {
+  if (is_known_done(serial)) return true;
   Owners released;
   std::unique_lock lock(mutex_);
   VkResult result = VK_SUCCESS;
@@ -115,16 +118,17 @@ void Queue::wait(uint64_t serial) {
     Slot& awaited = *slot;
     ++awaited.waiters;
     lock.unlock();
-    result = block_on(awaited.fence.get());
+    result = block_on(awaited.fence.get(), patience);
     lock.lock();
     --awaited.waiters;
     context_->note(result);
     if (result == VK_SUCCESS && !context_->is_lost()) finished_ = std::max(finished_.load(), serial);
   }
   collect(released);
-  if (is_known_done(serial)) return;
+  if (is_known_done(serial)) return true;
   context_->require_not_lost();
   context_->check(result, "wait for work");
+  return result != VK_TIMEOUT;
 }
 
 }  // namespace pumice::hal::vulkan

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -30,6 +31,8 @@ class Queue {
   /// Whether an earlier look found the submit finished. It calls no driver.
   bool is_known_done(uint64_t serial) const { return serial <= finished_; }
   bool is_done(uint64_t serial);
+  /// Whether the submit finished within `patience`.
+  bool wait_for(uint64_t serial, std::chrono::nanoseconds patience);
   void wait(uint64_t serial);
   void wait_for_all() { wait(submitted_); }
 
@@ -47,7 +50,7 @@ class Queue {
   using Slots = std::list<Slot>;
 
   Slots::iterator free_slot();
-  VkResult block_on(VkFence fence) const;
+  VkResult block_on(VkFence fence, std::chrono::nanoseconds patience) const;
   void collect(Owners& released);
 
   std::shared_ptr<Context> context_;
