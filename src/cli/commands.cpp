@@ -13,6 +13,7 @@
 #include "cli/inputs.hpp"
 #include "cli/text.hpp"
 #include "formats/tensors/files.hpp"
+#include "runtime/comparison.hpp"
 
 namespace pumice::cli {
 namespace {
@@ -58,6 +59,13 @@ Json json_of(const TensorInfo& tensor) {
 
 Json json_of(const Tensor& tensor) {
   return {{"name", tensor.name}, {"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}};
+}
+
+Json json_of(const runtime::Difference& difference) {
+  return {{"name", difference.name},
+          {"error", std::isinf(difference.error) ? Json("Infinity") : Json(difference.error)},
+          {"agrees", difference.is_tolerated},
+          {"worst", difference.worst}};
 }
 
 template <typename Item>
@@ -225,6 +233,48 @@ void bench(const Arguments& arguments) {
       {"Memory", byte_size(stats.weight_bytes) + " of weights, " + byte_size(stats.arena_bytes) + " to work in"});
   add_fallbacks(rows, stats);
   fmt::print("{}", table(rows));
+}
+
+void check(const Arguments& arguments) {
+  const Device device = open_device(arguments);
+  const Device reference = get_device(arguments.reference);
+  std::vector<Tensor> tensors;
+  {
+    const Model model = load_model(arguments, reference);
+    tensors = read_inputs(model, arguments.inputs);
+    make_up_inputs(model, tensors);
+  }
+  LoadOptions options = arguments.load;
+  options.device = device;
+  const auto [tolerance, nodes, outputs, parting] =
+      runtime::compare_devices(arguments.model, options, reference, as_inputs(tensors), arguments.tolerance);
+
+  if (arguments.json) {
+    Json first;
+    if (parting)
+      first = {{"node", parting->node}, {"position", parting->position}, {"value", json_of(parting->difference)}};
+    print_json({{"device", json_of(device.info())},
+                {"reference", json_of(reference.info())},
+                {"inputs", json_of(tensors)},
+                {"tolerance", tolerance},
+                {"nodes", nodes},
+                {"outputs", json_of(outputs)},
+                {"agrees", !parting},
+                {"first_difference", first}});
+  } else {
+    Rows rows = {{"Device", describe(device.info())}, {"Reference", describe(reference.info())}};
+    for (const Tensor& tensor : tensors) rows.push_back({"Input", tensor.name + ": " + type_of(tensor)});
+    for (const runtime::Difference& output : outputs) {
+      rows.push_back({"Output", fmt::format("{}: {}, with an error of {:.2g}", output.name,
+                                            output.is_tolerated ? "agrees" : "differs", output.error)});
+    }
+    rows.push_back({"Tolerance", fmt::format("{:g}", tolerance)});
+    fmt::print("{}", table(rows));
+  }
+  if (!parting) return;
+  std::fflush(stdout);
+  fail<Error>("the results part at node {:?} ({} of {}), with an error of {:.2g}: {}", parting->node, parting->position,
+              nodes, parting->difference.error, parting->difference.worst);
 }
 
 }  // namespace pumice::cli

@@ -1,6 +1,7 @@
 // What each subcommand does. They print to standard output, and throw on failure.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,8 @@ struct Arguments {
   LoadOptions load;
   std::vector<std::string> inputs;  ///< Each NAME=FILE or FILE.
   std::string output;
+  std::string reference = "cpu";
+  std::optional<double> tolerance;
   int runs = 50;
   bool json = false;
   bool dump = false;
@@ -23,5 +26,6 @@ void list_devices(const Arguments& arguments);
 void inspect(const Arguments& arguments);
 void run(const Arguments& arguments);
 void bench(const Arguments& arguments);
+void check(const Arguments& arguments);
 
 }  // namespace pumice::cli

@@ -76,6 +76,13 @@ int parse_and_run(int count, char** words) {
       ->add_option("--runs", arguments.runs, "How many runs to time")
       ->check(CLI::Range(1, 100'000'000).description(""))
       ->capture_default_str();
+  CLI::App* checking = with_inputs(
+      add_command(app, "check", "Name the first node whose results part from the CPU's", check, arguments), arguments);
+  checking->add_option("--reference", arguments.reference, "The device to compare with")
+      ->type_name("URI")
+      ->capture_default_str();
+  checking->add_option("--tolerance", arguments.tolerance, "On the relative L2 error; by default as suits the types")
+      ->check(CLI::NonNegativeNumber.description(""));
   try {
     app.parse(count, words);
   } catch (const CLI::ParseError& error) {

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "base/target.hpp"
 #include "graph/module.hpp"
 
 namespace pumice::passes {
@@ -20,7 +21,7 @@ Graph make_channels_last(const Graph& graph, const Context& context);
 Graph fold_into_convolutions(const Graph& graph, const Context& context);
 Graph split_long_reductions(const Graph& graph, const Context& context);
 
-/// Runs all passes on each function. The result is verified, and has no dead nodes.
-void optimize(Module& module, const Evaluator& evaluator);
+/// Runs the passes that are not switched off on each function. The result is verified, and has no dead nodes.
+void optimize(Module& module, const Evaluator& evaluator, const FastPaths& fast_paths = {});
 
 }  // namespace pumice::passes

@@ -12,12 +12,13 @@ namespace {
 struct Pass {
   std::string_view name;
   Graph (*run)(const Graph&, const Context&);
+  bool FastPaths::* is_on = &FastPaths::passes;
 };
 
 constexpr auto kPipeline = std::to_array<Pass>({
     {"constant folding", fold_constants},
     {"common subexpressions", eliminate_common_subexpressions},  // patterns compare values by identity
-    {"attention", raise_attention},
+    {"attention", raise_attention, &FastPaths::attention},
     {"channels last", make_channels_last},
     {"folding into convolutions", fold_into_convolutions},
     {"long reductions", split_long_reductions},
@@ -27,11 +28,12 @@ constexpr auto kPipeline = std::to_array<Pass>({
 
 }  // namespace
 
-void optimize(Module& module, const Evaluator& evaluator) {
+void optimize(Module& module, const Evaluator& evaluator, const FastPaths& fast_paths) {
   for (Function& function : module.functions) {
     const Context context{evaluator, function.guards};
     function.body = eliminate_dead_code(function.body, context);
     for (const Pass& pass : kPipeline) {
+      if (!fast_paths.passes || !(fast_paths.*pass.is_on)) continue;
       // Passes go by use counts, so each starts from a graph with nothing dead in it.
       function.body = eliminate_dead_code(pass.run(function.body, context), context);
       if (is_logged(LogLevel::kDebug))

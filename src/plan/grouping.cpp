@@ -20,8 +20,11 @@ constexpr size_t kMaxDirectStores = 4;
 
 }  // namespace
 
+// With no bindings to spare, nothing fuses.
 Grouping::Grouping(Plan& plan, const Graph& graph, const Target& target)
-    : plan_(plan), graph_(graph), max_bindings_(std::min(target.max_bindings, kMaxBindings)) {
+    : plan_(plan),
+      graph_(graph),
+      max_bindings_(target.fast_paths.fusion ? std::min(target.max_bindings, kMaxBindings) : 0) {
   const std::vector<int> uses = graph.use_counts();
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     states_.emplace_back(graph.nodes[index].types.size(), State{.outside_uses = uses[index]});

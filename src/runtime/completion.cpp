@@ -2,6 +2,8 @@
 #include "runtime/completion.hpp"
 
 #include "base/activity.hpp"
+#include "base/check.hpp"
+#include "plan/checks.hpp"
 
 namespace pumice::runtime {
 
@@ -17,7 +19,9 @@ std::exception_ptr Completion::settle() {
     if (fence_) fence_->wait();
     for (const auto& earlier : upstream_) earlier->wait();
     for (const auto& [word, message] : *faults_) {
-      if (*word.mapped() != std::byte{0}) throw InputError(message);
+      const auto signal = std::to_integer<uint8_t>(*word.mapped());
+      if (signal == 1) throw InputError(message);
+      if (signal != 0) fail<Error>("{} {}", message, plan::describe_strays(signal));
     }
   } catch (const Cancelled&) {
     throw;  // only the wait was given up

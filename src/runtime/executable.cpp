@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/parallel.hpp"
+#include "plan/checks.hpp"
 #include "plan/fusion.hpp"
 #include "plan/storage.hpp"
 
@@ -26,7 +27,8 @@ Executable::Executable(Compiler& compiler, const Graph& graph, Precision precisi
       plan_(plan::fuse(graph, compiler.target(), feedback)),
       copiers_(count_copiers(compiler.target())) {
   plan::choose_storage(plan_, precision, compiler.target());
-  compiler.backend().pack_weights(plan_);
+  if (compiler.target().fast_paths.packing) compiler.backend().pack_weights(plan_);
+  if (compiler.target().is_checked) plan::add_checks(plan_);
   weights_ = compiler.upload_weights(plan_);
 }
 

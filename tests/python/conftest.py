@@ -18,7 +18,7 @@ GPUS = {
     "swiftshader": ("vulkan", "SwiftShader", ""),
     "opencl": ("opencl", "cpu-", ""),
 }
-DEVICES = ("cpu", "vulkan", "plain", "opencl")
+DEVICES = ("cpu", "vulkan", "swiftshader", "opencl", pytest.param("plain", marks=pytest.mark.slow))
 
 
 def pytest_addoption(parser):
@@ -41,7 +41,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_generate_tests(metafunc):
-    parametrized = (marker.args[0] for marker in metafunc.definition.iter_markers("parametrize"))
+    given = (marker.args[0] for marker in metafunc.definition.iter_markers("parametrize"))
+    parametrized = {name for names in given for name in ([names] if isinstance(names, str) else names)}
     if "device" in metafunc.fixturenames and "device" not in parametrized:
         marker = metafunc.definition.get_closest_marker("devices")
         metafunc.parametrize("device", marker.args if marker else DEVICES, indirect=True)

@@ -67,9 +67,14 @@ def assert_matches(results, expected, precision=None):
             np.testing.assert_array_equal(result, wanted)
 
 
-def check(graph, device, precision=None):
+def check(graph, device, precision=None, **sizes):
     """Runs the graph on the device alone, and returns the model's statistics."""
-    model, feed = pumice.load(graph.model(), device=device, precision=precision), graph.feed()
+    model, feed = pumice.load(graph.model(), device=device, precision=precision), graph.feed(**sizes)
     assert_matches(model.run(feed), reference(graph.model(), feed), precision)
     assert model.stats()["cpu_fallbacks"] == []
     return model.stats()
+
+
+def with_options(uri, options):
+    place = uri if "://" in uri else f"{uri}://"
+    return f"{place}{'&' if '?' in uri else '?'}{options}" if options else uri

@@ -1,12 +1,14 @@
 """Scalar functions over their whole range and at their edges, and what 16-bit storage may not lose."""
 
+import itertools
 import math
 
 import numpy as np
+import onnx
 import pytest
 
 import pumice
-from graphs import Graph
+from graphs import Graph, with_options
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.0, 3.0, 2.5, 88.0, -104.0, 200.0, 1e30, -3e38, np.inf, -np.inf, np.nan]
 MAGNITUDES = np.geomspace(1e-20, 1e20, 1500)
@@ -98,3 +100,137 @@ def test_a_wholly_masked_row_attends_evenly(precision, device):
     x = np.arange(40, dtype=np.float32).reshape(5, 8) / 8
     y = run(body, device, precision, x=x, mask=np.full((5, 5), LOWEST))
     np.testing.assert_allclose(y, np.tile(x.mean(0), (5, 1)), rtol=1e-6)
+
+
+def sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def gelu(x):
+    return x * np.vectorize(math.erfc)(-x / 2**0.5) / 2
+
+
+ACTIVATIONS = {
+    "Celu": lambda x: np.where(x < 0, np.expm1(x), x),
+    "Elu": lambda x: np.where(x < 0, np.expm1(x), x),
+    "Gelu": gelu,
+    'Gelu <approximate = "tanh">': lambda x: x * sigmoid(2 * (2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)),
+    "HardSigmoid": lambda x: np.clip(0.2 * x + 0.5, 0, 1),
+    "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "LeakyRelu": lambda x: np.where(x < 0, 0.01 * x, x),
+    "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    "Selu": lambda x: 1.05070102 * np.where(x < 0, 1.67326319 * np.expm1(x), x),
+    "Sigmoid": sigmoid,
+    "Softplus": lambda x: np.logaddexp(x, 0),
+    "Softsign": lambda x: x / (1 + abs(x)),
+    "Tanh": np.tanh,
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("node", ACTIVATIONS)
+def test_activations_are_finite_for_large_arguments_and_keep_nan(node, dtype, device):
+    large = np.geomspace(10, np.finfo(dtype).max * 0.9, 200)
+    x = np.concatenate([large, -large, [np.nan]]).astype(dtype)
+    y = run(f"y = {node} (x)", device, x=x)
+    np.testing.assert_allclose(y, exactly(ACTIVATIONS[node], x), 1e-5 if dtype == np.float32 else 1e-3, 1e-6)
+
+
+def rows_with_oddities(columns):
+    """Rows with a NaN, an infinity or both infinities at either end or in the middle, and one with none."""
+    oddities = [[np.nan], [np.inf], [-np.inf], [np.inf, -np.inf], [np.inf, np.nan]]
+    x = np.random.default_rng(0).uniform(0.98, 1.02, (3 * len(oddities) + 1, columns)).astype(np.float32)
+    for row, (values, place) in zip(x, itertools.product(oddities, (0, columns // 2, columns - 1)), strict=False):
+        row[[place, place - 1][: len(values)]] = values
+    return x
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def windows(x):
+    return np.lib.stride_tricks.sliding_window_view(x, 3, -1)
+
+
+# Each takes x [rows, columns].
+ACROSS_ROWS = {
+    "y = ReduceSum <keepdims = 0> (x, last)": lambda x: x.sum(1),
+    "y = ReduceProd <keepdims = 0> (x, last)": lambda x: x.prod(1),
+    "y = ReduceMax <keepdims = 0> (x, last)": lambda x: x.max(1),
+    "y = ReduceMin <keepdims = 0> (x, last)": lambda x: x.min(1),
+    "y = ReduceLogSumExp <keepdims = 0> (x, last)": lambda x: np.log(np.exp(x).sum(1)),
+    "y = Softmax(x)": softmax,
+    "y = LayerNormalization(x, ones)": lambda x: (x - x.mean(1)[:, None]) / np.sqrt(x.var(1)[:, None] + 1e-5),
+    "y = Clip(x, low, high)": lambda x: np.clip(x, -2, 2),
+    "y = MatMul(x, eye)": lambda x: (x[:, :, None] * np.eye(x.shape[1])).sum(1),  # a zero weight still makes a NaN
+    "p = MatMul(x, full) y = Relu(p)": lambda x: np.maximum(x.sum(1, keepdims=True), 0).repeat(x.shape[1], 1),
+    "u = Unsqueeze(x, middle) y = MaxPool <kernel_shape = [3]> (u)": lambda x: windows(x[:, None]).max(-1),
+    "u = Unsqueeze(x, middle) y = AveragePool <kernel_shape = [3]> (u)": lambda x: windows(x[:, None]).mean(-1),
+    "u = Unsqueeze(x, middle) y = Conv(u, taps)": lambda x: windows(x[:, None]).sum(-1),
+}
+
+
+@pytest.mark.parametrize("columns", [37, pytest.param(1024, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("body", ACROSS_ROWS)
+def test_nan_and_infinity_reach_their_own_results_and_no_others(body, columns, device):
+    x = rows_with_oddities(columns)
+    weights = {"last": [-1], "middle": [1], "low": -2.0, "high": 2.0, "ones": np.ones(columns, np.float32)}
+    weights |= {"eye": np.eye(columns, dtype=np.float32), "full": np.ones((columns, columns), np.float32)}
+    weights["taps"] = np.ones((1, 1, 3), np.float32)
+    np.testing.assert_allclose(run(body, device, weights=weights, x=x), exactly(ACROSS_ROWS[body], x), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("precision", [None, "f16"])
+def test_attention_keeps_nan_to_its_row_and_ignores_keys_masked_by_infinity(precision, device):
+    body = "t = Transpose(k) p = MatMul(q, t) s = Add(p, mask) w = Softmax(s) y = MatMul(w, k)"
+    random = np.random.default_rng(0)
+    q, k = (random.integers(-8, 8, (rows, 8)).astype(np.float32) / 8 for rows in (5, 150))
+    mask = np.zeros((5, 150), np.float32)
+    q[0, 3], mask[1, :140], mask[2], mask[3, 70] = np.nan, -np.inf, -np.inf, np.inf
+    expected = exactly(lambda q, k, mask: softmax(q @ k.T + mask) @ k, q, k, mask)
+    np.testing.assert_allclose(
+        run(body, device, precision, q=q, k=k, mask=mask), expected, 1e-3, 1e-3 if precision else 1e-6
+    )
+
+
+def standardized(x, axes):
+    return (x - x.mean(axes, keepdims=True)) / x.std(axes, keepdims=True)
+
+
+# Each takes x [1, 4, n], whose squares and sums are far beyond f16.
+HALF_NORMS = {
+    "y = InstanceNormalization(x, ones, zeros)": lambda x: standardized(x, 2),
+    "y = GroupNormalization <num_groups = 4> (x, ones, zeros)": lambda x: standardized(x, 2),
+    "y = MeanVarianceNormalization <axes = [2]> (x)": lambda x: standardized(x, 2),
+    "y = LpNormalization(x)": lambda x: x / np.linalg.norm(x, axis=2, keepdims=True),
+    "y = GlobalAveragePool(x)": lambda x: x.mean(2, keepdims=True),
+    "y = Softmax(x)": softmax,
+    "z = Sub(x, x) y = LogSoftmax(z)": lambda x: np.log(softmax(0 * x)),
+}
+
+
+@pytest.mark.parametrize("options", ["", pytest.param("passes=0&fusion=0", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("body", HALF_NORMS)
+def test_f16_norms_do_not_overflow(body, options, device):
+    x = np.random.default_rng(0).normal(9000, 5000, (1, 4, 70000)).astype(np.float16)
+    weights = {"ones": np.ones(4, np.float16), "zeros": np.zeros(4, np.float16)}
+    model = onnx.load_from_string(Graph(body, {"x": x}, weights).model())
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "n"
+    y = pumice.load(model.SerializeToString(), device=with_options(device, options)).run(x)["y"]
+    np.testing.assert_allclose(y, exactly(HALF_NORMS[body], x), 2e-3, 1e-5)
+
+
+def test_f16_precision_keeps_the_statistics_of_a_spelled_out_norm_wide(device):
+    body = "h = MatMul(x, eye) s = Mul(h, h) m = ReduceMean(s, last) r = Sqrt(m) n = Div(h, r) y = MatMul(n, eye)"
+    x = np.random.default_rng(0).normal(0, 5000, (3, 96)).astype(np.float32)
+    y = run(body, device, "f16", {"last": [-1], "eye": np.eye(96, dtype=np.float32)}, x=x)
+    np.testing.assert_allclose(y, exactly(lambda x: x / np.sqrt((x * x).mean(1, keepdims=True)), x), 2e-3)
+
+
+def test_every_f16_survives_the_trip_through_f32(device):
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    wide = run("y = Cast <to = 1> (x)", device, x=x)
+    np.testing.assert_array_equal(wide, x.astype(np.float32))
+    np.testing.assert_array_equal(run("y = Cast <to = 10> (x)", device, x=wide), x)

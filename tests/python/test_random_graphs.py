@@ -1,28 +1,35 @@
-"""Seeded random graphs of views, arithmetic and reductions, with a dynamic size, against NumPy.
+"""Seeded random graphs with dynamic sizes, on every driver and with passes on and off, against ONNX's own evaluator.
 
-Each graph is drawn together with its values at two sizes, so NumPy both steers the drawing and gives the reference.
+Each node is evaluated as it is drawn, at several sizes, so the evaluator both steers the drawing and gives the reference.
 """
 
 import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_node, make_tensor_value_info
+from onnx.reference import ReferenceEvaluator
 
 import pumice
+from graphs import with_options
 
-SIZES = (5, 7)  # primes that no fixed size shares, so an axis is dynamic exactly if it differs between the two
+OPSET = 20
+CALLS = ({"n": 5, "m": 7}, {"n": 1, "m": 2}, {"n": 34, "m": 1})
 FIXED = (1, 2, 3, 4, 8, 12)
 FAR = 2**40
 
 
 class Drawing:
+    """Every step is continuous in the input, so that no rounding can tip a result."""
+
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
-        self.nodes, self.weights, self.values = [], [], {}
+        self.nodes, self.weights = [], []
         shape = [self.pick(FIXED) for _ in range(self.random.integers(2, 5))]
-        shape[self.random.integers(len(shape))] = "n"
+        for name in "mn"[self.random.integers(2) :]:
+            shape[self.random.integers(len(shape))] = name
         self.input = make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)
-        self.values["x"] = [self.normal([n if size == "n" else size for size in shape]) for n in SIZES]
+        self.calls = [{"x": self.normal([sizes.get(size, size) for size in shape])} for sizes in CALLS]
+        self.floats = ["x"]
 
     def pick(self, choices):
         return choices[self.random.integers(len(choices))]
@@ -30,141 +37,213 @@ class Drawing:
     def normal(self, shape):
         return self.random.standard_normal(shape).astype(np.float32)
 
-    def constant(self, array):
-        self.weights.append(onnx.numpy_helper.from_array(np.asarray(array), f"c{len(self.weights)}"))
-        return self.weights[-1].name
-
-    def add(self, operator, inputs, function, **attributes):
-        """`function` takes the values of those inputs that are not constants."""
-        name = f"v{len(self.nodes)}"
-        self.nodes.append(make_node(operator, inputs, [name], **attributes))
-        operands = [self.values[given] for given in inputs if given in self.values]
-        self.values[name] = [np.asarray(function(*values)) for values in zip(*operands, strict=True)]
+    def name_of(self, operand):
+        """What is not a name becomes a weight."""
+        if isinstance(operand, str):
+            return operand
+        name, array = f"c{len(self.weights)}", np.asarray(operand, np.float32 if isinstance(operand, float) else None)
+        self.weights.append(onnx.numpy_helper.from_array(array, name))
+        for values in self.calls:
+            values[name] = array
         return name
+
+    def add(self, operator, *operands, outputs=1, **attributes):
+        inputs = [self.name_of(operand) for operand in operands]
+        names = [f"v{len(self.nodes)}_{index}" for index in range(outputs)]
+        self.nodes.append(make_node(operator, inputs, names, **attributes))
+        evaluator = ReferenceEvaluator(self.nodes[-1], opsets={"": OPSET})
+        for values in self.calls:
+            results = evaluator.run(None, {name: values[name] for name in inputs})
+            values.update(zip(names, map(np.asarray, results), strict=True))
+        self.floats += [name for name in names if self.calls[0][name].dtype == np.float32]
+        return names[0]
+
+    def shapes(self, name):
+        return [values[name].shape for values in self.calls]
 
     def shape(self, name):
         """With -1 on dynamic axes."""
-        return [a if a == b else -1 for a, b in zip(*(value.shape for value in self.values[name]), strict=True)]
+        return [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*self.shapes(name), strict=True)]
 
     def axis(self, x):
         return int(self.random.integers(len(self.shape(x))))
 
+    def shortest(self, x, axis):
+        return min(shape[axis] for shape in self.shapes(x))
+
     def partner(self, x, fits):
-        pairs = {name: zip(self.values[x], values, strict=True) for name, values in self.values.items()}
-        return self.pick([name for name, both in pairs.items() if all(fits(a.shape, b.shape) for a, b in both)])
+        return self.pick([name for name in self.floats if all(map(fits, self.shapes(x), self.shapes(name)))])
+
+    def broadcast_partner(self, x):
+        def broadcasts(a, b):
+            pairs = list(zip(a[::-1], b[::-1], strict=False))
+            return all(p == q or 1 in (p, q) for p, q in pairs) and np.prod(np.broadcast_shapes(a, b)) < 20000
+
+        return self.partner(x, lambda a, b: a == b or broadcasts(a, b))
 
     def unary(self, x):
-        operator, function = self.pick([("Tanh", np.tanh), ("Neg", np.negative), ("Sin", np.sin), ("Abs", np.abs)])
-        self.add(operator, [x], function)
+        self.add(self.pick(["Tanh", "Neg", "Sin", "Abs", "Relu", "Sigmoid", "Erf", "HardSigmoid", "Softsign"]), x)
 
     def binary(self, x):
-        def broadcasts(a, b):
-            return all(p == q or 1 in (p, q) for p, q in zip(a[::-1], b[::-1], strict=False))
+        self.add(self.pick(["Add", "Sub", "Mul", "Max", "Min"]), x, self.broadcast_partner(x))
 
-        operator, function = self.pick(
-            [("Add", np.add), ("Sub", np.subtract), ("Mul", np.multiply), ("Max", np.maximum)]
-        )
-        self.add(operator, [x, self.partner(x, broadcasts)], function)
+    def choose(self, x):
+        other = self.broadcast_partner(x)
+        self.add("Where", self.add("Less", x, other), other, x)
 
     def bias(self, x):
-        bias = self.normal([self.pick([1, max(size, 1)]) for size in self.shape(x)])
-        self.add("Add", [x, self.constant(bias)], lambda a: a + bias)
+        self.add(self.pick(["Add", "Mul"]), x, self.normal([self.pick([1, max(size, 1)]) for size in self.shape(x)]))
+
+    def positions(self, x):
+        """Shape arithmetic, and integers that need all of their 64 bits."""
+        count = self.add("Gather", self.add("Shape", x), -1)
+        hashes = self.add("Mod", self.add("Mul", self.add("Range", 0, count, 1), -(FAR + 12345)), 5)
+        self.add("Add", x, self.add("Cast", hashes, to=onnx.TensorProto.FLOAT))
+
+    def expand(self, x):
+        self.add("Expand", x, self.add("Shape", self.broadcast_partner(x)))
+
+    def tile(self, x):
+        self.add("Tile", x, 1 + np.eye(len(self.shape(x)), dtype=np.int64)[self.axis(x)])
 
     def transpose(self, x):
-        order = self.random.permutation(len(self.shape(x))).tolist()
-        self.add("Transpose", [x], lambda a: a.transpose(order), perm=order)
+        self.add("Transpose", x, perm=self.random.permutation(len(self.shape(x))).tolist())
 
     def reshape(self, x):
-        rest, shape = int(np.gcd(*(value.size for value in self.values[x]))), [-1]
+        rest, shape = int(np.gcd.reduce([np.prod(shape) for shape in self.shapes(x)])), [-1]
         for _ in range(self.random.integers(1, 4)):
             size = self.pick([size for size in FIXED if rest % size == 0])
             shape.insert(self.random.integers(len(shape) + 1), size)
             rest //= size
-        self.add("Reshape", [x, self.constant(shape)], lambda a: a.reshape(shape))
+        self.add("Reshape", x, shape)
 
     def slice(self, x):
-        axis = self.axis(x)
         start, end, step = self.pick([(0, FAR, 2), (-1, -FAR, -1), (-1, FAR, 1), (0, 2, 1), (-3, FAR, 1)])
-        cut = (slice(None),) * axis + (slice(start, end, step),)
-        self.add("Slice", [x, *(self.constant([n]) for n in (start, end, axis, step))], lambda a: a[cut])
+        self.add("Slice", x, [start], [end], [self.axis(x)], [step])
+
+    def split(self, x):
+        axis = self.axis(x)
+        if all(shape[axis] % 2 == 0 for shape in self.shapes(x)):
+            self.add("Split", x, outputs=2, axis=axis, num_outputs=2)
 
     def concat(self, x):
         axis = self.axis(x)
         other = self.partner(x, lambda a, b: len(a) == len(b) and a[:axis] + a[axis + 1 :] == b[:axis] + b[axis + 1 :])
-        self.add("Concat", [x, other], lambda a, b: np.concatenate([a, b], axis), axis=axis)
+        self.add("Concat", x, other, axis=axis)
 
     def pad(self, x):
-        pads = self.random.choice([0, 0, 1, 2], (len(self.shape(x)), 2))
-        self.add("Pad", [x, self.constant(pads.T.ravel())], lambda a: np.pad(a, pads))
+        self.add(
+            "Pad", x, self.random.choice([0, 0, 1, 2], 2 * len(self.shape(x))), mode=self.pick(["constant", "edge"])
+        )
 
     def gather(self, x):
         axis = self.axis(x)
-        extent = self.values[x][0].shape[axis]
-        indices = self.random.integers(-extent, extent, self.pick([(3,), (2, 2), (4,)]))
-        self.add("Gather", [x, self.constant(indices)], lambda a: np.take(a, indices, axis), axis=axis)
+        extent = self.shortest(x, axis)
+        self.add("Gather", x, self.random.integers(-extent, extent, self.pick([(3,), (2, 2), (4,)])), axis=axis)
 
     def reduce(self, x):
         axes = sorted({self.axis(x), self.axis(x)})
         keep = len(axes) == len(self.shape(x)) or self.random.random() < 0.7
-        operator, function = self.pick([("ReduceMean", np.mean), ("ReduceMax", np.max)])
-        self.add(
-            operator, [x, self.constant(axes)], lambda a: function(a, tuple(axes), keepdims=keep), keepdims=int(keep)
-        )
+        self.add(self.pick(["ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2"]), x, axes, keepdims=int(keep))
+
+    def running_sum(self, x):
+        self.add("CumSum", x, self.axis(x), reverse=self.pick([0, 1]))
+
+    def largest(self, x):
+        axis = self.axis(x)
+        self.add("TopK", x, [min(2, self.shortest(x, axis))], outputs=2, axis=axis)
 
     def softmax(self, x):
-        axis = self.axis(x)
-        bounded = self.add("Tanh", [x], np.tanh)
-        self.add("Softmax", [bounded], lambda a: np.exp(a) / np.exp(a).sum(axis, keepdims=True), axis=axis)
+        self.add(self.pick(["Softmax", "LogSoftmax"]), self.add("Tanh", x), axis=self.axis(x))
+
+    def norm(self, x):
+        self.add("LayerNormalization", x, self.normal([max(self.shape(x)[-1], 1)]), epsilon=0.5)
+
+    def swapped(self, x):
+        rank = len(self.shape(x))
+        return self.add("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2])
 
     def matmul(self, x):
         shape = self.shape(x)
         if shape[-1] > 0:
-            weights = self.normal([shape[-1], self.pick(FIXED)]) / np.float32(shape[-1] ** 0.5)
-            self.add("MatMul", [x, self.constant(weights)], lambda a: a @ weights)
-        elif len(shape) > 1:
-            order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
-            self.add("MatMul", [x, self.add("Transpose", [x], lambda a: a.transpose(order), perm=order)], np.matmul)
+            self.add("MatMul", x, self.normal([shape[-1], self.pick(FIXED)]) / np.float32(shape[-1] ** 0.5))
+        elif len(shape) > 1 and all(shape[-2] <= 64 for shape in self.shapes(x)):
+            self.add("MatMul", x, self.swapped(x))
+
+    def attend(self, x):
+        if len(self.shape(x)) > 1 and all(max(shape[-2:]) <= 64 for shape in self.shapes(x)):
+            keys = self.add("Tanh", x)
+            scores = self.add("Mul", self.add("MatMul", keys, self.swapped(keys)), 0.25)
+            self.add("MatMul", self.add("Softmax", scores), x)
+            del self.floats[-4:-1]  # so that nothing else uses the scores, which would keep them from fusing
+
+    def window(self, x):
+        spatial = len(self.shape(x)) - 2
+        sizes = [self.pick([1, 3]) for _ in range(spatial)]
+        strides = [self.pick([1, 1, 2]) for _ in range(spatial)]
+        return {"kernel_shape": sizes, "strides": strides, "pads": [size // 2 for size in 2 * sizes]}
 
     def convolve(self, x):
         shape = self.shape(x)
         if len(shape) in (3, 4) and shape[1] > 0:
-            weights = self.normal([self.pick(FIXED), shape[1]]) / np.float32(shape[1] ** 0.5)
-            filters = self.constant(weights.reshape(weights.shape + (1,) * (len(shape) - 2)))
-            self.add("Conv", [x, filters], lambda a: np.einsum("oc,nc...->no...", weights, a))
-
-    def model(self, steps):
-        kinds = [self.unary, self.bias, self.slice, self.concat, self.pad, self.gather, self.softmax, self.convolve]
-        kinds += 2 * [self.transpose, self.reshape, self.reduce, self.matmul] + 4 * [self.binary]
-        for _ in range(steps):
-            modest = [name for name, (_, large) in self.values.items() if large.size < 4000 and large.ndim < 6]
-            self.pick(kinds)(self.pick(modest[-3:] or ["x"]))
-        used = {name for node in self.nodes for name in node.input}
-        outputs = [name for name in self.values if name not in used or self.random.random() < 0.05]
-        declared = [make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
-        graph = onnx.helper.make_graph(self.nodes, "drawn", [self.input], declared, self.weights)
-        return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 20)]).SerializeToString()
-
-
-def check(seed, device):
-    drawing = Drawing(seed)
-    model = pumice.load(drawing.model(steps=18), device=device)
-    for run in range(len(SIZES)):
-        scale = max(np.abs(values[run]).max() for values in drawing.values.values())
-        for name, result in model.run({"x": drawing.values["x"][run]}).items():
-            wanted = drawing.values[name][run]
-            np.testing.assert_allclose(
-                result, wanted, rtol=1e-4, atol=2e-5 * scale, strict=True, err_msg=f"seed {seed}"
+            window, groups = self.window(x), self.pick([1, 1, shape[1]])
+            weights = self.normal(
+                [groups * self.pick(FIXED[: 6 if groups == 1 else 2]), shape[1] // groups, *window["kernel_shape"]]
+            )
+            self.add(
+                "Conv",
+                x,
+                weights / np.float32(weights[0].size ** 0.5),
+                self.normal(len(weights)),
+                group=groups,
+                **window,
             )
 
+    def pool(self, x):
+        if len(self.shape(x)) in (3, 4) and all(np.prod(shape) < 600 for shape in self.shapes(x)):  # slow to evaluate
+            self.add("AveragePool", x, count_include_pad=self.pick([0, 1]), **self.window(x))
 
-@pytest.mark.devices("cpu", "vulkan", "opencl")
-def test_a_sample(device):
-    for seed in range({"cpu": 400, "vulkan": 30, "opencl": 8}[device.split(":")[0]]):
-        check(seed, device)
+    def model(self, steps):
+        kinds = [self.unary, self.choose, self.bias, self.positions, self.expand, self.tile, self.slice, self.split]
+        kinds += [self.concat, self.pad, self.gather, self.running_sum, self.largest, self.softmax, self.norm]
+        kinds += [self.attend, self.pool]
+        kinds += 2 * [self.transpose, self.reshape, self.reduce, self.matmul, self.convolve] + 4 * [self.binary]
+        for _ in range(steps):
+            modest = [
+                x for x in self.floats if all(np.prod(shape) < 6000 and len(shape) < 6 for shape in self.shapes(x))
+            ]
+            self.pick(kinds)(self.pick(modest[-3:] or ["x"]))
+        used = {name for node in self.nodes for name in node.input}
+        outputs = [name for name in self.floats if name not in used or self.random.random() < 0.05]
+        declared = [make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
+        graph = onnx.helper.make_graph(self.nodes, "drawn", [self.input], declared, self.weights)
+        return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", OPSET)]).SerializeToString()
+
+
+def check(seeds, device, options):
+    for seed in seeds:
+        drawing = Drawing(seed)
+        model = pumice.load(drawing.model(steps=14), device=with_options(device, options))
+        for values in drawing.calls:
+            scale = max(np.abs(values[name]).max() for name in drawing.floats)
+            for name, result in model.run({"x": values["x"]}).items():
+                np.testing.assert_allclose(
+                    result, values[name], rtol=1e-4, atol=2e-5 * scale, strict=True, err_msg=f"{name} of seed {seed}"
+                )
+        assert model.stats()["cpu_fallbacks"] == [], f"seed {seed}"
+
+
+OPTIONS = ["", "passes=0", "passes=0&fusion=0&packing=0", "checked=1"]
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_a_sample(options, device):
+    count = {"cpu": 60, "vulkan": 3, "opencl": 1}[device.split(":")[0]]
+    first = count * OPTIONS.index(options)
+    check(range(first, first + count), device, options)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(1000, 1400, 100))
-def test_many(first, device):
-    for seed in range(first, first + 100):
-        check(seed, device)
+@pytest.mark.parametrize("options", OPTIONS)
+def test_many(options, device):
+    check(range(1000, 1000 + {"cpu": 1000, "vulkan": 40, "opencl": 10}[device.split(":")[0]]), device, options)

@@ -5,9 +5,8 @@
 #include <bit>
 
 #include "base/check.hpp"
-#include "gpu/emit/opencl.hpp"
-#include "gpu/emit/spirv.hpp"
 #include "gpu/kernels/elements.hpp"
+#include "gpu/lowering/lowering.hpp"
 
 namespace pumice::gpu {
 namespace {
@@ -28,7 +27,22 @@ int64_t Job::typical(const Size& size) const {
   return top <= 32 ? 32 : std::max<int64_t>(128, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(top))));
 }
 
-Context::Context(const Job& job, int threads) : job(job), k(threads) {
+int Job::count_pages(plan::TensorId tensor) const {
+  if (tensor == plan::kScratch) return 1;
+  const uint64_t bytes = plan::reserved_bytes(plan.tensors[tensor], capacity);
+  return bytes <= target.max_binding_bytes ? 1 : static_cast<int>(ceil_div(bytes, plan::page_bytes(target)));
+}
+
+std::vector<Page> Job::pages_of(std::span<const plan::TensorId> tensors) const {
+  std::vector<Page> pages;
+  for (const plan::TensorId tensor : tensors) {
+    for (int index = 0, count = count_pages(tensor); index < count; ++index) pages.push_back({tensor, index});
+  }
+  return pages;
+}
+
+Context::Context(const Job& job, int threads, std::vector<ArrayDeclaration> arrays)
+    : job(job), k(threads, std::move(arrays)) {
   // Loaded here, where they are in scope for the whole kernel. The driver drops those that are not used.
   for (size_t i = 0; i < job.capacity.size(); ++i) symbols_.push_back(read(plan::Plan::kSymbols, Type::kU32, 2 * i));
 }
@@ -83,18 +97,16 @@ void Context::for_each_group(const Size& count, const std::function<void(Expr)>&
   k.when(index < size(count), [&] { body(index); });
 }
 
-int Context::count_pages(plan::TensorId tensor) const {
-  if (tensor == plan::kScratch) return 1;
-  const uint64_t bytes = plan::reserved_bytes(job.plan.tensors[tensor], job.capacity);
-  return bytes <= job.target.max_binding_bytes ? 1 : static_cast<int>(ceil_div(bytes, plan::page_bytes(job.target)));
+int Context::bind(plan::TensorId tensor) {
+  const auto position = static_cast<size_t>(std::ranges::find(bindings_, tensor) - bindings_.begin());
+  if (position == bindings_.size()) bindings_.push_back(tensor);
+  return job.count_bindings(std::span(bindings_).first(position));
 }
 
 void Context::in_page(plan::TensorId tensor, Type element, Expr index,
                       const std::function<void(Memory, Expr)>& access) {
-  if (std::ranges::find(bindings_, tensor) == bindings_.end()) bindings_.push_back(tensor);
-  int first = 0;
-  for (auto earlier = bindings_.begin(); *earlier != tensor; ++earlier) first += count_pages(*earlier);
-  const int pages = count_pages(tensor);
+  const int first = bind(tensor);
+  const int pages = job.count_pages(tensor);
   if (pages == 1) {
     access(k.buffer(first, element), index);
     return;
@@ -170,15 +182,10 @@ Memory Context::exchange(Type element) {
 }
 
 plan::Launch Context::finish(std::string name) const {
-  int count = 0;
-  for (const plan::TensorId tensor : bindings_) count += count_pages(tensor);
+  const int count = job.count_bindings(bindings_);
   require<UnsupportedError>(count <= job.target.max_bindings, "it needs {} buffers, and the device binds {}", count,
                             job.target.max_bindings);
-  if (job.target.kind == Target::Kind::kOpenCl)
-    return {{std::move(name), emit_opencl(k.ir(), count, job.target)}, bindings_, groups_};
-  return {{std::move(name), hal::SpirvKernel{emit_spirv(k.ir(), job.target), count, k.ir().uses_subgroups()}},
-          bindings_,
-          groups_};
+  return lower(job, {{{{.name = std::move(name)}, bindings_, groups_, k.ir()}}}).launches[0];
 }
 
 bool has_runs(const plan::Layout& layout, size_t axis, int count) {

@@ -13,6 +13,13 @@ namespace pumice::gpu {
 /// The values of consecutive elements.
 using Lanes = std::vector<Expr>;
 
+/// What one binding holds: a tensor, or a part of one that is longer than the device can bind.
+struct Page {
+  plan::TensorId tensor = 0;
+  int index = 0;
+  bool operator==(const Page&) const = default;
+};
+
 /// A step to generate kernels for, and the sizes and device that they are for.
 struct Job {
   const plan::Plan& plan;
@@ -32,11 +39,18 @@ struct Job {
   DType dtype(plan::TensorId tensor) const {
     return tensor == plan::kScratch ? DType::kF32 : plan.tensors[tensor].dtype;
   }
+
+  int count_pages(plan::TensorId tensor) const;
+  /// By binding, for a launch that binds these tensors.
+  std::vector<Page> pages_of(std::span<const plan::TensorId> tensors) const;
+  int count_bindings(std::span<const plan::TensorId> tensors) const {
+    return static_cast<int>(pages_of(tensors).size());
+  }
 };
 
 class Context {
  public:
-  Context(const Job& job, int threads);
+  Context(const Job& job, int threads, std::vector<ArrayDeclaration> arrays = {});
 
   const Job& job;
   Kernel k;
@@ -59,6 +73,10 @@ class Context {
   /// An element for each thread in shared memory, which whoever uses must leave behind a barrier.
   Memory exchange(Type element);
 
+  /// The binding of the tensor's first page.
+  int bind(plan::TensorId tensor);
+
+  /// The launch holds a draft, which `lower` makes a program.
   plan::Launch finish(std::string name) const;
 
  private:
@@ -66,7 +84,6 @@ class Context {
   /// Calls `access` on the binding that holds element `index` of the tensor, seen as an array of `element`.
   void in_page(plan::TensorId tensor, Type element, Expr index, const std::function<void(Memory, Expr)>& access);
   Expr read(plan::TensorId tensor, Type element, Expr index);
-  int count_pages(plan::TensorId tensor) const;
   std::optional<Type> narrow_type(int bytes) const;
 
   std::vector<plan::TensorId> bindings_;

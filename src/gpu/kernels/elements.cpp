@@ -19,6 +19,18 @@ Expr round_to_f16(Expr x) {
   return copy_sign(select(abs(x) >= kRoundsToInfinity, INFINITY, (abs(x) + pusher) - pusher), x);
 }
 
+// For devices whose own packing may truncate, flush, or turn an infinity into a NaN. Adding a half moves what f16
+// keeps of a tiny number into the last bits.
+Expr f16_bits(Expr x) {
+  constexpr uint32_t kInfinity = 0x7C00;
+  constexpr uint32_t kNan = 0x7E00;
+  const Expr magnitude = bitcast(abs(x), Type::kU32);
+  const Expr normal = (magnitude - ((127 - 15) << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
+  const Expr tiny = bitcast(abs(x) + 0.5, Type::kU32) - (126 << 23);
+  const Expr number = select(magnitude < (127 - 14) << 23, tiny, min(normal, kInfinity));
+  return select(magnitude > 0x7F800000, kNan, number) | ((bitcast(x, Type::kU32) >> 16) & 0x8000);
+}
+
 Expr round_to_bf16(Expr x) {
   const Expr bits = bitcast(x, Type::kU32);
   return bitcast(select(is_nan(x), 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000, Type::kF32);
@@ -35,6 +47,7 @@ Expr decode_one(DType dtype, Expr word, int position) {
 // In the low bits, with zeros above.
 Expr encode_one(DType dtype, Expr value) {
   if (dtype == DType::kBool) return select(value, 1, 0);
+  if (dtype == DType::kF16) return f16_bits(value);
   if (dtype == DType::kBF16) return bitcast(round_to_bf16(value), Type::kU32) >> 16;
   const Expr word = bitcast(value, Type::kU32);
   return bits_of(dtype) < 32 ? word & ((1 << bits_of(dtype)) - 1) : word;
@@ -73,17 +86,14 @@ std::vector<Expr> decode(DType dtype, std::span<const Expr> words, int count) {
 
 std::vector<Expr> encode(DType dtype, std::span<const Expr> values, const Target& target) {
   std::vector<Expr> words;
-  const auto rounded = [&](size_t i) -> Expr {
-    if (i >= values.size()) return 0.0;
-    return target.packs_halves_to_nearest ? values[i] : round_to_f16(values[i]);
-  };
   for (size_t i = 0; i < values.size(); ++i) {
     const int shift = static_cast<int>(i) * bits_of(dtype) % 32;
     if (size_of(dtype) == 8) {
       const Expr pair = bitcast(values[i], Type::kU32x2);
       words.insert(words.end(), {extract(pair, 0), extract(pair, 1)});
-    } else if (dtype == DType::kF16) {
-      if (shift == 0) words.push_back(Kernel::apply(Op::kPackHalves, {rounded(i), rounded(i + 1)}, Type::kU32));
+    } else if (dtype == DType::kF16 && target.packs_halves_to_nearest) {
+      const Expr next = i + 1 < values.size() ? values[i + 1] : 0.0;
+      if (shift == 0) words.push_back(Kernel::apply(Op::kPackHalves, {values[i], next}, Type::kU32));
     } else if (shift == 0) {
       words.push_back(encode_one(dtype, values[i]));
     } else {

@@ -93,7 +93,7 @@ Tiling choose_tiling(const GemmSizes& sizes, const Engine& engine, const Target&
   double best_cycles = INFINITY;
   for (Tiling tiling : engine.cooperative ? std::span<const Tiling>(kCooperativeTilings) : kPlainTilings) {
     if (!is_usable(tiling, sizes, engine, target)) continue;
-    for (; tiling.splits <= 64; tiling.splits *= 2) {
+    for (; tiling.splits <= (target.fast_paths.split_k ? 64 : 1); tiling.splits *= 2) {
       const double cycles = estimate_cycles(tiling, sizes, engine, target);
       if (cycles >= best_cycles) continue;
       best = tiling;

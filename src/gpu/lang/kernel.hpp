@@ -6,6 +6,7 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "gpu/lang/ir.hpp"
 
@@ -75,7 +76,7 @@ class Memory {
 
 class Kernel {
  public:
-  explicit Kernel(int threads) { ir_.threads = threads; }
+  explicit Kernel(int threads, std::vector<ArrayDeclaration> arrays = {}) : ir_{threads, std::move(arrays), {}} {}
   Kernel(const Kernel&) = delete;
   Kernel& operator=(const Kernel&) = delete;
 

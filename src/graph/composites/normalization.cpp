@@ -16,9 +16,9 @@ Size count_along(Value x, const Axes& axes) {
   return count;
 }
 
-// A long row, such as a vocabulary, is summed by kernels of its own. The sum is then stored, and must fit its type.
+// A long row, such as a vocabulary, may be summed by kernels of its own. The sum is then stored, and must fit its type.
 bool may_overflow_sum_of_ones(Value x, const Axes& axes) {
-  return x.dtype() == DType::kF16 && is_at_most(static_cast<int64_t>(kLargestF16), count_along(x, axes));
+  return x.dtype() == DType::kF16 && !is_at_most(count_along(x, axes), static_cast<int64_t>(kLargestF16));
 }
 
 }  // namespace

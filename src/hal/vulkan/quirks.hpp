@@ -19,6 +19,7 @@ struct Identity {
 enum class Quirk : uint8_t {
   kAvoidCooperativeMatrices,
   kAvoidSubgroups,
+  kLosesNans,
   kPacksHalvesToNearest,
   kSubgroupsAreFixed,  ///< Every kernel runs in full subgroups of the reported size, without being asked to.
 };

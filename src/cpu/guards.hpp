@@ -1,0 +1,12 @@
+// The checked mode on the CPU, where kernels are compiled ahead and cannot be made to check each access.
+#pragma once
+
+#include "plan/backend.hpp"
+
+namespace pumice::cpu {
+
+/// Makes the kernel run on copies of its tensors, each between two guards, and twice, with other bytes in the guards.
+/// A stray write changes a guard or an operand. A stray read makes the two results differ.
+plan::Kernel with_guards(const plan::Plan& plan, const plan::Step& step, plan::Capacity capacity, plan::Kernel kernel);
+
+}  // namespace pumice::cpu

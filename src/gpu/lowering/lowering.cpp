@@ -1,0 +1,56 @@
+// From the kernels that generators draft to programs for one device: the passes on the kernel IR, then an emitter.
+#include "gpu/lowering/lowering.hpp"
+
+#include <algorithm>
+
+#include "gpu/emit/opencl.hpp"
+#include "gpu/emit/spirv.hpp"
+#include "gpu/lowering/rewrite.hpp"
+
+namespace pumice::gpu {
+namespace {
+
+// The exponential clamps its argument, and is the one function left to the device that has been seen to lose a NaN.
+KernelIr keep_nans(const KernelIr& kernel) {
+  Kernel k(kernel.threads, kernel.arrays);
+  rewrite(kernel, k, [](const Instruction& instruction, std::span<const Expr> x) {
+    return instruction.op == Op::kExp ? std::optional(select(is_nan(x[0]), x[0], exp(x[0]))) : std::nullopt;
+  });
+  return k.ir();
+}
+
+}  // namespace
+
+plan::Kernel lower(const Job& job, plan::Kernel kernel) {
+  bundle_operands(job, kernel);
+  for (plan::Launch& launch : kernel.launches) {
+    KernelIr ir = std::move(draft_of(launch));
+    launch.draft.reset();
+    if (!job.target.int64) ir = split_wide_integers(ir);
+    if (!job.target.preserves_nan) ir = keep_nans(ir);
+    const int bindings = job.count_bindings(launch.bindings);
+    if (job.target.kind == Target::Kind::kOpenCl) {
+      launch.program.code = emit_opencl(ir, bindings, job.target);
+    } else {
+      launch.program.code = hal::SpirvKernel{emit_spirv(ir, job.target), bindings, ir.uses_subgroups()};
+    }
+  }
+  return kernel;
+}
+
+plan::Launch launch_over_chunks(const Job& job, std::string name, const std::vector<plan::TensorId>& tensors,
+                                const Size& count,
+                                const std::function<void(std::span<const Memory> arrays, Expr index)>& move) {
+  Context context(job, std::min(128, job.target.max_group_threads));
+  Kernel& k = context.k;
+  std::vector<Memory> arrays;
+  arrays.reserve(tensors.size());
+  for (const plan::TensorId tensor : tensors) arrays.push_back(k.buffer(context.bind(tensor), Type::kU32x4));
+  context.for_each_group(ceil_div(count, k.threads()), [&](Expr group) {
+    const Expr index = group * k.threads() + k.thread();
+    k.when(index < context.size(count), [&] { move(arrays, index); });
+  });
+  return context.finish(std::move(name));
+}
+
+}  // namespace pumice::gpu
