@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -20,12 +21,27 @@ struct Page {
   bool operator==(const Page&) const = default;
 };
 
+struct Choice {
+  int index = 0;
+  int count = 1;  ///< Of the candidates that the generator offered.
+};
+
 /// A step to generate kernels for, and the sizes and device that they are for.
 struct Job {
   const plan::Plan& plan;
   const plan::Step& step;
   plan::Capacity capacity;
   Target target;
+  std::shared_ptr<Choice> choice = std::make_shared<Choice>();  ///< Copies of the job share it.
+
+  /// One of a generator's candidate configurations, which it gives best guess first: that one, unless tuning wants
+  /// another. A step has one choice, so a second call takes the same place in its list.
+  template <typename Configuration>
+  Configuration pick(const std::vector<Configuration>& ranked) const {
+    const int count = static_cast<int>(ranked.size());
+    choice->count = std::max(choice->count, count);
+    return ranked.at(choice->index < count ? choice->index : 0);
+  }
 
   int64_t most(const Size& size) const { return size.bounds(capacity).high; }
   /// What to choose a configuration by: the size if it is constant, and else the top of its class. Classes are few

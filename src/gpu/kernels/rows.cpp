@@ -23,6 +23,8 @@ struct RowShape {
   Team team;
   int rows_per_group = 1;
   int held_runs = 0;  ///< By each thread, or 0 if the row does not fit.
+
+  int threads() const { return team.size * rows_per_group; }
 };
 
 int power_of_two_above(int64_t count, int limit) {
@@ -39,7 +41,7 @@ bool runs_across_rows(const plan::Step& step) {
   return false;
 }
 
-RowShape choose_shape(const Job& job) {
+RowShape guess_shape(const Job& job) {
   const int max_threads =
       std::min(256, static_cast<int>(std::bit_floor(static_cast<unsigned>(job.target.max_group_threads))));
   const int64_t rows = job.typical(job.step.rows);
@@ -58,7 +60,32 @@ RowShape choose_shape(const Job& job) {
     shape.team = {power_of_two_above(wanted, max_threads), 1};
     shape.rows_per_group = std::max(1, std::min(128, max_threads) / shape.team.size);
   }
-  const int64_t each = ceil_div(runs, shape.team.size);
+  return shape;
+}
+
+// The guess, and its neighbours: other teams in groups of the same size, and the same team in other groups.
+std::vector<RowShape> rank_shapes(const Job& job) {
+  const RowShape guess = guess_shape(job);
+  const int64_t runs = ceil_div(job.typical(job.step.columns), guess.width);
+  std::vector<RowShape> shapes = {guess};
+  const auto offer = [&](int team, int rows) {
+    if (team < 1 || rows < 1 || team >= 2 * runs || team * rows > job.target.max_group_threads) return;
+    shapes.push_back({guess.width, {team, guess.team.stride > 1 ? rows : 1}, rows});
+  };
+  const int team = guess.team.size;
+  const int rows = guess.rows_per_group;
+  for (const int factor : {2, 4}) {
+    offer(team / factor, rows * factor);
+    offer(team * factor, std::max(1, rows / factor));
+    offer(team, rows * factor);
+    offer(team, rows / factor);
+  }
+  return shapes;
+}
+
+RowShape choose_shape(const Job& job) {
+  RowShape shape = job.pick(rank_shapes(job));
+  const int64_t each = ceil_div(ceil_div(job.typical(job.step.columns), shape.width), shape.team.size);
   const bool may_be_empty = job.step.columns.bounds(job.capacity).low <= 0;
   if (each * shape.width <= kMaxHeldElements && !may_be_empty) shape.held_runs = static_cast<int>(each);
   return shape;
@@ -123,7 +150,7 @@ class RowWalk {
 plan::Kernel generate_rows(const Job& job) {
   const plan::Step& step = job.step;
   const RowShape shape = choose_shape(job);
-  Context context(job, shape.team.size * shape.rows_per_group);
+  Context context(job, shape.threads());
   Kernel& k = context.k;
   context.for_each_group(ceil_div(step.rows, shape.rows_per_group), [&](Expr group) {
     const Expr member = k.thread() / shape.team.stride % shape.team.size;
