@@ -11,7 +11,32 @@
 namespace pumice {
 
 /// A `kBool` is one byte, 0 or 1.
-enum class DType : uint8_t { kBool, kI8, kI16, kI32, kI64, kU8, kU16, kU32, kU64, kF16, kBF16, kF32, kF64 };
+enum class DType : uint8_t {
+  kBool,
+  kI8,
+  kI16,
+  kI32,
+  kI64,
+  kU8,
+  kU16,
+  kU32,
+  kU64,
+  kF16,
+  kBF16,
+  kF32,
+  kF64,
+  // The small types of quantised models. In an array, each element is the low bits of a byte of its own.
+  kI2,
+  kI4,
+  kU2,
+  kU4,
+  kF4E2M1,
+  kF8E4M3FN,
+  kF8E4M3FNUZ,
+  kF8E5M2,
+  kF8E5M2FNUZ,
+  kF8E8M0,
+};
 
 /// The short name that messages use: "bool", "i64", "f32".
 PUMICE_API std::string_view name_of(DType dtype);

@@ -38,6 +38,7 @@ enum class Precision : uint8_t {
   kModel,  ///< The model's own types.
   kF16,    ///< Permits 16-bit storage where the device gains from it. Inputs and outputs keep their types.
   kF32,    ///< Widens a 16-bit model.
+  kBF16,   ///< Permits bf16 in products with weights, on a processor that has instructions for it.
 };
 
 struct LoadOptions {

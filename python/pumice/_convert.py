@@ -21,11 +21,14 @@ def to_host(value: Any, dtype: DType | None, subject: str) -> tuple[DType, NDArr
         expected = f"{wanted.name} elements" if wanted is not None else "booleans, integers or floats of up to 64 bits"
         raise InputError(f"{subject}: expected {expected}, but got {_describe(value, array)}")
     target = _dtypes.to_numpy(wanted)
-    if target.kind in "biu" and not np.can_cast(array.dtype, target):
+    limits = _dtypes.integer_range(wanted)
+    if array.dtype != target and array.dtype.type.__module__ == "ml_dtypes":
+        array = array.astype(np.float32)  # few of these types convert to each other
+    if limits and not np.can_cast(array.dtype, target):
         if array.dtype.kind == "f" and isinstance(value, list | tuple):
             array = np.array(value, dtype=object)  # NumPy rounds a list's integers if no one type holds them all
-        _check_integers(array, wanted, subject)
-    if array.dtype == object and target.kind not in "biu":
+        _check_integers(array, wanted, limits, subject)
+    if array.dtype == object and not limits:
         array = np.asarray(array.tolist(), np.float64)
     with np.errstate(over="ignore"):
         return wanted, np.require(array, target, ("C_CONTIGUOUS", "ALIGNED"))
@@ -51,7 +54,7 @@ def _read(value: Any, subject: str) -> NDArray[Any]:
 def _holds_real_numbers(array: NDArray[Any]) -> bool:
     if array.dtype == object:
         return all(isinstance(item, int | float | np.integer | np.floating | np.bool_) for item in array.flat)
-    return array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
+    return array.dtype.kind in "biuf" or _dtypes.from_numpy(array.dtype) is not None
 
 
 def _describe(value: Any, array: NDArray[Any]) -> str:
@@ -62,7 +65,7 @@ def _describe(value: Any, array: NDArray[Any]) -> str:
     return f"{array.dtype.name} elements"
 
 
-def _check_integers(array: NDArray[Any], dtype: DType, subject: str) -> None:
+def _check_integers(array: NDArray[Any], dtype: DType, limits: tuple[int, int], subject: str) -> None:
     """Refuses values that the integer or boolean type `dtype` does not hold exactly."""
     if array.size == 0:
         return
@@ -71,8 +74,7 @@ def _check_integers(array: NDArray[Any], dtype: DType, subject: str) -> None:
             fractions = array[np.asarray(array % 1 != 0, bool)]
         if fractions.size:
             raise InputError(f"{subject}: expected {dtype.name} elements, but {fractions[0]} is not an integer")
-    limits = None if dtype is DType.bool else np.iinfo(_dtypes.to_numpy(dtype))
-    lowest, highest = (limits.min, limits.max) if limits else (0, 1)
+    lowest, highest = limits
     for extreme in (int(array.min()), int(array.max())):
         if not lowest <= extreme <= highest:
             raise InputError(

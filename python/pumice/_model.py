@@ -16,7 +16,7 @@ from pumice._array import Array
 from pumice._device import Device, device_of, open_device
 from pumice._errors import InputError, ModelError
 
-_PRECISIONS = {None: _native.Precision.model, "f16": _native.Precision.f16, "f32": _native.Precision.f32}
+_PRECISIONS = {None: _native.Precision.model, **{name: _native.Precision[name] for name in ("f16", "bf16", "f32")}}
 # A model's names need not be valid UTF-8, and must reach the library again unchanged.
 _NAME_ENCODING = ("utf-8", "surrogateescape")
 
@@ -188,7 +188,7 @@ def load(
     source: str | os.PathLike[str] | bytes | bytearray | memoryview,
     device: Device | str | None = None,
     *,
-    precision: Literal["f16", "f32"] | None = None,
+    precision: Literal["f16", "bf16", "f32"] | None = None,
     dims: Mapping[str, int] | None = None,
     max_dims: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
@@ -200,7 +200,7 @@ def load(
         source: The path of an ONNX file, or its contents.
         device: A URI or a Device. By default, `get_first_device()`.
         precision: "f16" permits 16-bit storage where the device gains from it, and "f32" widens a 16-bit model.
-            Inputs and outputs keep their types.
+            "bf16" permits bf16 products on a CPU that has instructions for them. Inputs and outputs keep their types.
         dims: Sizes for named dimensions, which are then fixed.
         max_dims: Compiles and reserves memory now for every size of these dimensions up to the one given.
         outputs: The outputs to give, in this order. The rest are dropped, with the work that only they need.
@@ -208,7 +208,7 @@ def load(
             or holds one `*`.
     """
     if precision not in _PRECISIONS:
-        raise InputError(f'precision is "f16", "f32" or None, not {precision!r}')
+        raise InputError(f'precision is "f16", "bf16", "f32" or None, not {precision!r}')
     is_path = isinstance(source, str | os.PathLike)
     if isinstance(source, str | os.PathLike):
         source = os.fsencode(source)

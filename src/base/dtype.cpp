@@ -8,6 +8,7 @@
 #include <limits>
 
 #include "base/half.hpp"
+#include "base/small_types.hpp"
 
 namespace pumice {
 namespace {
@@ -20,19 +21,12 @@ struct Facts {
 };
 
 // In the order of DType.
-constexpr auto kFacts = std::to_array<Facts>({{"bool", 1},
-                                              {"i8", 1},
-                                              {"i16", 2},
-                                              {"i32", 4},
-                                              {"i64", 8},
-                                              {"u8", 1},
-                                              {"u16", 2},
-                                              {"u32", 4},
-                                              {"u64", 8},
-                                              {"f16", 2},
-                                              {"bf16", 2},
-                                              {"f32", 4},
-                                              {"f64", 8}});
+constexpr auto kFacts = std::to_array<Facts>({
+    {"bool", 1},     {"i8", 1},         {"i16", 2},    {"i32", 4},        {"i64", 8},    {"u8", 1},
+    {"u16", 2},      {"u32", 4},        {"u64", 8},    {"f16", 2},        {"bf16", 2},   {"f32", 4},
+    {"f64", 8},      {"i2", 1},         {"i4", 1},     {"u2", 1},         {"u4", 1},     {"f4e2m1", 1},
+    {"f8e4m3fn", 1}, {"f8e4m3fnuz", 1}, {"f8e5m2", 1}, {"f8e5m2fnuz", 1}, {"f8e8m0", 1},
+});
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -68,6 +62,7 @@ Scalar Scalar::of_real(DType dtype, double value) {
     case DType::kF64:
       return {dtype, std::bit_cast<uint64_t>(value)};
     default:
+      if (is_small(dtype)) return {dtype, nearest_code(dtype, value)};
       if (std::isnan(value)) return {dtype, 0};
       if (value <= lowest(dtype).real()) return lowest(dtype);
       if (value >= highest(dtype).real()) return highest(dtype);
@@ -86,7 +81,7 @@ Scalar Scalar::load(DType dtype, const std::byte* address) {
 }
 
 Scalar Scalar::lowest(DType dtype) {
-  if (is_float(dtype)) return of_real(dtype, -kInfinity);
+  if (is_float(dtype) || is_small(dtype)) return of_real(dtype, -kInfinity);
   return {dtype, is_signed_integer(dtype) ? ~highest(dtype).bits_ : 0};
 }
 
@@ -106,12 +101,13 @@ double Scalar::real() const {
     case DType::kF64:
       return std::bit_cast<double>(bits_);
     default:
+      if (is_small(dtype_)) return value_of_code(dtype_, bits_);
       return is_signed_integer(dtype_) ? static_cast<double>(integer()) : static_cast<double>(bits_);
   }
 }
 
 int64_t Scalar::integer() const {
-  if (is_float(dtype_)) return of_real(DType::kI64, real()).integer();
+  if (is_float(dtype_) || is_small(dtype_)) return of_real(DType::kI64, real()).integer();
   if (!is_signed_integer(dtype_)) return static_cast<int64_t>(bits_);
   return static_cast<int64_t>(bits_ << unused_bits(dtype_)) >> unused_bits(dtype_);
 }

@@ -9,11 +9,13 @@
 
 namespace pumice {
 
-constexpr bool is_float(DType dtype) { return dtype >= DType::kF16; }
+constexpr bool is_float(DType dtype) { return dtype >= DType::kF16 && dtype <= DType::kF64; }
 constexpr bool is_signed_integer(DType dtype) { return dtype >= DType::kI8 && dtype <= DType::kI64; }
 constexpr bool is_unsigned_integer(DType dtype) { return dtype >= DType::kU8 && dtype <= DType::kU64; }
 constexpr bool is_integer(DType dtype) { return is_signed_integer(dtype) || is_unsigned_integer(dtype); }
 constexpr bool is_half(DType dtype) { return dtype == DType::kF16 || dtype == DType::kBF16; }
+/// Such elements are only moved and converted, and count as neither floats nor integers.
+constexpr bool is_small(DType dtype) { return dtype >= DType::kI2; }
 
 /// The type that arithmetic on `dtype` is done in: 16-bit floats are for storage only.
 constexpr DType arithmetic_type(DType dtype) { return is_half(dtype) ? DType::kF32 : dtype; }
@@ -31,7 +33,7 @@ uint16_t f32_to_bf16(float value);
 /// One element of any type.
 class Scalar {
  public:
-  static Scalar of_real(DType dtype, double value);      ///< Truncates and saturates where `dtype` is an integer.
+  static Scalar of_real(DType dtype, double value);      ///< Saturates to an integer or a small type.
   static Scalar of_integer(DType dtype, int64_t value);  ///< Wraps where `dtype` is a narrower integer.
   static Scalar load(DType dtype, const std::byte* address);
   static Scalar lowest(DType dtype);   ///< Minus infinity for floats.

@@ -23,9 +23,13 @@ std::vector<InstructionSet> find_instruction_sets() {
   // These also check that the operating system saves the registers. Every processor with AVX2 has F16C.
   if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2"))) return sets;
   sets.push_back(InstructionSet::kAvx2);
-  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
-    sets.push_back(InstructionSet::kAvx512);
-  }
+  if (__builtin_cpu_supports("avxvnni")) sets.push_back(InstructionSet::kAvx2Vnni);
+  if (!(__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")))
+    return sets;
+  sets.push_back(InstructionSet::kAvx512);
+  if (!__builtin_cpu_supports("avx512vnni")) return sets;
+  sets.push_back(InstructionSet::kAvx512Vnni);
+  if (__builtin_cpu_supports("avx512bf16")) sets.push_back(InstructionSet::kAvx512Bf16);
 #elif defined(__aarch64__)
   sets.push_back(InstructionSet::kNeon);
 #endif

@@ -15,7 +15,7 @@ struct FragmentShape {
 };
 
 /// The vector instructions that CPU kernels use.
-enum class InstructionSet : uint8_t { kBaseline, kNeon, kAvx2, kAvx512 };
+enum class InstructionSet : uint8_t { kBaseline, kNeon, kAvx2, kAvx2Vnni, kAvx512, kAvx512Vnni, kAvx512Bf16 };
 
 /// What a device's URI may switch off, to narrow a fault down.
 struct FastPaths {

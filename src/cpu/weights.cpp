@@ -1,26 +1,63 @@
 // Packing constant weights once, in the order that their kernels read them.
 #include "cpu/weights.hpp"
 
+#include <bit>
+#include <cmath>
+#include <cstring>
 #include <map>
 
 #include "cpu/anchors/anchors.hpp"
+#include "cpu/anchors/panels.hpp"
+#include "plan/coded_lines.hpp"
 #include "plan/relayout.hpp"
 
 namespace pumice::cpu {
 namespace {
 
-/// A constant with the axes [depth..., groups * columns], and the panels that it is cut into.
-struct Packing {
-  plan::Layout from;
+/// Columns in groups, and the panels that each group is cut into.
+struct Panels {
   int64_t groups = 1;
+  int64_t columns = 0;  ///< Of each group.
   int64_t panel_width = 0;
   int64_t padding_unit = 1;
-  bool is_winograd = false;
 
-  int64_t columns() const { return from.shape().back().constant() / groups; }
-  int64_t depth() const { return element_count(from.shape()).constant() / (groups * columns()); }
-  int64_t packed_depth() const { return is_winograd ? from.extent(2).constant() * kWinogradPoints : depth(); }
-  int64_t elements() const { return groups * packed_depth() * round_up(columns(), padding_unit); }
+  int64_t count() const { return groups * ceil_div(columns, panel_width); }
+  int64_t padded_columns() const { return groups * round_up(columns, padding_unit); }
+
+  /// `visit` gets each panel's columns, its width, and the width of all those before it.
+  void for_each(const std::function<void(Range, int64_t, int64_t)>& visit) const {
+    const Cuts cuts = {columns, panel_width};
+    for (int64_t index = 0, before = 0; index < count(); ++index) {
+      const Range part = cuts[index % cuts.count()];
+      const int64_t width = round_up(part.count, padding_unit);
+      visit({index / cuts.count() * columns + part.begin, part.count}, width, before);
+      before += width;
+    }
+  }
+  bool operator==(const Panels&) const = default;
+};
+
+Panels product_panels(const plan::Anchor& anchor, int64_t outputs, const Simd& simd) {
+  const auto* convolution = std::get_if<op::Convolution>(&anchor.op);
+  const int64_t groups = convolution != nullptr ? convolution->groups : 1;
+  return {groups, outputs / groups, simd.panel_width, simd.lanes};
+}
+
+/// A constant with the axes [depth..., groups * columns], and what it becomes.
+struct Packing {
+  plan::Layout from;
+  Panels panels;
+  ConvolutionMethod method = ConvolutionMethod::kProduct;
+  DType dtype = DType::kF32;
+
+  int64_t depth() const { return element_count(from.shape()).constant() / (panels.groups * panels.columns); }
+  int64_t packed_depth() const {
+    if (method == ConvolutionMethod::kWinograd) return from.extent(2).constant() * kWinogradPoints;
+    return is_half(dtype) ? round_up(depth(), kNarrowDepthUnit) : depth();
+  }
+  int64_t elements() const {
+    return panels.padded_columns() * packed_depth() + (dtype == DType::kI8 ? panels.count() : 0);
+  }
   bool operator==(const Packing&) const = default;
 };
 
@@ -33,32 +70,34 @@ bool is_static(const plan::Layout& layout) {
          });
 }
 
-std::optional<Packing> choose_packing(const plan::Step& step, const Simd& simd) {
-  const plan::Anchor& anchor = *step.anchor;
-  Packing packing = {anchor.operands[1].layout, 1, simd.panel_width, simd.lanes};
+/// 16-bit floats stay so, whether the model has them or the precision permits them.
+DType choose_dtype(const plan::Tensor& tensor, const Literal& literal, const Simd& simd) {
+  const DType dtype = is_half(literal.dtype()) ? literal.dtype() : tensor.dtype;
+  return is_half(dtype) && simd.find_narrow_kernels(dtype, 16) == nullptr ? DType::kF32 : dtype;
+}
+
+std::optional<Packing> choose_packing(const plan::Step& step, const plan::Anchor& anchor, DType dtype,
+                                      const Simd& simd) {
+  Packing packing = {.from = anchor.operands[1].layout};
   if (std::holds_alternative<op::MatMul>(anchor.op)) {
-    if (!packing.from.is_uniform(0) || has_few_columns(anchor)) return std::nullopt;
+    if (!packing.from.is_uniform(0) || (is_float(dtype) && has_few_columns(anchor))) return std::nullopt;
     packing.from.axes.erase(packing.from.axes.begin());
-  } else if (const auto* convolution = std::get_if<op::Convolution>(&anchor.op)) {
-    const ConvolutionMethod method = choose_method(step, /*has_constant_filter=*/true);
-    packing.is_winograd = method == ConvolutionMethod::kWinograd;
-    if (method == ConvolutionMethod::kDepthwise) {
-      packing.panel_width = step.columns.bounds().high;
-      packing.padding_unit = 1;
-    } else {
-      packing.groups = convolution->groups;
-    }
+  } else if (std::holds_alternative<op::Convolution>(anchor.op)) {
+    packing.method = choose_method(step, /*has_constant_floats=*/is_float(dtype));
   } else {
     return std::nullopt;
   }
   if (!is_static(packing.from) || element_count(packing.from.shape()) == 0) return std::nullopt;
+  const int64_t outputs = step.columns.constant();
+  packing.panels = packing.method == ConvolutionMethod::kDepthwise ? Panels{1, outputs, outputs, 1}
+                                                                   : product_panels(anchor, outputs, simd);
+  if (packing.method == ConvolutionMethod::kProduct) packing.dtype = dtype;
   return packing;
 }
 
-/// Copies some of the columns to rows of `width`.
-void copy_panel(const Literal& literal, const plan::Layout& from, Range columns, int64_t width,
-                std::span<float> panel) {
-  if (width > columns.count) std::ranges::fill(panel, 0.0f);
+/// Copies some of the columns to rows of `width`. The rest of each row is left as it was.
+void copy_panel(const Literal& literal, const plan::Layout& from, Range columns, int64_t width, DType dtype,
+                std::span<std::byte> panel) {
   Shape shape = from.shape(), from_strides(shape.size()), to_strides(shape.size(), 1);
   shape.back() = width;
   for (size_t axis = shape.size(); axis-- > 0;) {
@@ -67,51 +106,151 @@ void copy_panel(const Literal& literal, const plan::Layout& from, Range columns,
   }
   shape.back() = columns.count;
   plan::relayout(literal, plan::Layout::strided(shape, from_strides, from.offset + from_strides.back() * columns.begin),
-                 std::as_writable_bytes(panel), DType::kF32, plan::Layout::strided(shape, to_strides));
+                 panel, dtype, plan::Layout::strided(shape, to_strides));
 }
 
-void pack_panels(const Literal& literal, const Packing& packing, const Simd& simd, float* packed) {
-  const Cuts panels = {packing.columns(), packing.panel_width};
-  const int64_t depth = packing.depth();
-  std::vector<float> untransformed(packing.is_winograd ? depth * panels.size : 0);
-  for (int64_t index = 0; index < packing.groups * panels.count(); ++index) {
-    Range columns = panels[index % panels.count()];
-    columns.begin += index / panels.count() * panels.extent;
-    const int64_t width = round_up(columns.count, packing.padding_unit);
-    copy_panel(literal, packing.from, columns, width,
-               std::span(packing.is_winograd ? untransformed.data() : packed, depth * width));
-    if (packing.is_winograd)
-      simd.winograd_filter(packing.from.extent(2).constant() * width, untransformed.data(), packed);
-    packed += packing.packed_depth() * width;
+std::vector<float> float_panel(const Literal& literal, const plan::Layout& from, Range columns, int64_t width,
+                               int64_t depth) {
+  std::vector<float> panel(depth * width);
+  copy_panel(literal, from, columns, width, DType::kF32, std::as_writable_bytes(std::span(panel)));
+  return panel;
+}
+
+void pack_bf16_pairs(std::span<const float> rows, int64_t width, uint32_t* words) {
+  const auto rounded = [](float value) -> uint32_t {
+    constexpr float kLargest = 0x1.fep127f;
+    return f32_to_bf16(std::isfinite(value) ? std::clamp(value, -kLargest, kLargest) : value);
+  };
+  for (int64_t first = 0; first < std::ssize(rows); first += 2 * width) {
+    for (int64_t index = first; index < first + width; ++index)
+      *words++ = rounded(rows[index]) | rounded(rows[index + width]) << 16;
   }
+}
+
+void pack_in_channel_runs(const Literal& literal, const plan::Layout& filter, Range columns, int64_t width,
+                          std::span<std::byte> panel) {
+  const Cuts runs = {filter.extent(2).constant(), kWinogradChannels};
+  for (int64_t index = 0; index < runs.count(); ++index) {
+    plan::Layout run = filter;
+    run.offset = run.offset + run.stride(2) * runs[index].begin;
+    run.axes[2][0].extent = runs[index].count;
+    copy_panel(literal, run, columns, width, DType::kF32,
+               panel.subspan(3 * 3 * runs[index].begin * width * sizeof(float)));
+  }
+}
+
+void pack_byte_panels(const Literal& literal, const Packing& packing, std::span<std::byte> bytes) {
+  const std::span<const plan::AxisLayout> axes = packing.from.axes;
+  AxisMap depth;
+  for (const plan::AxisLayout& axis : axes.first(axes.size() - 1)) {
+    for (const auto& [extent, stride] : axis) depth.append(extent.constant(), stride.constant());
+  }
+  const AxisMap outputs(packing.from.shape().back().constant(), packing.from.stride(axes.size() - 1).constant());
+  const auto* origin = reinterpret_cast<const int8_t*>(literal.bytes().data()) + packing.from.offset.constant();
+  auto is_small = bytes.last(packing.panels.count()).begin();
+  packing.panels.for_each([&](Range columns, int64_t width, int64_t before) {
+    *is_small++ = std::byte{pack_bytes(origin, depth, outputs, {{0, depth.extent() / kBytesPerWord}, columns}, width,
+                                       reinterpret_cast<int8_t*>(&bytes[before * depth.extent()]))};
+  });
+}
+
+void pack_float_panels(const Literal& literal, const Packing& packing, const Simd& simd, std::span<std::byte> bytes) {
+  const int64_t depth = packing.packed_depth();
+  packing.panels.for_each([&](Range columns, int64_t width, int64_t before) {
+    const std::span<std::byte> panel = bytes.subspan(before * depth * size_of(packing.dtype));
+    if (packing.method == ConvolutionMethod::kWinograd) {
+      const int64_t count = packing.from.extent(2).constant() * width;
+      simd.winograd_filter(count, float_panel(literal, packing.from, columns, width, packing.depth()).data(),
+                           reinterpret_cast<float*>(panel.data()), count);
+    } else if (packing.method == ConvolutionMethod::kLeanWinograd) {
+      pack_in_channel_runs(literal, packing.from, columns, width, panel);
+    } else if (packing.dtype == DType::kBF16) {
+      pack_bf16_pairs(float_panel(literal, packing.from, columns, width, depth), width,
+                      reinterpret_cast<uint32_t*>(panel.data()));
+    } else {
+      copy_panel(literal, packing.from, columns, width, packing.dtype, panel);
+    }
+  });
 }
 
 plan::Tensor packed_tensor(const Literal& literal, const Packing& packing, const Simd& simd) {
   const auto pack = [literal, packing, &simd](std::span<std::byte> bytes) {
-    pack_panels(literal, packing, simd, reinterpret_cast<float*>(bytes.data()));
+    packing.dtype == DType::kI8 ? pack_byte_panels(literal, packing, bytes)
+                                : pack_float_panels(literal, packing, simd, bytes);
     literal.release_pages();
   };
-  return {.role = plan::Tensor::Role::kWeight, .elements = packing.elements(), .pack = pack};
+  return {.role = plan::Tensor::Role::kWeight, .dtype = packing.dtype, .elements = packing.elements(), .pack = pack};
 }
 
-}  // namespace
+plan::Tensor coded_tensor(const plan::CodedLines& lines, const Panels& panels) {
+  plan::Coding coding = lines.coding();
+  coding.blocks = panels.padded_columns() * lines.blocks_per_line();
+  coding.scales = DType::kF32;
+  const plan::CodedParts parts(coding);
+  const auto pack = [=](std::span<std::byte> bytes) {
+    std::vector<uint32_t> line(lines.line_bytes() / sizeof(uint32_t));
+    auto* words = reinterpret_cast<uint32_t*>(bytes.data());
+    auto* scales = reinterpret_cast<float*>(bytes.data() + parts.scales);
+    std::byte* zero_points = bytes.data() + parts.zero_points;
+    panels.for_each([&](Range columns, int64_t width, int64_t before) {
+      for (int64_t column = 0, output = columns.begin; column < columns.count; ++column, ++output) {
+        lines.read_codes(output, std::as_writable_bytes(std::span(line)));
+        for (int64_t word = 0; word < std::ssize(line); ++word)
+          words[before * std::ssize(line) + word * width + column] = line[word];
+        for (int64_t block = 0; block < lines.blocks_per_line(); ++block) {
+          const int64_t place = before * lines.blocks_per_line() + block * width + column;
+          scales[place] = static_cast<float>(lines.scale(output, block).real());
+          if (const std::optional<DType> dtype = coding.zero_points)
+            Scalar::of_real(*dtype, lines.zero_point(output, block)).store(zero_points + place * size_of(*dtype));
+        }
+      }
+    });
+    lines.release_pages();
+  };
+  return {
+      .role = plan::Tensor::Role::kWeight, .dtype = DType::kU8, .elements = parts.end, .pack = pack, .coding = coding};
+}
 
-void pack_weights(plan::Plan& plan, const Simd& simd) {
+void pack_literals(plan::Plan& plan, const Simd& simd) {
   std::map<plan::TensorId, std::vector<std::pair<Packing, plan::TensorId>>> copies;
   for (plan::Segment& segment : plan.segments) {
     for (plan::Step& step : segment) {
       if (!step.anchor || step.anchor->operands.size() < 2) continue;
       plan::TensorId& tensor = step.anchor->operands[1].tensor;
-      if (plan.tensors[tensor].role != plan::Tensor::Role::kWeight || !plan.tensors[tensor].literal) continue;
-      const std::optional<Packing> packing = choose_packing(step, simd);
+      const plan::Tensor original = plan.tensors[tensor];
+      if (original.role != plan::Tensor::Role::kWeight || !original.literal) continue;
+      const std::optional<Packing> packing =
+          choose_packing(step, *step.anchor, choose_dtype(original, *original.literal, simd), simd);
       if (!packing) continue;
       auto& known = copies[tensor];
       auto copy = std::ranges::find(known, *packing, &std::pair<Packing, plan::TensorId>::first);
       if (copy == known.end()) {
-        copy = known.emplace(copy, *packing, plan.add(packed_tensor(*plan.tensors[tensor].literal, *packing, simd)));
+        copy = known.emplace(copy, *packing, plan.add(packed_tensor(*original.literal, *packing, simd)));
+        plan.tensors.back().saturates = original.saturates;
       }
       tensor = copy->second;
     }
+  }
+}
+
+}  // namespace
+
+void pack_weights(plan::Plan& plan, const Simd& simd) {
+  plan::pack_quantized_weights(
+      plan,
+      [&](const plan::Step& step, const plan::Anchor& anchor,
+          const plan::CodedLines& lines) -> std::optional<plan::Access> {
+        if (std::holds_alternative<op::Convolution>(anchor.op) &&
+            choose_method(step, /*has_constant_floats=*/false) != ConvolutionMethod::kProduct) {
+          return std::nullopt;
+        }
+        return plan::Access{plan.add(coded_tensor(lines, product_panels(anchor, lines.outputs(), simd))),
+                            anchor.operands[1].layout};
+      });
+  pack_literals(plan, simd);
+  // Only products read 16-bit floats, and only from panels.
+  for (plan::Tensor& tensor : plan.tensors) {
+    if (tensor.literal) tensor.dtype = arithmetic_type(tensor.dtype);
   }
 }
 

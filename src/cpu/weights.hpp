@@ -9,8 +9,13 @@ namespace pumice::cpu {
 /// Points each anchor whose second operand is a constant at a packed copy.
 ///
 /// A product's B becomes, for each group, panels of [depth, panel width]; the last is narrower, and is padded with
-/// zeros to whole vectors. A depthwise filter becomes [taps, channels]. For Winograd's method the depth is
-/// [points, channels].
+/// zeros to whole vectors.
+/// - Bytes come four to a word along the depth. After all panels, a byte for each says whether its bytes are small.
+/// - 16-bit floats and codes are as NarrowPanel says. The scales of codes, and then their zero points, follow all
+///   panels, in panels of their own.
+/// - For Winograd's method the depth is [points, channels], or [3, 3, channels] for each run of kWinogradChannels.
+///
+/// A depthwise filter becomes [taps, channels].
 void pack_weights(plan::Plan& plan, const Simd& simd);
 
 }  // namespace pumice::cpu

@@ -10,6 +10,7 @@ namespace {
 size_t hash_of(const Node& node) {
   const auto* constant = node.as<op::Constant>();
   size_t hash = constant ? constant->value.hash() : std::hash<std::string>()(to_string(node.primitive));
+  if (const auto* packed = node.as<op::Dequantize>()) hash = std::hash<const void*>()(packed->value.get());
   for (const Ref operand : node.operands) hash = hash * 1'000'003 + operand.node;
   return hash;
 }

@@ -16,8 +16,10 @@ struct Foldability {
   int64_t source_elements = 0;
 };
 
+bool is_stored(const Node& node) { return node.as<op::Constant>() || node.as<op::Dequantize>(); }
+
 // Views are never folded for their own sake: they are free, and weights are packed straight through them.
-bool is_work(const Node& node) { return !node.as<op::Constant>() && !is_view(node.primitive); }
+bool is_work(const Node& node) { return !is_stored(node) && !is_view(node.primitive); }
 
 std::vector<Foldability> analyse(const Graph& graph) {
   std::vector<Foldability> nodes;
@@ -25,7 +27,7 @@ std::vector<Foldability> analyse(const Graph& graph) {
     Foldability& self = nodes.emplace_back();
     if (node.as<op::Parameter>() || !node.regions.empty() || is_symbolic(node)) continue;
     const int64_t elements = element_count(node.types[0].shape).constant();
-    self = {true, node.as<op::Constant>() ? elements : 0};
+    self = {true, is_stored(node) ? elements : 0};
     for (const Ref operand : node.operands) {
       self.is_constant &= nodes[operand.node].is_constant;
       self.source_elements = std::min(self.source_elements + nodes[operand.node].source_elements, kMaxElements);

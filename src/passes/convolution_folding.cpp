@@ -28,6 +28,11 @@ bool is_channel_constant(Value value) {
   return value.builder().is_constant(value) && (value.rank() == 0 || element_count(value.shape()) == value.size(-1));
 }
 
+bool is_packed(Value filter) {
+  while (is_view(filter.node().primitive)) filter = filter.operand(0);
+  return filter.as<op::Dequantize>() != nullptr;
+}
+
 // A convolution with a constant filter, plus perhaps a constant for each channel.
 struct BiasedConvolution {
   Value convolution;
@@ -56,7 +61,7 @@ Value fold_affine(Value value, const Rewriter& rewriter) {
   if (value.is(ScalarOp::kAdd)) return bias ? convolution + (*bias + constant) : value;
 
   // In 16 bits the product could underflow or overflow where the two factors do not.
-  if (!rewriter.is_used_once(convolution) || is_half(value.dtype())) return value;
+  if (!rewriter.is_used_once(convolution) || is_half(value.dtype()) || is_packed(convolution.operand(1))) return value;
   value.builder().set_node_name(convolution.node().name);
   const Value filter = convolution.operand(1) * constant;
   const Value scaled = value.builder().add(convolution.node().primitive, {convolution.operand(0), filter});

@@ -15,6 +15,7 @@ struct Context {
 
 Graph eliminate_dead_code(const Graph& graph, const Context& context);
 Graph eliminate_common_subexpressions(const Graph& graph, const Context& context);
+Graph keep_constants_packed(const Graph& graph, const Context& context);
 Graph fold_constants(const Graph& graph, const Context& context);
 Graph raise_attention(const Graph& graph, const Context& context);
 Graph make_channels_last(const Graph& graph, const Context& context);

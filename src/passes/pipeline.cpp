@@ -16,6 +16,7 @@ struct Pass {
 };
 
 constexpr auto kPipeline = std::to_array<Pass>({
+    {"packed constants", keep_constants_packed},
     {"constant folding", fold_constants},
     {"common subexpressions", eliminate_common_subexpressions},  // patterns compare values by identity
     {"attention", raise_attention, &FastPaths::attention},

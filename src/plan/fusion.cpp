@@ -26,6 +26,14 @@ Access box_in(const Access& whole, const Shape& corner, const Shape& shape) {
   return {whole.tensor, Layout::strided(shape, strides, offset)};
 }
 
+bool lies_in_words(const Layout& bytes) {
+  const auto moves_by_words = [](const AxisLayout& axis) {
+    return std::ranges::all_of(axis, [](const Digit& digit) { return digit.stride.is_multiple_of(kBytesPerWord); });
+  };
+  return bytes.stride(bytes.axes.size() - 1) == 1 && bytes.offset.is_multiple_of(kBytesPerWord) &&
+         std::all_of(bytes.axes.begin(), bytes.axes.end() - 1, moves_by_words);
+}
+
 Step copy_step(const std::string& name, const Tensor& source, TensorId from, TensorId to) {
   const Layout layout = Layout::dense({1, source.elements});
   return {name, 1, source.elements, std::nullopt, {{body::Load{{from, layout}}, source.dtype}}, {{0, {to, layout}}}};
@@ -67,7 +75,8 @@ class Lowering {
       match(
           graph_[value].primitive,  //
           [&](const op::Parameter& parameter) { grouping_.define(value, parameters[parameter.index]); },
-          [&](const op::Constant& constant) { lower_constant(value, constant.value); },
+          [&](const op::Constant& constant) { add_weight(value).literal = constant.value; },
+          [&](const op::Dequantize& constant) { add_weight(value).quantized = constant.value; },
           [&](const op::Reduce&) { grouping_.add_reduction(value); },
           [&](const op::Concat& concat) { lower_concat(value, concat.axis); },
           [&](const op::Pad& pad) { lower_pad(value, pad); },
@@ -93,10 +102,10 @@ class Lowering {
     plan_.segments.emplace_back();
   }
 
-  void lower_constant(Ref value, const Literal& literal) {
+  Tensor& add_weight(Ref value) {
     const Access weight = add_dense(plan_, graph_.type(value), Tensor::Role::kWeight);
-    plan_.tensors[weight.tensor].literal = literal;
     grouping_.define(value, weight);
+    return plan_.tensors[weight.tensor];
   }
 
   // Each part is written into its place, by the step that computes it if that can be. A state is there already.
@@ -141,6 +150,7 @@ class Lowering {
     // The CPU's anchors read f32 only, and inputs and state cannot change their types as other tensors do.
     const bool keeps_type = tensor.role == Tensor::Role::kInput || tensor.role == Tensor::Role::kState;
     bool is_readable = target_.kind != Target::Kind::kCpu || !keeps_type || !is_half(tensor.dtype);
+    if (tensor.dtype == DType::kU8) is_readable = lies_in_words(access.layout);
     for (size_t axis = batch_axes; axis < access.layout.axes.size(); ++axis)
       is_readable &= access.layout.is_strided(axis);
     return is_readable ? access : grouping_.in_dense_copy(operand);

@@ -15,6 +15,17 @@ namespace pumice::plan {
 
 using TensorId = uint32_t;
 
+/// How a packed weight holds quantised numbers: an element is (code - zero point) * scale. Its bytes are the unsigned
+/// codes, then each block's scale, and then perhaps each block's zero point. Layouts count codes.
+struct Coding {
+  int bits = 8;
+  int64_t block = 0;  ///< Codes along the depth that share a scale. A multiple of 16.
+  int64_t blocks = 0;
+  DType scales = DType::kF32;
+  std::optional<DType> zero_points;  ///< u8 or f32.
+  float zero_point = 0;              ///< Of all blocks, where they have none of their own.
+};
+
 /// A flat run of elements in device memory.
 struct Tensor {
   enum class Role : uint8_t {
@@ -37,6 +48,10 @@ struct Tensor {
   std::optional<Literal> literal = {};
   /// If set, writes the weight's bytes as the back end wants them, in place of a converted copy of the literal.
   std::function<void(std::span<std::byte>)> pack = {};
+  /// Stands in for the literal of a quantised weight, until the back end has packed its weights.
+  std::shared_ptr<const QuantizedLiteral> quantized = {};
+  /// Of a u8 weight that products decode.
+  std::optional<Coding> coding = {};
 };
 
 struct Access {
@@ -121,7 +136,7 @@ struct Store {
 };
 
 /// The heavy operation that a step is built around. Its result, with all axes but the last merged, is the step's
-/// space, and the body is its epilogue. Its operands are floats, and their layouts are:
+/// space, and the body is its epilogue. Its operands are floats, or u8 and i8, and their layouts are:
 ///
 ///   MatMul       a [batch, m, k], b [batch, k, n]
 ///   Attention    q [batch, queries, d], k [batch, keys, d], v [batch, keys, e], perhaps bias [batch, queries, keys]
@@ -129,6 +144,7 @@ struct Store {
 ///   Pool         x [n, spatial..., c]
 ///
 /// Every axis is strided but `batch`, which may have several digits. Any stride may be 0 or negative.
+/// A u8 operand lies in whole words along its last axis.
 struct Anchor {
   std::variant<op::MatMul, op::Convolution, op::Pool, op::Attention> op;
   std::vector<Access> operands;

@@ -1,6 +1,8 @@
 // Precision: chooses the float type that each tensor is stored in.
 #include "plan/storage.hpp"
 
+#include "plan/coded_lines.hpp"
+
 namespace pumice::plan {
 namespace {
 
@@ -11,9 +13,9 @@ bool is_internal(const Tensor& tensor) {
   return tensor.role == Tensor::Role::kTemporary || tensor.role == Tensor::Role::kWeight;
 }
 
-void narrow(Tensor& tensor) {
+void narrow(Tensor& tensor, DType dtype = DType::kF16) {
   if (!is_internal(tensor) || tensor.dtype != DType::kF32) return;
-  tensor.dtype = DType::kF16;
+  tensor.dtype = dtype;
   tensor.saturates = true;
 }
 
@@ -32,17 +34,57 @@ void narrow_operands(Plan& plan, const Step& step) {
   }
 }
 
+// The CPU's products widen such weights as they read them, or multiply bf16 as it is.
+void narrow_product_weights(Plan& plan, const Step& step, DType dtype) {
+  if (!step.anchor) return;
+  const bool is_convolution = std::holds_alternative<op::Convolution>(step.anchor->op);
+  if (!std::holds_alternative<op::MatMul>(step.anchor->op) && !(is_convolution && dtype == DType::kBF16)) return;
+  Tensor& weights = plan.tensors[step.anchor->operands[1].tensor];
+  if (weights.literal) narrow(weights, dtype);
+}
+
+// Kernels only move the elements of a small type, and so take them for bytes.
+void store_small_types_as_bytes(Plan& plan) {
+  for (Tensor& tensor : plan.tensors) {
+    if (!is_small(tensor.dtype)) continue;
+    tensor.dtype = DType::kU8;
+    if (tensor.quantized) tensor.literal = std::exchange(tensor.quantized, {})->expand();
+    if (const std::optional<Literal>& small = tensor.literal)
+      tensor.literal = Literal(DType::kU8, small->shape(), {small->bytes().begin(), small->bytes().end()});
+  }
+  for (Segment& segment : plan.segments) {
+    for (Step& step : segment) {
+      for (auto& [kind, dtype] : step.body) {
+        if (!is_small(dtype)) continue;
+        dtype = DType::kU8;
+        if (auto* immediate = std::get_if<body::Immediate>(&kind))
+          immediate->value = Scalar::of_integer(dtype, static_cast<int64_t>(immediate->value.bits()));
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void choose_storage(Plan& plan, Precision precision, const Target& target) {
-  const bool gains_from_16_bits = target.kind != Target::Kind::kCpu && target.storage_16bit;
-  if (precision == Precision::kF32 || !gains_from_16_bits) {
+  store_small_types_as_bytes(plan);
+  if (!target.fast_paths.packing) pack_quantized_weights(plan, [](const auto&...) { return std::nullopt; });
+  const bool is_cpu = target.kind == Target::Kind::kCpu;
+  if (is_cpu && !target.fast_paths.packing) precision = Precision::kF32;
+  if (precision == Precision::kF32 || is_cpu || !target.storage_16bit) {
     for (Tensor& tensor : plan.tensors) {
       if (is_internal(tensor)) tensor.dtype = arithmetic_type(tensor.dtype);
     }
-  } else if (precision == Precision::kF16) {
-    for (const Segment& segment : plan.segments) {
-      for (const Step& step : segment) narrow_operands(plan, step);
+  }
+  for (const Segment& segment : plan.segments) {
+    for (const Step& step : segment) {
+      if (precision == Precision::kF16 && is_cpu) {
+        narrow_product_weights(plan, step, DType::kF16);
+      } else if (precision == Precision::kF16 && target.storage_16bit) {
+        narrow_operands(plan, step);
+      } else if (precision == Precision::kBF16 && target.instruction_set == InstructionSet::kAvx512Bf16) {
+        narrow_product_weights(plan, step, DType::kBF16);
+      }
     }
   }
 }

@@ -164,7 +164,7 @@ void bind_devices(nb::module_& module) {
 
 void bind_arrays(nb::module_& module) {
   nb::enum_<DType> dtypes(module, "DType");
-  for (int code = 0; code <= static_cast<int>(DType::kF64); ++code) {
+  for (int code = 0; code <= static_cast<int>(DType::kF8E8M0); ++code) {
     dtypes.value(std::string(name_of(static_cast<DType>(code))).c_str(), static_cast<DType>(code));
   }
   std::array<PyType_Slot, 2> slots = {{{.slot = Py_bf_getbuffer, .pfunc = reinterpret_cast<void*>(expose_bytes)}, {}}};
@@ -200,7 +200,8 @@ void bind_models(nb::module_& module) {
   nb::enum_<Precision>(module, "Precision")
       .value("model", Precision::kModel)
       .value("f16", Precision::kF16)
-      .value("f32", Precision::kF32);
+      .value("f32", Precision::kF32)
+      .value("bf16", Precision::kBF16);
   nb::class_<TensorInfo>(module, "TensorInfo")
       .def_prop_ro("name", [](const TensorInfo& self) { return nb::bytes(self.name.data(), self.name.size()); })
       .def_ro("dtype", &TensorInfo::dtype)

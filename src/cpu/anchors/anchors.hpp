@@ -5,17 +5,24 @@
 
 namespace pumice::cpu {
 
-enum class ConvolutionMethod : uint8_t { kProduct, kDepthwise, kWinograd };
+enum class ConvolutionMethod : uint8_t {
+  kProduct,
+  kDepthwise,
+  kWinograd,      ///< With the filter transformed at load, to four times its size.
+  kLeanWinograd,  ///< With the filter transformed as it is used, kWinogradChannels at a time.
+};
+
+inline constexpr int64_t kWinogradChannels = 32;
 
 /// It depends on nothing that changes from run to run, because the filter is packed to suit it.
-ConvolutionMethod choose_method(const plan::Step& step, bool has_constant_filter);
+ConvolutionMethod choose_method(const plan::Step& step, bool has_constant_floats);
 
 /// Whether a matmul's B is so narrow that the columns would leave most lanes empty. It is not packed then.
 bool has_few_columns(const plan::Anchor& anchor);
 
 std::unique_ptr<Routine> make_matmul(const plan::Step& step, Specializer& specializer);
 std::unique_ptr<Routine> make_convolution(const plan::Step& step, Specializer& specializer);
-std::unique_ptr<Routine> make_winograd(const plan::Step& step, Specializer& specializer);
+std::unique_ptr<Routine> make_winograd(const plan::Step& step, bool is_lean, Specializer& specializer);
 /// Pooling and depthwise convolution.
 std::unique_ptr<Routine> make_sliding_window(const plan::Step& step, Specializer& specializer);
 std::unique_ptr<Routine> make_attention(const plan::Step& step, Specializer& specializer);

@@ -133,7 +133,7 @@ bool suits_winograd(const plan::Step& step, const op::Convolution& convolution) 
 
 }  // namespace
 
-ConvolutionMethod choose_method(const plan::Step& step, bool has_constant_filter) {
+ConvolutionMethod choose_method(const plan::Step& step, bool has_constant_floats) {
   const auto& convolution = std::get<op::Convolution>(step.anchor->op);
   const Shape filter = step.anchor->operands[1].layout.shape();
   // A group with more results fills enough of a product's lanes.
@@ -142,15 +142,20 @@ ConvolutionMethod choose_method(const plan::Step& step, bool has_constant_filter
       is_at_most(filter.back(), convolution.groups * kLargestMultiplier)) {
     return ConvolutionMethod::kDepthwise;
   }
-  return has_constant_filter && suits_winograd(step, convolution) ? ConvolutionMethod::kWinograd
-                                                                  : ConvolutionMethod::kProduct;
+  if (!has_constant_floats || !suits_winograd(step, convolution)) return ConvolutionMethod::kProduct;
+  // A larger transformed filter would come from main memory, which takes as long as transforming it again.
+  constexpr int64_t kLargestKeptFilter = 128 * 128;
+  return is_at_most(filter[2] * filter[3], kLargestKeptFilter) ? ConvolutionMethod::kWinograd
+                                                               : ConvolutionMethod::kLeanWinograd;
 }
 
 std::unique_ptr<Routine> make_convolution(const plan::Step& step, Specializer& specializer) {
   const plan::Anchor& anchor = *step.anchor;
-  const ConvolutionMethod method = choose_method(step, specializer.is_packed(anchor.operands[1]));
+  const plan::Tensor& weights = specializer.tensor(anchor.operands[1].tensor);
+  const ConvolutionMethod method = choose_method(step, weights.pack && weights.dtype == DType::kF32);
   if (method == ConvolutionMethod::kDepthwise) return make_sliding_window(step, specializer);
-  if (method == ConvolutionMethod::kWinograd) return make_winograd(step, specializer);
+  if (method != ConvolutionMethod::kProduct)
+    return make_winograd(step, method == ConvolutionMethod::kLeanWinograd, specializer);
 
   Geometry geometry(anchor, specializer);
   const int64_t groups = std::get<op::Convolution>(anchor.op).groups, channels = geometry.channels().extent() / groups;
@@ -172,8 +177,7 @@ std::unique_ptr<Routine> make_convolution(const plan::Step& step, Specializer& s
     shape.depth = strips->depth();
     rows = std::move(strips);
   }
-  return make_product(step, shape, std::move(rows), std::move(filter), specializer.is_packed(anchor.operands[1]),
-                      specializer);
+  return make_product(step, shape, std::move(rows), std::move(filter), specializer);
 }
 
 }  // namespace pumice::cpu

@@ -1,6 +1,8 @@
 // Where a sliding window is at each of its positions.
 #include "cpu/anchors/geometry.hpp"
 
+#include "cpu/anchors/product.hpp"
+
 namespace pumice::cpu {
 
 Range SpatialAxis::inside(int64_t first, int64_t step, int64_t count) const {
@@ -18,7 +20,8 @@ Range SpatialAxis::interior() const {
   return {begin, std::max<int64_t>(0, end - begin)};
 }
 
-Geometry::Geometry(const plan::Anchor& anchor, Specializer& specializer) : input(specializer.view(anchor.operands[0])) {
+Geometry::Geometry(const plan::Anchor& anchor, Specializer& specializer)
+    : input(in_words(specializer.view(anchor.operands[0]))) {
   const auto* pool = std::get_if<op::Pool>(&anchor.op);
   const Window& window = pool != nullptr ? pool->window : std::get<op::Convolution>(anchor.op).window;
   for (size_t index = 0; index < window.size(); ++index) {

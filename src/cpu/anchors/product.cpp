@@ -2,6 +2,7 @@
 #include "cpu/anchors/product.hpp"
 
 #include "cpu/anchors/anchors.hpp"
+#include "cpu/anchors/panels.hpp"
 #include "cpu/body/epilogue.hpp"
 
 namespace pumice::cpu {
@@ -23,6 +24,7 @@ class RowsInPlace final : public RowSource {
  public:
   explicit RowsInPlace(View matrix) : matrix_(std::move(matrix)) {}
 
+  bool is_contiguous() const override { return matrix_.axes[2].stride() == 1; }
   void fetch(int64_t /*batch*/, Range rows, Bindings /*bindings*/, std::byte* /*workspace*/,
              int64_t* offsets) const override {
     matrix_.axes[1].write_offsets(rows, offsets);
@@ -34,6 +36,40 @@ class RowsInPlace final : public RowSource {
 
  private:
   View matrix_;
+};
+
+/// Rounds the rows of another source to bf16, two to a word.
+class RowsInPairs final : public RowSource {
+ public:
+  RowsInPairs(std::unique_ptr<RowSource> rows, const ProductShape& shape, const Simd& simd)
+      : simd_(simd), rows_(std::move(rows)), segments_(shape.segments), words_(shape.depth / 2) {}
+
+  int64_t most_rows() const override { return rows_->most_rows(); }
+  void reserve(int64_t rows, WorkspaceLayout& workspace) override {
+    rows_->reserve(rows, workspace);
+    pairs_ = workspace.reserve<float>(rows * segments_ * words_);
+  }
+
+  void fetch(int64_t batch, Range rows, Bindings bindings, std::byte* workspace, int64_t* offsets) const override {
+    rows_->fetch(batch, rows, bindings, workspace, offsets);
+    const PanelProduct floats = rows_->operand(batch, bindings, workspace);
+    for (int64_t row = 0; row < rows.count; ++row) {
+      const float* from = floats.a + std::exchange(offsets[row], row * segments_ * words_);
+      float* to = pairs_.in(workspace) + offsets[row];
+      for (int64_t segment = 0; segment < segments_; ++segment)
+        simd_.round_to_bf16_pairs(from + segment * floats.segment_stride, 2 * words_, to + segment * words_);
+    }
+  }
+  PanelProduct operand(int64_t /*batch*/, Bindings /*bindings*/, std::byte* workspace) const override {
+    return {.a = pairs_.in(workspace), .segment_stride = words_};
+  }
+
+ private:
+  const Simd& simd_;
+  std::unique_ptr<RowSource> rows_;
+  int64_t segments_;
+  int64_t words_;  // of a segment
+  Place<float> pairs_;
 };
 
 /// Part of the depth: some whole segments, or part of one.
@@ -103,21 +139,20 @@ struct Blocking {
 
 class Product final : public Routine {
  public:
-  Product(const plan::Step& step, const ProductShape& shape, std::unique_ptr<RowSource> a, View b, bool is_packed,
-          Specializer& specializer)
+  Product(const plan::Step& step, const ProductShape& shape, std::unique_ptr<RowSource> a,
+          std::unique_ptr<PanelSource> b, Specializer& specializer)
       : simd_(specializer.simd()),
         shape_(shape),
         a_(std::move(a)),
         b_(std::move(b)),
-        is_packed_(is_packed),
         slices_(cut_depth(shape)),
-        blocking_(shape, a_->most_rows(), is_packed, specializer),
+        blocking_(shape, a_->most_rows(), !b_->packs(), specializer),
         epilogue_(step, blocking_.blocks.size, std::min(shape.columns, simd_.panel_width), specializer, workspace_) {
     const int64_t rows = blocking_.blocks.size;
     a_->reserve(rows, workspace_);
     row_offsets_ = workspace_.reserve<int64_t>(rows);
     if (slices_.size() > 1) partial_ = workspace_.reserve<float>(rows * simd_.panel_width);
-    if (!is_packed) panel_ = workspace_.reserve<float>(std::min(kSliceDepth, full_depth()) * simd_.panel_width);
+    b_->reserve(std::min(kSliceDepth, full_depth()), workspace_);
 
     const int64_t columns = round_up(std::min(shape.columns, blocking_.groups.size * simd_.panel_width), simd_.lanes);
     work_ = work_of(shape.batches * blocking_.blocks.count() * blocking_.groups.count(),
@@ -162,54 +197,23 @@ class Product final : public Routine {
       product.depth = slice.depth.count;
       product.a = a + slice.segments.begin * product.segment_stride + slice.depth.begin * product.depth_stride;
       const Range depth = {slice.segments.begin * shape_.depth + slice.depth.begin, product.segments * product.depth};
-      find_panel(batch, {depth, block.columns}, bindings, workspace, product);
       product.out = is_last ? output : Output{partial_.in(workspace), simd_.panel_width};
-      simd_.multiply(product);
+      b_->multiply(batch, {depth, block.columns}, bindings, workspace, product);
       product.partial = partial_.in(workspace);
     }
     epilogue_.complete(tile, output, bindings, workspace);
   }
 
-  /// Points the product at a part of B, which is packed now if it has to be.
-  void find_panel(int64_t batch, const Block& part, Bindings bindings, std::byte* workspace,
-                  PanelProduct& product) const {
-    const int64_t width = round_up(part.columns.count, simd_.lanes);
-    product.b_stride = width;
-    if (is_packed_) {
-      const int64_t matrix = full_depth() * round_up(shape_.columns, simd_.lanes);
-      const int64_t start = batch * matrix + part.columns.begin * full_depth() + part.lines.begin * width;
-      const int64_t count = part.lines.count * width;
-      product.b = reinterpret_cast<const float*>(bindings[b_.binding]) + start;
-      product.upcoming = product.b + count;
-      product.upcoming_bytes = std::min(count, shape_.batches * matrix - start - count) * int64_t{sizeof(float)};
-      return;
-    }
-    const AxisMap &depth = b_.axes[1], &columns = b_.axes[2];
-    const float* origin = b_.origin<float>(bindings) + b_.axes[0].offset(batch);
-    // What is read only once or twice is not worth a copy.
-    if (product.rows <= 2 * kTileRows && columns.stride() == 1 && depth.is_strided() && width == part.columns.count) {
-      product.b = origin + depth.offset(part.lines.begin) + part.columns.begin;
-      product.b_stride = depth.stride();
-      return;
-    }
-    float* panel = panel_.in(workspace);
-    if (width > part.columns.count) std::fill_n(panel, part.lines.count * width, 0.0f);
-    gather_block(simd_, sizeof(float), origin, depth, columns, part, panel, width);
-    product.b = panel;
-  }
-
   const Simd& simd_;
   ProductShape shape_;
   std::unique_ptr<RowSource> a_;
-  View b_;
-  bool is_packed_;
+  std::unique_ptr<PanelSource> b_;
   std::vector<Slice> slices_;
   Blocking blocking_;
   WorkspaceLayout workspace_;
   Epilogue epilogue_;
   Place<int64_t> row_offsets_;
   Place<float> partial_;
-  Place<float> panel_;
   ThreadPool::Work work_;
 };
 
@@ -217,25 +221,48 @@ class Product final : public Routine {
 
 std::unique_ptr<RowSource> rows_in_place(View matrix) { return std::make_unique<RowsInPlace>(std::move(matrix)); }
 
-std::unique_ptr<Routine> make_product(const plan::Step& step, const ProductShape& shape, std::unique_ptr<RowSource> a,
-                                      View b, bool is_packed, Specializer& specializer) {
-  return std::make_unique<Product>(step, shape, std::move(a), std::move(b), is_packed, specializer);
+View in_words(View view) {
+  if (view.dtype != DType::kU8) return view;
+  const int64_t depth = view.axes.back().extent();
+  view.axes.pop_back();
+  for (AxisMap& axis : view.axes) {
+    AxisMap words;
+    for (const auto& [extent, stride] : axis.digits()) words.append(extent, stride / kBytesPerWord);
+    axis = words;
+  }
+  view.axes.emplace_back(depth / kBytesPerWord, 1);
+  view.offset /= kBytesPerWord;
+  return view;
+}
+
+std::unique_ptr<Routine> make_product(const plan::Step& step, ProductShape shape, std::unique_ptr<RowSource> a, View b,
+                                      Specializer& specializer) {
+  const plan::Access& weights = step.anchor->operands[1];
+  // A weight that saturates was narrowed by the precision, which permits rounding A too.
+  const bool in_pairs = b.dtype == DType::kBF16 && specializer.tensor(weights.tensor).saturates &&
+                        specializer.simd().multiply_bf16 != nullptr && shape.depth % 2 == 0 && a->is_contiguous();
+  if (in_pairs) {
+    a = std::make_unique<RowsInPairs>(std::move(a), shape, specializer.simd());
+    shape.depth /= 2;
+  }
+  return std::make_unique<Product>(step, shape, std::move(a), make_panels(weights, std::move(b), in_pairs, specializer),
+                                   specializer);
 }
 
 std::unique_ptr<Routine> make_matmul(const plan::Step& step, Specializer& specializer) {
   if (std::unique_ptr<Routine> thin = make_thin_matmul(step, specializer)) return thin;
-  View a = specializer.view(step.anchor->operands[0]);
+  View a = in_words(specializer.view(step.anchor->operands[0]));
   View b = specializer.view(step.anchor->operands[1]);
   if (b.axes[0].is_uniform()) {  // All batches share B, so they are only more rows.
     a.axes[0].append(a.axes[1]);
     a.axes[1] = std::exchange(a.axes[0], {});
+    b.axes[0] = {};
   }
   const ProductShape shape = {.batches = a.axes[0].extent(),
                               .rows = a.axes[1].extent(),
                               .columns = b.axes[2].extent(),
                               .depth = a.axes[2].extent()};
-  return make_product(step, shape, rows_in_place(std::move(a)), std::move(b),
-                      specializer.is_packed(step.anchor->operands[1]), specializer);
+  return make_product(step, shape, rows_in_place(std::move(a)), std::move(b), specializer);
 }
 
 }  // namespace pumice::cpu

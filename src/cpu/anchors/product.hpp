@@ -23,6 +23,8 @@ class RowSource {
 
   /// The most rows that should be asked for at once.
   virtual int64_t most_rows() const { return INT64_MAX; }
+  /// Whether neighbours along the depth are neighbours in memory.
+  virtual bool is_contiguous() const { return true; }
   /// Called once, with the most rows that will be.
   virtual void reserve(int64_t /*rows*/, WorkspaceLayout& /*workspace*/) {}
   /// Gives the rows' offsets, and may fill the workspace.
@@ -34,8 +36,11 @@ class RowSource {
 /// The rows of a view with the axes [batch, rows, depth], read where they lie.
 std::unique_ptr<RowSource> rows_in_place(View matrix);
 
-/// `b` has the axes [batch, depth, columns]. If it `is_packed`, only its binding counts.
-std::unique_ptr<Routine> make_product(const plan::Step& step, const ProductShape& shape, std::unique_ptr<RowSource> a,
-                                      View b, bool is_packed, Specializer& specializer);
+/// A product's dense left operand, as words if it holds bytes.
+View in_words(View view);
+
+/// `b` is the step's second operand, with the axes [batch, depth, columns].
+std::unique_ptr<Routine> make_product(const plan::Step& step, ProductShape shape, std::unique_ptr<RowSource> a, View b,
+                                      Specializer& specializer);
 
 }  // namespace pumice::cpu

@@ -20,8 +20,9 @@ int64_t staggered(int64_t elements) {
 
 class Winograd final : public Routine {
  public:
-  Winograd(const plan::Step& step, Specializer& specializer)
+  Winograd(const plan::Step& step, bool is_lean, Specializer& specializer)
       : simd_(specializer.simd()),
+        is_lean_(is_lean),
         geometry_(*step.anchor, specializer),
         filter_(specializer.binding(step.anchor->operands[1].tensor)),
         channels_(geometry_.channels().extent()),
@@ -33,6 +34,8 @@ class Winograd final : public Routine {
         epilogue_(step, kWinogradResults * run_pixels_, panels_.size, specializer, workspace_),
         input_stride_(staggered(blocks_.size * channels_)),
         product_stride_(staggered(blocks_.size * simd_.panel_width)),
+        filter_stride_(staggered(kWinogradChannels * simd_.panel_width)),
+        filter_points_(workspace_.reserve<float>(is_lean ? kWinogradPoints * filter_stride_ : 0)),
         inputs_(workspace_.reserve<float>(kWinogradPoints * input_stride_)),
         products_(workspace_.reserve<float>(kWinogradPoints * product_stride_)),
         square_offsets_(blocks_.size),
@@ -47,7 +50,7 @@ class Winograd final : public Routine {
       const Range squares = blocks_[block], columns = panels_[item.index % panels_.count()];
       if (item.previous < 0 || item.previous / panels_.count() != block)
         transform_input(squares, bindings, item.workspace);
-      multiply(squares.count, columns, bindings, item.workspace);
+      multiply(squares.count, columns, reinterpret_cast<const float*>(bindings[filter_]), item.workspace);
       write_results(squares, columns, bindings, item.workspace);
     });
   }
@@ -90,22 +93,33 @@ class Winograd final : public Routine {
     }
   }
 
-  void multiply(int64_t squares, Range columns, Bindings bindings, std::byte* workspace) const {
-    const auto* filter = reinterpret_cast<const float*>(bindings[filter_]);
-    const float* end = filter + kWinogradPoints * channels_ * panels_.extent;
-    const float* panel = filter + kWinogradPoints * channels_ * columns.begin;
-    const int64_t elements = channels_ * columns.count;
-    for (int64_t point = 0; point < kWinogradPoints; ++point, panel += elements) {
-      simd_.multiply({.rows = squares,
-                      .columns = columns.count,
-                      .depth = channels_,
-                      .a = inputs_.in(workspace) + point * input_stride_,
-                      .row_offsets = square_offsets_.data(),
-                      .b = panel,
-                      .b_stride = columns.count,
-                      .upcoming = panel + elements < end ? panel + elements : filter,
-                      .upcoming_bytes = elements * int64_t{sizeof(float)},
-                      .out = {products_.in(workspace) + point * product_stride_, simd_.panel_width}});
+  void multiply(int64_t squares, Range columns, const float* filter, std::byte* workspace) const {
+    const int64_t planes = is_lean_ ? 3 * 3 : kWinogradPoints;
+    const float* end = filter + planes * channels_ * panels_.extent;
+    const float* next = filter + planes * channels_ * columns.begin;
+    const Cuts runs = {channels_, is_lean_ ? kWinogradChannels : channels_};
+    for (int64_t run = 0; run < runs.count(); ++run) {
+      const int64_t plane = runs[run].count * columns.count;
+      const float* points = std::exchange(next, next + planes * plane);
+      if (is_lean_) simd_.winograd_filter(plane, points, filter_points_.in(workspace), filter_stride_);
+      // Each product draws in what a later one will read: the next point, or a share of the next run.
+      const int64_t share = planes * plane / kWinogradPoints;
+      const float* upcoming = is_lean_ ? next : points + plane;
+      for (int64_t point = 0; point < kWinogradPoints; ++point, upcoming += share) {
+        if (upcoming >= end) upcoming = filter;
+        float* products = products_.in(workspace) + point * product_stride_;
+        simd_.multiply({.rows = squares,
+                        .columns = columns.count,
+                        .depth = runs[run].count,
+                        .a = inputs_.in(workspace) + point * input_stride_ + runs[run].begin,
+                        .row_offsets = square_offsets_.data(),
+                        .b = is_lean_ ? filter_points_.in(workspace) + point * filter_stride_ : points + point * plane,
+                        .b_stride = columns.count,
+                        .upcoming = upcoming,
+                        .upcoming_bytes = share * int64_t{sizeof(float)},
+                        .partial = run > 0 ? products : nullptr,
+                        .out = {products, simd_.panel_width}});
+      }
     }
   }
 
@@ -133,6 +147,7 @@ class Winograd final : public Routine {
   }
 
   const Simd& simd_;
+  bool is_lean_;
   Geometry geometry_;
   size_t filter_;
   int64_t channels_;
@@ -145,6 +160,8 @@ class Winograd final : public Routine {
   Epilogue epilogue_;
   int64_t input_stride_;
   int64_t product_stride_;
+  int64_t filter_stride_;
+  Place<float> filter_points_;
   Place<float> inputs_;
   Place<float> products_;
   std::vector<int64_t> square_offsets_;
@@ -154,8 +171,8 @@ class Winograd final : public Routine {
 
 }  // namespace
 
-std::unique_ptr<Routine> make_winograd(const plan::Step& step, Specializer& specializer) {
-  return std::make_unique<Winograd>(step, specializer);
+std::unique_ptr<Routine> make_winograd(const plan::Step& step, bool is_lean, Specializer& specializer) {
+  return std::make_unique<Winograd>(step, is_lean, specializer);
 }
 
 }  // namespace pumice::cpu

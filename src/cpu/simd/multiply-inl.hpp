@@ -8,10 +8,25 @@ struct Prefetcher {
   uintptr_t address = 0;
   uintptr_t step = 0;
 
+  /// Spreads what is upcoming over the steps of a product whose tiles have `rows`.
+  static HWY_INLINE Prefetcher over(const PanelProduct& product, int64_t rows) {
+    const int64_t steps = (product.rows + rows - 1) / rows * product.segments * product.depth;
+    if (product.upcoming_bytes <= 0 || steps == 0) return {.address = reinterpret_cast<uintptr_t>(product.b)};
+    // A step of more than a cache line would leave gaps.
+    return {.address = reinterpret_cast<uintptr_t>(product.upcoming),
+            .step = std::min<uintptr_t>((product.upcoming_bytes + steps - 1) / steps, 64)};
+  }
+
   HWY_INLINE void advance() {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
     address += step;
   }
+};
+
+/// The arithmetic of a product. Those of words-inl.hpp are the others.
+struct Floats {
+  static constexpr bool kIsInteger = false;
+  static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) { return hn::MulAdd(a, b, sum); }
 };
 
 /// Sums that stay in registers, for which every loop over them is unrolled.
@@ -29,14 +44,21 @@ struct Tile {
   }
 
   /// Adds a column of A times a row of B.
+  template <typename Arithmetic>
   HWY_INLINE void add_product(const float* a, const std::array<int64_t, Rows>& row_offsets, const float* b) {
     Vector weights[Vectors];
 #pragma GCC unroll 4
     for (int vector = 0; vector < Vectors; ++vector) weights[vector] = load(b + vector * kLanes);
 #pragma GCC unroll 24
     for (int index = 0; index < Rows * Vectors; ++index) {
-      sums[index] = hn::MulAdd(splat(a[row_offsets[index / Vectors]]), weights[index % Vectors], sums[index]);
+      sums[index] =
+          Arithmetic::multiply_add(splat(a[row_offsets[index / Vectors]]), weights[index % Vectors], sums[index]);
     }
+  }
+
+  HWY_INLINE void read(const float* from, int64_t stride) {
+#pragma GCC unroll 24
+    for (int index = 0; index < Rows * Vectors; ++index) sums[index] = load(from + offset(index, stride));
   }
 
   HWY_INLINE void add(const float* terms, int64_t stride) {
@@ -52,23 +74,26 @@ struct Tile {
     for (Vector& sum : sums) sum = Limit(sum, splat(bound));
   }
 
-  HWY_INLINE void write(const Output& out) {
-    add(out.finish.bias, 0);
-    add(out.finish.addend, out.finish.addend_stride);
-    if (out.finish.low != -kInfinity) limit<at_least>(out.finish.low);
-    if (out.finish.high != kInfinity) limit<at_most>(out.finish.high);
-    float* data = out.data;
-    const int64_t stride = out.stride;
+  HWY_INLINE void finish(const Finish& finish) {
+    add(finish.bias, 0);
+    add(finish.addend, finish.addend_stride);
+    if (finish.low != -kInfinity) limit<at_least>(finish.low);
+    if (finish.high != kInfinity) limit<at_most>(finish.high);
+  }
+
+  HWY_INLINE void write(float* data, int64_t stride) const {
 #pragma GCC unroll 24
     for (int index = 0; index < Rows * Vectors; ++index) store(sums[index], data + offset(index, stride));
   }
 };
 
 /// Works out rows [first, first + Rows) of the product, and writes whole vectors to `out`, which starts at `first`.
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, typename Arithmetic = Floats>
 HWY_NOINLINE void multiply_tile(const PanelProduct& product, int64_t first, const Output& out, Prefetcher& upcoming) {
   Tile<Rows, Vectors> tile;
   tile.clear();
+  if (Arithmetic::kIsInteger && product.partial != nullptr)
+    tile.read(product.partial + first * kPanelWidth, kPanelWidth);
   // Counting from the first row leaves one more register, and the inner loop needs them all.
   std::array<int64_t, Rows> row_offsets;
 #pragma GCC unroll 6
@@ -81,13 +106,16 @@ HWY_NOINLINE void multiply_tile(const PanelProduct& product, int64_t first, cons
     const float* a = product.a + product.row_offsets[first] + segment * product.segment_stride;
     for (int64_t left = product.depth; left > 0; --left, a += a_step, b += b_step) {
       prefetcher.advance();
-      tile.add_product(a, row_offsets, b);
+      tile.template add_product<Arithmetic>(a, row_offsets, b);
     }
   }
   upcoming.address = prefetcher.address;
 
-  if (product.partial != nullptr) tile.add(product.partial + first * kPanelWidth, kPanelWidth);
-  tile.write(out);
+  if constexpr (!Arithmetic::kIsInteger) {
+    if (product.partial != nullptr) tile.add(product.partial + first * kPanelWidth, kPanelWidth);
+    tile.finish(out.finish);
+  }
+  tile.write(out.data, out.stride);
 }
 
 using TileKernel = void (*)(const PanelProduct&, int64_t, const Output&, Prefetcher&);
@@ -102,13 +130,7 @@ constexpr std::array kTileKernels = {kKernelsByRows<1>, kKernelsByRows<2>, kKern
 
 inline void multiply(const PanelProduct& product) {
   const auto& kernels = kTileKernels[(product.columns - 1) / kLanes];
-  const int64_t steps = (product.rows + kTileRows - 1) / kTileRows * product.segments * product.depth;
-  Prefetcher upcoming = {.address = reinterpret_cast<uintptr_t>(product.b)};
-  if (product.upcoming_bytes > 0 && steps > 0) {
-    // A step of more than a cache line would leave gaps.
-    upcoming = {.address = reinterpret_cast<uintptr_t>(product.upcoming),
-                .step = std::min<uintptr_t>((product.upcoming_bytes + steps - 1) / steps, 64)};
-  }
+  Prefetcher upcoming = Prefetcher::over(product, kTileRows);
   for (int64_t first = 0; first < product.rows;) {
     // A tile of one or two rows would wait on loads, so the last two share their rows evenly.
     const int64_t left = product.rows - first;

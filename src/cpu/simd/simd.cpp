@@ -30,6 +30,8 @@ HWY_BEFORE_NAMESPACE();
 #include "cpu/simd/conversions-inl.hpp"
 #include "cpu/simd/copy-inl.hpp"
 #include "cpu/simd/multiply-inl.hpp"
+#include "cpu/simd/words-inl.hpp"
+#include "cpu/simd/narrow-inl.hpp"
 #include "cpu/simd/dot-inl.hpp"
 #include "cpu/simd/window-inl.hpp"
 #include "cpu/simd/winograd-inl.hpp"
@@ -48,6 +50,9 @@ constexpr Simd kSimd = {
     .transpose = transpose,
     .finish = finish_rows,
     .multiply = multiply,
+    .multiply_bytes = multiply_words<AnyBytes>,
+    .multiply_small_bytes = multiply_words<SmallBytes>,
+    .find_narrow_kernels = find_narrow_kernels,
     .dot_products = dot_products,
     .slide_window = slide_window,
     .softmax_step = softmax_step,
@@ -55,6 +60,23 @@ constexpr Simd kSimd = {
     .winograd_input = winograd_input,
     .winograd_output = winograd_output,
 };
+
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+constexpr Simd kWithVnni = [] {
+  Simd simd = kSimd;
+  simd.multiply_bytes = simd.multiply_small_bytes = multiply_words<VnniBytes>;
+  return simd;
+}();
+#endif
+
+#if HWY_TARGET == HWY_AVX3
+constexpr Simd kWithBf16 = [] {
+  Simd simd = kWithVnni;
+  simd.multiply_bf16 = multiply_words<Bf16Pairs>;
+  simd.round_to_bf16_pairs = round_to_bf16_pairs;
+  return simd;
+}();
+#endif
 
 }  // namespace pumice::cpu::HWY_NAMESPACE
 
@@ -66,9 +88,12 @@ namespace pumice::cpu {
 const Simd& simd_for([[maybe_unused]] InstructionSet instruction_set) {
 #if HWY_TARGETS & HWY_AVX3
   if (instruction_set == InstructionSet::kAvx512) return N_AVX3::kSimd;
+  if (instruction_set == InstructionSet::kAvx512Vnni) return N_AVX3::kWithVnni;
+  if (instruction_set == InstructionSet::kAvx512Bf16) return N_AVX3::kWithBf16;
 #endif
 #if HWY_TARGETS & HWY_AVX2
   if (instruction_set == InstructionSet::kAvx2) return N_AVX2::kSimd;
+  if (instruction_set == InstructionSet::kAvx2Vnni) return N_AVX2::kWithVnni;
 #endif
   return HWY_STATIC_DISPATCH(kSimd);
 }

@@ -95,6 +95,32 @@ struct PanelProduct {
   Output out;
 };
 
+using Multiply = void (*)(const PanelProduct&);
+
+/// Narrow panels are padded to a multiple of this depth, and are read in such steps.
+inline constexpr int64_t kNarrowDepthUnit = 16;
+
+/// A panel of weights that are narrower than f32. A word holds neighbours along the depth, the first in its low bits,
+/// except that f16 comes in plain rows.
+struct NarrowPanel {
+  const uint32_t* words = nullptr;
+  int64_t width = 0;  ///< Whole vectors.
+  int64_t block = 0;  ///< The depth that shares a row of scales and of zero points.
+
+  // Of codes.
+  const float* scales = nullptr;
+  const uint8_t* byte_zero_points = nullptr;
+  const float* float_zero_points = nullptr;
+  float zero_point = 0;  ///< Where there are neither.
+};
+
+struct NarrowKernels {
+  /// Writes the rows from `begin` up to `end` as floats.
+  void (*widen)(const NarrowPanel& panel, int64_t begin, int64_t end, float* rows);
+  /// Writes the `width` sums of a vector times the panel.
+  void (*multiply)(const NarrowPanel& panel, const float* vector, int64_t depth, float* sums);
+};
+
 /// One position in a window: where its input is, and where its weights are.
 struct Tap {
   int64_t input = 0;
@@ -173,13 +199,21 @@ struct Simd {
 
   /// Writes sums that are in memory to an output.
   void (*finish)(int64_t rows, int64_t columns, const float* sums, int64_t stride, const Output& out);
-  void (*multiply)(const PanelProduct& product);
+  Multiply multiply;
+  // In these the elements of A and B are words, of four u8 and four i8, and the sums are i32 that take no Finish.
+  Multiply multiply_bytes;
+  Multiply multiply_small_bytes;  ///< Needs the products with each half of a word of B to sum within an i16.
+  // The same for words of two bf16, with sums in f32. Null unless the processor has instructions for them.
+  Multiply multiply_bf16;
+  void (*round_to_bf16_pairs)(const float* numbers, int64_t count, float* pairs);
+  /// For 16-bit floats, or codes in u8. Null where the type is better widened at load.
+  const NarrowKernels* (*find_narrow_kernels)(DType dtype, int bits);
   void (*dot_products)(const DotProducts& products);
   void (*slide_window)(const WindowRun& run);
   void (*softmax_step)(const SoftmaxStep& step);
 
   /// From [3, 3, count] to [points, count].
-  void (*winograd_filter)(int64_t count, const float* filter, float* points);
+  void (*winograd_filter)(int64_t count, const float* filter, float* points, int64_t point_stride);
   /// From the channels of a square's pixels, to those of its points.
   void (*winograd_input)(int64_t channels, const float* const* pixels, float* points, int64_t point_stride);
   void (*winograd_output)(const WinogradResults& results);

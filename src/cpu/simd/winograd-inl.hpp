@@ -62,7 +62,7 @@ HWY_INLINE void store_each(const Vectors<Count>& vectors, float* to, int64_t str
 // Each transform works down the columns of a square into `halfway`, and then along the rows.
 constexpr int64_t kHalfwayRow = kWinogradSide * kLanes;
 
-inline void winograd_filter(int64_t count, const float* filter, float* points) {
+inline void winograd_filter(int64_t count, const float* filter, float* points, int64_t point_stride) {
   HWY_ALIGN float halfway[kWinogradSide * kHalfwayRow];
   for (int64_t index = 0; index < count; index += kLanes) {
     for (int64_t x = 0; x < 3; ++x) {
@@ -70,7 +70,7 @@ inline void winograd_filter(int64_t count, const float* filter, float* points) {
     }
     for (int64_t y = 0; y < kWinogradSide; ++y) {
       store_each(filter_points(load_each<3>(halfway + y * kHalfwayRow, kLanes)),
-                 points + y * kWinogradSide * count + index, count);
+                 points + y * kWinogradSide * point_stride + index, point_stride);
     }
   }
 }

@@ -32,6 +32,13 @@ class Call {
  public:
   Call(const Scope& scope, const NodeDef& node);
 
+  /// The same node, for an operator that is another one on other inputs.
+  Call with_inputs(Items inputs) const {
+    Call call = *this;
+    call.inputs_ = std::move(inputs);
+    return call;
+  }
+
   const Scope& scope() const { return scope_; }
   Builder& builder() const;
   /// The version of the operator's domain that the model uses.

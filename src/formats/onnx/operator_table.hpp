@@ -61,6 +61,7 @@ OperatorSection scatter_operators();
 OperatorSection resampling_operators();
 OperatorSection attention_operators();
 OperatorSection quantization_operators();
+OperatorSection integer_operators();
 OperatorSection signal_operators();
 OperatorSection recurrent_operators();
 OperatorSection control_flow_operators();

@@ -11,6 +11,7 @@
 
 #include "base/check.hpp"
 #include "base/integers.hpp"
+#include "base/small_types.hpp"
 #include "formats/tensors/bytes.hpp"
 
 namespace pumice::formats {
@@ -128,6 +129,7 @@ Tensor decode_npy(std::span<const std::byte> bytes) {
 
 std::vector<std::byte> encode_npy(const Tensor& tensor) {
   if (tensor.dtype == DType::kBF16) return encode_npy(convert(tensor, DType::kF32));
+  if (is_small(tensor.dtype)) return encode_npy(convert(tensor, held_type(tensor.dtype)));
   std::string header = fmt::format("{{'descr': '<{}', 'fortran_order': False, 'shape': ({}{})}}",
                                    std::ranges::find(kTypeCodes, tensor.dtype, &TypeCode::dtype)->code,
                                    fmt::join(tensor.shape, ", "), tensor.shape.size() == 1 ? "," : "");

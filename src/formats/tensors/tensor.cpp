@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/check.hpp"
+#include "base/small_types.hpp"
 
 namespace pumice::formats {
 namespace {
@@ -43,7 +44,7 @@ Tensor convert(Tensor tensor, DType dtype) {
   std::vector<std::byte> bytes(tensor.size() * size_of(dtype));
   for (size_t index = 0; index < tensor.size(); ++index) {
     const Scalar value = tensor.at(index);
-    const Scalar result = is_float(dtype) ? Scalar::of_real(dtype, value.real()) : exactly(value, dtype);
+    const Scalar result = is_float(held_type(dtype)) ? Scalar::of_real(dtype, value.real()) : exactly(value, dtype);
     result.store(bytes.data() + index * size_of(dtype));
   }
   tensor.dtype = dtype;

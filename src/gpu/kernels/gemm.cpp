@@ -11,6 +11,8 @@
 namespace pumice::gpu {
 namespace {
 
+bool multiplies_bytes(const Job& job) { return job.dtype(job.operand(0).tensor) == DType::kU8; }
+
 // One group's work.
 class GemmTile {
  public:
@@ -37,7 +39,9 @@ class GemmTile {
     // The results leave through the memory that the operands came through, in as few turns as that allows. The largest
     // tiles go band by band, since an epilogue for all their elements would not fit the instruction cache.
     const ProductShape& shape = tiling_.product;
-    const int length = std::max(tiling_.stages * stage_length, shape.spill_length(engine_, 1));
+    const bool is_exact = multiplies_bytes(context_.job);
+    const int length =
+        std::max(tiling_.stages * stage_length, shape.spill_length(engine_, is_exact ? shape.units_down : 1));
     const int elements_each = rows_ * columns_ / k_.threads();
     int bands = elements_each > kMaxUnrolledElements ? 1 : shape.units_down;
     while (shape.units_down % bands != 0 || shape.spill_length(engine_, bands) > length) --bands;
@@ -45,18 +49,20 @@ class GemmTile {
 
     const std::array loaders{TileLoader(context_, left, left_shape, first_row_),
                              TileLoader(context_, right, right_shape, first_column_)};
+    const auto tiles_at = [&](Expr stage) {
+      const Expr base = stage * stage_length;
+      return std::array{SharedTile{left_shape, shared, base},
+                        SharedTile{right_shape, shared, base + left_shape.length()}};
+    };
+    if (is_exact) {
+      sum_exactly(loaders, tiles_at, shared);
+      return;
+    }
     TileProduct product(context_, engine_, shape);
     // A small tile has registers to spare, and latency to hide: its epilogue's loads start before all else.
     const bool is_small = bands == shape.units_down && elements_each <= kMaxEarlyElements;
     std::vector<Exit> exits = is_small ? prepare_exits(0, bands) : std::vector<Exit>();
-    walk_depth(
-        loaders,
-        [&](Expr stage) {
-          const Expr base = stage * stage_length;
-          return std::array{SharedTile{left_shape, shared, base},
-                            SharedTile{right_shape, shared, base + left_shape.length()}};
-        },
-        product);
+    walk_depth(loaders, tiles_at, product, split_, tiling_.splits);
 
     k_.loop(0, shape.units_down, bands, [&](Expr band) {
       if (!is_small) exits = prepare_exits(band, bands);
@@ -80,12 +86,43 @@ class GemmTile {
     std::function<void(const Lanes&)> finish;
   };
 
-  void walk_depth(const std::array<TileLoader, 2>& loaders,
-                  const std::function<std::array<SharedTile, 2>(Expr)>& tiles_at, TileProduct& product) {
+  using TilesAt = std::function<std::array<SharedTile, 2>(Expr stage)>;
+
+  // Bytes are exact in f16, and sums of their products in f32 for this long: 512 * 255 * 128 is below 2^24.
+  static constexpr int kExactDepth = 512;
+
+  // Each part of the depth is a product of floats, and the parts are added as integers.
+  void sum_exactly(const std::array<TileLoader, 2>& loaders, const TilesAt& tiles_at, Memory shared) {
+    const int bands = tiling_.product.units_down;
+    const std::vector<Exit> exits = prepare_exits(0, bands);
+    std::vector<Var> totals;
+    while (totals.size() < exits.size() * run_) totals.push_back(k_.var(k_.constant(Type::kI32, 0)));
+    const Size parts = ceil_div(ceil_div(problem_.depth, depth_), kExactDepth / depth_);
+    k_.loop(0, context_.size(parts), 1, [&](Expr part) {
+      TileProduct product(context_, engine_, tiling_.product);
+      walk_depth(loaders, tiles_at, product, part, parts);
+      k_.barrier();
+      product.spill(shared, 0, 0, bands);
+      k_.barrier();
+      auto total = totals.begin();
+      for (const Exit& exit : exits) {
+        for (const Expr sum : product.read(exit.row, exit.column, run_)) *total++ += convert(round(sum), Type::kI32);
+      }
+      if (parts != 1) k_.barrier();
+    });
+    for (auto first = totals.begin(); const Exit& exit : exits) {
+      exit.finish({first, first + run_});
+      first += run_;
+    }
+  }
+
+  // Takes one of `parts` even shares of the depth.
+  void walk_depth(const std::array<TileLoader, 2>& loaders, const TilesAt& tiles_at, TileProduct& product, Expr part,
+                  const Size& parts) {
     const Size all_slabs = ceil_div(problem_.depth, depth_);
-    const Size share = ceil_div(all_slabs, tiling_.splits);
-    const Expr first = split_ * context_.size(share);
-    const bool is_even = share * tiling_.splits == all_slabs;
+    const Size share = ceil_div(all_slabs, max(parts, 1));
+    const Expr first = part * context_.size(share);
+    const bool is_even = share * parts == all_slabs;
     const Expr count = is_even ? context_.size(share)
                                : max(min(first + context_.size(share), context_.size(all_slabs)), first) - first;
 
@@ -197,7 +234,7 @@ plan::Launch sum_splits(const Job& job, int splits) {
 plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem) {
   const Engine engine = Engine::for_job(job, 2);
   const GemmSizes sizes{job.typical(problem.batch), job.typical(problem.rows), job.typical(problem.columns),
-                        job.typical(problem.depth), problem.is_convolution};
+                        job.typical(problem.depth), problem.is_convolution,    multiplies_bytes(job)};
   Tiling tiling = choose_tiling(sizes, engine, job.target);
   const uint64_t scratch_bytes = job.most(job.step.rows * job.step.columns) * sizeof(float) * tiling.splits;
   if (scratch_bytes > job.target.max_binding_bytes) tiling.splits = 1;

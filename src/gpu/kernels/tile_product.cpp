@@ -33,7 +33,8 @@ Engine Engine::for_job(const Job& job, size_t operands) {
   const std::optional<FragmentShape> fragment = job.target.fragment;
   if (!fragment || fragment->m % 8 != 0 || fragment->n % 8 != 0 || fragment->k % 8 != 0) return {};
   for (size_t i = 0; i < operands; ++i) {
-    if (job.dtype(job.operand(i).tensor) == DType::kF16) return {true, *fragment, job.target.subgroup_size};
+    const DType dtype = job.dtype(job.operand(i).tensor);
+    if (dtype == DType::kF16 || dtype == DType::kI8) return {true, *fragment, job.target.subgroup_size};
   }
   return {};
 }

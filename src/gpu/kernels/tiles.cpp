@@ -36,7 +36,7 @@ void SharedTile::store(Context& context, Expr line, Expr chunk, const Lanes& val
 }
 
 TileLoader::TileLoader(Context& context, MatrixSource source, TileShape shape, Expr first_outer)
-    : context_(context), source_(std::move(source)), shape_(shape) {
+    : context_(context), source_(std::move(source)), reader_(context, source_.tensor), shape_(shape) {
   Kernel& k = context.k;
   const int size = chunk_size(shape.cooperative);
   const int per_line = shape.chunks_per_line();
@@ -67,13 +67,12 @@ TileLoader::TileLoader(Context& context, MatrixSource source, TileShape shape, E
 }
 
 TileLoader::Slab TileLoader::make_slab() const {
-  const DType held = source_.has_chunks ? context_.job.dtype(source_.tensor) : tile_dtype(shape_);
+  const size_t count = source_.has_chunks ? reader_.words(chunk_size(shape_.cooperative)) : 4;
   Slab slab;
   for (size_t i = 0; i < shares_.size(); ++i) {
     slab.exists.push_back(context_.k.var(Type::kBool));
     std::vector<Var>& words = slab.words.emplace_back();
-    while (words.size() < chunk_size(shape_.cooperative) * size_of(held) / 4)
-      words.push_back(context_.k.var(Type::kU32));
+    while (words.size() < count) words.push_back(context_.k.var(Type::kU32));
   }
   return slab;
 }
@@ -94,14 +93,14 @@ void TileLoader::fetch(const Slab& slab, Expr first_depth) const {
     if (source_.has_chunks) {
       // Nothing looks at the words until they are stashed, for that would wait for them.
       const Location location = locate(share.lines[0], depth);
-      words = context_.fetch(source_.tensor, location.safe_offset(), size);
+      words = reader_.fetch(location.safe_offset(), size);
       slab.exists[i] = location.exists;
     } else {
       Lanes values;
       for (int element = 0; element < size; ++element) {
         const Location location =
             shape_.along_depth ? locate(share.lines[0], depth + element) : locate(share.lines[element], depth);
-        const Expr loaded = context_.load(source_.tensor, location.safe_offset(), 1)[0];
+        const Expr loaded = reader_.decode(reader_.fetch(location.safe_offset(), 1), 1)[0];
         values.push_back(context_.k.value(select(location.exists, loaded, 0.0), Type::kF32));
       }
       words = encode(tile_dtype(shape_), values, context_.job.target);
@@ -117,7 +116,7 @@ void TileLoader::stash(const Slab& slab, const SharedTile& tile) const {
     std::vector<Expr> words;
     for (const Var& word : slab.words[i]) words.push_back(select(slab.exists[i], word, 0));
     if (source_.has_chunks && stored != tile_dtype(shape_)) {
-      words = encode(tile_dtype(shape_), decode(stored, words, chunk_size(shape_.cooperative)), context_.job.target);
+      words = encode(tile_dtype(shape_), reader_.decode(words, chunk_size(shape_.cooperative)), context_.job.target);
     }
     context_.k.when(shares_[i].is_needed, [&] {
       tile.memory.store(tile.at(shares_[i].line, shares_[i].chunk), context_.k.add(Op::kCompose, Type::kU32x4, words));

@@ -4,7 +4,7 @@
 // columns. Shared memory is in chunks of 16 bytes: eight f16 for cooperative matrices, and else four f32.
 #pragma once
 
-#include "gpu/kernels/context.hpp"
+#include "gpu/kernels/chunks.hpp"
 #include "gpu/kernels/window.hpp"
 
 namespace pumice::gpu {
@@ -84,6 +84,7 @@ class TileLoader {
 
   Context& context_;
   MatrixSource source_;
+  ChunkReader reader_;
   TileShape shape_;
   std::vector<Share> shares_;
 };

@@ -35,14 +35,14 @@ constexpr auto kPlainTilings = std::to_array<Tiling>({
     {{1, 1, 4, 4, 4}, 8, 1, 2},
 });
 
-int shared_bytes(const Tiling& tiling, const Engine& engine) {
+int shared_bytes(const Tiling& tiling, const Engine& engine, int bands) {
   const auto either_way = [&](int outer) {
     return std::max(TileShape{outer, tiling.depth(engine), true, engine.cooperative}.length(),
                     TileShape{outer, tiling.depth(engine), false, engine.cooperative}.length());
   };
   const int operands =
       tiling.stages * (either_way(tiling.product.rows(engine)) + either_way(tiling.product.columns(engine)));
-  return 16 * std::max(operands, tiling.product.spill_length(engine, 1));
+  return 16 * std::max(operands, tiling.product.spill_length(engine, bands));
 }
 
 bool is_usable(const Tiling& tiling, const GemmSizes& sizes, const Engine& engine, const Target& target) {
@@ -50,9 +50,10 @@ bool is_usable(const Tiling& tiling, const GemmSizes& sizes, const Engine& engin
   constexpr int kFewUnits = 4;
   const int units = tiling.product.units_down * tiling.product.units_across;
   if (sizes.gathers && units > kFewUnits) return false;
+  if (sizes.is_exact && units > (engine.cooperative ? kFewUnits : 1)) return false;
   if (target.is_emulated && engine.cooperative && units * tiling.in_flight > kFewUnits) return false;
   return tiling.threads(engine) <= target.max_group_threads &&
-         shared_bytes(tiling, engine) <= target.shared_memory_bytes;
+         shared_bytes(tiling, engine, sizes.is_exact ? tiling.product.units_down : 1) <= target.shared_memory_bytes;
 }
 
 // A core's time is the work of all its groups, plus the latency of each round of as many as fit on it at once. The
@@ -93,7 +94,7 @@ Tiling choose_tiling(const GemmSizes& sizes, const Engine& engine, const Target&
   double best_cycles = INFINITY;
   for (Tiling tiling : engine.cooperative ? std::span<const Tiling>(kCooperativeTilings) : kPlainTilings) {
     if (!is_usable(tiling, sizes, engine, target)) continue;
-    for (; tiling.splits <= (target.fast_paths.split_k ? 64 : 1); tiling.splits *= 2) {
+    for (; tiling.splits <= (target.fast_paths.split_k && !sizes.is_exact ? 64 : 1); tiling.splits *= 2) {
       const double cycles = estimate_cycles(tiling, sizes, engine, target);
       if (cycles >= best_cycles) continue;
       best = tiling;

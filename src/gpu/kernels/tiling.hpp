@@ -13,7 +13,8 @@ struct GemmSizes {
   int64_t rows = 1;
   int64_t columns = 1;
   int64_t depth = 1;
-  bool gathers = false;  ///< The left operand is a convolution's windows.
+  bool gathers = false;   ///< The left operand is a convolution's windows.
+  bool is_exact = false;  ///< The operands are bytes, and each thread keeps all its results as integers.
 };
 
 struct Tiling {

@@ -1,6 +1,8 @@
 // The driver for the host's own processor.
 #include "hal/cpu/driver.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -22,7 +24,8 @@ namespace {
 constexpr int kMaxThreads = 1024;
 
 // In the order of InstructionSet.
-constexpr auto kInstructionSetNames = std::to_array<std::string_view>({"baseline", "neon", "avx2", "avx512"});
+constexpr auto kInstructionSetNames =
+    std::to_array<std::string_view>({"baseline", "neon", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16"});
 
 void copy_bytes(std::byte* to, const std::byte* from, size_t count) {
   if (count > 0) std::memmove(to, from, count);
@@ -189,8 +192,8 @@ class HostDevice final : public Device, public std::enable_shared_from_this<Host
 /// The best of `available` that is no better than the one named.
 InstructionSet cap_instruction_set(const std::vector<InstructionSet>& available, const std::string& name) {
   const auto* found = std::ranges::find(kInstructionSetNames, name);
-  require<InputError>(found != kInstructionSetNames.end(),
-                      "the cpu option isa is \"{}\", but must be avx512, avx2, neon or baseline", name);
+  require<InputError>(found != kInstructionSetNames.end(), "the cpu option isa is \"{}\", but must be one of {}", name,
+                      fmt::join(kInstructionSetNames, ", "));
   const auto cap = static_cast<InstructionSet>(found - kInstructionSetNames.begin());
   return *std::prev(std::ranges::upper_bound(available, cap));
 }

@@ -1,107 +1,172 @@
-// Quantisation to 8- and 16-bit integers, and the operators that compute on them.
+// Quantising and dequantising, and the operators whose weights are quantised in blocks.
+#include "formats/onnx/operators/quantization.hpp"
+
+#include <bit>
+
 #include "base/check.hpp"
+#include "base/integers.hpp"
 #include "formats/onnx/operator_table.hpp"
-#include "formats/onnx/operators/windows.hpp"
 #include "graph/composites/math.hpp"
+#include "graph/composites/quantization.hpp"
 #include "graph/composites/shapes.hpp"
-#include "graph/composites/windows.hpp"
 
 namespace pumice::onnx {
-namespace {
 
-// A scale or zero point that is one number, or one for each slice of `x` along `axis`.
-Value per_slice(Value parameter, Value x, int64_t axis) {
-  if (element_count(parameter.shape()) == 1) return reshape(parameter, {});
-  return broadcast_to(parameter.rank() == 1 ? along_axis(parameter, x.axis(axis), x.rank()) : parameter, x.shape());
-}
-
-// The same for QuantizeLinear and DequantizeLinear, which may also have one for each block along the axis.
-Value per_block(const Call& call, size_t index) {
-  const Value x = call[0];
-  const int64_t block = call.integer("block_size", 0);
-  if (block <= 0 || element_count(call[index].shape()) == 1) return per_slice(call[index], x, call.integer("axis", 1));
-  const int axis = call.axis(x, 1);
-  const Value parameter = call.ranked(index, x.rank());
-  require<ModelError>(call.builder().assume_equal(parameter.size(axis), ceil_div(x.size(axis), block)),
-                      "input {} is {}, which does not suit blocks of {} in {}", index, parameter.type(), block,
-                      x.type());
-  return broadcast_to(slice(repeat_each(parameter, axis, block), axis, {0, x.size(axis), 1}), x.shape());
-}
-
-// A cast from floats saturates.
 Value quantize(Value steps, std::optional<Value> zero_point, DType dtype) {
   require<ModelError>(is_integer(dtype), "{} is not a type to quantise to", dtype);
   const Value whole = round(widen(steps));
-  return cast(zero_point ? whole + cast(*zero_point, whole.dtype()) : whole, dtype);
+  return cast(zero_point ? whole + cast(*zero_point, whole.dtype()) : whole, dtype);  // a cast from floats saturates
 }
 
-Value quantize_linear(const Call& call) {
-  const DType precision = call.dtype("precision", is_float(call[1].dtype()) ? call[1].dtype() : DType::kF32);
-  const auto operand = [&](Value x) { return widen(cast(x, precision)); };
-  const Value steps = cast(operand(call[0]) / operand(per_block(call, 1)), precision);
-  if (!call.has(2)) return quantize(steps, {}, call.dtype("output_dtype", DType::kU8));
-  return quantize(steps, per_block(call, 2), call[2].dtype());
-}
-
-Value dequantize_linear(const Call& call) {
-  require<ModelError>(is_integer(call[0].dtype()), "the input is {}, but must hold integers", call[0].type());
-  Value steps = cast(call[0], DType::kI32);
-  if (call.has(2)) steps = steps - cast(per_block(call, 2), DType::kI32);
-  return cast(cast(steps, DType::kF32) * cast(per_block(call, 1), DType::kF32),
-              call.dtype("output_dtype", call[1].dtype()));
-}
-
-Items dynamic_quantize_linear(const Call& call) {
-  const Value x = call[0];
-  const auto extreme = [&](ScalarOp op) { return binary(op, reshape(reduce(op, x, axis_range(0, x.rank())), {}), 0); };
-  const Value least = extreme(ScalarOp::kMin);
-  const Value range = extreme(ScalarOp::kMax) - least;
+DynamicallyQuantized quantize_dynamically(Value x) {
+  require_float(x);
+  // Rows first, since many threads can share those.
+  const auto of_rows = [&](ScalarOp op) { return x.rank() > 1 ? reduce(op, x, {-1}) : x; };
+  const auto of_all = [&](ScalarOp op, Value rows) {
+    return binary(op, reshape(reduce(op, rows, axis_range(0, x.rank())), {}), 0);
+  };
+  const Value row_minima = of_rows(ScalarOp::kMin);
+  const Value row_maxima = of_rows(ScalarOp::kMax);
+  const Value least = of_all(ScalarOp::kMin, row_minima);
+  const Value range = of_all(ScalarOp::kMax, row_maxima) - least;
   const Value scale = select(range > 0, range, 1) / 255;
   const Value zero_point = quantize(-least / scale, {}, DType::kU8);
   return {quantize(x / scale, zero_point, DType::kU8), scale, zero_point};
 }
 
-// Input `index` less its zero point, as i32, in which products are summed exactly.
-Value centred(const Call& call, size_t index, size_t zero_point, int64_t axis) {
-  const Value x = cast(call[index], DType::kI32);
-  return call.has(zero_point) ? x - cast(per_slice(call[zero_point], x, axis), DType::kI32) : x;
+Value per_slice(Value parameter, Value x, int64_t axis) {
+  if (element_count(parameter.shape()) == 1) return reshape(parameter, {});
+  if (parameter.rank() == 1) parameter = along_axis(parameter, x.axis(axis), x.rank());
+  std::ignore = broadcast_to(parameter, x.shape());  // which checks it
+  return parameter;
 }
 
-Value matmul_integer(const Call& call) { return matmul(centred(call, 0, 2, -2), centred(call, 1, 3, -1)); }
+namespace {
 
-Value integer_convolution(const Call& call, Value x, Value filter, std::optional<Value> bias) {
-  return convolve(x, filter, bias, convolution_window(call, x, filter), call.integer("group", 1));
+// The scales of a QuantizeLinear or DequantizeLinear are for the whole tensor, or for slices or blocks along an axis.
+class Granularity {
+ public:
+  explicit Granularity(const Call& call) : x_(call[0]), block_(x_.rank(), kWholeAxis) {
+    if (element_count(call[1].shape()) == 1) return;
+    axis_ = call.axis(x_, 1);
+    const int64_t length = call.integer("block_size", 0);
+    if (length > 0) std::ranges::fill(block_, 1);
+    block_[axis_] = std::clamp<int64_t>(length, 1, kWholeAxis);
+  }
+
+  const std::vector<int64_t>& block() const { return block_; }
+  /// A scale or zero point with one element for each block.
+  Value by_block(Value parameter) const {
+    return parameter.rank() == 1 && x_.rank() > 0 ? along_axis(parameter, axis_, x_.rank()) : parameter;
+  }
+  Value by_element(Value parameter) const { return spread_over_blocks(by_block(parameter), block_, x_.shape()); }
+
+ private:
+  Value x_;
+  std::vector<int64_t> block_;
+  int axis_ = 0;
+};
+
+Value quantize_linear(const Call& call) {
+  const Granularity granularity(call);
+  const DType precision = call.dtype("precision", is_float(call[1].dtype()) ? call[1].dtype() : DType::kF32);
+  const auto operand = [&](Value x) { return widen(cast(x, precision)); };
+  const Value steps = cast(operand(call[0]) / operand(granularity.by_element(call[1])), precision);
+  if (!call.has(2)) return quantize(steps, {}, call.dtype("output_dtype", DType::kU8));
+  return quantize(steps, granularity.by_element(call[2]), call[2].dtype());
 }
 
-Value conv_integer(const Call& call) {
-  return integer_convolution(call, centred(call, 0, 2, 1), centred(call, 1, 3, 0), {});
+Value dequantize_linear(const Call& call) {
+  require<ModelError>(is_integer(call[0].dtype()), "the input is {}, but must be quantised", call[0].type());
+  const Granularity granularity(call);
+  return dequantize(call[0], granularity.by_block(call[1]),
+                    call.has(2) ? std::optional(granularity.by_block(call[2])) : std::nullopt, granularity.block(),
+                    call.dtype("output_dtype", call[1].dtype()));
 }
 
-// The QLinear operators have the inputs (a, scale, zero point, b, scale, zero point, scale, zero point).
-Value requantize(const Call& call, Value sums, int64_t axis_of_a, int64_t axis_of_b) {
-  const auto scale = [&](size_t index, int64_t axis) { return per_slice(cast(call[index], DType::kF32), sums, axis); };
-  const Value factor = scale(1, axis_of_a) * scale(4, axis_of_b) / scale(6, axis_of_a);
-  return quantize(cast(sums, DType::kF32) * factor, per_slice(call[7], sums, axis_of_a), call[7].dtype());
+Items dynamic_quantize_linear(const Call& call) {
+  const auto [bytes, scale, zero_point] = quantize_dynamically(call[0]);
+  return {bytes, scale, zero_point};
 }
 
-Value qlinear_matmul(const Call& call) {
-  return requantize(call, matmul(centred(call, 0, 2, -2), centred(call, 3, 5, -1)), -2, -1);
+// How the two operators below pack unsigned codes into bytes.
+struct Blocks {
+  Blocks(const Call& call, std::optional<int64_t> default_length)
+      : length(call.integer("block_size", default_length)), bits(call.integer("bits", 4)) {
+    require<ModelError>(length >= 16 && length <= kMaxElements && std::has_single_bit(static_cast<uint64_t>(length)),
+                        "block_size is {}, but must be a power of two from 16 up", length);
+    require<UnsupportedError>(bits == 2 || bits == 4 || bits == 8, "codes of {} bits are not supported", bits);
+  }
+
+  Value unpacked(Value bytes) const {
+    return unpack(bytes, bits == 8 ? DType::kU8 : (bits == 4 ? DType::kU4 : DType::kU2));
+  }
+  /// The first `count` codes of each row.
+  Value unpacked(Value bytes, const Size& count) const {
+    const Value codes = unpacked(bytes);
+    require<ModelError>(bytes.builder().assume_at_most(count, codes.size(-1)), "{} has fewer than {} codes in a row",
+                        bytes.type(), count);
+    return slice(codes, -1, {0, count, 1});
+  }
+  Value middle_code(Builder& builder) const { return builder.scalar(DType::kU8, 1 << (bits - 1)); }
+
+  int64_t length;
+  int64_t bits;
+};
+
+// The inputs are (a, codes, scales, zero points, the block of each row of the weights, bias).
+Value matmul_n_bits(const Call& call) {
+  const Blocks blocks(call, {});
+  const int64_t depth = call.integer("K");
+  const int64_t outputs = call.integer("N");
+  require<ModelError>(std::min(depth, outputs) > 0 && std::max(depth, outputs) <= kMaxElements,
+                      "K is {} and N is {}, which are not sizes of a matrix", depth, outputs);
+  const int64_t count = ceil_div(depth, blocks.length);
+  const auto by_output = [&](Value x, int64_t length) { return reshape(x, {outputs, length}); };
+
+  Value codes = blocks.unpacked(by_output(call[1], count * blocks.length * blocks.bits / 8));
+  Value scales = by_output(call[2], count);
+  Value zero_points = blocks.middle_code(call.builder());
+  if (call.has(3)) {
+    zero_points = is_float(call[3].dtype())
+                      ? by_output(call[3], count)
+                      : blocks.unpacked(by_output(call[3], ceil_div<int64_t>(count * blocks.bits, 8)), count);
+  }
+  int64_t length = blocks.length;
+  if (call.has(4)) {
+    const Value groups = slice_between(call.ranked(4, 1), 0, 0, depth, 1);
+    codes = slice(codes, 1, {0, depth, 1});
+    scales = gather(scales, groups, 1);
+    if (call.has(3)) zero_points = gather(zero_points, groups, 1);
+    length = 1;
+  }
+  const Value weights = dequantize(codes, scales, zero_points, {1, length}, call[0].dtype());
+  const Value product = matmul(call[0], transpose(slice(weights, 1, {0, depth, 1}), {1, 0}));
+  return call.has(5) ? product + call.ranked(5, 1) : product;
 }
 
-Value qlinear_conv(const Call& call) {
-  return requantize(call, integer_convolution(call, centred(call, 0, 2, 1), centred(call, 3, 5, 0), call.optional(8)),
-                    1, 1);
+// The inputs are (codes, indices, scales, zero points). Codes in u8 are packed along the last axis.
+Value gather_block_quantized(const Call& call) {
+  const Blocks blocks(call, 128);
+  const bool is_packed = call[0].dtype() == DType::kU8;
+  const Value codes = is_packed ? blocks.unpacked(call[0]) : call[0];
+  const Value scales = call.ranked(2, codes.rank());
+  std::vector<int64_t> block(codes.rank(), 1);
+  block[call.axis(codes, 1, "quantize_axis")] = blocks.length;
+  std::optional<Value> zero_points = call.optional(3);
+  if (is_packed)
+    zero_points = zero_points ? blocks.unpacked(*zero_points, scales.size(-1)) : blocks.middle_code(call.builder());
+  return gather(dequantize(codes, scales, zero_points, block, scales.dtype()), call[1],
+                call.axis(codes, 0, "gather_axis"));
 }
 
 constexpr Operator kOperators[] = {
-    {"ConvInteger", 4, conv_integer},
     {"DequantizeLinear", 3, dequantize_linear},
     {"DynamicQuantizeLinear", 1, dynamic_quantize_linear},
-    {"MatMulInteger", 4, matmul_integer},
-    {"QLinearConv", 9, qlinear_conv},
-    {"QLinearMatMul", 8, qlinear_matmul},
     {"QuantizeLinear", 3, quantize_linear},
     {"com.microsoft.DequantizeLinear", 3, dequantize_linear},
+    {"com.microsoft.GatherBlockQuantized", 4, gather_block_quantized},
+    {"com.microsoft.MatMulNBits", 6, matmul_n_bits},
     {"com.microsoft.QuantizeLinear", 3, quantize_linear},
 };
 

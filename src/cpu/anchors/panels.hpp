@@ -1,0 +1,53 @@
+// The right operand of a product, as panels that its kernels can read. weights.hpp says how constants are packed.
+#pragma once
+
+#include "cpu/copy.hpp"
+#include "cpu/routine.hpp"
+
+namespace pumice::cpu {
+
+class PanelSource {
+ public:
+  virtual ~PanelSource() = default;
+
+  /// Whether each reading of a panel has to pack it first.
+  virtual bool packs() const { return false; }
+  /// Called once, with the most depth that will be asked for at a time.
+  virtual void reserve(int64_t /*depth*/, WorkspaceLayout& /*workspace*/) {}
+  /// Points the product at a part of B, whose lines are depth, and runs it.
+  virtual void multiply(int64_t batch, const Block& part, Bindings bindings, std::byte* workspace,
+                        PanelProduct product) const = 0;
+};
+
+/// `b` is the operand's view with the axes [batch, depth, columns]. Of a packed one, only their extents count. The
+/// depth of bytes, and of bf16 `in_pairs`, is then asked for in words.
+std::unique_ptr<PanelSource> make_panels(const plan::Access& operand, View b, bool in_pairs, Specializer& specializer);
+
+/// A packed weight of 16-bit floats or of codes.
+class NarrowWeights {
+ public:
+  static bool is_narrow(const plan::Tensor& tensor) { return tensor.coding || is_half(tensor.dtype); }
+
+  NarrowWeights(const plan::Access& operand, const View& b, Specializer& specializer);
+
+  const NarrowKernels& kernels() const { return *kernels_; }
+  NarrowPanel panel(int64_t batch, Range columns, Bindings bindings) const;
+  /// In a panel of `width` columns.
+  int64_t words_above(int64_t depth, int64_t width) const { return depth * bits_ / 32 * width; }
+
+ private:
+  size_t binding_;
+  std::optional<plan::Coding> coding_;
+  int bits_;
+  const NarrowKernels* kernels_;
+  int64_t lanes_;
+  int64_t padded_columns_;
+  int64_t padded_depth_;
+};
+
+/// Writes words of four bytes along the depth, `width` to a row. `part` counts words too. Says whether the panel suits
+/// `Simd::multiply_small_bytes`.
+bool pack_bytes(const int8_t* origin, const AxisMap& depth, const AxisMap& columns, const Block& part, int64_t width,
+                int8_t* panel);
+
+}  // namespace pumice::cpu

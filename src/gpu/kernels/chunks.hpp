@@ -1,0 +1,42 @@
+// Reading a product's operand as f32, a chunk at a time, however it is stored: as floats, as bytes, or as quantised
+// codes. Loading and decoding are apart, so that many loads can be in flight before the first is waited for.
+//
+// Offsets are those of the operand's layout. A packed weight has a line along the depth for each output, which starts
+// on a whole chunk. Its last chunk may run past the depth, and has finite values there.
+#pragma once
+
+#include "gpu/kernels/context.hpp"
+
+namespace pumice::gpu {
+
+class ChunkReader {
+ public:
+  /// What was loaded, as u32 words: the elements, and for codes their block's scale and zero point.
+  using Chunk = std::vector<Expr>;
+
+  ChunkReader(Context& context, plan::TensorId tensor);
+
+  /// The elements in a chunk: 16 bytes of them, or fewer if a block is shorter.
+  static int longest(const plan::Tensor& tensor);
+
+  /// Starts the loads of `count` elements: a power of two, at most `longest`, that divides `offset`.
+  Chunk fetch(Expr offset, int count) const;
+  /// How many words that gives. If all are 0, so are the elements.
+  size_t words(int count) const;
+
+  /// The elements.
+  Lanes decode(const Chunk& chunk, int count) const;
+  /// The same in two parts, so that a dot product can be scaled once. The scale of plain elements folds away.
+  Lanes unscaled(const Chunk& chunk, int count) const;
+  Expr scale(const Chunk& chunk, int count) const;
+
+ private:
+  int element_words(int count) const;
+
+  Context& context_;
+  plan::TensorId tensor_;
+  DType dtype_;
+  std::optional<plan::Coding> coding_;
+};
+
+}  // namespace pumice::gpu

@@ -1,0 +1,179 @@
+// Quantised weights as products read them, which is what back ends pack them from.
+#include "plan/coded_lines.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "base/check.hpp"
+#include "base/integers.hpp"
+
+namespace pumice::plan {
+namespace {
+
+// Shorter blocks would be mostly scales. At two bits, this is one word.
+constexpr int64_t kBlockUnit = 16;
+// A line that is one block is padded to a multiple of this many bits, the longest load of a GPU.
+constexpr int64_t kLineBits = 128;
+
+const QuantizedLiteral::Scaling& scaling_of(const QuantizedLiteral& source) {
+  if (!source.scaling) internal_error("a weight has no scales");
+  return *source.scaling;
+}
+
+// The offsets of all indices of an axis, if they are known and do not descend.
+std::optional<std::vector<int64_t>> offsets_along(const AxisLayout& axis, int64_t first) {
+  std::vector<int64_t> offsets{first};
+  for (const auto& [extent, stride] : axis) {
+    if (!extent.is_constant() || extent == 0 || !stride.is_constant() || stride.constant() < 0) return std::nullopt;
+    std::vector<int64_t> finer;
+    for (const int64_t offset : offsets) {
+      for (int64_t i = 0; i < extent.constant(); ++i) finer.push_back(offset + i * stride.constant());
+    }
+    offsets = std::move(finer);
+  }
+  return offsets;
+}
+
+// For [batch, depth, outputs] or [window..., channels, outputs].
+std::optional<CodedLines> lines_of(const Plan& plan, const Anchor& anchor) {
+  const bool is_matmul = std::holds_alternative<op::MatMul>(anchor.op);
+  if (!is_matmul && !std::holds_alternative<op::Convolution>(anchor.op)) return std::nullopt;
+  const std::shared_ptr<const QuantizedLiteral>& source = plan.tensors[anchor.operands[1].tensor].quantized;
+  Layout layout = anchor.operands[1].layout;
+  if (!source || !source->scaling || (is_matmul && !layout.is_uniform(0))) return std::nullopt;
+  if (is_matmul) layout.axes.erase(layout.axes.begin());
+  return CodedLines::of(source, layout);
+}
+
+}  // namespace
+
+CodedParts::CodedParts(const Coding& coding)
+    : scales(coding.blocks * coding.block * coding.bits / 8),
+      zero_points(scales + round_up<int64_t>(coding.blocks * static_cast<int64_t>(size_of(coding.scales)), 4)),
+      end(zero_points + (coding.zero_points ? coding.blocks * static_cast<int64_t>(size_of(*coding.zero_points)) : 0)) {
+}
+
+std::optional<CodedLines> CodedLines::of(std::shared_ptr<const QuantizedLiteral> source, const Layout& layout) {
+  if (!layout.offset.is_constant()) return std::nullopt;
+  const Layout matrix = layout.merged(std::array{layout.axes.size() - 1, layout.axes.size()});
+  const auto depth = offsets_along(matrix.axes[0], 0);
+  const auto outputs = offsets_along(matrix.axes[1], layout.offset.constant());
+  if (!depth || !outputs) return std::nullopt;
+
+  // The two moves add up if no sum of their coordinates carries into the next axis of the source, and if each axis of
+  // longer boxes is left to one of them.
+  const std::vector<int64_t>& shape = source->shape;
+  const std::vector<int64_t>& block = scaling_of(*source).block;
+  const auto find_moves = [&](const std::vector<int64_t>& offsets, std::vector<Move>& moves) {
+    std::vector<int64_t> reach(shape.size());
+    for (int64_t offset : offsets) {
+      Move& move = moves.emplace_back(offset);
+      int64_t stride = 1;
+      for (size_t axis = shape.size(); axis-- > 0; offset /= shape[axis]) {
+        reach[axis] = std::max(reach[axis], offset % shape[axis]);
+        move.box += offset % shape[axis] / block[axis] * stride;
+        stride *= ceil_div(shape[axis], block[axis]);
+      }
+    }
+    return reach;
+  };
+  CodedLines lines;
+  const std::vector<int64_t> deepest = find_moves(*depth, lines.depth_);
+  const std::vector<int64_t> widest = find_moves(*outputs, lines.outputs_);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const bool is_blocked = block[axis] > 1 && block[axis] < shape[axis];
+    if (deepest[axis] + widest[axis] >= shape[axis] || (is_blocked && deepest[axis] > 0 && widest[axis] > 0))
+      return std::nullopt;
+  }
+  lines.is_contiguous_ = matrix.is_strided(0) && matrix.stride(0) == 1;
+  lines.source_ = std::move(source);
+  lines.choose_coding();
+  return lines.coding_.block % kBlockUnit == 0 ? std::optional(std::move(lines)) : std::nullopt;
+}
+
+void CodedLines::choose_coding() {
+  const auto& [_, scales, zero_points] = scaling_of(*source_);
+  coding_.bits = small_type(source_->code).bits;
+  coding_.block = 0;
+  for (int64_t k = 1; k < std::ssize(depth_); ++k) {
+    if (depth_[k].box != depth_[k - 1].box) coding_.block = std::gcd(coding_.block, k);
+  }
+  if (coding_.block == 0) coding_.block = round_up<int64_t>(std::ssize(depth_), kLineBits / coding_.bits);
+  coding_.blocks = outputs() * ceil_div<int64_t>(std::ssize(depth_), coding_.block);
+  coding_.scales = is_half(scales.dtype()) ? scales.dtype() : DType::kF32;
+
+  const Scalar first = zero_points[0];
+  coding_.zero_point = static_cast<float>(first.real() + offset());
+  for (size_t i = 1; i < zero_points.size() && !coding_.zero_points; ++i) {
+    if (zero_points[i] != first) coding_.zero_points = size_of(first.dtype()) == 1 ? DType::kU8 : DType::kF32;
+  }
+}
+
+void CodedLines::read_codes(int64_t output, std::span<std::byte> line) const {
+  const int bits = coding_.bits;
+  const int64_t first = outputs_[output].code;
+  const std::span<const std::byte> codes = source_->codes.bytes();
+  std::ranges::fill(line, std::byte{0});
+  if (is_contiguous_ && first * bits % 8 == 0) {
+    std::ranges::copy(codes.subspan(first * bits / 8, packed_bytes(source_->code, std::ssize(depth_))), line.begin());
+  } else if (bits == 8) {
+    std::ranges::transform(depth_, line.begin(), [&](const Move& move) { return codes[first + move.code]; });
+  } else {
+    const auto mask = static_cast<std::byte>((1 << bits) - 1);
+    for (size_t k = 0; k < depth_.size(); ++k) {
+      const size_t from = (first + depth_[k].code) * bits;
+      line[k * bits / 8] |= (codes[from / 8] >> from % 8 & mask) << k * bits % 8;
+    }
+  }
+  const auto signs = static_cast<std::byte>(UINT8_MAX / ((1 << bits) - 1) * offset());
+  if (signs != std::byte{0}) std::ranges::for_each(line, [signs](std::byte& byte) { byte ^= signs; });
+}
+
+Scalar CodedLines::scale(int64_t output, int64_t block) const {
+  const Scalar scale = scaling_of(*source_).scales[box(output, block)];
+  return scale.dtype() == coding_.scales ? scale : Scalar::of_real(coding_.scales, scale.real());
+}
+
+float CodedLines::zero_point(int64_t output, int64_t block) const {
+  if (!coding_.zero_points) return coding_.zero_point;
+  return static_cast<float>(scaling_of(*source_).zero_points[box(output, block)].real() + offset());
+}
+
+void CodedLines::release_pages() const {
+  source_->codes.release_pages();
+  scaling_of(*source_).scales.release_pages();
+}
+
+void pack_quantized_weights(Plan& plan, const CodedPacker& pack) {
+  // Unrolled loops read one weight in many steps.
+  struct Packed {
+    Anchor user;
+    Access weights;
+  };
+  std::vector<std::vector<Packed>> done(plan.tensors.size());
+  const auto pack_once = [&](const Step& step, const Anchor& anchor) -> std::optional<Access> {
+    std::vector<Packed>& earlier = done[anchor.operands[1].tensor];
+    for (const auto& [user, weights] : earlier) {
+      if (user.op == anchor.op && user.operands[1] == anchor.operands[1]) return weights;
+    }
+    const std::optional<CodedLines> lines = lines_of(plan, anchor);
+    std::optional<Access> weights = lines ? pack(step, anchor, *lines) : std::nullopt;
+    if (weights) earlier.push_back({anchor, *weights});
+    return weights;
+  };
+  for (Segment& segment : plan.segments) {
+    for (Step& step : segment) {
+      if (step.anchor && step.anchor->operands.size() == 2) {
+        if (const std::optional<Access> weights = pack_once(step, *step.anchor)) step.anchor->operands[1] = *weights;
+      }
+      for (const TensorId read : step.reads()) {
+        Tensor& tensor = plan.tensors[read];
+        if (tensor.quantized && !tensor.literal) tensor.literal = tensor.quantized->expand();
+      }
+    }
+  }
+  for (Tensor& tensor : plan.tensors) tensor.quantized.reset();
+}
+
+}  // namespace pumice::plan
