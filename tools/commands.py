@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-from tools import linters
+from tools import linters, sanitizers
 from tools.programs import CPP_TESTS, conclude, failure_of
 from tools.workspace import BUILD, CORES, build, environment_with
 
@@ -47,6 +47,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run,
     "test": test,
     "lint": linters.lint,
+    "sanitize": sanitizers.sanitize,
+    "fuzz": sanitizers.fuzz,
     "bench": bench,
     "exec": execute,
     "build": build,

@@ -101,6 +101,18 @@ def build(*targets: str, quiet: bool = False) -> None:
             sys.exit(result.stdout.decode(errors="replace"))
 
 
+def build_variant(name: str, options: list[str], targets: list[str]) -> Path:
+    """Builds C++ tests in a folder of their own, with CMake options such as a sanitizer's, and gives that folder."""
+    folder, tools = BUILD / name, need("tools") / "bin"
+    prefixes = f"-DCMAKE_PREFIX_PATH={need('libraries')};{need('bindings')}"
+    options = [f"-DCMAKE_MAKE_PROGRAM={tools / 'ninja'}", prefixes, "-DPUMICE_BUILD_TESTS=ON", *options]
+    BUILD.mkdir(exist_ok=True)
+    with _turn_at(folder):
+        call(tools / "cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", "--log-level=WARNING", *options)
+        call(tools / "ninja", "-C", folder, f"-j{CORES}", *targets)
+    return folder
+
+
 def _links(name: str, files: Iterable[Path]) -> Path:
     """A folder that puts only `files` in reach, and not their neighbours."""
     folder = PACKAGES / name

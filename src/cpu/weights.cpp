@@ -154,23 +154,45 @@ void pack_byte_panels(const Literal& literal, const Packing& packing, std::span<
   });
 }
 
+/// Every panel draws on all the rows of a row-major matrix, so a large one is packed a slab of rows at a time.
+Cuts slabs_of_rows(const Literal& literal, const Packing& packing) {
+  const plan::Layout& from = packing.from;
+  const int64_t depth = packing.depth();
+  if (from.axes.size() != 2 || from.stride(0).constant() <= std::abs(from.stride(1).constant())) return {depth, depth};
+  const int64_t row_bytes = from.stride(0).constant() * static_cast<int64_t>(size_of(literal.dtype()));
+  return Cuts::even(depth, plan::kResidentBytes / row_bytes, kNarrowDepthUnit);
+}
+
 void pack_float_panels(const Literal& literal, const Packing& packing, const Simd& simd, std::span<std::byte> bytes) {
-  const int64_t depth = packing.packed_depth();
-  packing.panels.for_each([&](Range columns, int64_t width, int64_t before) {
-    const std::span<std::byte> panel = bytes.subspan(before * depth * size_of(packing.dtype));
-    if (packing.method == ConvolutionMethod::kWinograd) {
-      const int64_t count = packing.from.extent(2).constant() * width;
-      simd.winograd_filter(count, float_panel(literal, packing.from, columns, width, packing.depth()).data(),
-                           reinterpret_cast<float*>(panel.data()), count);
-    } else if (packing.method == ConvolutionMethod::kLeanWinograd) {
-      pack_in_channel_runs(literal, packing.from, columns, width, panel);
-    } else if (packing.dtype == DType::kBF16) {
-      pack_bf16_pairs(float_panel(literal, packing.from, columns, width, depth), width,
-                      reinterpret_cast<uint32_t*>(panel.data()));
-    } else {
-      copy_panel(literal, packing.from, columns, width, packing.dtype, panel);
+  const Cuts slabs = slabs_of_rows(literal, packing);
+  int64_t resident_bytes = 0;
+  for (int64_t slab = 0; slab < slabs.count(); ++slab) {
+    const Range rows = slabs[slab];
+    plan::Layout from = packing.from;
+    if (slabs.count() > 1) {
+      from.offset = from.offset + from.stride(0) * rows.begin;
+      from.axes[0][0].extent = rows.count;
     }
-  });
+    packing.panels.for_each([&](Range columns, int64_t width, int64_t before) {
+      const auto panel = bytes.subspan((before * packing.packed_depth() + rows.begin * width) * size_of(packing.dtype));
+      if (packing.method == ConvolutionMethod::kWinograd) {
+        const int64_t count = from.extent(2).constant() * width;
+        simd.winograd_filter(count, float_panel(literal, from, columns, width, rows.count).data(),
+                             reinterpret_cast<float*>(panel.data()), count);
+      } else if (packing.method == ConvolutionMethod::kLeanWinograd) {
+        pack_in_channel_runs(literal, from, columns, width, panel);
+      } else if (packing.dtype == DType::kBF16) {
+        pack_bf16_pairs(float_panel(literal, from, columns, width, round_up(rows.count, kNarrowDepthUnit)), width,
+                        reinterpret_cast<uint32_t*>(panel.data()));
+      } else {
+        copy_panel(literal, from, columns, width, packing.dtype, panel);
+      }
+      resident_bytes += rows.count * columns.count * static_cast<int64_t>(size_of(literal.dtype()));
+      if (resident_bytes < plan::kResidentBytes) return;
+      literal.release_pages();
+      resident_bytes = 0;
+    });
+  }
 }
 
 plan::Tensor packed_tensor(const Literal& literal, const Packing& packing, const Simd& simd) {

@@ -13,7 +13,7 @@ struct Context {
   std::vector<Guard>& guards;
 };
 
-Graph eliminate_dead_code(const Graph& graph, const Context& context);
+Graph eliminate_dead_code(Graph graph);
 Graph eliminate_common_subexpressions(const Graph& graph, const Context& context);
 Graph keep_constants_packed(const Graph& graph, const Context& context);
 Graph fold_constants(const Graph& graph, const Context& context);

@@ -32,11 +32,11 @@ constexpr auto kPipeline = std::to_array<Pass>({
 void optimize(Module& module, const Evaluator& evaluator, const FastPaths& fast_paths) {
   for (Function& function : module.functions) {
     const Context context{evaluator, function.guards};
-    function.body = eliminate_dead_code(function.body, context);
+    function.body = eliminate_dead_code(std::move(function.body));
     for (const Pass& pass : kPipeline) {
       if (!fast_paths.passes || !(fast_paths.*pass.is_on)) continue;
       // Passes go by use counts, so each starts from a graph with nothing dead in it.
-      function.body = eliminate_dead_code(pass.run(function.body, context), context);
+      function.body = eliminate_dead_code(pass.run(function.body, context));
       if (is_logged(LogLevel::kDebug))
         log_message(LogLevel::kDebug, fmt::format("after {}:\n{}", pass.name, to_string(function.body)));
     }

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/check.hpp"
+#include "base/integers.hpp"
 
 namespace pumice::plan {
 namespace {
@@ -89,14 +90,10 @@ std::vector<Walk> order_walks(const Layout& from, const Layout& to) {
   return walks;
 }
 
-}  // namespace
-
-void relayout(const Literal& source, const Layout& from, std::span<std::byte> destination, DType dtype,
-              const Layout& to) {
-  if (element_count(from.shape()) == 0) return;
-  const std::vector<Walk> walks = order_walks(from, to);
-  const std::byte* first = source.bytes().data() + from.offset.constant() * size_of(source.dtype());
-  std::byte* target = destination.data() + to.offset.constant() * size_of(dtype);
+void copy_walks(std::span<const Walk> walks, const Literal& source, int64_t from_offset,
+                std::span<std::byte> destination, DType dtype, int64_t to_offset) {
+  const std::byte* first = source.bytes().data() + from_offset * size_of(source.dtype());
+  std::byte* target = destination.data() + to_offset * size_of(dtype);
   const auto copy_as = [&]<typename T>(T) { copy_elements<T, T>(walks, first, target, std::identity()); };
   const auto is = [&](DType given, DType wanted) { return source.dtype() == given && dtype == wanted; };
 
@@ -113,6 +110,26 @@ void relayout(const Literal& source, const Layout& from, std::span<std::byte> de
     copy_elements<uint16_t, uint32_t>(walks, first, target, [](uint16_t bits) { return uint32_t{bits} << 16; });
   } else {
     internal_error(fmt::format("a weight of {} cannot be stored as {}", source.dtype(), dtype));
+  }
+}
+
+}  // namespace
+
+void relayout(const Literal& source, const Layout& from, std::span<std::byte> destination, DType dtype,
+              const Layout& to) {
+  const int64_t bytes = element_count(from.shape()).constant() * static_cast<int64_t>(size_of(source.dtype()));
+  if (bytes == 0) return;
+  std::vector<Walk> walks = order_walks(from, to);
+  // A large source is read in slabs along its coarsest axis.
+  Walk& coarsest = *std::ranges::max_element(
+      walks, {}, [](const Walk& walk) { return walk.extent > 1 ? std::abs(walk.from_stride) : -1; });
+  const int64_t extent = coarsest.extent;
+  const int64_t slab = ceil_div(extent, ceil_div(bytes, kResidentBytes));
+  for (int64_t begin = 0; begin < extent; begin += slab) {
+    coarsest.extent = std::min(slab, extent - begin);
+    copy_walks(walks, source, from.offset.constant() + begin * coarsest.from_stride, destination, dtype,
+               to.offset.constant() + begin * coarsest.to_stride);
+    if (bytes > kResidentBytes) source.release_pages();
   }
 }
 
