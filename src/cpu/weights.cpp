@@ -233,7 +233,7 @@ plan::Tensor coded_tensor(const plan::CodedLines& lines, const Panels& panels) {
       .role = plan::Tensor::Role::kWeight, .dtype = DType::kU8, .elements = parts.end, .pack = pack, .coding = coding};
 }
 
-void pack_literals(plan::Plan& plan, const Simd& simd) {
+void pack_literals(plan::Plan& plan, const Simd& simd, bool allows_winograd) {
   std::map<plan::TensorId, std::vector<std::pair<Packing, plan::TensorId>>> copies;
   for (plan::Segment& segment : plan.segments) {
     for (plan::Step& step : segment) {
@@ -244,6 +244,9 @@ void pack_literals(plan::Plan& plan, const Simd& simd) {
       const std::optional<Packing> packing =
           choose_packing(step, *step.anchor, choose_dtype(original, *original.literal, simd), simd);
       if (!packing) continue;
+      const bool is_winograd =
+          packing->method == ConvolutionMethod::kWinograd || packing->method == ConvolutionMethod::kLeanWinograd;
+      if (is_winograd && !allows_winograd) continue;  // the method needs its packed filter
       auto& known = copies[tensor];
       auto copy = std::ranges::find(known, *packing, &std::pair<Packing, plan::TensorId>::first);
       if (copy == known.end()) {
@@ -257,7 +260,7 @@ void pack_literals(plan::Plan& plan, const Simd& simd) {
 
 }  // namespace
 
-void pack_weights(plan::Plan& plan, const Simd& simd) {
+void pack_weights(plan::Plan& plan, const Simd& simd, const FastPaths& fast_paths) {
   plan::pack_quantized_weights(
       plan,
       [&](const plan::Step& step, const plan::Anchor& anchor,
@@ -269,7 +272,7 @@ void pack_weights(plan::Plan& plan, const Simd& simd) {
         return plan::Access{plan.add(coded_tensor(lines, product_panels(anchor, lines.outputs(), simd))),
                             anchor.operands[1].layout};
       });
-  pack_literals(plan, simd);
+  if (fast_paths.packing) pack_literals(plan, simd, fast_paths.winograd);
   // Only products read 16-bit floats, and only from panels.
   for (plan::Tensor& tensor : plan.tensors) {
     if (tensor.literal) tensor.dtype = arithmetic_type(tensor.dtype);

@@ -125,10 +125,11 @@ class Packer {
 
 }  // namespace
 
-void pack_weights(plan::Plan& plan) {
+void pack_weights(plan::Plan& plan, const FastPaths& fast_paths) {
   plan::pack_quantized_weights(plan, [&](const plan::Step&, const plan::Anchor& anchor, const plan::CodedLines& lines) {
     return pack_coded(plan, anchor, lines);
   });
+  if (!fast_paths.packing) return;
   Packer packer(plan);
   for (plan::Segment& segment : plan.segments) {
     for (plan::Step& step : segment) {

@@ -1,12 +1,13 @@
 // Lays constant weights out as the GPU's kernels read them fastest.
 #pragma once
 
+#include "base/target.hpp"
 #include "plan/plan.hpp"
 
 namespace pumice::gpu {
 
 /// A product's weights get one line for each output, along the depth, with zeros up to a whole chunk. A depthwise
 /// filter gets its channels last. Weights that lie so already are left alone, and so stay shared with a lookup.
-void pack_weights(plan::Plan& plan);
+void pack_weights(plan::Plan& plan, const FastPaths& fast_paths = {});
 
 }  // namespace pumice::gpu
