@@ -10,5 +10,7 @@ set_target_properties(
   exit_scenarios exit_plugin exit_plugin_host
   PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests
              COMPILE_OPTIONS -O0 BUILD_RPATH_USE_ORIGIN ON)
-add_custom_target(exit_matrix)
-add_dependencies(exit_matrix exit_scenarios exit_plugin exit_plugin_host crash_stack test_models pumice_python)
+if(PUMICE_BUILD_PYTHON)
+  add_custom_target(exit_matrix)
+  add_dependencies(exit_matrix exit_scenarios exit_plugin exit_plugin_host crash_stack test_models pumice_python)
+endif()
