@@ -9,6 +9,7 @@
 #include "base/visit.hpp"
 #include "cpu/anchors/anchors.hpp"
 #include "cpu/body/sweep.hpp"
+#include "cpu/ordering.hpp"
 #include "cpu/weights.hpp"
 
 namespace pumice::cpu {
@@ -18,6 +19,7 @@ namespace {
 std::unique_ptr<Routine> make_routine(const plan::Step& step, Specializer& specializer) {
   const bool needs_columns = std::ranges::none_of(step.stores, &plan::Store::once_per_row) || step.anchor;
   if (specializer.value(step.rows) <= 0 || (needs_columns && specializer.value(step.columns) <= 0)) return nullptr;
+  if (step.ordering) return make_ordering(*step.ordering, specializer);
   if (!step.anchor) return make_sweep(step, specializer);
   return match(
       step.anchor->op, [&](const op::MatMul&) { return make_matmul(step, specializer); },
@@ -86,7 +88,7 @@ class CpuBackend final : public plan::Backend {
 
   plan::Kernel compile(const plan::Plan& plan, const plan::Step& step, plan::Capacity capacity,
                        bool /*plain*/) const override {
-    if (step.rows == 0 || step.stores.empty()) return {};
+    if (step.rows == 0 || step.writes().empty()) return {};
     const auto kernel = std::make_shared<StepKernel>(plan, step, capacity.size(), target_);
     const hal::HostKernel code = [kernel](Bindings bindings, ThreadPool& threads) { kernel->run(bindings, threads); };
     return {.launches = {{.program = {step.name, code}, .bindings = kernel->bound()}}};

@@ -3,6 +3,7 @@
 
 #include "base/visit.hpp"
 #include "gpu/kernels/kernels.hpp"
+#include "gpu/kernels/ordering.hpp"
 #include "gpu/packing.hpp"
 
 namespace pumice::gpu {
@@ -24,6 +25,7 @@ class GpuBackend final : public plan::Backend {
     if (job.most(step.rows) <= 0) return {};
     if (step.has_reductions()) return generate_rows(job);
     if (job.most(step.columns) <= 0) return {};
+    if (step.ordering) return generate_ordering(job, *step.ordering);
     if (!step.anchor) return generate_map(job);
     const bool depthwise = is_depthwise(*step.anchor);
     return match(

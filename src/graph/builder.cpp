@@ -104,13 +104,12 @@ Literal Builder::require_constant(Value value) const {
   NeedsSpecialization needs;
   for (const uint32_t index : ancestors(graph_, wanted)) {
     const Node& node = graph_.nodes[index];
+    const auto* parameter = node.as<op::Parameter>();
+    const bool is_data = !is_constant_[index] && !value.as<op::Parameter>() &&
+                         !is_at_most(element_count(node.types[0].shape), kMaxSpecializedElements);
+    if (is_data || node.as<op::Seed>() || (parameter && is_region_)) throw NeedsHost{};
     needs.static_sizes |= is_symbolic(node);
-    if (const auto* parameter = node.as<op::Parameter>()) {
-      require<UnsupportedError>(
-          !is_region_ && element_count(parameter->type.shape).bounds().low <= kMaxSpecializedElements,
-          "a size or axis depends on data that is computed at run time");
-      needs.values_of.push_back(parameter->index);
-    }
+    if (parameter) needs.values_of.push_back(parameter->index);
   }
   throw needs;  // NOLINT(hicpp-exception-baseclass): a request to the runtime, which must not pass for an error
 }
@@ -118,7 +117,12 @@ Literal Builder::require_constant(Value value) const {
 std::vector<Size> Builder::require_sizes(Value value) const {
   require<ModelError>(is_integer(value.dtype()), "sizes or axes are {}, but must be integers", value.type());
   if (const auto* sizes = value.as<op::Sizes>()) return sizes->values;
-  return to_shape(require_constant(value).integers());
+  try {
+    return to_shape(require_constant(value).integers());
+  } catch (NeedsSpecialization& needs) {
+    needs.sizes_suffice = true;
+    throw;
+  }
 }
 
 int64_t Builder::require_static(const Size& size) {

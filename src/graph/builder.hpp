@@ -79,13 +79,15 @@ class Builder {
   /// Whether the value depends on no parameter and no symbol.
   bool is_constant(Value value) const { return is_constant_[value.ref().node]; }
 
-  // These three throw NeedsSpecialization if only a call can tell, and UnsupportedError if not even that would do.
+  // These three throw NeedsSpecialization if only a call can tell, and NeedsHost if only a run can.
 
   /// The elements of `value`, computed now.
   Literal require_constant(Value value) const;
   /// The elements of a small integer tensor, which may be symbolic.
   std::vector<Size> require_sizes(Value value) const;
   static int64_t require_static(const Size& size);
+
+  bool is_region() const { return is_region_; }
 
   const Graph& graph() const { return graph_; }
   Graph finish(const std::vector<Value>& results) &&;

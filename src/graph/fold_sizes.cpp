@@ -117,6 +117,25 @@ MaybeSize reduce_element(const op::Reduce& reduce, DType dtype, const SizeTensor
   return total.value_or(identity_of(reduce.op, dtype).integer());
 }
 
+MaybeSize scatter_element(const op::Scatter& scatter, const std::vector<SizeTensor>& operands, const Index& index) {
+  const int64_t extent = operands[0].shape[scatter.axis];
+  Size chosen = operands[0][index];
+  Index source = index;
+  for (int64_t& update = source[scatter.axis] = 0; update < operands[2].shape[scatter.axis]; ++update) {
+    const Size& place = operands[1][source];
+    if (place == op::Scatter::kNowhere) continue;
+    if (!place.is_constant() || place.constant() < -extent || place.constant() >= extent) return std::nullopt;
+    if ((place.constant() + extent) % extent == index[scatter.axis]) chosen = operands[2][source];
+  }
+  return chosen;
+}
+
+MaybeSize scan_element(const op::Scan& scan, DType dtype, const SizeTensor& x, Index index) {
+  MaybeSize total = x[index];
+  while (total && index[scan.axis]-- > 0) total = apply(scan.op, dtype, {*total, x[index]});
+  return total;
+}
+
 MaybeSize element(const Node& node, const std::vector<SizeTensor>& operands, int64_t offset, Index index) {
   return match(
       node.primitive,  //
@@ -146,6 +165,10 @@ MaybeSize element(const Node& node, const std::vector<SizeTensor>& operands, int
       },
       [&](const op::Gather& gather) { return gather_element(gather, operands[0], operands[1], index); },
       [&](const op::Reduce& reduce) { return reduce_element(reduce, node.types[0].dtype, operands[0], index); },
+      [&](const op::Scatter& scatter) { return scatter_element(scatter, operands, index); },
+      [&](const op::Scan& scan) {
+        return operands.size() == 1 ? scan_element(scan, node.types[0].dtype, operands[0], index) : std::nullopt;
+      },
       [](const auto&) { return MaybeSize(); });
 }
 

@@ -6,7 +6,7 @@
 namespace pumice {
 
 bool is_symbolic(const Node& node) {
-  if (node.as<op::Sizes>()) return true;
+  if (node.as<op::Sizes>() || node.as<op::Seed>()) return true;
   if (const auto* slice = node.as<op::Slice>()) {
     if (!std::ranges::all_of(slice->ranges, [](const auto& range) { return range.start.is_constant(); })) return true;
   }

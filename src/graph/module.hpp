@@ -34,7 +34,7 @@ struct Node {
   }
 };
 
-/// Whether the node's own attributes or types hold a symbol.
+/// Whether the node's own attributes or types hold what changes from call to call: a symbol, or the seed.
 bool is_symbolic(const Node& node);
 
 /// Nodes come after their operands, and the parameters come first.

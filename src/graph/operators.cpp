@@ -187,12 +187,28 @@ Value gather(Value data, Value indices, int axis, op::Gather::Bounds bounds) {
   return builder.add(op::Gather{axis, bounds}, {data, indices});
 }
 
+Value scatter(Value data, Value indices, Value updates, int axis) {
+  axis = data.axis(axis);
+  for (int other = 0; other < std::min(data.rank(), updates.rank()); ++other) {
+    if (other != axis) updates = conform(updates, other, data.shape()[other]);
+  }
+  if (indices.dtype() == DType::kI64)
+    indices = cast(minimum(maximum(indices, -kMaxElements), kMaxElements), DType::kI32);
+  return data.builder().add(op::Scatter{axis}, {data, without_broadcast(align(indices, updates.shape())), updates});
+}
+
 Value elementwise(ScalarOp op, std::vector<Value> operands) {
   const DType dtype = info(op).gives_bool ? DType::kBool : operands.back().dtype();
   return apply(op, dtype, std::move(operands));
 }
 
 Value cast(Value x, DType dtype) { return x.dtype() == dtype ? x : apply(ScalarOp::kCast, dtype, {x}); }
+
+Value bitcast(Value x, DType dtype) {
+  require<ModelError>(size_of(dtype) == size_of(x.dtype()), "{} and {} differ in width", x.dtype(), dtype);
+  return x.dtype() != dtype && (is_float(x.dtype()) || is_float(dtype)) ? apply(ScalarOp::kBitcast, dtype, {x})
+                                                                        : cast(x, dtype);
+}
 
 Value Operand::beside(const Operand& other) const {
   if (value_) return *value_;
@@ -228,6 +244,13 @@ Value reduce(ScalarOp op, Value x, Axes axes) {
   require<ModelError>(std::ranges::adjacent_find(axes) == axes.end(), "an axis is named twice");
   std::erase_if(axes, [&](int axis) { return x.shape()[axis] == 1; });
   return axes.empty() ? x : x.builder().add(op::Reduce{op, std::move(axes)}, {x});
+}
+
+Value scan(ScalarOp op, Value x, int axis, std::optional<Value> groups) {
+  if (x.size(axis) == 1) return x;
+  std::vector<Value> operands{x};
+  if (groups) operands.push_back(broadcast_to(*groups, x.shape()));
+  return x.builder().add(op::Scan{op, x.axis(axis)}, operands);
 }
 
 Value matmul(Value a, Value b) {

@@ -28,11 +28,14 @@ Value slice(Value x, int axis, const op::Slice::Range& range);
 Value pad(Value x, std::vector<Size> before, std::vector<Size> after, Value scalar);
 Value concat(const std::vector<Value>& parts, int axis);
 Value gather(Value data, Value indices, int axis, op::Gather::Bounds bounds = op::Gather::Bounds::kChecked);
+/// See op::Scatter, but the indices may also be i64. Where they may repeat, use composites/scatter.hpp.
+Value scatter(Value data, Value indices, Value updates, int axis);
 
 // Elementwise
 
 Value elementwise(ScalarOp op, std::vector<Value> operands);
 Value cast(Value x, DType dtype);
+Value bitcast(Value x, DType dtype);
 
 /// A value, or a number that takes the element type of the value beside it.
 class Operand {
@@ -91,6 +94,9 @@ std::optional<Scalar> uniform_value(Value x);
 
 /// The result keeps `axes`, with size 1.
 Value reduce(ScalarOp op, Value x, Axes axes);
+/// See op::Scan and op::Sort, and composites/ordering.hpp for other types.
+Value scan(ScalarOp op, Value x, int axis, std::optional<Value> groups = {});
+inline Value sort(Value keys) { return keys.builder().add(op::Sort{}, {keys}); }
 /// As NumPy's, for every numeric type.
 Value matmul(Value a, Value b);
 /// Channels come last: see op::Convolution and op::Pool.

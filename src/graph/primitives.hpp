@@ -87,6 +87,12 @@ struct Iota {
   bool operator==(const Iota&) const = default;
 };
 
+/// Four u32 that are new in each run: two that no one can foresee, and two that count the model's runs.
+struct Seed {
+  static constexpr std::string_view kName = "seed";
+  bool operator==(const Seed&) const = default;
+};
+
 /// Operands are scalars or have the result's rank. Their axes of size 1 broadcast.
 struct Elementwise {
   static constexpr std::string_view kName = "elementwise";
@@ -155,6 +161,33 @@ struct Gather {
   bool operator==(const Gather&) const = default;
 };
 
+/// (data, i32 indices, updates): the data, with each update written at its own position, but at its index along
+/// `axis`. The updates have the data's sizes on the other axes, and the indices' axes of size 1 broadcast to theirs.
+/// A negative index counts from the end, and one that is still out of range fails the run. An element that is written
+/// twice is left undefined.
+struct Scatter {
+  static constexpr std::string_view kName = "scatter";
+  static constexpr int32_t kNowhere = INT32_MIN;  ///< An index that writes nothing, and is no fault.
+  int axis = 0;
+  bool operator==(const Scatter&) const = default;
+};
+
+/// (x of 32 or 64 bits, perhaps i32 groups of its shape): combines each element with all before it along `axis`, or
+/// with those of its group. The elements of a group are neighbours.
+struct Scan {
+  static constexpr std::string_view kName = "scan";
+  ScalarOp op = ScalarOp::kAdd;  ///< kAdd, kMul, kMin or kMax.
+  int axis = 0;
+  bool operator==(const Scan&) const = default;
+};
+
+/// u32 keys [batch..., n, words] -> i32 [batch..., n]: the positions of the keys from the least to the greatest. Keys
+/// compare word by word, and equal ones keep their order.
+struct Sort {
+  static constexpr std::string_view kName = "sort";
+  bool operator==(const Sort&) const = default;
+};
+
 /// Combines along `axes`, which ascend, and which the result keeps with size 1.
 struct Reduce {
   static constexpr std::string_view kName = "reduce";
@@ -214,9 +247,10 @@ struct While {
 
 }  // namespace op
 
-using Primitive = std::variant<op::Parameter, op::Constant, op::Dequantize, op::Sizes, op::Iota, op::Elementwise,
-                               op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Pad, op::Concat, op::Gather,
-                               op::Reduce, op::MatMul, op::Convolution, op::Pool, op::Attention, op::If, op::While>;
+using Primitive = std::variant<op::Parameter, op::Constant, op::Dequantize, op::Sizes, op::Iota, op::Seed,
+                               op::Elementwise, op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Pad,
+                               op::Concat, op::Gather, op::Scatter, op::Scan, op::Sort, op::Reduce, op::MatMul,
+                               op::Convolution, op::Pool, op::Attention, op::If, op::While>;
 
 /// The primitive's name, or for an elementwise one that of its scalar operation.
 std::string_view name_of(const Primitive& primitive);

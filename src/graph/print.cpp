@@ -48,6 +48,8 @@ std::string attributes_text(const Primitive& primitive) {
       [](const op::Gather& gather) {
         return fmt::format("axis {}{}", gather.axis, gather.bounds == op::Gather::Bounds::kClamped ? ", clamped" : "");
       },
+      [](const op::Scatter& scatter) { return fmt::format("axis {}", scatter.axis); },
+      [](const op::Scan& scan) { return fmt::format("{} along {}", scan.op, scan.axis); },
       [](const op::Reduce& reduce) { return fmt::format("{} over {}", reduce.op, fmt::join(reduce.axes, ", ")); },
       [](const op::Convolution& conv) { return fmt::format("{}, groups {}", window_text(conv.window), conv.groups); },
       [](const op::Pool& pool) { return fmt::format("{} over {}", pool.op, window_text(pool.window)); },

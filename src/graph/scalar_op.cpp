@@ -13,6 +13,7 @@ constexpr bool is_bits(DType dtype) { return !is_float(dtype); }
 // In the order of ScalarOp.
 constexpr auto kInfo = std::to_array<ScalarOpInfo>({
     {"cast", 1, is_anything, false, 1},
+    {"bitcast", 1, is_number, false, 1},
     {"neg", 1, is_number, false, 1},
     {"abs", 1, is_number, false, 1},
     {"not", 1, is_bits, false, 1},

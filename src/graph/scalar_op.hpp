@@ -13,6 +13,7 @@ enum class ScalarOp : uint8_t {
   /// To bool is `x != 0`. Float to integer truncates and saturates, with NaN giving 0. Integer to integer wraps.
   /// To a 16-bit float really rounds, although arithmetic on the result is f32.
   kCast,
+  kBitcast,  ///< To a type of the same width. A NaN of 16 bits may change its payload.
   kNeg,
   kAbs,
   kNot,  ///< Logical on bool and bitwise on integers, like kAnd, kOr and kXor.

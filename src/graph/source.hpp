@@ -23,13 +23,20 @@ struct Argument {
 struct NeedsSpecialization {
   bool static_sizes = false;   ///< The inputs' exact sizes are needed.
   std::vector<int> values_of;  ///< The values of these inputs are needed.
+  bool sizes_suffice = false;  ///< What is computed from them is wanted as sizes, which may be symbolic.
 };
+
+/// Thrown while importing, when a size or a choice hangs on what the model computes. The model then runs as a Script.
+struct NeedsHost {};
 
 /// Thrown while importing, when the model's files are no longer those that were opened.
 class SourceChanged : public ModelError {
  public:
   using ModelError::ModelError;
 };
+
+class Host;
+class Script;
 
 class Source {
  public:
@@ -41,6 +48,8 @@ class Source {
 
   /// Builds the module for one argument per input. Its first function is the model, with the inputs as parameters.
   virtual Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const = 0;
+  /// For a source that throws NeedsHost: a script that computes the outputs at these positions. The source outlives it.
+  virtual std::shared_ptr<Script> script(Host& /*host*/, std::span<const size_t> /*outputs*/) const { return nullptr; }
 };
 
 }  // namespace pumice

@@ -31,6 +31,8 @@ class TypeRules {
   TensorType operator()(const op::Parameter& parameter) const { return leaf(parameter.type); }
   TensorType operator()(const op::Iota& iota) const { return leaf({DType::kI32, {iota.count}}); }
 
+  TensorType operator()(const op::Seed& /*seed*/) const { return leaf({DType::kU32, {4}}); }
+
   TensorType operator()(const op::Constant& constant) const {
     return leaf({constant.value.dtype(), to_shape(constant.value.shape())});
   }
@@ -52,7 +54,9 @@ class TypeRules {
     expect(first == 0 || operand(0).dtype == DType::kBool, "the condition is {}, but must be bool", operand(0));
     const DType dtype = common_dtype(first);
     expect(scalar.accepts(dtype), "{} does not take {}", scalar.name, dtype);
-    expect(elementwise.op == ScalarOp::kCast || elementwise.dtype == (scalar.gives_bool ? DType::kBool : dtype),
+    const bool keeps_bits = elementwise.op == ScalarOp::kBitcast && size_of(elementwise.dtype) == size_of(dtype);
+    expect(elementwise.op == ScalarOp::kCast || keeps_bits ||
+               elementwise.dtype == (scalar.gives_bool ? DType::kBool : dtype),
            "{} of {} does not give {}", scalar.name, dtype, elementwise.dtype);
     Shape shape;
     for (const TensorType* type : operands_) {
@@ -146,11 +150,40 @@ class TypeRules {
     return result;
   }
 
+  TensorType operator()(const op::Scatter& scatter) const {
+    expect_operands(3);
+    expect_axis(scatter.axis, operand(0));
+    expect_same_dtype(2, 0);
+    Shape expected = operand(0).shape;
+    if (operand(2).rank() == operand(0).rank()) expected[scatter.axis] = operand(2).shape[scatter.axis];
+    expect(operand(2).shape == expected, "the updates are {}, but the data is {}; they may differ only on axis {}",
+           operand(2), operand(0), scatter.axis);
+    expect(operand(1).dtype == DType::kI32 &&
+               std::ranges::equal(operand(1).shape, expected,
+                                  [](const Size& from, const Size& to) { return from == 1 || from == to; }),
+           "the indices {} do not suit the updates {}", operand(1), operand(2));
+    return operand(0);
+  }
+
+  TensorType operator()(const op::Scan& scan) const {
+    if (operands_.size() != 2) expect_operands(1);
+    expect_reduction(scan.op);
+    expect_axis(scan.axis, operand(0));
+    expect(size_of(operand(0).dtype) >= 4, "a scan does not take {}", operand(0).dtype);
+    expect(operands_.size() == 1 || operand(1) == TensorType{DType::kI32, operand(0).shape},
+           "the groups {} do not suit {}", *operands_.back(), operand(0));
+    return operand(0);
+  }
+
+  TensorType operator()(const op::Sort& /*sort*/) const {
+    const TensorType& keys = sole_operand();
+    expect(keys.dtype == DType::kU32 && keys.rank() >= 2, "{} are not keys to sort by", keys);
+    return {DType::kI32, {keys.shape.begin(), keys.shape.end() - 1}};
+  }
+
   TensorType operator()(const op::Reduce& reduce) const {
     TensorType result = sole_operand();
-    expect(reduce.op == ScalarOp::kAdd || reduce.op == ScalarOp::kMul || reduce.op == ScalarOp::kMin ||
-               reduce.op == ScalarOp::kMax,
-           "{} is not a way to reduce", reduce.op);
+    expect_reduction(reduce.op);
     expect(result.dtype != DType::kBool, "a reduction by {} does not take bool", reduce.op);
     expect(std::ranges::adjacent_find(reduce.axes, std::greater_equal()) == reduce.axes.end(),
            "the axes {} repeat or do not ascend", reduce.axes);
@@ -225,6 +258,11 @@ class TypeRules {
   }
 
  private:
+  static void expect_reduction(ScalarOp op) {
+    expect(op == ScalarOp::kAdd || op == ScalarOp::kMul || op == ScalarOp::kMin || op == ScalarOp::kMax,
+           "{} is not a way to reduce", op);
+  }
+
   const TensorType& operand(size_t index) const { return *operands_[index]; }
   const Size& rows(size_t index) const { return operand(index).shape.end()[-2]; }
   const Size& columns(size_t index) const { return operand(index).shape.back(); }

@@ -56,6 +56,12 @@ std::vector<uint32_t> lowering_order(const Graph& graph) {
   return order;
 }
 
+// Whether the result is the parameter with some elements replaced, and nothing else needs the parameter as it was.
+bool scatters_into(const Graph& graph, size_t parameter, size_t result) {
+  const Node& node = graph[graph.results[result]];
+  return node.as<op::Scatter>() && node.operands[0].node == parameter && graph.use_counts()[parameter] == 1;
+}
+
 // Lowers one graph: a function's body or a region.
 class Lowering {
  public:
@@ -77,6 +83,10 @@ class Lowering {
           [&](const op::Parameter& parameter) { grouping_.define(value, parameters[parameter.index]); },
           [&](const op::Constant& constant) { add_weight(value).literal = constant.value; },
           [&](const op::Dequantize& constant) { add_weight(value).quantized = constant.value; },
+          [&](const op::Seed&) { lower_seed(value); },  //
+          [&](const op::Scatter&) { lower_scatter(value, results); },
+          [&](const op::Scan&) { grouping_.add_ordering(value); },
+          [&](const op::Sort&) { grouping_.add_ordering(value); },
           [&](const op::Reduce&) { grouping_.add_reduction(value); },
           [&](const op::Concat& concat) { lower_concat(value, concat.axis); },
           [&](const op::Pad& pad) { lower_pad(value, pad); },
@@ -106,6 +116,27 @@ class Lowering {
     const Access weight = add_dense(plan_, graph_.type(value), Tensor::Role::kWeight);
     grouping_.define(value, weight);
     return plan_.tensors[weight.tensor];
+  }
+
+  void lower_seed(Ref value) {
+    const TensorType& type = graph_.type(value);
+    if (!plan_.seed) plan_.seed = add_dense(plan_, type, Tensor::Role::kInput).tensor;
+    grouping_.define(value, {*plan_.seed, Layout::dense(type.shape)});
+  }
+
+  // The step that computes the data writes it into the result's tensor. A parameter may be that tensor already.
+  void lower_scatter(Ref value, std::span<const Access> results) {
+    const Ref data = graph_[value].operands[0];
+    if (graph_[data].as<op::Parameter>()) {
+      const Access where = grouping_.in_memory(data);
+      if (std::ranges::count(results, where) > 0 && in_place_.insert(where.tensor).second) {
+        grouping_.add_scatter(value, where);
+        return;
+      }
+    }
+    const Access where = add_dense(plan_, graph_.type(value));
+    grouping_.write(data, where);
+    grouping_.add_scatter(value, where);
   }
 
   // Each part is written into its place, by the step that computes it if that can be. A state is there already.
@@ -212,23 +243,25 @@ class Lowering {
     end_control_flow(index, {Stage::Branch{condition.tensor, lower(node.regions[0]), lower(node.regions[1])}}, results);
   }
 
-  // The body writes the next values beside the current ones, and a segment of copies then moves them over.
+  // The body writes the next values beside the current ones, and copies them over at its end.
   void lower_while(uint32_t index) {
     const Node& node = graph_.nodes[index];
     const std::vector<Access> carried = add_tensors(node.types);
-    const std::vector<Access> next = add_tensors(node.types);
+    std::vector<Access> next = carried;
     plan_.tensors[carried[0].tensor].role = Tensor::Role::kSignal;
     Segment copies;
     for (size_t i = 0; i < carried.size(); ++i) {
       grouping_.write(node.operands[i], carried[i]);
+      if (scatters_into(node.regions[0], i, i)) continue;
+      next[i] = add_dense(plan_, node.types[i]);
       copies.push_back(copy_step(node.name, plan_.tensors[next[i].tensor], next[i].tensor, carried[i].tensor));
     }
     std::vector<Access> arguments = carried;
     std::ranges::copy(in_memory(std::span(node.operands).subspan(carried.size())), std::back_inserter(arguments));
 
     Stage::Loop loop{carried[0].tensor, Lowering(plan_, node.regions[0], target_).run(arguments, next)};
-    loop.body.push_back({Stage::Run{plan_.segments.size()}});
-    plan_.segments.push_back(std::move(copies));
+    Segment& last = plan_.segments[std::get<Stage::Run>(loop.body.back().kind).segment];
+    last.insert(last.end(), copies.begin(), copies.end());
     end_control_flow(index, {std::move(loop)}, carried);
   }
 
@@ -236,7 +269,7 @@ class Lowering {
   const Graph& graph_;
   const Target& target_;
   Grouping grouping_;
-  std::set<TensorId> in_place_;  // states whose results need no writing
+  std::set<TensorId> in_place_;  // tensors whose results need no writing
   std::vector<State> growing_;
   std::vector<Stage> stages_;
 };
@@ -281,6 +314,10 @@ Plan fuse(const Graph& graph, const Target& target, std::span<const Feedback> fe
       results.push_back(add_dense(plan, type, Tensor::Role::kOutput));
       plan.outputs.push_back({results.back().tensor, type});
     } else if (const State& state = plan.states[link - feedback.begin()]; state.update == State::Update::kOverwrite) {
+      if (scatters_into(graph, state.parameter, index)) {
+        results.push_back(parameters[state.parameter]);
+        continue;
+      }
       const TensorId next = results.emplace_back(add_dense(plan, type)).tensor;
       copies.push_back(copy_step(graph[graph.results[index]].name, plan.tensors[next], next, state.tensor));
     } else {

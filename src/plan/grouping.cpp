@@ -259,7 +259,7 @@ void Grouping::finish() && {
   std::vector<Step> steps;
   std::unordered_multimap<TensorId, size_t> writers;
   for (Group& group : groups_) {
-    for (const Store& store : group.builder.step().stores) writers.emplace(store.to.tensor, steps.size());
+    for (const TensorId tensor : group.builder.step().writes()) writers.emplace(tensor, steps.size());
     steps.push_back(std::move(group.builder).finish());
   }
   // Depth first from each group in turn, which keeps the model's order but for steps that were made on demand.
@@ -270,8 +270,13 @@ void Grouping::finish() && {
       const size_t top = stack.back();
       if (marks[top] == Mark::kNew) {
         marks[top] = Mark::kWaiting;
-        for (const TensorId tensor : steps[top].reads()) {
+        std::vector<TensorId> needed = steps[top].reads();
+        for (const Store& store : steps[top].stores) {
+          if (store.index) needed.push_back(store.to.tensor);  // a scatter follows what fills its tensor
+        }
+        for (const TensorId tensor : needed) {
           for (auto [writer, end] = writers.equal_range(tensor); writer != end; ++writer) {
+            if (writer->second == top) continue;
             ensure(marks[writer->second] != Mark::kWaiting, "fusion made a cycle");
             stack.push_back(writer->second);
           }
@@ -279,7 +284,7 @@ void Grouping::finish() && {
         continue;
       }
       stack.pop_back();
-      if (std::exchange(marks[top], Mark::kPlaced) == Mark::kWaiting && !steps[top].stores.empty()) {
+      if (std::exchange(marks[top], Mark::kPlaced) == Mark::kWaiting && !steps[top].writes().empty()) {
         plan_.segments[groups_[top].segment].push_back(std::move(steps[top]));
       }
     }

@@ -35,6 +35,9 @@ class Grouping {
   void add_anchor(Ref value, Anchor anchor);
   /// Adds a value that was put together in `where` by calls of `write`.
   void add_assembled(Ref value, Access where);
+  /// Adds a scatter whose data is in `where`, a dense tensor that nothing else writes.
+  void add_scatter(Ref value, Access where);
+  void add_ordering(Ref value);
 
   /// Whether the value, or what it is a view of, is in a tensor already.
   bool is_stored(Ref value);

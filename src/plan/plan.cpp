@@ -47,6 +47,9 @@ std::vector<bool> Step::row_uniform() const {
 
 std::vector<TensorId> Step::reads() const {
   std::vector<TensorId> tensors;
+  if (ordering) {
+    for (const Access& operand : ordering->operands) add_once(tensors, operand.tensor);
+  }
   if (anchor) {
     for (const Access& operand : anchor->operands) add_once(tensors, operand.tensor);
   }
@@ -59,7 +62,11 @@ std::vector<TensorId> Step::reads() const {
 
 std::vector<TensorId> Step::writes() const {
   std::vector<TensorId> tensors;
-  for (const Store& store : stores) add_once(tensors, store.to.tensor);
+  if (ordering) tensors = {ordering->result.tensor, ordering->spare};
+  for (const Store& store : stores) {
+    add_once(tensors, store.to.tensor);
+    if (store.index) add_once(tensors, store.index->fault);
+  }
   for (const Instruction& instruction : body) {
     if (const auto* lookup = instruction.as<body::Lookup>(); lookup && lookup->fault) add_once(tensors, *lookup->fault);
   }

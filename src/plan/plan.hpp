@@ -129,10 +129,19 @@ struct Instruction {
 };
 
 struct Store {
+  /// Moves the store on by `value * stride` elements, by the rules of op::Scatter.
+  struct Index {
+    InstructionId value = 0;  ///< An i32.
+    Size extent;
+    Size stride;
+    TensorId fault = 0;
+  };
+
   InstructionId value = 0;
   Access to;
   /// The value is the same across the row and is stored once for it, at column 0, even if there are no columns.
   bool once_per_row = false;
+  std::optional<Index> index = {};
 };
 
 /// The heavy operation that a step is built around. Its result, with all axes but the last merged, is the step's
@@ -150,8 +159,23 @@ struct Anchor {
   std::vector<Access> operands;
 };
 
-/// One kernel's worth of work: an anchor and its epilogue, a row step (whose body has reductions), or a map.
-/// It never reads a tensor that it writes.
+/// A scan or a sort of each row. All layouts are [rows, columns], but that a sort's keys have their words as a third
+/// axis.
+struct Ordering {
+  static constexpr int64_t kScanBlock = 32;
+
+  std::variant<op::Scan, op::Sort> op;
+  std::vector<Access> operands;
+  Access result;
+  /// Working space of the result's type. A sort has an element for each of its own, and a scan `scan_spare` for a row.
+  TensorId spare = 0;
+
+  /// Enough for the totals of blocks, the totals of blocks of those, and so on.
+  static Size scan_spare(const Size& columns) { return floor_div(columns, kScanBlock - 1) + 8; }
+};
+
+/// One kernel's worth of work: an anchor and its epilogue, a row step (whose body has reductions), a map, or an
+/// ordering. It never reads a tensor that it writes.
 struct Step {
   std::string name;  ///< Of the source node that it starts with.
   Size rows;
@@ -159,6 +183,7 @@ struct Step {
   std::optional<Anchor> anchor;
   std::vector<Instruction> body;  ///< Operands come before their users, and everything is used.
   std::vector<Store> stores;
+  std::optional<Ordering> ordering = {};  ///< With no body and no stores.
 
   bool has_reductions() const;
   /// For each instruction, whether it is the same in all columns of a row.
@@ -237,7 +262,8 @@ struct Plan {
   std::vector<Tensor> tensors;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
-  std::vector<State> states;  ///< Their parameters and results are not among the ports.
+  std::vector<State> states;     ///< Their parameters and results are not among the ports.
+  std::optional<TensorId> seed;  ///< An input after all others, for op::Seed.
   std::vector<Fault> faults;
   std::vector<Segment> segments;
   std::vector<Stage> stages;

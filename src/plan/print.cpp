@@ -32,6 +32,12 @@ std::string instruction_text(const Plan& plan, const Instruction& instruction) {
 
 std::string step_text(const Plan& plan, const Step& step, const std::string& indent) {
   std::string text = fmt::format("{}step {:?} [{}, {}]\n", indent, step.name, step.rows, step.columns);
+  if (step.ordering) {
+    text +=
+        indent + "  " + std::visit([](const auto& op) { return pumice::to_string(Primitive(op)); }, step.ordering->op);
+    for (const Access& operand : step.ordering->operands) text += " " + access_text(plan, operand);
+    text += " into " + access_text(plan, step.ordering->result) + "\n";
+  }
   if (step.anchor) {
     text +=
         indent + "  " + std::visit([](const auto& op) { return pumice::to_string(Primitive(op)); }, step.anchor->op);
@@ -41,8 +47,10 @@ std::string step_text(const Plan& plan, const Step& step, const std::string& ind
   for (size_t id = 0; id < step.body.size(); ++id) {
     text += fmt::format("{}  %{}:{} = {}\n", indent, id, step.body[id].dtype, instruction_text(plan, step.body[id]));
   }
-  for (const Store& store : step.stores)
-    text += fmt::format("{}  store %{} {}\n", indent, store.value, access_text(plan, store.to));
+  for (const Store& store : step.stores) {
+    text += fmt::format("{}  store %{} {}{}\n", indent, store.value, access_text(plan, store.to),
+                        store.index ? fmt::format(" + %{} * {}", store.index->value, store.index->stride) : "");
+  }
   return text;
 }
 

@@ -10,7 +10,10 @@ namespace {
 
 void remove_unused(Step& step) {
   std::vector<bool> used(step.body.size());
-  for (const Store& store : step.stores) used[store.value] = true;
+  for (const Store& store : step.stores) {
+    used[store.value] = true;
+    if (store.index) used[store.index->value] = true;
+  }
   for (size_t id = step.body.size(); id-- > 0;) {
     if (!used[id]) continue;
     for (const InstructionId operand : step.body[id].operands()) used[operand] = true;
@@ -28,7 +31,10 @@ void remove_unused(Step& step) {
         [&](body::Reduce& reduce) { renumber(reduce.operand); }, [](auto&) {});
   }
   step.body = std::move(kept);
-  for (Store& store : step.stores) renumber(store.value);
+  for (Store& store : step.stores) {
+    renumber(store.value);
+    if (store.index) renumber(store.index->value);
+  }
 }
 
 std::vector<Layout*> layouts_of(Step& step) {
@@ -77,7 +83,9 @@ InstructionId StepBuilder::add(Instruction instruction) {
 Step StepBuilder::finish() && {
   remove_unused(step_);
   if (step_.has_reductions()) {
-    for (Store& store : step_.stores) store.once_per_row = store.to.layout.is_uniform(1);
+    const std::vector<bool> is_uniform = step_.row_uniform();
+    for (Store& store : step_.stores)
+      store.once_per_row = store.to.layout.is_uniform(1) && (!store.index || is_uniform[store.index->value]);
   } else if (!step_.anchor && step_.rows == 1) {
     cut_into_rows(step_);
   }

@@ -17,7 +17,10 @@ class StepBuilder {
 
   /// Adds an instruction, or finds the one like it.
   InstructionId add(Instruction instruction);
-  void store(InstructionId value, Access to) { step_.stores.push_back({value, std::move(to)}); }
+  void store(InstructionId value, Access to, std::optional<Store::Index> index = {}) {
+    step_.stores.push_back({.value = value, .to = std::move(to), .index = std::move(index)});
+  }
+  void set_ordering(Ordering ordering) { step_.ordering = std::move(ordering); }
 
   /// Drops what no store needs. A map, built as one long row, is cut into rows along which every layout is strided.
   Step finish() &&;

@@ -84,13 +84,42 @@ Outputs LoadedModel::run(const std::vector<Input>& inputs, Destination destinati
     state_.begin_call(values);
   }
   const auto [compiled, symbols] = specializer_->specialize(values_of(values));
-  const Call call{values, symbols, destination};
-  std::vector<Array> arrays = has_state() ? state_.run(executable_of(compiled), call) : compiled->executable.run(call);
+  Call call{values, symbols, destination};
+  call.serial = calls_++;
+  std::vector<Array> arrays = !compiled     ? run_script(call)
+                              : has_state() ? state_.run(executable_of(compiled), call)
+                                            : compiled->executable.run(call);
 
   std::vector<Output> named;
   named.reserve(arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) named.push_back({interface().outputs[i].name, std::move(arrays[i])});
   return Outputs(std::move(named));
+}
+
+// State goes in and comes out as any other array does, and changes only if the call succeeds.
+std::vector<Array> LoadedModel::run_script(Call call) {
+  std::vector<const InputValue*> values(call.inputs.begin(), call.inputs.end());
+  std::list<InputValue> states;
+  for (const plan::Feedback& link : interface().feedback)
+    values.insert(values.begin() + static_cast<int64_t>(link.parameter),
+                  &states.emplace_back(state_.read(states.size())));
+  call.inputs = values;
+  std::vector<Array> results = specializer_->script()->run(call);
+
+  const size_t outputs = interface().outputs.size();
+  for (size_t i = 0; i < states.size(); ++i) {
+    results[outputs + i].wait();
+    if (results[outputs + i].size() > 0) check_value(interface().states[i], results[outputs + i]);
+  }
+  for (size_t i = 0; i < outputs && call.destination == Destination::kHost; ++i) {
+    results[i].wait();
+    if (device().hal()->target().kind != Target::Kind::kCpu) results[i] = asarray(results[i], get_device("cpu"));
+  }
+  for (size_t i = 0; i < states.size(); ++i) {
+    if (results[outputs + i].size() > 0) state_.write(i, results[outputs + i]);
+  }
+  results.erase(results.begin() + static_cast<int64_t>(outputs), results.end());
+  return results;
 }
 
 size_t LoadedModel::find_state(std::string_view name) const {
@@ -120,7 +149,9 @@ void LoadedModel::reset_state(std::optional<std::string_view> name) {
 }
 
 void LoadedModel::with_latest_recording(const std::function<void(const Recording&)>& visit, bool replays) {
-  if (has_state()) {
+  if (ScriptRunner* script = specializer_->script()) {
+    script->for_each_latest([&](const std::string&, const Executable& piece) { piece.pool().with_latest(visit); });
+  } else if (has_state()) {
     const std::scoped_lock lock(turn_);
     state_.with_latest(visit, replays);
   } else if (const std::shared_ptr<Specialization> compiled = specializer_->latest()) {
@@ -130,14 +161,20 @@ void LoadedModel::with_latest_recording(const std::function<void(const Recording
 
 ModelStats LoadedModel::stats() {
   ModelStats stats = specializer_->stats();
+  if (ScriptRunner* script = specializer_->script()) script->count(stats);
   with_latest_recording([&](const Recording& recording) { recording.describe(stats); }, false);
   return stats;
 }
 
 std::string LoadedModel::dump() {
-  const std::shared_ptr<Specialization> compiled = specializer_->latest();
-  if (!compiled) return "The model is compiled when it is first called.\n";
-  std::string text = compiled->text + to_string(compiled->executable.plan());
+  std::string text;
+  const auto add = [&](const std::string& graph, const Executable& executable) {
+    text += graph + to_string(executable.plan());
+  };
+  if (const std::shared_ptr<Specialization> compiled = specializer_->latest())
+    add(compiled->text, compiled->executable);
+  if (ScriptRunner* script = specializer_->script()) script->for_each_latest(add);
+  if (text.empty()) return "The model is compiled when it is first called.\n";
   with_latest_recording([&](const Recording& recording) { text += recording.time_launches(); }, true);
   return text;
 }

@@ -30,6 +30,7 @@ class LoadedModel {
 
  private:
   bool has_state() const { return !interface().states.empty(); }
+  std::vector<Array> run_script(Call call);
   size_t find_state(std::string_view name) const;
   CallValues values_of(std::span<const InputValue* const> inputs) const;
   void with_latest_recording(const std::function<void(const Recording&)>& visit, bool replays);
@@ -37,6 +38,7 @@ class LoadedModel {
   std::shared_ptr<Specializer> specializer_;
   std::mutex turn_;  // guards state_
   State state_;
+  std::atomic<uint64_t> calls_ = 0;
 };
 
 }  // namespace pumice::runtime

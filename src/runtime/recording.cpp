@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <optional>
+#include <random>
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
@@ -215,6 +216,11 @@ std::vector<Array> Recording::run(const Call& call) {
 void Recording::write_inputs(const Call& call, std::vector<std::shared_ptr<Completion>>& upstream) {
   for (const FaultSignal& fault : *faults_) std::memset(fault.word.mapped(), 0, sizeof(int32_t));
   std::ranges::copy(std::as_bytes(call.symbols), uploads_[0].mapped());
+  if (plan_.seed) {
+    std::random_device entropy;
+    const std::array seed{uint64_t{entropy()} << 32 | entropy(), call.serial};
+    std::ranges::copy(std::as_bytes(std::span(seed)), uploads_.back().mapped());
+  }
   std::vector<hal::Command> copies;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const hal::BufferRange& upload = uploads_[i + 1];
@@ -291,9 +297,9 @@ void Recording::wait() const {
 }
 
 void Recording::describe(ModelStats& stats) const {
-  stats.dispatches = dispatches_;
-  stats.barriers = barriers_;
-  stats.arena_bytes = memory_bytes_;
+  stats.dispatches += dispatches_;
+  stats.barriers += barriers_;
+  stats.arena_bytes += memory_bytes_;
   for (size_t segment = 0; segment < plan_.segments.size(); ++segment) {
     for (size_t step = 0; step < plan_.segments[segment].size(); ++step) {
       if (kernels_->kernels[segment][step].is_fallback)

@@ -21,6 +21,7 @@ struct Call {
   Destination destination = Destination::kHost;
   /// For calls that build on each other: the last one that was not waited for, which this one replaces.
   std::shared_ptr<Completion>* chain = nullptr;
+  uint64_t serial = 0;  ///< Counts the model's runs, for random numbers.
 };
 
 /// Serves one call at a time. The plan and the thread pool must outlive it.
@@ -32,7 +33,7 @@ class Recording {
 
   const std::shared_ptr<const KernelSet>& kernels() const { return kernels_; }
   Destination destination() const { return destination_; }
-  /// Fills in the figures that are about one recording.
+  /// Adds the figures that are about one recording.
   void describe(ModelStats& stats) const;
   uint64_t memory_bytes() const { return memory_bytes_; }
 

@@ -14,6 +14,8 @@ namespace pumice::runtime {
 namespace {
 
 constexpr size_t kMaxSpecializations = 16;
+// After this many, sizes that are computed from small inputs are taken to be data, which a script keeps symbolic.
+constexpr uint64_t kMaxCompilationsForSizes = 4;
 
 // Hands out symbols: the same one for the same name and size, and a new one each time for no name.
 class Symbols {
@@ -108,6 +110,18 @@ std::vector<std::shared_ptr<Specialization>> Specializer::compile_ahead() {
   return compiled;
 }
 
+void Specializer::turn_to_script() {
+  auto script = std::make_unique<ScriptRunner>(*source_, interface_.results, compiler_, precision_);
+  const std::scoped_lock lock(mutex_);
+  script_ = std::move(script);
+  specializations_.clear();
+}
+
+ScriptRunner* Specializer::script() const {
+  const std::scoped_lock lock(mutex_);
+  return script_.get();
+}
+
 void Specializer::select_results(Function& function) const {
   const std::vector<Port> ports = std::exchange(function.results, {});
   const std::vector<Ref> results = std::exchange(function.body.results, {});
@@ -146,11 +160,15 @@ std::shared_ptr<Specialization> Specializer::compile(std::vector<Argument> argum
   try {
     check_cancelled();
     module = source_->import(arguments, evaluator);
+  } catch (const NeedsHost&) {
+    turn_to_script();
+    return nullptr;
   } catch (const NeedsSpecialization& needs) {
     const auto is_known = [&](int input) { return arguments.at(input).value.has_value(); };
     ensure((needs.static_sizes && has_symbols(arguments)) || !std::ranges::all_of(needs.values_of, is_known),
            "the importer asks for what it was given");
     needs_.static_sizes |= needs.static_sizes;
+    needs_.sizes_suffice |= needs.sizes_suffice;
     for (const int input : needs.values_of) {
       if (std::ranges::count(needs_.values_of, input) == 0) needs_.values_of.push_back(input);
     }
@@ -215,6 +233,9 @@ Specializer::Binding Specializer::specialize(const CallValues& values) {
   };
   for (bool exact = false;;) {
     if (std::optional<Binding> binding = find(values)) return std::move(*binding);
+    if (!script() && needs_.sizes_suffice && compilations_ >= kMaxCompilationsForSizes && interface_.feedback.empty())
+      turn_to_script();
+    if (script()) return {};
     const std::vector<Argument> arguments = arguments_for(values, exact);
     if (is_compiled(arguments)) {  // so this call breaks one of its guards
       ensure(!std::exchange(exact, true), "a model that was compiled for exact sizes refuses them");

@@ -11,6 +11,7 @@
 
 #include "runtime/executable.hpp"
 #include "runtime/interface.hpp"
+#include "runtime/script_runner.hpp"
 
 namespace pumice::runtime {
 
@@ -41,7 +42,10 @@ class Specializer {
 
   /// Compiles what the declared inputs allow, before any call.
   std::vector<std::shared_ptr<Specialization>> compile_ahead();
+  /// Gives null where the model has to run as a script.
   Binding specialize(const CallValues& values);
+  /// Null until the model has turned out to need one, after which it serves every call.
+  ScriptRunner* script() const;
 
   /// All but the figures of the last recording.
   ModelStats stats() const;
@@ -51,6 +55,7 @@ class Specializer {
  private:
   /// Gives nothing if the importer needs to know more, and takes note of what.
   std::shared_ptr<Specialization> compile(std::vector<Argument> arguments);
+  void turn_to_script();
   void select_results(Function& function) const;
   std::vector<int64_t> limits_of(std::span<const Argument> arguments) const;
   std::vector<Argument> arguments_for(const CallValues& values, bool exact) const;
@@ -67,6 +72,7 @@ class Specializer {
   mutable std::mutex mutex_;
   std::list<std::shared_ptr<Specialization>> specializations_;  // the most recently used first
   uint64_t compilations_ = 0;
+  std::unique_ptr<ScriptRunner> script_;
 };
 
 }  // namespace pumice::runtime

@@ -76,6 +76,8 @@ END = 2**63 - 1
 MODE = "coordinate_transformation_mode"
 DIMENSIONS = "shape = Shape(x) n, m = Split <num_outputs = 2> (shape)"
 
+RECURRENT = "float[n,3,4] x, int32[3] i"
+LENGTHS = "lengths = Add(i, one)"
 SYMBOLIC = {
     "reshape_copies_and_infers": build(TOKENS, "y = Reshape(x, s) y1 = Flatten <axis = 2> (x)", s=[0, -1, 4]),
     "shape_arithmetic": build(
@@ -299,11 +301,6 @@ SYMBOLIC = {
         "more = Identity(c) }>",
         zero=0,
     ),
-}
-
-RECURRENT = "float[n,3,4] x, int32[3] i"
-LENGTHS = "lengths = Add(i, one)"
-COMPILED_FOR_EACH_SIZE = {
     "lstm_both_ways": build(
         RECURRENT,
         f'{LENGTHS} y, y1, y2 = LSTM <hidden_size = 2, direction = "bidirectional"> (x, w, r, b, lengths, h, c, p)',
@@ -339,6 +336,16 @@ COMPILED_FOR_EACH_SIZE = {
         i=[[-1], [1], [1]],
     ),
     "scatter_known_elements": build("float[n,2] x", "y = ScatterElements(x, i, u)", i=[[0, -1], [3, 2]], u=(2, 2)),
+    "scan_backwards": build(
+        MATRIX,
+        "row = Gather(x, zero) "
+        "y, y1 = Scan <num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1], "
+        "body = b (float[m] s, float[m] e) => (float[m] t, float[m] o) { t = Add(s, e) o = Neg(t) }> (row, x)",
+        zero=0,
+    ),
+}
+
+COMPILED_FOR_EACH_SIZE = {
     "resize_antialiased": resize('mode = "linear", antialias = 1'),
     "if_that_changes_rank": build(
         MATRIX,
@@ -354,13 +361,6 @@ COMPILED_FOR_EACH_SIZE = {
         "{ r = Concat <axis = 0> (v, x) more = Identity(c) j = Identity(i) }>",
         one=1,
         go=True,
-    ),
-    "scan_backwards": build(
-        MATRIX,
-        "row = Gather(x, zero) "
-        "y, y1 = Scan <num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1], "
-        "body = b (float[m] s, float[m] e) => (float[m] t, float[m] o) { t = Add(s, e) o = Neg(t) }> (row, x)",
-        zero=0,
     ),
 }
 
@@ -443,13 +443,10 @@ def test_an_index_cannot_reach_into_the_next_row(device, operator, indices):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("y, i = TopK(x, many)", "k is 17; the most is 16"),
-        ("i = Cast <to = 7> (x) y = ScatterElements(x, i, x)", "indices that depend on the values of inputs"),
         ('y = Pad <mode = "mirror"> (x, pads)', 'mode="mirror" is not supported'),
         ("y = Cast <to = 17> (x)", "the element type FLOAT8E4M3FN is not supported"),
-        ("i = ArgMax(x) y = ConstantOfShape(i)", "depends on data that is computed at run time"),
     ],
 )
 def test_a_case_that_is_not_implemented_is_refused(body, message):
     with pytest.raises(pumice.UnsupportedError, match=rf'node "y" \(\w+\): .*{re.escape(message)}'):
-        pumice.load(build("float[100] x", body, many=[17], pads=[1, 1]).SerializeToString(), "cpu")
+        pumice.load(build("float[100] x", body, pads=[1, 1]).SerializeToString(), "cpu")

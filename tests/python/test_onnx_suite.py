@@ -1,7 +1,9 @@
 """The backend tests that come with the `onnx` package. Each must match, or be refused and expected to be."""
 
+import os
 import random
 import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from onnx import numpy_helper
 
 import pumice
+from small_models import ROOT
 
 DATA = Path(onnx.__file__).parent / "backend/test/data"
 SUITES = ("node", "simple", "pytorch-converted", "pytorch-operator")
@@ -21,18 +24,15 @@ GPU_SAMPLE = set(random.Random(0).sample(CASES, 100))
 # Patterns of whole names, by the reason that they are refused.
 UNSUPPORTED = {
     "other domains": r"ai_onnx_ml_.*|ada(grad|m).*|(nesterov_)?momentum.*|gradient_.*",
-    "strings and images": r"(equal_string|string_|strnorm|regex_|tfidf|image_decoder).*",
+    "strings and images": r"(equal_string|string_|strnorm|regex_|image_decoder).*",
     "small types": r"cast.*(FLOAT[48]|INT[24]).*|(de)?quantizelinear_(e4m3fn.*|e5m2|float4e2m1|u?int[24])",
     "sequences and optionals as inputs or outputs": r"identity_(opt|sequence)|if_(opt|seq)|loop1[36]_seq.*"
     r"|optional_get_element_(optional_.*|sequence)|optional_has_element_(empty_optional|optional|tensor)_input"
     r"|sequence_(insert|map)_.*|split_to_sequence_.*",
-    "random numbers": r"bernoulli.*|training_dropout(_default)?(_mask)?",
-    "sizes that data decides": r"(compress|nonmaxsuppression|nonzero|unique)_.*",
-    "scattering at computed indices": r"(scatter|maxunpool).*",
-    "the bits of floats": r"bitcast_.*float.*",
-    "determinants": r"det_.*",
-    "two meanings": r"resize_downsample_scales_(cubic|linear)_align_corners",
+    "two meanings": r"resize_downsample_scales_(cubic|linear)_align_corners|maxunpool_export_with_output_shape",
 }
+# The stored outputs of these hold NumPy's random numbers, so only their types are compared.
+RANDOM = r"bernoulli.*|training_dropout(_default)?(_mask)?"
 
 
 def inverse_transform(x, *_axis):
@@ -62,6 +62,10 @@ def read_tensors(folder, prefix):
     return [numpy_helper.to_array(onnx.load_tensor(path)) for path in paths]
 
 
+def uses_doubles(graph):
+    return any(port.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE for port in (*graph.input, *graph.output))
+
+
 def check(case, device):
     suite, name = case.split("/")
     folder = DATA / suite / f"test_{name}"
@@ -73,12 +77,15 @@ def check(case, device):
         results = model.run(*inputs)
         for (output, actual), expected in zip(results.items(), outputs, strict=True):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), output
+            if re.fullmatch(RANDOM, name):
+                continue
             if expected.dtype.kind in "biu":
                 np.testing.assert_array_equal(actual, expected, err_msg=output)
             else:  # The suite's own tolerances.
                 rtol = 2**-6 if expected.dtype.name == "bfloat16" else 1e-3
                 actual, expected = actual.astype(np.float64), expected.astype(np.float64)
                 np.testing.assert_allclose(actual, expected, rtol=rtol, atol=1e-7, err_msg=output)
+    assert not model.stats()["cpu_fallbacks"] or uses_doubles(onnx.load(folder / "model.onnx").graph)
 
 
 def matches_or_is_refused_as_expected(device, case):
@@ -99,3 +106,32 @@ def test_on_the_cpu(device, case):
 @pytest.mark.devices("vulkan", "plain", "opencl")
 def test_on_a_gpu(device, case):
     matches_or_is_refused_as_expected(device, case)
+
+
+def is_plain(case):
+    """Whether a node test has only standard operators on numeric tensors of whole bytes."""
+    graph = onnx.load(DATA / case.replace("/", "/test_") / "model.onnx").graph
+    types = {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)}
+    plain = {*range(1, onnx.TensorProto.UINT64 + 1), onnx.TensorProto.BFLOAT16} - {onnx.TensorProto.STRING}
+    return types <= plain and not any(node.domain for node in graph.node)
+
+
+def outcome(case):
+    name = case.split("/")[1]
+    reasons = (f"Refused: {reason}" for reason, pattern in UNSUPPORTED.items() if re.fullmatch(pattern, name))
+    return next(reasons, "Run, but with other random numbers" if re.fullmatch(RANDOM, name) else "Match")
+
+
+def test_the_manual_has_the_outcomes_that_the_tests_above_demand():
+    nodes = [case for case in CASES if case.startswith("node/")]
+    columns = [Counter(map(outcome, cases)) for cases in (filter(is_plain, nodes), nodes, set(CASES) - set(nodes))]
+    rows = [(name, *(column[name] for column in columns)) for name, _ in columns[1].most_common()]
+    rows = [("", "Plain node tests", "All node tests", "Models"), ("---",) * 4, *rows]
+    rows.append(("In all", *(column.total() for column in columns)))
+    table = "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
+
+    manual = ROOT / "docs/operators.md"
+    current = re.sub(r"(?<=test_onnx_suite.py -->\n\n)(\|.*\n)*", table, manual.read_text())
+    if os.environ.get("PUMICE_UPDATE_DOCS"):
+        manual.write_text(current)
+    assert table in manual.read_text()

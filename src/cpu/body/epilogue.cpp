@@ -38,7 +38,8 @@ Epilogue::Epilogue(const plan::Step& step, int64_t rows, int64_t columns, Specia
   ensure(!step.has_reductions(), "an epilogue has a reduction");
   const Space space(step, specializer);
   const InstructionId finished = take_finish(step, space);
-  if (step.stores.size() == 1 && step.stores[0].value == finished && is_float_matrix(space.writes[0])) {
+  if (step.stores.size() == 1 && step.stores[0].value == finished && !step.stores[0].index &&
+      is_float_matrix(space.writes[0])) {
     destination_ = space.writes[0];
     return;
   }

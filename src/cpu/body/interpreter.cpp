@@ -29,6 +29,7 @@ class Program::Interpreter {
       case kReduce: return reduce(operation);
       case kBroadcast: return broadcast(operation);
       case kStore: return store(operation);
+      case kScatter: return scatter(operation);
     }
     // clang-format on
   }
@@ -129,10 +130,13 @@ class Program::Interpreter {
         offsets[column] = clamped * table.stride;
       }
     }
-    if (table.fault_binding && (is_outside || table.extent == 0)) {
-      std::atomic_ref(*reinterpret_cast<int32_t*>(bindings_[*table.fault_binding])).store(1, std::memory_order_relaxed);
-    }
+    if (is_outside || table.extent == 0) raise_fault(table);
     note(operation, room);
+  }
+
+  void raise_fault(const Operation::Table& table) const {
+    if (!table.fault_binding) return;
+    std::atomic_ref(*reinterpret_cast<int32_t*>(bindings_[*table.fault_binding])).store(1, std::memory_order_relaxed);
   }
 
   template <int64_t Bytes>
@@ -215,6 +219,41 @@ class Program::Interpreter {
           copy_block(program_.simd_, bytes, part.lines.count, part.columns.count, {source, from.stride, from.step},
                      {origin + offset * bytes, outer.stride(), inner.stride()});
         });
+  }
+
+  void scatter(const Operation& operation) {
+    const AxisMap &outer = operation.view->axes[0], &inner = operation.view->axes[1];
+    const Operation::Table& table = operation.table;
+    const int64_t bytes = result_of(operation).element_bytes;
+    const Strided<const void> from = strided(found_[operation.result]);
+    const Operand& indices = found_[operation.operands[1]];
+    const auto write_run = [&](int64_t line, Range columns, int64_t offset) {
+      const int64_t given = indices.line<int32_t>(line)[indices.is_splat ? 0 : columns.begin];
+      const int64_t index = given < 0 ? given + table.extent : given;
+      if (index < 0 || index >= table.extent) {
+        if (given != op::Scatter::kNowhere) raise_fault(table);
+        return;
+      }
+      const auto* source =
+          static_cast<const std::byte*>(from.data) + (line * from.stride + columns.begin * from.step) * bytes;
+      std::byte* to = origin_of(operation) + (offset + index * table.stride) * bytes;
+      if (columns.count == 1) {
+        std::memcpy(to, source, bytes);
+      } else {
+        copy_block(program_.simd_, bytes, 1, columns.count, {source, 0, from.step}, {to, 0, inner.stride()});
+      }
+    };
+    const Variation variation =
+        program_.values_[operation.operands[1]].variation | Variation{!outer.is_uniform(), !inner.is_uniform()};
+    for_each_strided_part(outer, inner, part_for(variation), [&](const Block& part, int64_t offset) {
+      const int64_t run = indices.is_splat ? part.columns.count : 1;
+      for (int64_t line = 0; line < part.lines.count; ++line) {
+        for (int64_t column = 0; column < part.columns.count; column += run) {
+          write_run(part.lines.begin + line, {part.columns.begin + column, run},
+                    offset + line * outer.stride() + column * inner.stride());
+        }
+      }
+    });
   }
 
   const Program& program_;

@@ -62,7 +62,9 @@ class Program::Builder {
   std::vector<InstructionId> stored_values(bool once_per_row) const {
     std::vector<InstructionId> stored;
     for (const plan::Store& store : step_.stores) {
-      if (store.once_per_row == once_per_row) stored.push_back(store.value);
+      if (store.once_per_row != once_per_row) continue;
+      stored.push_back(store.value);
+      if (store.index) stored.push_back(store.index->value);
     }
     return stored;
   }
@@ -163,6 +165,10 @@ class Program::Builder {
           std::vector<ValueId> operands;
           for (const InstructionId operand : application.operands) operands.push_back(*values_[operand]);
           if (application.op == ScalarOp::kCast) return convert(operands[0], instruction.dtype);
+          if (application.op == ScalarOp::kBitcast) {
+            const ValueId bits = convert(operands[0], step_.body[application.operands[0]].dtype);
+            return emit({.kind = Kind::kBroadcast, .operands = {bits}}, instruction.dtype);
+          }
           return apply(application.op, std::move(operands));
         });
     return convert(value, dtype);
@@ -242,6 +248,15 @@ class Program::Builder {
       value = saturate(value, view.dtype);
     }
     value = convert(value, view.dtype);
+    if (const std::optional<plan::Store::Index>& moved = store.index) {
+      const Operation::Table table = {specializer_.value(moved->extent), specializer_.value(moved->stride),
+                                      specializer_.binding(moved->fault)};
+      const ValueId by = *values_[moved->value];
+      operations().push_back(
+          {.kind = Kind::kScatter, .result = value, .operands = {value, by}, .view = view, .table = table});
+      program_.cost_ += program_.values_[by].variation.by_column ? 2 * program_.simd_.lanes : 2;
+      return;
+    }
     const auto maker = std::ranges::find(operations(), value, &Operation::result);
     if (maker != operations().end() && maker->kind == Kind::kApply &&
         program_.values_[value].variation == variation_of(view)) {

@@ -40,6 +40,7 @@ struct Operation {
     kReduce,
     kBroadcast,
     kStore,
+    kScatter,  ///< A store that its second operand, an i32, moves by the table.
   };
 
   struct Table {

@@ -14,12 +14,12 @@ Value tensor_of(const Item& item, std::string_view what) {
   return std::get<Value>(item);
 }
 
-Call::Call(const Scope& scope, const NodeDef& node) : scope_(scope), node_(node) {
+Call::Call(const Scope& scope, const NodeDef& node) : Attributes(node, scope.frame()), scope_(scope) {
   for (const std::string& name : node.inputs) inputs_.push_back(name.empty() ? Item() : scope.find(name));
 }
 
 Builder& Call::builder() const { return scope_.builder(); }
-int64_t Call::opset() const { return scope_.opset(node_.domain); }
+int64_t Call::opset() const { return scope_.opset(node().domain); }
 
 const Item& Call::item(size_t index) const {
   require<ModelError>(has(index), "input {} is missing", index);
@@ -78,67 +78,8 @@ std::optional<std::vector<Size>> Call::moved_list(std::string_view name, int sin
   return attribute(name) ? std::optional(to_shape(integers(name))) : std::nullopt;
 }
 
-size_t Call::output_count() const { return node_.outputs.size(); }
-bool Call::is_used(size_t output) const { return output < output_count() && !node_.outputs[output].empty(); }
-
-const Attribute* Call::attribute(std::string_view name) const {
-  const auto found = std::ranges::find(node_.attributes, name, &Attribute::name);
-  if (found == node_.attributes.end()) return nullptr;
-  const auto* reference = std::get_if<Attribute::Reference>(&found->value);
-  return reference ? scope_.function_attribute(reference->name) : &*found;
-}
-
-template <typename T>
-T Call::get(std::string_view name, std::optional<T> fallback, std::string_view kind) const {
-  if (const Attribute* found = attribute(name)) {
-    require<ModelError>(std::holds_alternative<T>(found->value), "the attribute {:?} must be {}", name, kind);
-    return std::get<T>(found->value);
-  }
-  if (!fallback) fail<ModelError>("the attribute {:?} is missing", name);
-  return std::move(*fallback);
-}
-
-int64_t Call::integer(std::string_view name, std::optional<int64_t> fallback) const {
-  return get(name, fallback, "an integer");
-}
-double Call::real(std::string_view name, std::optional<double> fallback) const {
-  return get(name, fallback, "a float");
-}
-std::string Call::text(std::string_view name, std::optional<std::string> fallback) const {
-  return get(name, std::move(fallback), "a string");
-}
-Integers Call::integers(std::string_view name, std::optional<Integers> fallback) const {
-  return get(name, std::move(fallback), "a list of integers");
-}
-std::vector<double> Call::reals(std::string_view name, std::optional<std::vector<double>> fallback) const {
-  return get(name, std::move(fallback), "a list of floats");
-}
-std::vector<std::string> Call::texts(std::string_view name, std::vector<std::string> fallback) const {
-  return get(name, std::optional(std::move(fallback)), "a list of strings");
-}
-Literal Call::literal(std::string_view name) const { return get<Literal>(name, {}, "a tensor"); }
-
-const GraphDef& Call::graph(std::string_view name) const {
-  const GraphDef& graph = *get<std::shared_ptr<const GraphDef>>(name, {}, "a graph");
-  const std::vector<const GraphDef*> own = node_.subgraphs();
-  require<UnsupportedError>(std::ranges::find(own, &graph) != own.end(),
-                            "a graph is passed to a function as an attribute");
-  return graph;
-}
-
-DType Call::dtype(std::string_view name, std::optional<DType> fallback) const {
-  if (fallback && integer(name, 0) == 0) return *fallback;
-  const std::optional<DType> dtype = dtype_from_code(integer(name));
-  if (!dtype) fail<UnsupportedError>("the element type {} is not supported", type_name_from_code(integer(name)));
-  return *dtype;
-}
-
-std::string_view Call::choice(std::string_view name, std::initializer_list<std::string_view> options) const {
-  const std::string chosen = text(name, std::string(*options.begin()));
-  const auto* found = std::ranges::find(options, chosen);
-  require<UnsupportedError>(found != options.end(), "{}={:?} is not supported", name, chosen);
-  return *found;
-}
+size_t Call::output_count() const { return node().outputs.size(); }
+bool Call::is_used(size_t output) const { return output < output_count() && !node().outputs[output].empty(); }
 
 Axes checked_axes(const std::vector<Size>& axes, int rank) {
   Axes result;

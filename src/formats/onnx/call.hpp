@@ -1,20 +1,17 @@
 // One use of an operator, as its lowering sees it: inputs and attributes, each checked as it is read.
 #pragma once
 
-#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
 
+#include "formats/onnx/attributes.hpp"
 #include "graph/operators.hpp"
 
 namespace pumice::onnx {
 
-struct Attribute;
-struct GraphDef;
-struct NodeDef;
 class Scope;
 
 /// Sequences exist only while importing, so their lengths must be known then.
@@ -23,12 +20,11 @@ using Sequence = std::vector<Value>;
 /// What a name stands for. Nothing is an input that was left out, or an optional that is empty.
 using Item = std::variant<std::monostate, Value, Sequence>;
 using Items = std::vector<Item>;
-using Integers = std::vector<int64_t>;
 
 /// Throws ModelError, which starts with `what`, if the item is not a tensor.
 Value tensor_of(const Item& item, std::string_view what);
 
-class Call {
+class Call : public Attributes {
  public:
   Call(const Scope& scope, const NodeDef& node);
 
@@ -75,32 +71,13 @@ class Call {
   size_t output_count() const;
   bool is_used(size_t output) const;
 
-  // Attributes. One that has no fallback is required.
-
-  const Attribute* attribute(std::string_view name) const;
-  int64_t integer(std::string_view name, std::optional<int64_t> fallback = {}) const;
-  bool flag(std::string_view name, bool fallback = false) const { return integer(name, fallback ? 1 : 0) != 0; }
-  double real(std::string_view name, std::optional<double> fallback = {}) const;
-  std::string text(std::string_view name, std::optional<std::string> fallback = {}) const;
-  Integers integers(std::string_view name, std::optional<Integers> fallback = {}) const;
-  std::vector<double> reals(std::string_view name, std::optional<std::vector<double>> fallback = {}) const;
-  std::vector<std::string> texts(std::string_view name, std::vector<std::string> fallback) const;
-  Literal literal(std::string_view name) const;
-  const GraphDef& graph(std::string_view name) const;
-  DType dtype(std::string_view name, std::optional<DType> fallback = {}) const;
-  /// A text that must be one of `options`, of which the first is the default.
-  std::string_view choice(std::string_view name, std::initializer_list<std::string_view> options) const;
-  /// An integer, as an axis of `x`.
+  /// An integer attribute, as an axis of `x`.
   int axis(Value x, std::optional<int64_t> fallback, std::string_view name = "axis") const {
     return x.axis(integer(name, fallback));
   }
 
  private:
-  template <typename T>
-  T get(std::string_view name, std::optional<T> fallback, std::string_view kind) const;
-
   const Scope& scope_;
-  const NodeDef& node_;
   Items inputs_;
 };
 

@@ -163,15 +163,25 @@ class Decoder {
       require<ModelError>(initialized.insert(name).second, "two initializers are named {:?}", name);
       graph.initializers.push_back({name, read_tensor(tensor)});
     }
-    if (!repeated(onnx_GraphProto_sparse_initializer, proto).empty())
-      model_.unsupported_types.emplace("sparse tensors");
+    for (const auto* sparse : repeated(onnx_GraphProto_sparse_initializer, proto)) {
+      const Literal value = read_sparse(sparse);
+      const std::string name = text(onnx_TensorProto_name(onnx_SparseTensorProto_values(sparse)));
+      require<ModelError>(initialized.insert(name).second, "two initializers are named {:?}", name);
+      graph.initializers.push_back({name, value});
+    }
     for (const auto* input : repeated(onnx_GraphProto_input, proto)) {
       std::string name = text(onnx_ValueInfoProto_name(input));
       if (!initialized.contains(name)) graph.inputs.push_back(std::move(name));
     }
-    for (const auto* output : repeated(onnx_GraphProto_output, proto))
+    for (const auto* output : repeated(onnx_GraphProto_output, proto)) {
+      const onnx_TypeProto* type = onnx_ValueInfoProto_type(output);
+      const onnx_TypeProto_Tensor* tensor = type ? onnx_TypeProto_tensor_type(type) : nullptr;
+      if (tensor && onnx_TypeProto_Tensor_elem_type(tensor) != 0)
+        graph.declared_outputs.emplace(graph.outputs.size(), read_port(output, false));
       graph.outputs.push_back(text(onnx_ValueInfoProto_name(output)));
+    }
     for (const auto* node : repeated(onnx_GraphProto_node, proto)) graph.nodes.push_back(read_node(node));
+    split_off_trims(graph);
     put_in_order(graph);
     return graph;
   }
@@ -185,6 +195,7 @@ class Decoder {
     function.body.inputs = texts(repeated(onnx_FunctionProto_input, proto));
     function.body.outputs = texts(repeated(onnx_FunctionProto_output, proto));
     for (const auto* node : repeated(onnx_FunctionProto_node, proto)) function.body.nodes.push_back(read_node(node));
+    split_off_trims(function.body);
     put_in_order(function.body);
     const NodeDef call{.op_type = text(onnx_FunctionProto_name(proto)),
                        .domain = domain_name(onnx_FunctionProto_domain(proto)),
@@ -217,6 +228,7 @@ class Decoder {
       return {name, Attribute::Reference{std::move(target)}};
     }
     if (const auto* tensor = onnx_AttributeProto_t(proto)) return {name, read_tensor(tensor)};
+    if (const auto* sparse = onnx_AttributeProto_sparse_tensor(proto)) return {name, read_sparse(sparse)};
     if (const auto* graph = onnx_AttributeProto_g(proto))
       return {name, std::make_shared<const GraphDef>(read_graph(graph))};
     const auto integers = repeated(onnx_AttributeProto_ints, proto);
@@ -248,6 +260,35 @@ class Decoder {
     } catch (const ModelError& error) {
       fail<ModelError>("tensor {:?}: {}", text(onnx_TensorProto_name(proto)), error.what());
     }
+  }
+
+  // As a dense tensor. Each value has its row-major position, or its coordinates.
+  Literal read_sparse(const onnx_SparseTensorProto* proto) {
+    constexpr int64_t kMaxDenseElements = int64_t{1} << 26;
+    require<ModelError>(onnx_SparseTensorProto_has_values(proto) && onnx_SparseTensorProto_has_indices(proto),
+                        "a sparse tensor lacks its values or its indices");
+    const Literal values = read_tensor(onnx_SparseTensorProto_values(proto));
+    const std::vector<int64_t> indices = read_tensor(onnx_SparseTensorProto_indices(proto)).integers();
+    const auto shape = repeated(onnx_SparseTensorProto_dims, proto);
+    require<ModelError>(std::ranges::all_of(shape, [](int64_t size) { return size >= 0; }),
+                        "a sparse tensor has a negative size");
+    const int64_t count = element_count(to_shape(shape)).constant();
+    require<UnsupportedError>(count <= kMaxDenseElements, "a sparse tensor has over {} elements", kMaxDenseElements);
+    const std::span<const int64_t> extents = indices.size() == values.size() ? std::span(&count, 1) : shape;
+    require<ModelError>(indices.size() == values.size() * extents.size(),
+                        "a sparse tensor's indices do not suit its values");
+    const size_t width = size_of(values.dtype());
+    std::vector<std::byte> bytes(count * width);
+    auto index = indices.begin();
+    for (size_t i = 0; i < values.size(); ++i) {
+      int64_t position = 0;
+      for (const int64_t extent : extents) {
+        require<ModelError>(*index >= 0 && *index < extent, "a sparse tensor's index {} is out of range", *index);
+        position = position * extent + *index++;
+      }
+      std::memcpy(&bytes[position * width], &values.bytes()[i * width], width);
+    }
+    return {values.dtype(), {shape.begin(), shape.end()}, std::move(bytes)};
   }
 
   Literal read_elements(const onnx_TensorProto* proto, DType dtype, std::vector<int64_t> shape) {

@@ -72,14 +72,6 @@ Producers find_producers(const GraphDef& graph) {
   return producers;
 }
 
-std::vector<std::string_view> names_read_by(const NodeDef& node) {
-  std::vector<std::string_view> names(node.inputs.begin(), node.inputs.end());
-  for (const GraphDef* graph : node.subgraphs())
-    names.insert(names.end(), graph->captures.begin(), graph->captures.end());
-  std::erase(names, "");
-  return names;
-}
-
 // Depth first with a stack of its own, because a chain of nodes can be long. A sorted graph keeps its order.
 std::vector<size_t> sorted_nodes(const GraphDef& graph, const Producers& producers) {
   enum class State : uint8_t { kUnseen, kOpen, kPlaced };
@@ -95,7 +87,7 @@ std::vector<size_t> sorted_nodes(const GraphDef& graph, const Producers& produce
       continue;
     }
     states[index] = State::kOpen;
-    for (const std::string_view name : names_read_by(graph.nodes[index])) {
+    for (const std::string_view name : graph.nodes[index].names_read()) {
       const auto producer = producers.find(name);
       if (producer == producers.end() || producer->second == kGiven) continue;
       if (states[producer->second] == State::kOpen) {
@@ -127,10 +119,39 @@ std::vector<const GraphDef*> NodeDef::subgraphs() const {
   return graphs;
 }
 
+std::vector<std::string_view> NodeDef::names_read() const {
+  std::vector<std::string_view> names(inputs.begin(), inputs.end());
+  for (const GraphDef* graph : subgraphs()) names.insert(names.end(), graph->captures.begin(), graph->captures.end());
+  std::erase(names, "");
+  return names;
+}
+
 std::optional<DType> dtype_from_code(int64_t code) { return element_type(code).dtype; }
 std::string_view type_name_from_code(int64_t code) { return element_type(code).name; }
 
+void split_off_trims(GraphDef& graph) {
+  constexpr std::string_view kSelecting[] = {"Compress", "NonMaxSuppression", "NonZero", "Unique"};
+  std::vector<NodeDef> nodes;
+  for (NodeDef& node : graph.nodes) {
+    const size_t index = nodes.size();
+    nodes.push_back(std::move(node));
+    if (!nodes[index].domain.empty() || std::ranges::count(kSelecting, nodes[index].op_type) == 0) continue;
+    for (const std::string& output : std::exchange(nodes[index].outputs, {})) {
+      const std::string padded = output.empty() ? "" : output + " (before it is trimmed)";
+      const std::string shape = output.empty() ? "" : output + " (its trimmed shape)";
+      nodes[index].outputs.insert(nodes[index].outputs.end(), {padded, shape});
+      nodes.push_back({.name = nodes[index].name,
+                       .op_type = nodes[index].op_type,
+                       .inputs = {padded, shape},
+                       .outputs = {output},
+                       .is_trim = true});
+    }
+  }
+  graph.nodes = std::move(nodes);
+}
+
 void put_in_order(GraphDef& graph) {
+  graph.captures.clear();
   const Producers producers = find_producers(graph);
   std::vector<size_t> order = sorted_nodes(graph, producers);
 
@@ -141,7 +162,7 @@ void put_in_order(GraphDef& graph) {
     const NodeDef& node = graph.nodes[order.back()];
     if (std::ranges::none_of(node.outputs, is_used)) continue;
     needed.push_back(order.back());
-    for (const std::string_view name : names_read_by(node)) used.insert(name);
+    for (const std::string_view name : node.names_read()) used.insert(name);
   }
   for (const std::string_view name : used) {
     if (!producers.contains(name)) graph.captures.emplace_back(name);

@@ -37,12 +37,15 @@ struct NodeDef {
   std::vector<std::string> inputs;   ///< One that is left out has an empty name.
   std::vector<std::string> outputs;  ///< One that nothing uses has an empty name.
   std::vector<Attribute> attributes;
+  bool is_trim = false;  ///< See `split_off_trims`.
 
   /// "Relu", "com.microsoft.Gelu"
   std::string operator_name() const;
   /// The prefix of messages: node "merge" (Concat)
   std::string label() const;
   std::vector<const GraphDef*> subgraphs() const;
+  /// Its inputs, and what its subgraphs capture.
+  std::vector<std::string_view> names_read() const;
 };
 
 struct Initializer {
@@ -54,8 +57,9 @@ struct GraphDef {
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
   std::vector<Initializer> initializers;
-  std::vector<NodeDef> nodes;         ///< Those that the outputs need, each after the ones that it reads.
-  std::vector<std::string> captures;  ///< The names that it takes from the graphs around it.
+  std::vector<NodeDef> nodes;                     ///< Those that the outputs need, each after the ones that it reads.
+  std::vector<std::string> captures;              ///< The names that it takes from the graphs around it.
+  std::map<size_t, TensorInfo> declared_outputs;  ///< Those that are tensors of a stated type.
 };
 
 /// The version of each domain.
@@ -81,6 +85,10 @@ struct ModelDef {
 std::optional<DType> dtype_from_code(int64_t code);
 /// "FLOAT8E5M2". Throws ModelError for a number that is no type.
 std::string_view type_name_from_code(int64_t code);
+
+/// Follows each node whose outputs' sizes the data decides with a *trim* for each output, which takes a tensor with
+/// room to spare and the shape to cut it to. A script can then stop between the two, and read that shape.
+void split_off_trims(GraphDef& graph);
 
 /// Sorts the nodes, drops the ones that no output needs, and finds the captures. Throws ModelError for a cycle, or for
 /// a name that is defined twice.

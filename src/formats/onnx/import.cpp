@@ -7,6 +7,7 @@
 #include "formats/onnx/decode.hpp"
 #include "formats/onnx/operator_table.hpp"
 #include "formats/onnx/scope.hpp"
+#include "formats/onnx/script.hpp"
 
 namespace pumice::onnx {
 namespace {
@@ -127,8 +128,8 @@ class OnnxSource final : public Source {
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (const std::optional<Literal>& known = arguments[i].value) values[i] = builder.constant(*known);
     }
-    int64_t node_count = 0;
-    values = Scope(model_, builder, node_count).lower(model_.graph, values);
+    Scope::Counts counts;
+    values = Scope(model_, builder, counts).lower(model_.graph, values);
 
     std::vector<Value> results;
     for (size_t i = 0; i < values.size(); ++i) {
@@ -141,6 +142,10 @@ class OnnxSource final : public Source {
     }
     function.body = std::move(builder).finish(results);
     return module;
+  }
+
+  std::shared_ptr<Script> script(Host& host, std::span<const size_t> outputs) const override {
+    return make_script(model_, storage_, host, outputs);
   }
 
  private:

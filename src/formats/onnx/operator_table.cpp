@@ -17,7 +17,8 @@ std::vector<OperatorSection> operator_table() {
   return {elementwise_operators(),   shape_operators(),        indexing_operators(), reduction_operators(),
           normalization_operators(), window_operators(),       scatter_operators(),  resampling_operators(),
           attention_operators(),     quantization_operators(), integer_operators(),  signal_operators(),
-          recurrent_operators(),     control_flow_operators(), sequence_operators()};
+          recurrent_operators(),     control_flow_operators(), sequence_operators(), selection_operators(),
+          random_operators()};
 }
 
 const Operator* find_operator(std::string_view name) {

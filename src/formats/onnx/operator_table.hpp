@@ -13,9 +13,6 @@ namespace pumice::onnx {
 inline constexpr int kOldestOpset = 6;
 inline constexpr int kNewestOpset = 26;
 
-/// The most steps of a loop, scan or recurrent layer that is unrolled.
-inline constexpr int64_t kMaxUnrolledSteps = 4096;
-
 inline constexpr size_t kAnyCount = SIZE_MAX;
 
 class Operator {
@@ -66,5 +63,7 @@ OperatorSection signal_operators();
 OperatorSection recurrent_operators();
 OperatorSection control_flow_operators();
 OperatorSection sequence_operators();
+OperatorSection selection_operators();
+OperatorSection random_operators();
 
 }  // namespace pumice::onnx

@@ -6,19 +6,42 @@
 #include "base/activity.hpp"
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
+#include "graph/source.hpp"
 
 namespace pumice::onnx {
+namespace {
+
+// The shape is read back from the device. However small the inputs, the model is not compiled for their values.
+Value trim(const Call& call) {
+  const Value shape = call[1];
+  if (!call.builder().is_constant(shape) && !shape.as<op::Sizes>() && !shape.as<op::Parameter>()) throw NeedsHost{};
+  std::vector<op::Slice::Range> ranges;
+  for (const Size& size : call.sizes(1)) ranges.push_back({0, size, 1});
+  return slice(call[0], ranges);
+}
+
+}  // namespace
+
+void naming_errors(const NodeDef& node, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const SourceChanged&) {
+    throw;
+  } catch (const ModelError& error) {
+    fail<ModelError>("{}: {}", node.label(), error.what());
+  } catch (const UnsupportedError& error) {
+    fail<UnsupportedError>("{}: {}", node.label(), error.what());
+  }
+}
 
 Scope Scope::inner(Builder& builder) const {
-  Scope scope(model_, builder, node_count_);
+  Scope scope(model_, builder, counts_, frame_);
   if (&builder == &builder_) scope.outer_ = this;
-  scope.function_ = function_;
-  scope.function_call_ = function_call_;
   return scope;
 }
 
 int64_t Scope::opset(const std::string& domain) const {
-  return (function_ ? function_->opsets : model_.opsets).at(domain);
+  return (frame_ ? frame_->function.opsets : model_.opsets).at(domain);
 }
 
 const Item& Scope::find(std::string_view name) const {
@@ -28,60 +51,46 @@ const Item& Scope::find(std::string_view name) const {
   fail<ModelError>("nothing defines the value {:?}", name);
 }
 
-const Attribute* Scope::function_attribute(std::string_view name) const {
-  if (!function_) fail<ModelError>("an attribute refers to {:?}, but the node is not in a function", name);
-  if (const Attribute* given = function_call_->attribute(name)) return given;
-  const auto fallback = std::ranges::find(function_->defaults, name, &Attribute::name);
-  return fallback == function_->defaults.end() ? nullptr : &*fallback;
-}
-
 Items Scope::lower(const GraphDef& graph, const Items& inputs) {
   require<ModelError>(inputs.size() == graph.inputs.size(), "its graph takes {} values, but is given {}",
                       graph.inputs.size(), inputs.size());
-  node_count_ += 1 + std::ssize(graph.nodes);
-  require<UnsupportedError>(node_count_ <= kMaxNodes, "with its loops unrolled, the model has over {} nodes",
+  counts_.nodes += 1 + std::ssize(graph.nodes);
+  require<UnsupportedError>(counts_.nodes <= kMaxNodes, "with its loops unrolled, the model has over {} nodes",
                             kMaxNodes);
   for (size_t i = 0; i < inputs.size(); ++i) define(graph.inputs[i], inputs[i]);
   for (const auto& [name, value] : graph.initializers) {
     builder_.set_node_name(name);
     define(name, builder_.constant(value));
   }
-  for (const NodeDef& node : graph.nodes) {
-    try {
-      lower_node(node);
-    } catch (const ModelError& error) {
-      fail<ModelError>("{}: {}", node.label(), error.what());
-    } catch (const UnsupportedError& error) {
-      fail<UnsupportedError>("{}: {}", node.label(), error.what());
-    }
-  }
+  for (const NodeDef& node : graph.nodes) lower(node);
   Items outputs;
   for (const std::string& name : graph.outputs) outputs.push_back(find(name));
   return outputs;
 }
 
-void Scope::lower_node(const NodeDef& node) {
+void Scope::lower(const NodeDef& node) {
   check_cancelled();
   builder_.set_node_name(node.name);
-  const Call call(*this, node);
-  const std::string name = node.operator_name();
-  const auto function = model_.functions.find(name);
-  Items results =
-      function == model_.functions.end() ? find_operator(name)->lower(call) : inline_function(function->second, call);
-  for (size_t i = 0; i < node.outputs.size(); ++i) {
-    if (!call.is_used(i)) continue;
-    require<ModelError>(i < results.size(), "output {} is used, but the operator has only {}", i, results.size());
-    define(node.outputs[i], std::move(results[i]));
-  }
+  naming_errors(node, [&] {
+    Items results = results_of(node);
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      if (node.outputs[i].empty()) continue;
+      require<ModelError>(i < results.size(), "output {} is used, but the operator has only {}", i, results.size());
+      define(node.outputs[i], std::move(results[i]));
+    }
+  });
 }
 
-Items Scope::inline_function(const FunctionDef& function, const Call& call) const {
-  Scope scope(model_, builder_, node_count_);
-  scope.function_ = &function;
-  scope.function_call_ = &call;
+Items Scope::results_of(const NodeDef& node) const {
+  const Call call(*this, node);
+  if (node.is_trim) return {trim(call)};
+  const std::string name = node.operator_name();
+  const auto function = model_.functions.find(name);
+  if (function == model_.functions.end()) return find_operator(name)->lower(call);
+  const Frame frame{function->second, Attributes(node, frame_)};
   Items inputs = call.items();
-  inputs.resize(std::max(inputs.size(), function.body.inputs.size()));
-  return scope.lower(function.body, inputs);
+  inputs.resize(std::max(inputs.size(), frame.function.body.inputs.size()));
+  return Scope(model_, builder_, counts_, &frame).lower(frame.function.body, inputs);
 }
 
 }  // namespace pumice::onnx

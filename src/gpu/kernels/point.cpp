@@ -113,6 +113,10 @@ void Point::store(Expr is_wanted, bool once_per_row) {
   for (const plan::Store& store : context_->job.step.stores) {
     if (store.once_per_row != once_per_row) continue;
     const Lanes& value = (*this)[without_final_rounding(context_->job, store)];
+    if (store.index) {
+      scatter(store.to, *store.index, value, is_wanted);
+      continue;
+    }
     const int run = has_runs(store.to.layout, 1, width_) ? width_ : 1;
     context_->k.when(is_wanted, [&] {
       for (int first = 0; first < width_; first += run) {
@@ -121,6 +125,25 @@ void Point::store(Expr is_wanted, bool once_per_row) {
       }
     });
   }
+}
+
+void Point::scatter(const plan::Access& to, const plan::Store::Index& index, const Lanes& value, Expr is_wanted) {
+  Kernel& k = context_->k;
+  const Lanes& indices = (*this)[index.value];
+  const int run =
+      indices.size() == 1 && index.stride.is_multiple_of(width_) && has_runs(to.layout, 1, width_) ? width_ : 1;
+  const Expr extent = context_->size(index.extent);
+  Expr is_faulty = false;
+  for (int first = 0; first < width_; first += run) {
+    const Expr given = lane_of(indices, first);
+    const Expr place = bitcast(given, Type::kU32) + select(given < 0, extent, 0);  // huge, if it is still negative
+    is_faulty = is_faulty | ((place >= extent) & (given != op::Scatter::kNowhere));
+    k.when(is_wanted & (place < extent), [&] {
+      context_->store(to.tensor, offset(to.layout, first) + place * context_->size(index.stride),
+                      make_lanes(run, [&](int lane) { return lane_of(value, first + lane); }));
+    });
+  }
+  k.when(is_wanted & is_faulty, [&] { context_->store(index.fault, 0, {k.value(1, Type::kI32)}); });
 }
 
 void Point::finish(Lanes anchored, Expr is_wanted) {

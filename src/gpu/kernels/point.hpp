@@ -32,6 +32,7 @@ class Point {
   Lanes compute(const plan::Instruction& instruction);
   Lanes load(const plan::Access& from, const Lanes& shifts, bool shifts_keep_runs);
   Lanes look_up(const plan::body::Lookup& lookup);
+  void scatter(const plan::Access& to, const plan::Store::Index& index, const Lanes& value, Expr is_wanted);
 
   Context* context_;
   Expr row_;

@@ -125,6 +125,7 @@ Expr compute(ScalarOp op, std::span<const Expr> x, DType dtype) {
 
 Expr apply(ScalarOp op, std::span<const Expr> operands, DType from, DType to) {
   if (op == ScalarOp::kCast) return cast(operands[0], from, to);
+  if (op == ScalarOp::kBitcast) return decode(to, encode(from, operands, Target{}), 1)[0];
   const Expr result = compute(op, operands, from);
   return is_integer(to) ? narrow(result, to) : result;
 }

@@ -2,7 +2,6 @@
 #include "graph/composites/indexing.hpp"
 
 #include "base/check.hpp"
-#include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice {
@@ -36,7 +35,13 @@ class FlatIndex {
 
 }  // namespace
 
-Value gather_elements(Value data, Value indices, int axis) {
+Value flat_offsets(const std::vector<Value>& indices, const Shape& extents) {
+  FlatIndex index(indices.at(0).builder());
+  for (size_t axis = 0; axis < indices.size(); ++axis) index.add_index(indices[axis], extents[axis]);
+  return index.offsets();
+}
+
+Value element_offsets(Value data, Value indices, int axis) {
   require<ModelError>(indices.rank() == data.rank(), "the indices {} and the data {} differ in rank", indices.type(),
                       data.type());
   FlatIndex index(data.builder());
@@ -49,7 +54,18 @@ Value gather_elements(Value data, Value indices, int axis) {
                         "the indices {} are longer than the data {} on axis {}", indices.type(), data.type(), other);
     index.add_position(positions(indices, other), data.size(other));
   }
-  return gather(merge_axes(data, 0, data.rank()), index.offsets(), 0);
+  return index.offsets();
+}
+
+Value gather_elements(Value data, Value indices, int axis) {
+  return gather(flat(data), element_offsets(data, indices, axis), 0);
+}
+
+Value gather_along(Value data, Value indices, int axis) {
+  if (element_count(indices.shape()) == indices.size(axis)) return gather(data, flat(indices), axis);
+  Shape shape = data.shape();
+  shape[data.axis(axis)] = indices.size(axis);
+  return gather_elements(data, broadcast_to(indices, shape), axis);
 }
 
 Value gather_slices(Value data, Value indices, int batch_axes) {
@@ -69,47 +85,5 @@ Value gather_slices(Value data, Value indices, int batch_axes) {
 }
 
 Value diagonal_offsets(Value x) { return positions(x, -1) - positions(x, -2); }
-
-Value accumulate(ScalarOp op, Value x, int axis, bool exclusive) {
-  constexpr int64_t kRadix = 16;
-  constexpr int64_t kAssumedExtent = kRadix * kRadix * kRadix * kRadix;
-  Builder& builder = x.builder();
-  axis = x.axis(axis);
-  const Size& extent = x.size(axis);
-  if (!extent.is_constant() && !builder.assume_at_most(extent, kAssumedExtent)) Builder::require_static(extent);
-
-  // Each round multiplies by kRadix the number of elements, up to its own, that each element has combined.
-  Value y = widen(x);
-  const Value identity = builder.constant(Literal(identity_of(op, y.dtype())));
-  const auto read = [&](Value sources) {
-    return select(along_axis(sources >= 0, axis, x.rank() + sources.rank() - 1),
-                  gather(y, sources, axis, op::Gather::Bounds::kClamped), identity);
-  };
-  const int64_t limit = extent.is_constant() ? extent.constant() : kAssumedExtent;
-  for (int64_t stride = 1; stride < limit; stride *= kRadix) {
-    const Value steps = builder.iota(min(kRadix, ceil_div(Size(limit), stride))) * index_scalar(builder, stride);
-    y = squeeze(reduce(op, read(unsqueeze(builder.iota(extent), {1}) - steps), {axis + 1}), {axis + 1});
-  }
-  return cast(exclusive ? read(builder.iota(extent) - 1) : y, x.dtype());
-}
-
-Ranked take_extremes(ScalarOp op, Value x, int axis, int64_t count) {
-  Builder& builder = x.builder();
-  require<ModelError>(count >= 0 && builder.assume_at_most(count, x.size(axis)),
-                      "axis {} of {} does not have {} elements", axis, x.type(), count);
-  const Value position = broadcast_to(positions(x, axis), x.shape());
-  if (count == 0) return {slice(x, axis, {0, 0, 1}), slice(position, axis, {0, 0, 1})};
-  const Value identity = builder.constant(Literal(identity_of(op, x.dtype())));
-  Value is_left = builder.scalar(DType::kBool, 1);
-  std::vector<Value> chosen;
-  while (std::ssize(chosen) < count) {
-    const Value extreme = reduce(op, select(is_left, x, identity), {axis});
-    const Value is_extreme = is_left & (equal(x, extreme) | is_nan(x));
-    chosen.push_back(reduce(ScalarOp::kMin, select(is_extreme, position, kMaxElements), {axis}));
-    is_left = is_left & ~equal(position, chosen.back());
-  }
-  const Value order = concat(chosen, axis);
-  return {gather_elements(x, order, axis), order};
-}
 
 }  // namespace pumice

@@ -20,6 +20,7 @@ Value unsqueeze(Value x, Axes axes);
 Value squeeze(Value x, const Axes& axes);
 /// Merges the axes from `first` up to `end` into one.
 Value merge_axes(Value x, int first, int end);
+inline Value flat(Value x) { return merge_axes(x, 0, x.rank()); }
 /// Replaces `axis` by several.
 Value split_axis(Value x, int axis, const Shape& sizes);
 Value move_axis(Value x, int from, int to);

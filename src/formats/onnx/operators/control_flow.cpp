@@ -1,11 +1,14 @@
-// Branches and loops. Each becomes a region if its shapes allow, and is otherwise resolved while importing.
+// Branches and loops. Each becomes a region if its shapes allow, or is resolved while importing. One that can be
+// neither throws NeedsHost, and is run by host_operators.cpp.
 #include <algorithm>
-#include <exception>
 
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
+#include "formats/onnx/operators/sequences.hpp"
 #include "formats/onnx/scope.hpp"
+#include "graph/composites/loops.hpp"
 #include "graph/composites/shapes.hpp"
+#include "graph/source.hpp"
 
 namespace pumice::onnx {
 namespace {
@@ -14,6 +17,8 @@ namespace {
 constexpr int64_t kMaxCopiedElements = 64;
 // A loop that is known to be this short is unrolled even if it need not be, so that its steps can fuse.
 constexpr int64_t kShortLoop = 8;
+// Up to here, unrolling beats leaving a loop to the host.
+constexpr int64_t kMaxUnrolledLoop = 64;
 
 Items lower_inline(const Call& call, const GraphDef& graph, const Items& inputs) {
   return call.scope().inner(call.builder()).lower(graph, inputs);
@@ -45,15 +50,12 @@ class Captures {
 
   const std::vector<Value>& operands() const { return operands_; }
 
-  // Adds the region's last parameters, one for each of `operands()`, and defines the captured names in its scope.
-  void enter(Scope& scope) const {
-    Builder& region = scope.builder();
-    std::vector<Value> parameters;
-    for (const Value operand : operands_) parameters.push_back(region.parameter(operand.type()));
+  // Defines the captured names in a region's scope, given its parameters for `operands()`.
+  void enter(Scope& scope, const Values& parameters) const {
     auto parameter = parameters.begin();
     for (auto [name, item] : items_) {
       for (Value& value : values_in(item))
-        value = is_passed(value) ? *parameter++ : region.add(value.node().primitive, {});
+        value = is_passed(value) ? *parameter++ : scope.builder().add(value.node().primitive, {});
       scope.define(name, std::move(item));
     }
   }
@@ -71,26 +73,21 @@ class Captures {
   std::vector<Value> operands_;
 };
 
-Value region_value(const Item& item) {
-  require<UnsupportedError>(std::holds_alternative<Value>(item),
-                            "a sequence or optional depends on a condition that is computed at run time");
-  return std::get<Value>(item);
+// Sequences and optionals exist only while importing, so none passes into or out of a region.
+Values region_values(std::span<const Item> items) {
+  Values values;
+  for (const Item& item : items) {
+    if (!std::holds_alternative<Value>(item)) throw NeedsHost{};
+    values.push_back(std::get<Value>(item));
+  }
+  return values;
 }
 
-// A body may be valid only for the calls that reach it, or give shapes that a region cannot have. Knowing the condition
-// cures both. Where that cannot be known, the first error is the one that explains why.
-Items region_or_resolved(const Call& call, Items (*as_region)(const Call&), Items (*resolved)(const Call&)) {
-  std::exception_ptr cause;
-  try {
-    return as_region(call);
-  } catch (const Error&) {
-    cause = std::current_exception();
-  }
-  try {
-    return resolved(call);
-  } catch (const UnsupportedError&) {
-    std::rethrow_exception(cause);
-  }
+Values lower_region(const Call& call, Builder& region, const GraphDef& graph, const Values& inputs,
+                    const Captures& captures, const Values& captured) {
+  Scope scope = call.scope().inner(region);
+  captures.enter(scope, captured);
+  return region_values(scope.lower(graph, {inputs.begin(), inputs.end()}));
 }
 
 Items chosen_branch(const Call& call) {
@@ -103,18 +100,13 @@ Items branch_regions(const Call& call) {
   std::vector<Graph> regions;
   for (const GraphDef* branch : branches) {
     Builder builder = call.builder().nested();
-    Scope scope = call.scope().inner(builder);
-    captures.enter(scope);
-    std::vector<Value> results;
-    for (const Item& item : scope.lower(*branch, {})) results.push_back(region_value(item));
+    Values captured;
+    for (const Value operand : captures.operands()) captured.push_back(builder.parameter(operand.type()));
+    const Values results = lower_region(call, builder, *branch, {}, captures, captured);
     regions.push_back(std::move(builder).finish(results));
   }
   for (size_t i = 0; i < std::min(regions[0].results.size(), regions[1].results.size()); ++i) {
-    const TensorType& first = regions[0].type(regions[0].results[i]);
-    const TensorType& second = regions[1].type(regions[1].results[i]);
-    require<UnsupportedError>(first.shape == second.shape,
-                              "one branch gives {} and the other {}, but only data decides between them", first,
-                              second);
+    if (regions[0].type(regions[0].results[i]).shape != regions[1].type(regions[1].results[i]).shape) throw NeedsHost{};
   }
   std::vector<Value> operands = captures.operands();
   operands.insert(operands.begin(), as_condition(call[0]));
@@ -122,9 +114,19 @@ Items branch_regions(const Call& call) {
   return {results.begin(), results.end()};
 }
 
+// A branch may be valid only for the calls that reach it, or give shapes that the other does not. Knowing the condition
+// cures both.
 Items branch(const Call& call) {
-  return call.builder().is_constant(call[0]) ? chosen_branch(call)
-                                             : region_or_resolved(call, branch_regions, chosen_branch);
+  if (call.builder().is_constant(call[0])) return chosen_branch(call);
+  try {
+    return branch_regions(call);
+  } catch (const NeedsHost&) {
+    return chosen_branch(call);
+  } catch (const ModelError&) {
+    return chosen_branch(call);
+  } catch (const UnsupportedError&) {
+    return chosen_branch(call);
+  }
 }
 
 // A loop's inputs are (trip count, condition, carried...). Its body maps (step, condition, carried...) to (condition,
@@ -133,41 +135,45 @@ Items carried_inputs(const Call& call) {
   return {call.items().begin() + std::min<int64_t>(2, std::ssize(call.items())), call.items().end()};
 }
 
-Items loop_region(const Call& call) {
-  const GraphDef& body = call.graph("body");
+Items conditional_loop(const Call& call) {
   Builder& outer = call.builder();
   const Value limit = call.has(0) ? call.scalar(0) : outer.size_scalar(DType::kI64, INT64_MAX);
-  std::vector<Value> operands{call.has(1) ? as_condition(call[1]) & (limit > 0) : limit > 0,
-                              outer.scalar(DType::kI64, 0), limit};
-  for (const Item& item : carried_inputs(call)) operands.push_back(region_value(item));
-  require<UnsupportedError>(body.outputs.size() == operands.size() - 2,
-                            "a loop with scan outputs needs a trip count that is known before it runs");
+  Values state = region_values(carried_inputs(call));
+  state.insert(state.begin(),
+               {call.has(1) ? as_condition(call[1]) & (limit > 0) : limit > 0, outer.scalar(DType::kI64, 0), limit});
+  const Captures captures(call, {&call.graph("body")});
+  state = repeat_while(state, captures.operands(), [&](const Values& now, const Values& captured) {
+    Values next(now.begin() + 3, now.end());
+    next.insert(next.begin(), {now[1], now[0]});
+    next = lower_region(call, now[0].builder(), call.graph("body"), next, captures, captured);
+    const Value has_steps = now[1] + 1 < now[2];
+    next[0] = call.has(1) ? has_steps & as_condition(next[0]) : has_steps;
+    next.insert(next.begin() + 1, {now[1] + 1, now[2]});
+    return next;
+  });
+  return {state.begin() + 3, state.end()};
+}
 
-  Builder builder = outer.nested();
-  Scope scope = call.scope().inner(builder);
-  std::vector<Value> carried;
-  for (const Value operand : operands) carried.push_back(builder.parameter(operand.type()));
-  const Captures captures(call, {&body});
-  captures.enter(scope);
-  Items inputs{carried[1], carried[0]};
-  inputs.insert(inputs.end(), carried.begin() + 3, carried.end());
-  const Items outputs = scope.lower(body, inputs);
-
-  carried[1] = carried[1] + 1;
-  carried[0] = carried[1] < carried[2];
-  if (call.has(1)) carried[0] = carried[0] & as_condition(region_value(outputs[0]));
-  for (size_t i = 3; i < carried.size(); ++i) {
-    carried[i] = region_value(outputs[i - 2]);
-    require<UnsupportedError>(
-        carried[i].shape() == operands[i].shape(),
-        "a carried value changes from {} to {}, which needs a trip count that is known before the loop runs",
-        operands[i].type(), carried[i].type());
-  }
-  operands.insert(operands.end(), captures.operands().begin(), captures.operands().end());
-  std::vector<Graph> regions;
-  regions.push_back(std::move(builder).finish(carried));
-  const std::vector<Value> results = outer.add(op::While{}, operands, std::move(regions));
-  return {results.begin() + 3, results.end()};
+// Scan outputs need room, and so a number of steps that is known beforehand.
+Items counted_loop(const Call& call) {
+  const auto require_true = [&](Value condition) {
+    if (call.has(1) && !(condition.builder().is_constant(condition) && known_truth(as_condition(condition))))
+      throw NeedsHost{};
+  };
+  if (call.has(1)) require_true(call[1]);
+  if (!call.has(0)) throw NeedsHost{};
+  const Captures captures(call, {&call.graph("body")});
+  const auto body = [&](Value step, Values state, const Values& captured) {
+    state.insert(state.begin(), {cast(step, DType::kI64), step.builder().scalar(DType::kBool, 1)});
+    state = lower_region(call, step.builder(), call.graph("body"), state, captures, captured);
+    require_true(state[0]);
+    return Values(state.begin() + 1, state.end());
+  };
+  const Size steps = call.size(0);
+  if (is_at_most(kMaxElements, steps)) throw NeedsHost{};
+  const Values results =
+      repeat(call.builder(), max(steps, 0), region_values(carried_inputs(call)), captures.operands(), body);
+  return {results.begin(), results.end()};
 }
 
 // Moves the items after the first `kept` to the ends of the columns.
@@ -179,11 +185,19 @@ void collect(Items& outputs, size_t kept, std::vector<Sequence>& columns) {
   outputs.resize(kept);
 }
 
+bool has_at_most(const Call& call, int64_t steps) {
+  return call.has(0) && call.builder().is_constant(call[0]) && call.constant_integer(0) <= steps;
+}
+
 Items unrolled_loop(const Call& call) {
   Builder& builder = call.builder();
-  const int64_t limit = call.has(0) ? call.constant_integer(0) : INT64_MAX;
   Items state = carried_inputs(call);
   state.insert(state.begin(), call.has(1) ? call[1] : builder.scalar(DType::kBool, 1));
+  const auto goes_on = [&] {
+    const Value condition = as_condition(tensor_of(state[0], "the condition"));
+    if (!builder.is_constant(condition)) throw NeedsHost{};
+    return known_truth(condition);
+  };
   std::vector<Sequence> scanned;
   const auto next_state = [&](int64_t step) {
     Items inputs = state;
@@ -193,11 +207,7 @@ Items unrolled_loop(const Call& call) {
     return outputs;
   };
   int64_t step = 0;
-  for (; step < limit && (!call.has(1) || known_truth(as_condition(tensor_of(state[0], "the condition")))); ++step) {
-    require<UnsupportedError>(step < kMaxUnrolledSteps, "the loop must be unrolled, but has over {} steps",
-                              kMaxUnrolledSteps);
-    state = next_state(step);
-  }
+  for (; step < call.constant_integer(0) && (!call.has(1) || goes_on()); ++step) state = next_state(step);
   if (step == 0 && call.output_count() >= state.size()) next_state(0);  // only for the types of the scan outputs
   state.erase(state.begin());
   for (const Sequence& column : scanned) state.emplace_back(slice(stack(column, 0), 0, {0, step, 1}));
@@ -207,47 +217,54 @@ Items unrolled_loop(const Call& call) {
 Items loop(const Call& call) {
   require<UnsupportedError>(call.has(0) || call.has(1),
                             "the loop has neither a trip count nor a condition, so it never ends");
-  const bool is_short =
-      call.has(0) && !call.has(1) && call.builder().is_constant(call[0]) && call.constant_integer(0) <= kShortLoop;
-  return is_short ? unrolled_loop(call) : region_or_resolved(call, loop_region, unrolled_loop);
+  const size_t outputs = call.graph("body").outputs.size();
+  const size_t kept = 1 + carried_inputs(call).size();
+  require<ModelError>(outputs >= kept, "the body gives {} values, but must give {} at least", outputs, kept);
+  if (!call.has(1) && has_at_most(call, kShortLoop)) return unrolled_loop(call);
+  try {
+    return outputs == kept ? conditional_loop(call) : counted_loop(call);
+  } catch (const NeedsHost&) {
+    if (!has_at_most(call, kMaxUnrolledLoop)) throw;
+  } catch (const ModelError&) {  // which a loop of no steps never meets
+    if (!has_at_most(call, kMaxUnrolledLoop)) throw NeedsHost{};
+  }
+  return unrolled_loop(call);
 }
 
-// The entry for one scanned input or output, from a list that defaults to zeros.
-int64_t entry(const Call& call, std::string_view name, size_t index) {
-  const Integers values = call.integers(name, Integers(index + 1, 0));
-  require<ModelError>(index < values.size(), "{} has only {} values", name, values.size());
-  return values[index];
+// The last state, and then the scan outputs by time. The sequences have time as their first axis.
+Values scan_steps(const Call& call, const Values& initial, const Values& sequences) {
+  const GraphDef& body = call.graph("body");
+  const Size& steps = sequences[0].size(0);
+  if (steps.is_constant() && steps.constant() > 0 && steps.constant() <= kShortLoop) {
+    Items state(initial.begin(), initial.end());
+    std::vector<Sequence> scanned;
+    for (int64_t step = 0; step < steps.constant(); ++step) {
+      for (const Value sequence : sequences) state.emplace_back(take(sequence, 0, step));
+      state = lower_inline(call, body, state);
+      collect(state, initial.size(), scanned);
+    }
+    for (const Sequence& column : scanned) state.emplace_back(stack(column, 0));
+    return region_values(state);
+  }
+  const Captures captures(call, {&body});
+  Values fixed = sequences;
+  fixed.insert(fixed.end(), captures.operands().begin(), captures.operands().end());
+  return repeat(call.builder(), steps, initial, fixed, [&](Value step, Values state, const Values& given) {
+    for (size_t i = 0; i < sequences.size(); ++i)
+      state.push_back(gather(given[i], step, 0, op::Gather::Bounds::kClamped));
+    return lower_region(call, step.builder(), body, state, captures,
+                        {given.begin() + std::ssize(sequences), given.end()});
+  });
 }
 
-Items scan_once(const Call& call, const std::vector<Value>& inputs) {
-  const int64_t count = call.integer("num_scan_inputs");
-  require<ModelError>(count > 0 && count <= std::ssize(inputs), "num_scan_inputs is {}, but there are {} inputs", count,
-                      inputs.size());
-  Items state(inputs.begin(), inputs.end() - count);
-  std::vector<Value> sequences;
-  for (const Value x : std::span(inputs).last(count)) {
-    const Value by_time = move_axis(x, x.axis(entry(call, "scan_input_axes", sequences.size())), 0);
-    const bool is_reversed =
-        entry(call, call.opset() < 9 ? "directions" : "scan_input_directions", sequences.size()) != 0;
-    sequences.push_back(is_reversed ? reverse(by_time, 0) : by_time);
-    require<ModelError>(call.builder().assume_equal(by_time.size(0), sequences[0].size(0)),
-                        "the scanned inputs differ in length");
-  }
-  const int64_t steps = Builder::require_static(sequences[0].size(0));
-  require<UnsupportedError>(steps > 0 && steps <= kMaxUnrolledSteps, "the sequence has {} steps; 1 to {} are supported",
-                            steps, kMaxUnrolledSteps);
-  std::vector<Sequence> scanned;
-  for (int64_t step = 0; step < steps; ++step) {
-    for (const Value sequence : sequences) state.emplace_back(take(sequence, 0, step));
-    state = lower_inline(call, call.graph("body"), state);
-    collect(state, inputs.size() - count, scanned);
-  }
-  for (size_t i = 0; i < scanned.size(); ++i) {
-    if (entry(call, "scan_output_directions", i) != 0) std::ranges::reverse(scanned[i]);
-    state.emplace_back(
-        stack(scanned[i], checked_axes({entry(call, "scan_output_axes", i)}, scanned[i][0].rank() + 1)[0]));
-  }
-  return state;
+Items scan_once(const Call& call, const Values& inputs) {
+  const ScanAxes axes(call, inputs.size(), call.opset());
+  const Values initial(inputs.begin(), inputs.begin() + axes.states());
+  const Values results = scan_steps(call, initial, axes.by_time({inputs.begin() + axes.states(), inputs.end()}));
+  Items outputs(results.begin(), results.begin() + axes.states());
+  for (const Value output : axes.from_time({results.begin() + axes.states(), results.end()}))
+    outputs.emplace_back(output);
+  return outputs;
 }
 
 // For each output of `lower`, its values for the indices below `count`.
@@ -292,11 +309,9 @@ Items sequence_map(const Call& call) {
 }
 
 constexpr Operator kOperators[] = {
-    {"If", 1, branch, "where large inputs decide the condition, both branches must give the same shapes"},
-    {"Loop", kAnyCount, loop,
-     "unrolled if it has scan outputs, sequences or changing shapes; its trip count must then not depend on large "
-     "inputs"},
-    {"Scan", kAnyCount, scan, "unrolled, so compiled for each sequence length; no sequence_lens"},
+    {"If", 1, branch},
+    {"Loop", kAnyCount, loop},
+    {"Scan", kAnyCount, scan, "no sequence_lens"},
     {"SequenceMap", kAnyCount, sequence_map},
 };
 

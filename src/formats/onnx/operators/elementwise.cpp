@@ -159,24 +159,7 @@ Value is_inf(const Call& call) {
   return call.flag("detect_positive", true) ? found | equal(x, INFINITY) : found;
 }
 
-Value bit_cast(const Call& call) {
-  const Value x = call[0];
-  const DType to = call.dtype("to");
-  require<ModelError>(size_of(to) == size_of(x.dtype()), "{} and {} differ in width", x.dtype(), to);
-  require<UnsupportedError>(to == x.dtype() || (!is_float(to) && !is_float(x.dtype())),
-                            "reading {} as {} is not supported", x.dtype(), to);
-  return cast(x, to);
-}
-
-Items dropout(const Call& call) {
-  const bool is_training = call.opset() < 7 ? !call.flag("is_test") : call.has(2) && call.constant_real(2) != 0;
-  if (is_training) {
-    const double ratio = call.has(1) ? call.constant_real(1) : call.real("ratio", 0.5);
-    require<UnsupportedError>(ratio == 0, "dropout in training mode is not supported");
-  }
-  const DType mask = call.opset() < 10 ? call[0].dtype() : DType::kBool;
-  return {call[0], broadcast_to(call.builder().scalar(mask, 1), call[0].shape())};
-}
+Value bit_cast(const Call& call) { return bitcast(call[0], call.dtype("to")); }
 
 Value gelu(const Call& call) {
   return call.choice("approximate", {"none", "tanh"}) == "tanh" ? gelu_tanh(call[0]) : pumice::gelu(call[0]);
@@ -194,7 +177,7 @@ constexpr Operator kOperators[] = {
     {"Asinh", 1, of_float<asinh>},
     {"Atan", 1, [](const Call& call) { return atan2(call[0], 1); }},
     {"Atanh", 1, of_float<atanh>},
-    {"BitCast", 1, bit_cast, "not to or from floats"},
+    {"BitCast", 1, bit_cast},
     {"BitShift", 2, shift},
     {"BitwiseAnd", 2, binary<ScalarOp::kAnd>},
     {"BitwiseNot", 1, unary<ScalarOp::kNot>},
@@ -208,7 +191,6 @@ constexpr Operator kOperators[] = {
     {"Cos", 1, unary<ScalarOp::kCos>},
     {"Cosh", 1, of_float<cosh>},
     {"Div", 2, divide},
-    {"Dropout", 3, dropout, "not in training mode"},
     {"Elu", 1, [](const Call& call) { return elu(call[0], call.real("alpha", 1)); }},
     {"Equal", 2, equals},
     {"Erf", 1,

@@ -6,6 +6,7 @@
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
 #include "graph/composites/math.hpp"
+#include "graph/composites/ordering.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice::onnx {
@@ -58,11 +59,8 @@ Value cumulative(const Call& call) {
 }
 
 Items top_k(const Call& call) {
-  constexpr int64_t kMaxCount = 16;
-  const int64_t count = call.opset() < 10 ? call.integer("k") : call.constant_integer(1);
-  require<UnsupportedError>(count <= kMaxCount, "k is {}; the most is {}", count, kMaxCount);
-  const Ranked ranked = take_extremes(call.flag("largest", true) ? ScalarOp::kMax : ScalarOp::kMin, call[0],
-                                      call.axis(call[0], -1), count);
+  const Size count = call.opset() < 10 ? call.integer("k") : call.size(1);
+  const Ranked ranked = pumice::top_k(call[0], call.axis(call[0], -1), count, call.flag("largest", true));
   return {ranked.values, cast(ranked.positions, DType::kI64)};
 }
 
@@ -75,7 +73,7 @@ constexpr Operator kOperators[] = {
     {"GatherND", 2, gather_nd},
     {"OneHot", 3, one_hot},
     {"ReverseSequence", 2, reverse_sequence},
-    {"TopK", 2, top_k, "k up to 16"},
+    {"TopK", 2, top_k},
     {"Trilu", 2, trilu},
 };
 

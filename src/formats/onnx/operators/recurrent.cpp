@@ -1,14 +1,18 @@
-// Recurrent layers, unrolled over time.
+// Recurrent layers.
 #include <algorithm>
 #include <cctype>
 
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
+#include "graph/composites/loops.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice::onnx {
 namespace {
+
+// A known number of steps up to this is unrolled, which spares a GPU the host's turn between them.
+constexpr int64_t kMaxUnrolledTime = 128;
 
 struct Activation {
   std::string_view name;
@@ -55,9 +59,9 @@ std::vector<Activation> activations(const Call& call, const std::vector<std::str
 // One direction of a layer.
 struct Cell {
   const Call& call;
-  int64_t direction;
   Value weights;  // of the hidden state, as [hidden, gates * hidden]
   Value bias;     // that goes with them
+  Value peepholes;
   std::span<const Activation> activations;
 
   Value activate(size_t index, Value x, bool is_clipped = true) const {
@@ -91,8 +95,7 @@ State lstm_step(const Cell& cell, Value input, const State& state) {
   // The gates for input, output and forgetting, in this order, may look at the memory through peepholes.
   const auto gate = [&](size_t index, Value memory) {
     if (!cell.call.has(7)) return cell.activate(0, gates[index]);
-    return cell.activate(
-        0, gates[index] + split_evenly(take(cell.call.ranked(7, 2), 0, cell.direction), 0, 3)[index] * memory);
+    return cell.activate(0, gates[index] + split_evenly(cell.peepholes, 0, 3)[index] * memory);
   };
   const Value admitted = gate(0, state[1]);
   const Value retained = cell.call.flag("input_forget") ? 1 - admitted : gate(2, state[1]);
@@ -112,13 +115,11 @@ Value time_major(const Call& call, size_t index) {
   return call.flag("layout") ? swap_axes(call.ranked(index, 3), 0, 1) : call.ranked(index, 3);
 }
 
-// The hidden state at every time, and then the last state.
+// The last state, and then the hidden state at every time.
 std::vector<Value> run_direction(const Call& call, const Layer& layer, int64_t direction, bool is_reversed,
                                  std::span<const Activation> activations) {
   const Value x = time_major(call, 0);
-  const int64_t steps = Builder::require_static(x.size(0));
-  require<UnsupportedError>(steps > 0 && steps <= kMaxUnrolledSteps, "the sequence has {} steps; 1 to {} are supported",
-                            steps, kMaxUnrolledSteps);
+  const Size& steps = x.size(0);
   const auto weights = [&](size_t index) { return swap_axes(take(call.ranked(index, 3), 0, direction), 0, 1); };
   const Size hidden = call[2].size(-1);
   require<ModelError>(call[2].size(1) == layer.gates * hidden && call[1].size(1) == layer.gates * hidden,
@@ -126,27 +127,41 @@ std::vector<Value> run_direction(const Call& call, const Layer& layer, int64_t d
   const Value zero = scalar_like(x, 0);
   const std::vector<Value> biases = split_evenly(
       call.has(3) ? take(call.ranked(3, 2), 0, direction) : broadcast_to(zero, {2 * layer.gates * hidden}), 0, 2);
-  const Cell cell{call, direction, weights(2), biases[1], activations};
-  const Value inputs = matmul(x, weights(1)) + biases[0];
+  const auto directed = [&](Value by_time) { return is_reversed ? reverse(by_time, 0) : by_time; };
+  const Values fixed{directed(matmul(x, weights(1)) + biases[0]), weights(2), biases[1],
+                     call.has(7) ? take(call.ranked(7, 2), 0, direction) : zero,
+                     call.has(4) ? unsqueeze(cast(call.ranked(4, 1), DType::kI32), {1}) : zero};
 
   State state;
   for (size_t index = 5; index < 5 + layer.states; ++index) {
     state.push_back(
         broadcast_to(call.has(index) ? take(time_major(call, index), 0, direction) : zero, {x.size(1), hidden}));
   }
-  std::vector<Value> outputs(steps, zero);
-  for (int64_t step = 0; step < steps; ++step) {
-    const int64_t time = is_reversed ? steps - 1 - step : step;
-    State next = layer.step(cell, take(inputs, 0, time), state);
-    outputs[time] = next[0];
+  // Gives the next state, and then the step's output.
+  const auto advance = [&](Value step, const State& now, const Values& given) {
+    const Cell cell{call, given[1], given[2], given[3], activations};
+    const auto bounds = step.as<op::Constant>() ? op::Gather::Bounds::kChecked : op::Gather::Bounds::kClamped;
+    State next = layer.step(cell, gather(given[0], step, 0, bounds), now);
+    next.push_back(next[0]);
     if (call.has(4)) {  // Beyond the end of a sequence, its state stays and its output is zero.
-      const Value is_live = unsqueeze(call.ranked(4, 1), {1}) > static_cast<double>(time);
-      outputs[time] = select(is_live, next[0], 0);
-      for (size_t i = 0; i < state.size(); ++i) next[i] = select(is_live, next[i], state[i]);
+      const Value is_live = given[4] > (is_reversed ? index_scalar(step.builder(), steps - 1) - step : step);
+      for (size_t i = 0; i < now.size(); ++i) next[i] = select(is_live, next[i], now[i]);
+      next.back() = select(is_live, next.back(), 0);
     }
-    state = std::move(next);
+    return next;
+  };
+  if (steps.is_constant() && steps.constant() > 0 && steps.constant() <= kMaxUnrolledTime) {
+    Values outputs;
+    for (int64_t step = 0; step < steps.constant(); ++step) {
+      state = advance(index_scalar(call.builder(), step), state, fixed);
+      outputs.push_back(state.back());
+      state.pop_back();
+    }
+    state.push_back(stack(outputs, 0));
+  } else {
+    state = repeat(call.builder(), steps, state, fixed, advance);
   }
-  state.insert(state.begin(), stack(outputs, 0));
+  state.back() = directed(state.back());
   return state;
 }
 
@@ -163,7 +178,7 @@ Items recurrent(const Call& call, const Layer& layer) {
     const auto own = std::span(chosen).subspan(direction * layer.activations.size());
     const std::vector<Value> results =
         run_direction(call, layer, direction, direction == 1 || directions == "reverse", own);
-    for (size_t i = 0; i < parts.size(); ++i) parts[i].push_back(results[i]);
+    for (size_t i = 0; i < parts.size(); ++i) parts[(i + 1) % parts.size()].push_back(results[i]);
   }
   Items results;
   for (const std::vector<Value>& part : parts) {
@@ -173,13 +188,10 @@ Items recurrent(const Call& call, const Layer& layer) {
   return results;
 }
 
-constexpr std::string_view kUnrolled = "unrolled, so compiled for each sequence length";
-
 constexpr Operator kOperators[] = {
-    {"GRU", 6, [](const Call& call) { return recurrent(call, {gru_step, 3, 1, {"sigmoid", "tanh"}}); }, kUnrolled},
-    {"LSTM", 8, [](const Call& call) { return recurrent(call, {lstm_step, 4, 2, {"sigmoid", "tanh", "tanh"}}); },
-     kUnrolled},
-    {"RNN", 6, [](const Call& call) { return recurrent(call, {rnn_step, 1, 1, {"tanh"}}); }, kUnrolled},
+    {"GRU", 6, [](const Call& call) { return recurrent(call, {gru_step, 3, 1, {"sigmoid", "tanh"}}); }},
+    {"LSTM", 8, [](const Call& call) { return recurrent(call, {lstm_step, 4, 2, {"sigmoid", "tanh", "tanh"}}); }},
+    {"RNN", 6, [](const Call& call) { return recurrent(call, {rnn_step, 1, 1, {"tanh"}}); }},
 };
 
 }  // namespace

@@ -2,6 +2,8 @@
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
 #include "graph/composites/einsum.hpp"
+#include "graph/composites/indexing.hpp"
+#include "graph/composites/loops.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/normalization.hpp"
 #include "graph/composites/shapes.hpp"
@@ -63,9 +65,36 @@ Value fused_matmul(const Call& call) {
   return scaled(matmul(matrix(0, "transBatchA", "transA"), matrix(1, "transBatchB", "transB")), call.real("alpha", 1));
 }
 
+// Elimination with partial pivoting. Rows are not swapped: each step passes over those that were pivots, and the sign
+// counts the others before its own.
+Value determinant(const Call& call) {
+  require_float(call[0]);
+  Builder& builder = call.builder();
+  const Value x = widen(call[0]);
+  require<ModelError>(builder.assume_equal(x.size(-1), x.size(-2)), "{} is not square", x.type());
+  const Shape batch = sizes_between(x, 0, x.rank() - 2);
+  const Values start{x, broadcast_to(builder.scalar(DType::kBool, 1), joined(batch, {x.size(-2), 1})),
+                     broadcast_to(scalar_like(x, 1), joined(batch, {1, 1}))};
+  const int rows = x.rank() - 2;
+  const Values end =
+      repeat(builder, x.size(-1), start, {}, [&](Value step, const Values& now, const Values&) -> Values {
+        const Value column = gather(now[0], flat(step), -1, op::Gather::Bounds::kClamped);
+        const Value chosen = position_of_extreme(ScalarOp::kMax, select(now[1], abs(column), -1), rows, false);
+        const Value pivot = gather_along(column, chosen, rows);
+        const Value passed =
+            reduce(ScalarOp::kAdd, cast(now[1] & (positions(column, rows) < chosen), DType::kI32), {rows});
+        const Value is_left = now[1] & ~equal(positions(column, rows), chosen);
+        const Value factor = select(equal(pivot, 0), 0, column / pivot);
+        return {now[0] - factor * gather_along(now[0], chosen, rows), is_left,
+                now[2] * select(equal(passed % 2, 0), pivot, -pivot)};
+      });
+  return cast(reshape(end[2], batch), call[0].dtype());
+}
+
 constexpr Operator kOperators[] = {
     {"ArgMax", 1, arg_extreme<ScalarOp::kMax>},
     {"ArgMin", 1, arg_extreme<ScalarOp::kMin>},
+    {"Det", 1, determinant},
     {"Einsum", kAnyCount, [](const Call& call) { return einsum(call.text("equation"), call.tensors()); }},
     {"Gemm", 3, gemm},
     {"MatMul", 2, [](const Call& call) { return matmul(call[0], call[1]); }},

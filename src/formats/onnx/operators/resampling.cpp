@@ -7,6 +7,7 @@
 
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
+#include "graph/composites/loops.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
 
@@ -215,43 +216,112 @@ Value affine_grid(const Call& call) {
   return cast(grid, call[0].dtype());
 }
 
-Value roi_align(const Call& call) {
-  Builder& builder = call.builder();
-  const Value x = widen(call.ranked(0, 4));
-  const int64_t samples = call.integer("sampling_ratio", 0);
-  require<UnsupportedError>(samples > 0, "a sampling ratio that adapts to each region is not supported");
-  const bool is_half_pixel = call.opset() >= 16 && call.choice("coordinate_transformation_mode",
-                                                               {"half_pixel", "output_half_pixel"}) == "half_pixel";
-  const Value corners = widen(call.ranked(1, 2)) * call.real("spatial_scale", 1) - (is_half_pixel ? 0.5 : 0);
+bool has_half_pixels(const Call& call) {
+  return call.opset() >= 16 &&
+         call.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == "half_pixel";
+}
 
-  // The points are [regions, rows, columns, samples down, samples across].
-  std::vector<Value> coordinates;
+int64_t bins_along(const Call& call, int axis) { return call.integer(axis == 0 ? "output_height" : "output_width", 1); }
+
+// Where each region starts along a spatial axis, and the length of its bins, both with five axes.
+std::pair<Value, Value> region_bins(const Call& call, Value corners, int axis) {
+  const Value start = along_axis(take(corners, 1, 1 - axis), 0, 5);
+  const Value length = along_axis(take(corners, 1, 3 - axis), 0, 5) - start;
+  return {start, (has_half_pixels(call) ? length : maximum(length, 1)) / static_cast<double>(bins_along(call, axis))};
+}
+
+// Of (image, corners, each region's image), at the given fractions of each bin's height and width. The result is
+// [regions, rows, columns, samples down, samples across, channels].
+Value sample_bins(const Call& call, const Values& given, const Values& within, ScalarOp combine) {
+  const Value x = given[0];
+  Builder& builder = x.builder();
+  Values coordinates;
   Value inside = builder.scalar(DType::kBool, 1);
   for (int i = 0; i < 2; ++i) {
-    const int64_t bins = call.integer(i == 0 ? "output_height" : "output_width", 1);
-    const Value start = along_axis(take(corners, 1, 1 - i), 0, 5);
-    const Value length = along_axis(take(corners, 1, 3 - i), 0, 5) - start;
-    const Value bin = (is_half_pixel ? length : maximum(length, 1)) / static_cast<double>(bins);
-    const Value within =
-        (along_axis(cast(builder.iota(samples), x.dtype()), 3 + i, 5) + 0.5) / static_cast<double>(samples);
-    const Value coordinate = start + (along_axis(cast(builder.iota(bins), x.dtype()), 1 + i, 5) + within) * bin;
+    const auto [start, bin] = region_bins(call, given[1], i);
+    const Value coordinate =
+        start + (along_axis(cast(builder.iota(bins_along(call, i)), x.dtype()), 1 + i, 5) + within[i]) * bin;
     const Value extent = builder.size_scalar(x.dtype(), x.size(2 + i));
     inside = inside & (coordinate >= -1) & (coordinate <= extent);
     coordinates.push_back(clamp(coordinate, 0, extent - 1));
   }
-  const bool is_mean = call.choice("mode", {"avg", "max"}) == "avg";
-  const Sampling sampling{.outside = Sampling::Outside::kEdge, .combine = is_mean ? ScalarOp::kAdd : ScalarOp::kMax};
-  const Value values =
-      select(unsqueeze(inside, {5}), sample(x, cast(call.ranked(2, 1), DType::kI32), coordinates, sampling), 0);
-  const Value combined = squeeze(reduce(sampling.combine, values, {3, 4}), {3, 4});
-  return move_axis(cast(is_mean ? combined / std::pow(samples, 2) : combined, call[0].dtype()), -1, 1);
+  const Sampling sampling{.outside = Sampling::Outside::kEdge, .combine = combine};
+  return select(unsqueeze(inside, {5}), sample(x, given[2], coordinates, sampling), 0);
+}
+
+// A bin has about as many samples as pixels, so a loop takes one from each bin until the largest is done.
+Value adaptive_samples(const Call& call, const Values& given, ScalarOp combine) {
+  const Value x = given[0];
+  Builder& builder = x.builder();
+  const auto count_along = [&](Value corners, int axis) {
+    constexpr int kMost = 32767;  // so that the product is an i32
+    return cast(clamp(ceil(region_bins(call, corners, axis).second), 0, kMost), DType::kI32);
+  };
+  const Value counts = unsqueeze(count_along(given[1], 0) * count_along(given[1], 1), {5});
+  const Value turns = reshape(reduce(ScalarOp::kMax, counts, {0}), {});
+  const Value nothing =
+      broadcast_to(scalar_like(x, 0), {counts.size(0), bins_along(call, 0), bins_along(call, 1), 1, 1, x.size(1)});
+  const auto turn = [&](const Values& now, const Values& fixed) -> Values {
+    const Value down = count_along(fixed[1], 0);
+    const Value across = count_along(fixed[1], 1);
+    const auto fraction = [&](Value index, Value count) {
+      return (cast(index, x.dtype()) + 0.5) / cast(maximum(count, 1), x.dtype());
+    };
+    const Value values = sample_bins(
+        call, fixed, {fraction(now[1] / maximum(across, 1), down), fraction(now[1] % maximum(across, 1), across)},
+        combine);
+    const Value total = select(equal(now[1], 0), values, binary(combine, now[2], values));
+    return {now[1] + 1 < fixed[3], now[1] + 1, select(now[1] < unsqueeze(down * across, {5}), total, now[2])};
+  };
+  const Value total =
+      repeat_while({turns > 0, index_scalar(builder, 0), nothing}, {x, given[1], given[2], turns}, turn)[2];
+  return combine == ScalarOp::kAdd ? total / cast(maximum(counts, 1), x.dtype()) : total;
+}
+
+Value roi_align(const Call& call) {
+  const Value x = widen(call.ranked(0, 4));
+  const Value corners = widen(call.ranked(1, 2)) * call.real("spatial_scale", 1) - (has_half_pixels(call) ? 0.5 : 0);
+  const Values given{x, corners, along_axis(cast(call.ranked(2, 1), DType::kI32), 0, 5)};
+  const ScalarOp combine = call.choice("mode", {"avg", "max"}) == "avg" ? ScalarOp::kAdd : ScalarOp::kMax;
+  const auto finish = [&](Value bins) { return move_axis(cast(squeeze(bins, {3, 4}), call[0].dtype()), -1, 1); };
+  const int64_t samples = call.integer("sampling_ratio", 0);
+  if (samples <= 0) return finish(adaptive_samples(call, given, combine));
+
+  const Value within = (cast(call.builder().iota(samples), x.dtype()) + 0.5) / static_cast<double>(samples);
+  const Value total =
+      reduce(combine, sample_bins(call, given, {along_axis(within, 3, 5), along_axis(within, 4, 5)}, combine), {3, 4});
+  return finish(combine == ScalarOp::kAdd ? total / std::pow(samples, 2) : total);
+}
+
+// The maximum is taken along one axis at a time, over the places that each bin covers.
+Value max_roi_pool(const Call& call) {
+  const Integers bins = call.integers("pooled_shape");
+  require<ModelError>(bins.size() == 2 && std::min(bins[0], bins[1]) > 0, "pooled_shape must be two positive sizes");
+  const Value regions = widen(call.ranked(1, 2));
+  const Value scaled = regions * call.real("spatial_scale", 1);
+  const Value corners = sign(scaled) * floor(abs(scaled) + 0.5);
+  Value x = gather(call.ranked(0, 4), cast(take(regions, 1, 0), DType::kI32), 0);
+  Value is_empty = call.builder().scalar(DType::kBool, 0);
+  for (const int axis : {3, 2}) {
+    const auto count = static_cast<double>(bins[axis - 2]);
+    const Value start = along_axis(take(corners, 1, 4 - axis), 0, 5);
+    const Value length = maximum(along_axis(take(corners, 1, 6 - axis), 0, 5) - start + 1, 1) / count;
+    const Value bin = along_axis(cast(call.builder().iota(bins[axis - 2]), start.dtype()), axis, 5);
+    const Value place = along_axis(cast(call.builder().iota(x.size(axis)), start.dtype()), axis + 1, 5);
+    const Value is_covered = (place >= start + floor(bin * length)) & (place < start + ceil((bin + 1) * length));
+    x = squeeze(reduce(ScalarOp::kMax, select(is_covered, unsqueeze(x, {axis}), -INFINITY), {axis + 1}), {axis + 1});
+    is_empty =
+        is_empty | equal(squeeze(reduce(ScalarOp::kMax, cast(is_covered, DType::kI32), {axis + 1}), {axis + 1}), 0);
+  }
+  return select(is_empty, 0, x);
 }
 
 constexpr Operator kOperators[] = {
     {"AffineGrid", 2, affine_grid},
     {"GridSample", 2, grid_sample},
+    {"MaxRoiPool", 2, max_roi_pool},
     {"Resize", 4, resize, "align_corners not with a scale that gives a fractional size"},
-    {"RoiAlign", 3, roi_align, "sampling_ratio above 0"},
+    {"RoiAlign", 3, roi_align},
     {"Upsample", 2, resize},
 };
 

@@ -1,42 +1,15 @@
-// Operators that write at indices. Each is turned into a gather, which takes knowing what writes each element.
+// Operators that write at indices.
+#include "graph/composites/scatter.hpp"
+
+#include <algorithm>
 
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
-#include "graph/composites/indexing.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
-#include "graph/source.hpp"
 
 namespace pumice::onnx {
 namespace {
-
-// Updates that meet in one place are applied in rounds, each a pass over the whole tensor.
-constexpr size_t kMaxRounds = 16;
-// Each round has a table with an entry for every place.
-constexpr int64_t kMaxRows = int64_t{1} << 24;
-
-// Indices are data, so a model is not compiled for each of their values as it is for an axis.
-Literal known_indices(const Call& call) {
-  try {
-    require<ModelError>(is_integer(call[1].dtype()), "indices are {}, but must be integers", call[1].type());
-    return call.constant(1);
-  } catch (const NeedsSpecialization& needs) {
-    if (needs.values_of.empty()) throw;
-  } catch (const UnsupportedError&) {  // NOLINT(bugprone-empty-catch): the error below is more exact
-  }
-  fail<UnsupportedError>("indices that depend on the values of inputs are not supported");
-}
-
-int64_t checked_index(int64_t index, int64_t extent) {
-  require<ModelError>(index >= -extent && index < extent, "index {} is out of range for a size of {}", index, extent);
-  return index < 0 ? index + extent : index;
-}
-
-Integers static_shape(Value x) {
-  Integers shape;
-  for (const Size& size : x.shape()) shape.push_back(Builder::require_static(size));
-  return shape;
-}
 
 std::optional<ScalarOp> reduction(const Call& call) {
   const std::string_view name = call.choice("reduction", {"none", "add", "mul", "max", "min"});
@@ -45,61 +18,8 @@ std::optional<ScalarOp> reduction(const Call& call) {
   return name == "max" ? ScalarOp::kMax : ScalarOp::kMin;
 }
 
-// Writes row `i` of `updates` to row `targets[i]` of `rows`.
-Value scatter_rows(Value rows, const Integers& targets, Value updates, std::optional<ScalarOp> op) {
-  const int64_t count = rows.size(0).constant();
-  require<UnsupportedError>(count <= kMaxRows, "there are {} places to write to; the most is {}", count, kMaxRows);
-  std::vector<Integers> rounds;  // for each row, the update that it gets, or -1
-  for (size_t update = 0; update < targets.size(); ++update) {
-    size_t round = 0;
-    while (op && round < rounds.size() && rounds[round][targets[update]] >= 0) ++round;
-    require<UnsupportedError>(round < kMaxRounds, "more than {} updates of one element are not supported", kMaxRounds);
-    if (round == rounds.size()) rounds.emplace_back(count, -1);
-    rounds[round][targets[update]] = static_cast<int64_t>(update);
-  }
-  for (const Integers& round : rounds) {
-    const Value sources = rows.builder().constant(Literal::of_integers(DType::kI32, {count}, round));
-    const Value written = gather(updates, sources, 0, op::Gather::Bounds::kClamped);
-    rows = select(along_axis(sources >= 0, 0, rows.rank()), op ? binary(*op, rows, written) : written, rows);
-  }
-  return rows;
-}
-
-Value scatter_elements(const Call& call) {
-  const Value data = call[0];
-  const Literal indices = known_indices(call);
-  const Integers shape = static_shape(data);
-  require<ModelError>(static_shape(call.ranked(2, data.rank())) == indices.shape(),
-                      "the indices and the updates differ in shape");
-  const int scattered = call.axis(data, 0);
-  Integers targets = indices.integers();
-  for (int64_t update = 0; update < std::ssize(targets); ++update) {
-    int64_t target = 0;
-    int64_t stride = 1;
-    for (int64_t axis = data.rank(), rest = update; axis-- > 0; rest /= indices.shape()[axis], stride *= shape[axis]) {
-      target += stride * checked_index(axis == scattered ? targets[update] : rest % indices.shape()[axis], shape[axis]);
-    }
-    targets[update] = target;
-  }
-  const auto flat = [](Value x) { return merge_axes(x, 0, x.rank()); };
-  return reshape(scatter_rows(flat(data), targets, flat(call[2]), reduction(call)), data.shape());
-}
-
-Value scatter_nd(const Call& call) {
-  const Value data = call[0];
-  const Literal indices = known_indices(call);
-  const int64_t depth = call[1].size(-1).constant();
-  require<ModelError>(depth > 0 && depth <= data.rank(), "the indices {} do not suit the data {}", call[1].type(),
-                      data.type());
-  Integers targets(indices.size() / depth, 0);
-  for (size_t i = 0; i < indices.size(); ++i) {
-    const int64_t extent = Builder::require_static(data.shape()[i % depth]);
-    targets[i / depth] = targets[i / depth] * extent + checked_index(indices[i].integer(), extent);
-  }
-  if (targets.empty()) return data;
-  const Value rows = merge_axes(data, 0, static_cast<int>(depth));
-  const Value updates = reshape(call[2], joined({std::ssize(targets)}, sizes_between(rows, 1, rows.rank())));
-  return reshape(scatter_rows(rows, targets, updates, reduction(call)), data.shape());
+Value elements(const Call& call) {
+  return scatter_elements(call[0], call[1], call[2], call.axis(call[0], 0), reduction(call));
 }
 
 Value tensor_scatter(const Call& call) {
@@ -109,23 +29,99 @@ Value tensor_scatter(const Call& call) {
   const int axis = call.axis(cache, -2);
   require<ModelError>(axis > 0 && builder.assume_at_most(update.size(axis), cache.size(axis)),
                       "the update {} does not fit in {} along axis {}", update.type(), cache.type(), axis);
-  if (update.size(axis) == 0) return cache;
-  Value source = positions(cache, axis);
-  if (call.has(2)) source = source - along_axis(cast(call.ranked(2, 1), DType::kI32), 0, cache.rank());
+  Value places = cast(positions(update, axis), DType::kI64);
+  if (call.has(2)) places = places + along_axis(cast(call.ranked(2, 1), DType::kI64), 0, cache.rank());
   if (call.choice("mode", {"linear", "circular"}) == "circular")
-    source = floor_mod(source, index_scalar(builder, cache.size(axis)));
-  const Value is_written = (source >= 0) & (source < index_scalar(builder, update.size(axis)));
-  return select(is_written, gather_elements(update, broadcast_to(select(is_written, source, 0), cache.shape()), axis),
-                cache);
+    places = floor_mod(places, builder.size_scalar(DType::kI64, cache.size(axis)));
+  return scatter(cache, select(places < 0, kMaxElements, places), update, axis);
 }
 
-constexpr std::string_view kKnownIndices = "indices that depend only on constants and shapes";
+// The indices count through the whole of the tensor that was pooled.
+Value max_unpool(const Call& call) {
+  const Value x = call[0];
+  const Integers window = call.integers("kernel_shape");
+  const Integers strides = call.integers("strides", Integers(window.size(), 1));
+  const Integers pads = call.integers("pads", Integers(2 * window.size(), 0));
+  require<ModelError>(
+      window.size() + 2 == x.shape().size() && strides.size() == window.size() && pads.size() == 2 * window.size(),
+      "kernel_shape, strides and pads do not suit {}", x.type());
+  Shape shape = x.shape();
+  for (size_t i = 0; i < window.size(); ++i)
+    shape[i + 2] = (shape[i + 2] - 1) * strides[i] + window[i] - pads[i] - pads[i + window.size()];
+  if (call.has(2)) {
+    // MaxPool's indices count through `output_shape`, but ONNX's own example has them count through the least shape.
+    const Shape given = call.sizes(2);
+    const bool is_computed = !call[1].as<op::Parameter>() && !call[1].as<op::Constant>();
+    require<ModelError>(given.size() == shape.size(), "output_shape has {} sizes for {}", given.size(), x.type());
+    for (size_t axis = 0; axis < shape.size() && !is_computed; ++axis) {
+      require<UnsupportedError>(call.builder().assume_equal(given[axis], shape[axis]),
+                                "the indices may count through either {} or {}", to_string(given), to_string(shape));
+    }
+    shape = given;
+  }
+  const Value zeros = broadcast_to(scalar_like(x, 0), {element_count(shape)});
+  return reshape(scatter_along(zeros, reshape(call[1], {element_count(x.shape())}), flat(x), 0), shape);
+}
+
+// How often each of the n-grams, the rows of `grams`, occurs in each row of `tokens`.
+Value count_grams(Value tokens, Value grams, int64_t most_skipped) {
+  const int64_t length = grams.size(1).constant();
+  Value total = broadcast_to(tokens.builder().scalar(DType::kF32, 0), {tokens.size(0), grams.size(0)});
+  for (int64_t gap = 1; gap <= (length == 1 ? 1 : most_skipped + 1); ++gap) {
+    const Size starts = tokens.size(1) - gap * (length - 1);
+    if (!tokens.builder().assume_at_most(1, starts)) break;
+    Value matches = tokens.builder().scalar(DType::kBool, 1);
+    for (int64_t i = 0; i < length; ++i)
+      matches = matches & equal(unsqueeze(slice(tokens, 1, {i * gap, starts, 1}), {1}), slice(grams, 1, {i, 1, 1}));
+    total = total + squeeze(reduce(ScalarOp::kAdd, cast(matches, DType::kF32), {2}), {2});
+  }
+  return total;
+}
+
+Value tf_idf(const Call& call) {
+  constexpr int64_t kMaxSpan = 64;
+  Builder& builder = call.builder();
+  const auto list = [&](const Integers& values) {
+    return builder.constant(Literal::of_integers(DType::kI64, {std::ssize(values)}, values));
+  };
+  require<UnsupportedError>(!call.attribute("pool_strings"), "strings are not supported");
+  require<UnsupportedError>(std::max(call.integer("max_gram_length"), call.integer("max_skip_count")) <= kMaxSpan,
+                            "n-grams and skips of over {} are not supported", kMaxSpan);
+  const Value tokens = with_rank(cast(call[0], DType::kI64), 2);
+  const Value pool = list(call.integers("pool_int64s"));
+  const Integers places = call.integers("ngram_indexes");
+  require<ModelError>(!places.empty() && std::ranges::min(places) >= 0, "ngram_indexes is empty or negative");
+  Integers starts = call.integers("ngram_counts");
+  starts.push_back(pool.size(0).constant());
+
+  Value counts = broadcast_to(builder.scalar(DType::kF32, 0), {tokens.size(0), Size(std::ranges::max(places)) + 1});
+  Size passed = 0;
+  for (int64_t length = 1; length < std::ssize(starts) && length <= call.integer("max_gram_length"); ++length) {
+    const Size count = floor_div(Size(starts[length]) - starts[length - 1], length);
+    const Value grams = reshape(slice(pool, 0, {starts[length - 1], count * length, 1}), {count, length});
+    if (length >= call.integer("min_gram_length")) {
+      counts = scatter_along(counts, slice(list(places), 0, {passed, count, 1}),
+                             count_grams(tokens, grams, call.integer("max_skip_count")), 1, ScalarOp::kAdd);
+    }
+    passed = passed + count;
+  }
+  const std::string_view mode = call.choice("mode", {"TF", "IDF", "TFIDF"});
+  if (mode == "IDF") counts = minimum(counts, 1);
+  if (mode != "TF" && call.attribute("weights")) {
+    const std::vector<double> weights = call.reals("weights");
+    counts = counts * builder.constant(Literal::of_reals(DType::kF32, {std::ssize(weights)}, weights));
+  }
+  return call[0].rank() == 2 ? counts : flat(counts);
+}
 
 constexpr Operator kOperators[] = {
-    {"Scatter", 3, scatter_elements, kKnownIndices},
-    {"ScatterElements", 3, scatter_elements, kKnownIndices},
-    {"ScatterND", 3, scatter_nd, kKnownIndices},
+    {"MaxUnpool", 3, max_unpool,
+     "an output_shape that is larger than need be only with indices that the model computes"},
+    {"Scatter", 3, elements},
+    {"ScatterElements", 3, elements},
+    {"ScatterND", 3, [](const Call& call) { return scatter_slices(call[0], call[1], call[2], reduction(call)); }},
     {"TensorScatter", 3, tensor_scatter},
+    {"TfIdfVectorizer", 1, tf_idf, "integers, in n-grams and skips of up to 64"},
 };
 
 }  // namespace

@@ -28,10 +28,10 @@ Literal constant_value(const Call& call) {
     const std::vector<double> values = call.reals("value_floats");
     return Literal::of_reals(DType::kF32, {std::ssize(values)}, values);
   }
-  for (const std::string_view name : {"sparse_value", "value_string", "value_strings"}) {
+  for (const std::string_view name : {"value_string", "value_strings"}) {
     require<UnsupportedError>(!call.attribute(name), "{} is not supported", name);
   }
-  return call.literal("value");
+  return call.literal(call.attribute("sparse_value") ? "sparse_value" : "value");
 }
 
 Value constant_of_shape(const Call& call) {
@@ -256,7 +256,7 @@ Value space_to_depth(const Call& call) {
 constexpr Operator kOperators[] = {
     {"CenterCropPad", 2, center_crop_pad},
     {"Concat", kAnyCount, concat},
-    {"Constant", 0, [](const Call& call) { return call.builder().constant(constant_value(call)); }, "not sparse"},
+    {"Constant", 0, [](const Call& call) { return call.builder().constant(constant_value(call)); }},
     {"ConstantOfShape", 1, constant_of_shape},
     {"DepthToSpace", 1, depth_to_space},
     {"Expand", 2, expand},

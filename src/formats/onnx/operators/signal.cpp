@@ -1,4 +1,4 @@
-// Signal processing: windows, filter banks and short Fourier transforms.
+// Signal processing: windows, filter banks and Fourier transforms.
 #include <cmath>
 #include <numbers>
 
@@ -11,7 +11,7 @@
 namespace pumice::onnx {
 namespace {
 
-// A transform is a product with a matrix of this many rows and columns at most. That suits the frames of audio models.
+// A transform is a product with a matrix of this many rows and columns at most, or is made of such transforms.
 constexpr int64_t kMaxTransformLength = 2048;
 constexpr int64_t kMaxTableElements = int64_t{1} << 24;
 constexpr double kTurn = 2 * std::numbers::pi;
@@ -66,17 +66,49 @@ Value mel_weight_matrix(const Call& call) {
   return table(call, {bins, bands}, values);
 }
 
+Value fourier_transform(Value x, int64_t length, bool is_inverse, bool is_one_sided);
+
+// One step of Cooley and Tukey's method: complex samples as a matrix, with transforms down it and then across it.
+Value factored_transform(Value x, bool is_inverse) {
+  const int64_t length = x.size(-2).constant();
+  auto rows = static_cast<int64_t>(std::sqrt(length));
+  while (length % rows != 0) --rows;
+  require<UnsupportedError>(rows > 1, "the length of the transform has the prime factor {}; the most is {}", length,
+                            kMaxTransformLength);
+  const int64_t columns = length / rows;
+  std::vector<double> turns = zeros({2, columns, rows});
+  for (int64_t i = 0; i < length; ++i) {
+    const int64_t exponent = (i / rows) * (i % rows);
+    const double angle = kTurn * static_cast<double>(exponent) / static_cast<double>(is_inverse ? length : -length);
+    turns[i] = std::cos(angle);
+    turns[length + i] = std::sin(angle);
+  }
+  const Value twiddles = x.builder().constant(Literal::of_reals(x.dtype(), {2, columns, rows}, turns));
+  const Value down = fourier_transform(swap_axes(split_axis(x, -2, {rows, columns}), -3, -2), rows, is_inverse, false);
+  const auto term = [&](int part, int factor) { return take(down, -1, part) * take(twiddles, 0, factor); };
+  const Value turned = stack({term(0, 0) - term(1, 1), term(0, 1) + term(1, 0)}, x.rank());
+  return reshape(swap_axes(fourier_transform(swap_axes(turned, -3, -2), columns, is_inverse, false), -3, -2),
+                 x.shape());
+}
+
 // Transforms [..., samples, 1 or 2], which is cut or padded with zeros to suit `length`.
 Value fourier_transform(Value x, int64_t length, bool is_inverse, bool is_one_sided) {
   require<ModelError>(length > 0, "the length of the transform is {}", length);
-  require<UnsupportedError>(length <= kMaxTransformLength, "the length of the transform is {}; the most is {}", length,
-                            kMaxTransformLength);
   const int64_t parts = Builder::require_static(x.size(-1));
   require<ModelError>(parts == 1 || parts == 2, "the last axis of {} must hold a real or a complex number", x.type());
   const bool gives_reals = is_inverse && is_one_sided;
   const int64_t inputs = gives_reals ? length / 2 + 1 : length;
   const int64_t outputs = is_one_sided && !is_inverse ? length / 2 + 1 : length;
   const int64_t output_parts = gives_reals ? 1 : 2;
+  if (length > kMaxTransformLength) {
+    Value whole = pad_or_crop(pad_or_crop(widen(x), -1, 0, 2 - parts), -2, 0, inputs - x.size(-2));
+    if (gives_reals) {
+      const Value conjugate = x.builder().constant(Literal::of_reals(whole.dtype(), {2}, std::array{1.0, -1.0}));
+      whole = concat({whole, reverse(slice(whole, -2, {1, length - inputs, 1}), -2) * conjugate}, -2);
+    }
+    return cast(slice(slice(factored_transform(whole, is_inverse), -2, {0, outputs, 1}), -1, {0, output_parts, 1}),
+                x.dtype());
+  }
 
   std::vector<double> matrix;
   for (int64_t row = 0; row < inputs * parts; ++row) {
@@ -122,7 +154,7 @@ Value stft(const Call& call) {
   return fourier_transform(frames, length, false, call.flag("onesided", true));
 }
 
-constexpr std::string_view kShort = "lengths up to 2048";
+constexpr std::string_view kShort = "a length with no prime factor over 2048, compiled for each length";
 
 constexpr Operator kOperators[] = {
     {"BlackmanWindow", 1, [](const Call& call) { return cosine_window(call, 0.42, 0.5, 0.08); }},

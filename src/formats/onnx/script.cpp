@@ -1,0 +1,252 @@
+// Runs an ONNX model as a script.
+#include "formats/onnx/script.hpp"
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/check.hpp"
+#include "formats/onnx/scope.hpp"
+#include "graph/source.hpp"
+
+namespace pumice::onnx {
+namespace {
+
+using Names = std::unordered_map<std::string_view, Datum>;
+
+const Datum& look_up(const Names& names, std::string_view name) {
+  const auto found = names.find(name);
+  if (found == names.end()) fail<ModelError>("nothing defines the value {:?}", name);
+  return found->second;
+}
+
+struct Setting {
+  const ModelDef& model;
+  const Storage& storage;
+  Host& host;
+  uint32_t pieces_made = 0;
+};
+
+// Thrown where a piece has to end.
+struct Cut {
+  size_t before = 0;
+  bool is_for_host = false;
+};
+
+// Reading integers costs no more than a cut would, and they stay symbolic.
+bool can_stay_symbolic(const NeedsSpecialization& needs, const Builder& builder) {
+  return needs.sizes_suffice && !needs.static_sizes && std::ranges::all_of(needs.values_of, [&](int parameter) {
+           return is_integer(builder.graph().parameter_type(parameter).dtype);
+         });
+}
+
+// One graph at one place in the model, and what has been learnt about running it.
+class GraphScript {
+ public:
+  GraphScript(Setting& setting, const GraphDef& graph, const Frame* frame)
+      : setting_(setting), graph_(graph), frame_(frame), cuts_{graph.nodes.size()} {
+    for (size_t index = 0; index < graph.nodes.size(); ++index) {
+      for (const std::string_view name : graph.nodes[index].names_read()) last_reader_[name] = index;
+    }
+    for (const std::string& name : graph.outputs) last_reader_[name] = graph.nodes.size();
+  }
+
+  Data run(Data inputs, const Names& outer) {
+    require<ModelError>(inputs.size() == graph_.inputs.size(), "its graph takes {} values, but is given {}",
+                        graph_.inputs.size(), inputs.size());
+    Names names;
+    for (const std::string& name : graph_.captures) names.emplace(name, look_up(outer, name));
+    for (size_t i = 0; i < inputs.size(); ++i) names.emplace(graph_.inputs[i], std::move(inputs[i]));
+    for (const auto& [name, value] : graph_.initializers) names.emplace(name, Held(value));
+    for (size_t next = 0; next < graph_.nodes.size();) {
+      const size_t end = *cuts_.upper_bound(next);
+      try {
+        host_nodes_.contains(next) ? run_host_node(next, names) : run_span(next, end, names);
+        next = end;
+      } catch (const Cut& cut) {
+        cuts_.insert(cut.before);
+        if (!cut.is_for_host && cut.before != next) continue;
+        cuts_.insert(cut.before + 1);
+        host_nodes_.try_emplace(cut.before);
+      }
+    }
+    Data outputs;
+    for (const std::string& name : graph_.outputs) outputs.push_back(look_up(names, name));
+    return outputs;
+  }
+
+ private:
+  // Consecutive nodes that run as one piece.
+  struct Span {
+    size_t first = 0;
+    size_t end = 0;
+    std::vector<std::pair<std::string_view, size_t>> inputs;     // each with its first reader
+    std::vector<std::pair<std::string_view, size_t>> outputs;    // each with its maker
+    std::map<std::vector<bool>, std::shared_ptr<Piece>> pieces;  // by which inputs are present
+  };
+
+  struct HostNode {
+    std::unique_ptr<Frame> frame;
+    std::map<const GraphDef*, std::unique_ptr<GraphScript>> graphs;
+    std::map<std::string, std::shared_ptr<Piece>> pieces;
+  };
+
+  bool is_needed_from(size_t node, std::string_view name) const {
+    const auto reader = last_reader_.find(name);
+    return reader != last_reader_.end() && reader->second >= node;
+  }
+
+  Span& span_between(size_t first, size_t end) {
+    Span& span = spans_[first];
+    if (span.end == end) return span;
+    span = {first, end, {}, {}, {}};
+    std::unordered_set<std::string_view> known;
+    for (size_t index = first; index < end; ++index) {
+      for (const std::string_view name : graph_.nodes[index].names_read()) {
+        if (known.insert(name).second) span.inputs.emplace_back(name, index);
+      }
+      for (const std::string& name : graph_.nodes[index].outputs) {
+        known.insert(name);
+        if (!name.empty() && is_needed_from(end, name)) span.outputs.emplace_back(name, index);
+      }
+    }
+    return span;
+  }
+
+  Piece::Recipe recipe_for(const Span& span, const std::vector<bool>& is_present) {
+    return
+        [this, &span, is_present, number = ++setting_.pieces_made](Builder& builder, const std::vector<Value>& inputs) {
+          setting_.storage.require_unchanged();
+          Scope::Counts counts{.nodes = 0, .streams = number << 16};
+          Scope scope(setting_.model, builder, counts, frame_);
+          auto input = inputs.begin();
+          Items items(is_present.size());
+          for (size_t i = 0; i < items.size(); ++i) {
+            if (is_present[i]) items[i] = *input++;
+            scope.define(span.inputs[i].first, items[i]);
+          }
+          for (size_t index = span.first; index < span.end; ++index) {
+            try {
+              scope.lower(graph_.nodes[index]);
+            } catch (const NeedsHost&) {
+              throw Cut{index};
+            } catch (const NeedsSpecialization& needs) {
+              if (index == span.first || can_stay_symbolic(needs, builder)) throw;
+              throw Cut{index};
+            }
+          }
+          std::vector<Value> results;
+          for (const auto& [name, maker] : span.outputs) {
+            const auto* tensor = std::get_if<Value>(&scope.find(name));
+            if (!tensor) throw Cut{maker, true};
+            results.push_back(*tensor);
+          }
+          return results;
+        };
+  }
+
+  void run_span(size_t first, size_t end, Names& names) {
+    Span& span = span_between(first, end);
+    std::vector<Held> inputs;
+    std::vector<bool> is_present;
+    for (const auto& [name, reader] : span.inputs) {
+      const Datum& datum = look_up(names, name);
+      if (std::holds_alternative<std::vector<Held>>(datum)) throw Cut{reader, true};
+      is_present.push_back(std::holds_alternative<Held>(datum));
+      if (is_present.back()) inputs.push_back(std::get<Held>(datum));
+    }
+    std::shared_ptr<Piece>& piece = span.pieces[is_present];
+    if (!piece) piece = setting_.host.make_piece(recipe_for(span, is_present));
+    std::vector<Held> results = piece->run(inputs);
+    for (size_t i = 0; i < results.size(); ++i) names.emplace(span.outputs[i].first, std::move(results[i]));
+    for (const auto& [name, reader] : span.inputs) {
+      if (!is_needed_from(end, name)) names.erase(name);
+    }
+  }
+
+  Data host_results(const NodeDef& node, HostNode& kept, const Names& names) {
+    const auto script_of = [&](const GraphDef& graph, const Frame* frame) -> GraphScript& {
+      std::unique_ptr<GraphScript>& script = kept.graphs[&graph];
+      if (!script) script = std::make_unique<GraphScript>(setting_, graph, frame);
+      return *script;
+    };
+    const Attributes attributes(node, frame_);
+    Data inputs;
+    for (const std::string& name : node.inputs) inputs.push_back(name.empty() ? Datum() : look_up(names, name));
+
+    if (const auto found = setting_.model.functions.find(node.operator_name());
+        found != setting_.model.functions.end()) {
+      const FunctionDef& function = found->second;
+      if (!kept.frame) kept.frame = std::make_unique<Frame>(function, attributes);
+      inputs.resize(std::max(inputs.size(), function.body.inputs.size()));
+      return script_of(function.body, kept.frame.get()).run(std::move(inputs), {});
+    }
+    const auto run_graph = [&](std::string_view attribute, Data arguments) {
+      return script_of(attributes.graph(attribute), frame_).run(std::move(arguments), names);
+    };
+    const int64_t opset = (frame_ ? frame_->function.opsets : setting_.model.opsets).at(node.domain);
+    return run_on_host(node.operator_name(),
+                       {attributes, setting_.host, opset, std::move(inputs), run_graph, kept.pieces});
+  }
+
+  void run_host_node(size_t index, Names& names) {
+    const NodeDef& node = graph_.nodes[index];
+    naming_errors(node, [&] {
+      Data results = host_results(node, host_nodes_.at(index), names);
+      for (size_t i = 0; i < node.outputs.size(); ++i) {
+        if (node.outputs[i].empty()) continue;
+        require<ModelError>(i < results.size(), "output {} is used, but the operator has only {}", i, results.size());
+        names.emplace(node.outputs[i], std::move(results[i]));
+      }
+    });
+    for (const std::string_view name : node.names_read()) {
+      if (!is_needed_from(index + 1, name)) names.erase(name);
+    }
+  }
+
+  Setting& setting_;
+  const GraphDef& graph_;
+  const Frame* frame_;
+  std::unordered_map<std::string_view, size_t> last_reader_;
+  std::set<size_t> cuts_;
+  std::map<size_t, Span> spans_;  // by first node
+  std::map<size_t, HostNode> host_nodes_;
+};
+
+GraphDef with_outputs(GraphDef graph, std::span<const size_t> outputs) {
+  const std::vector<std::string> all = std::exchange(graph.outputs, {});
+  for (const size_t output : outputs) graph.outputs.push_back(all[output]);
+  put_in_order(graph);
+  return graph;
+}
+
+class ModelScript final : public Script {
+ public:
+  ModelScript(const Setting& setting, std::span<const size_t> outputs)
+      : setting_(setting), graph_(with_outputs(setting.model.graph, outputs)), script_(setting_, graph_, nullptr) {}
+
+  std::vector<Held> run(std::vector<Held> inputs) override {
+    std::vector<Held> outputs;
+    for (const Datum& output : script_.run({inputs.begin(), inputs.end()}, {})) {
+      require<ModelError>(std::holds_alternative<Held>(output), "the output {:?} is not a tensor",
+                          graph_.outputs[outputs.size()]);
+      outputs.push_back(std::get<Held>(output));
+    }
+    return outputs;
+  }
+
+ private:
+  Setting setting_;
+  GraphDef graph_;
+  GraphScript script_;
+};
+
+}  // namespace
+
+std::shared_ptr<Script> make_script(const ModelDef& model, const Storage& storage, Host& host,
+                                    std::span<const size_t> outputs) {
+  return std::make_shared<ModelScript>(Setting{model, storage, host}, outputs);
+}
+
+}  // namespace pumice::onnx

@@ -1,0 +1,39 @@
+// Runs an ONNX model as a script: its nodes in order, cut into pieces wherever the host has to step in.
+//
+// The cuts are found by trying. All that is left of a graph is imported as one piece, and a node that needs a value
+// which only a run can tell starts the next. If it cannot be imported even there, the host runs the node itself.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "formats/onnx/attributes.hpp"
+#include "formats/onnx/definitions.hpp"
+#include "formats/onnx/storage.hpp"
+#include "graph/script.hpp"
+
+namespace pumice::onnx {
+
+/// The script for these of the model's outputs. The model, its storage and the host must outlive it.
+std::shared_ptr<Script> make_script(const ModelDef& model, const Storage& storage, Host& host,
+                                    std::span<const size_t> outputs);
+
+/// What a name stands for in a run, as an Item does in an import.
+using Datum = std::variant<std::monostate, Held, std::vector<Held>>;
+using Data = std::vector<Datum>;
+
+/// One run of a node on the host.
+struct HostCall : Attributes {
+  Host& host;
+  int64_t opset;
+  Data inputs;
+  /// Runs the subgraph that an attribute holds.
+  std::function<Data(std::string_view attribute, Data inputs)> run_graph;
+  /// The node's own pieces by their jobs, which last from run to run.
+  std::map<std::string, std::shared_ptr<Piece>>& pieces;
+};
+
+/// Control flow, sequences and optionals. Throws UnsupportedError for any other operator.
+Data run_on_host(const std::string& operator_name, const HostCall& call);
+
+}  // namespace pumice::onnx

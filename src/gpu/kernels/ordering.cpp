@@ -1,0 +1,182 @@
+// Scans and sorts. Each is a few launches whose threads work alone, so they need nothing of a device but its buffers,
+// and their results do not depend on how it schedules threads.
+#include "gpu/kernels/ordering.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "base/visit.hpp"
+#include "gpu/kernels/elements.hpp"
+#include "gpu/kernels/scalar_ops.hpp"
+
+namespace pumice::gpu {
+namespace {
+
+using plan::Access;
+using plan::Ordering;
+
+// A launch with a thread for each of `count` items in each row.
+plan::Launch for_each_item(const Job& job, std::string name, const Size& count, bool rows_are_neighbours,
+                           const std::function<void(Context&, Expr row, Expr item)>& body) {
+  const int threads = std::min(64, job.target.max_group_threads);
+  const Size total = job.step.rows * count;
+  Context context(job, threads);
+  context.for_each_group(ceil_div(total, threads), [&](Expr group) {
+    const Expr index = group * threads + context.k.thread();
+    context.k.when(index < context.size(total), [&] {
+      const Expr inner = context.size(rows_are_neighbours ? job.step.rows : count);
+      body(context, rows_are_neighbours ? index % inner : index / inner,
+           rows_are_neighbours ? index / inner : index % inner);
+    });
+  });
+  return context.finish(std::move(name));
+}
+
+Expr offset_in(Context& context, const Access& access, Expr row, Expr column) {
+  const plan::Layout& layout = access.layout;
+  return context.size(layout.offset) + context.offset(layout.axes[0], row) + context.offset(layout.axes[1], column);
+}
+
+Expr read(Context& context, const Access& from, Expr row, Expr column) {
+  return context.load(from.tensor, offset_in(context, from, row, column), 1)[0];
+}
+
+void write(Context& context, const Access& to, Expr row, Expr column, Expr value) {
+  context.store(to.tensor, offset_in(context, to, row, column), {value});
+}
+
+// The totals of blocks of a row are a shorter row, the next level. Going up makes the levels, and coming down scans
+// each block from what the level above has for the blocks before it.
+class Scanner {
+ public:
+  Scanner(const Job& job, const Ordering& ordering, ScalarOp op)
+      : job_(job), ordering_(ordering), op_(op), dtype_(job.dtype(ordering.spare)) {
+    levels_.push_back({ordering.operands[0], ordering.result, job.step.columns, 1});
+    for (Size offset; job.most(levels_.back().length) > kBlock;) {
+      const Size length = ceil_div(levels_.back().length, kBlock);
+      const Access place{ordering.spare, plan::Layout::strided({job.step.rows, length}, {length, 1}, offset)};
+      levels_.push_back({place, place, length, levels_.back().span * kBlock});
+      offset = offset + job.step.rows * length;
+    }
+  }
+
+  plan::Kernel generate() const {
+    plan::Kernel kernel;
+    for (size_t level = 0; level + 1 < levels_.size(); ++level) kernel.launches.push_back(sweep(level, false));
+    for (size_t level = levels_.size(); level-- > 0;) kernel.launches.push_back(sweep(level, true));
+    return kernel;
+  }
+
+ private:
+  static constexpr int64_t kBlock = Ordering::kScanBlock;
+
+  struct Level {
+    Access from;
+    Access to;
+    Size length;
+    int64_t span = 1;  ///< The elements of the row that one of its own stands for.
+  };
+
+  // Whether a run of the groups starts within what an item stands for, so that nothing before it counts.
+  Expr restarts(Context& context, const Level& level, Expr row, Expr item) const {
+    if (ordering_.operands.size() < 2) return false;
+    const Expr first = item * level.span;
+    const Expr last = min(first + (level.span - 1), context.size(job_.step.columns) - 1);
+    const Access& groups = ordering_.operands[1];
+    return read(context, groups, row, select(first == 0, 0, first - 1)) != read(context, groups, row, last);
+  }
+
+  plan::Launch sweep(size_t index, bool is_downward) const {
+    const Level& level = levels_[index];
+    const Level* above = index + 1 < levels_.size() ? &levels_[index + 1] : nullptr;
+    const auto scan_block = [&](Context& context, Expr row, Expr block) {
+      Kernel& k = context.k;
+      const Var total = k.var(constant(k, identity_of(op_, dtype_)));
+      if (is_downward && above) k.when(block > 0, [&] { total = read(context, above->to, row, block - 1); });
+      k.loop(block * kBlock, min(block * kBlock + kBlock, context.size(level.length)), 1, [&](Expr item) {
+        const Expr term = read(context, level.from, row, item);
+        total = select(restarts(context, level, row, item), term, combine(op_, total, term, dtype_));
+        if (is_downward) write(context, level.to, row, item, total);
+      });
+      if (!is_downward) write(context, above->from, row, block, total);
+    };
+    return for_each_item(job_, is_downward ? "scan" : "scan totals", ceil_div(level.length, kBlock),
+                         level.to.layout.stride(1) != 1, scan_block);
+  }
+
+  const Job& job_;
+  const Ordering& ordering_;
+  ScalarOp op_;
+  DType dtype_;
+  std::vector<Level> levels_;
+};
+
+// Whether the key at `other` comes before the one at `own`. Positions settle ties, which makes the sort stable.
+Expr precedes(Context& context, const Access& keys, Expr row, Expr other, Expr own) {
+  const Var is_before = context.k.var(other < own);
+  const Expr words = context.size(keys.layout.extent(2));
+  context.k.loop(0, words, 1, [&](Expr turn) {  // the most significant word has the last say
+    const Expr word = context.offset(keys.layout.axes[2], words - 1 - turn);
+    const auto key = [&](Expr at) { return context.load(keys.tensor, offset_in(context, keys, row, at) + word, 1)[0]; };
+    const Expr a = key(other);
+    const Expr b = key(own);
+    is_before = select(a == b, is_before, a < b);
+  });
+  return is_before;
+}
+
+// Merges each `ways` sorted runs of `run` positions. An element's place is the number that precede it, which a binary
+// search finds in each run. Runs of 1 are in no tensor yet.
+plan::Launch merge(const Job& job, const Access& keys, int64_t run, int64_t ways, const Access& from,
+                   const Access& to) {
+  const auto place_item = [&](Context& context, Expr row, Expr item) {
+    Kernel& k = context.k;
+    const auto position = [&](Expr at) { return run == 1 ? at : bitcast(read(context, from, row, at), Type::kU32); };
+    const int64_t merged = std::min(run * ways, int64_t{1} << 31);
+    const Expr first = item / merged * merged;
+    const Expr end = min(first + merged, context.size(job.step.columns));
+    const Expr own = position(item);
+    const Var place = k.var(first);
+    k.loop(first, end, run, [&](Expr start) {
+      const Expr last = min(start + run, end) - 1;
+      const Var next = k.var(start);  // all before it precede
+      k.loop(0, std::bit_width(static_cast<uint64_t>(run)), 1, [&](Expr turn) {
+        const Expr probe = next + (k.value(run, Type::kU32) >> turn) - 1;
+        const Expr is_before = precedes(context, keys, row, position(min(probe, last)), own);
+        next = select(is_before & (probe <= last), probe + 1, next);
+      });
+      place += next - start;
+    });
+    write(context, to, row, place, bitcast(own, Type::kI32));
+  };
+  return for_each_item(job, fmt::format("merge {}x{}", ways, run), job.step.columns, false, place_item);
+}
+
+plan::Kernel generate_sort(const Job& job, const Ordering& ordering) {
+  // Wider merges compare more, and save launches.
+  const auto ways = [](int64_t run) { return run == 1 ? 32 : 8; };
+  std::vector<int64_t> runs{1};
+  while (runs.back() * ways(runs.back()) < job.most(job.step.columns)) runs.push_back(runs.back() * ways(runs.back()));
+
+  Access from{ordering.spare, plan::Layout::dense({job.step.rows, job.step.columns})};
+  Access to = ordering.result;
+  if (runs.size() % 2 == 0) std::swap(from, to);
+  plan::Kernel kernel;
+  for (const int64_t run : runs) {
+    kernel.launches.push_back(merge(job, ordering.operands[0], run, ways(run), from, to));
+    std::swap(from, to);
+  }
+  return kernel;
+}
+
+}  // namespace
+
+plan::Kernel generate_ordering(const Job& job, const Ordering& ordering) {
+  return match(
+      ordering.op, [&](const op::Scan& scan) { return Scanner(job, ordering, scan.op).generate(); },
+      [&](const op::Sort&) { return generate_sort(job, ordering); });
+}
+
+}  // namespace pumice::gpu

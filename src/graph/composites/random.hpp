@@ -1,0 +1,22 @@
+// Random numbers, from a counter-based generator: each element is a function of a key, the run and its position.
+#pragma once
+
+#include <optional>
+
+#include "graph/operators.hpp"
+
+namespace pumice {
+
+struct RandomStream {
+  /// With a seed, a model's first, second and later calls each give the same numbers in every process, on any device.
+  std::optional<uint32_t> seed;
+  uint32_t name = 0;  ///< Tells apart the streams of one run.
+};
+
+// Both give f32. They throw NeedsHost in a region, whose every turn would draw the same numbers.
+
+/// In [0, 1), in steps of 2^-24.
+Value random_uniform(Builder& builder, const Shape& shape, const RandomStream& stream);
+Value random_normal(Builder& builder, const Shape& shape, const RandomStream& stream);
+
+}  // namespace pumice

@@ -1,0 +1,82 @@
+// The part of grouping that places steps which do not write where they read: scatters, scans and sorts.
+#include <utility>
+
+#include "plan/grouping.hpp"
+
+namespace pumice::plan {
+
+void Grouping::add_scatter(Ref value, Access where) {
+  const Node& node = graph_[value];
+  const int axis = node.as<op::Scatter>()->axis;
+  const Ref indices = node.operands[1];
+  const Ref updates = node.operands[2];
+  const Shape& shape = graph_.type(updates).shape;
+  State& result = state(value);
+  result.memory = where;
+  result.latest_group = latest_group_of(node);
+  if (element_count(shape) == 0) return;
+
+  // Both are over the shape of the updates, and the destination stands still along the axis.
+  Layout still = where.layout;
+  still.axes[axis].clear();
+  still = still.broadcast(shape);
+  const Layout spread = Layout::dense(graph_.type(indices).shape).broadcast(shape);
+
+  const auto store_in = [&](size_t group, InstructionId update, const Layout& to, const Layout& index_placement) {
+    const TensorId fault = plan_.add({.role = Tensor::Role::kSignal, .dtype = DType::kI32, .elements = 1});
+    plan_.faults.push_back(
+        {fault, fmt::format("node {:?}: an index is out of range for axis {} of {}", node.name, axis, node.types[0])});
+    const Store::Index index{emit(group, indices, index_placement), where.layout.extent(axis),
+                             where.layout.stride(axis), fault};
+    groups_[group].builder.store(update, {where.tensor, to}, index);
+    groups_[group].bindings += 2 + static_cast<int>(leaves_of(node, group).size());
+    result.latest_group = static_cast<int>(group);
+  };
+
+  // The step that computes the updates stores them too, if all else is ready before it.
+  const State& source = state(updates);
+  if (source.residence && source.latest_group >= first_open_group_ &&
+      std::max(state(node.operands[0]).latest_group, state(indices).latest_group) < source.latest_group &&
+      has_room(source.latest_group, node)) {
+    const std::optional<Layout> to = still.at(source.residence->placement);
+    const std::optional<Layout> index_placement = spread.at(source.residence->placement);
+    if (to && index_placement) {
+      store_in(source.latest_group, source.residence->instruction, *to, *index_placement);
+      return;
+    }
+  }
+  const size_t group = open_group(node.name, 1, element_count(shape));
+  const std::array<size_t, 2> one_row{0, shape.size()};
+  store_in(group, emit(group, updates, Layout::dense({1, element_count(shape)})), still.merged(one_row),
+           spread.merged(one_row));
+}
+
+void Grouping::add_ordering(Ref value) {
+  const Node& node = graph_[value];
+  const TensorType& type = node.types[0];
+  const auto* scan = node.as<op::Scan>();
+  const int axis = scan ? scan->axis : type.rank() - 1;
+  const auto in_rows = [&](Access access) {  // a sort's keys have one more axis, which stays
+    Axes order = axis_range(0, static_cast<int>(access.layout.axes.size()));
+    std::rotate(order.begin() + axis, order.begin() + axis + 1, order.begin() + type.rank());
+    std::vector<size_t> ends{type.shape.size() - 1, type.shape.size()};
+    if (!scan) ends.push_back(order.size());
+    return Access{access.tensor, access.layout.transposed(order).merged(ends)};
+  };
+
+  const Access where{plan_.add({.dtype = type.dtype, .elements = element_count(type.shape)}),
+                     Layout::dense(type.shape)};
+  Ordering ordering{.op = op::Sort{}, .result = in_rows(where)};
+  if (scan) ordering.op = *scan;
+  for (const Ref operand : node.operands) ordering.operands.push_back(in_rows(in_memory(operand)));
+  const Shape space = ordering.result.layout.shape();
+  ordering.spare =
+      plan_.add({.dtype = type.dtype, .elements = space[0] * (scan ? Ordering::scan_spare(space[1]) : space[1])});
+
+  const size_t group = open_group(node.name, space[0], space[1]);
+  if (element_count(type.shape) != 0) groups_[group].builder.set_ordering(std::move(ordering));
+  state(value).latest_group = static_cast<int>(group);
+  define(value, where);
+}
+
+}  // namespace pumice::plan

@@ -1,0 +1,297 @@
+"""Sizes and control flow that data decides, writing and sorting by index, and random numbers."""
+
+import numpy as np
+import pytest
+from onnx import helper, numpy_helper
+
+import pumice
+from test_onnx_operators import build, compare, random_inputs
+
+pytestmark = pytest.mark.devices("cpu", "vulkan", pytest.param("opencl", marks=pytest.mark.slow))
+
+MATRIX = "float[n,m] x"
+COUNT = "p = Greater(x, half) q = Cast <to = 7> (p) k = ReduceSum <keepdims = 0> (q) ks = Unsqueeze(k, first)"
+NUMBERS = {"half": 0.5, "first": [0], "zero": 0, "one": 1, "go": True}
+
+
+def counting(body, **options):
+    """`k` is the number of large elements, and `ks` is that as a vector."""
+    return build(MATRIX, f"{COUNT} {body}", **NUMBERS, **options)
+
+
+def loop(outputs, carried, body):
+    return f"<body = b (int64 i, bool c, {carried}) => (bool more, {outputs}) {{ {body} }}>"
+
+
+ONE_GRAPH = {
+    **{
+        f"scatter_elements_{how}": build(
+            "float[n,m] x, int64[2,m] i, float[2,m] u", f'y = ScatterElements <reduction = "{how}"> (x, i, u)'
+        )
+        for how in ("none", "add", "mul", "min")
+    },
+    "scatter_part_of_the_rows": build(
+        "float[n,m] x, int64[3,2] i, float[3,2] u", 'y = ScatterElements <axis = 1, reduction = "max"> (x, i, u)'
+    ),
+    "scatter_slices": build(
+        "float[n,4,3] x, int64[m,2] i, float[m,3] u",
+        'r = Relu(x) y = ScatterND <reduction = "add"> (r, i, u) y1 = Neg(r)',
+    ),
+    "scatter_a_product": build(
+        "float[n,16] x, float[2,8] a", "u = MatMul(a, w) v = Relu(u) y = ScatterND(x, i, v)", w=(8, 16), i=[[3], [-5]]
+    ),
+    "scatter_a_softmax": build("float[n,m] x, float[1,m] a, int64[1,1] i", "u = Softmax(a) y = ScatterND(x, i, u)"),
+    "running_sums": build(
+        "float[n,m,3] x, int64[n,70] i", "y = CumSum <reverse = 1> (x, one) y1 = CumSum <exclusive = 1> (i, one)", one=1
+    ),
+    "top_of_equals": build(
+        "int64[n,40] i, float[n,m] x", "y, y1 = TopK(i, k) y2, y3 = TopK <axis = 0> (x, j)", k=[33], j=[1]
+    ),
+    "determinants": build("float[m,4,4] x, float[m,m] z", "y = Det(x) y1 = Det(z)"),
+    **{
+        f"adaptive_roi_align_{mode}": build(
+            "float[4,2,n,m] x, int64[3] i",
+            f'y = RoiAlign <output_height = 2, output_width = 3, mode = "{mode}"> (x, r, i)',
+            r=[[0.5, 1.0, 3.5, 4.0], [0.0, 0.0, 6.5, 9.0], [2.0, 2.0, 2.0, 2.0]],
+        )
+        for mode in ("avg", "max")
+    },
+    "max_roi_pool": build(
+        "float[2,3,n,m] x",
+        "y = MaxRoiPool <pooled_shape = [2, 3], spatial_scale = 0.5> (x, r)",
+        r=[[1.0, 1.0, 2.0, 7.0, 9.0], [0.0, -4.0, 3.0, 30.0, 5.0]],
+    ),
+    "unpooling": build(
+        "float[1,2,8,6] x, float[n] z",
+        "p, i = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (x) "
+        "y = MaxUnpool <kernel_shape = [2, 2], strides = [2, 2]> (p, i)",
+    ),
+    "weighted_grams": build(
+        "int64[n,m] i",
+        'y = TfIdfVectorizer <mode = "TFIDF", min_gram_length = 1, max_gram_length = 2, max_skip_count = 1, '
+        "ngram_counts = [0, 2], ngram_indexes = [1, 0, 3, 2], pool_int64s = [1, 3, 0, 1, 2, 2], "
+        "weights = [0.5, 2.0, 3.0, 5.0]> (i)",
+    ),
+    "loop_with_scan_outputs": build(
+        MATRIX,
+        "s = Shape(x) n = Gather(s, one) y, y1 = Loop(n, go, x) "
+        + loop(
+            "float[n,m] r, float[n] o", "float[n,m] v", "r = Sin(v) o = Gather <axis = 1> (r, i) more = Identity(c)"
+        ),
+        **NUMBERS,
+    ),
+    "scans_in_a_scan": build(
+        MATRIX,
+        "y, y1 = Scan <num_scan_inputs = 1, body = b (float s, float[m] e) => (float t, float[m] o) { t, o = Scan "
+        "<num_scan_inputs = 1, body = c (float a, float d) => (float f, float g) { f = Add(a, d) g = Neg(f) }> (s, e) "
+        "}> (half, x)",
+        **NUMBERS,
+    ),
+}
+
+IN_PIECES = {
+    "non_zero": build(MATRIX, "p = Greater(x, half) y = NonZero(p) t = Transpose(y) y1 = GatherND(x, t)", **NUMBERS),
+    "nothing_is_found": build(
+        MATRIX, "p = Greater(x, far) i = NonZero(p) t = Transpose(i) y = GatherND(x, t)", far=9.0
+    ),
+    "compress": build("float[n,m] x, bool[m] c", "y = Compress <axis = 1> (x, c) y1 = Compress(x, c)"),
+    "unique": build("int64[n,m] i", "y, y1, y2, y3 = Unique(i) y4, y5, y6, y7 = Unique <sorted = 0> (i)"),
+    "unique_rows": build("int64[n,2] i", "f = Cast <to = 1> (i) y, y1, y2, y3 = Unique <axis = 0, sorted = 0> (f)"),
+    "suppression": build(
+        "float[2,n,4] boxes, float[2,m,n] scores",
+        "y = NonMaxSuppression(boxes, scores, most, overlap, least) "
+        "a = Abs(boxes) y1 = NonMaxSuppression <center_point_box = 1> (a, scores, most, overlap)",
+        most=[4],
+        overlap=[0.1],
+        least=[-0.5],
+    ),
+    "computed_sizes": counting(
+        "f = Reshape(x, all) y, y1 = TopK(f, ks) y2 = Range(zero, k, one) y3 = Slice(f, first, ks) "
+        "s = Concat <axis = 0> (three, ks) y4 = Expand(y3, s) t = Concat <axis = 0> (ks, all) y5 = Reshape(y4, t)",
+        all=[-1],
+        three=[3],
+    ),
+    "branches_of_two_ranks": counting(
+        "odd = Mod(k, two) c = Equal(odd, one) y = If(c) <then_branch = t () => (int64[?,?] r) { r = NonZero(p) }, "
+        "else_branch = e () => (int64[?] r) { r = Range(zero, k, one) }>",
+        two=2,
+    ),
+    "loop_that_grows_until_data_says": counting(
+        "row = Slice(x, first, ones) y, y1 = Loop(, go, row) "
+        + loop(
+            "float[?,m] r, float o",
+            "float[?,m] v",
+            "w = Cos(v) e = ReduceMax(w, first) r = Concat <axis = 0> (v, e) o = ReduceSum <keepdims = 0> (r) "
+            "more = Less(i, k)",
+        ),
+        ones=[1],
+    ),
+    "loop_of_no_steps": counting(
+        "never = Less(k, zero) y, y1 = Loop(k, never, x) "
+        + loop("float[n,m] r, float[2] o", "float[n,m] v", "r = Neg(v) o = Identity(pair) more = Identity(c)"),
+        pair=[1.0, 2.0],
+    ),
+    "list_of_ragged_parts": counting(
+        "e = SequenceEmpty() f = Reshape(x, all) s = Loop(k, go, e) "
+        + loop(
+            "seq(float[?]) r",
+            "seq(float[?]) v",
+            "end = Unsqueeze(i, first) part = Slice(f, first, end) r = SequenceInsert(v, part) more = Identity(c)",
+        )
+        + " y = ConcatFromSequence <axis = -1> (s) y1 = SequenceLength(s) t = SequenceErase(s, zero) y2 = SequenceAt(t, one)",
+        all=[-1],
+    ),
+    "sequence_at_a_computed_place": counting(
+        "s = SplitToSequence <keepdims = 0> (x) j = Mod(k, four) y = SequenceAt(s, j) "
+        "t = SequenceMap(s) <body = b (float[m] v) => (float[?] o) { g = Greater(v, half) o = Compress(v, g) }> "
+        "y1 = ConcatFromSequence <axis = 0> (t)",
+        four=4,
+    ),
+    "selection_in_a_scan": build(
+        MATRIX,
+        "y = Scan <num_scan_inputs = 1, scan_input_axes = [1], body = b (float[n] e) => (float o) "
+        "{ g = Greater(e, half) kept = Compress(e, g) o = ReduceSum <keepdims = 0> (kept) }> (x)",
+        **NUMBERS,
+    ),
+    "selection_in_a_function": build(
+        MATRIX,
+        "a = local.above <least = 0.5> (x) y = local.above <least = 0.75> (a)",
+        functions='<domain: "local", opset_import: ["": 20]> above <least> (p) => (q) { l = Constant '
+        "<value_float: float = @least> () all = Constant <value_ints = [-1]> () f = Reshape(p, all) g = Greater(f, l) "
+        "q = Compress(f, g) }",
+    ),
+}
+
+
+def load(model, device, **options):
+    return pumice.load(model.SerializeToString(), device, **options)
+
+
+@pytest.mark.parametrize("name", ONE_GRAPH)
+def test_one_compilation_serves_every_size(device, name):
+    stats = compare(ONE_GRAPH[name], device).stats()
+    assert (stats["specializations"], stats["cpu_fallbacks"]) == (1, [])
+
+
+@pytest.mark.parametrize("name", IN_PIECES)
+def test_what_data_decides_is_read_back(device, name):
+    stats = compare(IN_PIECES[name], device).stats()
+    assert stats["dispatches"] > 0
+    assert stats["cpu_fallbacks"] == []
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("name", ["non_zero", "computed_sizes", "loop_that_grows_until_data_says", "suppression"])
+def test_new_sizes_soon_compile_nothing(device, name):
+    model = compare(IN_PIECES[name], device)
+    counts = []
+    for size in range(20, 30):
+        model.run(random_inputs(IN_PIECES[name], {"n": size, "m": 9}))
+        counts.append(model.stats()["specializations"])
+    assert counts[2] == counts[-1]
+
+
+@pytest.mark.devices("cpu")
+def test_an_input_that_is_a_size_soon_compiles_nothing(device):
+    model = load(build("int64 k", "y = Range(zero, k, one)", **NUMBERS), device)
+    for count in range(30):
+        np.testing.assert_array_equal(model.run(count)["y"], np.arange(count))
+    assert model.stats()["specializations"] < 10
+
+
+def test_state_and_chosen_outputs_work_in_pieces(device):
+    body = "p = Greater(x, half) new = Compress(x, p) y = Concat <axis = 0> (seen, new) y1 = ReduceSum(y) y2 = Neg(x)"
+    model = load(build("float[k] seen, float[n] x", body, **NUMBERS), device, state={"y": "seen"}, outputs=["y1"])
+    assert [model.run(x)["y1"].item() for x in ([1, 0, 2], [0], [4, 8])] == [3, 3, 15]
+    assert model.clone().state["seen"].numpy().tolist() == [1, 2, 4, 8]
+
+
+def test_a_scatter_updates_state_in_place(device):
+    model = load(
+        build("float[4096,8] table, int64[1,1] i, float[1,8] u", "y = ScatterND(table, i, u)"),
+        device,
+        state={"y": "table"},
+    )
+    for row in (3, -1, 5):
+        model.run([[row]], np.full((1, 8), row, np.float32))
+    assert {row: values[0] for row, values in enumerate(model.state["table"].numpy()) if values.any()} == {
+        3: 3,
+        5: 5,
+        4095: -1,
+    }
+    assert model.stats()["arena_bytes"] < 4096
+
+
+@pytest.mark.parametrize("index", [3, -4, 2**40, -(2**31)])
+def test_a_scatter_out_of_range_is_an_input_error(device, index):
+    model = load(build("float[2,3] x, int64[2,k] i, float[2,k] u", "y = ScatterElements <axis = 1> (x, i, u)"), device)
+    with pytest.raises(pumice.InputError, match="out of range"):
+        model.run(np.zeros((2, 3)), [[0, index], [1, 2]], np.ones((2, 2)))
+
+
+def test_long_rows_are_scanned_and_sorted(device):
+    x = np.random.default_rng(0).integers(-1000, 1000, (2, 40000)).astype(np.float32)
+    x[0, :3] = [np.inf, -0.0, -np.inf]
+    body = "c = Clip(x, low, high) i = Cast <to = 6> (c) y = CumSum(i, one) y1, y2 = TopK <largest = 0> (x, k)"
+    sums, _, order = load(build("float[2,n] x", body, one=1, k=[40000], low=-9.0, high=9.0), device).run(x).values()
+    np.testing.assert_array_equal(sums, np.clip(x, -9, 9).astype(np.int32).cumsum(1))
+    np.testing.assert_array_equal(order, np.argsort(x, kind="stable"))
+
+
+@pytest.mark.parametrize(("length", "options"), [(4096, ""), (4410, "onesided = 1,"), (3000, "inverse = 1,")])
+def test_long_fourier_transforms(device, length, options):
+    model = build(f"float[2,{length},1] x", f"y = DFT <{options} axis = 1> (x)", 17)
+    x = random_inputs(model, {"n": 0})["x"]
+    expected = {"": np.fft.fft, "one": np.fft.rfft, "inv": np.fft.ifft}[options[:3]](x[..., 0].astype(np.float64))
+    assert np.linalg.norm(load(model, device).run(x)["y"] @ [1, 1j] - expected) < 2e-6 * np.linalg.norm(expected)
+
+
+DRAWS = 100_000
+MOMENTS = {  # each with its mean and variance
+    f"y = RandomUniform <shape = [{DRAWS}], low = -1.0, high = 3.0> ()": (1, 16 / 12),
+    "y = RandomNormalLike <mean = 2.0, scale = 3.0> (x)": (2, 9),
+    "y = Bernoulli(x)": (0.25, 0.25 * 0.75),
+    "y = Dropout(x, half, go)": (0.25, 0.25**2),
+    f"y = Multinomial <sample_size = {DRAWS}> (logits)": (2.5, 0.75),
+}
+
+
+@pytest.mark.parametrize("body", MOMENTS)
+def test_random_numbers_have_their_distribution_and_are_independent(device, body):
+    model = load(build("float[n] x", body, **NUMBERS, logits=[[-np.inf, 0.0, -np.inf, np.log(3)]]), device)
+    mean, variance = MOMENTS[body]
+    first, second = (model.run(np.full(DRAWS, 0.25))["y"].ravel().astype(np.float64) for _ in range(2))
+    sigmas = 6 / np.sqrt(DRAWS)
+    assert abs(first.mean() - mean) < sigmas * np.sqrt(variance)
+    assert abs(first.var() / variance - 1) < 2 * sigmas
+    assert abs(np.corrcoef(first, second)[0, 1]) < sigmas
+    assert abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < sigmas
+
+
+def test_a_seed_repeats_a_model_s_draws_but_no_draw_repeats_within_them(device):
+    draw = "RandomUniform <shape = [4], seed = 7.0> ()"
+    body = f"y = {draw} y1 = {draw} k, y2 = Loop(count, go, count) "
+    model = build(
+        "int64 count",
+        body + loop("int64 r, float[4] o", "int64 v", f"r = Neg(v) o = {draw} more = Identity(c)"),
+        go=True,
+    )
+
+    def two_calls(where):
+        loaded = load(model, where)
+        return np.concatenate([y.ravel() for _ in range(2) for y in loaded.run(3).values()])
+
+    drawn = two_calls(device)
+    np.testing.assert_array_equal(drawn, two_calls("cpu"))
+    assert len(set(drawn)) == len(drawn) == 40
+
+
+@pytest.mark.devices("cpu")
+def test_sparse_constants_are_read(device):
+    model = build("float[2,3] x", "s = Add(x, a) y = Mul(s, b)")
+    for name, indices in {"a": [1, 5], "b": [[0, 1], [1, 0]]}.items():
+        values = numpy_helper.from_array(np.float32([2, 3]), name)
+        model.graph.sparse_initializer.append(
+            helper.make_sparse_tensor(values, numpy_helper.from_array(np.array(indices)), [2, 3])
+        )
+    assert load(model, device).run(np.ones((2, 3)))["y"].tolist() == [[0, 6, 0], [3, 0, 0]]
