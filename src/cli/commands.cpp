@@ -246,20 +246,23 @@ void check(const Arguments& arguments) {
   }
   LoadOptions options = arguments.load;
   options.device = device;
-  const auto [tolerance, nodes, outputs, parting] =
+  const auto [tolerance, outputs, parting] =
       runtime::compare_devices(arguments.model, options, reference, as_inputs(tensors), arguments.tolerance);
+  const auto differing = std::ranges::find(outputs, false, &runtime::Difference::is_tolerated);
 
   if (arguments.json) {
     Json first;
     if (parting)
-      first = {{"node", parting->node}, {"position", parting->position}, {"value", json_of(parting->difference)}};
+      first = {{"node", parting->node},
+               {"position", parting->position},
+               {"nodes", parting->nodes},
+               {"value", json_of(parting->difference)}};
     print_json({{"device", json_of(device.info())},
                 {"reference", json_of(reference.info())},
                 {"inputs", json_of(tensors)},
                 {"tolerance", tolerance},
-                {"nodes", nodes},
                 {"outputs", json_of(outputs)},
-                {"agrees", !parting},
+                {"agrees", differing == outputs.end()},
                 {"first_difference", first}});
   } else {
     Rows rows = {{"Device", describe(device.info())}, {"Reference", describe(reference.info())}};
@@ -271,10 +274,14 @@ void check(const Arguments& arguments) {
     rows.push_back({"Tolerance", fmt::format("{:g}", tolerance)});
     fmt::print("{}", table(rows));
   }
-  if (!parting) return;
+  if (differing == outputs.end()) return;
   std::fflush(stdout);
+  if (!parting) {
+    fail<Error>("the output {:?} differs, in a model whose data decides its sizes, so no node can be named: {}",
+                differing->name, differing->worst);
+  }
   fail<Error>("the results part at node {:?} ({} of {}), with an error of {:.2g}: {}", parting->node, parting->position,
-              nodes, parting->difference.error, parting->difference.worst);
+              parting->nodes, parting->difference.error, parting->difference.worst);
 }
 
 }  // namespace pumice::cli

@@ -9,6 +9,7 @@
 #include "base/visit.hpp"
 #include "cpu/anchors/anchors.hpp"
 #include "cpu/body/sweep.hpp"
+#include "cpu/guards.hpp"
 #include "cpu/ordering.hpp"
 #include "cpu/weights.hpp"
 
@@ -84,14 +85,18 @@ class CpuBackend final : public plan::Backend {
  public:
   explicit CpuBackend(const Target& target) : target_(target) {}
 
-  void pack_weights(plan::Plan& plan) const override { cpu::pack_weights(plan, simd_for(target_.instruction_set)); }
+  void pack_weights(plan::Plan& plan) const override {
+    cpu::pack_weights(plan, simd_for(target_.instruction_set), target_.fast_paths);
+  }
 
   plan::Kernel compile(const plan::Plan& plan, const plan::Step& step, plan::Capacity capacity,
                        bool /*plain*/) const override {
     if (step.rows == 0 || step.writes().empty()) return {};
     const auto kernel = std::make_shared<StepKernel>(plan, step, capacity.size(), target_);
     const hal::HostKernel code = [kernel](Bindings bindings, ThreadPool& threads) { kernel->run(bindings, threads); };
-    return {.launches = {{.program = {step.name, code}, .bindings = kernel->bound()}}};
+    plan::Kernel compiled{.launches = {{.program = {step.name, code}, .bindings = kernel->bound()}}};
+    if (target_.is_checked) return with_guards(plan, step, capacity, std::move(compiled));
+    return compiled;
   }
 
  private:

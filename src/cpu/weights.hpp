@@ -16,6 +16,6 @@ namespace pumice::cpu {
 /// - For Winograd's method the depth is [points, channels], or [3, 3, channels] for each run of kWinogradChannels.
 ///
 /// A depthwise filter becomes [taps, channels]. Codes are packed even if `fast_paths` says to pack nothing.
-void pack_weights(plan::Plan& plan, const Simd& simd, const FastPaths& fast_paths = {});
+void pack_weights(plan::Plan& plan, const Simd& simd, const FastPaths& fast_paths);
 
 }  // namespace pumice::cpu

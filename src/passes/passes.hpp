@@ -23,6 +23,6 @@ Graph fold_into_convolutions(const Graph& graph, const Context& context);
 Graph split_long_reductions(const Graph& graph, const Context& context);
 
 /// Runs the passes that are not switched off on each function. The result is verified, and has no dead nodes.
-void optimize(Module& module, const Evaluator& evaluator, const FastPaths& fast_paths = {});
+void optimize(Module& module, const Evaluator& evaluator, const FastPaths& fast_paths);
 
 }  // namespace pumice::passes

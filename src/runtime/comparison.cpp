@@ -24,14 +24,9 @@ namespace pumice::runtime {
 namespace {
 
 // Whole networks stay well within these when only the order of sums, or the storage of 16 bits, differs.
-double default_tolerance(const Graph& graph, Precision precision) {
-  const auto has = [&](DType dtype) {
-    return std::ranges::any_of(graph.nodes, [&](const Node& node) {
-      return std::ranges::find(node.types, dtype, &TensorType::dtype) != node.types.end();
-    });
-  };
-  if (has(DType::kBF16)) return 5e-2;
-  return has(DType::kF16) || precision == Precision::kF16 ? 1e-2 : 1e-4;
+double default_tolerance(const std::set<DType>& types) {
+  if (types.contains(DType::kBF16)) return 5e-2;
+  return types.contains(DType::kF16) ? 1e-2 : 1e-4;
 }
 
 std::vector<int64_t> place_of(int64_t index, std::vector<int64_t> shape) {
@@ -75,14 +70,33 @@ Difference compare(std::string name, const HostView& found, const HostView& expe
                       place_of(static_cast<int64_t>(worst), found.shape), formats::text_of(at(expected, worst)))};
 }
 
-// What the model is compiled for when it gets these inputs, and their sizes in its terms.
+std::optional<Difference> first_intolerable(std::span<const Difference> differences) {
+  const auto found = std::ranges::find(differences, false, &Difference::is_tolerated);
+  return found == differences.end() ? std::nullopt : std::optional(*found);
+}
+
+// The graph that a model is compiled from when it gets some inputs, and the call in that graph's terms.
 struct Invocation {
-  std::vector<Argument> arguments;
+  Function function;
   SizeOutlook outlook;
+  std::vector<const InputValue*> inputs;
   std::vector<int64_t> symbols;
+
+  std::vector<Array> evaluate(std::span<const Ref> results, Compiler& compiler, Precision precision) const {
+    Module module{.functions = {function}};
+    Function& shortened = module.functions[0];
+    shortened.body = extract(function.body, results, true);
+    shortened.results.resize(results.size());
+    passes::optimize(module, CpuEvaluator(), compiler.target().fast_paths);
+    return Executable(compiler, shortened.body, precision, outlook).run({inputs, symbols});
+  }
 };
 
-Invocation invoke(Specializer& specializer, std::span<const InputValue* const> inputs) {
+// Gives nothing for a model that runs as a script, which has no one graph.
+std::optional<Invocation> invoke(const std::filesystem::path& path, const LoadOptions& options,
+                                 const std::vector<Input>& given) {
+  Specializer specializer(onnx::open(path), options);
+  const std::vector<const InputValue*> inputs = match_inputs(specializer.interface().inputs, given);
   CallValues values;
   for (const InputValue* input : inputs) values.shapes.push_back(&shape_of(*input));
   values.literal = [&](size_t index) {
@@ -91,7 +105,10 @@ Invocation invoke(Specializer& specializer, std::span<const InputValue* const> i
   };
   specializer.compile_ahead();
   const auto [compiled, symbols] = specializer.specialize(values);
-  return {compiled->arguments, compiled->executable.outlook(), symbols};
+  if (!compiled) return std::nullopt;
+  Function function = onnx::open(path)->import(compiled->arguments, CpuEvaluator()).functions.at(0);
+  function.body = extract(function.body, function.body.results, true);
+  return Invocation{std::move(function), compiled->executable.outlook(), inputs, symbols};
 }
 
 // The places between the source's nodes where a graph with no dead nodes can be cut.
@@ -128,66 +145,57 @@ class Cuts {
   std::vector<size_t> ends_;
 };
 
-std::vector<Array> evaluate_on(Compiler& compiler, Precision precision, Function function, std::span<const Ref> results,
-                               const Invocation& invocation, std::span<const InputValue* const> inputs) {
-  function.body = extract(function.body, results, true);
-  function.results.resize(results.size());
-  Module module{.functions = {std::move(function)}};
-  passes::optimize(module, CpuEvaluator(), compiler.target().fast_paths);
-  return Executable(compiler, module.functions[0].body, precision, invocation.outlook)
-      .run({inputs, invocation.symbols});
+// `at_the_end` is what differs in the whole model's outputs.
+Parting bisect(const Invocation& invocation, const LoadOptions& options, const Device& reference, double tolerance,
+               const Difference& at_the_end) {
+  const Graph& graph = invocation.function.body;
+  const Cuts cuts(graph);
+  Compiler tested(options.device ? *options.device : get_first_device());
+  Compiler trusted(reference);
+  const auto difference_at = [&](size_t cut) {
+    const std::vector<Ref> values = cuts.values_across(cut);
+    const std::vector<Array> expected = invocation.evaluate(values, trusted, Precision::kF32);
+    const std::vector<Array> found = invocation.evaluate(values, tested, options.precision);
+    std::vector<Difference> differences;
+    differences.reserve(values.size());
+    for (size_t i = 0; i < values.size(); ++i)
+      differences.push_back(compare(graph[values[i]].name, found[i].host_view(), expected[i].host_view(), tolerance));
+    return first_intolerable(differences);
+  };
+
+  Parting parting{cuts.size() > 0 ? cuts.name(cuts.size() - 1) : at_the_end.name, cuts.size(), cuts.size(), at_the_end};
+  for (size_t agreeing = 0; agreeing + 1 < parting.position;) {
+    const size_t middle = (agreeing + parting.position) / 2;
+    if (const std::optional<Difference> difference = difference_at(middle - 1)) {
+      parting = {cuts.name(middle - 1), middle, cuts.size(), *difference};
+    } else {
+      agreeing = middle;
+    }
+  }
+  return parting;
 }
 
 }  // namespace
 
 Comparison compare_devices(const std::filesystem::path& path, const LoadOptions& options, const Device& reference,
                            const std::vector<Input>& inputs, std::optional<double> tolerance) {
-  std::optional<Specializer> specializer(std::in_place, onnx::open(path),
-                                         LoadOptions{.device = reference, .dims = options.dims});
-  const std::vector<const InputValue*> values = match_inputs(specializer->interface().inputs, inputs);
-  const Invocation invocation = invoke(*specializer, values);
-  specializer.reset();
+  LoadOptions trusted = options;
+  trusted.device = reference;
+  trusted.precision = Precision::kF32;
+  const Outputs expected = load(path, trusted).run(inputs);
+  const Outputs found = load(path, options).run(inputs);
+  const std::optional<Invocation> invocation = invoke(path, trusted, inputs);
 
-  const std::unique_ptr<Source> source = onnx::open(path);
-  Function model = source->import(invocation.arguments, CpuEvaluator()).functions.at(0);
-  model.body = extract(model.body, model.body.results, true);
-  const Cuts cuts(model.body);
-  Comparison comparison{tolerance.value_or(default_tolerance(model.body, options.precision)), cuts.size()};
-
-  Compiler tested(options.device ? *options.device : get_first_device());
-  Compiler trusted(reference);
-  const auto differences_in = [&](std::span<const Ref> results) {
-    const std::vector<Array> expected = evaluate_on(trusted, Precision::kF32, model, results, invocation, values);
-    const std::vector<Array> found = evaluate_on(tested, options.precision, model, results, invocation, values);
-    std::vector<Difference> differences;
-    differences.reserve(results.size());
-    for (size_t i = 0; i < results.size(); ++i) {
-      differences.push_back(
-          compare(model.body[results[i]].name, found[i].host_view(), expected[i].host_view(), comparison.tolerance));
-    }
-    return differences;
-  };
-  const auto first_intolerable = [](const std::vector<Difference>& differences) {
-    const auto found = std::ranges::find(differences, false, &Difference::is_tolerated);
-    return found == differences.end() ? std::nullopt : std::optional(*found);
-  };
-
-  comparison.outputs = differences_in(model.body.results);
-  const std::optional<Difference> at_the_end = first_intolerable(comparison.outputs);
-  for (size_t i = 0; i < model.results.size(); ++i) comparison.outputs[i].name = model.results[i].name;
-  if (!at_the_end) return comparison;
-
-  Parting parting{cuts.size() > 0 ? cuts.name(cuts.size() - 1) : at_the_end->name, cuts.size(), *at_the_end};
-  for (size_t agreeing = 0; agreeing + 1 < parting.position;) {
-    const size_t middle = (agreeing + parting.position) / 2;
-    if (const std::optional<Difference> difference =
-            first_intolerable(differences_in(cuts.values_across(middle - 1)))) {
-      parting = {cuts.name(middle - 1), middle, *difference};
-    } else {
-      agreeing = middle;
-    }
+  std::set<DType> types{options.precision == Precision::kF16 ? DType::kF16 : DType::kF32};
+  for (const Output& output : found) types.insert(output.value.dtype());
+  for (size_t i = 0; invocation && i < invocation->function.body.nodes.size(); ++i) {
+    for (const TensorType& type : invocation->function.body.nodes[i].types) types.insert(type.dtype);
   }
-  comparison.parting = std::move(parting);
+  Comparison comparison{tolerance.value_or(default_tolerance(types))};
+  for (const auto& [name, value] : found)
+    comparison.outputs.push_back(compare(name, value.host_view(), expected.at(name).host_view(), comparison.tolerance));
+  if (const std::optional<Difference> difference = first_intolerable(comparison.outputs); difference && invocation)
+    comparison.parting = bisect(*invocation, options, reference, comparison.tolerance, *difference);
   return comparison;
 }
 

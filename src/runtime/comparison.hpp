@@ -22,15 +22,15 @@ struct Difference {
 
 struct Parting {
   std::string node;
-  size_t position = 0;  ///< Among the nodes that were compared, from 1.
+  size_t position = 0;  ///< From 1.
+  size_t nodes = 0;     ///< Those that depend on an input. The rest is constant.
   Difference difference;
 };
 
 struct Comparison {
   double tolerance = 0;
-  size_t nodes = 0;  ///< Those that depend on an input. The rest is constant.
   std::vector<Difference> outputs;
-  std::optional<Parting> parting;  ///< Set if any output is beyond the tolerance.
+  std::optional<Parting> parting;  ///< Set if any output is beyond the tolerance, unless the model runs as a script.
 };
 
 /// The default tolerance suits the narrowest float type that the model or the precision has.

@@ -126,7 +126,7 @@ const CompiledPiece::Compilation* CompiledPiece::compile(const Signature& signat
     Graph& body = function.body;
     function.parameters.resize(body.parameter_count);
     function.results.resize(body.results.size());
-    passes::optimize(module, evaluator);
+    passes::optimize(module, evaluator, setting_.compiler.target().fast_paths);
     for (const Ref result : std::exchange(body.results, {})) {
       const auto* constant = body[result].as<op::Constant>();
       compiled.results.push_back(constant ? std::optional(constant->value) : std::nullopt);

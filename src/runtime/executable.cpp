@@ -27,7 +27,7 @@ Executable::Executable(Compiler& compiler, const Graph& graph, Precision precisi
       plan_(plan::fuse(graph, compiler.target(), feedback)),
       copiers_(count_copiers(compiler.target())) {
   plan::choose_storage(plan_, precision, compiler.target());
-  if (compiler.target().fast_paths.packing) compiler.backend().pack_weights(plan_);
+  compiler.backend().pack_weights(plan_);
   if (compiler.target().is_checked) plan::add_checks(plan_);
   weights_ = compiler.upload_weights(plan_);
 }

@@ -176,7 +176,7 @@ std::shared_ptr<Specialization> Specializer::compile(std::vector<Argument> argum
   }
   check_cancelled();
   select_results(module.functions.at(0));
-  passes::optimize(module, evaluator);
+  passes::optimize(module, evaluator, compiler_.target().fast_paths);
   check_cancelled();
   const Function& function = module.functions.at(0);
   SizeOutlook outlook{function.guards, limits_of(arguments)};

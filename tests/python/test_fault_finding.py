@@ -4,10 +4,53 @@ import json
 import os
 import subprocess
 
+import numpy as np
 import pytest
 
-from graphs import Graph
+import pumice
+from graphs import Graph, assert_matches, check, reference, with_options
 from small_models import DIGITS, SEVEN, command
+from test_kernels import DYNAMIC_CASES, MATRIX_CASES, ROW_CASES, attention, matmul, second_conv
+
+CASES = MATRIX_CASES | ROW_CASES | {f"dynamic {name}": graph for name, graph in DYNAMIC_CASES.items()}
+QUICK = ("matmul of great depth", "attention of odd sizes", "dynamic convolution", "sum of integers")
+
+
+@pytest.mark.parametrize("precision", [None, pytest.param("f16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CASES])
+def test_sound_kernels_raise_no_alarm(name, precision, device):
+    check(CASES[name], with_options(device, "checked=1" if device == "cpu" else "checked=1&cores=64"), precision, n=9)
+
+
+@pytest.mark.devices("cpu", "vulkan")
+def test_an_index_out_of_range_is_still_the_callers_fault(device):
+    graph = Graph("y = Gather(x, i)", {"x": (4,), "i": np.array([4])})
+    with pytest.raises(pumice.InputError, match="out of range"):
+        pumice.load(graph.model(), device=with_options(device, "checked=1")).run(graph.feed())
+
+
+# Each switch, and a graph that it matters to.
+SWITCHES = {
+    "passes": Graph("n = Neg(w) y = MatMul(x, n)", {"x": (3, 9)}, {"w": (9, 9)}),
+    "attention": attention(1, 9, 9, 8),
+    "fusion": Graph("y = Softmax(x)", {"x": (3, 9)}),
+    "packing": matmul((4, 9), (9, 33)),
+    "winograd": second_conv((1, 4, 28, 28), 64, (64, 64, 3, 3), "pads = [1, 1, 1, 1]"),
+    "split_k": matmul((4, 9000), (9000, 12)),
+}
+
+
+@pytest.mark.parametrize(
+    ("switch", "device"),
+    [(s, d) for s in SWITCHES for d in ("cpu", "vulkan") if (s, d) not in {("winograd", "vulkan"), ("split_k", "cpu")}],
+    indirect=["device"],
+)
+def test_a_switch_changes_the_plan_and_not_the_results(switch, device):
+    graph = SWITCHES[switch]
+    device = device if device == "cpu" else with_options(device, "cores=64")
+    models = [pumice.load(graph.model(), device=with_options(device, f"{switch}={on}")) for on in (1, 0)]
+    assert_matches(models[1].run(graph.feed()), reference(graph.model(), graph.feed()))
+    assert len({(model.stats()["dispatches"], model.stats()["weight_bytes"]) for model in models}) == 2
 
 
 def test_check_passes_a_sound_device(device):
@@ -22,7 +65,8 @@ def failing_check(graph, folder, *options, **environment):
     result = subprocess.run(words, capture_output=True, text=True, timeout=120, env=os.environ | environment)
     assert result.returncode == 1, result.stderr
     report = json.loads(result.stdout)
-    assert f'the results part at node "{report["first_difference"]["node"]}"' in result.stderr
+    first = report["first_difference"]
+    assert (f'the results part at node "{first["node"]}"' if first else "no node can be named") in result.stderr
     return report
 
 
@@ -34,7 +78,14 @@ def test_check_names_a_wrong_kernel(device, tmp_path):
     graph = Graph(body, {"x": ("n", 8)}, {"w": (8, 8)})
     report = failing_check(graph, tmp_path, "--device", device, POCL_EXTRA_BUILD_FLAGS="-D_cl_floor=_cl_ceil")
     assert (report["first_difference"]["node"], report["first_difference"]["position"]) == ("culprit", 3)
-    assert report["nodes"] == 6
+    assert report["first_difference"]["nodes"] == 6
+
+
+@pytest.mark.devices("opencl")
+def test_check_compares_the_outputs_of_a_model_whose_data_decides_its_sizes(device, tmp_path):
+    graph = Graph("f = Floor(x) y = NonZero(f)", {"x": (100,)})
+    report = failing_check(graph, tmp_path, "--device", device, POCL_EXTRA_BUILD_FLAGS="-D_cl_floor=_cl_ceil")
+    assert (report["agrees"], report["first_difference"]) == (False, None)
 
 
 @pytest.mark.devices("vulkan")

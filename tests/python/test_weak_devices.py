@@ -132,13 +132,17 @@ def test_more_operands_than_a_shader_binds(device):
     check(summed(70), device)
 
 
+FLAGS = np.arange(21).reshape(3, 7) % 3 == 0
 AT_THE_MINIMUM = {
     "many operands": summed(9),
+    "a choice of three tensors": Graph("y = Where(c, a, b)", {"c": FLAGS, "a": ("n", 7), "b": ("n", 7)}),
+    "a checked gather": Graph("y = Gather(x, i)", {"x": ("n", 7), "i": np.array([2, -1, 0])}),
+    "attention with a mask": attention(2, "n", "n", 16, mask=(2, 1, "n")),
     "attention of the greatest depth": attention(1, 20, 20, 256),
     **MATRIX_CASES,
     **ROW_CASES,
 }
-QUICK = [*list(AT_THE_MINIMUM)[:2], "matmul of great depth", "convolution of 3x3", "layer norm", "sum of integers"]
+QUICK = [*list(AT_THE_MINIMUM)[:5], "matmul of great depth", "convolution of 3x3", "layer norm", "sum of integers"]
 
 
 @pytest.mark.devices("swiftshader", pytest.param("opencl", marks=pytest.mark.slow))
