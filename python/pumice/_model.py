@@ -160,7 +160,7 @@ def _argument(expected: _Expectations, name: str, value: Any) -> _native.Argumen
         return str(name).encode(*_NAME_ENCODING), _native.DType.u8, b""  # the library refuses it by name
     encoded, dtype, numpy_dtype = expected[name]
     if type(value) is np.ndarray:
-        if value.dtype is numpy_dtype and (flags := value.flags).c_contiguous and flags.aligned:
+        if value.dtype == numpy_dtype and (flags := value.flags).c_contiguous and flags.aligned:
             return encoded, dtype, value
     elif isinstance(value, Array) and value._handle.dtype is dtype:
         return encoded, dtype, value._handle

@@ -39,10 +39,10 @@ CLI::App* with_model(CLI::App* command, Arguments& arguments) {
   command->add_option("--device", arguments.device, "As `pumice devices` lists them; by default the best")
       ->type_name("URI");
   const auto set_precision = [&](const std::string& name) {
-    arguments.load.precision = name == "f16" ? Precision::kF16 : Precision::kF32;
+    arguments.load.precision = name == "f16" ? Precision::kF16 : (name == "bf16" ? Precision::kBF16 : Precision::kF32);
   };
   command->add_option_function<std::string>("--precision", set_precision, "By default the model's own types")
-      ->check(CLI::IsMember({"f16", "f32"}));
+      ->check(CLI::IsMember({"f16", "bf16", "f32"}));
   const auto set_dims = [&](const std::vector<std::string>& settings) { set_dimensions(settings, arguments.load); };
   command->add_option_function<std::vector<std::string>>("--dim", set_dims, "Fix a named dimension")
       ->type_name("NAME=N")

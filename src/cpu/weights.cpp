@@ -73,7 +73,7 @@ bool is_static(const plan::Layout& layout) {
 /// 16-bit floats stay so, whether the model has them or the precision permits them.
 DType choose_dtype(const plan::Tensor& tensor, const Literal& literal, const Simd& simd) {
   const DType dtype = is_half(literal.dtype()) ? literal.dtype() : tensor.dtype;
-  return is_half(dtype) && simd.find_narrow_kernels(dtype, 16) == nullptr ? DType::kF32 : dtype;
+  return is_half(dtype) && simd.find_half_kernels(dtype) == nullptr ? DType::kF32 : dtype;
 }
 
 std::optional<Packing> choose_packing(const plan::Step& step, const plan::Anchor& anchor, DType dtype,

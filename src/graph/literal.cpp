@@ -2,11 +2,12 @@
 #include "graph/literal.hpp"
 
 #include <algorithm>
+#include <mutex>
 #include <string_view>
 
 #include "base/check.hpp"
 #include "base/mapped_file.hpp"
-#include "graph/size.hpp"
+#include "graph/quantized.hpp"
 
 namespace pumice {
 namespace {
@@ -26,6 +27,15 @@ Literal owning(DType dtype, std::vector<int64_t> shape, std::vector<std::byte> b
 }
 
 }  // namespace
+
+struct Literal::Packing {
+  Packing(const Literal& bytes, size_t elements) : packed(bytes), count(elements), unpacked(bytes) {}
+
+  Literal packed;
+  size_t count;
+  std::once_flag once;
+  Literal unpacked;
+};
 
 Literal::Literal(DType dtype, std::vector<int64_t> shape, std::span<const std::byte> bytes,
                  std::shared_ptr<const void> owner, Backing backing)
@@ -52,6 +62,28 @@ Literal Literal::of_integers(DType dtype, std::vector<int64_t> shape, std::span<
 
 Literal Literal::of_reals(DType dtype, std::vector<int64_t> shape, std::span<const double> values) {
   return {dtype, std::move(shape), encode(dtype, values, Scalar::of_real)};
+}
+
+Literal Literal::of_packed(DType dtype, std::vector<int64_t> shape, const Literal& bytes) {
+  const int64_t count = element_count(to_shape(shape)).constant();
+  Literal literal = bytes.reshaped({packed_bytes(dtype, count)});
+  literal.packing_ = std::make_shared<Packing>(bytes, count);
+  literal.dtype_ = dtype;
+  literal.shape_ = std::move(shape);
+  return literal;
+}
+
+const Literal* Literal::packed() const { return packing_ ? &packing_->packed : nullptr; }
+size_t Literal::size() const { return packing_ ? packing_->count : bytes_.size() / size_of(dtype_); }
+
+std::span<const std::byte> Literal::unpacked() const {
+  std::call_once(packing_->once, [&] { packing_->unpacked = QuantizedLiteral{dtype_, shape_, *packed()}.expand(); });
+  return packing_->unpacked.bytes();
+}
+
+Literal Literal::reshaped(std::vector<int64_t> shape) const {
+  if (packing_) return of_packed(dtype_, std::move(shape), *packed());
+  return {dtype_, std::move(shape), bytes_, owner_, backing_};
 }
 
 std::vector<int64_t> Literal::integers() const {

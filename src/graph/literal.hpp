@@ -25,15 +25,20 @@ class Literal {
   static Literal of_integers(DType dtype, std::vector<int64_t> shape, std::span<const int64_t> values);
   static Literal of_reals(DType dtype, std::vector<int64_t> shape, std::span<const double> values);
 
+  /// Of a small type, with several elements in each of the `bytes`. They are spread out only if `bytes()` is asked for.
+  static Literal of_packed(DType dtype, std::vector<int64_t> shape, const Literal& bytes);
+
   DType dtype() const { return dtype_; }
   const std::vector<int64_t>& shape() const { return shape_; }
-  std::span<const std::byte> bytes() const { return bytes_; }
-  size_t size() const { return bytes_.size() / size_of(dtype_); }
-  Scalar operator[](size_t index) const { return Scalar::load(dtype_, &bytes_[index * size_of(dtype_)]); }
+  std::span<const std::byte> bytes() const { return packing_ ? unpacked() : bytes_; }
+  /// What `of_packed` was given, or null.
+  const Literal* packed() const;
+  size_t size() const;
+  Scalar operator[](size_t index) const { return Scalar::load(dtype_, &bytes()[index * size_of(dtype_)]); }
   std::vector<int64_t> integers() const;
   std::vector<double> reals() const;
 
-  Literal reshaped(std::vector<int64_t> shape) const { return {dtype_, std::move(shape), bytes_, owner_, backing_}; }
+  Literal reshaped(std::vector<int64_t> shape) const;
 
   /// Says that the elements will not be read again soon, so that a mapped file's pages can leave memory.
   void release_pages() const;
@@ -43,11 +48,16 @@ class Literal {
   size_t hash() const;
 
  private:
+  struct Packing;
+
+  std::span<const std::byte> unpacked() const;
+
   DType dtype_;
   std::vector<int64_t> shape_;
   std::span<const std::byte> bytes_;
   std::shared_ptr<const void> owner_;
   Backing backing_ = Backing::kMemory;
+  std::shared_ptr<Packing> packing_;
 };
 
 }  // namespace pumice

@@ -206,8 +206,10 @@ Value cast(Value x, DType dtype) { return x.dtype() == dtype ? x : apply(ScalarO
 
 Value bitcast(Value x, DType dtype) {
   require<ModelError>(size_of(dtype) == size_of(x.dtype()), "{} and {} differ in width", x.dtype(), dtype);
-  return x.dtype() != dtype && (is_float(x.dtype()) || is_float(dtype)) ? apply(ScalarOp::kBitcast, dtype, {x})
-                                                                        : cast(x, dtype);
+  const auto is_reinterpreted = [](DType type) { return is_float(type) || is_small(type); };
+  return x.dtype() != dtype && (is_reinterpreted(x.dtype()) || is_reinterpreted(dtype))
+             ? apply(ScalarOp::kBitcast, dtype, {x})
+             : cast(x, dtype);
 }
 
 Value Operand::beside(const Operand& other) const {

@@ -53,7 +53,9 @@ class TypeRules {
     const size_t first = elementwise.op == ScalarOp::kSelect ? 1 : 0;
     expect(first == 0 || operand(0).dtype == DType::kBool, "the condition is {}, but must be bool", operand(0));
     const DType dtype = common_dtype(first);
-    expect(scalar.accepts(dtype), "{} does not take {}", scalar.name, dtype);
+    const bool only_moves = elementwise.op == ScalarOp::kSelect || elementwise.op == ScalarOp::kBitcast;
+    expect(scalar.accepts(dtype) && (only_moves || !is_small(dtype)), "{} does not take {}", scalar.name, dtype);
+    expect(only_moves || !is_small(elementwise.dtype), "{} does not give {}", scalar.name, elementwise.dtype);
     const bool keeps_bits = elementwise.op == ScalarOp::kBitcast && size_of(elementwise.dtype) == size_of(dtype);
     expect(elementwise.op == ScalarOp::kCast || keeps_bits ||
                elementwise.dtype == (scalar.gives_bool ? DType::kBool : dtype),
@@ -184,7 +186,8 @@ class TypeRules {
   TensorType operator()(const op::Reduce& reduce) const {
     TensorType result = sole_operand();
     expect_reduction(reduce.op);
-    expect(result.dtype != DType::kBool, "a reduction by {} does not take bool", reduce.op);
+    expect(is_float(result.dtype) || is_integer(result.dtype), "a reduction by {} does not take {}", reduce.op,
+           result.dtype);
     expect(std::ranges::adjacent_find(reduce.axes, std::greater_equal()) == reduce.axes.end(),
            "the axes {} repeat or do not ascend", reduce.axes);
     for (const int axis : reduce.axes) {

@@ -1,4 +1,4 @@
-// Folds what surrounds a convolution into it: zero padding before, and batch normalisation after.
+// Folds what surrounds a convolution into it: zero padding before, and biases and batch norms after.
 #include <algorithm>
 
 #include "passes/rewriter.hpp"
@@ -28,44 +28,24 @@ bool is_channel_constant(Value value) {
   return value.builder().is_constant(value) && (value.rank() == 0 || element_count(value.shape()) == value.size(-1));
 }
 
-bool is_packed(Value filter) {
-  while (is_view(filter.node().primitive)) filter = filter.operand(0);
-  return filter.as<op::Dequantize>() != nullptr;
+bool applies_to_channels(Value value, ScalarOp op) {
+  return value.is(op) && is_channel_constant(value.operand(1)) && value.operand(0).shape() == value.shape();
 }
 
-// A convolution with a constant filter, plus perhaps a constant for each channel.
-struct BiasedConvolution {
-  Value convolution;
-  std::optional<Value> bias;
-};
-
-std::optional<BiasedConvolution> match_biased_convolution(Value value) {
-  std::optional<Value> bias;
-  if (value.is(ScalarOp::kAdd) && is_channel_constant(value.operand(1)) && value.operand(0).shape() == value.shape()) {
-    bias = value.operand(1);
-    value = value.operand(0);
-  }
-  if (!value.as<op::Convolution>() || !value.builder().is_constant(value.operand(1))) return std::nullopt;
-  return BiasedConvolution{value, bias};
-}
-
-// (conv(x, w) + b) * s = conv(x, w * s) + b * s, and (conv(x, w) + b) + t = conv(x, w) + (b + t).
+// (y + b) * s = y * s + b * s, and (y + b) + t = y + (b + t), which leaves a factor and a bias for kernels to apply in
+// registers. A scaled filter would save the factor, but would be a copy of every weight, and could leave f16's range.
 Value fold_affine(Value value, const Rewriter& rewriter) {
   const Value input = value.operand(0);
   const Value constant = value.operand(1);
-  const std::optional<BiasedConvolution> matched = match_biased_convolution(input);
-  if (!matched || !is_channel_constant(constant) || input.shape() != value.shape() || !rewriter.is_used_once(input))
-    return value;
-  const auto& [convolution, bias] = *matched;
-  if (value.is(ScalarOp::kAdd) && uniform_value(constant) == Scalar::of_real(value.dtype(), 0)) return input;
-  if (value.is(ScalarOp::kAdd)) return bias ? convolution + (*bias + constant) : value;
-
+  if (input.as<op::Convolution>() && value.is(ScalarOp::kAdd))
+    return uniform_value(constant) == Scalar::of_real(value.dtype(), 0) ? input : value;
+  if (!applies_to_channels(input, ScalarOp::kAdd) || !rewriter.is_used_once(input)) return value;
+  const Value y = input.operand(0);
+  const Value bias = input.operand(1);
+  if (!(applies_to_channels(y, ScalarOp::kMul) ? y.operand(0) : y).as<op::Convolution>()) return value;
+  if (value.is(ScalarOp::kAdd)) return y + (bias + constant);
   // In 16 bits the product could underflow or overflow where the two factors do not.
-  if (!rewriter.is_used_once(convolution) || is_half(value.dtype()) || is_packed(convolution.operand(1))) return value;
-  value.builder().set_node_name(convolution.node().name);
-  const Value filter = convolution.operand(1) * constant;
-  const Value scaled = value.builder().add(convolution.node().primitive, {convolution.operand(0), filter});
-  return bias ? scaled + *bias * constant : scaled;
+  return is_half(value.dtype()) ? value : y * constant + bias * constant;
 }
 
 }  // namespace
@@ -74,7 +54,8 @@ Graph fold_into_convolutions(const Graph& graph, const Context& context) {
   Rewriter rewriter(graph, context, fold_into_convolutions);
   return rewriter.run([&](Value value) {
     if (value.as<op::Convolution>()) return fold_padding(value);
-    return value.is(ScalarOp::kMul) || value.is(ScalarOp::kAdd) ? fold_affine(value, rewriter) : value;
+    const bool is_affine = applies_to_channels(value, ScalarOp::kMul) || applies_to_channels(value, ScalarOp::kAdd);
+    return is_affine ? fold_affine(value, rewriter) : value;
   });
 }
 

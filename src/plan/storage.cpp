@@ -48,7 +48,6 @@ void store_small_types_as_bytes(Plan& plan) {
   for (Tensor& tensor : plan.tensors) {
     if (!is_small(tensor.dtype)) continue;
     tensor.dtype = DType::kU8;
-    if (tensor.quantized) tensor.literal = std::exchange(tensor.quantized, {})->expand();
     if (const std::optional<Literal>& small = tensor.literal)
       tensor.literal = Literal(DType::kU8, small->shape(), {small->bytes().begin(), small->bytes().end()});
   }

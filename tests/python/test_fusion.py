@@ -145,4 +145,4 @@ def test_fusion(name, device):
 def test_only_the_ends_of_a_convolutional_network_are_transposed():
     dump = pumice.load(CASES["a residual block stays channels-last"][0].model(), device="cpu")._dump()
     assert dump.count("transpose{0, 2, 3, 1}(%0)") == dump.count("transpose{0, 3, 1, 2}") == 1
-    assert "= mul(" not in dump.partition("reduce")[0]  # the batch norm is in the filter
+    assert dump.partition("reduce")[0].count("= mul(") == 1  # all that is left of the batch norm, beside the bias

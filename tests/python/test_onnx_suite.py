@@ -25,7 +25,6 @@ GPU_SAMPLE = set(random.Random(0).sample(CASES, 100))
 UNSUPPORTED = {
     "other domains": r"ai_onnx_ml_.*|ada(grad|m).*|(nesterov_)?momentum.*|gradient_.*",
     "strings and images": r"(equal_string|string_|strnorm|regex_|image_decoder).*",
-    "small types": r"cast.*(FLOAT[48]|INT[24]).*|(de)?quantizelinear_(e4m3fn.*|e5m2|float4e2m1|u?int[24])",
     "sequences and optionals as inputs or outputs": r"identity_(opt|sequence)|if_(opt|seq)|loop1[36]_seq.*"
     r"|optional_get_element_(optional_.*|sequence)|optional_has_element_(empty_optional|optional|tensor)_input"
     r"|sequence_(insert|map)_.*|split_to_sequence_.*",

@@ -1,5 +1,7 @@
 """Products with quantised weights, and exact products of bytes, at sizes that take their kernels through the edges."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -208,3 +210,21 @@ def test_each_instruction_set_multiplies_quantised_numbers(isa):
         np.testing.assert_array_equal(case.run(f"cpu://?isa={isa}")[0], exact_result(case))
     for case in PACKED.values():
         assert_close(case.run(f"cpu://?isa={isa}")[0], reference(case.model, case.feed)[0], 2e-6)
+
+
+NARROWED = {
+    "one row": Case(MATMUL, x=floats(1, 250), v=floats(250, 140)),
+    "a product": Case(node("MatMul", "x,v", "p"), node("Relu", "p"), x=floats(23, 1100), v=floats(1100, 140)),
+    "an odd depth": Case(MATMUL, x=floats(8, 251), v=floats(251, 140)),
+    "a convolution": Case(node("Conv", "x,v", strides=[2, 2]), x=floats(1, 24, 9, 9), v=floats(48, 24, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("name", NARROWED)
+def test_bf16_precision_halves_weights_where_the_processor_has_it(name):
+    case = NARROWED[name]
+    [expected] = reference(case.model, case.feed)
+    result, stats = case.run("cpu", precision="bf16")
+    assert_close(result, expected, 4e-3)
+    assert (stats["weight_bytes"] < 0.6 * case.constant_bytes) == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+    assert_close(case.run("cpu://?isa=avx2", precision="bf16")[0], expected, 2e-6)

@@ -1,12 +1,17 @@
 // The right operand of a product, as panels that its kernels can read.
 #include "cpu/anchors/panels.hpp"
 
+#include <cmath>
 #include <cstdlib>
 
 #include "plan/coded_lines.hpp"
 
 namespace pumice::cpu {
 namespace {
+
+bool has_whole_zeros(const plan::Coding& coding) {
+  return coding.zero_points ? is_integer(*coding.zero_points) : coding.zero_point == std::floor(coding.zero_point);
+}
 
 /// Finds the parts of a packed constant whose elements are floats or words.
 class PackedWords {
@@ -158,7 +163,8 @@ NarrowWeights::NarrowWeights(const plan::Access& operand, const View& b, Special
     : binding_(b.binding),
       coding_(specializer.tensor(operand.tensor).coding),
       bits_(coding_ ? coding_->bits : 16),
-      kernels_(specializer.simd().find_narrow_kernels(b.dtype, bits_)),
+      kernels_(coding_ ? specializer.simd().find_code_kernels(bits_, has_whole_zeros(*coding_))
+                       : specializer.simd().find_half_kernels(b.dtype)),
       lanes_(specializer.simd().lanes),
       padded_columns_(round_up(b.axes[2].extent(), lanes_)),
       padded_depth_(round_up(b.axes[1].extent(), coding_ ? coding_->block : kNarrowDepthUnit)) {}

@@ -1,5 +1,5 @@
-// An anchor's body. Its first additions and clamps are done in the anchor's registers, and the rest is interpreted
-// while the tile is in the cache.
+// An anchor's body. Its first factor, additions and clamps are done in the anchor's registers, and the rest is
+// interpreted while the tile is in the cache.
 #include "cpu/body/epilogue.hpp"
 
 #include <cmath>
@@ -56,7 +56,7 @@ InstructionId Epilogue::take_finish(const plan::Step& step, const Space& space) 
     return instruction.as<plan::body::Anchored>() != nullptr;
   };
   auto value = static_cast<InstructionId>(std::ranges::find_if(step.body, is_anchored) - step.body.begin());
-  if (std::ranges::count_if(step.body, is_anchored) != 1) return value;
+  if (std::ranges::count_if(step.body, is_anchored) != 1 || !is_float(step.body[value].dtype)) return value;
   while (const std::optional<InstructionId> user = only_user(step, value)) {
     const auto* apply = step.body[*user].as<plan::body::Apply>();
     if (apply == nullptr || apply->operands.size() != 2) break;
@@ -76,10 +76,14 @@ bool Epilogue::take(const plan::Step& step, const Space& space, ScalarOp op, Ins
     return narrows && (op == ScalarOp::kMax || op == ScalarOp::kMin);
   }
   const bool has_clamped = finish_.low != Finish().low || finish_.high != Finish().high;
-  if (op != ScalarOp::kAdd || has_clamped || addend_ || step.body[other].as<plan::body::Load>() == nullptr)
-    return false;
+  if (has_clamped || addend_ || step.body[other].as<plan::body::Load>() == nullptr) return false;
   const View& view = *space.reads[other];
   if (!is_float_matrix(view)) return false;
+  if (op == ScalarOp::kMul && !factor_ && !bias_ && view.axes[0].is_uniform()) {
+    factor_ = view;
+    return true;
+  }
+  if (op != ScalarOp::kAdd) return false;
   (!bias_ && view.axes[0].is_uniform() ? bias_ : addend_) = view;
   return true;
 }
@@ -90,6 +94,7 @@ Output Epilogue::output(int64_t row, int64_t column, Bindings bindings, std::byt
   };
   Output out = destination_ ? Output{corner(*destination_), destination_->axes[0].stride(), finish_}
                             : Output{tile_.in(workspace) + tile_row * tile_stride_, tile_stride_, finish_};
+  if (factor_) out.finish.factor = corner(*factor_);
   if (bias_) out.finish.bias = corner(*bias_);
   if (addend_) {
     out.finish.addend = corner(*addend_);

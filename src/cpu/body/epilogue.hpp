@@ -1,5 +1,5 @@
-// An anchor's body. Its first additions and clamps are done in the anchor's registers, and the rest is interpreted
-// while the tile is in the cache.
+// An anchor's body. Its first factor, additions and clamps are done in the anchor's registers, and the rest is
+// interpreted while the tile is in the cache.
 #pragma once
 
 #include <optional>
@@ -32,6 +32,7 @@ class Epilogue {
 
   const Simd& simd_;
   Finish finish_;
+  std::optional<View> factor_;
   std::optional<View> bias_;
   std::optional<View> addend_;
 

@@ -148,7 +148,7 @@ class Program::Builder {
     const plan::Instruction& instruction = step_.body[id];
     const DType dtype = arithmetic_type(instruction.dtype);
     const std::optional<View>& view = space_.reads[id];
-    const auto anchored = [&] { return emit({.kind = Kind::kAnchored}, DType::kF32, everywhere()); };
+    const auto anchored = [&] { return emit({.kind = Kind::kAnchored}, dtype, everywhere()); };
     if (id == options_.anchored) return anchored();
     const ValueId value = match(
         instruction.kind, [&](const body::Anchored&) { return anchored(); },

@@ -68,6 +68,13 @@ struct Tile {
       sums[index] = hn::Add(sums[index], load(terms + offset(index, stride)));
   }
 
+  HWY_INLINE void scale(const float* factors) {
+    if (factors == nullptr) return;
+#pragma GCC unroll 24
+    for (int index = 0; index < Rows * Vectors; ++index)
+      sums[index] = hn::Mul(sums[index], load(factors + offset(index, 0)));
+  }
+
   template <auto Limit>
   HWY_INLINE void limit(float bound) {
 #pragma GCC unroll 24
@@ -75,6 +82,7 @@ struct Tile {
   }
 
   HWY_INLINE void finish(const Finish& finish) {
+    scale(finish.factor);
     add(finish.bias, 0);
     add(finish.addend, finish.addend_stride);
     if (finish.low != -kInfinity) limit<at_least>(finish.low);

@@ -8,12 +8,12 @@ constexpr int64_t kStreamAheadBytes = 4096;
 
 // Each format reads one vector of columns in one block. `get` gives one of the kDepth rows in a row of words.
 
-template <int Bits>
+template <int Bits, bool HasWholeZeros>
 struct Codes {
   static constexpr int kDepth = 32 / Bits;
   static constexpr bool kIsScaled = true;
   // A byte of codes is shifted to the top of a float's fraction, and each is masked out under an exponent that makes
-  // its last bit worth 1. The rest of that float goes away with the zero point.
+  // its last bit worth 1. The rest of that float goes away with the zero point, unless that has digits to lose.
   static constexpr int kLowestBit = kFractionBits - 8;
   static constexpr float base(int field) { return 1 << (8 - field * Bits); }
 
@@ -24,7 +24,8 @@ struct Codes {
     if (panel.byte_zero_points != nullptr) zero = from_integer<uint8_t>(load(panel.byte_zero_points + parameter));
     if (panel.float_zero_points != nullptr) zero = load(panel.float_zero_points + parameter);
 #pragma GCC unroll 4
-    for (int field = 0; field < 8 / Bits; ++field) zeros[field] = hn::Add(zero, splat(base(field)));
+    for (int field = 0; field < 8 / Bits; ++field)
+      zeros[field] = HasWholeZeros ? hn::Add(zero, splat(base(field))) : zero;
   }
 
   HWY_INLINE Vector get(const uint32_t* words, int64_t /*width*/, int64_t column, int row) const {
@@ -32,7 +33,8 @@ struct Codes {
     const auto word = load(words + column);
     const auto byte = shift > 0 ? hn::ShiftLeftSame(word, shift) : hn::ShiftRightSame(word, -shift);
     const auto mask = hn::Set(kWords, ((1U << Bits) - 1) << (kLowestBit + field * Bits));
-    return hn::Sub(hn::BitCast(kFloats, hn::OrAnd(hn::BitCast(kWords, splat(base(field))), byte, mask)), zeros[field]);
+    const Vector based = hn::BitCast(kFloats, hn::OrAnd(hn::BitCast(kWords, splat(base(field))), byte, mask));
+    return hn::Sub(HasWholeZeros ? based : hn::Sub(based, splat(base(field))), zeros[field]);
   }
 };
 
@@ -136,14 +138,18 @@ void multiply_narrow(const NarrowPanel& panel, const float* vector, int64_t dept
 template <typename Format>
 constexpr NarrowKernels kNarrowKernels = {widen_panel<Format>, multiply_narrow<Format>};
 
-inline const NarrowKernels* find_narrow_kernels(DType dtype, int bits) {
+inline const NarrowKernels* find_half_kernels(DType dtype) {
   if (dtype == DType::kBF16) return &kNarrowKernels<Bf16Halves>;
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
   if (dtype == DType::kF16) return &kNarrowKernels<F16Halves>;
 #endif
-  if (dtype != DType::kU8) return nullptr;
-  if (bits == 2) return &kNarrowKernels<Codes<2>>;
-  return bits == 4 ? &kNarrowKernels<Codes<4>> : &kNarrowKernels<Codes<8>>;
+  return nullptr;
+}
+
+inline const NarrowKernels* find_code_kernels(int bits, bool has_whole_zeros) {
+  if (bits == 2) return has_whole_zeros ? &kNarrowKernels<Codes<2, true>> : &kNarrowKernels<Codes<2, false>>;
+  if (bits == 4) return has_whole_zeros ? &kNarrowKernels<Codes<4, true>> : &kNarrowKernels<Codes<4, false>>;
+  return has_whole_zeros ? &kNarrowKernels<Codes<8, true>> : &kNarrowKernels<Codes<8, false>>;
 }
 
 }  // namespace pumice::cpu::HWY_NAMESPACE

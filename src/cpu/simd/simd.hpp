@@ -45,9 +45,11 @@ enum class Direction : uint8_t {
   kAcrossLines,  ///< Gives one line.
 };
 
-/// What is done to sums on their way out of the registers: clamp(sum + bias + addend, low, high). NaN stays NaN.
+/// What is done to sums on their way out of the registers: clamp(sum * factor + bias + addend, low, high).
+/// NaN stays NaN.
 struct Finish {
-  const float* bias = nullptr;    ///< One for each column, if set.
+  const float* factor = nullptr;  ///< One for each column, if set.
+  const float* bias = nullptr;    ///< The same.
   const float* addend = nullptr;  ///< One for each row and column, if set.
   int64_t addend_stride = 0;
   float low = -std::numeric_limits<float>::infinity();
@@ -64,6 +66,7 @@ struct Output {
   Output at(int64_t row, int64_t column) const {
     Output part = *this;
     part.data += row * stride + column;
+    if (finish.factor != nullptr) part.finish.factor += column;
     if (finish.bias != nullptr) part.finish.bias += column;
     if (finish.addend != nullptr) part.finish.addend += row * finish.addend_stride + column;
     return part;
@@ -206,8 +209,9 @@ struct Simd {
   // The same for words of two bf16, with sums in f32. Null unless the processor has instructions for them.
   Multiply multiply_bf16;
   void (*round_to_bf16_pairs)(const float* numbers, int64_t count, float* pairs);
-  /// For 16-bit floats, or codes in u8. Null where the type is better widened at load.
-  const NarrowKernels* (*find_narrow_kernels)(DType dtype, int bits);
+  /// Null where the type is better widened at load.
+  const NarrowKernels* (*find_half_kernels)(DType dtype);
+  const NarrowKernels* (*find_code_kernels)(int bits, bool has_whole_zeros);
   void (*dot_products)(const DotProducts& products);
   void (*slide_window)(const WindowRun& run);
   void (*softmax_step)(const SoftmaxStep& step);

@@ -55,6 +55,7 @@ HWY_INLINE Vector minimum(Vector a, Vector b) { return hn::IfThenElse(hn::IsNaN(
 /// Finishes `count` sums and writes them to their place in the output.
 HWY_INLINE void write(Vector sums, const Output& out, int64_t row, int64_t column, int64_t count = kLanes) {
   const Finish& finish = out.finish;
+  if (finish.factor != nullptr) sums = hn::Mul(sums, load(finish.factor + column, count));
   if (finish.bias != nullptr) sums = hn::Add(sums, load(finish.bias + column, count));
   if (finish.addend != nullptr) sums = hn::Add(sums, load(finish.addend + row * finish.addend_stride + column, count));
   store(at_most(at_least(sums, splat(finish.low)), splat(finish.high)), out.data + row * out.stride + column, count);

@@ -9,7 +9,7 @@
 #include <unordered_set>
 
 #include "base/check.hpp"
-#include "graph/size.hpp"
+#include "graph/quantized.hpp"
 
 namespace pumice::onnx {
 namespace {
@@ -292,6 +292,12 @@ class Decoder {
   }
 
   Literal read_elements(const onnx_TensorProto* proto, DType dtype, std::vector<int64_t> shape) {
+    if (is_small(dtype) && small_type(dtype).bits < 8) {
+      require<ModelError>(std::ranges::all_of(shape, [](int64_t size) { return size >= 0; }),
+                          "its shape has a negative size");
+      const int64_t bytes = packed_bytes(dtype, element_count(to_shape(shape)).constant());
+      return Literal::of_packed(dtype, std::move(shape), read_elements(proto, DType::kU8, {bytes}));
+    }
     if (onnx_TensorProto_data_location(proto) == onnx_TensorProto_EXTERNAL)
       return read_external(proto, dtype, std::move(shape));
     const upb_StringView raw = onnx_TensorProto_raw_data(proto);

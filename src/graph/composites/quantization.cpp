@@ -82,7 +82,7 @@ Value multiply_bytes(Value a, Value b) {
 Value convolve_bytes(Value x, Value filter, const Window& window, int64_t groups) {
   if (!filter.size(-2).is_multiple_of(kBytesPerWord))
     x = merge_axes(pad_to_words(split_axis(x, -1, {groups, filter.size(-2)}), -1), x.rank() - 1, x.rank() + 1);
-  return convolution(x, pad_to_words(filter, -2), window, groups) | 0;
+  return convolution(x, pad_to_words(filter, -2), window, groups);
 }
 
 // Moves the window's padding into the image.
@@ -175,7 +175,7 @@ Value integer_matmul(Centred a, Centred b) {
   b = recentred(b, DType::kI8);
   a.bytes = reshape(a.bytes, joined(sizes_between(a.bytes, 0, a.bytes.rank() - 1), {depth}));
 
-  Value sums = multiply_bytes(pad_to_words(a.bytes, -1), pad_to_words(b.bytes, -2)) | 0;
+  Value sums = multiply_bytes(pad_to_words(a.bytes, -1), pad_to_words(b.bytes, -2));
   if (a.zero_point) sums = sums - *a.zero_point * sum_of(b.bytes, {-2});
   if (!b.zero_point) return sums;
   const Value rows = sum_of(a.bytes, {-1});

@@ -14,6 +14,7 @@ enum class Ending : uint8_t { kNone, kInRegisters, kInterpreted };
 constexpr auto kEndings = std::to_array({Ending::kNone, Ending::kInRegisters, Ending::kInterpreted});
 
 void end_with(StepCase& c, InstructionId x, Ending ending) {
+  if (ending == Ending::kInRegisters) x = c.apply(kMul, {x, c.load(c.per_column())});
   if (ending != Ending::kNone) x = c.apply(kAdd, {c.load(c.per_column()), x});
   if (ending == Ending::kInRegisters) {
     x = c.apply(kMax, {c.apply(kMin, {c.apply(kAdd, {x, c.load(c.dense())}), c.number(60)}), c.number(-0.5)});
@@ -86,15 +87,17 @@ TEST(MatMul, FollowsSymbolsReversalsAndBatchDigits) {
 }
 
 TEST(MatMul, EpiloguesKeepTheirOrderAndNaN) {
-  using Chain = std::vector<std::pair<ScalarOp, double>>;  // an addition is of a bias
+  using Chain = std::vector<std::pair<ScalarOp, double>>;  // an addition or a product is by column
   for (const Chain& chain :
        {Chain{{kMax, 0}, {kAdd, 0}}, Chain{{kMin, 0.25}, {kMax, 0.5}}, Chain{{kMax, 0.5}, {kMax, 0}},
-        Chain{{kMax, NAN}}, Chain{{kAdd, 0}, {kAdd, 0}, {kAdd, 0}, {kMin, 1}}}) {
+        Chain{{kMax, NAN}}, Chain{{kAdd, 0}, {kMul, 0}}, Chain{{kMul, 0}, {kMul, 0}}, Chain{{kMax, 0}, {kMul, 0}},
+        Chain{{kAdd, 0}, {kAdd, 0}, {kAdd, 0}, {kMin, 1}}}) {
     StepCase c(9, 16);
     const plan::Access a = c.random(Layout::dense({1, 9, 4}));
     c.set(a.tensor, 5, NAN);
     InstructionId x = c.anchor({op::MatMul{}, {a, c.random(Layout::dense({1, 4, 16}))}});
-    for (const auto& [op, bound] : chain) x = c.apply(op, {x, op == kAdd ? c.load(c.per_column()) : c.number(bound)});
+    for (const auto& [op, bound] : chain)
+      x = c.apply(op, {x, op == kAdd || op == kMul ? c.load(c.per_column()) : c.number(bound)});
     c.store(x);
     c.check(kSums);
   }

@@ -145,7 +145,7 @@ std::vector<Memory> StepCase::run(const Target& target, const std::vector<std::v
     Memory& memory = results.emplace_back(memory_);
     std::ranges::copy(std::as_bytes(std::span(symbols)), memory[plan::Plan::kSymbols].begin());
     for (const plan::Tensor& weight : std::span(packed.tensors).subspan(memory.size())) {
-      weight.pack(memory.emplace_back(weight.elements.constant() * size_of(weight.dtype), kUnwritten));
+      weight.pack(memory.emplace_back(weight.elements.constant() * size_of(weight.dtype)));
     }
     for (const plan::Launch& launch : kernel.launches) {
       std::vector<std::byte*> bindings;

@@ -61,7 +61,9 @@ class Captures {
   }
 
  private:
-  static bool is_passed(Value value) { return !value.as<op::Constant>() && !value.as<op::Sizes>(); }
+  static bool is_passed(Value value) {
+    return !value.as<op::Constant>() && !value.as<op::Dequantize>() && !value.as<op::Sizes>();
+  }
 
   static std::span<Value> values_in(Item& item) {
     if (auto* sequence = std::get_if<Sequence>(&item)) return *sequence;

@@ -5,6 +5,7 @@
 #include "formats/onnx/operator_table.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
+#include "graph/composites/small_types.hpp"
 
 namespace pumice::onnx {
 namespace {
@@ -159,6 +160,13 @@ Value is_inf(const Call& call) {
   return call.flag("detect_positive", true) ? found | equal(x, INFINITY) : found;
 }
 
+Value converted(const Call& call, DType dtype) {
+  using enum Narrowing::Direction;
+  const std::string_view mode = call.choice("round_mode", {"up", "down", "nearest"});
+  return convert(call[0], dtype,
+                 {call.flag("saturate", true), mode == "up" ? kUp : (mode == "down" ? kDown : kNearest)});
+}
+
 Value bit_cast(const Call& call) { return bitcast(call[0], call.dtype("to")); }
 
 Value gelu(const Call& call) {
@@ -183,8 +191,8 @@ constexpr Operator kOperators[] = {
     {"BitwiseNot", 1, unary<ScalarOp::kNot>},
     {"BitwiseOr", 2, binary<ScalarOp::kOr>},
     {"BitwiseXor", 2, binary<ScalarOp::kXor>},
-    {"Cast", 1, [](const Call& call) { return cast(call[0], call.dtype("to")); }},
-    {"CastLike", 2, [](const Call& call) { return cast(call[0], call[1].dtype()); }},
+    {"Cast", 1, [](const Call& call) { return converted(call, call.dtype("to")); }},
+    {"CastLike", 2, [](const Call& call) { return converted(call, call[1].dtype()); }},
     {"Ceil", 1, unary<ScalarOp::kCeil>},
     {"Celu", 1, with_attributes<celu>},
     {"Clip", 3, clip},

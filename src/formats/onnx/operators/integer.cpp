@@ -45,6 +45,7 @@ Value dynamic_quantize_matmul(const Call& call) {
 }
 
 Value qlinear_matmul(const Call& call) {
+  require<UnsupportedError>(!is_small(call[0].dtype()) && !is_small(call[3].dtype()), "8-bit floats are not supported");
   const Value sums = integer_matmul(left(call, 0, 2), right(call, 3, 5));
   const Value factor = product_scale(sums, call[1], call[4]) / per_slice(as_f32(call[6]), sums, -2);
   return quantize(as_f32(sums) * factor, per_slice(call[7], sums, -2), call[7].dtype());
@@ -126,7 +127,7 @@ constexpr Operator kOperators[] = {
     {"ConvInteger", 4, conv_integer},
     {"MatMulInteger", 4, matmul_integer},
     {"QLinearConv", 9, qlinear_conv},
-    {"QLinearMatMul", 8, qlinear_matmul, "integers only"},
+    {"QLinearMatMul", 8, qlinear_matmul, "not on 8-bit floats"},
     {"com.microsoft.DynamicQuantizeMatMul", 5, dynamic_quantize_matmul},
     {"com.microsoft.MatMulIntegerToFloat", 7, matmul_integer_to_float},
     {"com.microsoft.QGemm", 9, qgemm},

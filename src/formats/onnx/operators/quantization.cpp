@@ -9,13 +9,18 @@
 #include "graph/composites/math.hpp"
 #include "graph/composites/quantization.hpp"
 #include "graph/composites/shapes.hpp"
+#include "graph/composites/small_types.hpp"
 
 namespace pumice::onnx {
 
-Value quantize(Value steps, std::optional<Value> zero_point, DType dtype) {
-  require<ModelError>(is_integer(dtype), "{} is not a type to quantise to", dtype);
-  const Value whole = round(widen(steps));
-  return cast(zero_point ? whole + cast(*zero_point, whole.dtype()) : whole, dtype);  // a cast from floats saturates
+Value quantize(Value steps, std::optional<Value> zero_point, DType dtype, bool saturates) {
+  const bool is_whole = is_integer(held_type(dtype));
+  require<ModelError>(is_whole || is_small(dtype), "{} is not a type to quantise to", dtype);
+  steps = is_whole ? round(widen(steps)) : widen(steps);
+  if (zero_point) steps = steps + convert(*zero_point, steps.dtype());
+  // To other integers, a cast from floats saturates anyway.
+  if (is_whole && is_small(dtype)) steps = clamp(steps, small_type(dtype).lowest, small_type(dtype).largest);
+  return convert(steps, dtype, {.saturates = saturates});
 }
 
 DynamicallyQuantized quantize_dynamically(Value x) {
@@ -70,18 +75,20 @@ class Granularity {
 Value quantize_linear(const Call& call) {
   const Granularity granularity(call);
   const DType precision = call.dtype("precision", is_float(call[1].dtype()) ? call[1].dtype() : DType::kF32);
-  const auto operand = [&](Value x) { return widen(cast(x, precision)); };
+  const auto operand = [&](Value x) { return widen(convert(x, precision)); };
   const Value steps = cast(operand(call[0]) / operand(granularity.by_element(call[1])), precision);
-  if (!call.has(2)) return quantize(steps, {}, call.dtype("output_dtype", DType::kU8));
-  return quantize(steps, granularity.by_element(call[2]), call[2].dtype());
+  const bool saturates = call.flag("saturate", true);
+  if (!call.has(2)) return quantize(steps, {}, call.dtype("output_dtype", DType::kU8), saturates);
+  return quantize(steps, granularity.by_element(held(call[2])), call[2].dtype(), saturates);
 }
 
 Value dequantize_linear(const Call& call) {
-  require<ModelError>(is_integer(call[0].dtype()), "the input is {}, but must be quantised", call[0].type());
+  require<ModelError>(is_integer(call[0].dtype()) || is_small(call[0].dtype()),
+                      "the input is {}, but must be quantised", call[0].type());
   const Granularity granularity(call);
-  return dequantize(call[0], granularity.by_block(call[1]),
-                    call.has(2) ? std::optional(granularity.by_block(call[2])) : std::nullopt, granularity.block(),
-                    call.dtype("output_dtype", call[1].dtype()));
+  return dequantize(held(call[0]), held(granularity.by_block(call[1])),
+                    call.has(2) ? std::optional(held(granularity.by_block(call[2]))) : std::nullopt,
+                    granularity.block(), call.dtype("output_dtype", held_type(call[1].dtype())));
 }
 
 Items dynamic_quantize_linear(const Call& call) {
@@ -149,11 +156,11 @@ Value matmul_n_bits(const Call& call) {
 Value gather_block_quantized(const Call& call) {
   const Blocks blocks(call, 128);
   const bool is_packed = call[0].dtype() == DType::kU8;
-  const Value codes = is_packed ? blocks.unpacked(call[0]) : call[0];
+  const Value codes = is_packed ? blocks.unpacked(call[0]) : held(call[0]);
   const Value scales = call.ranked(2, codes.rank());
   std::vector<int64_t> block(codes.rank(), 1);
   block[call.axis(codes, 1, "quantize_axis")] = blocks.length;
-  std::optional<Value> zero_points = call.optional(3);
+  std::optional<Value> zero_points = call.has(3) ? std::optional(held(call[3])) : std::nullopt;
   if (is_packed)
     zero_points = zero_points ? blocks.unpacked(*zero_points, scales.size(-1)) : blocks.middle_code(call.builder());
   return gather(dequantize(codes, scales, zero_points, block, scales.dtype()), call[1],

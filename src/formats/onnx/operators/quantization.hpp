@@ -5,8 +5,8 @@
 
 namespace pumice::onnx {
 
-/// round(steps) + zero_point in the integer type `dtype`, saturated.
-Value quantize(Value steps, std::optional<Value> zero_point, DType dtype);
+/// steps + zero_point in an integer or a small type. Integers always saturate.
+Value quantize(Value steps, std::optional<Value> zero_point, DType dtype, bool saturates = true);
 
 struct DynamicallyQuantized {
   Value bytes;

@@ -1,0 +1,153 @@
+"""What matters on the CPU besides the time of a model: peak rate, scaling, loading, memory and the cost of a call.
+
+Every figure comes from a fresh process.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import importlib
+import os
+import re
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench import exports
+from bench.suite import CASES, Case, Inputs
+from bench.workers import Worker
+
+_ENGINES = ("pumice", "onnxruntime")
+_MODELS = ("resnet50", "mobilenetv2", "vit", "bert", "minilm", "whisper")
+_GEMM_SIZE = 1024
+_ROUNDS = 3
+_TIMEOUT = 600
+
+
+def _load(engine: str, model: Path | bytes, threads: int) -> Callable[[Inputs], Any]:
+    module = importlib.import_module(engine)
+    if engine == "pumice":
+        return module.load(model, f"cpu://?threads={threads}").run  # type: ignore[no-any-return]
+    options = module.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    return partial(module.InferenceSession(model, options, ["CPUExecutionProvider"]).run, None)
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _warm_seconds(engine: str, model: Path | bytes, inputs: Inputs, threads: int, runs: int) -> float:
+    work = partial(_load(engine, model, threads), inputs)
+    return statistics.median([_seconds(work) for _ in range(runs + runs // 5)][runs // 5 :])
+
+
+def _load_costs(engine: str, case: Case, threads: int) -> tuple[float, float]:
+    """The seconds from the file to the first result, and the process's peak resident bytes after a few more."""
+    importlib.import_module(engine)
+    path, inputs = exports.model_path(case, "f32"), case.inputs("f32")
+    start = time.perf_counter()
+    run = _load(engine, path, threads)
+    run(inputs)
+    seconds = time.perf_counter() - start
+    for _ in range(3):
+        run(inputs)
+    return seconds, 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _in_turns(*works: Callable[[], Any]) -> list[Any]:
+    """The median of each work's results. They take turns, so that a slow spell of the machine falls on all."""
+    return list(np.median([[Worker(work, _TIMEOUT).result() for work in works] for _ in range(_ROUNDS)], axis=0))
+
+
+def _one_node(operator: str, shape: tuple[int, ...], **weights: Any) -> tuple[bytes, Inputs]:
+    from onnx import TensorProto, helper, numpy_helper
+
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in "xy")
+    constants = [numpy_helper.from_array(value, name) for name, value in weights.items()]
+    graph = helper.make_graph([helper.make_node(operator, ["x", *weights], ["y"])], operator, [x], [y], constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+    return model.SerializeToString(), {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
+
+
+def _fma_peak(library: Path, threads: int) -> float:
+    """Operations a second, with every thread busy. The best of several spells counts."""
+    work = ctypes.CDLL(str(library)).multiply_and_add
+    work.restype, work.argtypes = ctypes.c_double, [ctypes.c_long]
+    rates = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(5):
+            start = time.perf_counter()
+            rates.append(sum(pool.map(work, [50_000_000] * threads)) / (time.perf_counter() - start))
+    return float(max(rates))
+
+
+def _exported(name: str) -> Case:
+    case = next(case for case in CASES if case.name == name)
+    if not exports.model_path(case, "f32").exists():
+        Worker(partial(exports.write_model, case, "f32"), _TIMEOUT).result()
+    return case
+
+
+def _gemm(threads: int) -> Iterator[str]:
+    shape = (_GEMM_SIZE, _GEMM_SIZE)
+    model, inputs = _one_node("MatMul", shape, w=np.random.default_rng(1).standard_normal(shape, np.float32))
+    with tempfile.TemporaryDirectory() as folder:
+        library, source = Path(folder) / "fma_peak.so", Path(__file__).with_name("fma_peak.c")
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+        subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
+        products = [partial(_warm_seconds, engine, model, inputs, threads, 100) for engine in _ENGINES]
+        peak, *times = _in_turns(partial(_fma_peak, library, threads), *products)
+    for engine, seconds in zip(_ENGINES, times, strict=True):
+        rate = 2 * _GEMM_SIZE**3 / seconds
+        yield f"GEMM {_GEMM_SIZE}^3, {engine}: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.1%} of {peak / 1e9:.0f}"
+
+
+def _scaling(threads: int) -> Iterator[str]:
+    for case in map(_exported, ("resnet50", "bert")):
+        timing = partial(_warm_seconds, "pumice", exports.model_path(case, "f32"), case.inputs("f32"))
+        one, many = _in_turns(partial(timing, 1, 20), partial(timing, threads, 20))
+        yield f"{case.name}: {one * 1e3:.1f} ms on 1 thread, {many * 1e3:.1f} ms on {threads}: {one / many:.2f} times"
+
+
+def _loading(threads: int) -> Iterator[str]:
+    for case in map(_exported, _MODELS):
+        ours, theirs = _in_turns(*(partial(_load_costs, engine, case, threads) for engine in _ENGINES))
+        yield (
+            f"{case.name:12} first result {ours[0] * 1e3:4.0f} ms (ONNX Runtime {theirs[0] * 1e3:4.0f}), "
+            f"peak {ours[1] / 2**20:4.0f} MiB ({theirs[1] / 2**20:4.0f})"
+        )
+
+
+def _call(threads: int) -> Iterator[str]:
+    model, inputs = _one_node("Relu", (1, 8))
+    ours, theirs = _in_turns(*(partial(_warm_seconds, engine, model, inputs, threads, 20_000) for engine in _ENGINES))
+    yield f"one call of one node: {ours * 1e6:.2f} us (ONNX Runtime {theirs * 1e6:.2f})"
+
+
+def main() -> None:
+    parts = {"gemm": _gemm, "scaling": _scaling, "loading": _loading, "call": _call}
+    parser = argparse.ArgumentParser(prog="./dev exec python -m bench.cpu", description=__doc__)
+    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="default: %(default)s")
+    arguments = parser.parse_args()
+    exports.drop_stale()
+    for name in arguments.only:
+        for line in parts[name](arguments.threads):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
