@@ -1,10 +1,10 @@
 // Sending messages to the user's log callback.
 #include "base/log.hpp"
 
-#include <pthread.h>
-
 #include <memory>
 #include <mutex>
+
+#include "base/system.hpp"
 
 namespace pumice {
 namespace {
@@ -23,7 +23,7 @@ Sink& sink() {
 /// A forked child must find the lock free, whatever other threads were doing.
 [[gnu::constructor]] void hold_lock_across_fork() {
   const auto unlock = [] { sink().mutex.unlock(); };
-  pthread_atfork([] { sink().mutex.lock(); }, unlock, unlock);
+  os::at_fork([] { sink().mutex.lock(); }, unlock, unlock);
 }
 
 std::shared_ptr<const LogCallback> listener(LogLevel level) {

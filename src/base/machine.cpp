@@ -2,15 +2,13 @@
 #include "base/machine.hpp"
 
 #include <malloc.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <fstream>
 
 #include "base/check.hpp"
 #include "base/integers.hpp"
+#include "base/system.hpp"
 
 namespace pumice {
 namespace {
@@ -92,21 +90,20 @@ ContainerLimits container_limits(const std::filesystem::path& root) {
   return limits;
 }
 
-uint64_t physical_memory_bytes() {
-  return static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
-}
+uint64_t physical_memory_bytes() { return os::physical_memory_bytes(); }
 
-void FreeMemory::operator()(std::byte* memory) const { std::free(memory); }
+void FreeMemory::operator()(std::byte* memory) const { os::free_aligned(memory); }
 
 HostMemory allocate_host_memory(size_t bytes) {
   const bool is_huge = bytes >= 2 * kHugePageBytes;
-  void* memory = nullptr;
-  if (bytes > SIZE_MAX / 2 || posix_memalign(&memory, is_huge ? kHugePageBytes : kCacheLineBytes,
-                                             round_up(std::max<size_t>(bytes, 1), kCacheLineBytes)) != 0) {
+  const size_t alignment = is_huge ? kHugePageBytes : kCacheLineBytes;
+  HostMemory memory;
+  if (bytes <= SIZE_MAX / 2)
+    memory.reset(os::allocate_aligned(alignment, round_up(std::max<size_t>(bytes, 1), kCacheLineBytes)));
+  if (!memory)
     throw DeviceError(DeviceError::Reason::kOutOfMemory, fmt::format("the host has no room for {} bytes", bytes));
-  }
-  if (is_huge) madvise(memory, bytes / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
-  return HostMemory(static_cast<std::byte*>(memory));
+  if (is_huge) os::prefer_huge_pages({memory.get(), bytes / kHugePageBytes * kHugePageBytes});
+  return memory;
 }
 
 void trim_host_memory() {

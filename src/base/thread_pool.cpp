@@ -1,8 +1,6 @@
 // The threads that CPU kernels run on.
 #include "base/thread_pool.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <chrono>
 #include <exception>
@@ -13,6 +11,7 @@
 
 #include "base/activity.hpp"
 #include "base/machine.hpp"
+#include "base/system.hpp"
 
 namespace pumice {
 namespace {
@@ -25,7 +24,7 @@ constexpr int kPausesPerYield = 256;
 /// How many forks lie between this process and the one that made the first pool.
 unsigned fork_depth() {
   static std::atomic<unsigned> depth = 0;
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++depth; });
+  [[maybe_unused]] static const bool registered = (os::at_fork(nullptr, nullptr, [] { ++depth; }), true);
   return depth.load(std::memory_order_relaxed);
 }
 
@@ -140,7 +139,7 @@ class ThreadPool::Crew {
   }
 
   void serve(int member) {
-    pthread_setname_np(pthread_self(), "pumice-cpu");
+    os::name_this_thread("pumice-cpu");
     std::atomic<State>& state = members_[member].state;
     for (State seen = State::kIdle; seen != State::kStopping;) {
       await_post(members_[member]);

@@ -6,5 +6,4 @@ target_compile_definitions(pumice_cli PRIVATE PUMICE_VERSION="${PROJECT_VERSION}
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0) # halves the time that CLI11 takes to compile
 set_target_properties(
   pumice_cli PROPERTIES OUTPUT_NAME pumice RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin
-                        BUILD_RPATH_USE_ORIGIN ON INSTALL_RPATH $ORIGIN/..)
-install(TARGETS pumice_cli RUNTIME DESTINATION pumice/bin COMPONENT wheel)
+                        BUILD_RPATH_USE_ORIGIN ON)

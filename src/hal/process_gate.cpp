@@ -1,9 +1,6 @@
 // Keeps GPU drivers safe from process exit and from fork.
 #include "hal/process_gate.hpp"
 
-#include <pthread.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <chrono>
 #include <cstdio>
@@ -13,6 +10,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/system.hpp"
 #include "pumice/errors.hpp"
 
 namespace pumice::hal {
@@ -48,7 +46,7 @@ void close_and_drain() {
   for (const auto& [ticket, drain] : drains) drain();
 }
 
-void handle_exit(int status, void* /*unused*/) {
+void handle_exit(int status) {
   if (!gate().forked) {
     close_and_drain();
     return;
@@ -57,11 +55,11 @@ void handle_exit(int status, void* /*unused*/) {
   std::cout.flush();
   std::clog.flush();
   static_cast<void>(std::fflush(nullptr));
-  _exit(status);
+  std::_Exit(status);
 }
 
 /// Handlers run last to first, so this puts ours ahead of all that are registered by now.
-void register_exit_handler() { on_exit(handle_exit, nullptr); }
+void register_exit_handler() { os::at_exit(handle_exit); }
 
 void move_exit_handler_first() {
   const auto lock = lock_process_tables();  // so that no child inherits the C library's lock on its handlers
@@ -75,7 +73,7 @@ struct ExitSentinel {
   ExitSentinel(const ExitSentinel&) = delete;
   ExitSentinel& operator=(const ExitSentinel&) = delete;
   ~ExitSentinel() {
-    if (gettid() == getpid() && !gate().forked) {
+    if (os::is_main_thread() && !gate().forked) {
       close_and_drain();
     } else {
       move_exit_handler_first();
@@ -103,7 +101,7 @@ void after_fork_in_child() {
 [[gnu::constructor]] void on_library_load() {
   post_sentinel();
   move_exit_handler_first();
-  pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+  os::at_fork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
 bool enter() {

@@ -11,8 +11,7 @@ target_compile_definitions(pumice_python PRIVATE PUMICE_VERSION="${PROJECT_VERSI
 target_link_libraries(pumice_python PRIVATE pumice)
 set_target_properties(
   pumice_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package}
-                           BUILD_RPATH_USE_ORIGIN ON INSTALL_RPATH $ORIGIN)
-install(TARGETS pumice_python pumice LIBRARY DESTINATION pumice COMPONENT wheel)
+                           BUILD_RPATH_USE_ORIGIN ON)
 
 # Links, so that the build folder is importable and an edit to the Python source needs no build.
 file(GLOB entries CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/python/pumice/*)

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/check.hpp"
+#include "base/system.hpp"
 #include "hal/opencl/device.hpp"
 #include "hal/options.hpp"
 #include "hal/uri.hpp"
@@ -16,11 +17,12 @@ namespace {
 using Reason = DeviceError::Reason;
 
 constexpr const char* kName = "opencl";
+constexpr const char* kLoader = os::kIsWindows ? "OpenCL.dll" : "libOpenCL.so.1";
 
 Api open_loader() {
   const std::string chosen = environment_variable("PUMICE_OPENCL_LOADER");
   try {
-    return {.loader = SharedLibrary(chosen.empty() ? "libOpenCL.so.1" : chosen)};
+    return {.loader = SharedLibrary(chosen.empty() ? kLoader : chosen)};
   } catch (const std::runtime_error& error) {
     throw DeviceError(Reason::kMissing, fmt::format("the OpenCL loader is missing ({})", error.what()));
   }

@@ -6,6 +6,7 @@
 
 #include "base/check.hpp"
 #include "base/shared_library.hpp"
+#include "base/system.hpp"
 #include "hal/options.hpp"
 #include "hal/process_gate.hpp"
 #include "hal/uri.hpp"
@@ -17,11 +18,12 @@ namespace {
 using Reason = DeviceError::Reason;
 
 constexpr const char* kName = "vulkan";
+constexpr const char* kLoader = os::kIsWindows ? "vulkan-1.dll" : "libvulkan.so.1";
 
 PFN_vkGetInstanceProcAddr open_loader() {
   const std::string chosen = environment_variable("PUMICE_VULKAN_LOADER");
   try {
-    return SharedLibrary(chosen.empty() ? "libvulkan.so.1" : chosen)
+    return SharedLibrary(chosen.empty() ? kLoader : chosen)
         .function<PFN_vkGetInstanceProcAddr>("vkGetInstanceProcAddr");
   } catch (const std::runtime_error& error) {
     throw DeviceError(Reason::kMissing, fmt::format("the Vulkan loader is missing ({})", error.what()));

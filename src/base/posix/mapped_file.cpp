@@ -1,4 +1,4 @@
-// A file mapped into memory, read-only.
+// A file mapped into memory, read-only, for POSIX systems.
 #include "base/mapped_file.hpp"
 
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-// Shared libraries opened at run time.
+// Shared libraries opened at run time, for POSIX systems.
 #include "base/shared_library.hpp"
 
 #include <dlfcn.h>

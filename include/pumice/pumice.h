@@ -1,0 +1,238 @@
+// Pumice's C interface. Its ABI is stable: a program that was built against it runs with every later release.
+//
+// A function that can fail returns a status, and pumice_last_error() says why. It then gives no handles: each that it
+// would have given is NULL. Handles may be released in any order, and releasing NULL does nothing. Any number of
+// threads may use a handle at once, except to release it or to set options.
+#ifndef PUMICE_PUMICE_H
+#define PUMICE_PUMICE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __GNUC__
+#define PUMICE_C_API __attribute__((visibility("default")))
+#else
+#define PUMICE_C_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// ---- Errors and messages
+
+typedef int32_t pumice_status;
+enum {
+  PUMICE_OK = 0,
+  PUMICE_ERROR = 1,              ///< A file cannot be written, or Pumice itself is at fault.
+  PUMICE_MODEL_ERROR = 2,        ///< The model cannot be read, or is not valid.
+  PUMICE_INPUT_ERROR = 3,        ///< An argument is wrong: its name, type, shape or value.
+  PUMICE_UNSUPPORTED_ERROR = 4,  ///< The model needs something that Pumice or the device does not have.
+  PUMICE_DEVICE_MISSING = 5,
+  PUMICE_OUT_OF_MEMORY = 6,  ///< On the device or on the host.
+  PUMICE_DEVICE_LOST = 7,
+  PUMICE_CANCELLED = 8
+};
+
+/// The message of this thread's last failure, of up to 4095 bytes. It stays until the thread's next one.
+PUMICE_C_API const char* pumice_last_error(void);
+
+/// Such as "0.1.0".
+PUMICE_C_API const char* pumice_version(void);
+
+typedef int32_t pumice_log_level;
+enum { PUMICE_LOG_DEBUG = 0, PUMICE_LOG_WARNING = 1 };
+
+typedef void (*pumice_log_callback)(void* context, pumice_log_level level, const char* message);
+
+/// Sends messages of the `lowest` level and above to `callback`, which any thread may call. NULL drops them. Calls of
+/// Pumice that are under way may still use the callback and context that this replaces.
+PUMICE_C_API pumice_status pumice_set_log_callback(pumice_log_callback callback, void* context,
+                                                   pumice_log_level lowest);
+
+// ---- Cancelling
+
+/// Once it is cancelled, every load and run that was given it returns PUMICE_CANCELLED, now and later.
+typedef struct pumice_token pumice_token;
+
+PUMICE_C_API pumice_status pumice_token_create(pumice_token** token);
+/// For any thread, but not for a signal handler.
+PUMICE_C_API void pumice_token_cancel(pumice_token* token);
+PUMICE_C_API void pumice_token_release(pumice_token* token);
+
+// ---- Devices
+
+typedef struct pumice_device pumice_device;
+
+/// Its text lives as long as the handle that it came from, or the call of the visitor.
+typedef struct pumice_device_info {
+  const char* uri;
+  const char* name;
+  const char* type;  ///< "discrete", "integrated", "virtual", "software" or "cpu".
+  const char* vendor;
+  const char* uuid;
+  uint64_t memory_bytes;
+} pumice_device_info;
+
+typedef struct pumice_memory_stats {
+  uint64_t live_buffers;
+  uint64_t live_bytes;
+  uint64_t peak_bytes;
+  uint64_t reserved_bytes;
+  uint64_t budget_bytes;
+} pumice_memory_stats;
+
+/// Calls `visit` for each device of each driver that loads.
+PUMICE_C_API pumice_status pumice_list_devices(void (*visit)(void* context, const pumice_device_info* info),
+                                               void* context);
+/// Opens a URI such as "vulkan://0" or "cpu", or with NULL the default device.
+PUMICE_C_API pumice_status pumice_device_open(const char* uri, pumice_device** device);
+PUMICE_C_API pumice_status pumice_device_describe(const pumice_device* device, pumice_device_info* info);
+PUMICE_C_API pumice_status pumice_device_memory_stats(const pumice_device* device, pumice_memory_stats* stats);
+/// Returns unused memory to the system.
+PUMICE_C_API pumice_status pumice_device_trim(const pumice_device* device);
+PUMICE_C_API void pumice_device_release(pumice_device* device);
+
+// ---- Tensors
+
+typedef int32_t pumice_dtype;
+enum {
+  PUMICE_BOOL = 0,  ///< One byte, 0 or 1.
+  PUMICE_I8 = 1,
+  PUMICE_I16 = 2,
+  PUMICE_I32 = 3,
+  PUMICE_I64 = 4,
+  PUMICE_U8 = 5,
+  PUMICE_U16 = 6,
+  PUMICE_U32 = 7,
+  PUMICE_U64 = 8,
+  PUMICE_F16 = 9,
+  PUMICE_BF16 = 10,
+  PUMICE_F32 = 11,
+  PUMICE_F64 = 12,
+  // Each element of these is the low bits of a byte of its own.
+  PUMICE_I2 = 13,
+  PUMICE_I4 = 14,
+  PUMICE_U2 = 15,
+  PUMICE_U4 = 16,
+  PUMICE_F4E2M1 = 17,
+  PUMICE_F8E4M3FN = 18,
+  PUMICE_F8E4M3FNUZ = 19,
+  PUMICE_F8E5M2 = 20,
+  PUMICE_F8E5M2FNUZ = 21,
+  PUMICE_F8E8M0 = 22
+};
+
+/// Such as "f32". NULL for a number that is no type.
+PUMICE_C_API const char* pumice_dtype_name(pumice_dtype dtype);
+/// Bytes per element. 0 for a number that is no type.
+PUMICE_C_API size_t pumice_dtype_size(pumice_dtype dtype);
+
+/// Row-major elements in host memory. A function only borrows them, for the length of its call.
+typedef struct pumice_tensor {
+  pumice_dtype dtype;
+  int32_t rank;
+  const int64_t* shape;
+  const void* data;
+  size_t size_bytes;
+} pumice_tensor;
+
+/// A tensor on a device. It never changes, though the work that fills it may still be under way.
+typedef struct pumice_array pumice_array;
+
+/// Copies host memory to a device.
+PUMICE_C_API pumice_status pumice_array_create(const pumice_device* device, const pumice_tensor* tensor,
+                                               pumice_array** array);
+/// What it gives lives as long as the handle. For an array on the CPU it waits, and `data` is the elements themselves.
+/// For any other it does not wait, and `data` is NULL.
+PUMICE_C_API pumice_status pumice_array_view(const pumice_array* array, pumice_tensor* tensor);
+/// Waits for the work that fills the array, and reports what that work ran into.
+PUMICE_C_API pumice_status pumice_array_wait(const pumice_array* array);
+/// Waits, and copies the elements out. `dtype` and `size_bytes` must be the array's own.
+PUMICE_C_API pumice_status pumice_array_read(const pumice_array* array, pumice_dtype dtype, void* destination,
+                                             size_t size_bytes);
+PUMICE_C_API void pumice_array_release(pumice_array* array);
+
+// ---- Options of loading
+
+/// A load copies what it needs of them.
+typedef struct pumice_options pumice_options;
+
+typedef int32_t pumice_precision;
+enum {
+  PUMICE_PRECISION_MODEL = 0,  ///< The model's own types.
+  PUMICE_PRECISION_F16 = 1,    ///< Permits 16-bit storage where the device gains from it.
+  PUMICE_PRECISION_F32 = 2,    ///< Widens a 16-bit model.
+  PUMICE_PRECISION_BF16 = 3    ///< Permits bf16 products on a processor that has instructions for them.
+};
+
+PUMICE_C_API pumice_status pumice_options_create(pumice_options** options);
+PUMICE_C_API pumice_status pumice_options_set_device(pumice_options* options, const pumice_device* device);
+PUMICE_C_API pumice_status pumice_options_set_precision(pumice_options* options, pumice_precision precision);
+/// Fixes a named dimension.
+PUMICE_C_API pumice_status pumice_options_set_dim(pumice_options* options, const char* name, int64_t size);
+/// Compiles and reserves memory at load for every size of a named dimension up to this one.
+PUMICE_C_API pumice_status pumice_options_set_max_dim(pumice_options* options, const char* name, int64_t size);
+/// Asks for an output. If any are asked for, the rest are dropped.
+PUMICE_C_API pumice_status pumice_options_add_output(pumice_options* options, const char* name);
+/// Keeps an output on the device, as this input of the next call. Each name may hold one `*`.
+PUMICE_C_API pumice_status pumice_options_add_state(pumice_options* options, const char* output, const char* input);
+PUMICE_C_API pumice_status pumice_options_set_token(pumice_options* options, const pumice_token* token);
+PUMICE_C_API void pumice_options_release(pumice_options* options);
+
+// ---- Models
+
+typedef struct pumice_model pumice_model;
+
+// `options` may be NULL.
+
+/// Loads a module file, an ONNX file or StableHLO text.
+PUMICE_C_API pumice_status pumice_model_load(const char* path, const pumice_options* options, pumice_model** model);
+/// The same from memory, which may be reused once the call returns.
+PUMICE_C_API pumice_status pumice_model_load_bytes(const void* data, size_t size, const pumice_options* options,
+                                                   pumice_model** model);
+/// A model that shares this one's weights and kernels, and has a copy of its state.
+PUMICE_C_API pumice_status pumice_model_clone(const pumice_model* model, pumice_model** clone);
+PUMICE_C_API pumice_status pumice_model_device(const pumice_model* model, pumice_device** device);
+PUMICE_C_API void pumice_model_release(pumice_model* model);
+
+/// A tensor as the model declares it.
+typedef struct pumice_tensor_info {
+  const char* name;
+  pumice_dtype dtype;
+  int32_t rank;                  ///< -1 if it is unknown.
+  const int64_t* shape;          ///< -1 for a size that is open.
+  const char* const* dim_names;  ///< For each axis, the name of its size or NULL.
+} pumice_tensor_info;
+
+// Each of these four gives a list that lives as long as the handle, and its length in `count` unless that is NULL.
+
+PUMICE_C_API const pumice_tensor_info* pumice_model_inputs(const pumice_model* model, size_t* count);
+PUMICE_C_API const pumice_tensor_info* pumice_model_outputs(const pumice_model* model, size_t* count);
+PUMICE_C_API const pumice_tensor_info* pumice_model_states(const pumice_model* model, size_t* count);
+
+typedef struct pumice_input {
+  const char* name;      ///< If NULL, that of the model's input at the same position.
+  pumice_tensor tensor;  ///< The value, if `array` is NULL.
+  const pumice_array* array;
+} pumice_input;
+
+/// Runs the model and waits. `outputs` receives an array on the CPU for each of the model's outputs, in their order,
+/// and `output_count` must be their number. `token` may be NULL.
+PUMICE_C_API pumice_status pumice_model_run(const pumice_model* model, const pumice_input* inputs, size_t input_count,
+                                            pumice_array** outputs, size_t output_count, const pumice_token* token);
+/// The same, but it does not wait, and the outputs stay on the model's device.
+PUMICE_C_API pumice_status pumice_model_start(const pumice_model* model, const pumice_input* inputs, size_t input_count,
+                                              pumice_array** outputs, size_t output_count);
+
+/// A snapshot, which later calls do not change.
+PUMICE_C_API pumice_status pumice_model_get_state(const pumice_model* model, const char* name, pumice_array** array);
+PUMICE_C_API pumice_status pumice_model_set_state(const pumice_model* model, const pumice_input* value);
+/// Makes one state as it was at first, or with NULL all. That also mends what a failed call has left.
+PUMICE_C_API pumice_status pumice_model_reset_state(const pumice_model* model, const char* name);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
