@@ -24,6 +24,7 @@ struct DeviceInfo {
   std::string vendor;
   uint64_t memory_bytes = 0;
   std::string uuid;
+  std::string driver_version = {};  ///< In the driver's own terms. It changes when the driver does.
 };
 
 struct MemoryStats {

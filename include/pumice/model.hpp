@@ -15,6 +15,8 @@
 
 #include "pumice/array.hpp"
 #include "pumice/device.hpp"
+#include "pumice/profile.hpp"
+#include "pumice/tuning.hpp"
 
 namespace pumice {
 
@@ -52,6 +54,8 @@ struct LoadOptions {
   /// Outputs that stay on the device, each with the input that it becomes in the next call. A name may hold one `*`.
   std::map<std::string, std::string> state = {};
   std::stop_token stop = {};
+  /// Times candidate kernels whenever the model is compiled for new sizes, and stores the winners for later loads.
+  std::optional<TuneOptions> tune = {};
 };
 
 struct Input {
@@ -116,6 +120,11 @@ class PUMICE_API Model {
   Model clone() const;
 
   ModelStats stats() const;
+
+  /// Times each kernel by the device's clock, over this many runs. The state stays as it is.
+  Profile profile(const std::vector<Input>& inputs, int runs = 20, const std::stop_token& stop = {}) const;
+  /// What tuning has measured for this model so far.
+  std::vector<TunedStep> tuning() const;
 
   /// The optimised graph and its fused steps, as text for people. Its form is not public.
   std::string dump() const;

@@ -7,3 +7,5 @@
 #include "pumice/errors.hpp"
 #include "pumice/log.hpp"
 #include "pumice/model.hpp"
+#include "pumice/profile.hpp"
+#include "pumice/tuning.hpp"

@@ -4,6 +4,7 @@ from pumice import _native
 from pumice._array import Array, asarray
 from pumice._device import Device, Driver, get_device, get_driver, get_first_device, query_available_drivers
 from pumice._errors import DeviceError, Error, InputError, ModelError, UnsupportedError
+from pumice._instruments import Profile
 from pumice._model import Model, TensorInfo, load
 
 __version__ = _native.VERSION
@@ -17,6 +18,7 @@ __all__ = [
     "InputError",
     "Model",
     "ModelError",
+    "Profile",
     "TensorInfo",
     "UnsupportedError",
     "asarray",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import operator
 import os
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
@@ -15,7 +16,9 @@ from pumice import _convert, _dtypes, _messages, _native
 from pumice._array import Array
 from pumice._device import Device, device_of, open_device
 from pumice._errors import InputError, ModelError
+from pumice._instruments import Profile, TunedStep
 
+_TUNED_CANDIDATES = 16
 _PRECISIONS = {None: _native.Precision.model, **{name: _native.Precision[name] for name in ("f16", "bf16", "f32")}}
 # A model's names need not be valid UTF-8, and must reach the library again unchanged.
 _NAME_ENCODING = ("utf-8", "surrogateescape")
@@ -130,6 +133,21 @@ class Model:
     def stats(self) -> ModelStats:
         return self._handle.stats()
 
+    def profile(self, inputs: Mapping[str, Any] | Sequence[Any] = (), /, runs: int = 20) -> Profile:
+        """Times each kernel by the device's clock. The state stays as it is.
+
+        Args:
+            inputs: By name, or a list or tuple in the order of `inputs`.
+            runs: How many runs to average over.
+        """
+        positions = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
+        return Profile(self._handle.profile(self._bind(positions, {}), _checked_count(runs, "runs")))
+
+    def tuning(self) -> list[TunedStep]:
+        """What tuning has measured for this model so far, for each distinct step."""
+        steps: list[TunedStep] = json.loads(self._handle.tuning())
+        return steps
+
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(info.name for info in infos) for infos in (self._inputs, self._outputs))
         return f"<pumice.Model ({inputs}) -> ({outputs}) on {self.device.uri}>"
@@ -184,6 +202,12 @@ def _checked_dims(dims: Mapping[str, int], option: str) -> dict[str, int]:
     return {name: operator.index(size) for name, size in dims.items()}
 
 
+def _checked_count(count: int, option: str) -> int:
+    if not (isinstance(count, int | np.integer) and 0 < count < 2**31):
+        raise InputError(f"{option} takes a count of 1 or more, not {count!r}")
+    return operator.index(count)
+
+
 def load(
     source: str | os.PathLike[str] | bytes | bytearray | memoryview,
     device: Device | str | None = None,
@@ -193,6 +217,7 @@ def load(
     max_dims: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
     state: Mapping[str, str] | None = None,
+    tune: bool | int = False,
 ) -> Model:
     """Compiles a model from a file or from bytes.
 
@@ -206,6 +231,8 @@ def load(
         outputs: The outputs to give, in this order. The rest are dropped, with the work that only they need.
         state: Outputs that stay on the device, each with the input that it becomes in the next call. A name is exact
             or holds one `*`.
+        tune: Times candidate kernels whenever the model is compiled for new sizes, and stores the winners, which all
+            later loads use. A number is the most candidates to try for a step.
     """
     if precision not in _PRECISIONS:
         raise InputError(f'precision is "f16", "bf16", "f32" or None, not {precision!r}')
@@ -221,6 +248,7 @@ def load(
     links = dict(zip(_encoded([*(state or {})], "state"), _encoded([*(state or {}).values()], "state"), strict=True))
     wanted = None if outputs is None else _encoded(outputs, "outputs")
     sizes = _checked_dims(dims or {}, "dims"), _checked_dims(max_dims or {}, "max_dims")
+    candidates = _TUNED_CANDIDATES if tune is True else _checked_count(tune, "tune") if tune else 0
     _messages.follow_logger_level()
     target = None if device is None else open_device(device)
-    return Model(_native.load(source, is_path, target, _PRECISIONS[precision], *sizes, wanted, links))
+    return Model(_native.load(source, is_path, target, _PRECISIONS[precision], *sizes, wanted, links, candidates))

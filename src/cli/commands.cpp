@@ -100,16 +100,6 @@ void add_fallbacks(Rows& rows, const ModelStats& stats) {
     rows.push_back({"On the CPU", fmt::to_string(fmt::join(stats.cpu_fallbacks, ", "))});
 }
 
-Device open_device(const Arguments& arguments) {
-  return arguments.device.empty() ? get_first_device() : get_device(arguments.device);
-}
-
-Model load_model(const Arguments& arguments, const Device& device) {
-  LoadOptions options = arguments.load;
-  options.device = device;
-  return load(arguments.model, options);
-}
-
 double milliseconds_since(Clock::time_point start) {
   return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
 }
@@ -132,6 +122,16 @@ std::string default_uri() {
 }
 
 }  // namespace
+
+Device open_device(const Arguments& arguments) {
+  return arguments.device.empty() ? get_first_device() : get_device(arguments.device);
+}
+
+Model load_model(const Arguments& arguments, const Device& device) {
+  LoadOptions options = arguments.load;
+  options.device = device;
+  return load(arguments.model, options);
+}
 
 void list_devices(const Arguments& arguments) {
   const std::string preferred = default_uri();

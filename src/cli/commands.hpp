@@ -17,15 +17,24 @@ struct Arguments {
   std::string output;
   std::string reference = "cpu";
   std::optional<double> tolerance;
+  std::string csv;
+  std::string trace;
   int runs = 50;
+  int top = 10;
+  int candidates = TuneOptions().candidates;
   bool json = false;
   bool dump = false;
 };
+
+Device open_device(const Arguments& arguments);
+Model load_model(const Arguments& arguments, const Device& device);
 
 void list_devices(const Arguments& arguments);
 void inspect(const Arguments& arguments);
 void run(const Arguments& arguments);
 void bench(const Arguments& arguments);
+void profile(const Arguments& arguments);
+void tune(const Arguments& arguments);
 void check(const Arguments& arguments);
 
 }  // namespace pumice::cli

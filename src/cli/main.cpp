@@ -58,6 +58,24 @@ CLI::App* with_inputs(CLI::App* command, Arguments& arguments) {
   return with_model(command, arguments);
 }
 
+void add_instruments(CLI::App& app, Arguments& arguments) {
+  const CLI::Validator positive = CLI::Range(1, 1'000'000).description("");
+  CLI::App* profiling = with_inputs(
+      add_command(app, "profile", "Show where a model's time goes, node by node", profile, arguments), arguments);
+  profiling->add_option("--runs", arguments.runs, "How many runs to time")->check(positive)->capture_default_str();
+  profiling->add_option("--top", arguments.top, "How many of the costliest nodes to list")
+      ->check(positive)
+      ->capture_default_str();
+  profiling->add_option("--csv", arguments.csv, "Also write a row for each node")->type_name("FILE");
+  profiling->add_option("--trace", arguments.trace, "Also write a trace that Perfetto opens")->type_name("FILE");
+  with_inputs(
+      add_command(app, "tune", "Time candidate kernels, and store the winners for later loads", tune, arguments),
+      arguments)
+      ->add_option("--candidates", arguments.candidates, "The most to try for a step")
+      ->check(positive)
+      ->capture_default_str();
+}
+
 int parse_and_run(int count, char** words) {
   Arguments arguments;
   CLI::App app("Runs trained models on any GPU through Vulkan, and on the CPU.", "pumice");
@@ -83,6 +101,7 @@ int parse_and_run(int count, char** words) {
       ->capture_default_str();
   checking->add_option("--tolerance", arguments.tolerance, "On the relative L2 error; by default as suits the types")
       ->check(CLI::NonNegativeNumber.description(""));
+  add_instruments(app, arguments);
   try {
     app.parse(count, words);
   } catch (const CLI::ParseError& error) {

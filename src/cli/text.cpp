@@ -1,4 +1,4 @@
-// Showing names, tables and tensors to people.
+// Showing sizes and tensors to people.
 #include "cli/text.hpp"
 
 #include <fmt/ranges.h>
@@ -66,35 +66,6 @@ std::string summary(const Tensor& tensor) {
 }
 
 }  // namespace
-
-std::string printable(std::string_view text, Newlines newlines) {
-  std::string result;
-  for (const char character : text) {
-    const auto code = static_cast<unsigned char>(character);
-    const bool is_control = (code < ' ' || code == 0x7f) && (code != '\n' || newlines == Newlines::kEscape);
-    result += is_control ? fmt::format("\\x{:02x}", code) : std::string(1, character);
-  }
-  return result;
-}
-
-std::string table(const Rows& rows) {
-  std::vector<size_t> widths;
-  for (const auto& row : rows) {
-    widths.resize(std::max(widths.size(), row.size()));
-    for (size_t column = 0; column < row.size(); ++column) {
-      widths[column] = std::max(widths[column], printable(row[column]).size());
-    }
-  }
-  std::string text;
-  for (const auto& row : rows) {
-    for (size_t column = 0; column < row.size(); ++column) {
-      text += fmt::format("{:{}}  ", printable(row[column]), widths[column]);
-    }
-    text.erase(text.find_last_not_of(' ') + 1);
-    text += '\n';
-  }
-  return text;
-}
 
 std::string byte_size(uint64_t bytes) {
   if (bytes < 1024) return fmt::format("{} bytes", bytes);

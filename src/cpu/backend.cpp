@@ -90,7 +90,7 @@ class CpuBackend final : public plan::Backend {
   }
 
   plan::Kernel compile(const plan::Plan& plan, const plan::Step& step, plan::Capacity capacity,
-                       bool /*plain*/) const override {
+                       plan::Variant /*variant*/) const override {
     if (step.rows == 0 || step.writes().empty()) return {};
     const auto kernel = std::make_shared<StepKernel>(plan, step, capacity.size(), target_);
     const hal::HostKernel code = [kernel](Bindings bindings, ThreadPool& threads) { kernel->run(bindings, threads); };

@@ -35,15 +35,18 @@ class GpuBackend final : public plan::Backend {
   void pack_weights(plan::Plan& plan) const override { gpu::pack_weights(plan, target_.fast_paths); }
 
   plan::Kernel compile(const plan::Plan& plan, const plan::Step& step, plan::Capacity capacity,
-                       bool plain) const override {
+                       plan::Variant variant) const override {
     Job job{plan, step, capacity, target_};
-    if (plain) {
+    job.choice->index = variant.choice;
+    if (variant.plain) {
       job.target.fragment.reset();
       job.target.subgroup_size = 1;
     }
     Job unbounded = job;
     unbounded.target.max_bindings = INT32_MAX;
-    return lower_drafts(job, generate(unbounded));
+    plan::Kernel kernel = lower_drafts(job, generate(unbounded));
+    kernel.choices = job.choice->count;
+    return kernel;
   }
 
  private:

@@ -1,6 +1,7 @@
 // What a front end gives the runtime: a model that can be imported for given input types.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <vector>
@@ -45,6 +46,8 @@ class Source {
   virtual const std::vector<TensorInfo>& inputs() const = 0;
   /// Their declared shapes are only hints.
   virtual const std::vector<TensorInfo>& outputs() const = 0;
+  /// The operator of each node, by the node's name, for profiles. It may leave any out.
+  virtual std::map<std::string, std::string> node_types() const { return {}; }
 
   /// Builds the module for one argument per input. Its first function is the model, with the inputs as parameters.
   virtual Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const = 0;

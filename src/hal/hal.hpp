@@ -11,6 +11,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
@@ -67,11 +68,15 @@ using HostKernel = std::function<void(std::span<std::byte* const> bindings, Thre
 struct ProgramSource {
   std::string name;
   std::variant<SpirvKernel, OpenClKernel, HostKernel> code;
+  /// Set by a caller that keeps binaries: that of an earlier build of this code by this driver, or else empty.
+  std::optional<std::vector<std::byte>> binary = {};
 };
 
 class Program {
  public:
   virtual ~Program() = default;
+  /// Once, for a source whose binary was set and empty: the driver's own form of the program, if it has one.
+  virtual std::vector<std::byte> take_binary() { return {}; }
 };
 
 using Grid = std::array<uint32_t, 3>;

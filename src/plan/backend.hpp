@@ -31,6 +31,13 @@ struct Launch {
 struct Kernel {
   std::vector<Launch> launches;
   uint64_t scratch_bytes = 0;
+  int choices = 1;  ///< How many configurations the back end has for the step. This kernel is one of them.
+};
+
+/// Which of a step's kernels is wanted.
+struct Variant {
+  bool plain = false;  ///< It avoids fast paths, for a device that rejected them.
+  int choice = 0;      ///< Among Kernel::choices, which are ranked: 0 is the heuristics' best guess.
 };
 
 /// Every binding starts on a multiple of this, and is a whole, non-zero number of these long.
@@ -54,8 +61,8 @@ class Backend {
   virtual void pack_weights(Plan& plan) const = 0;
 
   /// A kernel that is right for all sizes within `capacity`, which it reads from Plan::kSymbols as it runs. The plan
-  /// outlives the kernel. A `plain` one is asked for when the device rejected the first, and avoids fast paths.
-  virtual Kernel compile(const Plan& plan, const Step& step, Capacity capacity, bool plain) const = 0;
+  /// outlives the kernel.
+  virtual Kernel compile(const Plan& plan, const Step& step, Capacity capacity, Variant variant) const = 0;
 };
 
 }  // namespace pumice::plan

@@ -152,6 +152,19 @@ bool WithoutGil::is_interrupted() {
   return call->has_raised_;
 }
 
+void WithoutGil::log_progress(size_t done, size_t total) {
+  WithoutGil* call = call_on_this_thread;
+  if (call == nullptr || call->thread_ == nullptr || call->has_raised_ || !is_main_thread()) return;
+  PyEval_RestoreThread(std::exchange(call->thread_, nullptr));
+  try {
+    nb::module_::import_("pumice._messages").attr("log_progress")(done, total);
+  } catch (nb::python_error& error) {
+    error.restore();
+    call->has_raised_ = true;
+  }
+  call->thread_ = PyEval_SaveThread();
+}
+
 WithoutGil::~WithoutGil() noexcept(false) {
   call_on_this_thread = nullptr;
   const Messages messages = has_raised_ ? Messages() : collect();

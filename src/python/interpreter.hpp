@@ -24,6 +24,9 @@ class WithoutGil {
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
 
+  /// Logs how far the call on this thread has come with tuning, at once. Only the main thread may take the GIL early.
+  static void log_progress(size_t done, size_t total);
+
  private:
   static bool is_interrupted();
 

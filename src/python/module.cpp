@@ -79,15 +79,24 @@ std::vector<Array> call(const Model& model, const nb::list& arguments, bool wait
   return results;
 }
 
+Profile profile(const Model& model, const nb::list& arguments, int runs) {
+  std::list<Buffer> buffers;
+  std::vector<Input> inputs;
+  for (const nb::handle item : arguments) inputs.push_back(input_of(item, buffers));
+  const WithoutGil unlocked;
+  return model.profile(inputs, runs);
+}
+
 using Dims = std::map<std::string, int64_t>;
 
 Model load_model(nb::handle source, bool is_path, const std::optional<Device>& device, Precision precision,
                  const Dims& dims, const Dims& max_dims, const std::optional<std::vector<nb::bytes>>& outputs,
-                 const nb::dict& state) {
+                 const nb::dict& state, int candidates) {
   LoadOptions options = {.device = device, .precision = precision, .dims = dims, .max_dims = max_dims};
   if (outputs) std::ranges::transform(*outputs, std::back_inserter(options.outputs.emplace()), string_of);
   for (const auto [output, input] : state)
     options.state[string_of(nb::cast<nb::bytes>(output))] = string_of(nb::cast<nb::bytes>(input));
+  if (candidates > 0) options.tune = {.candidates = candidates, .progress = WithoutGil::log_progress};
   const Buffer buffer(source);
   const std::span<const std::byte> bytes = buffer.bytes();
   const WithoutGil unlocked;
@@ -214,6 +223,11 @@ void bind_models(nb::module_& module) {
         }
         return nb::tuple(shape);
       });
+  nb::class_<Profile>(module, "Profile")
+      .def("to_text", [](const Profile& self, size_t top) { return readable(self.to_text(top)); })
+      .def("to_csv", [](const Profile& self) { return readable(self.to_csv()); })
+      .def("to_json", &Profile::to_json)
+      .def("to_trace", &Profile::to_trace);
   nb::class_<Model>(module, "Model")
       .def("device", &Model::device)
       .def("inputs", &Model::inputs)
@@ -241,11 +255,13 @@ void bind_models(nb::module_& module) {
             self.reset_state(name);
           },
           nb::arg("name").none())
+      .def("profile", &profile)
+      .def("tuning", [](const Model& self) { return to_json(unlocked(self, &Model::tuning)); })
       .def("clone", &Model::clone, ReleasesGil())
       .def("stats", [](const Model& self) { return dict_of(unlocked(self, &Model::stats)); })
       .def("dump", [](const Model& self) { return readable(unlocked(self, &Model::dump)); });
   module.def("load", &load_model, nb::arg("source"), nb::arg("is_path"), nb::arg("device").none(), nb::arg("precision"),
-             nb::arg("dims"), nb::arg("max_dims"), nb::arg("outputs").none(), nb::arg("state"));
+             nb::arg("dims"), nb::arg("max_dims"), nb::arg("outputs").none(), nb::arg("state"), nb::arg("candidates"));
 }
 
 }  // namespace

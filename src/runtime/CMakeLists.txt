@@ -1,4 +1,6 @@
-pumice_layer(runtime pumice_formats pumice_passes pumice_plan pumice_hal pumice_cpu pumice_gpu third_party::xxhash)
+pumice_layer(runtime pumice_formats pumice_passes pumice_plan pumice_hal pumice_cpu pumice_gpu third_party::xxhash
+             third_party::json)
+set_source_files_properties(disk_cache.cpp PROPERTIES COMPILE_DEFINITIONS PUMICE_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(content_hash.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 
 # The library that the command and the bindings share. It is never unloaded, as exit handlers point into it.

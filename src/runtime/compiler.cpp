@@ -46,7 +46,11 @@ std::vector<plan::TensorId> weights_in_use(const plan::Plan& plan) {
 
 }  // namespace
 
-Compiler::Compiler(Device device) : device_(std::move(device)), backend_(create_backend(target())) {}
+Compiler::Compiler(Device device, std::optional<TuneOptions> tuning)
+    : device_(std::move(device)),
+      backend_(create_backend(target())),
+      tuner_(hal(), *backend_, std::move(tuning)),
+      programs_(hal()) {}
 
 std::shared_ptr<hal::Buffer> Compiler::upload(const plan::Tensor& weight) {
   const uint64_t size = plan::reserved_bytes(weight, {});
@@ -94,10 +98,8 @@ std::vector<std::shared_ptr<hal::Program>> Compiler::build(std::span<const hal::
   std::vector<std::shared_ptr<hal::Program>> programs(sources.size());
   std::map<ContentHash, std::vector<size_t>> users;
   for (size_t i = 0; i < sources.size(); ++i) {
-    if (const auto* shader = std::get_if<hal::SpirvKernel>(&sources[i]->code)) {
-      users[hash_of(std::as_bytes(std::span(shader->words)))].push_back(i);
-    } else if (const auto* kernel = std::get_if<hal::OpenClKernel>(&sources[i]->code)) {
-      users[hash_of(std::as_bytes(std::span(kernel->text)))].push_back(i);
+    if (!std::holds_alternative<hal::HostKernel>(sources[i]->code)) {
+      users[hash_of_code(*sources[i])].push_back(i);
     } else {
       programs[i] = hal().build(*sources[i]);
       const std::scoped_lock lock(mutex_);
@@ -115,13 +117,14 @@ std::vector<std::shared_ptr<hal::Program>> Compiler::build(std::span<const hal::
   run_in_parallel(missing.size(), [&](size_t i) {
     std::shared_ptr<hal::Program> program;
     try {
-      program = hal().build(*sources[users.at(missing[i]).front()]);
+      program = programs_.build(*sources[users.at(missing[i]).front()]);
     } catch (const UnsupportedError& error) {
       log_message(LogLevel::kWarning, error.what());
     }
     const std::scoped_lock lock(mutex_);
     shaders_.emplace(missing[i], std::move(program));
   });
+  programs_.trim();
 
   const std::scoped_lock lock(mutex_);
   for (const auto& [hash, indices] : users) {

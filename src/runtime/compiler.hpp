@@ -11,18 +11,21 @@
 
 #include "plan/backend.hpp"
 #include "runtime/content_hash.hpp"
+#include "runtime/program_store.hpp"
+#include "runtime/tuner.hpp"
 
 namespace pumice::runtime {
 
 /// Safe to use from several threads.
 class Compiler {
  public:
-  explicit Compiler(Device device);
+  explicit Compiler(Device device, std::optional<TuneOptions> tuning = {});
 
   const Device& device() const { return device_; }
   hal::Device& hal() const { return *device_.hal(); }
   const Target& target() const { return hal().target(); }
   const plan::Backend& backend() const { return *backend_; }
+  Tuner& tuner() { return tuner_; }
 
   /// Packs and uploads the weights that the plan's steps read, and lets go of their literals. The result is by tensor.
   /// A weight whose bytes are on the device already is shared.
@@ -39,6 +42,8 @@ class Compiler {
 
   Device device_;
   std::unique_ptr<plan::Backend> backend_;
+  Tuner tuner_;
+  ProgramStore programs_;
   mutable std::mutex mutex_;
   std::map<ContentHash, std::weak_ptr<hal::Buffer>> weights_;
   std::map<ContentHash, std::shared_ptr<hal::Program>> shaders_;

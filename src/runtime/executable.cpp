@@ -51,8 +51,8 @@ std::shared_ptr<const KernelSet> Executable::kernels_for(std::span<const int64_t
       return *known;
     }
   }
-  auto kernels =
-      std::make_shared<KernelSet>(compiler_, plan_, choose_capacity(plan_, outlook_, symbols, compiler_.target()));
+  const std::vector<Interval> capacity = choose_capacity(plan_, outlook_, symbols, compiler_.target());
+  auto kernels = std::make_shared<KernelSet>(compiler_, Workload{plan_, capacity, symbols, weights_});
   kernels->is_reserved = reserved;
 
   const std::scoped_lock lock(mutex_);

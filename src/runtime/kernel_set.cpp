@@ -21,17 +21,23 @@ struct Job {
 };
 
 // Returns the jobs that did not succeed.
-std::vector<Job> attempt(Compiler& compiler, const plan::Plan& plan, plan::Capacity capacity, std::vector<Job> jobs,
-                         Attempt how) {
+std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vector<Job> jobs, Attempt how) {
   run_in_parallel(jobs.size(), [&](size_t i) {
     try {
-      *jobs[i].kernel = compiler.backend().compile(plan, *jobs[i].step, capacity, how == Attempt::kPlain);
+      *jobs[i].kernel = compiler.backend().compile(workload.plan, *jobs[i].step, workload.capacity,
+                                                   {.plain = how == Attempt::kPlain});
       jobs[i].refusal.clear();
     } catch (const UnsupportedError& error) {
       *jobs[i].kernel = {};
       jobs[i].refusal = error.what();
     }
   });
+  if (how == Attempt::kFast) {
+    std::vector<DraftStep> drafts;
+    drafts.reserve(jobs.size());
+    for (const Job& job : jobs) drafts.push_back({job.step, job.kernel});
+    compiler.tuner().improve(workload, drafts);
+  }
   std::vector<const hal::ProgramSource*> sources;
   for (const Job& job : jobs) {
     for (const plan::Launch& launch : job.kernel->launches) sources.push_back(&launch.program);
@@ -56,8 +62,22 @@ std::vector<Job> attempt(Compiler& compiler, const plan::Plan& plan, plan::Capac
 
 }  // namespace
 
-KernelSet::KernelSet(Compiler& compiler, const plan::Plan& plan, std::vector<Interval> capacity)
-    : capacity(std::move(capacity)) {
+hal::Dispatch BuiltLaunch::bind(const Target& target,
+                                const std::function<hal::BufferRange(plan::TensorId)>& find) const {
+  hal::Dispatch dispatch{program, {}, groups};
+  for (const plan::TensorId tensor : bindings) {
+    const hal::BufferRange whole = find(tensor);
+    const uint64_t page = whole.size > target.max_binding_bytes ? plan::page_bytes(target) : whole.size;
+    for (uint64_t start = 0; start < whole.size; start += page) {
+      dispatch.bindings.push_back({whole.buffer, whole.offset + start, std::min(page, whole.size - start)});
+    }
+  }
+  return dispatch;
+}
+
+KernelSet::KernelSet(Compiler& compiler, const Workload& workload)
+    : capacity(workload.capacity.begin(), workload.capacity.end()) {
+  const plan::Plan& plan = workload.plan;
   std::vector<std::vector<plan::Kernel>> generated;
   std::vector<Job> jobs;
   for (const plan::Segment& segment : plan.segments) {
@@ -66,17 +86,17 @@ KernelSet::KernelSet(Compiler& compiler, const plan::Plan& plan, std::vector<Int
     for (size_t i = 0; i < segment.size(); ++i)
       jobs.push_back({&segment[i], &generated.back()[i], &kernels.back()[i], {}});
   }
-  jobs = attempt(compiler, plan, this->capacity, std::move(jobs), Attempt::kFast);
-  jobs = attempt(compiler, plan, this->capacity, std::move(jobs), Attempt::kPlain);
+  jobs = attempt(compiler, workload, std::move(jobs), Attempt::kFast);
+  jobs = attempt(compiler, workload, std::move(jobs), Attempt::kPlain);
   for (const Job& job : jobs) {
     if (job.step->anchor) refuse(job, compiler);  // its weights are packed for the GPU
     log_message(LogLevel::kWarning, fmt::format("node {:?} runs on the CPU: {}", job.step->name, job.refusal));
   }
   if (!jobs.empty()) {
     Compiler host(get_device("cpu"));
-    for (const Job& job : attempt(host, plan, this->capacity, std::move(jobs), Attempt::kCpu)) refuse(job, host);
+    for (const Job& job : attempt(host, workload, std::move(jobs), Attempt::kCpu)) refuse(job, host);
   }
-  schedule = plan::schedule(plan, generated, this->capacity, compiler.target());
+  schedule = plan::schedule(plan, generated, capacity, compiler.target());
 }
 
 bool KernelSet::serves(std::span<const int64_t> symbols) const {

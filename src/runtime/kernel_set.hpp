@@ -1,6 +1,7 @@
 // A plan's kernels and schedule for one capacity: all of a recording but its memory.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -14,6 +15,9 @@ struct BuiltLaunch {
   std::shared_ptr<hal::Program> program;
   std::vector<plan::TensorId> bindings;
   hal::Grid groups;
+
+  /// `find` gives the memory of a tensor, or of plan::kScratch.
+  hal::Dispatch bind(const Target& target, const std::function<hal::BufferRange(plan::TensorId)>& find) const;
 };
 
 struct BuiltKernel {
@@ -23,7 +27,7 @@ struct BuiltKernel {
 };
 
 struct KernelSet {
-  KernelSet(Compiler& compiler, const plan::Plan& plan, std::vector<Interval> capacity);
+  KernelSet(Compiler& compiler, const Workload& workload);
 
   bool serves(std::span<const int64_t> symbols) const;
 

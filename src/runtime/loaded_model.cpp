@@ -2,6 +2,7 @@
 #include "runtime/loaded_model.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <list>
 
 #include "base/activity.hpp"
@@ -9,6 +10,9 @@
 
 namespace pumice::runtime {
 namespace {
+
+// Long enough for a GPU's clock to rise.
+constexpr std::chrono::milliseconds kWarmUp(200);
 
 Literal to_literal(const InputValue& value) {
   std::vector<std::byte> bytes;
@@ -68,7 +72,7 @@ CallValues LoadedModel::values_of(std::span<const InputValue* const> inputs) con
   return values;
 }
 
-Outputs LoadedModel::run(const std::vector<Input>& inputs, Destination destination) {
+Outputs LoadedModel::run(const std::vector<Input>& inputs, Destination destination, Profiler* profiler) {
   std::vector<const InputValue*> values = match_inputs(interface().inputs, inputs);
   std::list<InputValue> moved;
   for (const InputValue*& value : values) {
@@ -86,6 +90,7 @@ Outputs LoadedModel::run(const std::vector<Input>& inputs, Destination destinati
   const auto [compiled, symbols] = specializer_->specialize(values_of(values));
   Call call{values, symbols, destination};
   call.serial = calls_++;
+  call.profiler = profiler;
   std::vector<Array> arrays = !compiled     ? run_script(call)
                               : has_state() ? state_.run(executable_of(compiled), call)
                                             : compiled->executable.run(call);
@@ -122,6 +127,29 @@ std::vector<Array> LoadedModel::run_script(Call call) {
   return results;
 }
 
+// Each run starts from a copy of the state as it is now, so all runs do the same work, and the model keeps its own.
+Profile LoadedModel::profile(const std::vector<Input>& inputs, int runs) {
+  require<InputError>(runs > 0, "a profile needs 1 or more runs, not {}", runs);
+  const std::shared_ptr<LoadedModel> start = clone();
+  LoadedModel copy(specializer_);
+  Profiler profiler(device().info(), specializer_->source().node_types());
+  const auto run_once = [&] {
+    copy.state_.reset_all();
+    copy.state_.copy_from(start->state_);
+    profiler.begin_run();
+    copy.run(inputs, Destination::kHost, &profiler);
+  };
+  run_once();  // which may compile
+  const Target& target = device().hal()->target();
+  if (target.kind != Target::Kind::kCpu && !target.is_emulated) {
+    for (const auto end = std::chrono::steady_clock::now() + kWarmUp; std::chrono::steady_clock::now() < end;)
+      run_once();
+  }
+  profiler.clear();
+  for (int run = 0; run < runs; ++run) run_once();
+  return std::move(profiler).finish();
+}
+
 size_t LoadedModel::find_state(std::string_view name) const {
   const std::vector<TensorInfo>& states = interface().states;
   const auto state = std::ranges::find(states, name, &TensorInfo::name);
@@ -148,12 +176,12 @@ void LoadedModel::reset_state(std::optional<std::string_view> name) {
   name ? state_.reset(find_state(*name)) : state_.reset_all();
 }
 
-void LoadedModel::with_latest_recording(const std::function<void(const Recording&)>& visit, bool replays) {
+void LoadedModel::with_latest_recording(const std::function<void(const Recording&)>& visit) {
   if (ScriptRunner* script = specializer_->script()) {
     script->for_each_latest([&](const std::string&, const Executable& piece) { piece.pool().with_latest(visit); });
   } else if (has_state()) {
     const std::scoped_lock lock(turn_);
-    state_.with_latest(visit, replays);
+    state_.with_latest(visit, false);
   } else if (const std::shared_ptr<Specialization> compiled = specializer_->latest()) {
     compiled->executable.pool().with_latest(visit);
   }
@@ -162,7 +190,7 @@ void LoadedModel::with_latest_recording(const std::function<void(const Recording
 ModelStats LoadedModel::stats() {
   ModelStats stats = specializer_->stats();
   if (ScriptRunner* script = specializer_->script()) script->count(stats);
-  with_latest_recording([&](const Recording& recording) { recording.describe(stats); }, false);
+  with_latest_recording([&](const Recording& recording) { recording.describe(stats); });
   return stats;
 }
 
@@ -175,7 +203,7 @@ std::string LoadedModel::dump() {
     add(compiled->text, compiled->executable);
   if (ScriptRunner* script = specializer_->script()) script->for_each_latest(add);
   if (text.empty()) return "The model is compiled when it is first called.\n";
-  with_latest_recording([&](const Recording& recording) { text += recording.time_launches(); }, true);
+  with_latest_recording([&](const Recording& recording) { text += recording.list_launches(); });
   return text;
 }
 

@@ -19,7 +19,9 @@ class LoadedModel {
   const Device& device() const { return specializer_->device(); }
   const Interface& interface() const { return specializer_->interface(); }
 
-  Outputs run(const std::vector<Input>& inputs, Destination destination);
+  Outputs run(const std::vector<Input>& inputs, Destination destination, Profiler* profiler = nullptr);
+  Profile profile(const std::vector<Input>& inputs, int runs);
+  std::vector<TunedStep> tuning() const { return specializer_->tuner().measured(); }
 
   Array read_state(std::string_view name);
   void write_state(std::string_view name, const InputValue& value);
@@ -33,7 +35,7 @@ class LoadedModel {
   std::vector<Array> run_script(Call call);
   size_t find_state(std::string_view name) const;
   CallValues values_of(std::span<const InputValue* const> inputs) const;
-  void with_latest_recording(const std::function<void(const Recording&)>& visit, bool replays);
+  void with_latest_recording(const std::function<void(const Recording&)>& visit);
 
   std::shared_ptr<Specializer> specializer_;
   std::mutex turn_;  // guards state_

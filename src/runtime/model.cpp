@@ -33,6 +33,13 @@ Outputs Model::operator()(const std::vector<Input>& inputs) const {
   return model_->run(inputs, runtime::Destination::kDevice);
 }
 
+Profile Model::profile(const std::vector<Input>& inputs, int runs, const std::stop_token& stop) const {
+  const Activity activity({.what = "profiling a model", .stop = stop});
+  return model_->profile(inputs, runs);
+}
+
+std::vector<TunedStep> Model::tuning() const { return model_->tuning(); }
+
 Array Model::state(std::string_view name) const { return model_->read_state(name); }
 
 void Model::set_state(std::string_view name, const std::variant<HostView, Array>& value) const {

@@ -2,7 +2,7 @@
 #include "runtime/recording.hpp"
 
 #include <algorithm>
-#include <cmath>
+#include <chrono>
 #include <cstring>
 #include <optional>
 #include <random>
@@ -60,7 +60,7 @@ Recording::Recording(Device device, const plan::Plan& plan, std::vector<hal::Buf
       host_(device_.hal()->target().kind == Target::Kind::kCpu ? device_ : get_device("cpu")),
       copiers_(copiers),
       tensors_(std::move(tensors)) {
-  std::vector<hal::Command> prologue = allocate_memory();
+  std::vector<hal::Command> prologue = prologue_ = allocate_memory();
   for (size_t segment = 0; segment < plan.segments.size(); ++segment) {
     segments_.push_back(record_segment(segment, std::exchange(prologue, {})));
   }
@@ -122,18 +122,10 @@ std::vector<hal::Command> Recording::allocate_memory() {
 }
 
 hal::Dispatch Recording::bind(const BuiltLaunch& launch, const plan::Slot& scratch) const {
-  const Target& target = device_.hal()->target();
-  hal::Dispatch dispatch{launch.program, {}, launch.groups};
-  for (const TensorId tensor : launch.bindings) {
-    const hal::BufferRange whole = tensor == plan::kScratch
-                                       ? hal::BufferRange{arenas_[scratch.arena], scratch.offset, scratch.size}
-                                       : tensors_[tensor];
-    const uint64_t page = whole.size > target.max_binding_bytes ? plan::page_bytes(target) : whole.size;
-    for (uint64_t start = 0; start < whole.size; start += page) {
-      dispatch.bindings.push_back({whole.buffer, whole.offset + start, std::min(page, whole.size - start)});
-    }
-  }
-  return dispatch;
+  return launch.bind(device_.hal()->target(), [&](TensorId tensor) {
+    return tensor == plan::kScratch ? hal::BufferRange{arenas_[scratch.arena], scratch.offset, scratch.size}
+                                    : tensors_[tensor];
+  });
 }
 
 std::vector<Recording::Piece> Recording::record_segment(size_t segment, std::vector<hal::Command> commands) {
@@ -180,7 +172,8 @@ std::vector<Array> Recording::run(const Call& call) {
   std::vector<std::shared_ptr<Completion>> upstream;
   if (call.chain && *call.chain) upstream.push_back(*call.chain);
   write_inputs(call, upstream);
-  run_stages(plan_.stages);
+  if (call.profiler && !prologue_.empty()) submit(device_.hal()->record(prologue_));
+  run_stages(plan_.stages, call);
 
   // Allocating overlaps with the device's work.
   const bool is_for_host = destination_ == Destination::kHost;
@@ -236,13 +229,14 @@ void Recording::write_inputs(const Call& call, std::vector<std::shared_ptr<Compl
   if (!copies.empty()) submit(device_.hal()->record(std::move(copies)));
 }
 
-void Recording::run_stages(const std::vector<plan::Stage>& stages) {
+void Recording::run_stages(const std::vector<plan::Stage>& stages, const Call& call) {
   const auto holds = [&](TensorId condition) {
     wait();
     check_cancelled();
     return *tensors_[condition].mapped() != std::byte{0};
   };
   const auto run_pieces = [&](const plan::Stage::Run& run) {
+    if (call.profiler) return time_segment(run.segment, call);
     for (const Piece& piece : segments_[run.segment]) {
       check_cancelled();
       const std::shared_ptr<hal::Fence> earlier = fence_;
@@ -257,12 +251,54 @@ void Recording::run_stages(const std::vector<plan::Stage>& stages) {
     match(
         stage.kind, run_pieces,
         [&](const plan::Stage::Branch& branch) {
-          run_stages(holds(branch.condition) ? branch.if_true : branch.if_false);
+          run_stages(holds(branch.condition) ? branch.if_true : branch.if_false, call);
         },
         [&](const plan::Stage::Loop& loop) {
-          while (holds(loop.condition)) run_stages(loop.body);
+          while (holds(loop.condition)) run_stages(loop.body, call);
         });
   }
+}
+
+void Recording::time_segment(size_t segment, const Call& call) {
+  const plan::Segment& steps = plan_.segments[segment];
+  const std::vector<BuiltKernel>& kernels = kernels_->kernels[segment];
+  std::vector<size_t> pending;
+  double operations = 0;
+  const auto run_pending = [&] {
+    check_cancelled();
+    std::vector<hal::Command> commands;
+    for (const size_t step : pending) {
+      for (const BuiltLaunch& launch : kernels[step].launches)
+        commands.emplace_back(bind(launch, kernels_->schedule.scratch[segment][step]));
+    }
+    const std::vector<double> seconds =
+        commands.empty() ? std::vector<double>() : device_.hal()->time_dispatches(commands);
+    size_t first = 0;
+    for (const size_t step : std::exchange(pending, {})) {
+      const size_t count = kernels[step].launches.size();
+      if (count > 0)
+        call.profiler->add(plan_, steps[step], kernels[step], call.symbols, std::span(seconds).subspan(first, count));
+      first += count;
+    }
+    operations = 0;
+  };
+  for (const plan::Wave& wave : kernels_->schedule.waves[segment]) {
+    for (const size_t step : wave) {
+      if (kernels[step].is_fallback) {
+        run_pending();
+        const auto start = std::chrono::steady_clock::now();
+        run_on_cpu(kernels[step]);
+        const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+        if (!kernels[step].launches.empty())
+          call.profiler->add(plan_, steps[step], kernels[step], call.symbols, {&seconds, 1});
+        continue;
+      }
+      pending.push_back(step);
+      operations += count_operations(steps[step], kernels_->capacity);
+      if (operations > kOperationsPerSubmit * device_.hal()->target().cores) run_pending();
+    }
+  }
+  run_pending();
 }
 
 // Every tensor makes the round trip but the weights, since the step may write only a part of one.
@@ -308,29 +344,16 @@ void Recording::describe(ModelStats& stats) const {
   }
 }
 
-std::string Recording::time_launches() const {
-  constexpr int kRuns = 30;  // which also gives a GPU time to raise its clocks
-  std::vector<hal::Command> commands;
-  std::vector<std::string> labels;
+std::string Recording::list_launches() const {
+  std::string text;
   for (size_t segment = 0; segment < plan_.segments.size(); ++segment) {
     for (const plan::Wave& wave : kernels_->schedule.waves[segment]) {
       for (const size_t step : wave) {
-        const BuiltKernel& kernel = kernels_->kernels[segment][step];
-        if (kernel.is_fallback) continue;
-        for (const BuiltLaunch& launch : kernel.launches) {
-          commands.emplace_back(bind(launch, kernels_->schedule.scratch[segment][step]));
-          labels.push_back(fmt::format("{} {:?}", launch.name, plan_.segments[segment][step].name));
-        }
+        for (const BuiltLaunch& launch : kernels_->kernels[segment][step].launches)
+          text += fmt::format("launch {} {:?}\n", launch.name, plan_.segments[segment][step].name);
       }
     }
   }
-  std::vector<double> best(labels.size(), INFINITY);
-  for (int run = 0; run < kRuns; ++run) {
-    std::ranges::transform(best, device_.hal()->time_dispatches(commands), best.begin(),
-                           [](double a, double b) { return std::min(a, b); });
-  }
-  std::string text;
-  for (size_t i = 0; i < labels.size(); ++i) text += fmt::format("{:10.1f} us  {}\n", best[i] * 1e6, labels[i]);
   return text;
 }
 

@@ -9,6 +9,7 @@
 #include "pumice/model.hpp"
 #include "runtime/completion.hpp"
 #include "runtime/kernel_set.hpp"
+#include "runtime/profiler.hpp"
 
 namespace pumice::runtime {
 
@@ -22,6 +23,8 @@ struct Call {
   /// For calls that build on each other: the last one that was not waited for, which this one replaces.
   std::shared_ptr<Completion>* chain = nullptr;
   uint64_t serial = 0;  ///< Counts the model's runs, for random numbers.
+  /// If set, launches run one at a time, and it gets their times.
+  Profiler* profiler = nullptr;
 };
 
 /// Serves one call at a time. The plan and the thread pool must outlive it.
@@ -42,8 +45,8 @@ class Recording {
 
   std::vector<Array> run(const Call& call);
 
-  /// A line for each launch with the time that it takes alone, on what the last call left in memory.
-  std::string time_launches() const;
+  /// A line for each launch.
+  std::string list_launches() const;
 
  private:
   /// A segment is cut into pieces where a step falls back to the CPU, and where one submit would run too long.
@@ -55,7 +58,8 @@ class Recording {
   std::vector<Piece> record_segment(size_t segment, std::vector<hal::Command> commands);
 
   void write_inputs(const Call& call, std::vector<std::shared_ptr<Completion>>& upstream);
-  void run_stages(const std::vector<plan::Stage>& stages);
+  void run_stages(const std::vector<plan::Stage>& stages, const Call& call);
+  void time_segment(size_t segment, const Call& call);
   void run_on_cpu(const BuiltKernel& kernel);
   void submit(const std::shared_ptr<hal::CommandList>& list);
   void wait() const;
@@ -71,6 +75,7 @@ class Recording {
   std::vector<hal::BufferRange> tensors_;  // by tensor: where kernels find it
   std::vector<hal::BufferRange> uploads_;  // the symbols, then the inputs: where the host writes them
   std::shared_ptr<const std::vector<FaultSignal>> faults_;
+  std::vector<hal::Command> prologue_;
   std::vector<std::vector<Piece>> segments_;
   uint64_t dispatches_ = 0;
   uint64_t barriers_ = 0;

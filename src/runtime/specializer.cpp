@@ -78,7 +78,7 @@ Specializer::Specializer(std::unique_ptr<Source> source, const LoadOptions& opti
     : source_(std::move(source)),
       precision_(options.precision),
       interface_(*source_, options),
-      compiler_(options.device ? *options.device : get_first_device()) {}
+      compiler_(options.device ? *options.device : get_first_device(), options.tune) {}
 
 std::vector<std::shared_ptr<Specialization>> Specializer::compile_ahead() {
   std::vector<TensorInfo> parameters = interface_.parameters;

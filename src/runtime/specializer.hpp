@@ -39,6 +39,8 @@ class Specializer {
 
   const Device& device() const { return compiler_.device(); }
   const Interface& interface() const { return interface_; }
+  const Source& source() const { return *source_; }
+  const Tuner& tuner() { return compiler_.tuner(); }
 
   /// Compiles what the declared inputs allow, before any call.
   std::vector<std::shared_ptr<Specialization>> compile_ahead();

@@ -32,6 +32,9 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="pumice-shaders-")
     config.add_cleanup(folder.cleanup)
     os.environ["PUMICE_DUMP_SHADERS"] = folder.name
+    # No test may depend on what another left. Those of the disk cache switch it on, in folders of their own.
+    os.environ["PUMICE_CACHE_DIR"] = str(Path(folder.name) / "cache")
+    os.environ["PUMICE_CACHE_MB"] = "0"
 
 
 def pytest_collection_modifyitems(config, items):

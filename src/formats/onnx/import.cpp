@@ -101,6 +101,13 @@ class Survey {
   std::map<const FunctionDef*, std::optional<Extent>> functions_;  // empty while the function is being visited
 };
 
+void add_node_types(const GraphDef& graph, std::map<std::string, std::string>& types) {
+  for (const NodeDef& node : graph.nodes) {
+    types.emplace(node.name, node.op_type);
+    for (const GraphDef* subgraph : node.subgraphs()) add_node_types(*subgraph, types);
+  }
+}
+
 class OnnxSource final : public Source {
  public:
   explicit OnnxSource(Storage storage) : storage_(std::move(storage)), model_(decode(storage_)) {
@@ -110,6 +117,13 @@ class OnnxSource final : public Source {
 
   const std::vector<TensorInfo>& inputs() const override { return model_.inputs; }
   const std::vector<TensorInfo>& outputs() const override { return model_.outputs; }
+
+  std::map<std::string, std::string> node_types() const override {
+    std::map<std::string, std::string> types;
+    add_node_types(model_.graph, types);
+    for (const auto& [name, function] : model_.functions) add_node_types(function.body, types);
+    return types;
+  }
 
   Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const override {
     ensure(arguments.size() == inputs().size(), "an import needs one argument for each input");

@@ -37,6 +37,7 @@ void naming_errors(const NodeDef& node, const std::function<void()>& work) {
 Scope Scope::inner(Builder& builder) const {
   Scope scope(model_, builder, counts_, frame_);
   if (&builder == &builder_) scope.outer_ = this;
+  scope.owner_ = node_;
   return scope;
 }
 
@@ -63,6 +64,7 @@ Items Scope::lower(const GraphDef& graph, const Items& inputs) {
     define(name, builder_.constant(value));
   }
   for (const NodeDef& node : graph.nodes) lower(node);
+  if (!owner_.empty()) builder_.set_node_name(std::string(owner_));  // for what a loop or branch adds itself
   Items outputs;
   for (const std::string& name : graph.outputs) outputs.push_back(find(name));
   return outputs;
@@ -70,6 +72,7 @@ Items Scope::lower(const GraphDef& graph, const Items& inputs) {
 
 void Scope::lower(const NodeDef& node) {
   check_cancelled();
+  node_ = node.name;
   builder_.set_node_name(node.name);
   naming_errors(node, [&] {
     Items results = results_of(node);

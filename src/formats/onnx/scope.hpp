@@ -53,6 +53,8 @@ class Scope {
   Counts& counts_;
   const Frame* frame_;
   const Scope* outer_ = nullptr;
+  std::string_view owner_;  // the name of the node whose graph this is, if it is a subgraph
+  std::string_view node_;   // of the node that is being lowered
   std::unordered_map<std::string_view, Item> names_;
 };
 

@@ -80,7 +80,11 @@ void write_tensors(const fs::path& path, const std::vector<Tensor>& tensors) {
   const bool is_single = path.extension() == ".npy";
   require<InputError>(!is_single || tensors.size() == 1, "{:?} can hold one array, but there are {}; name a .npz file",
                       path.string(), tensors.size());
-  const std::error_code error = replace_file(path, is_single ? encode_npy(tensors[0]) : encode_npz(tensors));
+  write_text(path, as_text(is_single ? encode_npy(tensors[0]) : encode_npz(tensors)));
+}
+
+void write_text(const fs::path& path, std::string_view text) {
+  const std::error_code error = replace_file(path, std::as_bytes(std::span(text)));
   require<Error>(!error, "cannot write {:?}: {}", path.string(), error.message());
 }
 

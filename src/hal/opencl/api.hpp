@@ -42,6 +42,8 @@ struct Api {
   PUMICE_FUNCTION(enqueue_copy, clEnqueueCopyBuffer);
 
   PUMICE_FUNCTION(create_program, clCreateProgramWithSource);
+  PUMICE_FUNCTION(load_program, clCreateProgramWithBinary);
+  PUMICE_FUNCTION(get_program_info, clGetProgramInfo);
   PUMICE_FUNCTION(build_program, clBuildProgram);
   PUMICE_FUNCTION(get_build_info, clGetProgramBuildInfo);
   PUMICE_FUNCTION(release_program, clReleaseProgram);

@@ -77,7 +77,7 @@ class OpenClDevice final : public Device {
     const DriverCall call = start_work(DriverCall::Kind::kSetUp);
     const auto* kernel = std::get_if<OpenClKernel>(&source.code);
     if (kernel == nullptr) fail<UnsupportedError>("{} cannot run {:?}, which is not OpenCL C", info().uri, source.name);
-    return std::make_shared<Program>(context_, std::move(source.name), *kernel);
+    return std::make_shared<Program>(context_, std::move(source.name), *kernel, source.binary);
   }
 
   std::shared_ptr<hal::CommandList> record(std::vector<Command> commands) override {

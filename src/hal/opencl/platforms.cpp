@@ -70,7 +70,8 @@ DeviceInfo info_of(const PhysicalDevice& device) {
           .type = type_of(device),
           .vendor = text(device, CL_DEVICE_VENDOR),
           .memory_bytes = property<cl_ulong>(device, CL_DEVICE_GLOBAL_MEM_SIZE),
-          .uuid = has_uuid ? format_uuid(property<std::array<uint8_t, 16>>(device, kDeviceUuid)) : ""};
+          .uuid = has_uuid ? format_uuid(property<std::array<uint8_t, 16>>(device, kDeviceUuid)) : "",
+          .driver_version = text(device, CL_DEVICE_VERSION) + " " + text(device, CL_DRIVER_VERSION)};
 }
 
 Target target_of(const PhysicalDevice& device) {

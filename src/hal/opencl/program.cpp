@@ -2,6 +2,7 @@
 #include "hal/opencl/program.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "base/check.hpp"
 #include "hal/dispatch_limits.hpp"
@@ -16,7 +17,8 @@ constexpr const char* kBuildOptions = "-cl-std=CL1.2 -w";
 
 }  // namespace
 
-Program::Program(std::shared_ptr<Context> context, std::string name, const OpenClKernel& source)
+Program::Program(std::shared_ptr<Context> context, std::string name, const OpenClKernel& source,
+                 const std::optional<std::vector<std::byte>>& binary)
     : context_(std::move(context)), name_(std::move(name)), writes_(source.writes), threads_(source.threads) {
   const Api& api = context_->api();
   const int most_bindings = context_->target().max_bindings;
@@ -26,7 +28,14 @@ Program::Program(std::shared_ptr<Context> context, std::string name, const OpenC
   const char* text = source.text.c_str();
   cl_device_id device = context_->device();
   cl_int result = CL_SUCCESS;
-  handle_ = {api.create_program(context_->handle(), 1, &text, nullptr, &result), {api.release_program}};
+  if (binary && !binary->empty()) {
+    const auto* bytes = reinterpret_cast<const unsigned char*>(binary->data());
+    const size_t size = binary->size();
+    handle_ = {api.load_program(context_->handle(), 1, &device, &size, &bytes, nullptr, &result),
+               {api.release_program}};
+  } else {
+    handle_ = {api.create_program(context_->handle(), 1, &text, nullptr, &result), {api.release_program}};
+  }
   check_build(result);
   check_build(api.build_program(handle_.get(), 1, &device, kBuildOptions, nullptr, nullptr));
 
@@ -35,6 +44,19 @@ Program::Program(std::shared_ptr<Context> context, std::string name, const OpenC
                                  &most_threads, nullptr));
   if (most_threads < threads_)
     reject(fmt::format("it needs groups of {} threads, and gets {}", threads_, most_threads));
+  if (binary && binary->empty()) binary_ = read_binary();
+}
+
+std::vector<std::byte> Program::read_binary() const {
+  const Api& api = context_->api();
+  size_t size = 0;
+  if (api.get_program_info(handle_.get(), CL_PROGRAM_BINARY_SIZES, sizeof size, &size, nullptr) != CL_SUCCESS)
+    return {};
+  std::vector<std::byte> binary(size);
+  std::array places = {binary.data()};  // one for each device
+  if (api.get_program_info(handle_.get(), CL_PROGRAM_BINARIES, sizeof places, places.data(), nullptr) != CL_SUCCESS)
+    return {};
+  return binary;
 }
 
 const Program& Program::of(const Dispatch& dispatch, const Context& context) {

@@ -13,9 +13,12 @@ namespace pumice::hal::opencl {
 class Program final : public hal::Program {
  public:
   /// Throws UnsupportedError if the driver rejects the code, or cannot run it in groups of its size.
-  Program(std::shared_ptr<Context> context, std::string name, const OpenClKernel& source);
+  Program(std::shared_ptr<Context> context, std::string name, const OpenClKernel& source,
+          const std::optional<std::vector<std::byte>>& binary);
 
   static const Program& of(const Dispatch& dispatch, const Context& context);
+
+  std::vector<std::byte> take_binary() override { return std::move(binary_); }
 
   size_t threads() const { return threads_; }
   bool writes(size_t binding) const { return writes_[binding]; }
@@ -25,6 +28,7 @@ class Program final : public hal::Program {
 
  private:
   Owned<cl_kernel> create_kernel() const;
+  std::vector<std::byte> read_binary() const;
   std::string build_log() const;
   void check_build(cl_int result) const;
   [[noreturn]] void reject(const std::string& reason) const;
@@ -34,6 +38,7 @@ class Program final : public hal::Program {
   std::vector<bool> writes_;
   size_t threads_;
   Owned<cl_program> handle_;
+  std::vector<std::byte> binary_;
 };
 
 }  // namespace pumice::hal::opencl

@@ -65,6 +65,9 @@ struct DeviceApi {
   PFN_vkDestroyDescriptorSetLayout destroy_set_layout = find("vkDestroyDescriptorSetLayout");
   PFN_vkCreatePipelineLayout create_pipeline_layout = find("vkCreatePipelineLayout");
   PFN_vkDestroyPipelineLayout destroy_pipeline_layout = find("vkDestroyPipelineLayout");
+  PFN_vkCreatePipelineCache create_pipeline_cache = find("vkCreatePipelineCache");
+  PFN_vkDestroyPipelineCache destroy_pipeline_cache = find("vkDestroyPipelineCache");
+  PFN_vkGetPipelineCacheData get_pipeline_cache_data = find("vkGetPipelineCacheData");
   PFN_vkCreateComputePipelines create_pipelines = find("vkCreateComputePipelines");
   PFN_vkDestroyPipeline destroy_pipeline = find("vkDestroyPipeline");
 

@@ -93,7 +93,7 @@ class VulkanDevice final : public Device {
     const Work work(*context_, DriverCall::Kind::kSetUp);
     const auto* kernel = std::get_if<SpirvKernel>(&source.code);
     if (kernel == nullptr) fail<UnsupportedError>("{} cannot run {:?}, which is not SPIR-V", info().uri, source.name);
-    return std::make_shared<Program>(context_, std::move(source.name), *kernel);
+    return std::make_shared<Program>(context_, std::move(source.name), *kernel, source.binary);
   }
 
   std::shared_ptr<hal::CommandList> record(std::vector<Command> commands) override {

@@ -169,7 +169,9 @@ std::optional<PhysicalDevice> examine(const InstanceApi& api, VkPhysicalDevice h
   device.info = {.name = properties.deviceName,
                  .type = type_name(properties.deviceType),
                  .vendor = vendor_name(properties.vendorID),
-                 .uuid = uuid_of(device)};
+                 .uuid = uuid_of(device),
+                 .driver_version = fmt::format("Vulkan {:#x} {}", properties.driverVersion,
+                                               format_uuid(properties.pipelineCacheUUID))};
   find_memory(device);
   return device;
 }

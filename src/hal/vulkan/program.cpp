@@ -12,7 +12,8 @@ constexpr size_t kSpirvHeaderWords = 5;
 
 }  // namespace
 
-Program::Program(std::shared_ptr<Context> context, std::string name, const SpirvKernel& kernel)
+Program::Program(std::shared_ptr<Context> context, std::string name, const SpirvKernel& kernel,
+                 const std::optional<std::vector<std::byte>>& binary)
     : context_(std::move(context)), name_(std::move(name)), bindings_(static_cast<size_t>(kernel.bindings)) {
   const Target& target = context_->target();
   require<UnsupportedError>(kernel.words.size() > kSpirvHeaderWords && kernel.words.front() == kSpirvMagic,
@@ -23,7 +24,7 @@ Program::Program(std::shared_ptr<Context> context, std::string name, const Spirv
   dump_shader_if_asked({reinterpret_cast<const char*>(kernel.words.data()), kernel.words.size() * sizeof(uint32_t)},
                        "spv");
   create_layouts();
-  create_pipeline(kernel);
+  binary ? create_cached_pipeline(kernel, *binary) : create_pipeline(kernel, VK_NULL_HANDLE);
 }
 
 Program& Program::of(const Dispatch& dispatch, const Context& context) {
@@ -53,7 +54,25 @@ void Program::create_layouts() {
   layout_ = context_->create(api.create_pipeline_layout, api.destroy_pipeline_layout, info, "lay out a kernel");
 }
 
-void Program::create_pipeline(const SpirvKernel& kernel) {
+// Each program has a pipeline cache to itself, so that processes never have to merge theirs.
+void Program::create_cached_pipeline(const SpirvKernel& kernel, std::span<const std::byte> binary) {
+  const DeviceApi& api = context_->api();
+  const VkPipelineCacheCreateInfo info{.sType = VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO,
+                                       .initialDataSize = binary.size(),
+                                       .pInitialData = binary.empty() ? nullptr : binary.data()};
+  VkPipelineCache cache = VK_NULL_HANDLE;
+  check_build(api.create_pipeline_cache(api.device, &info, nullptr, &cache));
+  const Owned<VkPipelineCache> cache_owner(api.device, cache, api.destroy_pipeline_cache);
+  create_pipeline(kernel, cache);
+
+  size_t size = 0;
+  if (!binary.empty() || api.get_pipeline_cache_data(api.device, cache, &size, nullptr) != VK_SUCCESS) return;
+  binary_.resize(size);
+  const VkResult result = api.get_pipeline_cache_data(api.device, cache, &size, binary_.data());
+  binary_.resize(result == VK_SUCCESS ? size : 0);
+}
+
+void Program::create_pipeline(const SpirvKernel& kernel, VkPipelineCache cache) {
   const DeviceApi& api = context_->api();
   const VkShaderModuleCreateInfo code{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
                                       .codeSize = kernel.words.size() * sizeof(uint32_t),
@@ -78,7 +97,7 @@ void Program::create_pipeline(const SpirvKernel& kernel) {
     if (capabilities.ask_subgroup_size) info.stage.pNext = &subgroup_size;
   }
   VkPipeline pipeline = VK_NULL_HANDLE;
-  check_build(api.create_pipelines(api.device, VK_NULL_HANDLE, 1, &info, nullptr, &pipeline));
+  check_build(api.create_pipelines(api.device, cache, 1, &info, nullptr, &pipeline));
   // Some drivers report a failure of their compiler only by giving no pipeline.
   if (pipeline == VK_NULL_HANDLE) check_build(VK_ERROR_UNKNOWN);
   pipeline_ = {api.device, pipeline, api.destroy_pipeline};

@@ -13,10 +13,13 @@ namespace pumice::hal::vulkan {
 /// Programs share nothing, so any number can be built at once.
 class Program final : public hal::Program {
  public:
-  Program(std::shared_ptr<Context> context, std::string name, const SpirvKernel& kernel);
+  Program(std::shared_ptr<Context> context, std::string name, const SpirvKernel& kernel,
+          const std::optional<std::vector<std::byte>>& binary);
 
   /// The program of `dispatch`, which must belong to `context`.
   static Program& of(const Dispatch& dispatch, const Context& context);
+
+  std::vector<std::byte> take_binary() override { return std::move(binary_); }
 
   const std::string& name() const { return name_; }
   size_t bindings() const { return bindings_; }
@@ -30,7 +33,8 @@ class Program final : public hal::Program {
 
  private:
   void create_layouts();
-  void create_pipeline(const SpirvKernel& kernel);
+  void create_pipeline(const SpirvKernel& kernel, VkPipelineCache cache);
+  void create_cached_pipeline(const SpirvKernel& kernel, std::span<const std::byte> binary);
   void check_build(VkResult result) const;
 
   std::shared_ptr<Context> context_;
@@ -39,6 +43,7 @@ class Program final : public hal::Program {
   Owned<VkDescriptorSetLayout> set_layout_;
   Owned<VkPipelineLayout> layout_;
   Owned<VkPipeline> pipeline_;
+  std::vector<std::byte> binary_;
   std::atomic<bool> has_run_ = false;
 };
 

@@ -137,7 +137,7 @@ std::vector<Memory> StepCase::run(const Target& target, const std::vector<std::v
   backend->pack_weights(packed);
   std::vector<Interval> capacity;
   for (const int64_t symbol : symbols_) capacity.push_back({1, symbol});
-  const plan::Kernel kernel = backend->compile(packed, packed.segments[0][0], capacity, false);
+  const plan::Kernel kernel = backend->compile(packed, packed.segments[0][0], capacity, {});
 
   ThreadPool threads(target.cores);
   std::vector<Memory> results;

@@ -1,0 +1,69 @@
+// The subcommands that look inside a run: profile and tune.
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "cli/commands.hpp"
+#include "cli/inputs.hpp"
+#include "cli/text.hpp"
+#include "formats/tensors/files.hpp"
+
+namespace pumice::cli {
+namespace {
+
+std::vector<formats::Tensor> all_inputs(const Model& model, const Arguments& arguments) {
+  std::vector<formats::Tensor> tensors = read_inputs(model, arguments.inputs);
+  make_up_inputs(model, tensors);
+  return tensors;
+}
+
+void show_progress(size_t done, size_t total) {
+  if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "Tuned {} of {} steps{}", done, total, done < total ? '\r' : '\n');
+}
+
+std::string describe(std::span<const TunedStep> steps) {
+  Rows rows = {{"Count", "Tried", "Default ms", "Best ms", "Node", "Kernel"}};
+  std::string faults;
+  double before = 0;
+  double after = 0;
+  for (const TunedStep& step : steps) {
+    const TunedStep::Candidate& first = step.candidates.front();
+    const TunedStep::Candidate& best = step.candidates[step.winner];
+    before += first.milliseconds * static_cast<double>(step.occurrences);
+    after += best.milliseconds * static_cast<double>(step.occurrences);
+    rows.push_back({fmt::to_string(step.occurrences), fmt::to_string(step.candidates.size()),
+                    fmt::format("{:.4f}", first.milliseconds), fmt::format("{:.4f}", best.milliseconds), step.node,
+                    fmt::to_string(fmt::join(best.launches, " + "))});
+    for (const TunedStep::Candidate& candidate : step.candidates) {
+      if (candidate.verdict != TunedStep::Verdict::kWrong) continue;
+      faults += fmt::format("Left out as wrong: {} for {:?}: {}\n", fmt::join(candidate.launches, " + "), step.node,
+                            candidate.note);
+    }
+  }
+  return fmt::format("{}\n{}All steps: {:.4f} ms by default, {:.4f} ms tuned\n", table(rows, ">>>>"), faults, before,
+                     after);
+}
+
+}  // namespace
+
+void profile(const Arguments& arguments) {
+  const Model model = load_model(arguments, open_device(arguments));
+  const Profile profile = model.profile(as_inputs(all_inputs(model, arguments)), arguments.runs);
+  if (!arguments.csv.empty()) formats::write_text(arguments.csv, profile.to_csv());
+  if (!arguments.trace.empty()) formats::write_text(arguments.trace, profile.to_trace());
+  fmt::print("{}", arguments.json ? profile.to_json() + "\n" : profile.to_text(arguments.top));
+}
+
+void tune(const Arguments& arguments) {
+  Arguments tuning = arguments;
+  tuning.load.tune = {.candidates = arguments.candidates, .all_steps = true, .progress = show_progress};
+  const Model model = load_model(tuning, open_device(arguments));
+  model.run(as_inputs(all_inputs(model, arguments)));  // which compiles for the sizes that loading left open
+  const std::vector<TunedStep> steps = model.tuning();
+  if (arguments.json) return fmt::print("{}\n", to_json(steps));
+  fmt::print("{}", steps.empty() ? fmt::format("There is nothing to tune on {}\n", model.device().info().uri)
+                                 : describe(steps));
+}
+
+}  // namespace pumice::cli

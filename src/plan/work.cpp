@@ -1,0 +1,104 @@
+// How much work a step is at given sizes, for reports.
+#include "plan/work.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+
+#include "base/visit.hpp"
+#include "graph/print.hpp"
+
+namespace pumice::plan {
+namespace {
+
+using Symbols = std::span<const int64_t>;
+
+// For each element of the result.
+double anchor_operations(const Anchor& anchor, Symbols symbols) {
+  const auto extent = [&](size_t operand, size_t axis) {
+    return static_cast<double>(anchor.operands[operand].layout.extent(axis).evaluate(symbols));
+  };
+  return match(
+      anchor.op, [&](const op::MatMul&) { return 2 * extent(0, 2); },
+      [&](const op::Convolution&) {
+        double terms = 1;
+        for (size_t axis = 0; axis + 1 < anchor.operands[1].layout.axes.size(); ++axis) terms *= extent(1, axis);
+        return 2 * terms;
+      },
+      [&](const op::Attention&) { return 2 * extent(1, 1) * (1 + extent(1, 2) / std::max(1.0, extent(2, 2))); },
+      [&](const op::Pool& pool) {
+        double terms = 1;
+        for (const auto& axis : pool.window) terms *= static_cast<double>(Size(axis.size).evaluate(symbols));
+        return terms;
+      });
+}
+
+// Those of a broadcast count once.
+int64_t distinct_elements(const Layout& layout, Symbols symbols) {
+  int64_t count = 1;
+  for (const AxisLayout& axis : layout.axes) {
+    for (const Digit& digit : axis)
+      count *= digit.stride == 0 ? 1 : std::max<int64_t>(0, digit.extent.evaluate(symbols));
+  }
+  return count;
+}
+
+uint64_t total_bytes(const Plan& plan, const std::map<TensorId, int64_t>& elements, Symbols symbols) {
+  uint64_t bytes = 0;
+  for (const auto& [tensor, count] : elements)
+    bytes += std::min(count, plan.tensors[tensor].elements.evaluate(symbols)) * size_of(plan.tensors[tensor].dtype);
+  return bytes;
+}
+
+}  // namespace
+
+Work measure_work(const Plan& plan, const Step& step, Symbols symbols) {
+  const int64_t rows = std::max<int64_t>(0, step.rows.evaluate(symbols));
+  const int64_t points = rows * std::max<int64_t>(0, step.columns.evaluate(symbols));
+  double operations = 0;
+  std::map<TensorId, int64_t> read;
+  if (step.anchor) {
+    operations = anchor_operations(*step.anchor, symbols) * static_cast<double>(points);
+    for (const Access& operand : step.anchor->operands)
+      read[operand.tensor] += distinct_elements(operand.layout, symbols);
+  }
+  const std::vector<bool> is_uniform = step.row_uniform();
+  for (size_t id = 0; id < step.body.size(); ++id) {
+    const Instruction& instruction = step.body[id];
+    const int64_t times = is_uniform[id] && !instruction.as<body::Reduce>() ? rows : points;
+    if (instruction.as<body::Apply>() || instruction.as<body::Reduce>()) operations += static_cast<double>(times);
+    if (const auto* load = instruction.as<body::Load>())
+      read[load->from.tensor] += distinct_elements(load->from.layout, symbols);
+    if (const auto* lookup = instruction.as<body::Lookup>()) read[lookup->from.tensor] += times;
+  }
+  std::map<TensorId, int64_t> written;
+  for (const Store& store : step.stores) written[store.to.tensor] += store.once_per_row ? rows : points;
+  if (step.ordering) {
+    operations = static_cast<double>(points);
+    for (const Access& operand : step.ordering->operands) read[operand.tensor] += distinct_elements(operand.layout, symbols);
+    written[step.ordering->result.tensor] += points;
+  }
+  return {operations, total_bytes(plan, read, symbols), total_bytes(plan, written, symbols)};
+}
+
+std::string_view kind_of(const Step& step) {
+  if (step.anchor) return std::visit([](const auto& op) { return op.kName; }, step.anchor->op);
+  if (step.ordering) return std::visit([](const auto& op) { return op.kName; }, step.ordering->op);
+  return step.has_reductions() ? "rows" : "map";
+}
+
+std::string describe_work(const Plan& plan, const Step& step, Symbols symbols) {
+  std::string text(kind_of(step));
+  if (step.anchor) {
+    text = std::visit([](const auto& op) { return pumice::to_string(Primitive(op)); }, step.anchor->op);
+    for (const Access& operand : step.anchor->operands) {
+      text += fmt::format(" {}[{}]", plan.tensors[operand.tensor].dtype,
+                          fmt::join(evaluate(operand.layout.shape(), symbols), ","));
+    }
+    text += " ->";
+  }
+  return fmt::format("{} [{},{}]", text, step.rows.evaluate(symbols), step.columns.evaluate(symbols));
+}
+
+}  // namespace pumice::plan

@@ -1,0 +1,67 @@
+// Choosing among a step's kernels by measurement: now, or in an earlier process.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "plan/backend.hpp"
+#include "pumice/tuning.hpp"
+#include "runtime/disk_cache.hpp"
+
+namespace pumice::runtime {
+
+/// A plan as one call runs it.
+struct Workload {
+  const plan::Plan& plan;
+  plan::Capacity capacity;
+  std::span<const int64_t> symbols;
+  std::span<const hal::BufferRange> weights;  ///< By tensor.
+};
+
+/// A step with the kernel that it is to get, which is not built yet.
+struct DraftStep {
+  const plan::Step* step;
+  plan::Kernel* kernel;
+};
+
+/// Steps are alike, and share a winner, if their default kernels have the same code and grids.
+/// Safe to use from several threads.
+class Tuner {
+ public:
+  /// With no options it measures nothing, and only applies the winners that are stored.
+  Tuner(hal::Device& device, const plan::Backend& backend, std::optional<TuneOptions> options);
+
+  /// Replaces default kernels by those that have won against them.
+  void improve(const Workload& workload, std::span<const DraftStep> steps);
+
+  std::vector<TunedStep> measured() const;
+
+ private:
+  struct Winner {
+    int choice = 0;
+    ContentHash kernel;  ///< So that a ranking which has changed cannot put an unchecked kernel in its place.
+  };
+  struct Group {
+    ContentHash key;
+    std::vector<DraftStep> alike;
+    std::optional<Winner> winner;
+  };
+
+  std::optional<Winner> recall(ContentHash key) const;
+  void tune(const Workload& workload, std::span<Group* const> groups);
+
+  hal::Device& device_;
+  const plan::Backend& backend_;
+  std::optional<TuneOptions> options_;
+  DiskCache stored_;
+
+  std::mutex tuning_;  // one measurement at a time
+  mutable std::mutex mutex_;
+  std::map<ContentHash, Winner> winners_;  // those measured here
+  std::vector<TunedStep> measured_;
+};
+
+}  // namespace pumice::runtime
