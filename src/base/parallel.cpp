@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
+#include <future>
 #include <system_error>
 #include <thread>
 #include <vector>
@@ -48,6 +50,24 @@ void run_in_parallel(size_t count, const std::function<void(size_t)>& task) {
     work();
   }
   if (failure) std::rethrow_exception(failure);
+}
+
+void run_side_by_side(const std::function<void()>& own, const std::function<void()>& beside) {
+  constexpr std::chrono::milliseconds kLookInterval(20);
+  std::stop_source abandon;
+  // With no thread to be had, it runs afterwards on this one.
+  std::future<void> other = std::async([&, caller = Activity::current()] {
+    const Activity helping({.stop = abandon.get_token()}, caller);
+    beside();
+  });
+  try {
+    own();
+    while (other.wait_for(kLookInterval) == std::future_status::timeout) check_cancelled();
+  } catch (...) {
+    abandon.request_stop();
+    throw;
+  }
+  other.get();
 }
 
 }  // namespace pumice

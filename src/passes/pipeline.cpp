@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "base/log.hpp"
+#include "base/timed_phase.hpp"
 #include "graph/print.hpp"
 #include "graph/verify.hpp"
 #include "passes/passes.hpp"
@@ -36,7 +37,10 @@ void optimize(Module& module, const Evaluator& evaluator, const FastPaths& fast_
     for (const Pass& pass : kPipeline) {
       if (!fast_paths.passes || !(fast_paths.*pass.is_on)) continue;
       // Passes go by use counts, so each starts from a graph with nothing dead in it.
-      function.body = eliminate_dead_code(pass.run(function.body, context));
+      {
+        const TimedPhase phase(pass.name);
+        function.body = eliminate_dead_code(pass.run(function.body, context));
+      }
       if (is_logged(LogLevel::kDebug))
         log_message(LogLevel::kDebug, fmt::format("after {}:\n{}", pass.name, to_string(function.body)));
     }

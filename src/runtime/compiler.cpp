@@ -1,16 +1,12 @@
 // What all compilations of one model share: the device, its back end, and the programs and weights already on it.
 #include "runtime/compiler.hpp"
 
-#include <algorithm>
-#include <cstring>
-
-#include "base/activity.hpp"
-#include "base/check.hpp"
 #include "base/log.hpp"
 #include "base/parallel.hpp"
+#include "base/timed_phase.hpp"
 #include "cpu/backend.hpp"
 #include "gpu/backend.hpp"
-#include "plan/relayout.hpp"
+#include "pumice/errors.hpp"
 
 namespace pumice::runtime {
 namespace {
@@ -19,80 +15,14 @@ std::unique_ptr<plan::Backend> create_backend(const Target& target) {
   return target.kind == Target::Kind::kCpu ? cpu::create_backend(target) : gpu::create_backend(target);
 }
 
-void fill(const plan::Tensor& weight, std::span<std::byte> bytes) {
-  const size_t used = weight.elements.constant() * size_of(weight.dtype);
-  if (weight.pack) {
-    std::memset(bytes.data(), 0, bytes.size());
-    weight.pack(bytes.first(used));
-  } else if (weight.literal) {
-    const plan::Layout flat = plan::Layout::dense({weight.elements});
-    plan::relayout(*weight.literal, flat, bytes, weight.dtype, flat);
-    std::ranges::fill(bytes.subspan(used), std::byte{0});
-    weight.literal->release_pages();
-  }
-}
-
-std::vector<plan::TensorId> weights_in_use(const plan::Plan& plan) {
-  std::set<plan::TensorId> weights;
-  for (const plan::Segment& segment : plan.segments) {
-    for (const plan::Step& step : segment) {
-      for (const plan::TensorId tensor : step.reads()) {
-        if (plan.tensors[tensor].role == plan::Tensor::Role::kWeight) weights.insert(tensor);
-      }
-    }
-  }
-  return {weights.begin(), weights.end()};
-}
-
 }  // namespace
 
 Compiler::Compiler(Device device, std::optional<TuneOptions> tuning)
     : device_(std::move(device)),
       backend_(create_backend(target())),
       tuner_(hal(), *backend_, std::move(tuning)),
-      programs_(hal()) {}
-
-std::shared_ptr<hal::Buffer> Compiler::upload(const plan::Tensor& weight) {
-  const uint64_t size = plan::reserved_bytes(weight, {});
-  // The CPU's buffers are filled in place.
-  std::shared_ptr<hal::Buffer> buffer =
-      target().kind == Target::Kind::kCpu ? hal().allocate(size, hal::Memory::kDevice) : nullptr;
-  const auto staging = std::make_unique_for_overwrite<std::byte[]>(buffer ? 0 : size);  // NOLINT(*-avoid-c-arrays)
-  const std::span bytes(buffer ? buffer->mapped() : staging.get(), size);
-  fill(weight, bytes);
-
-  const ContentHash hash = hash_of(bytes);
-  {
-    const std::scoped_lock lock(mutex_);
-    if (auto known = weights_[hash].lock()) return known;
-  }
-  if (!buffer) {
-    buffer = hal().allocate(size, hal::Memory::kDevice);
-    hal().write({buffer, 0, size}, bytes);
-  }
-  const std::scoped_lock lock(mutex_);
-  weights_[hash] = buffer;
-  return buffer;
-}
-
-std::vector<hal::BufferRange> Compiler::upload_weights(plan::Plan& plan) {
-  {
-    const std::scoped_lock lock(mutex_);
-    std::erase_if(weights_, [](const auto& entry) { return entry.second.expired(); });
-  }
-  const Activity activity({.what = "weights"});
-  const std::vector<plan::TensorId> weights = weights_in_use(plan);
-  std::vector<hal::BufferRange> ranges(plan.tensors.size());
-  run_in_parallel(weights.size(), [&](size_t i) {
-    const std::shared_ptr<hal::Buffer> buffer = upload(plan.tensors[weights[i]]);
-    ranges[weights[i]] = {buffer, 0, buffer->size()};
-  });
-  for (plan::Tensor& tensor : plan.tensors) {
-    tensor.literal.reset();
-    if (tensor.pack) tensor.pack = [](std::span<std::byte>) { internal_error("a weight is packed twice"); };
-  }
-  return ranges;
-}
+      programs_(hal()),
+      weights_(hal()) {}
 
 std::vector<std::shared_ptr<hal::Program>> Compiler::build(std::span<const hal::ProgramSource* const> sources) {
   std::vector<std::shared_ptr<hal::Program>> programs(sources.size());
@@ -114,6 +44,7 @@ std::vector<std::shared_ptr<hal::Program>> Compiler::build(std::span<const hal::
       if (!shaders_.contains(hash)) missing.push_back(hash);
     }
   }
+  const TimedPhase phase("building pipelines");
   run_in_parallel(missing.size(), [&](size_t i) {
     std::shared_ptr<hal::Program> program;
     try {
@@ -136,15 +67,6 @@ std::vector<std::shared_ptr<hal::Program>> Compiler::build(std::span<const hal::
 uint64_t Compiler::programs_built() const {
   const std::scoped_lock lock(mutex_);
   return shaders_.size() + host_kernels_.size();
-}
-
-uint64_t Compiler::weight_bytes() const {
-  const std::scoped_lock lock(mutex_);
-  uint64_t total = 0;
-  for (const auto& [hash, weight] : weights_) {
-    if (const auto buffer = weight.lock()) total += buffer->size();
-  }
-  return total;
 }
 
 }  // namespace pumice::runtime

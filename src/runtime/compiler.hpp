@@ -13,6 +13,7 @@
 #include "runtime/content_hash.hpp"
 #include "runtime/program_store.hpp"
 #include "runtime/tuner.hpp"
+#include "runtime/weight_store.hpp"
 
 namespace pumice::runtime {
 
@@ -26,26 +27,21 @@ class Compiler {
   const Target& target() const { return hal().target(); }
   const plan::Backend& backend() const { return *backend_; }
   Tuner& tuner() { return tuner_; }
-
-  /// Packs and uploads the weights that the plan's steps read, and lets go of their literals. The result is by tensor.
-  /// A weight whose bytes are on the device already is shared.
-  std::vector<hal::BufferRange> upload_weights(plan::Plan& plan);
+  WeightStore& weights() { return weights_; }
 
   /// Builds in parallel those programs that are new. One that the driver rejects is null.
   std::vector<std::shared_ptr<hal::Program>> build(std::span<const hal::ProgramSource* const> sources);
 
   uint64_t programs_built() const;
-  uint64_t weight_bytes() const;
+  uint64_t weight_bytes() const { return weights_.bytes(); }
 
  private:
-  std::shared_ptr<hal::Buffer> upload(const plan::Tensor& weight);
-
   Device device_;
   std::unique_ptr<plan::Backend> backend_;
   Tuner tuner_;
   ProgramStore programs_;
+  WeightStore weights_;
   mutable std::mutex mutex_;
-  std::map<ContentHash, std::weak_ptr<hal::Buffer>> weights_;
   std::map<ContentHash, std::shared_ptr<hal::Program>> shaders_;
   std::set<std::string> host_kernels_;  // these need no building, and are only counted
 };

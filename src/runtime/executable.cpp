@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/parallel.hpp"
+#include "base/timed_phase.hpp"
 #include "plan/checks.hpp"
 #include "plan/fusion.hpp"
 #include "plan/storage.hpp"
@@ -24,12 +25,21 @@ Executable::Executable(Compiler& compiler, const Graph& graph, Precision precisi
                        std::span<const plan::Feedback> feedback)
     : compiler_(compiler),
       outlook_(std::move(outlook)),
-      plan_(plan::fuse(graph, compiler.target(), feedback)),
+      plan_((TimedPhase("fusion"), plan::fuse(graph, compiler.target(), feedback))),
       copiers_(count_copiers(compiler.target())) {
   plan::choose_storage(plan_, precision, compiler.target());
   compiler.backend().pack_weights(plan_);
   if (compiler.target().is_checked) plan::add_checks(plan_);
-  weights_ = compiler.upload_weights(plan_);
+  const std::map<plan::TensorId, plan::Tensor> weights = take_weights(plan_);
+  weights_.resize(plan_.tensors.size());
+  const auto upload = [&] { compiler.weights().upload(weights, weights_); };
+  // With no sizes to wait for, a GPU's kernels are built meanwhile. Only tuning would need the weights for that.
+  const bool is_static = plan_.tensors[plan::Plan::kSymbols].elements == 0;
+  if (is_static && compiler.target().kind != Target::Kind::kCpu && !compiler.tuner().measures()) {
+    run_side_by_side([&] { kernels_for({}); }, upload);
+  } else {
+    upload();
+  }
 }
 
 void Executable::prepare(std::span<const int64_t> symbols) {
@@ -64,6 +74,7 @@ std::shared_ptr<const KernelSet> Executable::kernels_for(std::span<const int64_t
 
 std::unique_ptr<Recording> Executable::record(std::shared_ptr<const KernelSet> kernels, Destination destination,
                                               std::span<const std::shared_ptr<hal::Buffer>> state) {
+  const TimedPhase phase("recording");
   std::vector<hal::BufferRange> tensors = weights_;
   for (size_t i = 0; i < state.size(); ++i) {
     const plan::TensorId tensor = plan_.states[i].tensor;

@@ -2,10 +2,12 @@
 #include "runtime/kernel_set.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/check.hpp"
 #include "base/log.hpp"
 #include "base/parallel.hpp"
+#include "base/timed_phase.hpp"
 
 namespace pumice::runtime {
 namespace {
@@ -22,6 +24,7 @@ struct Job {
 
 // Returns the jobs that did not succeed.
 std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vector<Job> jobs, Attempt how) {
+  std::optional<TimedPhase> phase(std::in_place, "generating kernels");
   run_in_parallel(jobs.size(), [&](size_t i) {
     try {
       *jobs[i].kernel = compiler.backend().compile(workload.plan, *jobs[i].step, workload.capacity,
@@ -32,6 +35,7 @@ std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vect
       jobs[i].refusal = error.what();
     }
   });
+  phase.reset();
   if (how == Attempt::kFast) {
     std::vector<DraftStep> drafts;
     drafts.reserve(jobs.size());

@@ -6,6 +6,7 @@
 #include "base/activity.hpp"
 #include "base/check.hpp"
 #include "base/log.hpp"
+#include "base/timed_phase.hpp"
 #include "graph/print.hpp"
 #include "passes/passes.hpp"
 #include "runtime/cpu_evaluator.hpp"
@@ -159,6 +160,7 @@ std::shared_ptr<Specialization> Specializer::compile(std::vector<Argument> argum
   Module module;
   try {
     check_cancelled();
+    const TimedPhase phase("importing");
     module = source_->import(arguments, evaluator);
   } catch (const NeedsHost&) {
     turn_to_script();

@@ -37,6 +37,7 @@ class Tuner {
   /// Replaces default kernels by those that have won against them.
   void improve(const Workload& workload, std::span<const DraftStep> steps);
 
+  bool measures() const { return options_.has_value(); }
   std::vector<TunedStep> measured() const;
 
  private:

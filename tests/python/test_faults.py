@@ -65,5 +65,5 @@ def test_the_leak_report_names_what_made_each_buffer_that_is_still_alive(device)
     """
     array, weights = sorted(run_script(script, device, PUMICE_LEAK_REPORT="1").splitlines(), key=len)
     assert re.fullmatch(r'.* alive at exit: 1 buffer of 1000 bytes on \S+: an array, called from "<string>:9"', array)
-    assert re.fullmatch(r'.* buffers of \d+ bytes on \S+: weights, loading ".*model.onnx", .* "<string>:10"', weights)
+    assert re.fullmatch(r'.* buffers? of \d+ bytes on \S+: weights, loading ".*model.onnx", .* "<string>:10"', weights)
     assert run_script(script, device) == ""
