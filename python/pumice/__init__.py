@@ -1,5 +1,8 @@
 """Pumice compiles a trained model on the machine where it runs, for any GPU through Vulkan or for the CPU."""
 
+import importlib
+from types import ModuleType
+
 from pumice import _native
 from pumice._array import Array, asarray
 from pumice._device import Device, Driver, get_device, get_driver, get_first_device, query_available_drivers
@@ -28,3 +31,10 @@ __all__ = [
     "load",
     "query_available_drivers",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """A framework's front end is imported when it is first used, as that imports the framework."""
+    if name == "torch":
+        return importlib.import_module(f"pumice.{name}")
+    raise AttributeError(f"module 'pumice' has no attribute {name!r}")

@@ -5,7 +5,7 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 set(package ${PROJECT_BINARY_DIR}/python/pumice)
-nanobind_add_module(pumice_python NOMINSIZE NB_SUPPRESS_WARNINGS interpreter.cpp module.cpp)
+nanobind_add_module(pumice_python NOMINSIZE NB_SUPPRESS_WARNINGS interpreter.cpp module.cpp recipe.cpp)
 target_include_directories(pumice_python PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(pumice_python PRIVATE PUMICE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(pumice_python PRIVATE pumice)
@@ -22,4 +22,8 @@ foreach(entry IN LISTS entries)
   cmake_path(RELATIVE_PATH entry BASE_DIRECTORY ${package})
   file(CREATE_LINK ${entry} ${package}/${name} SYMBOLIC)
 endforeach()
+# What an installed package's metadata tells torch.compile.
+file(WRITE ${package}-${PROJECT_VERSION}.dist-info/METADATA "Name: pumice\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${package}-${PROJECT_VERSION}.dist-info/entry_points.txt
+     "[torch_dynamo_backends]\npumice = pumice.torch._compile:backend\n")
 file(CREATE_LINK ../../bin ${package}/bin SYMBOLIC)

@@ -13,6 +13,7 @@
 
 #include "pumice/pumice.hpp"
 #include "python/interpreter.hpp"
+#include "python/recipe.hpp"
 
 namespace pumice::python {
 namespace {
@@ -278,4 +279,5 @@ NB_MODULE(_native, module) {
   bind_devices(module);
   bind_arrays(module);
   bind_models(module);
+  bind_recipes(module);
 }

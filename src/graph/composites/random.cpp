@@ -27,7 +27,7 @@ Words threefry(const Words& key, Words x) {
 
 Words random_words(Builder& builder, const Shape& shape, const RandomStream& stream) {
   if (builder.is_region()) throw NeedsHost{};
-  const Value run = builder.add(op::Seed{}, {});
+  const Value run = stream.key ? *stream.key : builder.add(op::Seed{}, {});
   const Value name = builder.scalar(DType::kU32, stream.name);
   const Words key = stream.seed ? Words{builder.scalar(DType::kU32, *stream.seed), name ^ take(run, 0, 3)}
                                 : Words{take(run, 0, 0), name ^ take(run, 0, 1)};

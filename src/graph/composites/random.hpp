@@ -10,7 +10,8 @@ namespace pumice {
 struct RandomStream {
   /// With a seed, a model's first, second and later calls each give the same numbers in every process, on any device.
   std::optional<uint32_t> seed;
-  uint32_t name = 0;  ///< Tells apart the streams of one run.
+  uint32_t name = 0;              ///< Tells apart the streams of one run.
+  std::optional<Value> key = {};  ///< Four u32 that stand in for the run's own: see op::Seed.
 };
 
 // Both give f32. They throw NeedsHost in a region, whose every turn would draw the same numbers.

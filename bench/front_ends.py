@@ -1,0 +1,147 @@
+"""PyTorch through Pumice: torch.compile beside the same model from ONNX, and training beside PyTorch's eager mode.
+
+    python -m bench.front_ends [--device URI] [--models resnet50,bert] [--batch 32] [--side 224]
+
+Each measurement has a process of its own. They compile side by side, and take turns to be timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import statistics
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import numpy as np
+
+import pumice
+from bench import exports
+from bench.suite import CASES, TOLERANCES, Precision
+
+Step = Callable[[], Any]
+# A step to time, and what to compare with its peer's.
+Prepared = tuple[Step, Any]
+
+_TRAINING_TOLERANCE = 2e-2  # on the losses of the first steps, which f16 and ReLU's kinks move apart
+
+
+def _inference(options: argparse.Namespace, name: str, precision: Precision, is_peer: bool) -> Prepared:
+    case = next(case for case in CASES if case.name == name)
+    inputs = case.inputs(precision)
+    if is_peer:
+        path = exports.model_path(case, precision)
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            exports.write_model(case, precision)
+        model = pumice.load(path, options.device)
+        return lambda: model.run(inputs), model.run(inputs)["output"]
+
+    import torch
+
+    from bench import networks
+
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)  # idle threads spin
+    network = networks.build(case.network).to(torch.float16 if precision == "f16" else torch.float32)
+    network.is_exported = True
+    from pumice.torch._compile import backend
+
+    compiled = torch.compile(network, backend=backend, options={"device": options.device})
+    tensors = [*map(torch.from_numpy, inputs.values())]
+    return lambda: compiled(*tensors), compiled(*tensors).numpy()
+
+
+def _training(options: argparse.Namespace, name: str, precision: Precision, is_peer: bool) -> Prepared:
+    import torch
+    import torchvision
+
+    if is_peer:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = False  # f32 means f32 for both
+    else:
+        device = "pumice"
+        pumice.torch.enable_device(options.device)
+    torch.manual_seed(0)
+    network = torchvision.models.get_model(name).to(device)
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.01, momentum=0.9)
+    images = torch.randn(options.batch, 3, options.side, options.side).to(device)
+    labels = torch.randint(1000, (options.batch,)).to(device)
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.float16, enabled=precision == "f16"):
+            loss = torch.nn.functional.cross_entropy(network(images), labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    losses = np.array([step().item() for _ in range(3)])
+    if options.dump and not is_peer:
+        from pumice.torch._device.session import session
+
+        print(session.dump(), flush=True)
+    return lambda: [step() for _ in range(5)][-1].item(), losses
+
+
+_TASKS = {"inference": (_inference, 1), "training": (_training, 5)}
+
+
+def _measure(options: argparse.Namespace, task: str, *arguments: Any, ready: Any, turn: Any) -> tuple[float, Any]:
+    """The median in milliseconds, and the result to compare."""
+    warnings.simplefilter("ignore")
+    prepare, steps_in_one = _TASKS[task]
+    try:
+        step, result = prepare(options, *arguments)
+    finally:
+        ready.wait()
+    with turn:
+        times: list[float] = []
+        while len(times) < 6 or sum(times) < 0.6:
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+    return statistics.median(times[len(times) // 3 :]) * 1e3 / steps_in_one, result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default=None, help="a URI; by default the best GPU, or else the CPU")
+    parser.add_argument("--models", default="resnet50,bert,resnet50-b32", help="cases of the suite, for inference")
+    parser.add_argument("--train", default="resnet18", help="models of torchvision, for training")
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--side", type=int, default=224, help="of the images in training")
+    parser.add_argument("--dump", action="store_true", help="print the training step's plan, and each kernel's time")
+    options = parser.parse_args()
+    precisions: list[Precision] = ["f32"] if options.device == "cpu" else ["f32", "f16"]
+    rows = [("inference", name, precisions[-1]) for name in options.models.split(",") if name]
+    rows += [("training", name, precision) for name in options.train.split(",") if name for precision in precisions]
+
+    context, has_failed = multiprocessing.get_context("spawn"), False
+    with context.Manager() as manager, ProcessPoolExecutor(2 * len(rows), context) as pool:
+        shared = {"ready": manager.Barrier(2 * len(rows)), "turn": manager.Lock()}
+        pairs = [[pool.submit(_measure, options, *row, is_peer, **shared) for is_peer in (False, True)] for row in rows]
+        for (task, name, precision), pair in zip(rows, pairs, strict=True):
+            if errors := [error for future in pair if (error := future.exception())]:
+                traceback.print_exception(errors[0])
+                has_failed = True
+                continue
+            (own, result), (peer, expected) = (future.result() for future in pair)
+            error = np.linalg.norm(result.astype(float) - expected) / np.linalg.norm(expected.astype(float))
+            is_right = error < (TOLERANCES[precision] if task == "inference" else _TRAINING_TOLERANCE)
+            has_failed |= not is_right
+            print(
+                f"{task} {name} {precision}: {own:.2f} ms, {'ONNX' if task == 'inference' else 'eager'} {peer:.2f} ms, "
+                f"ratio {own / peer:.2f}, difference {error:.1e}{'' if is_right else ' WRONG'}"
+            )
+    sys.exit(has_failed)
+
+
+if __name__ == "__main__":
+    main()

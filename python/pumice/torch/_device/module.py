@@ -1,0 +1,74 @@
+"""`torch.pumice`: what PyTorch and the libraries on it ask of a device's module."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+
+from pumice.torch._device.random import generator
+from pumice.torch._device.session import session
+
+
+def is_available() -> bool:
+    return True
+
+
+is_initialized = is_bf16_supported = is_available
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def device_count() -> int:
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: object) -> None:
+    """There is one."""
+
+
+def device(device: object) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
+def get_device_name(device: object = None) -> str:
+    return session.device.info()["name"]
+
+
+def synchronize(device: object = None) -> None:
+    """Runs what has been recorded, and waits for it."""
+    session.flush(waits=True)
+
+
+def empty_cache() -> None:
+    """Drops the compiled graphs, and their working memory."""
+    session.release_graphs()
+
+
+def memory_allocated(device: object = None) -> int:
+    return session.device.memory_stats()["live_bytes"]
+
+
+def manual_seed(seed: int) -> None:
+    generator.seed(int(seed))
+
+
+manual_seed_all = manual_seed
+
+
+def get_rng_state(device: object = None) -> torch.Tensor:
+    return generator.state()
+
+
+def set_rng_state(state: torch.Tensor, device: object = None) -> None:
+    generator.restore(state)
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]

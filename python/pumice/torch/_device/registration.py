@@ -1,0 +1,90 @@
+"""Makes PyTorch's spare device type the device "pumice". None of this can be undone."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from pumice._errors import UnsupportedError
+
+_libraries: list[torch.library.Library] = []  # their kernels last as long as they do
+
+
+def register() -> None:
+    if _libraries:
+        return
+    if (owner := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", "pumice"):
+        raise UnsupportedError(f'PyTorch has room for one device that it does not know, and "{owner}" has taken it')
+    torch.utils.rename_privateuse1_backend("pumice")  # the modules below name the device as they load
+    from pumice.torch._device import guard, module
+
+    _setup_privateuseone_for_python_backend("pumice", module, device_guard=guard.Guard())
+    torch.autograd.Variable._execution_engine = guard.Engine(torch.autograd.Variable._execution_engine)
+    _register_kernels()
+    _adapt_pytorch()
+
+
+def _has_native_kernel(operator: Any) -> bool:
+    """PyTorch's own kernels for these share memory, or leave the work to operators that the device has."""
+    arguments = [argument.name for argument in operator._schema.arguments]
+    is_like = "device" in arguments and "self" in arguments
+    return (
+        operator.is_view
+        or is_like
+        or operator.__name__.partition(".")[0] in ("clone", "_unsafe_view", "empty_permuted", "copy")
+    )
+
+
+def _register_kernels() -> None:
+    from pumice.torch._device import autocast, composites, kernels, training  # noqa: F401 (they fill KERNELS)
+    from pumice.torch._device.dispatch import KERNELS, kernel_for
+    from pumice.torch._lowering import LOWERINGS
+    from pumice.torch._lowering.decompositions import is_composite
+
+    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    _libraries.extend([everything, aten])
+    everything.fallback(lambda operator, *args, **kwargs: kernel_for(operator)(*args, **kwargs), "PrivateUse1")
+    lowered = [it for it in LOWERINGS if it.namespace == "aten" and not _has_native_kernel(it) and not is_composite(it)]
+    for operator in {*lowered, *KERNELS}:
+        aten.impl(operator, kernel_for(operator), "PrivateUse1")
+    aten.impl("_has_compatible_shallow_copy_type", kernels.can_exchange_data, "AutogradPrivateUse1")
+    for operator, composite in composites.COMPOSITES.items():
+        aten.impl(operator, composite, "PrivateUse1")
+        aten.impl(operator, composite, "AutogradPrivateUse1")
+    everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for operator, kernel in autocast.kernels():
+        aten.impl(operator, kernel, "AutocastPrivateUse1")
+    # PyTorch now asks this device for pinned memory, and Python cannot give it an allocator. Any memory serves.
+    aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+
+
+def _adapt_pytorch() -> None:
+    from pumice.torch._device.session import session
+    from pumice.torch._device.storage import DEVICE
+
+    def new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch would call the allocator that the device lacks."""
+        if kwargs.get("device") is None or torch.device(kwargs["device"]).type != DEVICE.type:
+            return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+        contents = args[0] if args else 0
+        make = torch.empty if isinstance(contents, int) else torch.tensor
+        return make(contents, dtype=torch.uint8, device=DEVICE).untyped_storage()
+
+    torch.UntypedStorage.__new__ = new_storage
+
+    # Checkpoints name the CPU, so that they load anywhere. A low priority comes first.
+    torch.serialization.register_package(
+        5, lambda storage: "cpu" if storage.device == DEVICE else None, lambda storage, location: None
+    )
+
+    # Printing computes with the values, which would compile a dozen graphs.
+    format_values = torch._tensor_str._tensor_str
+    torch._tensor_str._tensor_str = functools.wraps(format_values)(
+        lambda tensor, indent: format_values(tensor.cpu() if tensor.device == DEVICE else tensor, indent)
+    )
+
+    register_optimizer_step_post_hook(lambda *_: session.flush())

@@ -1,0 +1,202 @@
+"""Tensors on the device, and reading and writing their values.
+
+They are PyTorch's own tensors, with sizes, strides and a storage that has no memory but a Cell. So views, `.data` and
+autograd alias exactly as on any device, and only a read or a write has to work out what a view means.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pumice.torch import _strides, _tensors
+from pumice.torch._builder import Size, Value
+from pumice.torch._device.session import Cell, session
+from pumice.torch._device.values import TENSOR, Layout, Lazy, Signature
+from pumice.torch._lowering import Site
+from pumice.torch._strides import Extent
+
+DEVICE = torch.device("pumice", 0)
+# The CPU's kernels for views touch no elements, and so serve any device.
+ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+# A view of a storage up to this size is read by fetching the storage, which compiles nothing.
+_FETCHED_WHOLE_BYTES = 1 << 20
+
+_set_storage = functools.partial(torch.ops.aten.set_.source_Storage_storage_offset.redispatch, ON_CPU)
+# Libraries tell tied weights by their addresses. These are distinct, and no processor maps them.
+_addresses = itertools.count(2**62, 1 << 35)
+
+
+def _new_storage(cell: Cell) -> Any:
+    storage = torch._C._construct_storage_from_data_pointer(next(_addresses) % 2**62 + 2**62, DEVICE, cell.nbytes)
+    storage._cell = cell
+    return storage
+
+
+def _bytes_spanned(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> int:
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else (last + 1) * dtype.itemsize
+
+
+def allocate(layout: Layout, value: Lazy | None = None) -> torch.Tensor:
+    """A new tensor. With a value, the layout is dense."""
+    dtype, shape, strides = layout
+    cell = Cell(_bytes_spanned(*layout) if value is None else math.prod(shape) * dtype.itemsize)
+    if value is not None:
+        session.store(cell, value, layout)
+    return _set_storage(torch._C._acc.create_empty_tensor((), dtype), _new_storage(cell), 0, shape, strides)
+
+
+def dense_layout(like: torch.Tensor) -> Layout:
+    shape = tuple(like.shape)
+    order = _tensors.memory_order(like.stride(), shape) if _tensors.is_dense(like.stride(), shape) else None
+    return Layout(like.dtype, shape, like.stride() if order is not None else _tensors.dense_strides(shape))
+
+
+def from_host(tensor: torch.Tensor) -> torch.Tensor:
+    return allocate(dense_layout(tensor), session.upload(tensor))
+
+
+def _flat(dtype: torch.dtype, nbytes: int) -> Layout:
+    return Layout(dtype, (nbytes // dtype.itemsize,), (1,))
+
+
+def _zeros(site: Site, shape: Sequence[Size]) -> Value:
+    return site.builder.full(shape, 0, site.dtype)
+
+
+def _reinterpret(site: Site, x: Value) -> Value:
+    return x.call("bitcast", _tensors.NATIVE[site.dtype])
+
+
+def _convert(site: Site, x: Value, shape: Sequence[Size]) -> Value:
+    return x.to(site.dtype).broadcast_to(shape)
+
+
+def _derive(signature: Signature, *inputs: Lazy) -> Lazy:
+    (value,) = session.record(signature, inputs)
+    assert value is not None
+    return value
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _shaping(function: Any, operands: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Signature:
+    return Signature(function, [*[TENSOR] * operands, [*map(Extent, shape)]], [Layout(dtype, tuple(shape), ())])
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _viewing(base: Layout, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, writes: bool) -> Signature:
+    view = _strides.view_of(base.shape, base.strides, shape, strides, offset)
+    if writes:
+        return Signature(_strides.write, [TENSOR, TENSOR, view], [base])
+    signature = Signature(_strides.read, [TENSOR, view], [Layout(base.dtype, tuple(shape), ())])
+    signature.result_bytes = 0
+    return signature
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _fills(layout: Layout, nbytes: int) -> bool:
+    return math.prod(layout.shape) * layout.dtype.itemsize == nbytes and _tensors.is_dense(layout.strides, layout.shape)
+
+
+def convert(value: Lazy, dtype: torch.dtype, shape: tuple[int, ...]) -> Lazy:
+    """Casts and broadcasts."""
+    return (
+        value if (value.dtype, value.shape) == (dtype, shape) else _derive(_shaping(_convert, 1, dtype, shape), value)
+    )
+
+
+def _contents(cell: Cell, dtype: torch.dtype) -> tuple[Lazy, Layout]:
+    """All that the cell holds, as elements of `dtype`."""
+    value, layout = cell.value, cell.layout
+    if value is None or layout is None:
+        layout = _flat(dtype, cell.nbytes)
+        return _derive(_shaping(_zeros, 0, dtype, layout.shape)), layout
+    if layout.dtype is dtype:
+        return value, layout
+    if layout.dtype.itemsize == dtype.itemsize and {layout.dtype, dtype} <= _tensors.NATIVE.keys() - {torch.bool}:
+        layout = layout._replace(dtype=dtype)
+        return _derive(Signature(_reinterpret, [TENSOR], [layout]), value), layout
+    layout = _flat(dtype, cell.nbytes)
+    return session.upload(_on_host(cell, layout, 0)), layout
+
+
+def read(tensor: torch.Tensor) -> Lazy:
+    cell, dtype, shape, strides = tensor.untyped_storage()._cell, tensor.dtype, tensor.shape, tensor.stride()
+    if cell.layout == (dtype, shape, strides) and not tensor.storage_offset():
+        return cell.value
+    if dtype not in _tensors.NATIVE:
+        return session.upload(to_host(tensor))
+    if cell.value is None or 0 in shape:
+        return _derive(_shaping(_zeros, 0, dtype, shape))
+    base, layout = _contents(cell, dtype)
+    return _derive(_viewing(layout, shape, strides, tensor.storage_offset(), False), base)
+
+
+def write(tensor: torch.Tensor, value: Lazy) -> None:
+    """`value` has the tensor's type and shape."""
+    cell, offset = tensor.untyped_storage()._cell, tensor.storage_offset()
+    layout = Layout(value.dtype, value.shape, tensor.stride())
+    if _fills(layout, cell.nbytes):
+        session.store(cell, value, layout)
+    elif 0 in layout.shape:
+        return
+    elif layout.dtype in _tensors.NATIVE and cell.nbytes % layout.dtype.itemsize == 0:
+        base, whole = _contents(cell, layout.dtype)
+        session.store(cell, _derive(_viewing(whole, layout.shape, layout.strides, offset, True), base, value), whole)
+    else:
+        everything = _on_host(cell, _flat(torch.uint8, cell.nbytes), 0).clone()
+        _over(everything, layout, offset).copy_(session.download(value))
+        session.store(cell, session.upload(everything), _flat(torch.uint8, cell.nbytes))
+
+
+def _over(host: torch.Tensor, layout: Layout, offset: int) -> torch.Tensor:
+    return torch.empty(0, dtype=layout.dtype, device="cpu").set_(host.untyped_storage(), offset, *layout[1:])
+
+
+def _on_host(cell: Cell, layout: Layout, offset: int) -> torch.Tensor:
+    if cell.value is None or cell.layout is None:
+        return torch.zeros(layout.shape, dtype=layout.dtype, device="cpu")
+    order = _tensors.memory_order(cell.layout.strides, cell.layout.shape)
+    return _over(session.download(cell.value).permute(order).contiguous(), layout, offset)
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """The result may be shared, and must not be changed."""
+    cell = tensor.untyped_storage()._cell
+    is_small_part = cell.nbytes > max(_FETCHED_WHOLE_BYTES, 4 * tensor.nbytes)
+    if is_small_part and cell.layout and cell.layout.dtype is tensor.dtype and tensor.dtype in _tensors.NATIVE:
+        host = session.download(read(tensor)).detach()
+    else:
+        host = _on_host(cell, Layout(tensor.dtype, tensor.shape, tensor.stride()), tensor.storage_offset())
+    torch._C._set_conj(host, tensor.is_conj())
+    torch._C._set_neg(host, tensor.is_neg())
+    return host
+
+
+def place(
+    tensor: torch.Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    """Makes the tensor a view of the storage, which grows if it must."""
+    cell, needed = storage._cell, _bytes_spanned(tensor.dtype, shape, strides, offset)
+    if needed > cell.nbytes:
+        if cell.nbytes and cell.layout:
+            kept = _on_host(cell, _flat(torch.uint8, cell.nbytes), 0)
+            grown = torch.nn.functional.pad(kept, (0, needed - cell.nbytes)).view(tensor.dtype)
+            session.store(cell, session.upload(grown), _flat(tensor.dtype, needed))
+        else:
+            cell.value = cell.layout = None
+        cell.nbytes = needed
+    return _set_storage(tensor, storage if needed <= storage.nbytes() else _new_storage(cell), offset, shape, strides)
+
+
+def resize(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int] | None = None) -> torch.Tensor:
+    if tensor.shape == tuple(shape) and strides is None:
+        return tensor
+    strides = _tensors.dense_strides(shape) if strides is None else strides
+    return place(tensor, tensor.untyped_storage(), tensor.storage_offset(), shape, strides)

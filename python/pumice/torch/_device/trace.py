@@ -1,0 +1,115 @@
+"""The calls that some values wait for, split into a structure and what may change under it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pumice.torch._builder import Builder, Operand, Size, Value
+from pumice.torch._device.values import NUMBER, SIZE, TENSOR, Call, Form, Lazy, Slot, pattern_of, rebuilt
+from pumice.torch._lowering import Trait, apply, traits
+from pumice.torch._recipes import Port
+
+
+class Structure(NamedTuple):
+    """Results are numbered from 0 in the order of the calls, and leaves from -1 downwards."""
+
+    leaves: tuple[tuple[torch.dtype, tuple[int | None, ...]], ...]
+    calls: tuple[tuple[Form, tuple[int, ...]], ...]
+    roots: tuple[int, ...]
+
+    def ports(self, sizes: Iterable[int | str]) -> list[Port]:
+        """The leaves' dimensions are the first of the sizes."""
+        remaining = iter(sizes)
+        return [
+            Port(str(index), dtype, [next(remaining) if size is None else size for size in pattern])
+            for index, (dtype, pattern) in enumerate(self.leaves)
+        ]
+
+    def result_ports(self) -> list[Port]:
+        results = [result for form, _ in self.calls for result in form.results]
+        return [Port(f"result {root}", result.dtype) for root in self.roots if (result := results[root])]
+
+    def number_slots(self) -> Iterator[tuple[Form, int]]:
+        return ((form, place) for form, _ in self.calls for place, item in enumerate(form.arguments) if item is NUMBER)
+
+    def lower(
+        self, builder: Builder, leaves: Sequence[Value], sizes: Iterable[Size], numbers: Iterable[Operand]
+    ) -> list[Value]:
+        fillers: dict[Slot, Iterator[Any]] = {SIZE: iter(sizes), NUMBER: iter(numbers)}
+
+        def filled(argument: Any) -> Any:
+            if isinstance(argument, tuple):
+                return rebuilt(argument, [*map(filled, argument)])
+            return next(fillers[argument]) if isinstance(argument, Slot) else argument
+
+        given = [
+            leaf.reshape([next(fillers[SIZE]) if size is None else size for size in pattern])
+            for leaf, (_, pattern) in zip(leaves, self.leaves, strict=False)
+        ]
+        values: list[Any] = []
+        for form, inputs in self.calls:
+            builder.call("name_nodes", form.operator.__name__)
+            fillers[TENSOR] = iter([values[index] if index >= 0 else given[~index] for index in inputs])
+            arguments = filled(form.arguments)
+            values += apply(builder, form.operator, arguments, form.results, key=next(fillers[TENSOR], None))
+        return [values[root] for root in self.roots]
+
+
+def _calls_behind(roots: Iterable[Lazy]) -> list[Call]:
+    found: set[Call] = set()
+    waiting = list(roots)
+    while waiting:
+        call = waiting.pop().call
+        if call is not None and call not in found:
+            found.add(call)
+            waiting += call.inputs
+    return sorted(found, key=operator.attrgetter("serial"))
+
+
+class Trace:
+    def __init__(self, roots: Iterable[Lazy]) -> None:
+        roots = set(roots)
+        first_results: dict[Call | None, int] = {}
+        leaves: dict[Lazy, int] = {}
+        calls, sizes, count = [], [], 0
+        self.numbers: list[float] = []
+        for call in _calls_behind(roots):
+            inputs = [
+                leaves.setdefault(x, ~len(leaves)) if x.call is None else first_results[x.call] + x.index
+                for x in call.inputs
+            ]
+            signature = call.signature
+            calls.append((signature.form, tuple(inputs)))
+            sizes += signature.sizes
+            self.numbers += call.numbers
+            first_results[call] = count
+            count += len(signature.layouts)
+        numbered = sorted(((first_results[root.call] + root.index, root) for root in roots), key=operator.itemgetter(0))
+        self.roots = [root for _, root in numbered]
+        self.leaves = list(leaves)
+        self.sizes = (*[size for leaf in leaves for size in leaf.shape if size > 1], *sizes)
+        self.structure = Structure(
+            tuple([(leaf.dtype, pattern_of(leaf.shape)) for leaf in leaves]),
+            tuple(calls),
+            tuple([number for number, _ in numbered]),
+        )
+
+
+def by_risk(roots: Sequence[Lazy]) -> list[list[Lazy]]:
+    """Groups the values by which indices they depend on, and which leaves that have failed."""
+    risks: dict[Call, frozenset[Any]] = {}
+
+    def risks_of(value: Lazy) -> frozenset[Any]:
+        return risks[value.call] if value.call else frozenset([value] if value.has_failed() else [])
+
+    for call in _calls_behind(roots):
+        own = [call] if Trait.CHECKS_INDICES in traits(call.signature.form.operator) else []
+        risks[call] = frozenset(own).union(*map(risks_of, call.inputs))
+    groups: dict[frozenset[Any], list[Lazy]] = {}
+    for root in roots:
+        groups.setdefault(risks_of(root), []).append(root)
+    return list(groups.values())

@@ -1,0 +1,90 @@
+"""The device's kernels for training: batch statistics, loss scaling and fused optimisers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pumice.torch._device.dispatch import KERNELS, kernel
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+
+
+@kernel("native_batch_norm _native_batch_norm_legit")
+def batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, is_training: bool, momentum: float, epsilon: float
+) -> Any:
+    if mean is None or variance is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, is_training, momentum, epsilon)
+    if not is_training:
+        result, *unused = aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, 0.0, epsilon)
+        return result, *(statistic.new_empty(0) for statistic in unused)
+    *results, new_mean, new_variance = aten._native_batch_norm_legit_functional(
+        x, weight, bias, mean, variance, True, momentum, epsilon
+    )
+    KERNELS[aten.copy_.default](mean, new_mean)
+    KERNELS[aten.copy_.default](variance, new_variance)
+    return tuple(results)
+
+
+@kernel("_amp_foreach_non_finite_check_and_unscale_")
+def unscale(gradients: Sequence[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
+    are_finite = torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
+    found.masked_fill_(~are_finite, 1)
+    for gradient in gradients:
+        gradient.mul_(inverse_scale.reshape(()))
+
+
+@kernel("_amp_update_scale_")
+def update_scale(scale: Tensor, streak: Tensor, found: Tensor, growth: float, backoff: float, interval: int) -> Tensor:
+    has_failed, is_due, grown = found.reshape(()) != 0, streak + 1 == interval, scale * growth
+    scale.copy_(torch.where(has_failed, scale * backoff, torch.where(is_due & grown.isfinite(), grown, scale)))
+    streak.copy_((streak + 1).masked_fill(has_failed | is_due, 0))
+    return scale
+
+
+def _adam(
+    decouples: bool,
+    parameters: Sequence[Tensor],
+    gradients: Sequence[Tensor],
+    means: Sequence[Tensor],
+    squares: Sequence[Tensor],
+    peaks: Sequence[Tensor],
+    steps: Sequence[Tensor],
+    *,
+    lr: float | Tensor,
+    beta1: float,
+    beta2: float,
+    weight_decay: float,
+    eps: float,
+    amsgrad: bool,
+    maximize: bool,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+) -> None:
+    def update(state: Tensor, value: Tensor) -> Tensor:
+        return state.copy_(value if found_inf is None else torch.where(found_inf.reshape(()) != 0, state, value))
+
+    for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+        if grad_scale is not None:
+            update(gradient, gradient / grad_scale.reshape(()))
+        gradient = -gradient if maximize else gradient
+        decayed = parameter * (1 - lr * weight_decay) if decouples else parameter
+        if weight_decay and not decouples:
+            gradient = gradient.add(parameter, alpha=weight_decay)
+        mean = update(means[index], means[index].lerp(gradient, 1 - beta1))
+        square = update(squares[index], (squares[index] * beta2).addcmul(gradient, gradient, value=1 - beta2))
+        if amsgrad:
+            square = update(peaks[index], peaks[index].maximum(square))
+        # 1 - beta ** step would lose most of its digits in f32.
+        first, second = (-(steps[index] * math.log(beta)).expm1() if beta else 1 for beta in (beta1, beta2))
+        update(parameter, decayed - mean * (lr / first) / ((square / second).sqrt() + eps))
+
+
+kernel("_fused_adam_ _fused_adam_.tensor_lr")(functools.partial(_adam, False))
+kernel("_fused_adamw_ _fused_adamw_.tensor_lr")(functools.partial(_adam, True))

@@ -1,0 +1,41 @@
+"""PyTorch's own decompositions, for the operators that the table does not lower."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pumice.torch._lowering.table import LOWERINGS
+
+# Core ATen keeps these whole, or leaves them out.
+_FURTHER = """
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional arange batch_norm_backward
+    diagonal_scatter dist grid_sampler_2d narrow_copy new_empty_strided reflection_pad1d reflection_pad2d
+    reflection_pad3d replication_pad1d replication_pad2d replication_pad3d tril_indices triu_indices unbind_copy
+    upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    upsample_trilinear3d
+"""
+
+
+@functools.cache
+def decompositions(with_composites: bool = False) -> dict[Any, Callable[..., Any]]:
+    """Autograd takes composite operators apart by itself, but torch.export does only if it is told to."""
+    from torch._decomp import core_aten_decompositions, get_decompositions
+
+    further = get_decompositions([getattr(torch.ops.aten, name) for name in _FURTHER.split()])
+    table = {**core_aten_decompositions(), **further}
+    return {
+        operator: function
+        for operator, function in table.items()
+        if operator not in LOWERINGS and (with_composites or not is_composite(operator))
+    }
+
+
+def is_composite(operator: Any) -> bool:
+    name = operator.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, "CompositeImplicitAutograd"
+    )

@@ -1,0 +1,117 @@
+"""The table of lowerings, and what they share.
+
+A lowering takes a `Site` and then every argument of the operator's schema, in order. A `Scalar` may arrive as a
+`Number`, and a `SymInt` as a `Symbolic`. Its results are cast to the types that PyTorch gives them. For a case that
+it does not cover it raises UnsupportedError.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from pumice.torch._builder import Builder, Number, Operand, Size, Value, widened
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+
+class Trait(enum.Flag):
+    NONE = 0
+    RANDOM = enum.auto()
+    CHECKS_INDICES = enum.auto()
+    """An index out of range fails the run."""
+    PLAIN_NUMBERS = enum.auto()
+    """Its numbers decide what is built, so none arrives as a Number."""
+
+
+LOWERINGS: dict[Any, Callable[..., Any]] = {}
+_TRAITS: dict[Any, Trait] = {}
+
+
+@dataclass(frozen=True)
+class Site:
+    """One use of an operator."""
+
+    builder: Builder
+    dtype: torch.dtype
+    """Of its first result."""
+    key: Value | None = None
+    """Four u32 that decide its random numbers. Without them, each call of the model draws new ones."""
+    stream: int = 0
+
+    @property
+    def arithmetic(self) -> torch.dtype:
+        return torch.int32 if self.dtype is torch.bool else widened(self.dtype)
+
+    def wide(self, operand: Operand) -> Value:
+        """In the type that the result is computed in."""
+        return self.builder.value(operand, self.arithmetic)
+
+    def random(self, distribution: str, shape: Sequence[Size]) -> Value:
+        return self.builder.call(f"random_{distribution}", shape, self.key, self.stream)
+
+
+def operator_named(name: str) -> Any:
+    """For "add.Tensor", "relu" or "prims::iota"."""
+    space, _, name = name.rpartition("::")
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, space or "aten"), packet), overload or "default")
+
+
+def lowers(names: str, trait: Trait = Trait.NONE) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        for operator in map(operator_named, names.split()):
+            LOWERINGS[operator] = lowering
+            _TRAITS[operator] = trait
+        return lowering
+
+    return register
+
+
+def traits(operator: Any) -> Trait:
+    return _TRAITS.get(operator, Trait.NONE)
+
+
+def is_number(operand: Operand, number: float) -> bool:
+    return not isinstance(operand, Value) and operand == number
+
+
+def scaled(x: Value, factor: Operand) -> Value:
+    return x if is_number(factor, 1) else x * x.like(factor)
+
+
+def axes_of(x: Value, dims: int | Sequence[int] | None) -> list[int]:
+    """No dimensions stand for all, and a scalar has none to give."""
+    listed = [dims] if isinstance(dims, int) else dims
+    return sorted(dim % x.rank for dim in listed) if listed and x.rank else list(range(x.rank))
+
+
+def along_one_axis(lowering: Callable[..., Any]) -> Callable[..., Any]:
+    """For a lowering of (x, dim, ...): it sees a scalar as a vector, and an axis that counts from the start."""
+
+    @functools.wraps(lowering)
+    def lower(site: Site, x: Value, dim: int, *rest: Any) -> Any:
+        if x.rank > 0:
+            return lowering(site, x, dim % x.rank, *rest)
+        results = lowering(site, x.reshape([1]), 0, *rest)
+        return results.reshape([]) if isinstance(results, Value) else [result.reshape([]) for result in results]
+
+    return lower
+
+
+def promoted(a: Operand, b: Operand) -> torch.dtype:
+    """The type in which PyTorch compares two operands."""
+
+    def stand_in(operand: Operand) -> Any:
+        if isinstance(operand, Number):
+            return 0.0 if operand.dtype.is_floating_point else 0
+        if isinstance(operand, Value):
+            return torch.empty((1,) * min(operand.rank, 1), dtype=operand.dtype, device="meta")
+        return operand if isinstance(operand, int | float | complex) else 0
+
+    return torch.result_type(stand_in(a), stand_in(b))

@@ -1,0 +1,83 @@
+"""PyTorch's element types and CPU tensors as the library's, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pumice import _native
+from pumice._native import DType
+
+NATIVE: dict[torch.dtype, DType] = {
+    torch.bool: DType.bool,
+    torch.bfloat16: DType.bf16,
+    **{getattr(torch, f"int{bits}"): DType[f"i{bits}"] for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): DType[f"u{bits}"] for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"float{bits}"): DType[f"f{bits}"] for bits in (16, 32, 64)},
+}
+TORCH: dict[DType, torch.dtype] = {native: dtype for dtype, native in NATIVE.items()}
+
+
+class _Memory:
+    """Tensor.numpy() has no bf16, and leaves a tensor unable to be resized."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": tensor.shape,
+            "typestr": f"<u{tensor.itemsize}",
+            "data": (tensor.data_ptr(), False),
+        }
+
+
+def elements(tensor: torch.Tensor) -> NDArray[Any]:
+    """The bits of each element in row-major order, in the tensor's own memory where it has them so."""
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg() or tensor._is_zerotensor():
+        tensor = snapshot(tensor)
+    return np.asarray(_Memory(tensor)) if tensor.numel() else np.empty(tensor.shape, f"<u{tensor.itemsize}")
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A row-major copy on the CPU."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def upload(tensor: torch.Tensor, device: _native.Device) -> _native.Array:
+    return _native.upload(elements(tensor), NATIVE[tensor.dtype], device)
+
+
+def download(array: _native.Array, axes: Sequence[int] | None = None) -> torch.Tensor:
+    """With `axes`, the result is permuted by them, though it is no view."""
+    tensor = torch.empty(array.shape, dtype=TORCH[array.dtype], device="cpu")
+    array.copy_to(elements(tensor))
+    if axes is not None and any(axis != place for place, axis in enumerate(axes)):
+        tensor.as_strided_([tensor.shape[axis] for axis in axes], [tensor.stride(axis) for axis in axes])
+    return tensor
+
+
+def memory_order(strides: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
+    """The axes, outermost first. Those of size 1 keep their places."""
+    moving = iter(sorted((axis for axis, size in enumerate(shape) if size != 1), key=lambda axis: -strides[axis]))
+    return tuple(axis if size == 1 else next(moving) for axis, size in enumerate(shape))
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def is_dense(strides: Sequence[int], shape: Sequence[int]) -> bool:
+    dense = dense_strides(shape, memory_order(strides, shape))
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense, strict=True))
+
+
+def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))

@@ -1,0 +1,114 @@
+"""The back end of torch.compile."""
+
+import copy
+import subprocess
+import sys
+
+import networks
+import numpy as np
+import pytest
+import torch
+from networks import assert_matches
+from torch import nn
+
+import pumice
+
+pytestmark = pytest.mark.devices("cpu")
+
+
+@pytest.mark.slow
+def test_it_is_found_by_name_and_registers_no_device(device):
+    script = """if True:
+        import torch
+        assert torch.compile(torch.sin, backend="pumice", options={"device": "cpu"})(torch.zeros(2)).tolist() == [0, 0]
+        import pumice
+        pumice.torch.export(torch.nn.ReLU(), (torch.zeros(2),), device="cpu")
+        assert pumice.torch.metrics()["compilations"] == 1
+        assert torch._C._get_privateuse1_backend_name() == "privateuseone"
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.devices("cpu", "vulkan")
+def test_one_compilation_serves_every_size(compiled, grown):
+    def function(x, shift):
+        rows = x.reshape(x.shape[0] * x.shape[1], 4)[1:] + torch.arange(x.shape[0] * x.shape[1] - 1)[:, None]
+        return rows.softmax(0) * shift, x.shape[1] * 2
+
+    run = compiled(function, dynamic=True)
+    for shape, shift in [((3, 5, 4), 7), ((2, 9, 4), 3), ((6, 2, 4), 100)]:
+        x = torch.randn(shape)
+        assert_matches(run(x, shift), function(x, shift))
+    assert grown["compilations"] == 1
+    assert_matches(run(x, -3), function(x, -3))
+
+
+def test_graph_breaks_and_operators_without_a_lowering(compiled, grown):
+    def function(x):
+        y = (x.t() * 2).lgamma().t().exp()
+        return y + 1 if y.sum() > 0 else y - 1
+
+    x = torch.rand(3, 4) + 1
+    for _ in range(2):
+        assert_matches(compiled(function)(x), function(x))
+    assert grown["fallbacks"] == {"aten.lgamma.default": 2}
+
+
+def test_mutated_inputs_and_buffers_and_gradients(compiled):
+    network = nn.Sequential(nn.ReLU(inplace=True), networks.small_cnn())
+    twin = copy.deepcopy(network)
+    optimizers = [torch.optim.SGD(it.parameters(), 0.1) for it in (network, twin)]
+    for _ in range(3):
+        x = torch.randn(4, 3, 12, 12)
+        inputs = [x.clone(), x.clone()]
+        for run, given, optimizer in zip([compiled(network), twin], inputs, optimizers, strict=True):
+            optimizer.zero_grad()
+            run(given).square().mean().backward()
+            optimizer.step()
+        assert_matches(inputs[0], x.relu())
+        assert_matches(network.state_dict(), twin.state_dict())
+
+
+CHANGES = {
+    "in place": lambda layer: layer.weight[1, 2].add_(1),
+    "through data": lambda layer: layer.weight.data[1, 2].add_(1),
+    "through numpy": lambda layer: layer.weight.detach().numpy().__setitem__((1, 2), 5),
+    "new data": lambda layer: setattr(layer.weight, "data", torch.randn(3, 4)),
+    "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(3, 4))),
+    "state dict": lambda layer: layer.load_state_dict(nn.Linear(4, 3).state_dict()),
+}
+
+
+@pytest.mark.parametrize("memory", ["own", "numpy"])
+def test_weights_are_uploaded_once_and_changes_are_seen(memory, compiled, monkeypatch, grown):
+    uploads, upload = [], pumice._native.upload
+    monkeypatch.setattr(pumice._native, "upload", lambda *arguments: uploads.append(1) or upload(*arguments))
+    layer, x = nn.Linear(4, 3), torch.randn(2, 4)
+    if memory == "numpy":
+        layer.weight = nn.Parameter(torch.from_numpy(np.ones((3, 4), np.float32)))
+    run, other = compiled(layer), compiled(lambda x: layer(x) * 2)
+    with torch.no_grad():
+        for change in [lambda _: None, *CHANGES.values()]:
+            change(layer)
+            assert_matches(other(x), layer(x) * 2)
+            assert_matches(run(x), layer(x))
+            before = len(uploads)
+            assert_matches(run(x), layer(x))
+            assert len(uploads) == before
+    assert grown["compilations"] == 4  # each with constants, and then with operands
+
+
+def test_random_numbers_follow_the_seed(compiled):
+    run = compiled(lambda x: nn.functional.dropout(x, 0.25) + torch.rand_like(x))
+    x = torch.full((4000,), 3.0)
+    first, second = (torch.manual_seed(1) and run(x) for _ in range(2))
+    assert torch.equal(first, second)
+    assert not torch.equal(first, run(x))
+    assert (first < 1).float().mean() == pytest.approx(0.25, abs=0.03)
+
+
+def test_an_index_out_of_range_and_an_unknown_option_are_errors(compiled):
+    with pytest.raises(pumice.InputError, match="out of range"):
+        compiled(nn.Embedding(4, 2))(torch.tensor([1, -1]))
+    with pytest.raises(Exception, match="not 'devise'"):
+        torch.compile(torch.cos, backend="pumice", options={"devise": "cpu"})(torch.ones(2))

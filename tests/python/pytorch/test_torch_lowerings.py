@@ -1,0 +1,96 @@
+"""Operators and their gradients, on every driver."""
+
+import random
+
+import pytest
+import torch
+from networks import assert_matches
+from torch.nn import functional
+
+EVERYWHERE = {
+    "convolution": (
+        lambda x, w, b: functional.conv2d(x, w, b, (2, 1), (1, 2), (1, 2), 2),
+        [2, 4, 9, 8],
+        [6, 2, 3, 2],
+        [6],
+    ),
+    "adaptive pooling": (lambda x: functional.adaptive_avg_pool2d(x, (3, 2)), [2, 3, 7, 6]),
+    "views": (
+        lambda x: x.permute(2, 0, 1)[1::2, :, 1:].unsqueeze(1).expand(-1, 2, -1, -1).flatten(1).t() * 2,
+        [2, 3, 5],
+    ),
+}
+ON_THE_CPU = {
+    "depthwise": (lambda x, w: functional.conv2d(x, w, None, 2, 1, 1, 4), [2, 4, 8, 8], [4, 1, 3, 3]),
+    "transposed": (lambda x, w: functional.conv_transpose2d(x, w, None, 2, 1, 1, 2), [2, 4, 5, 4], [4, 3, 3, 3]),
+    "convolution 1d": (lambda x, w: functional.conv1d(x, w, None, 3), [2, 3, 12], [4, 3, 2]),
+    "max pooling": (lambda x: functional.max_pool2d(x, 3, 2, 1, ceil_mode=True), [2, 3, 8, 7]),
+    "average pooling": (lambda x: functional.avg_pool2d(x, 3, 2, 1, count_include_pad=False), [2, 3, 8, 7]),
+    "resizing": (
+        lambda x: functional.interpolate(x, (7, 9), mode="bilinear") + functional.interpolate(x, (7, 9)),
+        [2, 2, 3, 4],
+    ),
+    "attention": (
+        lambda *x: functional.scaled_dot_product_attention(*x, is_causal=True, enable_gqa=True),
+        [2, 4, 5, 8],
+        *[[2, 2, 5, 8]] * 2,
+    ),
+    "blind rows": (
+        lambda q, k: functional.scaled_dot_product_attention(q, k, k, torch.ones(5, 5, device=q.device).tril(-1) > 0),
+        *[[2, 2, 5, 8]] * 2,
+    ),
+    "norms": (lambda x, w: functional.group_norm(functional.layer_norm(x, [4], w), 2, w), [3, 4, 4], [4]),
+    "overlapping views": (lambda x: x.unfold(1, 3, 2).sum(2) + x.diagonal().sum(), [4, 7]),
+}
+
+
+def with_gradients(function, inputs):
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    result = function(*inputs)
+    weights = torch.linspace(-1, 2, result.numel()).view(result.shape).to(result.device)
+    return result, torch.autograd.grad(result, inputs, weights)
+
+
+def check(function, shapes, way, compiled, lazy, grown):
+    inputs = [torch.randn(shape) for shape in shapes]
+    expected = with_gradients(function, inputs)
+    if way == "compile":
+        assert_matches(with_gradients(compiled(function), inputs), expected)
+    else:
+        assert_matches(with_gradients(function, [x.to(lazy) for x in inputs]), expected)
+    assert grown["fallbacks"] == {}
+
+
+WAYS = [pytest.param("compile", marks=pytest.mark.slow), "device"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", EVERYWHERE)
+def test_on_every_driver(name, way, compiled, lazy, grown):
+    check(EVERYWHERE[name][0], EVERYWHERE[name][1:], way, compiled, lazy, grown)
+
+
+@pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", ON_THE_CPU)
+def test_gradients(name, way, compiled, lazy, grown):
+    check(ON_THE_CPU[name][0], ON_THE_CPU[name][1:], way, compiled, lazy, grown)
+
+
+@pytest.mark.devices("cpu")
+def test_a_sample_of_the_operator_database(lazy, grown):
+    pytest.importorskip("expecttest")
+    import operator_database
+
+    for name in random.Random(0).sample(sorted(operator_database.ENTRIES.keys() - operator_database.LISTED.keys()), 60):
+        operator_database.check(name, most_samples=4)
+
+
+@pytest.mark.slow
+@pytest.mark.devices("cpu")
+def test_the_whole_operator_database(device, grown):
+    import operator_database
+
+    totals = operator_database.main(device)
+    assert totals["FAILED"] == 0
+    assert totals["lowered"] >= 400

@@ -1,0 +1,153 @@
+"""Training on the device follows training on the CPU."""
+
+import copy
+import functools
+import random
+import re
+import subprocess
+import sys
+
+import networks
+import pytest
+import torch
+from networks import assert_matches, moved
+from torch import nn
+
+from small_models import ROOT
+
+pytestmark = pytest.mark.devices("cpu")
+
+OPTIMIZERS = {
+    "sgd": functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=1e-3),
+    "adamw": functools.partial(torch.optim.AdamW, lr=3e-3),
+    "fused": functools.partial(torch.optim.AdamW, lr=3e-3, fused=True),
+}
+
+
+def images():
+    def draw():
+        labels = torch.randint(5, (8,))
+        return torch.randn(8, 3, 12, 12) + labels[:, None, None, None], labels
+
+    return networks.small_cnn(), draw, lambda network, batch: nn.functional.cross_entropy(network(batch[0]), batch[1])
+
+
+def text():
+    from transformers import BertForSequenceClassification
+
+    def draw(length=12):
+        batch = networks.sentences(length)
+        return batch | {"labels": batch["input_ids"][:, 0] % 2}
+
+    return BertForSequenceClassification(networks.bert_config()), draw, lambda network, batch: network(**batch).loss
+
+
+def steps(network, batches, loss_of, optimizer, device):
+    network = copy.deepcopy(network).to(device)
+    optimizer = OPTIMIZERS[optimizer](network.parameters())
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 4, 1, 10 / (step + 1)))
+    for batch in batches:
+        optimizer.zero_grad()
+        loss = loss_of(network, moved(batch, device))
+        loss.backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        yield loss.item()
+
+
+@pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
+@pytest.mark.parametrize(
+    ("task", "optimizer"),
+    [
+        (images, "sgd"),
+        (text, "adamw"),
+        *(pytest.param(*it, marks=pytest.mark.slow) for it in [(images, "adamw"), (text, "sgd"), (images, "fused")]),
+    ],
+)
+def test_the_loss_follows_the_cpu_with_no_new_compilation_or_memory(task, optimizer, lazy, grown):
+    network, draw, loss_of = task()
+    batches = [draw() for _ in range(20)]
+    expected = list(steps(network, batches, loss_of, optimizer, "cpu"))
+    history = [
+        (loss, grown["compilations"], torch.pumice.memory_allocated())
+        for loss in steps(network, batches, loss_of, optimizer, lazy)
+    ]
+    losses, compilations, memory = zip(*history, strict=True)
+    assert losses == pytest.approx(expected, abs=1e-3)
+    assert max(expected) - min(expected) > 0.05
+    assert compilations[2] == compilations[-1]
+    assert max(memory[10:]) <= max(memory[:10])
+    assert grown["fallbacks"] == {}
+
+
+@pytest.mark.slow
+@pytest.mark.devices("cpu", "vulkan")
+def test_batches_of_any_length_stop_compiling(lazy, grown):
+    network, draw, loss_of = text()
+    batches = [draw(length) for length in random.Random(0).sample(range(8, 129), 40)]
+    history = [(loss, grown["compilations"]) for loss in steps(network, batches, loss_of, "adamw", lazy)]
+    losses, compilations = zip(*history, strict=True)
+    assert losses == pytest.approx(list(steps(network, batches, loss_of, "adamw", "cpu")), abs=1e-3)
+    assert compilations[8] == compilations[-1] <= 10
+
+
+@pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
+def test_autocast_with_loss_scaling(lazy, grown):
+    network, draw, loss_of = images()
+    network, batch = network.to(lazy), moved(draw(), lazy)
+    optimizer, scaler = (
+        OPTIMIZERS["sgd"](network.parameters()),
+        torch.amp.GradScaler("pumice", 2.0**22, backoff_factor=1 / 16),
+    )
+    losses = []
+    for _ in range(12):
+        optimizer.zero_grad()
+        with torch.autocast("pumice"):
+            loss = loss_of(network, batch)
+            assert (network[0](batch[0]).dtype, loss.dtype) == (torch.float16, torch.float32)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        losses.append(loss.item())
+    assert scaler.get_scale() < 2**22
+    assert losses[1] == pytest.approx(losses[0])  # the first gradients overflowed
+    assert losses[-1] < 0.8 * losses[0]
+    assert grown["fallbacks"] == {}
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(kind, lazy, grown):
+    layers, x = [kind(3, 4)], torch.randn(3, 2, 3)
+    layers.append(copy.deepcopy(layers[0]).to(lazy))
+    for layer in layers:
+        layer(x.to(layer.weight_ih_l0.device))[0].square().sum().backward()
+    assert_matches(*([weight.grad for weight in layer.parameters()] for layer in layers))
+    assert grown["fallbacks"] == {}
+
+
+@pytest.mark.slow
+def test_the_trainer_of_transformers(lazy, tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    class OnPumice(TrainingArguments):
+        device = torch.device("pumice", 0)
+
+    network, draw, _ = text()
+    rows = [{name: column[0] for name, column in draw().items()} for _ in range(32)]
+    losses = []
+    for arguments in (TrainingArguments, OnPumice):
+        options = arguments(
+            tmp_path, num_train_epochs=3, learning_rate=3e-3, report_to=[], use_cpu=arguments is not OnPumice
+        )
+        trainer = Trainer(copy.deepcopy(network), options, train_dataset=rows)
+        losses.append(trainer.train().training_loss)
+    assert trainer.model.device == lazy
+    assert losses[1] == pytest.approx(losses[0], abs=1e-3)
+    assert_matches(type(network).from_pretrained(tmp_path / "checkpoint-12").state_dict(), trainer.model.state_dict())
+
+
+@pytest.mark.slow
+def test_the_example_learns(device):
+    command = [sys.executable, ROOT / "examples/train_on_device.py", "--device", device, "--epochs", "3"]
+    assert float(re.findall(r"accuracy ([\d.]+)%", subprocess.check_output(command, text=True))[-1]) > 90
