@@ -45,7 +45,11 @@ def _parse_arguments() -> argparse.Namespace:
     peers = [*(peer.name for peer in PEERS), "none"]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     add = parser.add_argument
-    add("--models", type=_names(models), help=f"some of {','.join(models)}; on a CPU the default is the first six")
+    add(
+        "--models",
+        type=_names(models),
+        help=f"some of {','.join(models)}; on a CPU the default is all but the batches and gemm",
+    )
     add("--peers", type=_names(peers), help=f"some of {','.join(peers)}; the default is all that suit the device")
     add("--device", help="Pumice's device URI; by default the best GPU, or else the CPU")
     add("--precision", choices=("f16", "f32"), help="by default f16 on a GPU and f32 on the CPU")

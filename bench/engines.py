@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from bench import exports
-from bench.suite import Case, Inputs, Precision
+from bench.suite import CACHED_TOKENS, Case, Inputs, Precision, initial_cache
 
 Run = Callable[[Inputs], NDArray[Any]]
 
@@ -43,6 +44,7 @@ class Prepared:
     ways: dict[str, Run]  # where there are several, the fastest counts
     version: str
     details: Callable[[], Any] = field(default=lambda: None)
+    rewind: Callable[[], None] = field(default=lambda: None)  # sets a decoder's cache back
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,36 @@ class Engine:
         return "f32" if setting.on_gpu and not self.on_gpu else setting.precision
 
 
+def _decoding(step: Run, set_cache: Callable[[Inputs], None], precision: Precision, version: str) -> Prepared:
+    """For an exported decoder, whose mask grows with its cache."""
+    cache, length = initial_cache(precision), CACHED_TOKENS
+
+    def run(inputs: Inputs) -> NDArray[Any]:
+        nonlocal length
+        length += 1
+        return step({**inputs, "attention_mask": np.ones((1, length), np.int64)})
+
+    def rewind() -> None:
+        nonlocal length
+        length = CACHED_TOKENS
+        set_cache(cache)
+
+    return Prepared({"run": run}, version, rewind=rewind)
+
+
 def _pumice(job: Job) -> Prepared:
     import pumice
 
+    if job.case.is_decode:
+        path = exports.model_path(job.case, job.setting.precision)
+        decoder = pumice.load(path, job.setting.device, state={"present.*": "past_key_values.*"})
+        prepared = _decoding(
+            lambda inputs: decoder.run(inputs)["logits"],
+            decoder.state.update,
+            job.setting.precision,
+            pumice.__version__,
+        )
+        return replace(prepared, details=decoder.stats)
     model = pumice.load(exports.model_path(job.case, job.setting.precision), job.setting.device)
     return Prepared({"run": lambda inputs: model.run(inputs)["output"]}, pumice.__version__, model.stats)
 
@@ -84,6 +113,15 @@ def _onnxruntime(provider: str, job: Job) -> Prepared:
     session = onnxruntime.InferenceSession(exports.model_path(job.case, job.setting.precision), options, [provider])
     if provider not in session.get_providers():
         raise Unavailable(f"{provider} did not start")
+    if job.case.is_decode:
+        cache: Inputs = {}
+
+        def step(inputs: Inputs) -> NDArray[Any]:
+            output, *present = session.run(None, {**inputs, **cache})
+            cache.update(zip(cache, present, strict=True))
+            return output
+
+        return _decoding(step, cache.update, job.setting.precision, onnxruntime.__version__)
     return Prepared({"run": lambda inputs: session.run(None, inputs)[0]}, onnxruntime.__version__)
 
 

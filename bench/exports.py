@@ -24,7 +24,7 @@ _OPSET = 20
 @functools.cache
 def _folder() -> Path:
     """Named by all that decides the files, so that none is used stale."""
-    sources = [(_HERE / name).read_text() for name in ("suite.py", "networks.py", "exports.py")]
+    sources = [(_HERE / name).read_text() for name in ("suite.py", "networks.py", "decoding.py", "exports.py")]
     versions = [importlib.metadata.version(name) for name in ("torch", "torchvision", "transformers", "onnxscript")]
     return _HERE / "exports" / hashlib.sha256(repr((sources, versions)).encode()).hexdigest()[:12]
 
@@ -65,11 +65,15 @@ def write_reference(case: Case) -> None:
 def write_model(case: Case, precision: Precision) -> None:
     import torch
 
-    from bench import networks
+    from bench import decoding, networks
 
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     network = networks.build(case.network).to(torch.float16 if precision == "f16" else torch.float32)
+    if isinstance(network, decoding.Decoder):
+        with _whole_or_absent(model_path(case, precision)) as path:
+            decoding.write_model(network, path, is_4_bit=case.name.endswith("4bit"))
+        return
     network.is_exported = True
     inputs = case.inputs(precision)
     program = torch.onnx.export(

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench import exports
-from bench.engines import Engine, Job, Run, Setting, Unavailable
-from bench.suite import TOLERANCES, Case, Inputs
+from bench.engines import Engine, Job, Prepared, Run, Setting, Unavailable
+from bench.suite import DECODED_TOKENS, TOLERANCES, Case, Inputs
 
 # Long enough for a GPU's clock to rise, and for a median that one disturbance does not move.
 _WARM_UP_SECONDS = 0.2
@@ -43,21 +43,29 @@ def _relative_error(output: NDArray[Any], reference: NDArray[Any]) -> float | No
     return float(np.sqrt(np.square(output.astype(np.float64) - reference).sum() / np.square(reference).sum()))
 
 
-def _seconds_of(run: Run, inputs: Inputs, least_runs: int, least_seconds: float) -> list[float]:
+def _seconds_of(
+    run: Run, rewind: Callable[[], None], inputs: Inputs, least_runs: int, least_seconds: float
+) -> list[float]:
     times: list[float] = []
     end = time.perf_counter() + least_seconds
     while len(times) < least_runs or time.perf_counter() < end:
+        if len(times) % DECODED_TOKENS == 0:
+            rewind()
         start = time.perf_counter()
         run(inputs)
         times.append(time.perf_counter() - start)
+    rewind()
     return times
 
 
-def _check_and_time(run: Run, inputs: Inputs, other_inputs: Inputs, case: Case, setting: Setting) -> Result:
+def _check_and_time(
+    prepared: Prepared, run: Run, inputs: Inputs, other_inputs: Inputs, case: Case, setting: Setting
+) -> Result:
     reference = np.load(exports.reference_path(case)).astype(np.float64)
+    prepared.rewind()
     other_error = _relative_error(run(other_inputs), reference)
-    _seconds_of(run, inputs, setting.runs // 10, _WARM_UP_SECONDS)
-    times = _seconds_of(run, inputs, setting.runs, _LEAST_SECONDS)
+    _seconds_of(run, prepared.rewind, inputs, setting.runs // 10, _WARM_UP_SECONDS)
+    times = _seconds_of(run, prepared.rewind, inputs, setting.runs, _LEAST_SECONDS)
     error = _relative_error(run(inputs), reference)
     result = Result("ok", "", statistics.median(times) * 1e3, len(times), error, other_error)
     tolerance = TOLERANCES[setting.precision]
@@ -81,7 +89,7 @@ def measure(engine: Engine, case: Case, setting: Setting, wait_for_turn: Callabl
     job.wait_for_turn()
     gc.disable()
     results = [
-        replace(_check_and_time(run, inputs, other_inputs, case, setting), way=way)
+        replace(_check_and_time(prepared, run, inputs, other_inputs, case, setting), way=way)
         for way, run in prepared.ways.items()
     ]
     best = min(results, key=lambda result: (result.status != "ok", result.milliseconds))

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from bench.decoding import Decoder
 from bench.suite import GEMM_CHAINS, GEMM_SIZE
 
 
@@ -79,6 +80,7 @@ BUILDERS: dict[str, Callable[[], nn.Module]] = {
     "bert": PooledText,
     "minilm": partial(PooledText, hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
     "whisper": SpeechEncoder,
+    "decode": Decoder,
     **{f"gemm-x{length}": partial(ProductChain, length) for length in GEMM_CHAINS},
 }
 
@@ -102,4 +104,6 @@ def build(name: str) -> nn.Module:
     torch.manual_seed(0)
     network = BUILDERS[name]().eval().requires_grad_(False)
     _randomise(network)
+    if isinstance(network, Decoder):
+        network.round_weights()
     return network

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bench import networks
+from bench import decoding, networks
 from bench.engines import Job, Prepared, Run, Unavailable
 from bench.suite import Inputs
 
@@ -71,12 +72,18 @@ def prepare(job: Job, *, graphed: bool, compiled: bool) -> Prepared:
     torch.set_grad_enabled(False)
     dtype = torch.float16 if setting.precision == "f16" else torch.float32
     network = networks.build(job.case.network).to(dtype=dtype, memory_format=torch.channels_last)
-    if not (setting.on_gpu or graphed):
-        return Prepared({"run": lambda x: network(*map(torch.from_numpy, x.values())).numpy()}, str(torch.__version__))
+    on_gpu = setting.on_gpu or graphed
+    network = network.to("cuda" if on_gpu else "cpu")
+    if isinstance(network, decoding.Decoder):
+        if job.case.name.endswith("4bit"):
+            raise Unavailable("PyTorch itself has no 4-bit layers")
+        network = decoding.StaticStep(network)
+    prepared = partial(Prepared, version=str(torch.__version__), rewind=getattr(network, "rewind", lambda: None))
+    if not on_gpu:
+        return prepared({"run": lambda x: network(*map(torch.from_numpy, x.values())).numpy()})
 
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # f32 means f32 for every engine
-    network = network.cuda()
     slots = [torch.from_numpy(array).cuda() for array in job.case.inputs(setting.precision).values()]
     forward = _compile(network, job) if compiled else network
     if not compiled:
@@ -85,4 +92,4 @@ def prepare(job: Job, *, graphed: bool, compiled: bool) -> Prepared:
     def step() -> Tensor:
         return forward(*slots)
 
-    return Prepared(_transfer_ways(_capture(step) if graphed else step, slots), str(torch.__version__))
+    return prepared(_transfer_ways(_capture(step) if graphed else step, slots))

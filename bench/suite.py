@@ -18,6 +18,17 @@ TOLERANCES: dict[Precision, float] = {"f16": 1e-2, "f32": 1e-4}
 GEMM_SIZE = 4096
 GEMM_CHAINS = (2, 18)
 
+DECODER = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "vocab_size": 49152,
+}
+# The cache grows for this many steps, and is then set back.
+CACHED_TOKENS, DECODED_TOKENS = 256, 32
+
 
 @dataclass(frozen=True)
 class Case:
@@ -29,6 +40,10 @@ class Case:
     @property
     def is_gemm(self) -> bool:
         return self.network.startswith("gemm")
+
+    @property
+    def is_decode(self) -> bool:
+        return self.network == "decode"
 
     def inputs(self, precision: Precision, seed: int = 0) -> Inputs:
         """Ordinary arrays, with the same values in either precision."""
@@ -59,6 +74,17 @@ def _tokens(batch: int, random: np.random.Generator) -> Inputs:
     }
 
 
+def _token(random: np.random.Generator) -> Inputs:
+    return {"input_ids": random.integers(1, DECODER["vocab_size"], (1, 1))}
+
+
+def initial_cache(precision: Precision) -> Inputs:
+    shape = (1, DECODER["num_key_value_heads"], CACHED_TOKENS, DECODER["hidden_size"] // DECODER["num_attention_heads"])
+    layers = range(DECODER["num_hidden_layers"])
+    names = [f"past_key_values.{layer}.{kind}" for layer in layers for kind in ("key", "value")]
+    return Case("cache", "", lambda random: {name: random.standard_normal(shape) for name in names}).inputs(precision)
+
+
 def _scales(random: np.random.Generator) -> Inputs:
     return {"scales": random.standard_normal((1, GEMM_SIZE))}
 
@@ -72,6 +98,8 @@ CASES = (
     Case("whisper", "whisper", _spectrogram),
     Case("resnet50-b32", "resnet50", partial(_images, 32), needs_gpu=True),
     Case("bert-b32", "bert", partial(_tokens, 32), needs_gpu=True),
+    Case("decode", "decode", _token),
+    Case("decode-4bit", "decode", _token),
     *(Case(f"gemm-x{length}", f"gemm-x{length}", _scales, needs_gpu=True) for length in GEMM_CHAINS),
 )
 
