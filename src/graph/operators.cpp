@@ -11,6 +11,9 @@ namespace {
 // Of two sizes that are assumed equal, the one that kernels gain most from.
 const Size& simpler(const Size& a, const Size& b) {
   if (a.is_constant() || b.is_constant()) return a.is_constant() ? a : b;
+  // A cache's length is a sum and its mask's a bare symbol. It is the mask that can take another size at no cost.
+  const auto is_sum = [](const Size& size) { return size.terms().size() > 1 || size.addend() > 0; };
+  if (is_sum(a) != is_sum(b)) return is_sum(a) ? a : b;
   return format_as(b).size() < format_as(a).size() ? b : a;
 }
 
@@ -266,7 +269,8 @@ Value matmul(Value a, Value b) {
   const Size& rows = a.size(-2);
   const Size& depth = simpler(a.size(-1), b.size(-2));
   const Size& columns = b.size(-1);
-  if (b.rank() == 2 && !batch.empty()) {  // one tall product is faster than a batch of short ones
+  if (depth == 1 && a.dtype() == b.dtype()) return a * b;  // which also keeps `precision` from narrowing positions
+  if (b.rank() == 2 && !batch.empty()) {                   // one tall product is faster than a batch of short ones
     return reshape(matmul(reshape(a, {element_count(batch) * rows, depth}), b), matrix_shape(batch, rows, columns));
   }
   a = broadcast_to(a, matrix_shape(batch, rows, depth));

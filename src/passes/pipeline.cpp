@@ -20,6 +20,7 @@ constexpr auto kPipeline = std::to_array<Pass>({
     {"packed constants", keep_constants_packed},
     {"constant folding", fold_constants},
     {"common subexpressions", eliminate_common_subexpressions},  // patterns compare values by identity
+    {"concatenations", simplify_concatenations},
     {"attention", raise_attention, &FastPaths::attention},
     {"channels last", make_channels_last},
     {"folding into convolutions", fold_into_convolutions},
