@@ -1,11 +1,19 @@
 // The GPU back end: generates a kernel for each step of a plan.
 #include "gpu/backend.hpp"
 
+#include <algorithm>
+#include <mutex>
+
 #include "base/visit.hpp"
+#include "gpu/inlining.hpp"
+#include "gpu/kernels/fragment_layout.hpp"
 #include "gpu/kernels/kernels.hpp"
+#include "gpu/kernels/matvec.hpp"
 #include "gpu/kernels/ordering.hpp"
+#include "gpu/kernels/tile_product.hpp"
 #include "gpu/lowering/lowering.hpp"
 #include "gpu/packing.hpp"
+#include "gpu/prefetch.hpp"
 
 namespace pumice::gpu {
 namespace {
@@ -16,6 +24,7 @@ plan::Kernel generate(const Job& job) {
   if (step.has_reductions()) return generate_rows(job);
   if (job.most(step.columns) <= 0) return {};
   if (step.ordering) return generate_ordering(job, *step.ordering);
+  if (!step.inlined.empty() || is_matvec(job, step)) return generate_matvec(job);
   if (!step.anchor) return generate_map(job);
   const bool depthwise = is_depthwise(*step.anchor);
   return match(
@@ -30,9 +39,19 @@ plan::Kernel generate(const Job& job) {
 
 class GpuBackend final : public plan::Backend {
  public:
-  explicit GpuBackend(const Target& target) : target_(target) {}
+  explicit GpuBackend(hal::Device& device) : device_(device), target_(device.target()) {}
 
   void pack_weights(plan::Plan& plan) const override { gpu::pack_weights(plan, target_.fast_paths); }
+
+  // The checked mode names the node at fault, so there each keeps its own kernel.
+  std::optional<plan::Plan> refine(const plan::Plan& plan, plan::Capacity capacity) const override {
+    return target_.fast_paths.fusion && !target_.is_checked ? inline_small_steps(plan, capacity, target_)
+                                                            : std::nullopt;
+  }
+
+  std::optional<plan::Prefetcher> prefetcher() const override {
+    return target_.cache_bytes > 0 ? std::optional(make_prefetcher(target_)) : std::nullopt;
+  }
 
   plan::Kernel compile(const plan::Plan& plan, const plan::Step& step, plan::Capacity capacity,
                        plan::Variant variant) const override {
@@ -42,6 +61,7 @@ class GpuBackend final : public plan::Backend {
       job.target.fragment.reset();
       job.target.subgroup_size = 1;
     }
+    if (gains_from_fragment_layout(job)) job.fragment_layout = fragment_layout();
     Job unbounded = job;
     unbounded.target.max_bindings = INT32_MAX;
     plan::Kernel kernel = lower_drafts(job, generate(unbounded));
@@ -50,11 +70,27 @@ class GpuBackend final : public plan::Backend {
   }
 
  private:
+  static bool gains_from_fragment_layout(const Job& job) {
+    return job.target.fast_paths.fragment_layout && job.operands().size() >= 2 && !is_matvec(job, job.step) &&
+           Engine::for_job(job, std::min<size_t>(job.operands().size(), 3)).cooperative;
+  }
+
+  const FragmentLayout* fragment_layout() const {
+    const std::scoped_lock lock(mutex_);
+    if (!is_probed_) fragment_layout_ = find_fragment_layout(device_);
+    is_probed_ = true;
+    return fragment_layout_ ? &*fragment_layout_ : nullptr;
+  }
+
+  hal::Device& device_;
   Target target_;
+  mutable std::mutex mutex_;
+  mutable bool is_probed_ = false;
+  mutable std::optional<FragmentLayout> fragment_layout_;
 };
 
 }  // namespace
 
-std::unique_ptr<plan::Backend> create_backend(const Target& target) { return std::make_unique<GpuBackend>(target); }
+std::unique_ptr<plan::Backend> create_backend(hal::Device& device) { return std::make_unique<GpuBackend>(device); }
 
 }  // namespace pumice::gpu

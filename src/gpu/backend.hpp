@@ -7,6 +7,7 @@
 
 namespace pumice::gpu {
 
-std::unique_ptr<plan::Backend> create_backend(const Target& target);
+/// The device must outlive it.
+std::unique_ptr<plan::Backend> create_backend(hal::Device& device);
 
 }  // namespace pumice::gpu

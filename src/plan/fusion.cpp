@@ -68,7 +68,7 @@ class Lowering {
   Lowering(Plan& plan, const Graph& graph, const Target& target, std::span<const State> states = {})
       : plan_(plan), graph_(graph), target_(target), grouping_(plan, graph, target) {
     for (const State& state : states) {
-      if (state.update != State::Update::kInPlace) continue;
+      if (state.update != State::Update::kInPlace && state.update != State::Update::kScatter) continue;
       in_place_.insert(state.tensor);
       if (state.track) growing_.push_back(state);
     }
@@ -124,13 +124,21 @@ class Lowering {
     grouping_.define(value, {*plan_.seed, Layout::dense(type.shape)});
   }
 
-  // The step that computes the data writes it into the result's tensor. A parameter may be that tensor already.
+  // The step that computes the data writes it into the result's tensor. A parameter may be that tensor already,
+  // or a state that has just grown.
   void lower_scatter(Ref value, std::span<const Access> results) {
     const Ref data = graph_[value].operands[0];
     if (graph_[data].as<op::Parameter>()) {
       const Access where = grouping_.in_memory(data);
       if (std::ranges::count(results, where) > 0 && in_place_.insert(where.tensor).second) {
         grouping_.add_scatter(value, where);
+        return;
+      }
+    }
+    if (graph_[data].as<op::Concat>()) {
+      const auto state = std::ranges::find(growing_, graph_[data].operands[0].node, &State::parameter);
+      if (state != growing_.end() && state->update == State::Update::kScatter) {
+        grouping_.add_scatter(value, grouping_.in_memory(data));
         return;
       }
     }

@@ -57,6 +57,12 @@ std::vector<TensorId> Step::reads() const {
     if (const auto* load = instruction.as<body::Load>()) add_once(tensors, load->from.tensor);
     if (const auto* lookup = instruction.as<body::Lookup>()) add_once(tensors, lookup->from.tensor);
   }
+  for (const Step& step : inlined) {
+    for (const TensorId tensor : step.reads()) add_once(tensors, tensor);
+  }
+  for (const Step& step : inlined) {
+    for (const Store& store : step.stores) std::erase(tensors, store.to.tensor);
+  }
   return tensors;
 }
 

@@ -184,6 +184,8 @@ struct Step {
   std::vector<Instruction> body;  ///< Operands come before their users, and everything is used.
   std::vector<Store> stores;
   std::optional<Ordering> ordering = {};  ///< With no body and no stores.
+  /// Earlier steps that a back end has merged into this one's kernel, where what they store never reaches memory.
+  std::vector<Step> inlined = {};
 
   bool has_reductions() const;
   /// For each instruction, whether it is the same in all columns of a row.
@@ -232,6 +234,7 @@ struct State {
 
   enum class Update : uint8_t {
     kInPlace,    ///< The old value stays where it is, with anything that is new after it.
+    kScatter,    ///< The same, but elements are then replaced by index, which a failed call cannot take back.
     kFill,       ///< There is no old value to keep.
     kOverwrite,  ///< A call that fails may leave neither the old value nor the new.
   };
@@ -242,6 +245,8 @@ struct State {
   TensorType after;
   std::optional<Track> track;
   Update update = Update::kInPlace;
+
+  bool overwrites() const { return update == Update::kScatter || update == Update::kOverwrite; }
 };
 
 struct Plan {

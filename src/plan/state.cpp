@@ -14,9 +14,10 @@ struct Movement {
   Size dropped;
 };
 
-std::optional<Movement> find_append(const Graph& graph, Ref parameter, Ref result) {
+std::optional<Movement> find_append(const Graph& graph, std::span<const int> uses, Ref parameter, Ref result) {
   const auto* slice = graph[result].as<op::Slice>();
-  const Node& whole = graph[slice ? graph[result].operands[0] : result];
+  const bool scatters = graph[result].as<op::Scatter>() && uses[graph[result].operands[0].node] == 1;
+  const Node& whole = graph[slice || scatters ? graph[result].operands[0] : result];
   const auto* concat = whole.as<op::Concat>();
   if (!concat || whole.operands[0] != parameter) return std::nullopt;
   const Shape& shape = whole.types[0].shape;
@@ -60,11 +61,13 @@ void add_states(Plan& plan, const Graph& graph, std::span<const Feedback> feedba
     const Ref after = graph.results[result];
     State state{.parameter = parameter, .before = graph.type(before), .after = graph.type(after)};
 
-    std::optional<Movement> movement = uses[parameter] == 1 ? find_append(graph, before, after) : std::nullopt;
+    std::optional<Movement> movement = uses[parameter] == 1 ? find_append(graph, uses, before, after) : std::nullopt;
     if (!movement && before != after && element_count(state.after.shape) != 0) {
       movement = find_first_fill(state.before, state.after);
       state.update = movement ? State::Update::kFill : State::Update::kOverwrite;
     }
+    if (movement && state.update == State::Update::kInPlace && graph[after].as<op::Scatter>())
+      state.update = State::Update::kScatter;
     Size elements = max(element_count(state.before.shape), element_count(state.after.shape));
     if (movement) {
       state.track = track_for(plan, state.before.shape[movement->axis], *movement);

@@ -54,7 +54,7 @@ bool mentions(const Size& size, const std::vector<bool>& symbols) {
   });
 }
 
-// Calls `visit(symbol, bound)` where a guard keeps a bare symbol at or above an expression, as a mask's length is.
+// Calls `visit(symbol, bound)` where a guard ties a bare symbol to an expression, as a mask's length is.
 void for_each_follower(std::span<const Guard> guards, const auto& visit) {
   const auto follow = [&](const Size& leader, const Size& follower) {
     if (follower.is_constant()) return;
@@ -63,7 +63,7 @@ void for_each_follower(std::span<const Guard> guards, const auto& visit) {
   };
   for (const Guard& guard : guards) {
     follow(guard.left, guard.right);
-    if (guard.kind == Guard::Kind::kEqual) follow(guard.right, guard.left);
+    follow(guard.right, guard.left);
   }
 }
 

@@ -11,15 +11,16 @@
 namespace pumice::runtime {
 namespace {
 
-std::unique_ptr<plan::Backend> create_backend(const Target& target) {
-  return target.kind == Target::Kind::kCpu ? cpu::create_backend(target) : gpu::create_backend(target);
+std::unique_ptr<plan::Backend> create_backend(hal::Device& device) {
+  return device.target().kind == Target::Kind::kCpu ? cpu::create_backend(device.target())
+                                                    : gpu::create_backend(device);
 }
 
 }  // namespace
 
 Compiler::Compiler(Device device, std::optional<TuneOptions> tuning)
     : device_(std::move(device)),
-      backend_(create_backend(target())),
+      backend_(create_backend(hal())),
       tuner_(hal(), *backend_, std::move(tuning)),
       programs_(hal()),
       weights_(hal()) {}

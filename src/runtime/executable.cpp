@@ -81,7 +81,8 @@ std::unique_ptr<Recording> Executable::record(std::shared_ptr<const KernelSet> k
     tensors[tensor] = {state[i], 0, plan::reserved_bytes(plan_.tensors[tensor], kernels->capacity)};
   }
   ++recordings_made_;
-  return std::make_unique<Recording>(compiler_.device(), plan_, std::move(tensors), std::move(kernels), destination,
+  const plan::Plan& plan = kernels->plan;
+  return std::make_unique<Recording>(compiler_.device(), plan, std::move(tensors), std::move(kernels), destination,
                                      copiers_);
 }
 

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "plan/schedule.hpp"
@@ -26,14 +27,24 @@ struct BuiltKernel {
   uint64_t fallback_scratch_bytes = 0;
 };
 
+struct Prefetch {
+  BuiltLaunch launch;
+  plan::Slot scratch;
+};
+
 struct KernelSet {
-  KernelSet(Compiler& compiler, const Workload& workload);
+  KernelSet(Compiler& compiler, const Workload& given);
+  KernelSet(const KernelSet&) = delete;
+  KernelSet& operator=(const KernelSet&) = delete;
 
   bool serves(std::span<const int64_t> symbols) const;
 
   std::vector<Interval> capacity;
+  std::optional<plan::Plan> refined;  ///< The back end's better plan for this capacity, if it has one.
+  const plan::Plan& plan;
   std::vector<std::vector<BuiltKernel>> kernels;  ///< By segment and step.
   plan::Schedule schedule;
+  std::vector<std::vector<std::vector<Prefetch>>> prefetches;  ///< By segment and wave.
   bool is_reserved = false;  ///< It was promised at load, so neither it nor its recordings are dropped.
 };
 

@@ -6,9 +6,11 @@
 #include <chrono>
 #include <cmath>
 #include <cstring>
+#include <thread>
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
+#include "base/log.hpp"
 #include "base/parallel.hpp"
 #include "plan/work.hpp"
 #include "runtime/program_store.hpp"
@@ -30,7 +32,7 @@ constexpr int kRounds = 4;
 constexpr double kHopeless = 1.5;
 // A candidate must beat the default by more than noise can.
 constexpr double kMargin = 0.98;
-// A GPU lowers its clock while the host builds kernels.
+// A GPU that has been idle takes a while to raise its clock.
 constexpr std::chrono::milliseconds kWarmUp{50};
 // Enough to keep the cores busy to near the end of a batch, and few enough that progress shows.
 constexpr size_t kBuildsPerCore = 12;
@@ -101,6 +103,19 @@ class Stopwatch {
   double round_trip_ = 0;
   bool is_warm_ = false;
 };
+
+// A GPU that is idle while the host builds kernels lowers its clock fourfold, and takes most of a second to raise it
+// again.
+std::jthread keep_busy(hal::Device& device, std::shared_ptr<hal::CommandList> list) {
+  if (!list) return {};
+  return std::jthread([&device, list = std::move(list)](const std::stop_token& stop) {
+    try {
+      while (!stop.stop_requested()) device.submit({&list, 1})->wait();
+    } catch (const Error& error) {  // the thread that tunes will meet it too
+      log_message(LogLevel::kDebug, error.what());
+    }
+  });
+}
 
 // Checks and times the candidates, and gives the winner.
 size_t race(Trial& trial, std::span<Candidate> candidates, Stopwatch& stopwatch) {
@@ -201,7 +216,14 @@ void Tuner::improve(const Workload& workload, std::span<const DraftStep> steps) 
 void Tuner::tune(const Workload& workload, std::span<Group* const> groups) {
   const Activity activity({.what = "tuning"});
   const size_t batch_size = kBuildsPerCore * available_cores();
+  std::shared_ptr<hal::CommandList> pastime;
+  if (!groups.empty() && !device_.target().is_emulated) {
+    const Candidate first = build(device_, [&] { return *groups[0]->alike[0].kernel; });
+    if (first.result.verdict != Verdict::kRefused)
+      pastime = Trial(device_, workload, groups[0]->alike, first.scratch_bytes).repeat(first.built, kMostRepeats);
+  }
   for (size_t done = 0; done < groups.size();) {
+    std::jthread busy = keep_busy(device_, pastime);
     std::vector<std::pair<const plan::Step*, int>> wanted;
     std::vector<size_t> counts;
     while (wanted.size() < batch_size && done + counts.size() < groups.size()) {
@@ -217,6 +239,7 @@ void Tuner::tune(const Workload& workload, std::span<Group* const> groups) {
       });
     });
 
+    busy = {};
     Stopwatch stopwatch(device_);
     std::span<Candidate> rest = batch;
     for (const size_t count : counts) {

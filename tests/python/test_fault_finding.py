@@ -36,7 +36,7 @@ SWITCHES = {
     "fusion": Graph("y = Softmax(x)", {"x": (3, 9)}),
     "packing": matmul((4, 9), (9, 33)),
     "winograd": second_conv((1, 4, 28, 28), 64, (64, 64, 3, 3), "pads = [1, 1, 1, 1]"),
-    "split_k": matmul((4, 9000), (9000, 12)),
+    "split_k": matmul((9, 9000), (9000, 12)),
 }
 
 

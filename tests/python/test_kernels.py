@@ -6,6 +6,8 @@ import pytest
 import pumice
 from graphs import Graph, assert_matches, check, reference
 
+OPAQUE = "?fragment_layout=0"
+
 
 def matmul(a, b, constant=True, before=""):
     body = before or "y = MatMul(a, b)"
@@ -46,8 +48,11 @@ MATRIX_CASES = {
     "matmul of ragged tiles": matmul((67, 72), (72, 136)),
     "matmul of odd sizes": matmul((19, 37), (37, 23)),
     "matmul of one row": matmul((1, 200), (200, 50)),
+    "matmul of a few rows": matmul((5, 1100), (1100, 37)),
+    "matmul of a few rows in each of a batch": matmul((3, 2, 21), (3, 21, 10)),
+    "matmul of one row by activations": matmul((1, 44), (30, 44), False, "t = Transpose(b) y = MatMul(a, t)"),
     "matmul of one column": matmul((33, 16), (16, 1)),
-    "matmul of great depth": matmul((4, 9000), (9000, 12)),
+    "matmul of great depth": matmul((9, 9000), (9000, 12)),
     "matmul of a batch and shared weights": matmul((3, 5, 24), (24, 16)),
     "matmul of batched weights": matmul((2, 3, 9, 24), (3, 24, 16)),
     "matmul of activations": matmul((2, 40, 24), (2, 24, 48), False, "c = Relu(b) y = MatMul(a, c)"),
@@ -71,6 +76,8 @@ MATRIX_CASES = {
     "attention of many blocks": attention(1, 70, 300, 64, mask=(1, 1, 300)),
     "attention of odd sizes": attention(3, 5, 11, 6, 10, mask=(5, 11)),
     "attention of one query": attention(4, 1, 40, 128, mask=(4, 1, 40)),
+    "attention of two queries at odd depths": attention(2, 2, 75, 6, 200, mask=(2, 75)),
+    "attention of one query over a long cache": attention(1, 1, 5000, 24),
 }
 
 ROW_CASES = {
@@ -90,6 +97,7 @@ DYNAMIC_CASES = {
     "matmul": matmul(("n", 24), (24, 40)),
     "matmul of dynamic depth": matmul((5, "n"), ("n", 16), False, "c = Relu(b) y = MatMul(a, c)"),
     "convolution": second_conv((1, 3, "n", 6), 8, (8, 8, 3, 3), "pads = [1, 1, 1, 1], strides = [2, 2]"),
+    "attention of one query": attention(2, 1, "n", 16, mask=(2, 1, "n")),
     "attention": attention(2, "n", "n", 16, mask=(2, 1, "n")),
     "softmax": Graph("y = Softmax(x)", {"x": (3, "n")}),
     "layer norm": layer_norm(("n", 48), 48),
@@ -112,7 +120,7 @@ def test_one_compilation_serves_all_sizes(name, device):
     graph = DYNAMIC_CASES[name]
     precision = None if device == "cpu" or "=0" in device else "f16"
     model = pumice.load(graph.model(), device=device, precision=precision)
-    for size in (1, 7, 33, 47, 8, 130):
+    for size in (1, 3, 7, 33, 47, 8, 130):
         feed = graph.feed(n=size)
         assert_matches(model.run(feed), reference(graph.model(), feed), precision)
     assert model.stats()["specializations"] == 1
@@ -121,12 +129,32 @@ def test_one_compilation_serves_all_sizes(name, device):
 @pytest.mark.devices("vulkan")
 @pytest.mark.parametrize("name", ["matmul of whole tiles", "convolution of 3x3", "attention of one block"])
 def test_f16_uses_cooperative_matrices(name, device):
-    for precision, engine in (("f16", "cooperative"), (None, "plain")):
-        assert f" {engine} " in pumice.load(MATRIX_CASES[name].model(), device=device, precision=precision)._dump()
+    own = "cooperative" if name.startswith("conv") else "registers"
+    for precision, options, engine in (("f16", "", own), ("f16", OPAQUE, "cooperative"), (None, "", "plain")):
+        assert f" {engine} " in pumice.load(MATRIX_CASES[name].model(), device + options, precision=precision)._dump()
+
+
+@pytest.mark.devices("vulkan")
+@pytest.mark.parametrize("name", [name for name in MATRIX_CASES if name.startswith(("mat", "conv", "att"))])
+def test_fragments_of_an_unknown_layout(name, device):
+    check(MATRIX_CASES[name], device + OPAQUE, "f16")
+
+
+TUNED = ["matmul of ragged tiles", "convolution of 3x3", "attention of odd sizes", "attention of one query"]
+
+
+@pytest.mark.devices("vulkan")
+@pytest.mark.parametrize("candidates", [3, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [*TUNED, "matmul of a few rows"])
+def test_every_candidate_kernel_is_right(name, candidates, device):
+    model = pumice.load(MATRIX_CASES[name].model(), device + "?cores=16", precision="f16", tune=candidates)
+    verdicts = [(each["launches"], each["verdict"]) for step in model.tuning() for each in step["candidates"]]
+    assert len(verdicts) >= 3
+    assert [launches for launches, verdict in verdicts if verdict != "right"] == []
 
 
 # Rows, columns and depth, and the cores that they are spread over. Between them they take each way of tiling.
-TILED = [(1, 12, 9000, 132), (30, 200, 700, 132), (40, 56, 520, 32), (70, 100, 100, 16), (100, 100, 40, 4)]
+TILED = [(9, 12, 9000, 132), (30, 200, 700, 132), (40, 56, 520, 32), (70, 100, 100, 16), (100, 100, 40, 4)]
 SLOWLY_TILED = [(250, 130, 600, 1), (500, 64, 200, 4), (200, 200, 72, 8), (64, 64, 2000, 16), (16, 256, 3000, 16)]
 
 
@@ -146,6 +174,14 @@ def test_tensors_longer_than_a_binding(device):
     body = "rows = Gather(table, i) t = Transpose(table) h = MatMul(rows, t) y = Softmax(h)"
     graph = Graph(body, {"i": indices}, {"table": (np.random.default_rng(0).random((500, 8), np.float32))})
     check(graph, device + "?max_binding_bytes=4096")
+
+
+@pytest.mark.devices("vulkan")
+def test_weights_that_outgrow_the_cache_are_fetched_ahead(device):
+    body = "h = MatMul(a, u) y = MatMul(h, v) y2 = MatMul(h, w)"
+    graph = Graph(body, {"a": (1, 2000)}, {"u": (2000, 200), "v": (200, 210), "w": (200, 220)})
+    small, large = (check(graph, f"{device}?cache_bytes={size}") for size in (2**21, 2**30))
+    assert small["kernels_compiled"] == large["kernels_compiled"] + 1
 
 
 @pytest.mark.devices("vulkan", "opencl")

@@ -47,7 +47,6 @@ constexpr auto kCoreSpellings = std::to_array<Spelling<spv::Op>>({
     {Op::kLess, OpFOrdLessThan, OpSLessThan, OpULessThan, OpNop},
     {Op::kLessEqual, OpFOrdLessThanEqual, OpSLessThanEqual, OpULessThanEqual, OpNop},
     {Op::kSelect, OpNop, OpNop, OpNop, OpSelect},
-    {Op::kCompose, OpNop, OpNop, OpCompositeConstruct, OpNop},
     {Op::kMultiplyFragments, OpNop, OpNop, OpCooperativeMatrixMulAddKHR, OpNop},
 });
 
@@ -158,6 +157,22 @@ class Emitter {
     if (type == Type::kLeftFragment) return declare(16, m, k, spv::CooperativeMatrixUse::MatrixAKHR);
     if (type == Type::kRightFragment) return declare(16, k, n, spv::CooperativeMatrixUse::MatrixBKHR);
     return declare(32, m, n, spv::CooperativeMatrixUse::MatrixAccumulatorKHR);
+  }
+
+  uint32_t half_type() { return module_.type(OpTypeFloat, {16}); }
+
+  uint32_t compose_fragment(const Instruction& instruction, const Words& operands) {
+    const uint32_t type = type_of(instruction.type);
+    uint32_t fragment = module_.constant(type, OpUndef, {});
+    for (size_t i = 0; i < operands.size(); ++i) {
+      Word element = operands[i];
+      if (instruction.type != Type::kSumFragment) {
+        const uint32_t pair = module_.compute(module_.type(OpTypeVector, {half_type(), 2}), OpBitcast, {element});
+        element = module_.compute(half_type(), OpCompositeExtract, {pair, instruction.immediate >> i & 1});
+      }
+      fragment = module_.compute(type, OpCompositeInsert, {element, fragment, i});
+    }
+    return fragment;
   }
 
   uint32_t pointer_to(spv::StorageClass storage, uint32_t type) { return module_.type(OpTypePointer, {storage, type}); }
@@ -354,8 +369,15 @@ class Emitter {
         return convert(operands[0], operand_type, instruction.type);
       case Op::kBitcast:
         return type == type_of(operand_type) ? operands[0].value : module_.compute(type, OpBitcast, operands);
+      case Op::kCompose:
+        return is_fragment(instruction.type) ? compose_fragment(instruction, operands)
+                                             : module_.compute(type, OpCompositeConstruct, operands);
       case Op::kExtract:
-        return component(operands[0]);
+        if (!is_fragment(operand_type) || operand_type == Type::kSumFragment) return component(operands[0]);
+        return module_.compute(
+            type, OpFConvert, {module_.compute(half_type(), OpCompositeExtract, {operands[0], instruction.immediate})});
+      case Op::kFragmentLength:
+        return module_.compute(type, OpCooperativeMatrixLengthKHR, {type_of(operand_type)});
       case Op::kUnpackHalf:
         return component(call(vector_of(Type::kF32, 2), GLSLstd450UnpackHalf2x16, operands));
       case Op::kPackHalves:
@@ -403,7 +425,7 @@ class Emitter {
   const KernelIr& kernel_;
   const Target& target_;
   const bool uses_subgroups_ = kernel_.uses_subgroups();
-  const bool uses_fragments_ = kernel_.uses(Op::kMultiplyFragments);
+  const bool uses_fragments_ = kernel_.uses_fragments();
   SpirvModule module_;
   const uint32_t library_ = module_.new_id();
   std::vector<uint32_t> ids_;     // by instruction

@@ -44,7 +44,9 @@ std::vector<Page> Job::pages_of(std::span<const plan::TensorId> tensors) const {
 Context::Context(const Job& job, int threads, std::vector<ArrayDeclaration> arrays)
     : job(job), k(threads, std::move(arrays)) {
   // Loaded here, where they are in scope for the whole kernel. The driver drops those that are not used.
-  for (size_t i = 0; i < job.capacity.size(); ++i) symbols_.push_back(read(plan::Plan::kSymbols, Type::kU32, 2 * i));
+  // A size of 1 is a class of its own, and much arithmetic folds with it.
+  for (size_t i = 0; i < job.capacity.size(); ++i)
+    symbols_.push_back(job.capacity[i] == Interval{1, 1} ? 1 : read(plan::Plan::kSymbols, Type::kU32, 2 * i));
 }
 
 Expr Context::size(const Size& size) {
@@ -197,6 +199,10 @@ bool has_runs(const plan::Layout& layout, size_t axis, int count) {
       return (&digit == finest ? digit.extent : digit.stride).is_multiple_of(count);
     });
   });
+}
+
+int power_of_two_above(int64_t count, int limit) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(count, 1, limit))));
 }
 
 int longest_run(const Size& extent, int limit) {

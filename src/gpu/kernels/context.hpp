@@ -1,6 +1,7 @@
 // What every generator works with: the kernel under construction, the step's sizes, and its tensors.
 #pragma once
 
+#include <cmath>
 #include <map>
 #include <memory>
 #include <string>
@@ -21,6 +22,20 @@ struct Page {
   bool operator==(const Page&) const = default;
 };
 
+struct FragmentLayout;
+
+/// Configurations in the order of their estimated costs, without those that cost infinity.
+template <typename Configuration>
+std::vector<Configuration> best_first(std::vector<std::pair<double, Configuration>> costed) {
+  std::multimap<double, size_t> order;
+  for (size_t i = 0; i < costed.size(); ++i) order.emplace(costed[i].first, i);
+  order.erase(INFINITY);
+  std::vector<Configuration> ranked;
+  ranked.reserve(order.size());
+  for (const auto& [cost, index] : order) ranked.push_back(std::move(costed[index].second));
+  return ranked;
+}
+
 struct Choice {
   int index = 0;
   int count = 1;  ///< Of the candidates that the generator offered.
@@ -32,6 +47,7 @@ struct Job {
   const plan::Step& step;
   plan::Capacity capacity;
   Target target;
+  const FragmentLayout* fragment_layout = nullptr;              ///< If it is known, and the step could use it.
   std::shared_ptr<Choice> choice = std::make_shared<Choice>();  ///< Copies of the job share it.
 
   /// One of a generator's candidate configurations, which it gives best guess first: that one, unless tuning wants
@@ -110,6 +126,9 @@ class Context {
 
 /// Whether `count` elements along `axis`, from any multiple of `count`, are a run that `Context` can move at once.
 bool has_runs(const plan::Layout& layout, size_t axis, int count);
+
+/// The least power of two that reaches `count`, or `limit`.
+int power_of_two_above(int64_t count, int limit);
 
 /// The longest run, of at most `limit` elements, that `extent` divides into.
 int longest_run(const Size& extent, int limit);

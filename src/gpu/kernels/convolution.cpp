@@ -37,7 +37,8 @@ plan::Kernel generate_convolution(const Job& job, const op::Convolution& convolu
   const auto filters = [&](Context& context, Expr group, bool cooperative) {
     return strided_source(context, {filter.tensor, matrices}, group, cooperative);
   };
-  return generate_gemm(job, {convolution.groups, job.step.rows, outputs, depth, true, windows, filters});
+  return generate_gemm(job, {convolution.groups, job.step.rows, outputs, depth, true,
+                             lies_along_depth(job, {filter.tensor, matrices}), windows, filters});
 }
 
 }  // namespace pumice::gpu

@@ -33,12 +33,12 @@ Lanes make_lanes(int count, const std::function<Expr(int)>& function) {
 
 }  // namespace
 
-Point::Point(Context& context, Expr row, Expr column, int width)
-    : context_(&context), row_(row), column_(column), width_(width), values_(context.job.step.body.size()) {}
+Point::Point(Context& context, const plan::Step& step, Expr row, Expr column, int width)
+    : context_(&context), step_(&step), row_(row), column_(column), width_(width), values_(step.body.size()) {}
 
 const Lanes& Point::operator[](plan::InstructionId id) {
   std::optional<Lanes>& value = values_[id];
-  if (!value) value = compute(context_->job.step.body[id]);
+  if (!value) value = compute(step_->body[id]);
   return *value;
 }
 
@@ -97,7 +97,7 @@ Lanes Point::compute(const plan::Instruction& instruction) {
         return make_lanes(static_cast<int>(count), [&](int lane) {
           Lanes operands;
           for (const plan::InstructionId operand : call.operands) operands.push_back(lane_of((*this)[operand], lane));
-          return apply(call.op, operands, context_->job.step.body[call.operands.back()].dtype, instruction.dtype);
+          return apply(call.op, operands, step_->body[call.operands.back()].dtype, instruction.dtype);
         });
       },
       [](const auto&) -> Lanes { internal_error("a kernel did not supply its anchor or a reduction"); });
@@ -105,12 +105,12 @@ Lanes Point::compute(const plan::Instruction& instruction) {
 
 void Point::prefetch() {
   for (plan::InstructionId id = 0; id < values_.size(); ++id) {
-    if (context_->job.step.body[id].as<body::Load>()) (*this)[id];
+    if (step_->body[id].as<body::Load>()) (*this)[id];
   }
 }
 
 void Point::store(Expr is_wanted, bool once_per_row) {
-  for (const plan::Store& store : context_->job.step.stores) {
+  for (const plan::Store& store : step_->stores) {
     if (store.once_per_row != once_per_row) continue;
     const Lanes& value = (*this)[without_final_rounding(context_->job, store)];
     if (store.index) {
@@ -146,11 +146,15 @@ void Point::scatter(const plan::Access& to, const plan::Store::Index& index, con
   k.when(is_wanted & is_faulty, [&] { context_->store(index.fault, 0, {k.value(1, Type::kI32)}); });
 }
 
-void Point::finish(Lanes anchored, Expr is_wanted) {
-  const std::vector<plan::Instruction>& instructions = context_->job.step.body;
+void Point::set_anchor(Lanes lanes) {
+  const std::vector<plan::Instruction>& instructions = step_->body;
   const auto anchor =
       std::ranges::find_if(instructions, [](const plan::Instruction& one) { return one.as<body::Anchored>(); });
-  if (anchor != instructions.end()) set(anchor - instructions.begin(), std::move(anchored));
+  if (anchor != instructions.end()) set(anchor - instructions.begin(), std::move(lanes));
+}
+
+void Point::finish(Lanes anchored, Expr is_wanted) {
+  set_anchor(std::move(anchored));
   store(is_wanted);
 }
 
@@ -161,12 +165,14 @@ int natural_width(const Job& job) {
   return longest_run(job.step.columns, has_halves ? 8 : 4);
 }
 
-Outlet::Outlet(Context& context, Expr row, Expr is_wanted, Expr first_column, Expr column, int count, const Size& end)
+Outlet::Outlet(Context& context, Expr row, Expr is_wanted, Expr first_column, Expr column, int count, const Size& end,
+               bool may_overhang)
     : width_(longest_run(end, count)) {
   const Expr limit = context.size(end);
   for (int lane = 0; lane < count; lane += width_) {
-    const Point point(context, row, first_column + min(column + lane, limit - width_), width_);
-    points_.emplace_back(point, is_wanted & (column + lane < limit)).first.prefetch();
+    const Point point(context, row, first_column + (may_overhang ? min(column + lane, limit - width_) : column + lane),
+                      width_);
+    points_.emplace_back(point, may_overhang ? is_wanted & (column + lane < limit) : is_wanted).first.prefetch();
   }
 }
 

@@ -12,12 +12,15 @@ namespace pumice::gpu {
 /// emitted when they are first asked for, so that must happen in a block that all later uses can see.
 class Point {
  public:
-  Point(Context& context, Expr row, Expr column, int width);
+  Point(Context& context, const plan::Step& step, Expr row, Expr column, int width);
+  Point(Context& context, Expr row, Expr column, int width) : Point(context, context.job.step, row, column, width) {}
 
   /// One lane if all would be the same, and else `width`.
   const Lanes& operator[](plan::InstructionId id);
   /// Supplies what only the kernel can: the result of a reduction.
   void set(plan::InstructionId id, Lanes lanes) { values_[id] = std::move(lanes); }
+  void set_anchor(Lanes lanes);
+  Expr offset(const plan::Layout& layout, int lane = 0);
 
   /// Starts the body's loads, so that their latency passes while the kernel does something else.
   void prefetch();
@@ -27,7 +30,6 @@ class Point {
   void finish(Lanes anchored, Expr is_wanted);
 
  private:
-  Expr offset(const plan::Layout& layout, int lane);
   bool is_uniform(const plan::Layout& layout) const;
   Lanes compute(const plan::Instruction& instruction);
   Lanes load(const plan::Access& from, const Lanes& shifts, bool shifts_keep_runs);
@@ -35,6 +37,7 @@ class Point {
   void scatter(const plan::Access& to, const plan::Store::Index& index, const Lanes& value, Expr is_wanted);
 
   Context* context_;
+  const plan::Step* step_;
   Expr row_;
   Expr column_;
   int width_;
@@ -49,7 +52,8 @@ class Outlet {
  public:
   /// Covers `count` columns from `column`, counted from `first_column` in the step's space, of which those below `end`
   /// exist. `row` must exist. `count` is a power of two that divides `column`.
-  Outlet(Context& context, Expr row, Expr is_wanted, Expr first_column, Expr column, int count, const Size& end);
+  Outlet(Context& context, Expr row, Expr is_wanted, Expr first_column, Expr column, int count, const Size& end,
+         bool may_overhang = true);
 
   void finish(const Lanes& results);
 

@@ -8,12 +8,6 @@ namespace {
 
 constexpr int kBlock = 4;
 
-Expr load_fragment(const SharedTile& tile, Type type, Expr outer, Expr depth) {
-  const bool along_depth = tile.shape.along_depth;
-  const Expr index = along_depth ? tile.at(outer, depth / 8) : tile.at(depth, outer / 8);
-  return tile.memory.load_fragment(type, index, tile.shape.pitch(), along_depth == (type == Type::kRightFragment));
-}
-
 // A block's elements, by outer index and then by depth. It is four chunks whichever way the tile lies.
 Lanes load_block(const SharedTile& tile, Expr outer, Expr depth) {
   const bool along_depth = tile.shape.along_depth;
@@ -80,9 +74,9 @@ void TileProduct::multiply_fragments(const SharedTile& left, const SharedTile& r
   std::vector<Expr> columns;
   columns.reserve(shape_.units_across);
   for (int j = 0; j < shape_.units_across; ++j)
-    columns.push_back(load_fragment(right, Type::kRightFragment, unit_column(j), depth));
+    columns.push_back(right.load_fragment(Type::kRightFragment, unit_column(j), depth));
   for (int i = 0; i < shape_.units_down; ++i) {
-    const Expr rows = load_fragment(left, Type::kLeftFragment, unit_row(i), depth);
+    const Expr rows = left.load_fragment(Type::kLeftFragment, unit_row(i), depth);
     for (int j = 0; j < shape_.units_across; ++j) {
       sum(i, j) = context_.k.add(Op::kMultiplyFragments, Type::kSumFragment, {rows, columns[j], sum(i, j)});
     }

@@ -10,12 +10,16 @@ DType tile_dtype(const TileShape& shape) { return shape.cooperative ? DType::kF1
 
 }  // namespace
 
+bool lies_along_depth(const Job& job, const plan::Access& access) {
+  return job.plan.tensors[access.tensor].pack || access.layout.stride(2) == 1 || access.layout.stride(1) != 1;
+}
+
 MatrixSource strided_source(Context& context, const plan::Access& access, Expr batch, bool cooperative) {
   const plan::Layout& layout = access.layout;
   const int chunk = chunk_size(cooperative);
   // Packing ends each line with zeros, up to a whole chunk.
   const bool is_packed = context.job.plan.tensors[access.tensor].pack != nullptr;
-  const bool along_depth = is_packed || layout.stride(2) == 1 || layout.stride(1) != 1;
+  const bool along_depth = lies_along_depth(context.job, access);
   const Expr base = context.size(layout.offset) + context.offset(layout.axes[0], batch);
   const auto line = [&context, layout, base](Expr outer) -> MatrixSource::Line {
     return [&context, along = layout.axes[2], start = base + context.offset(layout.axes[1], outer)](Expr depth) {
@@ -30,6 +34,11 @@ MatrixSource strided_source(Context& context, const plan::Access& access, Expr b
           line};
 }
 
+Expr SharedTile::load_fragment(Type type, Expr outer, Expr depth) const {
+  const Expr index = shape.along_depth ? at(outer, depth / 8) : at(depth, outer / 8);
+  return memory.load_fragment(type, index, shape.pitch(), shape.along_depth == (type == Type::kRightFragment));
+}
+
 void SharedTile::store(Context& context, Expr line, Expr chunk, const Lanes& values) const {
   memory.store(at(line, chunk),
                context.k.add(Op::kCompose, Type::kU32x4, encode(tile_dtype(shape), values, context.job.target)));
@@ -41,11 +50,6 @@ TileLoader::TileLoader(Context& context, MatrixSource source, TileShape shape, E
   const int size = chunk_size(shape.cooperative);
   const int per_line = shape.chunks_per_line();
   const int total = shape.lines() * per_line;
-  const auto line_at = [&](Expr outer, int covered) {
-    const bool may_overhang = !source_.outer.is_multiple_of(shape.outer);
-    return source_.line(may_overhang ? min(first_outer + outer, context.size(source_.outer) - covered)
-                                     : first_outer + outer);
-  };
   for (int first = 0; first < total; first += k.threads()) {
     // Where it can, a thread stays in one column of chunks, so that the work on its depth is shared.
     const bool is_aligned = k.threads() % per_line == 0;
@@ -56,14 +60,25 @@ TileLoader::TileLoader(Context& context, MatrixSource source, TileShape shape, E
                 {}};
     if (!share.is_needed.known()) share.line = min(share.line, shape.lines() - 1);
     if (shape.along_depth) {
-      share.lines.push_back(line_at(share.line, 1));
+      share.lines.push_back(line_at(first_outer + share.line, 1));
     } else if (source_.has_chunks) {
-      share.lines.push_back(line_at(share.chunk * size, size));
+      share.lines.push_back(line_at(first_outer + share.chunk * size, size));
     } else {
-      for (int i = 0; i < size; ++i) share.lines.push_back(line_at(share.chunk * size + i, 1));
+      for (int i = 0; i < size; ++i) share.lines.push_back(line_at(first_outer + share.chunk * size + i, 1));
     }
     shares_.push_back(std::move(share));
   }
+}
+
+TileLoader::TileLoader(Context& context, MatrixSource source, TileShape shape, Expr first_outer, const Lanes& lines,
+                       Expr chunk)
+    : context_(context), source_(std::move(source)), reader_(context, source_.tensor), shape_(shape) {
+  for (const Expr line : lines) shares_.push_back({line, chunk, true, {line_at(first_outer + line, 1)}});
+}
+
+MatrixSource::Line TileLoader::line_at(Expr outer, int covered) const {
+  const bool may_overhang = !source_.outer.is_multiple_of(shape_.outer);
+  return source_.line(may_overhang ? min(outer, context_.size(source_.outer) - covered) : outer);
 }
 
 TileLoader::Slab TileLoader::make_slab() const {
@@ -110,17 +125,18 @@ void TileLoader::fetch(const Slab& slab, Expr first_depth) const {
   }
 }
 
+std::vector<Expr> TileLoader::words(const Slab& slab, size_t share) const {
+  std::vector<Expr> words;
+  for (const Var& word : slab.words[share]) words.push_back(select(slab.exists[share], word, 0));
+  if (!source_.has_chunks || context_.job.dtype(source_.tensor) == tile_dtype(shape_)) return words;
+  return encode(tile_dtype(shape_), reader_.decode(words, chunk_size(shape_.cooperative)), context_.job.target);
+}
+
 void TileLoader::stash(const Slab& slab, const SharedTile& tile) const {
-  const DType stored = context_.job.dtype(source_.tensor);
   for (size_t i = 0; i < shares_.size(); ++i) {
-    std::vector<Expr> words;
-    for (const Var& word : slab.words[i]) words.push_back(select(slab.exists[i], word, 0));
-    if (source_.has_chunks && stored != tile_dtype(shape_)) {
-      words = encode(tile_dtype(shape_), reader_.decode(words, chunk_size(shape_.cooperative)), context_.job.target);
-    }
-    context_.k.when(shares_[i].is_needed, [&] {
-      tile.memory.store(tile.at(shares_[i].line, shares_[i].chunk), context_.k.add(Op::kCompose, Type::kU32x4, words));
-    });
+    const Expr chunk = context_.k.add(Op::kCompose, Type::kU32x4, words(slab, i));
+    context_.k.when(shares_[i].is_needed,
+                    [&] { tile.memory.store(tile.at(shares_[i].line, shares_[i].chunk), chunk); });
   }
 }
 

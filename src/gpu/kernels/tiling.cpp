@@ -13,6 +13,10 @@ namespace {
 // that were timed on Hopper GPUs, over the products of common networks.
 constexpr auto kCooperativeTilings = std::to_array<Tiling>({
     {{4, 4, 2, 2, 1}, 4, 1, 1},
+    {{4, 3, 2, 2, 1}, 4, 1, 1},
+    {{4, 3, 2, 4, 1}, 4, 1, 1},
+    {{4, 2, 2, 2, 1}, 4, 1, 1},
+    {{2, 3, 2, 2, 1}, 4, 1, 1},
     {{2, 2, 4, 2, 1}, 4, 1, 1},
     {{2, 2, 2, 2, 1}, 4, 1, 1},
     {{2, 2, 2, 2, 1}, 2, 2, 2},
@@ -26,7 +30,9 @@ constexpr auto kCooperativeTilings = std::to_array<Tiling>({
 });
 
 constexpr auto kPlainTilings = std::to_array<Tiling>({
-    {{2, 2, 16, 16, 1}, 4, 2, 1},
+    {{2, 2, 16, 16, 1}, 8, 1, 1},
+    {{4, 2, 8, 16, 1}, 4, 2, 1},
+    {{2, 2, 8, 16, 1}, 4, 2, 1},
     {{2, 2, 8, 8, 1}, 4, 1, 1},
     {{1, 1, 16, 16, 1}, 8, 2, 1},
     {{1, 1, 8, 8, 4}, 16, 1, 2},
@@ -36,12 +42,8 @@ constexpr auto kPlainTilings = std::to_array<Tiling>({
 });
 
 int shared_bytes(const Tiling& tiling, const Engine& engine, int bands) {
-  const auto either_way = [&](int outer) {
-    return std::max(TileShape{outer, tiling.depth(engine), true, engine.cooperative}.length(),
-                    TileShape{outer, tiling.depth(engine), false, engine.cooperative}.length());
-  };
-  const int operands =
-      tiling.stages * (either_way(tiling.product.rows(engine)) + either_way(tiling.product.columns(engine)));
+  const auto longest = [&](int outer) { return longest_tile(outer, tiling.depth(engine), engine.cooperative); };
+  const int operands = tiling.stages * (longest(tiling.product.rows(engine)) + longest(tiling.product.columns(engine)));
   return 16 * std::max(operands, tiling.product.spill_length(engine, bands));
 }
 
@@ -89,20 +91,14 @@ double estimate_cycles(const Tiling& tiling, const GemmSizes& sizes, const Engin
 
 }  // namespace
 
-Tiling choose_tiling(const GemmSizes& sizes, const Engine& engine, const Target& target) {
-  std::optional<Tiling> best;
-  double best_cycles = INFINITY;
+std::vector<Tiling> rank_tilings(const GemmSizes& sizes, const Engine& engine, const Target& target) {
+  std::vector<std::pair<double, Tiling>> ranked;
   for (Tiling tiling : engine.cooperative ? std::span<const Tiling>(kCooperativeTilings) : kPlainTilings) {
-    if (!is_usable(tiling, sizes, engine, target)) continue;
-    for (; tiling.splits <= (target.fast_paths.split_k && !sizes.is_exact ? 64 : 1); tiling.splits *= 2) {
-      const double cycles = estimate_cycles(tiling, sizes, engine, target);
-      if (cycles >= best_cycles) continue;
-      best = tiling;
-      best_cycles = cycles;
-    }
+    for (; is_usable(tiling, sizes, engine, target) && tiling.splits <= sizes.max_splits; tiling.splits *= 2)
+      ranked.emplace_back(estimate_cycles(tiling, sizes, engine, target), tiling);
   }
-  if (!best) fail<UnsupportedError>("the device's groups are too small for a matrix product");
-  return *best;
+  require<UnsupportedError>(!ranked.empty(), "the device's groups are too small for a matrix product");
+  return best_first(std::move(ranked));
 }
 
 std::string describe(const Tiling& tiling, const Engine& engine) {

@@ -3,8 +3,9 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
-#include "gpu/kernels/tile_product.hpp"
+#include "gpu/kernels/gemm.hpp"
 
 namespace pumice::gpu {
 
@@ -15,6 +16,7 @@ struct GemmSizes {
   int64_t depth = 1;
   bool gathers = false;   ///< The left operand is a convolution's windows.
   bool is_exact = false;  ///< The operands are bytes, and each thread keeps all its results as integers.
+  int max_splits = 1;
 };
 
 struct Tiling {
@@ -28,9 +30,12 @@ struct Tiling {
   int threads(const Engine& engine) const { return product.workers() * engine.worker_threads; }
 };
 
-/// Throws UnsupportedError if the device is too small for any.
-Tiling choose_tiling(const GemmSizes& sizes, const Engine& engine, const Target& target);
+/// The best first. Throws UnsupportedError if the device is too small for any.
+std::vector<Tiling> rank_tilings(const GemmSizes& sizes, const Engine& engine, const Target& target);
 
 std::string describe(const Tiling& tiling, const Engine& engine);
+
+plan::Kernel generate_tiled_gemm(const Job& job, const GemmProblem& problem, const Engine& engine,
+                                 const Tiling& tiling);
 
 }  // namespace pumice::gpu

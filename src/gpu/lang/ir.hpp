@@ -28,6 +28,7 @@ enum class Type : uint8_t {
 };
 
 constexpr bool is_float(Type type) { return type == Type::kF32 || type == Type::kF64; }
+constexpr bool is_fragment(Type type) { return type >= Type::kLeftFragment; }
 constexpr bool is_signed(Type type) { return type == Type::kI32 || type == Type::kI64; }
 constexpr bool is_64_bit(Type type) { return type == Type::kI64 || type == Type::kU64 || type == Type::kF64; }
 
@@ -82,8 +83,10 @@ enum class Op : uint8_t {
 
   kConvert,  ///< By value. A float must be in the integer's range.
   kBitcast,
+  /// A fragment takes the thread's own elements. Those of f16 come in words, and bit i of the immediate says which
+  /// half of operand i is meant.
   kCompose,
-  kExtract,     ///< immediate: the component
+  kExtract,     ///< immediate: the component, or of a fragment the thread's own element, which comes as f32
   kPackHalves,  ///< (f32, f32) -> u32, rounding as the device likes
   kUnpackHalf,  ///< immediate: which half
 
@@ -100,6 +103,7 @@ enum class Op : uint8_t {
   kStoreFragment,  ///< (index, pitch, fragment), row-major
 
   kMultiplyFragments,  ///< (left, right, sum)
+  kFragmentLength,     ///< How many elements of it each thread has.
   kShuffleXor,         ///< (value, mask)
   kBarrier,            ///< For the group and its shared memory.
 
@@ -133,7 +137,8 @@ struct KernelIr {
   std::vector<Instruction> instructions;
 
   bool uses(Op op) const;
-  bool uses_subgroups() const { return uses(Op::kShuffleXor) || uses(Op::kMultiplyFragments); }
+  bool uses_fragments() const { return uses(Op::kMultiplyFragments) || uses(Op::kFragmentLength); }
+  bool uses_subgroups() const { return uses(Op::kShuffleXor) || uses_fragments(); }
 };
 
 }  // namespace pumice::gpu

@@ -1,0 +1,18 @@
+// Merges steps around matrix-vector products, where the wait between two kernels is longer than either's work.
+//
+// A small row or map step that makes a product's left operand, such as a norm, is done again by every group of the
+// product. A product of one row whose result only one step loads is computed there, element by element: that joins the
+// two halves of a gated layer, or a projection and its rotation. Whether a product has few rows depends on the
+// capacity.
+#pragma once
+
+#include <optional>
+
+#include "plan/backend.hpp"
+
+namespace pumice::gpu {
+
+/// The plan with fewer steps over the same tensors, or nothing if none merge.
+std::optional<plan::Plan> inline_small_steps(const plan::Plan& plan, plan::Capacity capacity, const Target& target);
+
+}  // namespace pumice::gpu

@@ -1,0 +1,39 @@
+// What the attention kernels share. Each walks the keys with a running maximum and sum for each query, so that no more
+// scores than one block's ever exist.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "gpu/kernels/point.hpp"
+
+namespace pumice::gpu {
+
+/// Where the running maximum starts. It is finite, so that a block of masked keys gives no inf - inf.
+inline constexpr double kNoMaximum = -0x1.fffffep127;
+
+/// Some of a query's results over some of the keys, with weights that are relative to `maximum` and sum to `total`.
+struct PartialAttention {
+  Expr maximum;
+  Expr total;
+  Lanes values;
+
+  static PartialAttention merge(std::span<const PartialAttention> parts);
+  /// The results, once all keys are in.
+  Lanes results(Context& context, const op::Attention& attention) const;
+};
+
+/// The bias of `count` keys from a multiple of `count`, or nothing if there is none. Past the last key it is any
+/// number.
+Lanes load_bias(Context& context, Expr batch, Expr query, Expr first_key, int count);
+
+// These give nothing for a step that they do not suit.
+
+/// For one query or a very few, as in decoding.
+std::optional<plan::Kernel> generate_thin_attention(const Job& job, const op::Attention& attention);
+/// For devices whose fragment layout is known.
+std::optional<plan::Kernel> generate_register_attention(const Job& job, const op::Attention& attention);
+
+plan::Kernel generate_tiled_attention(const Job& job, const op::Attention& attention);
+
+}  // namespace pumice::gpu

@@ -1,0 +1,45 @@
+// How the register product is cut up, and the choice of that from its sizes and the device's.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "gpu/kernels/fragment_layout.hpp"
+#include "gpu/kernels/gemm.hpp"
+#include "gpu/kernels/tiling.hpp"
+
+namespace pumice::gpu {
+
+/// A *step* is the depth that a team loads at once, a chunk for each member. Side 0 is the left operand.
+struct RegisterTiling {
+  ProductShape product;
+  std::array<bool, 2> is_staged = {};  ///< Whether a side passes through shared memory.
+  int steps = 1;                       ///< Of each worker in a slab.
+  int ahead = 1;                ///< Steps on their way to registers for a side that is not staged. Divides `steps`.
+  bool rolls_epilogue = false;  ///< It is a loop over the units down, to fit the instruction cache.
+
+  int depth(const FragmentLayout& layout) const {
+    return steps * product.workers_deep * layout.members * chunk_size(true);
+  }
+  TileShape tile(const FragmentLayout& layout, int side) const;
+  /// Results that a thread has side by side.
+  int run(const FragmentLayout& layout) const;
+
+  // In chunks of shared memory.
+  int staged_length(const FragmentLayout& layout, int side) const {
+    return is_staged.at(side) ? tile(layout, side).length() : 0;
+  }
+  int stage_length(const FragmentLayout& layout) const { return staged_length(layout, 0) + staged_length(layout, 1); }
+  int shared_length(const FragmentLayout& layout, bool has_several_slabs) const;
+
+  std::string describe(const FragmentLayout& layout) const;
+};
+
+/// The best first. There are none if the device is too small.
+std::vector<RegisterTiling> rank_register_tilings(const Job& job, const GemmSizes& sizes);
+
+/// Both operands must lie along the depth.
+plan::Kernel generate_register_gemm(const Job& job, const GemmProblem& problem, const RegisterTiling& tiling);
+
+}  // namespace pumice::gpu

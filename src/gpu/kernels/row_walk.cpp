@@ -1,0 +1,53 @@
+// One thread's share of one row of a step: its reductions, and then its columns.
+#include "gpu/kernels/row_walk.hpp"
+
+#include "gpu/kernels/elements.hpp"
+#include "gpu/kernels/scalar_ops.hpp"
+
+namespace pumice::gpu {
+
+RowWalk::RowWalk(Context& context, const plan::Step& step, const RowShape& shape, Expr row, Expr member)
+    : context_(context), step_(step), shape_(shape), row_(row), first_column_(member * shape.width) {
+  const int64_t runs = ceil_div(context.job.typical(step.columns), stride());
+  const bool may_be_empty = step.columns.bounds(context.job.capacity).low <= 0;
+  const Expr columns = context.size(step.columns);
+  for (int i = 0; !may_be_empty && runs * shape.width <= RowShape::kMaxHeldElements && i < runs; ++i) {
+    const Expr column = first_column_ + i * stride();
+    const bool is_inside = is_at_most(int64_t{i + 1} * stride(), step.columns);
+    const Point point(context, step, row, is_inside ? column : min(column, columns - shape.width), shape.width);
+    held_.emplace_back(point, is_inside ? Expr(true) : column < columns).first.prefetch();
+  }
+  for (plan::InstructionId id = 0; id < step.body.size(); ++id) {
+    if (const auto* reduction = step.body[id].as<plan::body::Reduce>()) reduce(id, *reduction, step.body[id].dtype);
+  }
+}
+
+void RowWalk::for_each_run(const Visit& visit) {
+  for (auto& [point, is_inside] : held_) visit(with_totals(point), is_inside);
+  if (!held_.empty()) return;
+  context_.k.loop(first_column_, context_.size(step_.columns), stride(), [&](Expr column) {
+    Point point(context_, step_, row_, column, shape_.width);
+    visit(with_totals(point), true);
+  });
+}
+
+Point& RowWalk::with_totals(Point& point) const {
+  for (const auto& [id, total] : totals_) point.set(id, {total});
+  return point;
+}
+
+void RowWalk::reduce(plan::InstructionId id, const plan::body::Reduce& reduction, DType dtype) {
+  const auto merge = [&](Expr a, Expr b) { return combine(reduction.op, a, b, dtype); };
+  const Var total = context_.k.var(constant(context_.k, identity_of(reduction.op, dtype)));
+  for_each_run([&](Point& point, Expr is_inside) {
+    Lanes lanes = point[reduction.operand];
+    lanes.resize(shape_.width, Expr(lanes[0]));
+    for (size_t half = lanes.size() / 2; half > 0; half /= 2) {
+      for (size_t i = 0; i < half; ++i) lanes[i] = merge(lanes[i], lanes[i + half]);
+    }
+    total = select(is_inside, merge(total, lanes[0]), total);
+  });
+  totals_.emplace_back(id, reduce_across(context_, shape_.team, total, merge));
+}
+
+}  // namespace pumice::gpu

@@ -1,0 +1,47 @@
+// One thread's share of one row of a step: its reductions, and then its columns.
+//
+// A team of threads shares a row. If it is short enough, each thread keeps its part in registers and memory is read
+// once. If not, each reduction is a loop over the row that computes again what it needs.
+#pragma once
+
+#include "gpu/kernels/point.hpp"
+#include "gpu/kernels/team.hpp"
+
+namespace pumice::gpu {
+
+struct RowShape {
+  /// The most elements of a row that a thread holds.
+  static constexpr int kMaxHeldElements = 32;
+
+  int width = 1;
+  Team team;
+  int rows_per_group = 1;
+
+  int threads() const { return team.size * rows_per_group; }
+};
+
+class RowWalk {
+ public:
+  using Visit = std::function<void(Point& point, Expr is_inside)>;
+
+  /// Does the step's reductions. The whole group must get here.
+  RowWalk(Context& context, const plan::Step& step, const RowShape& shape, Expr row, Expr member);
+
+  void for_each_run(const Visit& visit);
+  /// Gives the point the results of the reductions.
+  Point& with_totals(Point& point) const;
+
+ private:
+  int stride() const { return shape_.team.size * shape_.width; }
+  void reduce(plan::InstructionId id, const plan::body::Reduce& reduction, DType dtype);
+
+  Context& context_;
+  const plan::Step& step_;
+  RowShape shape_;
+  Expr row_;
+  Expr first_column_;
+  std::vector<std::pair<Point, Expr>> held_;
+  std::vector<std::pair<plan::InstructionId, Expr>> totals_;
+};
+
+}  // namespace pumice::gpu
