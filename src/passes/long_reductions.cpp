@@ -11,14 +11,34 @@ constexpr int64_t kEnoughRows = 128;
 // The first stage's rows are at least this long.
 constexpr int64_t kMinPartLength = 2048;
 
+// Sums down the columns of a tall matrix, as of batch statistics and of a bias's gradient, are slow much sooner: the
+// threads of a group lie across the columns, so it takes thousands of those to fill a device.
+constexpr int64_t kMinColumnLength = 1024;
+constexpr int64_t kEnoughColumns = int64_t{1} << 15;
+constexpr int64_t kMinColumnPartLength = 64;
+
+Value in_two_stages(Value value, Value cut, const Axes& first, int second) {
+  const ScalarOp op = value.as<op::Reduce>()->op;
+  const Value partial = reduce(op, cast(cut, arithmetic_type(cut.dtype())), first);
+  return reshape(cast(reduce(op, partial, {second}), value.dtype()), value.shape());
+}
+
+Value split_columns(Value value, int64_t length, int64_t columns) {
+  int64_t parts = std::min(length / kMinColumnPartLength, kEnoughColumns / columns);
+  while (parts > 1 && length % parts != 0) --parts;
+  if (parts <= 1) return value;
+  return in_two_stages(value, reshape(value.operand(0), {parts, length / parts, columns}), {1}, 0);
+}
+
 Value split(Value value) {
   const auto* whole = value.as<op::Reduce>();
   if (!whole || !is_static(value.operand(0).shape())) return value;
   const Value x = value.operand(0);
   const int64_t rows = element_count(value.shape()).constant();
-  if (rows == 0 || rows >= kEnoughRows) return value;
+  if (rows == 0) return value;
   const int64_t length = element_count(x.shape()).constant() / rows;
-  if (length < kMinLength || x.rank() == kMaxRank) return value;
+  if (rows > 1 && value.size(-1) == rows && length >= kMinColumnLength) return split_columns(value, length, rows);
+  if (rows >= kEnoughRows || length < kMinLength || x.rank() == kMaxRank) return value;
 
   // The outermost reduced axis is cut into equal parts, whose axis is kept for the second stage.
   const int outer = whole->axes.front();
@@ -32,8 +52,7 @@ Value split(Value value) {
   cut.insert(cut.begin() + outer, parts);
   Axes inner = whole->axes;
   for (int& axis : inner) ++axis;
-  const Value partial = reduce(whole->op, reshape(cast(x, arithmetic_type(x.dtype())), cut), inner);
-  return reshape(cast(reduce(whole->op, partial, {outer}), x.dtype()), value.shape());
+  return in_two_stages(value, reshape(x, cut), inner, outer);
 }
 
 }  // namespace

@@ -152,7 +152,7 @@ def _binary(name: str, swapped: bool = False) -> Callable[[Value, Operand], Valu
 
 
 class Value:
-    """A tensor in a graph under construction. Tensors in one operation share a type, which a number beside them takes."""
+    """A tensor in a graph under construction. The tensors of an operation share a type, which numbers take too."""
 
     def __init__(self, builder: Builder, identity: _native.ValueId) -> None:
         self.builder = builder

@@ -2,7 +2,6 @@
 #include <map>
 
 #include "formats/recipe/terms.hpp"
-#include "graph/composites/gradients.hpp"
 #include "graph/composites/indexing.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/normalization.hpp"
@@ -157,7 +156,6 @@ std::map<std::string_view, Word> list_words() {
 
       {"convolve", word(convolve)},
       {"convolve_transposed", word(convolve_transposed)},
-      {"filter_gradient", word(filter_gradient)},
       {"max_pool", word(max_pool)},
       {"max_pool_offsets", word(max_pool_offsets)},
       {"sum_pool", word(sum_pool)},

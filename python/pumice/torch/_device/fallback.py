@@ -24,7 +24,7 @@ def is_on_device(value: Any) -> bool:
 
 def mixed_devices(operator: Any, stranger: torch.Tensor) -> RuntimeError:
     return RuntimeError(
-        f"Expected all tensors to be on the same device, but {operator} was given {storage.DEVICE} and {stranger.device}"
+        f"Expected all tensors to be on the same device, but {operator} got {storage.DEVICE} and {stranger.device}"
     )
 
 

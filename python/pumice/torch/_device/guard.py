@@ -40,7 +40,6 @@ class Engine:
         try:
             with torch.autograd.set_multithreading_enabled(False):
                 return self._engine.run_backward(*args, **kwargs)
-        except Exception:
-            if not hasattr(_taken, "error"):
-                raise
-        raise vars(_taken).pop("error")
+        finally:
+            if hasattr(_taken, "error"):
+                raise vars(_taken).pop("error") from None

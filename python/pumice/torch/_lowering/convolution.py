@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from pumice._errors import ModelError
-from pumice.torch._builder import Size, Value
+from pumice.torch._builder import Size, Value, product
 from pumice.torch._lowering.table import Site, lowers
 
 Sizes = Sequence[Size]
@@ -66,6 +68,46 @@ def convolution(
     return x.call("convolve_transposed", weight, bias, window, int(groups))
 
 
+def _rows(x: Value, groups: int) -> Value:
+    """[n, c, spatial...] as [pixels, groups, c / groups]."""
+    return x.move(1, -1).reshape([x.shape[0] * product(x.shape[2:]), groups, x.shape[1] // groups])
+
+
+def _patches(x: Value, window: list[WindowAxis], counts: Sizes, groups: int) -> Value:
+    """What lies under the window at `counts` positions, as [pixels, taps, groups, c / groups]."""
+    builder, rank = x.builder, 1 + 2 * len(window)
+    pixel, is_inside = builder.iota(x.shape[0]).along(0, rank), builder.value(True, torch.bool)
+    for index, (axis, count, extent) in enumerate(zip(window, counts, x.shape[2:], strict=True), 1):
+        start = (builder.iota(count) * axis.stride - axis.before).along(index, rank)
+        place = start + (builder.iota(axis.size) * axis.dilation).along(index + len(window), rank)
+        pixel, is_inside = pixel * extent + place, is_inside & (place >= 0) & (place < extent)
+    taken = is_inside.along(0, rank + 2).select(_rows(x, groups).call("clamped_gather", pixel, 0), 0)
+    return taken.replace_axes(0, rank, [x.shape[0] * product(counts), product([axis.size for axis in window])])
+
+
+def _contract(patches: Value, rows: Value) -> Value:
+    """Sums over the pixels, to give [groups, taps, channels of the patches, channels of the rows]."""
+    pixels, taps, groups, channels = patches.shape
+    if channels == 1 and rows.shape[2] == 1:  # depthwise, where no patch need be stored
+        sums = (patches.widen() * rows.widen().replace_axes(1, 1, [1])).reshape([pixels, taps * groups]).sum([0])
+        return sums.reshape([taps, groups, 1, 1]).move(0, 1)
+    matrices = patches.permute([2, 1, 3, 0]).replace_axes(1, 3, [taps * channels])
+    return (matrices @ rows.move(0, 1)).replace_axes(1, 2, [taps, channels])
+
+
+def _filter_gradient(x: Value, gradient: Value, window: list[WindowAxis], groups: int) -> Value:
+    shape = [gradient.shape[1], x.shape[1] // groups, *(axis.size for axis in window)]
+    if all(axis.size == axis.stride == 1 and axis.before == 0 for axis in window) and x.shape[2:] == gradient.shape[2:]:
+        return _contract(_rows(gradient, groups).replace_axes(1, 1, [1]), _rows(x, groups)).reshape(shape)
+    if all(axis.stride == 1 for axis in window) and gradient.shape[1] <= 2 * x.shape[1]:
+        # Patches of the gradient live only until this layer is done. Those of all inputs could be made at the start.
+        mirrored = [axis._replace(dilation=-axis.dilation, before=-axis.before) for axis in window]
+        sums = _contract(_patches(gradient, mirrored, x.shape[2:], groups), _rows(x, groups))
+        return sums.permute([0, 2, 3, 1]).reshape(shape)
+    sums = _contract(_patches(x, window, gradient.shape[2:], groups), _rows(gradient, groups))
+    return sums.permute([0, 3, 2, 1]).reshape(shape)
+
+
 @lowers("convolution_backward")
 def convolution_backward(
     site: Site,
@@ -88,8 +130,6 @@ def convolution_backward(
     elif wanted[0]:
         of_input = _transposed(gradient, weight, None, window, groups, x.shape[2:])
     if wanted[1]:
-        of_weight = site.builder.call(
-            "filter_gradient", *((gradient, x) if is_transposed else (x, gradient)), window, groups
-        )
+        of_weight = _filter_gradient(*((gradient, x) if is_transposed else (x, gradient)), window, groups)
     axes = [0, *range(2, x.rank)]
     return of_input, of_weight, gradient.widen().sum(axes).without(axes)

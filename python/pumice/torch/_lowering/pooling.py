@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from pumice.torch._builder import Size, Value, product
 from pumice.torch._lowering.convolution import Sizes, WindowAxis, window_of
 from pumice.torch._lowering.table import Site, lowers
 
-# Where more windows than this overlap, a scatter is less code than a term for each.
-_MAX_OVERLAP = 27
+# Up to this many taps or overlapping windows are spelled out, which makes one kernel of them.
+_MAX_TERMS = 9
 
 
 def _for_ranks(names: str, ranks: Sequence[int] = (2, 3)) -> Callable[[Callable[..., Any]], None]:
@@ -44,21 +44,6 @@ def _window(
     return [axis._replace(after=min(int(axis.after) + axis.stride - 1, axis.span - 1)) for axis in window]
 
 
-def _covering(x: Value, window: list[WindowAxis], *pooled: Value) -> Iterator[tuple[Value, list[Value]]]:
-    """For each window that may cover an element of `x`: whether it does, and what the `pooled` hold for it."""
-    for steps in itertools.product(*(range(-(-axis.span // axis.stride)) for axis in window)):
-        covers, taken = x.builder.value(True, torch.bool), list(pooled)
-        for index, (axis, back) in enumerate(zip(window, steps, strict=True), 2):
-            padded = x.builder.iota(x.shape[index]) + axis.before
-            position = padded / axis.stride - back
-            is_inside = (
-                (position >= 0) & (position < pooled[0].shape[index]) & (padded - position * axis.stride < axis.span)
-            )
-            covers = covers & is_inside.along(index, x.rank)
-            taken = [tensor.call("clamped_gather", position, index) for tensor in taken]
-        yield covers, taken
-
-
 def _scatter_to_offsets(gradient: Value, x: Value, offsets: Value) -> Value:
     def flat(tensor: Value) -> Value:
         return tensor.replace_axes(2, tensor.rank, [product(tensor.shape[2:])])
@@ -73,23 +58,68 @@ def _spatial_offsets(x: Value) -> Value:
     )
 
 
+def _first_greatest(x: Value, greatest: Value, window: list[WindowAxis]) -> Value:
+    """The same as the builder's max_pool_offsets, as one kernel that looks at each tap in turn."""
+    counts = greatest.shape[2:]
+    after = [
+        (count - 1) * axis.stride + axis.span - axis.before - extent
+        for axis, count, extent in zip(window, counts, x.shape[2:], strict=True)
+    ]
+    padded = x.call("pad_or_crop", [0, 0, *(axis.before for axis in window)], [0, 0, *after], x.like(-math.inf))
+    offsets: Value | int = 0
+    for taps in itertools.product(*(reversed(range(axis.size)) for axis in window)):
+        taken, offset, is_inside = padded, x.builder.value(0, torch.int32), x.builder.value(True, torch.bool)
+        for index, (axis, tap, count) in enumerate(zip(window, taps, counts, strict=True), 2):
+            taken = taken.narrow(index, tap * axis.dilation, count, axis.stride)
+            place = greatest.positions(index) * axis.stride + (tap * axis.dilation - axis.before)
+            offset, is_inside = offset * x.shape[index] + place, is_inside & (place >= 0) & (place < x.shape[index])
+        offsets = ((taken.equals(greatest) | taken.is_nan()) & is_inside).select(offset, offsets)
+    assert isinstance(offsets, Value)
+    return offsets
+
+
 @_for_ranks("max_pool{}d_with_indices")
 def max_pool(rank: int, site: Site, x: Value, *geometry: Any) -> tuple[Value, Value]:
     window = _window(rank, *geometry)
-    return x.call("max_pool", window), x.call("max_pool_offsets", window)
+    greatest = x.call("max_pool", window)
+    if x.dtype.is_floating_point and math.prod(axis.size for axis in window) <= _MAX_TERMS:
+        return greatest, _first_greatest(x, greatest, window)
+    return greatest, x.call("max_pool_offsets", window)
 
 
 @_for_ranks("max_pool{}d_with_indices_backward")
 def max_pool_backward(rank: int, site: Site, gradient: Value, x: Value, *rest: Any) -> Value:
+    """Each element asks the few windows over it whether they chose it.
+
+    With channels last, each padded axis is split into strides and places in them. The elements of one stride lie under
+    the same windows, so those are read by plain slices.
+    """
     window, offsets = _window(rank, *rest[:-1]), rest[-1].to(torch.int32)
-    if math.prod(-(-axis.span // axis.stride) for axis in window) > _MAX_OVERLAP:
+    overlaps = [-(-axis.span // axis.stride) for axis in window]
+    if math.prod(overlaps) > _MAX_TERMS:
         return _scatter_to_offsets(gradient, x, offsets)
-    own = _spatial_offsets(x)
-    terms = [
-        (covers & chosen.equals(own)).select(part.widen(), 0)
-        for covers, (part, chosen) in _covering(x, window, gradient, offsets)
-    ]
-    return functools.reduce(operator.add, terms)
+    counts = [-(-(extent + axis.before) // axis.stride) for axis, extent in zip(window, x.shape[2:], strict=True)]
+    before = [0, *(overlap - 1 for overlap in overlaps), 0]
+    after = [0, *(count - positions for count, positions in zip(counts, gradient.shape[2:], strict=True)), 0]
+    padded = [it.move(1, -1).call("pad_or_crop", before, after, it.like(0)) for it in (gradient, offsets)]
+
+    own = site.builder.value(0, torch.int32)
+    for index, (axis, count) in enumerate(zip(window, counts, strict=True)):
+        place = site.builder.iota(count * axis.stride).reshape([count, axis.stride]) - axis.before
+        own = own * x.shape[2 + index] + place.along(1 + 2 * index, 2 + 2 * rank)
+    terms = []
+    for shifts in itertools.product(*map(range, overlaps)):
+        taken = padded
+        for index, (shift, count) in enumerate(zip(shifts, counts, strict=True)):
+            taken = [
+                it.narrow(1 + 2 * index, shift, count).replace_axes(2 + 2 * index, 2 + 2 * index, [1]) for it in taken
+            ]
+        terms.append(taken[1].equals(own).select(taken[0].widen(), 0))
+    total = functools.reduce(operator.add, terms)
+    for index, axis in enumerate(window, 1):
+        total = total.replace_axes(index, index + 2, [total.shape[index] * axis.stride])
+        total = total.narrow(index, axis.before, x.shape[index + 1])
+    return total.move(-1, 1)
 
 
 def _divisor(
