@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import random
 import subprocess
 import sys
@@ -124,6 +125,8 @@ def test_checkpoints_name_no_device_and_copies_are_independent(lazy):
         assert loaded["row"].device.type == (place or "cpu")
         assert_matches((loaded["state"], loaded["row"]), (twin.state_dict(), twin.weight[1]), tolerance=0)
     assert twin.weight.abs().sum() > 0
+    assert_matches(pickle.loads(pickle.dumps(twin.weight)), twin.weight, tolerance=0)
+    assert twin.weight.untyped_storage().new().device == lazy
 
 
 def test_pinned_loaders(lazy):

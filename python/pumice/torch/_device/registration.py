@@ -75,6 +75,14 @@ def _adapt_pytorch() -> None:
         return make(contents, dtype=torch.uint8, device=DEVICE).untyped_storage()
 
     torch.UntypedStorage.__new__ = new_storage
+    torch.UntypedStorage.new = lambda it: (
+        type(it)(device=DEVICE) if it.device == DEVICE else torch._C.StorageBase.new(it)
+    )
+    torch._C._accelerator_isAllocatorInitialized = lambda: False  # or torch.accelerator.empty_cache() raises
+    # pickle would read a storage by its address.
+    torch.UntypedStorage._write_file = lambda storage, *args: torch._C.StorageBase._write_file(storage.cpu(), *args)
+    # The fast path of nn.MultiheadAttention is one opaque operator, on nested tensors.
+    torch.backends.mha.set_fastpath_enabled(False)
 
     # Checkpoints name the CPU, so that they load anywhere. A low priority comes first.
     torch.serialization.register_package(
