@@ -135,6 +135,7 @@ def _run(arguments: argparse.Namespace) -> bool:
     for first in range(0, len(cases), _CORES):  # a model for each core at a time, to bound the memory in use
         pairs = [(case, engine) for case in cases[first : first + _CORES] for engine in engines]
         pairs = [(case, engine) for case, engine in pairs if not case.is_gemm or engine.name in _GEMM_ENGINES]
+        pairs = [(case, engine) for case, engine in pairs if not engine.only or case.name in engine.only]
         for case, engine, result in _measure_all(pairs, setting, arguments.timeout):
             results.setdefault(case.name, {})[engine.name] = result
             print(report.progress_line(case.name, engine.name, result), flush=True)
@@ -147,6 +148,7 @@ def _run(arguments: argparse.Namespace) -> bool:
 
 def main() -> None:
     arguments = _parse_arguments()
+    os.environ.setdefault("PUMICE_CACHE_MB", "0")  # so that no stored winner of tuning replaces a default
     # Each torch.compile would otherwise start a process for every core.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     try:

@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from bench import exports
 from bench.suite import CACHED_TOKENS, Case, Inputs, Precision, initial_cache
 
+VULKAN_PEER_CASES = ("resnet50", "minilm")  # those that the peers with converters of their own are set up for
 Run = Callable[[Inputs], NDArray[Any]]
+_WEBGPU = "WebGpuExecutionProvider"
 
 
 class Unavailable(Exception):
@@ -45,6 +47,7 @@ class Prepared:
     version: str
     details: Callable[[], Any] = field(default=lambda: None)
     rewind: Callable[[], None] = field(default=lambda: None)  # sets a decoder's cache back
+    can_be_checked: bool = True  # false if it could not be given the real weights
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,11 @@ class Engine:
     package: str
     on_cpu: bool = False
     on_gpu: bool = False
+    only: tuple[str, ...] = ()  # the cases that it runs, if not all
 
     @property
     def reads_onnx(self) -> bool:
-        return self.package != "torch"
+        return self.package not in ("torch", "ncnn")
 
     @property
     def is_installed(self) -> bool:
@@ -105,12 +109,21 @@ def _pumice(job: Job) -> Prepared:
 def _onnxruntime(provider: str, job: Job) -> Prepared:
     import onnxruntime
 
-    if provider not in onnxruntime.get_available_providers():
-        raise Unavailable(f"this build of ONNX Runtime has no {provider}")
     options = onnxruntime.SessionOptions()
+    providers: list[str] | None = [provider]
+    if provider not in onnxruntime.get_available_providers():
+        if provider != _WEBGPU or importlib.util.find_spec("onnxruntime_ep_webgpu") is None:
+            raise Unavailable(f"this build of ONNX Runtime has no {provider}")
+        plugin = importlib.import_module("onnxruntime_ep_webgpu")
+        onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
+        devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == provider]
+        if not devices:
+            raise Unavailable("ONNX Runtime's WebGPU plugin finds no GPU")
+        options.add_provider_for_devices(devices[:1], {})
+        providers = None
     options.intra_op_num_threads = job.setting.threads
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(exports.model_path(job.case, job.setting.precision), options, [provider])
+    session = onnxruntime.InferenceSession(exports.model_path(job.case, job.setting.precision), options, providers)
     if provider not in session.get_providers():
         raise Unavailable(f"{provider} did not start")
     if job.case.is_decode:
@@ -131,11 +144,18 @@ def _pytorch(job: Job, *, graphed: bool = False, compiled: bool = False) -> Prep
     return pytorch.prepare(job, graphed=graphed, compiled=compiled)
 
 
+def _from_module(name: str, job: Job) -> Prepared:
+    prepared: Prepared = importlib.import_module(f"bench.{name}").prepare(job)
+    return prepared
+
+
 PUMICE = Engine("pumice", _pumice, "pumice", on_cpu=True, on_gpu=True)
 PEERS = (
     Engine("torch-eager", _pytorch, "torch", on_cpu=True, on_gpu=True),
     Engine("torch-graph", partial(_pytorch, graphed=True), "torch", on_gpu=True),
     Engine("torch-compile", partial(_pytorch, graphed=True, compiled=True), "torch", on_gpu=True),
     Engine("ort-cpu", partial(_onnxruntime, "CPUExecutionProvider"), "onnxruntime", on_cpu=True),
-    Engine("ort-webgpu", partial(_onnxruntime, "WebGpuExecutionProvider"), "onnxruntime", on_gpu=True),
+    Engine("ort-webgpu", partial(_onnxruntime, _WEBGPU), "onnxruntime", on_gpu=True),
+    Engine("ncnn", partial(_from_module, "ncnn_peer"), "ncnn", on_gpu=True, only=VULKAN_PEER_CASES),
+    Engine("iree", partial(_from_module, "iree_peer"), "iree", on_gpu=True, only=VULKAN_PEER_CASES),
 )

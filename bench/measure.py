@@ -24,7 +24,7 @@ _LEAST_SECONDS = 0.3
 
 @dataclass(frozen=True)
 class Result:
-    status: Literal["ok", "wrong", "failed", "unavailable"]
+    status: Literal["ok", "wrong", "unchecked", "failed", "unavailable"]
     note: str = ""
     milliseconds: float | None = None
     runs: int = 0
@@ -93,4 +93,6 @@ def measure(engine: Engine, case: Case, setting: Setting, wait_for_turn: Callabl
         for way, run in prepared.ways.items()
     ]
     best = min(results, key=lambda result: (result.status != "ok", result.milliseconds))
+    if not prepared.can_be_checked:
+        best = replace(best, status="unchecked", note="it ran with other weights")
     return replace(best, version=prepared.version, details=prepared.details())
