@@ -56,6 +56,8 @@ void import(std::span<const std::byte> bytes) {
     try {
       verify(source->import(arguments, MadeUpEvaluator(bytes.size())));
       return;
+    } catch (const NeedsHost&) {
+      return;
     } catch (const NeedsSpecialization& needs) {
       if (attempt == 0) arguments = arguments_for(*source, false);
       for (const int input : needs.values_of)

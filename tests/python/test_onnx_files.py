@@ -113,6 +113,13 @@ def test_a_damaged_byte_gives_a_model_or_an_error():
         ("a, y = Relu(x)", r"\(Relu\): output 1 is used"),
         ("y = Softmax <axis = 2> (x)", r"\(Softmax\): f32\[2,3\] has no axis 2"),
         ('y = Softmax <axis = "last"> (x)', 'the attribute "axis" must be an integer'),
+        ("y = Softmax <axes = 0> (x)", r'\(Softmax\): the operator has no attribute "axes"; it has axis$'),
+        ("y = Relu <alpha = 0.1> (x)", 'no attribute "alpha"; it has none'),
+        ("y = Softmax <axis = 0, axis = 1> (x)", 'the attribute "axis" is given twice'),
+        ("i = Cast <to = 7> (x) y = HardSigmoid(i)", r"\(HardSigmoid\): input 0 is i64\[2,3\], but must hold floats"),
+        ("y = And(x, x)", "input 0 is .*, but must hold booleans"),
+        ("y = Gather(x, x)", "input 1 is .*, but must hold integers"),
+        ("b = Equal(x, x) y = Add(b, b)", "input 0 is .*, but must hold numbers"),
         ("y = Concat(x, x)", 'the attribute "axis" is missing'),
         ("y = MatMul(x, x)", r"\(MatMul\): f32\[2,3\] cannot be multiplied by f32\[2,3\]"),
         ("y = Transpose <perm = [0, 0]> (x)", "axis 0 is named twice"),
@@ -127,6 +134,24 @@ def test_a_damaged_byte_gives_a_model_or_an_error():
 def test_an_invalid_graph_is_refused_by_its_node(body, message):
     with pytest.raises(pumice.ModelError, match=message):
         load(parse(f"g (float[2,3] x) => (float[?,?] y) {{ {body} }}"))
+
+
+def test_every_attribute_and_input_type_that_onnx_allows_gets_past_the_check_of_names_and_kinds():
+    for schema in onnx.defs.get_all_schemas_with_history():
+        allowed = {constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints}
+        for wanted in ("tensor(float)", "tensor(int32)", "tensor(bool)") if schema.domain == "" else ():
+            choices = [allowed.get(port.type_str, [port.type_str]) for port in schema.inputs]
+            types = [wanted if wanted in choice else min(choice, key=len) for choice in choices]
+            if not all(name.startswith("tensor") for name in types):
+                continue
+            ports = ", ".join(f"{name[7:-1]}[2] x{i}" for i, name in enumerate(types))
+            model = parse(f"g ({ports}) => (float y) {{}}", max(schema.since_version, 6))
+            inputs = [port.name for port in model.graph.input]
+            model.graph.node.append(helper.make_node(schema.name, inputs, ["y"], **dict.fromkeys(schema.attributes, 1)))
+            try:
+                load(model)
+            except (pumice.ModelError, pumice.UnsupportedError) as error:
+                assert "has no attribute" not in str(error) and "but must hold" not in str(error)
 
 
 def test_all_unsupported_operators_are_listed_at_once():

@@ -1,0 +1,184 @@
+// What each standard operator allows in any of its versions: the kinds of its inputs, and the names of its attributes.
+//
+// A lowering reads only the attributes that it knows, and composes primitives that take most types. So without this, a
+// misspelt attribute or a norm of integers would give an answer.
+#include "formats/onnx/schemas.hpp"
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/check.hpp"
+
+namespace pumice::onnx {
+namespace {
+
+struct Schema {
+  std::string_view operators;
+  std::string_view inputs;      ///< A letter for each of the first few: floats, integers, numbers, bool, or * for any.
+  std::string_view attributes;  ///< Or * for any.
+};
+
+constexpr Schema kSchemas[] = {
+    {"Abs Erf IsNaN Max Min Neg Relu Sign", "n", ""},
+    {"Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Det DynamicQuantizeLinear Exp Floor GlobalAveragePool GlobalMaxPool HardSwish Log Mean Mish Reciprocal Round Sigmoid Sin Sinh Softplus Softsign Sqrt Sum Tan Tanh", "f", ""},
+    {"Add Div Greater Less Mul Pow Sub", "nn", "axis broadcast"},
+    {"AffineGrid", "fi", "align_corners"},
+    {"And Or Xor", "bb", "axis broadcast"},
+    {"ArgMax ArgMin", "n", "axis keepdims select_last_index"},
+    {"Attention", "fff*ffi", "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap softmax_precision"},
+    {"AveragePool", "f", "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides"},
+    {"BatchNormalization", "fffff", "epsilon is_test momentum spatial training_mode"},
+    {"Bernoulli", "f", "dtype seed"},
+    {"BitCast", "", "to"},
+    {"BitShift", "ii", "direction"},
+    {"BitwiseAnd BitwiseOr BitwiseXor", "ii", ""},
+    {"BitwiseNot", "i", ""},
+    {"BlackmanWindow HammingWindow HannWindow", "i", "output_datatype periodic"},
+    {"Cast", "", "round_mode saturate to"},
+    {"CastLike", "", "round_mode saturate"},
+    {"Celu Elu LeakyRelu Swish ThresholdedRelu", "f", "alpha"},
+    {"CenterCropPad Squeeze Unsqueeze", "*i", "axes"},
+    {"Clip", "nnn", "max min"},
+    {"Col2Im", "*ii", "dilations pads strides"},
+    {"Compress", "*b", "axis"},
+    {"Concat Flatten", "", "axis"},
+    {"ConcatFromSequence", "", "axis new_axis"},
+    {"Constant", "", "sparse_value value value_float value_floats value_int value_ints value_string value_strings"},
+    {"ConstantOfShape", "i", "value"},
+    {"Conv", "fff", "auto_pad dilations group kernel_shape pads strides"},
+    {"ConvInteger", "iiii", "auto_pad dilations group kernel_shape pads strides"},
+    {"ConvTranspose", "fff", "auto_pad dilations group kernel_shape output_padding output_shape pads strides"},
+    {"CumProd CumSum", "ni", "exclusive reverse"},
+    {"DFT", "fii", "axis inverse onesided"},
+    {"DeformConv", "fffff", "dilations group kernel_shape offset_group pads strides"},
+    {"DepthToSpace", "", "blocksize mode"},
+    {"DequantizeLinear", "nnn", "axis block_size output_dtype"},
+    {"Dropout", "nnb", "is_test ratio seed"},
+    {"Einsum", "n", "equation"},
+    {"Equal", "", "axis broadcast"},
+    {"Expand SequenceAt SequenceErase", "*i", ""},
+    {"EyeLike", "", "dtype k"},
+    {"GRU", "ffffif", "activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset output_sequence"},
+    {"Gather GatherElements Scatter", "*i", "axis"},
+    {"GatherND", "*i", "batch_dims"},
+    {"Gelu", "f", "approximate"},
+    {"Gemm", "nnn", "alpha beta broadcast transA transB"},
+    {"GlobalLpPool", "f", "p"},
+    {"GreaterOrEqual LessOrEqual MatMul PRelu", "nn", ""},
+    {"GridSample", "*f", "align_corners mode padding_mode"},
+    {"GroupNormalization", "fff", "epsilon num_groups stash_type"},
+    {"HardSigmoid", "f", "alpha beta"},
+    {"Hardmax LogSoftmax Softmax", "f", "axis"},
+    {"Identity NonZero OptionalGetElement OptionalHasElement SequenceConstruct SequenceLength Size", "", ""},
+    {"If", "b", "else_branch then_branch"},
+    {"InstanceNormalization", "fff", "epsilon"},
+    {"IsInf", "n", "detect_negative detect_positive"},
+    {"LRN", "f", "alpha beta bias size"},
+    {"LSTM", "ffffifff", "activation_alpha activation_beta activations clip direction hidden_size input_forget layout output_sequence"},
+    {"LayerNormalization", "fff", "*"},
+    {"Loop", "ib", "body"},
+    {"LpNormalization", "f", "axis p"},
+    {"LpPool", "f", "auto_pad ceil_mode dilations kernel_shape p pads strides"},
+    {"MatMulInteger", "iiii", ""},
+    {"MaxPool", "n", "auto_pad ceil_mode dilations kernel_shape pads storage_order strides"},
+    {"MaxRoiPool", "ff", "pooled_shape spatial_scale"},
+    {"MaxUnpool", "fii", "kernel_shape pads strides"},
+    {"MeanVarianceNormalization", "f", "axes"},
+    {"MelWeightMatrix", "iiiff", "output_datatype"},
+    {"Mod", "nn", "fmod"},
+    {"Multinomial", "f", "dtype sample_size seed"},
+    {"NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", "fif", "ignore_index reduction"},
+    {"NonMaxSuppression", "ffiff", "center_point_box"},
+    {"Not Where", "b", ""},
+    {"OneHot", "nn", "axis"},
+    {"Optional", "", "type"},
+    {"Pad", "*i*i", "mode paddings pads value"},
+    {"QLinearConv", "ifiififii", "auto_pad dilations group kernel_shape pads strides"},
+    {"QLinearMatMul", "nfnnfnfn", ""},
+    {"QuantizeLinear", "nnn", "axis block_size output_dtype precision saturate"},
+    {"RMSNormalization", "ff", "axis epsilon stash_type"},
+    {"RNN", "ffffif", "activation_alpha activation_beta activations clip direction hidden_size layout output_sequence"},
+    {"RandomNormal", "", "dtype mean scale seed shape"},
+    {"RandomNormalLike", "", "dtype mean scale seed"},
+    {"RandomUniform", "", "dtype high low seed shape"},
+    {"RandomUniformLike", "", "dtype high low seed"},
+    {"Range", "nnn", ""},
+    {"ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceProd ReduceSum ReduceSumSquare", "ni", "axes keepdims noop_with_empty_axes"},
+    {"ReduceMax ReduceMin", "*i", "axes keepdims noop_with_empty_axes"},
+    {"Reshape", "*i", "allowzero shape"},
+    {"Resize", "*ffi", "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value keep_aspect_ratio_policy mode nearest_mode"},
+    {"ReverseSequence", "*i", "batch_axis time_axis"},
+    {"RoiAlign", "ffi", "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale"},
+    {"RotaryEmbedding", "fffi", "interleaved num_heads rotary_embedding_dim"},
+    {"STFT", "fifi", "onesided"},
+    {"Scan", "", "body directions num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions"},
+    {"ScatterElements", "*i", "axis reduction"},
+    {"ScatterND", "*i", "reduction"},
+    {"Selu", "f", "alpha gamma"},
+    {"SequenceEmpty", "", "dtype"},
+    {"SequenceInsert", "**i", ""},
+    {"SequenceMap", "", "body"},
+    {"Shape", "", "end start"},
+    {"Shrink", "n", "bias lambd"},
+    {"Slice", "*iiii", "axes ends starts"},
+    {"SpaceToDepth", "", "blocksize"},
+    {"Split", "*n", "axis num_outputs split"},
+    {"SplitToSequence", "*i", "axis keepdims"},
+    {"TensorScatter", "**i", "axis mode"},
+    {"Tile", "*nf", ""},
+    {"TopK", "ni", "axis k largest sorted"},
+    {"Transpose", "", "perm"},
+    {"Trilu", "*i", "upper"},
+    {"Unique", "", "axis sorted"},
+    {"Upsample", "*f", "height_scale mode scales width_scale"},
+};
+
+bool has_word(std::string_view words, std::string_view word) {
+  for (size_t at = words.find(word); !word.empty() && at != std::string_view::npos; at = words.find(word, at + 1)) {
+    const size_t end = at + word.size();
+    if ((at == 0 || words[at - 1] == ' ') && (end == words.size() || words[end] == ' ')) return true;
+  }
+  return false;
+}
+
+/// Allows anything for an operator that is not a standard one.
+Schema schema_of(const NodeDef& node) {
+  for (const Schema& schema : kSchemas) {
+    if (node.domain.empty() && has_word(schema.operators, node.op_type)) return schema;
+  }
+  return {.attributes = "*"};
+}
+
+/// What an input of this kind must hold, if `dtype` is not that.
+std::string_view unmet(char kind, DType dtype) {
+  if (is_small(dtype)) return {};  // the few operators that take these check them
+  if (kind == 'f' && !is_float(dtype)) return "floats";
+  if (kind == 'i' && !is_integer(dtype)) return "integers";
+  if (kind == 'n' && dtype == DType::kBool) return "numbers";
+  return kind == 'b' && dtype != DType::kBool ? "booleans" : "";
+}
+
+void check_attributes(const NodeDef& node, std::string_view known) {
+  for (const Attribute& attribute : node.attributes) {
+    // ONNX keeps the first kind for tools' own use. The second was a hint, up to opset 5.
+    if (attribute.name.starts_with("__") || attribute.name == "consumed_inputs") continue;
+    require<ModelError>(has_word(known, attribute.name), "the operator has no attribute {:?}; it has {}",
+                        attribute.name, known.empty() ? "none" : known);
+    require<ModelError>(std::ranges::count(node.attributes, attribute.name, &Attribute::name) == 1,
+                        "the attribute {:?} is given twice", attribute.name);
+  }
+}
+
+}  // namespace
+
+void check_against_schema(const NodeDef& node, const Items& inputs) {
+  const Schema schema = schema_of(node);
+  if (schema.attributes != "*") check_attributes(node, schema.attributes);
+  for (size_t index = 0; index < std::min(schema.inputs.size(), inputs.size()); ++index) {
+    const auto* value = std::get_if<Value>(&inputs[index]);
+    const std::string_view wanted = value ? unmet(schema.inputs[index], value->dtype()) : "";
+    if (!wanted.empty()) fail<ModelError>("input {} is {}, but must hold {}", index, value->type(), wanted);
+  }
+}
+
+}  // namespace pumice::onnx

@@ -1,0 +1,12 @@
+// What each standard operator allows in any of its versions: the kinds of its inputs, and the names of its attributes.
+#pragma once
+
+#include "formats/onnx/call.hpp"
+#include "formats/onnx/definitions.hpp"
+
+namespace pumice::onnx {
+
+/// Throws ModelError for an attribute that the operator lacks or that is given twice, or an input of the wrong kind.
+void check_against_schema(const NodeDef& node, const Items& inputs);
+
+}  // namespace pumice::onnx
