@@ -97,7 +97,11 @@ std::vector<Tensor> read_inputs(const Model& model, const std::vector<std::strin
     if (const std::optional<std::string> name = name_in(option, model)) {
       tensors.push_back(read_named(*name, option.substr(name->size() + 1)));
     } else {
-      for (Tensor& tensor : formats::read_tensors(option)) tensors.push_back(std::move(tensor));
+      for (Tensor& tensor : formats::read_tensors(option)) {
+        // The test data that comes with a model goes by position, and its names are often out of date.
+        if (option.ends_with(".pb") && find_named(model.inputs(), tensor.name) == nullptr) tensor.name.clear();
+        tensors.push_back(std::move(tensor));
+      }
     }
   }
   name_by_position(tensors, model);

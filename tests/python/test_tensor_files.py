@@ -1,14 +1,15 @@
-"""The command's .npy and .npz files, against NumPy's."""
+"""The command's .npy, .npz and .pb files, against NumPy's and ONNX's."""
 
 import io
 import zipfile
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_array_equal
 
-from small_models import command, identity
+from small_models import ARITHMETIC, A, B, command, identity
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
@@ -31,10 +32,10 @@ def zipped(contents, method=zipfile.ZIP_STORED, comment=b""):
 def pass_through(tmp_path):
     """Gives a file to a model that copies its input. Returns the output, or with status=1 the error message."""
 
-    def run(contents, dtype, status=0, output="out.npy"):
+    def run(contents, dtype, status=0, output="out.npy", name="input"):
         (tmp_path / "model.onnx").write_bytes(identity(dtype))
-        (tmp_path / "input").write_bytes(contents)
-        line = f"run model.onnx --device cpu --input input --output {output}"
+        (tmp_path / name).write_bytes(contents)
+        line = f"run model.onnx --device cpu --input {name} --output {output}"
         message = command(*line.split(), status=status, cwd=tmp_path)
         return message if status else np.load(tmp_path / output)
 
@@ -128,3 +129,37 @@ def test_a_bad_file_is_named_with_its_fault(pass_through, fault):
 )
 def test_a_value_that_the_type_does_not_hold_is_refused(pass_through, array, dtype, cause):
     assert cause in pass_through(saved(array), dtype, status=1)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int64", "float16", "float32", "float64"])
+@pytest.mark.parametrize(("name", "raw"), [("x", True), ("", False), ("stale", True)])
+def test_a_pb_file_gives_the_same_result_as_its_array(pass_through, dtype, name, raw):
+    array = X.astype(dtype)
+    code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    tensor = onnx.helper.make_tensor(name, code, array.shape, array.tobytes() if raw else array.flatten(), raw)
+    assert_array_equal(pass_through(tensor.SerializeToString(), dtype, name="entrée.pb"), array, strict=True)
+
+
+def test_pb_files_go_to_the_inputs_that_they_name(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(ARITHMETIC)
+    for name, array in {"a": A.astype(np.float64), "b": B}.items():
+        onnx.save_tensor(onnx.numpy_helper.from_array(array, name), tmp_path / f"input {name}.pb")
+    inputs = ["--input", "input b.pb", "--input", "input a.pb"]
+    command("run", "m.onnx", "--device", "cpu", *inputs, "--output", "out.npz", cwd=tmp_path)
+    assert_array_equal(np.load(tmp_path / "out.npz")["difference"], A - B)
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b"", "not an ONNX tensor"),
+        (ARITHMETIC, "not an ONNX tensor"),
+        (onnx.numpy_helper.from_array(X).SerializeToString()[:-1], "not an ONNX tensor, or is damaged"),
+        (onnx.TensorProto(data_type=1, dims=[3], float_data=[1]).SerializeToString(), "takes 12 bytes, but has 4"),
+        (onnx.numpy_helper.from_array(np.array(["text"], object)).SerializeToString(), "STRING is not supported"),
+    ],
+    ids=["empty", "model", "truncated", "short", "strings"],
+)
+def test_a_bad_pb_file_is_named_with_its_fault(pass_through, contents, cause):
+    message = pass_through(contents, "float32", status=1, name="input_0.pb")
+    assert "input_0.pb" in message and cause in message

@@ -117,6 +117,13 @@ class Decoder {
     return std::move(model_);
   }
 
+  Initializer read_lone_tensor(const onnx_TensorProto* proto) && {
+    Literal value = read_tensor(proto);
+    if (!model_.unsupported_types.empty())
+      fail<ModelError>("the element type {} is not supported", *model_.unsupported_types.begin());
+    return {text(onnx_TensorProto_name(proto)), std::move(value)};
+  }
+
  private:
   std::optional<DType> read_dtype(int32_t code) {
     const std::optional<DType> dtype = dtype_from_code(code);
@@ -336,22 +343,36 @@ class Decoder {
   ModelDef model_;
 };
 
+/// A message whose strings lie in the bytes that it was parsed from.
+template <typename Message>
+struct Parsed {
+  Parsed(std::span<const std::byte> bytes, const upb_MiniTable& table)
+      : message(arena ? reinterpret_cast<Message*>(upb_Message_New(&table, arena.get())) : nullptr) {
+    if (!message) throw std::bad_alloc();
+    if (bytes.empty() || bytes.size() >= INT32_MAX) return;
+    const auto options = static_cast<int>(kUpb_DecodeOption_AliasString | upb_DecodeOptions_MaxDepth(kMaxMessageDepth));
+    status = upb_Decode(reinterpret_cast<const char*>(bytes.data()), bytes.size(),
+                        reinterpret_cast<upb_Message*>(message), &table, nullptr, options, arena.get());
+    if (status == kUpb_DecodeStatus_OutOfMemory) throw std::bad_alloc();
+  }
+
+  std::unique_ptr<upb_Arena, void (*)(upb_Arena*)> arena{upb_Arena_New(), upb_Arena_Free};
+  Message* message;
+  upb_DecodeStatus status = kUpb_DecodeStatus_Malformed;
+};
+
 }  // namespace
+
+Initializer decode_tensor(Storage& storage) {
+  const auto [arena, proto, status] = Parsed<onnx_TensorProto>(storage.model().bytes, onnx__TensorProto_msg_init);
+  require<ModelError>(status == kUpb_DecodeStatus_Ok && onnx_TensorProto_has_data_type(proto),
+                      "it is not an ONNX tensor, or is damaged");
+  return Decoder(storage).read_lone_tensor(proto);
+}
 
 ModelDef decode(Storage& storage) {
   const std::span<const std::byte> bytes = storage.model().bytes;
-  const std::unique_ptr<upb_Arena, void (*)(upb_Arena*)> arena(upb_Arena_New(), upb_Arena_Free);
-  onnx_ModelProto* proto = arena ? onnx_ModelProto_new(arena.get()) : nullptr;
-  if (!proto) throw std::bad_alloc();
-
-  upb_DecodeStatus status = kUpb_DecodeStatus_Malformed;
-  if (!bytes.empty() && bytes.size() < INT32_MAX) {
-    const auto options = static_cast<int>(kUpb_DecodeOption_AliasString | upb_DecodeOptions_MaxDepth(kMaxMessageDepth));
-    status =
-        upb_Decode(reinterpret_cast<const char*>(bytes.data()), bytes.size(), reinterpret_cast<upb_Message*>(proto),
-                   &onnx__ModelProto_msg_init, nullptr, options, arena.get());
-  }
-  if (status == kUpb_DecodeStatus_OutOfMemory) throw std::bad_alloc();
+  const auto [arena, proto, status] = Parsed<onnx_ModelProto>(bytes, onnx__ModelProto_msg_init);
   require<UnsupportedError>(status != kUpb_DecodeStatus_MaxDepthExceeded, "{} nests graphs more than {} deep",
                             storage.description(), kMaxMessageDepth / 3 - 3);
   // The operator sets come after the graph, so a file that is cut between them lacks them.

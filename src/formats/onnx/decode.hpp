@@ -9,4 +9,7 @@ namespace pumice::onnx {
 /// The result's tensors lie in the storage's bytes, which they keep alive.
 ModelDef decode(Storage& storage);
 
+/// The same for a file that is one TensorProto, as the inputs that come with models are.
+Initializer decode_tensor(Storage& storage);
+
 }  // namespace pumice::onnx

@@ -1,4 +1,4 @@
-// Tensors in .npy and .npz files.
+// Tensors in .npy, .npz and .pb files.
 #include "formats/tensors/files.hpp"
 
 #include <cerrno>
@@ -8,6 +8,7 @@
 
 #include "base/check.hpp"
 #include "base/mapped_file.hpp"
+#include "formats/onnx/decode.hpp"
 #include "formats/tensors/bytes.hpp"
 #include "formats/tensors/npy.hpp"
 #include "formats/tensors/zip.hpp"
@@ -31,6 +32,14 @@ std::vector<Tensor> decode_npz(std::span<const std::byte> bytes) {
     tensors.back().name = member.name.substr(0, member.name.size() - suffix);
   }
   return tensors;
+}
+
+Tensor read_pb(const fs::path& path) try {
+  onnx::Storage storage(path);
+  const auto [name, value] = onnx::decode_tensor(storage);
+  return {name, value.dtype(), value.shape(), {value.bytes().begin(), value.bytes().end()}};
+} catch (const ModelError& error) {
+  throw InputError(error.what());
 }
 
 std::vector<std::byte> encode_npz(const std::vector<Tensor>& tensors) {
@@ -67,8 +76,9 @@ std::vector<Tensor> read_tensors(const fs::path& path) {
   try {
     const MappedFile file(path);
     if (is_zip(file.bytes())) return decode_npz(file.bytes());
-    require<InputError>(is_npy(file.bytes()), "it is neither a .npy nor a .npz file");
-    return {decode_npy(file.bytes())};
+    if (is_npy(file.bytes())) return {decode_npy(file.bytes())};
+    require<InputError>(path.extension() == ".pb", "it is neither a .npy nor a .npz file, and is not named .pb");
+    return {read_pb(path)};
   } catch (const std::system_error& error) {
     fail<InputError>("cannot read {:?}: {}", path.string(), error.code().message());
   } catch (const InputError& error) {

@@ -1,4 +1,4 @@
-// Tensors in .npy and .npz files.
+// Tensors in .npy, .npz and .pb files.
 #pragma once
 
 #include <filesystem>
@@ -9,7 +9,8 @@
 
 namespace pumice::formats {
 
-/// Goes by the file's contents, not its name. The tensor of a .npy file has no name. Throws InputError.
+/// Goes by the file's contents, but for ONNX's .pb, which has no signature. The tensor of a .npy file has no name.
+/// Throws InputError.
 std::vector<Tensor> read_tensors(const std::filesystem::path& path);
 
 /// Writes one tensor to a path that ends in .npy, and any number to another. A failure leaves an older file whole.
