@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soundfile
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
+from scipy.io import wavfile
 from scipy.signal import resample_poly
 from transformers import WhisperFeatureExtractor, WhisperTokenizerFast
 
@@ -32,8 +32,10 @@ def load_models(device: str | None) -> tuple[pumice.Model, pumice.Model]:
 
 
 def read_features(path: Path) -> Iterator[NDArray[np.float32]]:
-    samples, rate = soundfile.read(path, always_2d=True)
-    mono = resample_poly(samples.mean(axis=1), RATE, rate)
+    rate, samples = wavfile.read(path)
+    mono = samples.reshape(len(samples), -1).mean(axis=1)
+    mono -= mono.mean()
+    mono = resample_poly(mono / (np.abs(mono).max() or 1), RATE, rate)
     extract = WhisperFeatureExtractor()
     for start in range(0, len(mono), RATE * SECONDS):
         yield extract(mono[start : start + RATE * SECONDS], sampling_rate=RATE, return_tensors="np").input_features
@@ -58,7 +60,7 @@ def decode(decoder: pumice.Model, heard: Any, prompt: list[int]) -> list[int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Writes down the English speech in a recording.")
-    parser.add_argument("recording", type=Path)
+    parser.add_argument("recording", type=Path, help="a WAV file")
     parser.add_argument("--device", help="a device URI; by default the best GPU, or else the CPU")
     arguments = parser.parse_args()
 

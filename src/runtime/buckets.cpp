@@ -81,6 +81,16 @@ std::vector<bool> growing_symbols(const plan::Plan& plan, std::span<const Guard>
   return growing;
 }
 
+// Whether no state's size depends on the symbol.
+bool is_apart(const plan::Plan& plan, int symbol) {
+  std::vector<bool> only(plan.tensors[plan::Plan::kSymbols].elements.constant());
+  only[symbol] = true;
+  return std::ranges::none_of(plan.states, [&](const plan::State& state) {
+    return mentions(element_count(state.after.shape), only) || mentions(plan.tensors[state.tensor].elements, only) ||
+           (state.track && state.track->start_symbol == symbol);
+  });
+}
+
 std::vector<Interval> buckets_around(const plan::Plan& plan, const SizeOutlook& outlook,
                                      std::span<const int64_t> symbols) {
   const std::vector<bool> growing = growing_symbols(plan, outlook.guards, symbols.size());
@@ -101,6 +111,10 @@ std::vector<Interval> buckets_around(const plan::Plan& plan, const SizeOutlook& 
     if (const Size& length = state.before.shape[state.track->axis]; !length.is_constant()) {
       widen(length.symbol_index(), room - 1);
       is_wide[length.symbol_index()] = true;
+      // No guard ties a mask that is only indexed. An input that is just as long as the state will be is taken for one.
+      for (int symbol = 0; symbol < std::ssize(symbols); ++symbol) {
+        if (symbols[symbol] == state.track->end.evaluate(symbols) && is_apart(plan, symbol)) widen(symbol, room);
+      }
     }
   }
   for_each_follower(outlook.guards, [&](int symbol, const Size& leader) {

@@ -17,12 +17,16 @@ int count_max_splits(const Job& job) {
   return static_cast<int>(std::clamp<uint64_t>(job.target.max_binding_bytes / bytes_each, 1, 64));
 }
 
-// Registers win where latency and the epilogue count most, and shared memory in long products and in gathering windows.
+// Registers win where latency or the epilogue counts most. Shared memory wins in long products, and where gathering
+// windows is most of the work.
 bool prefers_registers(const GemmSizes& sizes, const Tiling& tiled, const Target& target) {
-  constexpr int64_t kLongProduct = int64_t{1} << 25;  // multiply-adds for each core
+  // Both for each core.
+  constexpr int64_t kManyResults = int64_t{40} << 10;
+  constexpr int64_t kManyMultiplications = int64_t{12} << 20;
+  const int64_t results = sizes.batch * sizes.rows * sizes.columns;
   if (target.is_emulated) return !sizes.gathers;
-  return !sizes.gathers && tiled.splits <= 2 &&
-         sizes.batch * sizes.rows * sizes.columns * sizes.depth < kLongProduct * target.cores;
+  if (sizes.gathers) return results > kManyResults * target.cores;
+  return tiled.splits <= 2 && results * sizes.depth < kManyMultiplications * target.cores;
 }
 
 }  // namespace

@@ -98,7 +98,7 @@ double estimate_cycles(const Job& job, const Space& space, std::span<const Sourc
 
 std::vector<MatvecShape> rank_shapes(const Job& job, const Space& space, std::span<const Source> sources) {
   std::vector<std::pair<double, MatvecShape>> ranked;
-  for (const int threads : {128, 256, 64}) {
+  for (const int threads : {128, 256}) {
     for (const int team : {8, 16, 32}) {
       for (const int outputs : {1, 2, 4}) {
         const int lines = outputs * static_cast<int>(sources.size());

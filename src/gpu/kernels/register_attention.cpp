@@ -1,7 +1,8 @@
 // Attention for devices whose fragment layout is known. Scores become weights in the registers that summed them, so
 // only keys and values pass through shared memory.
 //
-// A worker is a subgroup. Those of a group take different queries, and where queries are few, different keys too.
+// A worker is a subgroup with one unit of queries. Those of a group take different queries, and where queries are few,
+// different keys too.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -20,12 +21,11 @@ struct Blocking {
   int unit = 0;
   int depth = 0;  ///< Of queries and keys, in whole units.
   int value_depth = 0;
-  int query_units = 1;  ///< Of each worker.
-  int key_units = 1;
+  int key_units = 1;  ///< Of each worker, in a block.
   int workers_down = 1;
   int workers_deep = 1;
 
-  int queries() const { return query_units * workers_down * unit; }
+  int queries() const { return workers_down * unit; }
   int keys() const { return key_units * workers_deep * unit; }
 
   // Shared memory holds first the queries, then keys and values, and in the end the results.
@@ -47,11 +47,11 @@ double estimate_cycles(const Job& job, const Blocking& blocking) {
   const double blocks = count(job.operand(1).layout.extent(1), blocking.keys());
   const double workers = blocking.workers_down * blocking.workers_deep;
   const double deep = static_cast<double>(blocking.depth + blocking.value_depth) / blocking.unit;
-  const double unit_work = 3.5 * deep + 20 + deep / blocking.query_units;
-  const double each = blocking.query_units * blocking.key_units;
+  const double unit_work = 4.5 * deep + 20;
+  const double each = blocking.key_units;
   const double work = blocks * (workers * each * unit_work + 0.8 * blocking.keys() * deep);
   const double latency = 1500 + blocks * (200 + each * unit_work * 3);
-  const double resident = std::max(1.0, std::floor(16 / (workers * std::sqrt(blocking.query_units))));
+  const double resident = std::max(1.0, std::floor(16 / workers));
   return groups_per_core * work + std::ceil(groups_per_core / resident) * latency;
 }
 
@@ -61,25 +61,20 @@ std::vector<Blocking> rank_blockings(const Job& job) {
   const auto padded = [&](const Size& size) { return static_cast<int>(round_up(size.constant(), unit)); };
   const auto fits = [&](const Blocking& blocking) {
     const int threads = blocking.workers_down * blocking.workers_deep * target.subgroup_size;
-    const int held =
-        blocking.query_units * (blocking.key_units * unit + blocking.value_depth + blocking.depth / 2) * unit +
-        blocking.keys() * (blocking.depth + blocking.value_depth) / 2 * target.subgroup_size / threads;
+    const int held = (blocking.key_units * unit + blocking.value_depth + blocking.depth / 2) * unit +
+                     blocking.keys() * (blocking.depth + blocking.value_depth) / 2 * target.subgroup_size / threads;
     const int registers = held / target.subgroup_size + 48;
-    if (blocking.query_units * blocking.key_units > (target.is_emulated ? 2 : 8)) return false;
     return threads <= std::min(512, target.max_group_threads) &&
            blocking.shared_bytes() <= target.shared_memory_bytes &&
-           (target.is_emulated || registers <= std::min(255, 65536 / threads));
+           (target.is_emulated ? blocking.key_units == 1 : registers <= std::min(255, 65536 / threads));
   };
   std::vector<std::pair<double, Blocking>> ranked;
-  for (const int query_units : {1}) {
-    for (const int key_units : {1, 2, 4, 8}) {
-      for (const int down : {1, 2, 3, 4, 5, 6, 8}) {
-        for (const int deep : {1, 2, 4}) {
-          const Blocking blocking{
-              unit, padded(job.operand(0).layout.extent(2)), padded(job.step.columns), query_units, key_units, down,
-              deep};
-          if (fits(blocking)) ranked.emplace_back(estimate_cycles(job, blocking), blocking);
-        }
+  for (const int key_units : {1, 2, 4, 8}) {
+    for (const int down : {1, 2, 3, 4, 5, 6, 8}) {
+      for (const int deep : {1, 2, 4}) {
+        const Blocking blocking{
+            unit, padded(job.operand(0).layout.extent(2)), padded(job.step.columns), key_units, down, deep};
+        if (fits(blocking)) ranked.emplace_back(estimate_cycles(job, blocking), blocking);
       }
     }
   }
@@ -97,12 +92,8 @@ class AttentionBlock {
         blocking_(blocking),
         batch_(batch),
         first_query_(first_query) {
-    for (int unit = 0; unit < blocking.query_units; ++unit) {
-      Band& band = bands_.emplace_back();
-      band.first_row = (down_ * blocking.query_units + unit) * size_;
-      for (int line = 0; line < layout_.lines(); ++line) band.rows.push_back({k_.var(kNoMaximum), k_.var(0.0)});
-      for (int column = 0; column < blocking.value_depth; column += size_) band.results.push_back(k_.var(zero()));
-    }
+    for (int line = 0; line < layout_.lines(); ++line) rows_.push_back({k_.var(kNoMaximum), k_.var(0.0)});
+    for (int column = 0; column < blocking.value_depth; column += size_) results_.push_back(k_.var(zero()));
   }
 
   void run() {
@@ -129,10 +120,9 @@ class AttentionBlock {
     });
     query_loader.stash(query_slab, queries);
     k_.barrier();
-    for (Band& band : bands_) {
-      for (int depth = 0; depth < blocking_.depth; depth += size_)
-        band.queries.push_back(queries.load_fragment(Type::kLeftFragment, band.first_row, depth));
-    }
+    Lanes own_queries;
+    for (int depth = 0; depth < blocking_.depth; depth += size_)
+      own_queries.push_back(queries.load_fragment(Type::kLeftFragment, first_row_, depth));
     k_.barrier();
 
     k_.loop(0, key_count_, blocking_.keys(), [&](Expr first_key) {
@@ -141,30 +131,20 @@ class AttentionBlock {
       first_keys.stash(key_slab, keys);
       k_.when(next_key < key_count_, [&] { TileLoader(context_, k, keys.shape, next_key).fetch(key_slab, 0); });
       k_.barrier();
-      const std::vector<Lanes> scores = score(keys);
+      const Lanes scores = score(own_queries, keys);
       value_loader.stash(value_slab, values);
       k_.when(next_key < key_count_, [&] { value_loader.fetch(value_slab, next_key); });
       k_.barrier();
-      std::vector<Lanes> weights;
-      for (size_t i = 0; i < bands_.size(); ++i)
-        weights.push_back(weigh(bands_[i], scores[i], std::span(bias).subspan(i * layout_.lines()), first_key));
-      add_values(weights, values);
+      add_values(weigh(scores, bias, first_key), values);
     });
     k_.barrier();
     finish();
   }
 
  private:
-  // One unit of a worker's queries.
-  struct Band {
-    struct Row {
-      Var maximum;
-      Var total;  // of this thread's weights
-    };
-    Expr first_row = 0;
-    Lanes queries;
-    std::vector<Row> rows;
-    std::vector<Var> results;
+  struct Row {
+    Var maximum;
+    Var total;  // of this thread's weights
   };
 
   Expr zero() const { return k_.constant(Type::kSumFragment, 0); }
@@ -174,36 +154,32 @@ class AttentionBlock {
   int keys_each() const { return blocking_.key_units * layout_.items(); }
   Expr key_of(int i) const { return i / layout_.items() * size_ + layout_.along(member_, i % layout_.items()); }
 
-  // By band and line.
+  // By line.
   std::vector<Lanes> load_block_bias(Expr first_key) const {
-    std::vector<Lanes> bias;
-    for (const Band& band : bands_) {
-      for (int line = 0; line < layout_.lines(); ++line) {
-        const Expr query = min(first_query_ + band.first_row + layout_.across(team_, line), query_count_ - 1);
-        Lanes& row = bias.emplace_back();
-        for (int i = 0; i < keys_each(); i += layout_.run)
-          std::ranges::copy(load_bias(context_, batch_, query, first_key + key_of(i), layout_.run),
-                            std::back_inserter(row));
-      }
+    std::vector<Lanes> bias(layout_.lines());
+    for (int line = 0; line < layout_.lines(); ++line) {
+      const Expr query = min(first_query_ + first_row_ + layout_.across(team_, line), query_count_ - 1);
+      for (int i = 0; i < keys_each(); i += layout_.run)
+        std::ranges::copy(load_bias(context_, batch_, query, first_key + key_of(i), layout_.run),
+                          std::back_inserter(bias[line]));
     }
     return bias;
   }
 
-  // Fragments, by band and unit of keys.
-  std::vector<Lanes> score(const SharedTile& keys) const {
-    std::vector<Lanes> scores(bands_.size(), Lanes(blocking_.key_units, zero()));
-    for (int deep = 0; deep < blocking_.depth / size_; ++deep) {
+  // A fragment for each unit of keys.
+  Lanes score(const Lanes& queries, const SharedTile& keys) const {
+    Lanes scores(blocking_.key_units, zero());
+    for (int deep = 0; deep < std::ssize(queries); ++deep) {
       for (int unit = 0; unit < blocking_.key_units; ++unit) {
         const Expr right = keys.load_fragment(Type::kRightFragment, own_keys_ + unit * size_, deep * size_);
-        for (size_t i = 0; i < bands_.size(); ++i)
-          scores[i][unit] = multiply(bands_[i].queries[deep], right, scores[i][unit]);
+        scores[unit] = multiply(queries[deep], right, scores[unit]);
       }
     }
     return scores;
   }
 
-  // Brings the band's sums to the new maxima, and gives its weights as left fragments.
-  Lanes weigh(const Band& band, const Lanes& products, std::span<const Lanes> bias, Expr first_key) const {
+  // Brings the sums to the new maxima, and gives the weights as left fragments.
+  Lanes weigh(const Lanes& products, const std::vector<Lanes>& bias, Expr first_key) const {
     std::vector<Var> scores;  // by line and key
     for (int line = 0; line < layout_.lines(); ++line) {
       for (int i = 0; i < keys_each(); ++i) {
@@ -221,7 +197,7 @@ class AttentionBlock {
     Lanes weights;
     Lanes factors;
     for (int line = 0; line < layout_.lines(); ++line) {
-      const auto& [maximum, total] = band.rows[line];
+      const auto& [maximum, total] = rows_[line];
       const std::span<const Var> row = std::span(scores).subspan(static_cast<size_t>(line) * keys_each(), keys_each());
       Expr highest = maximum;
       for (const Var& score : row) highest = max(highest, score);  // a NaN that this drops still reaches the sum
@@ -230,7 +206,7 @@ class AttentionBlock {
       maximum = highest;
       for (const Var& score : row) total += weights.emplace_back(exp(score - highest));
     }
-    for (const Var& result : band.results) {
+    for (const Var& result : results_) {
       Lanes elements;
       for (const FragmentLayout::Place place : layout_.sum)
         elements.push_back(layout_.element(result, place) * factors[place.line]);
@@ -250,12 +226,11 @@ class AttentionBlock {
     return fragments;
   }
 
-  void add_values(const std::vector<Lanes>& weights, const SharedTile& values) const {
+  void add_values(const Lanes& weights, const SharedTile& values) const {
     for (int unit = 0; unit < blocking_.key_units; ++unit) {
       for (int across = 0; across < blocking_.value_depth / size_; ++across) {
         const Expr right = values.load_fragment(Type::kRightFragment, across * size_, own_keys_ + unit * size_);
-        for (size_t i = 0; i < bands_.size(); ++i)
-          bands_[i].results[across] = multiply(weights[i][unit], right, bands_[i].results[across]);
+        results_[across] = multiply(weights[unit], right, results_[across]);
       }
     }
   }
@@ -265,17 +240,14 @@ class AttentionBlock {
     const int queries = blocking_.queries();
     const int pitch = blocking_.result_pitch();
     const Memory sums = k_.shared(Type::kF32, 2 * blocking_.workers_deep * queries);
-    for (const Band& band : bands_) {
-      const Expr first = deep_ * queries + band.first_row;
-      for (int i = 0; const Var& result : band.results)
-        shared_.store_fragment(first * pitch + i++ * size_ / 4, pitch, result);
-      for (int line = 0; line < layout_.lines(); ++line) {
-        const Expr total = reduce_across(context_, {layout_.members}, band.rows[line].total, std::plus());
-        k_.when(member_ == 0, [&] {
-          sums.store(2 * (first + layout_.across(team_, line)), band.rows[line].maximum);
-          sums.store(2 * (first + layout_.across(team_, line)) + 1, total);
-        });
-      }
+    const Expr own = deep_ * queries + first_row_;
+    for (int i = 0; const Var& result : results_) shared_.store_fragment(own * pitch + i++ * size_ / 4, pitch, result);
+    for (int line = 0; line < layout_.lines(); ++line) {
+      const Expr total = reduce_across(context_, {layout_.members}, rows_[line].total, std::plus());
+      k_.when(member_ == 0, [&] {
+        sums.store(2 * (own + layout_.across(team_, line)), rows_[line].maximum);
+        sums.store(2 * (own + layout_.across(team_, line)) + 1, total);
+      });
     }
     k_.barrier();
 
@@ -312,10 +284,11 @@ class AttentionBlock {
   const Expr member_ = k_.thread() % layout_.members;
   const Expr team_ = k_.thread() / layout_.members % layout_.teams;
   const Expr worker_ = k_.thread() / (layout_.members * layout_.teams);
-  const Expr down_ = worker_ % blocking_.workers_down;
+  const Expr first_row_ = worker_ % blocking_.workers_down * size_;
   const Expr deep_ = worker_ / blocking_.workers_down % blocking_.workers_deep;
   const Expr own_keys_ = deep_ * blocking_.key_units * size_;  // where this worker's start in a block
-  std::vector<Band> bands_;
+  std::vector<Row> rows_;                                      // by line
+  std::vector<Var> results_;
 };
 
 }  // namespace
