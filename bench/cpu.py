@@ -1,4 +1,4 @@
-"""What matters on the CPU besides the time of a model: peak rate, scaling, loading, memory and the cost of a call.
+"""Pumice beside the other CPU engines: whole models, int8, peak rate, scaling, loading, memory and the cost of a call.
 
 Every figure comes from a fresh process.
 """
@@ -22,9 +22,12 @@ from typing import Any
 
 import numpy as np
 
-from bench import exports
+from bench import exports, report
+from bench.cpu_peers import CPU_PEERS
+from bench.engines import PEERS, PUMICE, Setting
+from bench.measure import Result, measure
 from bench.suite import CASES, Case, Inputs
-from bench.workers import Worker
+from bench.workers import Failure, Worker
 
 _ENGINES = ("pumice", "onnxruntime")
 _MODELS = ("resnet50", "mobilenetv2", "vit", "bert", "minilm", "whisper")
@@ -98,7 +101,50 @@ def _exported(name: str) -> Case:
     case = next(case for case in CASES if case.name == name)
     if not exports.model_path(case, "f32").exists():
         Worker(partial(exports.write_model, case, "f32"), _TIMEOUT).result()
+    if not exports.reference_path(case).exists():
+        Worker(partial(exports.write_reference, case), _TIMEOUT).result()
     return case
+
+
+def _models(threads: int) -> Iterator[str]:
+    peers = [*(peer for peer in PEERS if peer.name == "ort-cpu"), *CPU_PEERS]
+    yield from (f"{peer.name} is not installed" for peer in peers if not peer.is_installed)
+    setting = Setting(f"cpu://?threads={threads}", on_gpu=False, precision="f32", threads=threads, runs=50)
+    results: report.Results = {}
+    for case in map(_exported, _MODELS):
+        row = results[case.name] = {}
+        for engine in (PUMICE, *(peer for peer in peers if peer.is_installed)):
+            try:
+                row[engine.name] = Worker(partial(measure, engine, case, setting), _TIMEOUT, takes_turn=True).result()
+            except Failure as failure:
+                row[engine.name] = Result("failed", str(failure))
+            yield report.progress_line(case.name, engine.name, row[engine.name])
+        if right := [result for name, result in row.items() if name != PUMICE.name and result.status == "ok"]:
+            row["fastest peer"] = min(right, key=lambda result: result.milliseconds or 0)
+    yield report.table(results)
+
+
+def _quantize(source: Path, target: Path) -> None:
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(source, target, per_channel=True, reduce_range=True)  # as the hub's export was made
+
+
+def _error(engine: str, model: Path, case: Case) -> float:
+    outputs, reference = _load(engine, model, 1)(case.inputs("f32")), np.load(exports.reference_path(case))
+    return float(np.linalg.norm(outputs["output" if engine == "pumice" else 0] - reference) / np.linalg.norm(reference))
+
+
+def _int8(threads: int) -> Iterator[str]:
+    case = _exported("minilm")
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder) / "int8.onnx"
+        Worker(partial(_quantize, exports.model_path(case, "f32"), model), _TIMEOUT).result()
+        times = _in_turns(*(partial(_warm_seconds, name, model, case.inputs("f32"), threads, 100) for name in _ENGINES))
+        for engine, seconds in zip(_ENGINES, times, strict=True):
+            error = Worker(partial(_error, engine, model, case), _TIMEOUT).result()
+            size = f"{model.stat().st_size / 1e6:.0f} MB"
+            yield f"MiniLM in int8 ({size}), {engine}: {seconds * 1e3:.2f} ms, {error:.1e} from the result in f32"
 
 
 def _gemm(threads: int) -> Iterator[str]:
@@ -138,7 +184,7 @@ def _call(threads: int) -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {"gemm": _gemm, "scaling": _scaling, "loading": _loading, "call": _call}
+    parts = {"models": _models, "int8": _int8, "gemm": _gemm, "scaling": _scaling, "loading": _loading, "call": _call}
     parser = argparse.ArgumentParser(prog="./dev exec python -m bench.cpu", description=__doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="default: %(default)s")
