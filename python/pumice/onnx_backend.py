@@ -34,7 +34,7 @@ def _open(device: pumice.Device | str) -> pumice.Device:
     raise error
 
 
-class PumiceRep(BackendRep):
+class PumiceRep(BackendRep):  # type: ignore[misc]  # mypy runs without onnx
     """A compiled model."""
 
     def __init__(self, model: pumice.Model) -> None:
@@ -47,7 +47,7 @@ class PumiceRep(BackendRep):
         return self._outputs(*(results[output.name] for output in self.model.outputs))
 
 
-class PumiceBackend(Backend):
+class PumiceBackend(Backend):  # type: ignore[misc]
     """`device` is "CPU", "CUDA" for any GPU, a Pumice URI or a Device. Options are those of `pumice.load`."""
 
     @classmethod

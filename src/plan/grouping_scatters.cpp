@@ -1,4 +1,8 @@
 // The part of grouping that places steps which do not write where they read: scatters, scans and sorts.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "plan/grouping.hpp"
@@ -56,7 +60,7 @@ void Grouping::add_ordering(Ref value) {
   const TensorType& type = node.types[0];
   const auto* scan = node.as<op::Scan>();
   const int axis = scan ? scan->axis : type.rank() - 1;
-  const auto in_rows = [&](Access access) {  // a sort's keys have one more axis, which stays
+  const auto in_rows = [&](const Access& access) {  // a sort's keys have one more axis, which stays
     Axes order = axis_range(0, static_cast<int>(access.layout.axes.size()));
     std::rotate(order.begin() + axis, order.begin() + axis + 1, order.begin() + type.rank());
     std::vector<size_t> ends{type.shape.size() - 1, type.shape.size()};

@@ -8,9 +8,7 @@ namespace pumice::runtime {
 
 ScriptRunner::ScriptRunner(const Source& source, std::span<const size_t> outputs, Compiler& compiler,
                            Precision precision)
-    : setting_{compiler, precision}, script_(source.script(*this, outputs)) {
-  require<UnsupportedError>(script_ != nullptr, "a size or axis depends on data that is computed at run time");
-}
+    : setting_{compiler, precision}, script_(source.script(*this, outputs)) {}
 
 std::shared_ptr<Piece> ScriptRunner::make_piece(Piece::Recipe recipe) {
   auto piece = std::make_shared<CompiledPiece>(setting_, std::move(recipe));

@@ -13,6 +13,9 @@ class ScriptRunner final : Host {
  public:
   ScriptRunner(const Source& source, std::span<const size_t> outputs, Compiler& compiler, Precision precision);
 
+  /// False if the source offers no script, so that nothing can be run.
+  bool is_ready() const { return script_ != nullptr; }
+
   /// The call has all the source's inputs, state included, and no symbols. The results stay on the device.
   std::vector<Array> run(const Call& call);
 

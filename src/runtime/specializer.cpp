@@ -15,7 +15,8 @@ namespace pumice::runtime {
 namespace {
 
 constexpr size_t kMaxSpecializations = 16;
-// After this many, sizes that are computed from small inputs are taken to be data, which a script keeps symbolic.
+// A model that keeps asking for exact sizes or values does better as a script, where most of it can stay symbolic. That
+// is soon clear if what it computes from them are sizes.
 constexpr uint64_t kMaxCompilationsForSizes = 4;
 
 // Hands out symbols: the same one for the same name and size, and a new one each time for no name.
@@ -113,6 +114,7 @@ std::vector<std::shared_ptr<Specialization>> Specializer::compile_ahead() {
 
 void Specializer::turn_to_script() {
   auto script = std::make_unique<ScriptRunner>(*source_, interface_.results, compiler_, precision_);
+  if (!script->is_ready()) return;
   const std::scoped_lock lock(mutex_);
   script_ = std::move(script);
   specializations_.clear();
@@ -164,6 +166,7 @@ std::shared_ptr<Specialization> Specializer::compile(std::vector<Argument> argum
     module = source_->import(arguments, evaluator);
   } catch (const NeedsHost&) {
     turn_to_script();
+    require<UnsupportedError>(script() != nullptr, "a size or axis depends on data that is computed at run time");
     return nullptr;
   } catch (const NeedsSpecialization& needs) {
     const auto is_known = [&](int input) { return arguments.at(input).value.has_value(); };
@@ -235,8 +238,9 @@ Specializer::Binding Specializer::specialize(const CallValues& values) {
   };
   for (bool exact = false;;) {
     if (std::optional<Binding> binding = find(values)) return std::move(*binding);
-    if (!script() && needs_.sizes_suffice && compilations_ >= kMaxCompilationsForSizes && interface_.feedback.empty())
-      turn_to_script();
+    const bool keeps_asking = (needs_.static_sizes || !needs_.values_of.empty()) &&
+                              compilations_ >= (needs_.sizes_suffice ? kMaxCompilationsForSizes : kMaxSpecializations);
+    if (keeps_asking && !script() && interface_.feedback.empty()) turn_to_script();
     if (script()) return {};
     const std::vector<Argument> arguments = arguments_for(values, exact);
     if (is_compiled(arguments)) {  // so this call breaks one of its guards

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from graphs import reference
 
 pytestmark = [pytest.mark.devices("cpu", "vulkan"), pytest.mark.filterwarnings("ignore")]
 
+DETR = "facebook/detr-resnet-50"
 PIPER = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 
 
@@ -47,11 +49,43 @@ def test_a_tiny_model_matches_onnx_runtime(device, name):
 
 
 @functools.cache
-def pretrained(kind, name, export):
-    import transformers
+def t5_small():
+    from transformers import T5ForConditionalGeneration
 
-    model = getattr(transformers, kind).from_pretrained(name).eval()
-    return model, export(model)
+    model = T5ForConditionalGeneration.from_pretrained("google-t5/t5-small").eval()
+    return model, architectures.export_t5(model)
+
+
+def resnet_name(timm_name):
+    """What transformers' own ResNet calls a weight."""
+    kinds = {
+        "conv": "convolution",
+        "bn": "normalization",
+        "downsample.0": "convolution",
+        "downsample.1": "normalization",
+    }
+    stage, block, kind, number, field = re.fullmatch(
+        rf"(?:layer(\d)\.(\d)\.)?({'|'.join(kinds)})(\d?)\.(\w+)", timm_name
+    ).groups()
+    if not stage:
+        return f"embedder.embedder.{kinds[kind]}.{field}"
+    part = f"layer.{int(number) - 1}" if number else "shortcut"
+    return f"encoder.stages.{int(stage) - 1}.layers.{block}.{part}.{kinds[kind]}.{field}"
+
+
+@functools.cache
+def detr():
+    """The hub's backbone is timm's ResNet-50, whose weights fit that of transformers."""
+    from safetensors.torch import load_file
+    from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+    config = DetrConfig(backbone_config=ResNetConfig(out_features=["stage4"]), num_labels=91)
+    model = DetrForObjectDetection.from_pretrained(DETR, config=config).eval()
+    prefix = "model.backbone.conv_encoder.model."
+    stored = load_file(hf_hub_download(DETR, "model.safetensors")).items()
+    weights = {resnet_name(name.removeprefix(prefix)): x for name, x in stored if name.startswith(prefix)}
+    model.model.backbone.model.load_state_dict(weights)
+    return model, architectures.export_detr(model)
 
 
 @pytest.mark.slow
@@ -59,7 +93,7 @@ def test_t5_small_translates_as_transformers_does(device):
     import torch
     from transformers import AutoTokenizer
 
-    source, exported = pretrained("T5ForConditionalGeneration", "google-t5/t5-small", architectures.export_t5)
+    source, exported = t5_small()
     tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
     tokens = np.array([tokenizer("translate English to German: The house is wonderful.").input_ids])
     expected = source.generate(torch.tensor(tokens), max_new_tokens=12, do_sample=False)[0].tolist()
@@ -78,7 +112,7 @@ def test_detr_finds_what_transformers_does(device):
     import torch
     from sklearn.datasets import load_sample_image
 
-    source, exported = pretrained("DetrForObjectDetection", "facebook/detr-resnet-50", architectures.export_detr)
+    source, exported = detr()
     model = pumice.load(exported, device)
     for name, step in (("china.jpg", 2), ("flower.jpg", 3)):
         image = (load_sample_image(name)[::step, ::step] / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]

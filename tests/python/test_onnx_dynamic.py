@@ -5,9 +5,12 @@ import pytest
 from onnx import helper, numpy_helper
 
 import pumice
+from graphs import reference
 from test_onnx_operators import build, compare, random_inputs
 
-pytestmark = pytest.mark.devices("cpu", "vulkan", pytest.param("opencl", marks=pytest.mark.slow))
+pytestmark = pytest.mark.devices(
+    "cpu", "vulkan", *(pytest.param(name, marks=pytest.mark.slow) for name in ("swiftshader", "opencl"))
+)
 
 MATRIX = "float[n,m] x"
 COUNT = "p = Greater(x, half) q = Cast <to = 7> (p) k = ReduceSum <keepdims = 0> (q) ks = Unsqueeze(k, first)"
@@ -138,7 +141,8 @@ IN_PIECES = {
             "seq(float[?]) v",
             "end = Unsqueeze(i, first) part = Slice(f, first, end) r = SequenceInsert(v, part) more = Identity(c)",
         )
-        + " y = ConcatFromSequence <axis = -1> (s) y1 = SequenceLength(s) t = SequenceErase(s, zero) y2 = SequenceAt(t, one)",
+        + " y = ConcatFromSequence <axis = -1> (s) y1 = SequenceLength(s)"
+        + " t = SequenceErase(s, zero) y2 = SequenceAt(t, one)",
         all=[-1],
     ),
     "sequence_at_a_computed_place": counting(
@@ -197,6 +201,56 @@ def test_an_input_that_is_a_size_soon_compiles_nothing(device):
     for count in range(30):
         np.testing.assert_array_equal(model.run(count)["y"], np.arange(count))
     assert model.stats()["specializations"] < 10
+
+
+@pytest.mark.devices("cpu")
+def test_a_branch_on_a_size_soon_compiles_nothing(device):
+    branches = (
+        "then_branch = t () => (float r) { r = Squeeze(x, first) }, else_branch = e () => (float[n] r) { r = Neg(x) }"
+    )
+    model = load(build("float[n] x", f"n = Size(x) c = Equal(n, one) y = If(c) <{branches}>", **NUMBERS), device)
+    for size in range(2, 60):
+        np.testing.assert_array_equal(model.run(np.arange(size))["y"], -np.arange(size))
+    assert model.run([5])["y"].tolist() == 5
+    assert model.stats()["specializations"] < 30
+
+
+@pytest.mark.devices("cpu")
+def test_quantised_weights_are_not_decoded_for_a_later_piece(device):
+    body = "w = DequantizeLinear(q, half) p = Greater(s, half) rows = Compress <axis = 0> (x, p) y = MatMul(rows, w)"
+    model = build("float[n,256] x, float[n] s", body, half=0.5, q=np.ones((256, 256), np.int8))
+    assert compare(model, device).stats()["arena_bytes"] < 256 * 256 * np.float32().nbytes
+
+
+EMPTY = ["non_zero", "compress", "unique", "unique_rows", "suppression", "running_sums", "selection_in_a_function"]
+
+
+@pytest.mark.parametrize("name", EMPTY)
+def test_inputs_may_be_empty_or_have_one_row(device, name):
+    source = (ONE_GRAPH | IN_PIECES)[name]
+    model = load(source, device)
+    for rows in (0, 1):
+        feed = random_inputs(source, {"n": rows, "m": 3})
+        for actual, expected in zip(model.run(feed).values(), reference(source.SerializeToString(), feed), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=1e-5, strict=True)
+
+
+@pytest.mark.devices("cpu")
+def test_packed_attention_inputs_mean_what_separate_ones_do(device):
+    attend = "com.microsoft.MultiHeadAttention <num_heads = 2>"
+    parts = " ".join(f"{x}4 = Gather <axis = 3> (x, {x}i) {x} = Reshape({x}4, flat)" for x in "qkv")
+    body = f"{parts} kv = Gather <axis = 3> (x, both) y = {attend} (q, k, v) y1 = {attend} (x) y2 = {attend} (q, kv)"
+    model = build("float[2,5,2,3,4] x", body, qi=0, ki=1, vi=2, both=[1, 2], flat=[2, 5, 8])
+    separate, *packed = load(model, device).run(random_inputs(model, {"n": 0})).values()
+    np.testing.assert_allclose(packed, [separate, separate], atol=1e-6)
+
+
+@pytest.mark.devices("cpu")
+def test_a_profile_covers_every_piece(device):
+    model = load(build("float[n] x", "p = Greater(x, half) kept = Compress(x, p) y = Sin(kept)", **NUMBERS), device)
+    report = str(model.profile({"x": np.arange(9)}, runs=2))
+    assert "Compress" in report
+    assert "Sin" in report
 
 
 def test_state_and_chosen_outputs_work_in_pieces(device):

@@ -214,10 +214,29 @@ class GraphScript {
   std::map<size_t, HostNode> host_nodes_;
 };
 
+// Quantisers decode all weights first. Left there, they would be passed from piece to piece as floats.
+void sink_work_on_constants(GraphDef& graph) {
+  std::unordered_set<std::string_view> constants;
+  for (const Initializer& initializer : graph.initializers) constants.insert(initializer.name);
+  std::vector<bool> is_constant;
+  for (const NodeDef& node : graph.nodes) {
+    is_constant.push_back(std::ranges::all_of(node.names_read(), [&](auto name) { return constants.contains(name); }));
+    if (is_constant.back()) constants.insert(node.outputs.begin(), node.outputs.end());
+  }
+  // Sorting brings them back from the end, each just before its first reader.
+  std::vector<NodeDef> nodes = std::exchange(graph.nodes, {});
+  for (const bool turn : {false, true}) {
+    for (size_t index = 0; index < nodes.size(); ++index) {
+      if (is_constant[index] == turn) graph.nodes.push_back(std::move(nodes[index]));
+    }
+  }
+  put_in_order(graph);
+}
+
 GraphDef with_outputs(GraphDef graph, std::span<const size_t> outputs) {
   const std::vector<std::string> all = std::exchange(graph.outputs, {});
   for (const size_t output : outputs) graph.outputs.push_back(all[output]);
-  put_in_order(graph);
+  sink_work_on_constants(graph);
   return graph;
 }
 

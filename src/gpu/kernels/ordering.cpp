@@ -149,7 +149,7 @@ plan::Launch merge(const Job& job, const Access& keys, int64_t run, int64_t ways
       });
       place += next - start;
     });
-    write(context, to, row, place, bitcast(own, Type::kI32));
+    write(context, to, row, place, bitcast(k.value(own, Type::kU32), Type::kI32));
   };
   return for_each_item(job, fmt::format("merge {}x{}", ways, run), job.step.columns, false, place_item);
 }

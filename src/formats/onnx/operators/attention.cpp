@@ -115,13 +115,23 @@ Items projected_attention(const Call& call) {
   return results;
 }
 
+// Queries, keys or values. The first input may hold all three, or the second two, as [batch, length, heads, part,
+// depth].
+Value unpacked(const Call& call, size_t index) {
+  const size_t source = !call.has(1) ? 0 : !call.has(2) ? std::min<size_t>(index, 1) : index;
+  if (call[source].rank() != 5) return call[index];
+  require<ModelError>(call[source].size(3) == static_cast<int64_t>(3 - source),
+                      "input {} is {}, but must pack {} tensors", source, call[source].type(), 3 - source);
+  return merge_axes(take(call[source], 3, static_cast<int64_t>(index - source)), 2, 4);
+}
+
 Items multi_head_attention(const Call& call) {
-  require<UnsupportedError>(call.has(1) && call.has(2) && !call.has(8) && !call.has(9) && !call.is_used(3),
-                            "packed inputs, a shared past buffer and the qk output are not supported");
+  require<UnsupportedError>(!call.has(8) && !call.has(9) && !call.is_used(3),
+                            "a shared past buffer and the qk output are not supported");
   std::vector<Value> parts;
   Size start = 0;
   for (size_t index = 0; index < 3; ++index) {
-    Value part = call[index];
+    Value part = unpacked(call, index);
     if (part.rank() != 4) {  // Keys and values that already have heads already have their bias.
       if (call.has(3)) part = part + slice(call.ranked(3, 1), 0, {start, part.size(-1), 1});
       part = split_heads(part, call.integer("num_heads"));
@@ -172,7 +182,7 @@ constexpr Operator kOperators[] = {
     {"com.microsoft.Attention", 7, projected_attention,
      "no rotation or shared past buffer; a mask of lengths, or of 2 or 3 axes"},
     {"com.microsoft.MultiHeadAttention", 10, multi_head_attention,
-     "no packed inputs or shared past buffer; a mask of lengths, or of 2 or 3 axes"},
+     "no shared past buffer or qk output; a mask of lengths, or of 2 or 3 axes"},
     {"com.microsoft.RotaryEmbedding", 4, contrib_rotary_embedding, "no packed batches or scale"},
 };
 

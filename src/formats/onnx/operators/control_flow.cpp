@@ -252,8 +252,8 @@ Values scan_steps(const Call& call, const Values& initial, const Values& sequenc
   Values fixed = sequences;
   fixed.insert(fixed.end(), captures.operands().begin(), captures.operands().end());
   return repeat(call.builder(), steps, initial, fixed, [&](Value step, Values state, const Values& given) {
-    for (size_t i = 0; i < sequences.size(); ++i)
-      state.push_back(gather(given[i], step, 0, op::Gather::Bounds::kClamped));
+    for (const Value sequence : std::span(given).first(sequences.size()))
+      state.push_back(gather(sequence, step, 0, op::Gather::Bounds::kClamped));
     return lower_region(call, step.builder(), body, state, captures,
                         {given.begin() + std::ssize(sequences), given.end()});
   });

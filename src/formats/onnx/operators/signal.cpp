@@ -66,6 +66,9 @@ Value mel_weight_matrix(const Call& call) {
   return table(call, {bins, bands}, values);
 }
 
+// Exact at right angles, so that a bin which must be real has no noise whose sign would decide its phase.
+double cosine_of(double turns) { return std::abs(std::fmod(turns, 0.5)) == 0.25 ? 0 : std::cos(kTurn * turns); }
+
 Value fourier_transform(Value x, int64_t length, bool is_inverse, bool is_one_sided);
 
 // One step of Cooley and Tukey's method: complex samples as a matrix, with transforms down it and then across it.
@@ -119,8 +122,7 @@ Value fourier_transform(Value x, int64_t length, bool is_inverse, bool is_one_si
       // An imaginary input is a quarter turn ahead, and an imaginary output a quarter turn behind.
       const double turns = static_cast<double>(sample * (column / output_parts) % length) /
                            static_cast<double>(is_inverse ? length : -length);
-      matrix.push_back(weight *
-                       std::cos(kTurn * (turns + 0.25 * static_cast<double>(row % parts - column % output_parts))));
+      matrix.push_back(weight * cosine_of(turns + 0.25 * static_cast<double>(row % parts - column % output_parts)));
     }
   }
   const Value wide = merge_axes(pad_or_crop(widen(x), -2, 0, inputs - x.size(-2)), x.rank() - 2, x.rank());
