@@ -62,9 +62,7 @@ class GpuBackend final : public plan::Backend {
       job.target.subgroup_size = 1;
     }
     if (gains_from_fragment_layout(job)) job.fragment_layout = fragment_layout();
-    Job unbounded = job;
-    unbounded.target.max_bindings = INT32_MAX;
-    plan::Kernel kernel = lower_drafts(job, generate(unbounded));
+    plan::Kernel kernel = lower(job, generate(job));
     kernel.choices = job.choice->count;
     return kernel;
   }

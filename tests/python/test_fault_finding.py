@@ -13,13 +13,18 @@ from small_models import DIGITS, SEVEN, command
 from test_kernels import DYNAMIC_CASES, MATRIX_CASES, ROW_CASES, attention, matmul, second_conv
 
 CASES = MATRIX_CASES | ROW_CASES | {f"dynamic {name}": graph for name, graph in DYNAMIC_CASES.items()}
-QUICK = ("matmul of great depth", "attention of odd sizes", "dynamic convolution", "sum of integers")
+QUICK = ("matmul of odd sizes", "attention of odd sizes", "dynamic convolution", "sum of integers")
 
 
-@pytest.mark.parametrize("precision", [None, pytest.param("f16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CASES])
-def test_sound_kernels_raise_no_alarm(name, precision, device):
-    check(CASES[name], with_options(device, "checked=1" if device == "cpu" else "checked=1&cores=64"), precision, n=9)
+def test_sound_kernels_raise_no_alarm(name, device):
+    check(CASES[name], with_options(device, "checked=1"), n=9)
+
+
+@pytest.mark.devices("vulkan")
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if "great" in n else pytest.mark.slow) for n in CASES])
+def test_sound_kernels_for_real_gpus_raise_no_alarm(name, device):
+    check(CASES[name], with_options(device, "checked=1&cores=64"), "f16", n=9)
 
 
 @pytest.mark.devices("cpu", "vulkan")

@@ -365,7 +365,7 @@ COMPILED_FOR_EACH_SIZE = {
 }
 
 
-@pytest.mark.devices("cpu", "vulkan", pytest.param("opencl", marks=pytest.mark.slow))
+@pytest.mark.devices("cpu", "vulkan", "swiftshader", pytest.param("opencl", marks=pytest.mark.slow))
 @pytest.mark.parametrize("name", SYMBOLIC)
 def test_one_compilation_serves_every_size(device, name):
     assert compare(SYMBOLIC[name], device).stats()["specializations"] == 1
@@ -402,7 +402,7 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.devices("cpu", "vulkan", pytest.param("opencl", marks=pytest.mark.slow))
+@pytest.mark.devices("cpu", "vulkan", "swiftshader", pytest.param("opencl", marks=pytest.mark.slow))
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_hold_from_tiny_to_huge(device, name):
     x = np.concatenate([EDGES, -EDGES])
@@ -430,7 +430,7 @@ def test_statistics_of_half_floats_do_not_overflow(device, length):
         np.testing.assert_allclose(actual, values, rtol=2e-3, atol=1e-5)
 
 
-@pytest.mark.devices("cpu", "vulkan", pytest.param("opencl", marks=pytest.mark.slow))
+@pytest.mark.devices("cpu", "vulkan", "swiftshader", pytest.param("opencl", marks=pytest.mark.slow))
 @pytest.mark.parametrize(
     ("operator", "indices"), [("GatherElements <axis = 1>", [[3], [0]]), ("GatherND", [[1, -4], [0, 0]])]
 )

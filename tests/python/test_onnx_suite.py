@@ -32,6 +32,8 @@ UNSUPPORTED = {
 }
 # The stored outputs of these hold NumPy's random numbers, so only their types are compared.
 RANDOM = r"bernoulli.*|training_dropout(_default)?(_mask)?"
+# These have no f64 among their inputs and outputs, but compute in it.
+DOUBLES_INSIDE = r"pow_types_int(32|64)_float32|reduce_log_sum_exp_empty_set_expanded"
 
 
 def inverse_transform(x, *_axis):
@@ -84,7 +86,8 @@ def check(case, device):
                 rtol = 2**-6 if expected.dtype.name == "bfloat16" else 1e-3
                 actual, expected = actual.astype(np.float64), expected.astype(np.float64)
                 np.testing.assert_allclose(actual, expected, rtol=rtol, atol=1e-7, err_msg=output)
-    assert not model.stats()["cpu_fallbacks"] or uses_doubles(onnx.load(folder / "model.onnx").graph)
+    if model.stats()["cpu_fallbacks"] and not re.fullmatch(DOUBLES_INSIDE, name):
+        assert uses_doubles(onnx.load(folder / "model.onnx").graph)
 
 
 def matches_or_is_refused_as_expected(device, case):
@@ -102,7 +105,7 @@ def test_on_the_cpu(device, case):
 
 
 @pytest.mark.parametrize("case", [pytest.param(c, marks=() if c in GPU_SAMPLE else pytest.mark.slow) for c in CASES])
-@pytest.mark.devices("vulkan", "plain", "opencl")
+@pytest.mark.devices("vulkan", "swiftshader", "opencl", pytest.param("plain", marks=pytest.mark.slow))
 def test_on_a_gpu(device, case):
     matches_or_is_refused_as_expected(device, case)
 

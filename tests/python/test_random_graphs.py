@@ -1,6 +1,6 @@
 """Seeded random graphs with dynamic sizes, on every driver and with passes on and off, against ONNX's own evaluator.
 
-Each node is evaluated as it is drawn, at several sizes, so the evaluator both steers the drawing and gives the reference.
+Each node is evaluated at several sizes as it is drawn, which both steers the drawing and gives the reference.
 """
 
 import numpy as np

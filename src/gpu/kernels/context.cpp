@@ -6,7 +6,6 @@
 
 #include "base/check.hpp"
 #include "gpu/kernels/elements.hpp"
-#include "gpu/lowering/lowering.hpp"
 
 namespace pumice::gpu {
 namespace {
@@ -183,12 +182,7 @@ Memory Context::exchange(Type element) {
   return exchanges_.at(element);
 }
 
-plan::Launch Context::finish(std::string name) const {
-  const int count = job.count_bindings(bindings_);
-  require<UnsupportedError>(count <= job.target.max_bindings, "it needs {} buffers, and the device binds {}", count,
-                            job.target.max_bindings);
-  return lower(job, {{{{.name = std::move(name)}, bindings_, groups_, k.ir()}}}).launches[0];
-}
+plan::Launch Context::finish(std::string name) const { return {{.name = std::move(name)}, bindings_, groups_, k.ir()}; }
 
 bool has_runs(const plan::Layout& layout, size_t axis, int count) {
   if (count == 1) return true;

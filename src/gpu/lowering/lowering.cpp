@@ -21,7 +21,7 @@ KernelIr keep_nans(const KernelIr& kernel) {
 
 }  // namespace
 
-plan::Kernel lower_drafts(const Job& job, plan::Kernel kernel) {
+plan::Kernel lower(const Job& job, plan::Kernel kernel) {
   if (job.target.is_checked && !kernel.launches.empty()) check_bounds(job, kernel);
   bundle_operands(job, kernel);
   for (plan::Launch& launch : kernel.launches) {

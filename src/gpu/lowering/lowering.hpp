@@ -8,8 +8,7 @@
 namespace pumice::gpu {
 
 /// Runs the passes that the job's target needs, and prints each launch's program.
-plan::Kernel lower_drafts(const Job& job, plan::Kernel kernel);
-inline plan::Kernel lower(const Job& /*job*/, plan::Kernel kernel) { return kernel; }
+plan::Kernel lower(const Job& job, plan::Kernel kernel);
 
 /// Makes each access to memory check its index, and raise the step's alarm rather than go astray.
 void check_bounds(const Job& job, plan::Kernel& kernel);
