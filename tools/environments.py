@@ -32,6 +32,8 @@ _TESTING = (
     "tokenizers",
     "pillow",
 )
+_TORCH = ("pytorch 2.10.* cpu*", "torchvision 0.25.* cpu*", "transformers 5.*", "onnxscript", "scikit-learn")
+_XLA = ("tensorflow 2.19.* cpu*", "jax 0.10.*", "jaxlib 0.10.* cpu*")
 
 SETS = {
     "libraries": PackageSet(
@@ -58,9 +60,10 @@ SETS = {
     # Apart from the other drivers: beside lavapipe's LLVM, the solver falls back to a PoCL that is years old.
     "opencl": PackageSet(("pocl-cpu 7.*", "ocl-icd 2.*")),
     "testing": PackageSet(_TESTING),
-    "frameworks": PackageSet(
-        (*_TESTING, "pytorch 2.10.* cpu*", "torchvision 0.25.* cpu*", "transformers 5.*", "onnxscript", "scikit-learn")
-    ),
+    "frameworks": PackageSet((*_TESTING, *_TORCH)),
+    # The tests keep these apart from PyTorch, so that neither has to be imported beside the other.
+    "xla": PackageSet((*_TESTING, *_XLA)),
+    "everything": PackageSet((*_TESTING, *_TORCH, *_XLA)),
     # clang-22 has the built-in headers that clang-tidy needs. From 22 on, that skips system headers, and is far faster.
     "linters": PackageSet((*_PYTHON, "clang-format 22.*", "clang-tools 22.*", "clang-22", "ruff", "mypy")),
 }

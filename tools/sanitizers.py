@@ -1,18 +1,20 @@
-"""`./dev sanitize` and `./dev fuzz`: the C++ tests under sanitizers, and the importer under libFuzzer."""
+"""`./dev sanitize` and `./dev fuzz`: the C++ tests under sanitizers, and the readers of models under libFuzzer."""
 
 from __future__ import annotations
 
 import shutil
 import sys
+from pathlib import Path
 
 from tools.programs import CPP_TESTS, conclude, failure_of
-from tools.workspace import build_variant, environment_with, need
+from tools.workspace import ROOT, build_variant, call, environment_with, need
 
 # For each kind: what to build with, the programs, and the tests to run of them.
 _KINDS = {
     "address": ("address,undefined", CPP_TESTS, "*"),
     "thread": ("thread", ["base_test", "hal_test", "runtime_test"], "*Thread*"),
 }
+_READERS = ("onnx", "stablehlo")
 _OPTIONS = {
     # g++ 12's leak checker crashes on the thread-local storage of libraries that are loaded late.
     "ASAN_OPTIONS": "intercept_tls_get_addr=0:allocator_may_return_null=1:detect_stack_use_after_return=1",
@@ -39,15 +41,28 @@ def sanitize(*kinds: str) -> None:
     conclude(failures)
 
 
-def fuzz(seconds: str = "600") -> None:
-    """Starts from the small models of the onnx package's tests, and keeps what it learns for the next run."""
-    clang = need("fuzzing") / "bin"
-    options = [f"-DCMAKE_C_COMPILER={clang / 'clang'}", f"-DCMAKE_CXX_COMPILER={clang / 'clang++'}"]
-    folder = build_variant("fuzz", [*options, *_cmake_options("address,undefined,fuzzer-no-link")], ["onnx_fuzzer"])
-    corpus = folder / "corpus"
-    corpus.mkdir(exist_ok=True)
+def _seed(reader: str, corpus: Path) -> None:
+    if reader == "stablehlo":
+        call(need("xla") / "bin/python", ROOT / "tests/fuzz/stablehlo_seeds.py", corpus)
+        return
     for model in need("testing").glob("lib/python3.12/site-packages/onnx/backend/test/data/*/*/model.onnx"):
         shutil.copy(model, corpus / model.parent.name)
-    limits = [f"-max_total_time={seconds}", "-max_len=4096", "-timeout=60", "-rss_limit_mb=4096"]
-    command = [folder / "tests/onnx_fuzzer", *limits, f"-artifact_prefix={folder}/", corpus]
-    conclude([failure_of(command, environment_with("testing"))])
+
+
+def fuzz(seconds: str = "600", *readers: str) -> None:
+    """Starts from the small models of the tests, and keeps what it learns for the next run."""
+    if not set(readers) <= set(_READERS):
+        sys.exit(f"dev: the readers are {' and '.join(_READERS)}")
+    clang = need("fuzzing") / "bin"
+    options = [f"-DCMAKE_C_COMPILER={clang / 'clang'}", f"-DCMAKE_CXX_COMPILER={clang / 'clang++'}"]
+    options += _cmake_options("address,undefined,fuzzer-no-link")
+    failures = []
+    for reader in readers or _READERS:
+        folder = build_variant("fuzz", options, [f"{reader}_fuzzer"])
+        corpus = folder / f"{reader}-corpus"
+        corpus.mkdir(exist_ok=True)
+        _seed(reader, corpus)
+        limits = [f"-max_total_time={seconds}", "-max_len=4096", "-timeout=60", "-rss_limit_mb=4096"]
+        command: list[str | Path] = [folder / f"tests/{reader}_fuzzer", *limits, f"-artifact_prefix={folder}/", corpus]
+        failures.append(failure_of(command, environment_with("testing")))
+    conclude(failures)

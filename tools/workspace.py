@@ -143,6 +143,8 @@ def environment_with(python_set: str) -> dict[str, str]:
     vendors = [file for root in (opencl, Path("/")) for file in root.glob("etc/OpenCL/vendors/*.icd")]
     environment.setdefault("OCL_ICD_VENDORS", str(_links("opencl-vendors", vendors)))
     environment.setdefault("POCL_CACHE_DIR", str(PACKAGES / "pocl-cache"))
+    # conda-forge's TensorFlow 2.19 aborts when it takes the fingerprint of a model that it saves.
+    environment.setdefault("TF_FLAG_SAVED_MODEL_FINGERPRINTING", "0")
     environment["PYTHONNOUSERSITE"] = "1"
     environment.setdefault("HF_HOME", str(PACKAGES / "huggingface"))
     return environment

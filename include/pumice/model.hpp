@@ -43,6 +43,11 @@ enum class Precision : uint8_t {
   kBF16,   ///< Permits bf16 in products with weights, on a processor that has instructions for it.
 };
 
+struct Input {
+  std::string name;
+  std::variant<HostView, Array> value;
+};
+
 struct LoadOptions {
   std::optional<Device> device = {};  ///< By default, `get_first_device()`.
   Precision precision = Precision::kModel;
@@ -56,11 +61,10 @@ struct LoadOptions {
   std::stop_token stop = {};
   /// Times candidate kernels whenever the model is compiled for new sizes, and stores the winners for later loads.
   std::optional<TuneOptions> tune = {};
-};
-
-struct Input {
-  std::string name;
-  std::variant<HostView, Array> value;
+  /// Loads only this one of the model's functions. `outputs` and `state` are for it, or else for the first.
+  std::optional<std::string> function = {};
+  /// Inputs that are fixed at copies of these values. They are then packed and folded as a model's own weights are.
+  std::vector<Input> weights = {};
 };
 
 struct Output {
@@ -109,7 +113,12 @@ class PUMICE_API Model {
   /// Starts the model and returns. The results stay on the device; host inputs may be reused at once.
   Outputs operator()(const std::vector<Input>& inputs) const;
 
-  /// The inputs that are kept on the device. Each starts as zeros.
+  /// The names of the model's functions. A model as it was loaded calls the first.
+  std::vector<std::string> functions() const;
+  /// The same model, with the same state, but calling this function.
+  Model function(std::string_view name) const;
+
+  /// What is kept on the device, for all the functions. Each starts as the model's variable does, or as zeros.
   const std::vector<TensorInfo>& states() const;
   /// A snapshot, which later calls do not change.
   Array state(std::string_view name) const;
@@ -128,6 +137,10 @@ class PUMICE_API Model {
 
   /// The optimised graph and its fused steps, as text for people. Its form is not public.
   std::string dump() const;
+  /// The function as StableHLO text. Inputs with open sizes need `shapes`, which has one for each input. Not public.
+  std::string mlir(const std::vector<std::vector<int64_t>>& shapes = {}) const;
+  /// How Python nests the function's arguments and results. Not public.
+  const std::string& nesting() const;
 
  private:
   std::shared_ptr<runtime::LoadedModel> model_;

@@ -35,6 +35,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """A framework's front end is imported when it is first used, as that imports the framework."""
-    if name == "torch":
+    if name in ("jax", "tf", "torch"):
         return importlib.import_module(f"pumice.{name}")
     raise AttributeError(f"module 'pumice' has no attribute {name!r}")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import operator
 import os
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+import types
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
@@ -17,9 +18,13 @@ from pumice._array import Array
 from pumice._device import Device, device_of, open_device
 from pumice._errors import InputError, ModelError
 from pumice._instruments import Profile, TunedStep
+from pumice._nesting import Nesting
 
 _TUNED_CANDIDATES = 16
-_PRECISIONS = {None: _native.Precision.model, **{name: _native.Precision[name] for name in ("f16", "bf16", "f32")}}
+_PRECISIONS: dict[str | None, _native.Precision] = {
+    None: _native.Precision.model,
+    **{name: _native.Precision[name] for name in ("f16", "bf16", "f32")},
+}
 # A model's names need not be valid UTF-8, and must reach the library again unchanged.
 _NAME_ENCODING = ("utf-8", "surrogateescape")
 
@@ -47,6 +52,16 @@ class ModelStats(TypedDict):
     weight_bytes: int
     arena_bytes: int
     cpu_fallbacks: list[str]
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    """What a framework's front end keeps beside a function."""
+
+    nesting: Nesting
+    before_call: Callable[[Sequence[_native.Argument]], None] | None = None
+    rebuild: Callable[[list[Array]], Any] | None = None
+    """Nests the results instead of `nesting`, in classes that only the framework has."""
 
 
 class State(MutableMapping[str, Array]):
@@ -84,11 +99,20 @@ class State(MutableMapping[str, Array]):
 class Model:
     """A compiled model, made by `load`. Any number of threads may run it at once; with state, they take turns.
 
-    Calls take one mapping, keywords, or positions in the order of `inputs`.
+    Calls take one mapping, keywords, or positions in the order of `inputs`. A model from a framework is called as its
+    source was, nesting included, and has its functions as methods.
     """
 
-    def __init__(self, handle: _native.Model) -> None:
+    def __init__(
+        self, handle: _native.Model, front_ends: Mapping[str, FrontEnd] | None = None, name: str | None = None
+    ) -> None:
         self._handle = handle
+        self._name = handle.functions()[0].decode(*_NAME_ENCODING) if name is None else name
+        self._front_ends = front_ends or {}
+        self._front_end = self._front_ends.get(self._name)
+        if self._front_end is None and (stored := handle.nesting()):
+            self._front_end = FrontEnd(Nesting.from_json(stored))
+        self._functions: Mapping[str, Model] | None = None
         self._inputs = [_describe(tensor) for tensor in handle.inputs()]
         self._outputs = [_describe(tensor) for tensor in handle.outputs()]
         self._expected = _expectations(handle.inputs())
@@ -106,6 +130,21 @@ class Model:
         return list(self._outputs)
 
     @property
+    def functions(self) -> Mapping[str, Model]:
+        """For each function, this model as it calls that one. They all share its state."""
+        if self._functions is None:
+            names = {encoded.decode(*_NAME_ENCODING): encoded for encoded in self._handle.functions()}
+            self._functions = types.MappingProxyType(
+                {name: Model(self._handle.function(encoded), self._front_ends, name) for name, encoded in names.items()}
+            )
+        return self._functions
+
+    def __getattr__(self, name: str) -> Model:
+        if "_functions" in self.__dict__ and name in self.functions:
+            return self.functions[name]
+        raise AttributeError(f"the model has no attribute or function named {name!r}")
+
+    @property
     def state(self) -> State:
         return State(self._handle)
 
@@ -115,7 +154,7 @@ class Model:
 
     def clone(self) -> Model:
         """A model that shares this one's weights and kernels, and has a copy of its state."""
-        return Model(self._handle.clone())
+        return Model(self._handle.clone(), self._front_ends, self._name)
 
     def run(self, /, *positions: Any, **keywords: Any) -> dict[str, NDArray[Any]]:
         """Runs the model and waits. Returns new NumPy arrays by name, in the model's order."""
@@ -126,8 +165,18 @@ class Model:
         }
 
     def __call__(self, /, *positions: Any, **keywords: Any) -> Any:
-        """Starts the model and returns at once, with an Array or a tuple of them. Host inputs may be reused."""
+        """Starts the model and returns at once, with an Array, a tuple of them, or the source's own nesting.
+
+        Host inputs may be reused.
+        """
         results = self._handle.call(self._bind(positions, keywords), False)
+        if front_end := self._front_end:
+            arrays = list(map(Array, results))
+            if front_end.rebuild:
+                return front_end.rebuild(arrays)
+            return front_end.nesting.results.build(
+                {info.name: array for info, array in zip(self._outputs, arrays, strict=True)}
+            )
         return Array(results[0]) if len(results) == 1 else tuple(map(Array, results))
 
     def stats(self) -> ModelStats:
@@ -156,8 +205,17 @@ class Model:
         """The optimised graph and its fused steps. Not public."""
         return self._handle.dump()
 
+    def _mlir(self, shapes: Sequence[Sequence[int]] = ()) -> str:
+        """The function as StableHLO text, for a shape for each input if their sizes are open. Not public."""
+        return self._handle.mlir([list(shape) for shape in shapes])
+
     def _bind(self, positions: tuple[Any, ...], keywords: dict[str, Any]) -> list[_native.Argument]:
         """The library's arguments for a call. It finds the missing, unknown and repeated names, and wrong shapes."""
+        if front_end := self._front_end:
+            arguments = [_argument(self._expected, *pair) for pair in front_end.nesting.bind(positions, keywords)]
+            if front_end.before_call:
+                front_end.before_call(arguments)
+            return arguments
         if len(positions) == 1 and (type(positions[0]) is dict or isinstance(positions[0], Mapping)):
             given = list(positions[0].items())
         elif len(positions) <= len(self._expected):
@@ -167,6 +225,27 @@ class Model:
             raise InputError(f"{len(positions)} inputs were given, but the model takes {len(self._expected)}: {names}")
         given += keywords.items()
         return [_argument(self._expected, name, value) for name, value in given]
+
+
+def encoded_name(name: str) -> bytes:
+    return name.encode(*_NAME_ENCODING)
+
+
+def named_tensors(values: Mapping[str, Any]) -> list[_native.Argument]:
+    """Each in its own element type."""
+    if not isinstance(values, Mapping):
+        raise InputError(f"weights maps the names of inputs to arrays, but is a {type(values).__name__}")
+    names = _encoded([*values], "weights")
+    return [
+        (encoded, *_convert.to_host(value, None, f'"{name}"'))
+        for encoded, (name, value) in zip(names, values.items(), strict=True)
+    ]
+
+
+def precision_named(name: str | None) -> _native.Precision:
+    if name not in _PRECISIONS:
+        raise InputError(f'precision is "f16", "bf16", "f32" or None, not {name!r}')
+    return _PRECISIONS[name]
 
 
 def _expectations(tensors: list[_native.TensorInfo]) -> _Expectations:
@@ -217,12 +296,14 @@ def load(
     max_dims: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
     state: Mapping[str, str] | None = None,
+    function: str | None = None,
+    weights: Mapping[str, Any] | None = None,
     tune: bool | int = False,
 ) -> Model:
     """Compiles a model from a file or from bytes.
 
     Args:
-        source: The path of an ONNX file, or its contents.
+        source: The path of a file of ONNX or of StableHLO text, or its contents.
         device: A URI or a Device. By default, `get_first_device()`.
         precision: "f16" permits 16-bit storage where the device gains from it, and "f32" widens a 16-bit model.
             "bf16" permits bf16 products on a CPU that has instructions for them. Inputs and outputs keep their types.
@@ -231,11 +312,12 @@ def load(
         outputs: The outputs to give, in this order. The rest are dropped, with the work that only they need.
         state: Outputs that stay on the device, each with the input that it becomes in the next call. A name is exact
             or holds one `*`.
+        function: Loads only this one of the model's functions. `outputs` and `state` are for it, or else for the first.
+        weights: Inputs that are fixed at these values, and are then packed and folded as a model's own weights are.
         tune: Times candidate kernels whenever the model is compiled for new sizes, and stores the winners, which all
             later loads use. A number is the most candidates to try for a step.
     """
-    if precision not in _PRECISIONS:
-        raise InputError(f'precision is "f16", "bf16", "f32" or None, not {precision!r}')
+    storage = precision_named(precision)
     is_path = isinstance(source, str | os.PathLike)
     if isinstance(source, str | os.PathLike):
         source = os.fsencode(source)
@@ -251,4 +333,6 @@ def load(
     candidates = _TUNED_CANDIDATES if tune is True else _checked_count(tune, "tune") if tune else 0
     _messages.follow_logger_level()
     target = None if device is None else open_device(device)
-    return Model(_native.load(source, is_path, target, _PRECISIONS[precision], *sizes, wanted, links, candidates))
+    chosen = None if function is None else _encoded([function], "function")[0]
+    fixed = named_tensors(weights or {})
+    return Model(_native.load(source, is_path, target, storage, *sizes, wanted, links, candidates, chosen, fixed))

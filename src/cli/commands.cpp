@@ -156,6 +156,7 @@ void inspect(const Arguments& arguments) {
   if (arguments.dump) return fmt::print("{}", printable(model.dump(), Newlines::kKeep));
   if (arguments.json) {
     return print_json({{"device", json_of(device)},
+                       {"functions", model.functions()},
                        {"inputs", json_of(model.inputs())},
                        {"outputs", json_of(model.outputs())},
                        {"stats", json_of(stats)}});
@@ -164,6 +165,7 @@ void inspect(const Arguments& arguments) {
   for (const TensorInfo& input : model.inputs()) tensors.push_back({"Input", input.name, describe_type(input)});
   for (const TensorInfo& output : model.outputs()) tensors.push_back({"Output", output.name, describe_type(output)});
   Rows facts = {{"Device", describe(device)}, {"Weights", byte_size(stats.weight_bytes)}};
+  if (model.functions().size() > 1) facts.push_back({"Functions", fmt::to_string(fmt::join(model.functions(), ", "))});
   add_fallbacks(facts, stats);
   fmt::print("{}\n{}", table(tensors), table(facts));
 }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/tensors/tensor.hpp"
 #include "pumice/model.hpp"
 
 namespace pumice::cli {
@@ -13,7 +14,8 @@ struct Arguments {
   std::string model;
   std::string device;  ///< Empty for the default.
   LoadOptions load;
-  std::vector<std::string> inputs;  ///< Each NAME=FILE or FILE.
+  std::vector<formats::Tensor> weights;  ///< What `load` borrows.
+  std::vector<std::string> inputs;       ///< Each NAME=FILE or FILE.
   std::string output;
   std::string reference = "cpu";
   std::optional<double> tolerance;

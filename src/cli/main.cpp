@@ -7,7 +7,9 @@
 
 #include "base/check.hpp"
 #include "cli/commands.hpp"
+#include "cli/inputs.hpp"
 #include "cli/text.hpp"
+#include "formats/tensors/files.hpp"
 #include "pumice/log.hpp"
 
 namespace pumice::cli {
@@ -35,7 +37,7 @@ CLI::App* add_command(CLI::App& app, const char* name, const char* summary, void
 }
 
 CLI::App* with_model(CLI::App* command, Arguments& arguments) {
-  command->add_option("model", arguments.model, "An ONNX file")->required()->type_name("FILE");
+  command->add_option("model", arguments.model, "A file of ONNX, or of StableHLO text")->required()->type_name("FILE");
   command->add_option("--device", arguments.device, "As `pumice devices` lists them; by default the best")
       ->type_name("URI");
   const auto set_precision = [&](const std::string& name) {
@@ -47,6 +49,14 @@ CLI::App* with_model(CLI::App* command, Arguments& arguments) {
   command->add_option_function<std::vector<std::string>>("--dim", set_dims, "Fix a named dimension")
       ->type_name("NAME=N")
       ->allow_extra_args(false);
+  command->add_option("--function", arguments.load.function, "One of the model's functions; by default the first")
+      ->type_name("NAME");
+  const auto set_weights = [&](const std::string& path) {
+    arguments.weights = formats::read_tensors(path);
+    arguments.load.weights = as_inputs(arguments.weights);
+  };
+  command->add_option_function<std::string>("--weights", set_weights, "Fix the inputs that a .npz file names")
+      ->type_name("FILE");
   return command;
 }
 

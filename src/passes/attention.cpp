@@ -15,29 +15,57 @@ bool is_float_cast(Value value) {
          arithmetic_type(value.operand(0).dtype()) == DType::kF32;
 }
 
-// Looks through changes of float type, and through reshapes that only regroup the batch.
+// Looks through changes of float type, and through reshapes that only regroup the rows.
 Value strip(Value value) {
-  const auto regroups_batch = [](Value x) {
-    return x.as<op::Reshape>() && x.rank() >= 2 && x.operand(0).rank() >= 2 && x.size(-1) == x.operand(0).size(-1) &&
-           x.size(-2) == x.operand(0).size(-2);
+  const auto regroups_rows = [](Value x) {
+    return x.as<op::Reshape>() && x.rank() >= 2 && x.operand(0).rank() >= 2 && x.size(-1) == x.operand(0).size(-1);
   };
-  while (is_float_cast(value) || regroups_batch(value)) value = value.operand(0);
+  while (is_float_cast(value) || regroups_rows(value)) value = value.operand(0);
   return value;
+}
+
+bool reorders_rows(Value value) {
+  const auto* transpose = value.as<op::Transpose>();
+  return transpose && transpose->permutation.back() == value.rank() - 1;
+}
+
+// Puts the rows of `x` in the order that those transposes, one after the other, put theirs.
+Value reordered(Value x, const std::vector<Value>& transposes) {
+  for (const Value step : transposes) {
+    Shape shape = step.operand(0).shape();
+    shape.back() = x.size(-1);
+    x = transpose(reshape(x, shape), step.as<op::Transpose>()->permutation);
+  }
+  return x;
+}
+
+// Whether each row stays in its own matrix of the batch, as it does where the heads of a group are spread and gathered.
+bool keeps_matrices(Value product, const std::vector<Value>& transposes) {
+  if (transposes.empty()) return true;
+  if (!is_static(product.shape()) || element_count(product.shape()) == 0) return false;
+  Builder& builder = product.builder();
+  const Size rows = floor_div(element_count(product.shape()), product.size(-1));
+  const Value matrices = reshape(builder.iota(rows) / builder.size_scalar(DType::kI32, product.size(-2)), {rows, 1});
+  return std::ranges::is_sorted(builder.require_constant(reordered(matrices, transposes)).integers());
 }
 
 // Whether `total` reduces the last axis of `x` by `op`. Reducing an axis of size 1 leaves no node.
 bool reduces_rows(Value total, ScalarOp op, Value x) {
+  if (x.rank() == 0 || total.rank() != x.rank() ||
+      !std::equal(x.shape().begin(), x.shape().end() - 1, total.shape().begin()))
+    return false;
+  total = strip(total);
   const auto* reduce = total.as<op::Reduce>();
-  return reduce && reduce->op == op && reduce->axes == Axes{x.rank() - 1} && strip(total.operand(0)) == strip(x);
+  return reduce && reduce->op == op && reduce->axes == Axes{total.rank() - 1} && strip(total.operand(0)) == strip(x);
 }
 
 // The argument of a softmax over the last axis.
 std::optional<Value> match_softmax(Value value) {
   if (!value.is(ScalarOp::kDiv)) return std::nullopt;
   const Value exponentials = value.operand(0);
-  if (!exponentials.is(ScalarOp::kExp) || !reduces_rows(value.operand(1), ScalarOp::kAdd, exponentials))
+  if (!strip(exponentials).is(ScalarOp::kExp) || !reduces_rows(value.operand(1), ScalarOp::kAdd, exponentials))
     return std::nullopt;
-  const Value shifted = exponentials.operand(0);
+  const Value shifted = strip(strip(exponentials).operand(0));
   if (!shifted.is(ScalarOp::kSub) || !reduces_rows(shifted.operand(1), ScalarOp::kMax, shifted.operand(0)))
     return std::nullopt;
   return shifted.operand(0);
@@ -75,7 +103,8 @@ std::optional<Scaled> match_scaling(Value value) {
 struct Scores {
   Value product;
   double scale = 1;
-  std::optional<Value> bias;  // in f32, with the shape of the value that was matched
+  std::optional<Value> bias;           // in f32, with the shape of the value that was matched
+  std::vector<Value> transposes = {};  // of the product's rows
 };
 
 std::optional<Scores> match_scores(Value value, int depth = 0) {
@@ -93,6 +122,18 @@ std::optional<Scores> match_scores(Value value, int depth = 0) {
     std::optional<Scores> scores = match_scores(inner, depth + 1);
     if (scores && scores->bias) scores->bias = reshape(*scores->bias, value.shape());
     return scores;
+  }
+  if (reorders_rows(value)) {
+    std::optional<Scores> scores = match_scores(value.operand(0), depth + 1);
+    if (scores) scores->transposes.push_back(value);
+    if (scores && scores->bias) scores->bias = reordered(*scores->bias, {value});
+    return scores;
+  }
+  if (const auto* swap = value.as<op::Transpose>(); swap && value.operand(0).as<op::MatMul>()) {  // (k q^T)^T
+    if (swap->permutation.back() != value.rank() - 2) return std::nullopt;
+    const auto transposed = [&](size_t index) { return swap_axes(value.operand(0).operand(index), -1, -2); };
+    const Value product = value.builder().add(op::MatMul{}, {transposed(1), transposed(0)});
+    return match_scores(transpose(swap_axes(product, -1, -2), swap->permutation), depth + 1);
   }
   if (const std::optional<Scaled> scaled = match_scaling(value)) {
     std::optional<Scores> scores = match_scores(scaled->value, depth + 1);
@@ -134,11 +175,15 @@ Value unscaled(Value x, double& scale) {
 Value raise(Value value) {
   if (!value.as<op::MatMul>()) return value;
   Value weights = strip(value.operand(0));
+  std::vector<Value> later;
+  for (; reorders_rows(weights); weights = strip(weights.operand(0))) later.insert(later.begin(), weights);
   const std::optional<Value> guarded = match_nan_to_zero(weights);
   if (guarded) weights = strip(*guarded);
   const std::optional<Value> logits = match_softmax(weights);
   std::optional<Scores> scores = logits ? match_scores(*logits) : std::nullopt;
-  if (!scores) return value;
+  if (!scores || scores->product.size(-2) != value.size(-2)) return value;
+  scores->transposes.insert(scores->transposes.end(), later.begin(), later.end());
+  if (!keeps_matrices(scores->product, scores->transposes)) return value;
 
   const Value v = value.operand(1);
   const Value q = unscaled(scores->product.operand(0), scores->scale);
@@ -148,13 +193,14 @@ Value raise(Value value) {
   };
   if (!fits(q.size(-1)) || !fits(v.size(-1)) || k.size(-2) == 0 || q.dtype() != v.dtype()) return value;
 
-  const auto in_batch = [&](Value matrices) {
+  const auto in_batch = [&](Value matrices, const Size& rows) {
     Shape shape = v.shape();
-    std::copy(matrices.shape().end() - 2, matrices.shape().end(), shape.end() - 2);
+    shape.back() = matrices.size(-1);
+    shape.end()[-2] = rows;
     return reshape(matrices, shape);
   };
-  std::vector<Value> operands{in_batch(q), in_batch(k), v};
-  if (scores->bias) operands.push_back(in_batch(*scores->bias));
+  std::vector<Value> operands{in_batch(reordered(q, scores->transposes), q.size(-2)), in_batch(k, k.size(-2)), v};
+  if (scores->bias) operands.push_back(in_batch(reordered(*scores->bias, later), q.size(-2)));
   return value.builder().add(op::Attention{static_cast<float>(scores->scale), guarded.has_value()}, operands);
 }
 

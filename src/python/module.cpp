@@ -14,6 +14,9 @@
 #include "pumice/pumice.hpp"
 #include "python/interpreter.hpp"
 #include "python/recipe.hpp"
+#include "python/source_handle.hpp"
+#include "runtime/assembly.hpp"
+#include "runtime/variants.hpp"
 
 namespace pumice::python {
 namespace {
@@ -70,10 +73,15 @@ Input input_of(nb::handle item, std::list<Buffer>& buffers) {
   return {.name = std::move(name), .value = buffers.emplace_back(value).as(nb::cast<DType>(argument[1]))};
 }
 
-std::vector<Array> call(const Model& model, const nb::list& arguments, bool wait) {
-  std::list<Buffer> buffers;
+std::vector<Input> inputs_of(const nb::list& arguments, std::list<Buffer>& buffers) {
   std::vector<Input> inputs;
   for (const nb::handle item : arguments) inputs.push_back(input_of(item, buffers));
+  return inputs;
+}
+
+std::vector<Array> call(const Model& model, const nb::list& arguments, bool wait) {
+  std::list<Buffer> buffers;
+  const std::vector<Input> inputs = inputs_of(arguments, buffers);
   const WithoutGil unlocked;
   std::vector<Array> results;
   for (const Output& output : wait ? model.run(inputs) : model(inputs)) results.push_back(output.value);
@@ -82,8 +90,7 @@ std::vector<Array> call(const Model& model, const nb::list& arguments, bool wait
 
 Profile profile(const Model& model, const nb::list& arguments, int runs) {
   std::list<Buffer> buffers;
-  std::vector<Input> inputs;
-  for (const nb::handle item : arguments) inputs.push_back(input_of(item, buffers));
+  const std::vector<Input> inputs = inputs_of(arguments, buffers);
   const WithoutGil unlocked;
   return model.profile(inputs, runs);
 }
@@ -92,17 +99,45 @@ using Dims = std::map<std::string, int64_t>;
 
 Model load_model(nb::handle source, bool is_path, const std::optional<Device>& device, Precision precision,
                  const Dims& dims, const Dims& max_dims, const std::optional<std::vector<nb::bytes>>& outputs,
-                 const nb::dict& state, int candidates) {
+                 const nb::dict& state, int candidates, const std::optional<nb::bytes>& function,
+                 const nb::list& weights) {
   LoadOptions options = {.device = device, .precision = precision, .dims = dims, .max_dims = max_dims};
   if (outputs) std::ranges::transform(*outputs, std::back_inserter(options.outputs.emplace()), string_of);
   for (const auto [output, input] : state)
     options.state[string_of(nb::cast<nb::bytes>(output))] = string_of(nb::cast<nb::bytes>(input));
   if (candidates > 0) options.tune = {.candidates = candidates, .progress = WithoutGil::log_progress};
+  if (function) options.function = string_of(*function);
+  std::list<Buffer> buffers;
+  options.weights = inputs_of(weights, buffers);
   const Buffer buffer(source);
   const std::span<const std::byte> bytes = buffer.bytes();
   const WithoutGil unlocked;
   if (is_path) return load(std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size()), options);
   return load(bytes, options);
+}
+
+/// Takes (name, Source, nesting) for each function.
+Model assemble(const nb::list& functions, const nb::list& variables, const nb::list& weights,
+               const std::optional<Device>& device, Precision precision) {
+  std::vector<Bundle::Function> parts;
+  for (const nb::handle part : functions)
+    parts.push_back({string_of(nb::cast<nb::bytes>(part[0])), nb::cast<SourceHandle&>(part[1]).source,
+                     nb::cast<std::string>(part[2])});
+  std::list<Buffer> buffers;
+  const std::vector<Input> initial = inputs_of(variables, buffers);
+  const LoadOptions options = {.device = device, .precision = precision, .weights = inputs_of(weights, buffers)};
+  const WithoutGil unlocked;
+  return runtime::assemble(std::move(parts), initial, options);
+}
+
+/// Reads (name, element type, sizes that may be None, or None) for each.
+std::vector<TensorInfo> declarations_of(const nb::list& items) {
+  std::vector<TensorInfo> tensors;
+  for (const nb::handle item : items) {
+    tensors.push_back({string_of(nb::cast<nb::bytes>(item[0])), nb::cast<DType>(item[1]),
+                       nb::cast<std::optional<std::vector<Dimension>>>(item[2])});
+  }
+  return tensors;
 }
 
 nb::dict dict_of(const DeviceInfo& info) {
@@ -206,6 +241,26 @@ void bind_arrays(nb::module_& module) {
   module.def("bits_as_bfloat16", &bits_as_bfloat16);
 }
 
+void bind_sources(nb::module_& module) {
+  struct VariantsHandle : SourceHandle {
+    runtime::Variants* variants;
+  };
+  const nb::class_<SourceHandle> source(module, "Source");
+  nb::class_<VariantsHandle, SourceHandle>(module, "Variants")
+      .def("__init__",
+           [](VariantsHandle* self, const nb::list& inputs, const nb::list& outputs) {
+             const auto variants = runtime::Variants::create(declarations_of(inputs), declarations_of(outputs));
+             new (self) VariantsHandle{{variants}, variants.get()};
+           })
+      .def("add", [](const VariantsHandle& self, nb::handle text, std::vector<size_t> results) {
+        const Buffer buffer(text);
+        const WithoutGil unlocked;
+        self.variants->add(buffer.bytes(), std::move(results));
+      });
+  module.def("assemble", &assemble, nb::arg("functions"), nb::arg("variables"), nb::arg("weights"),
+             nb::arg("device").none(), nb::arg("precision"));
+}
+
 void bind_models(nb::module_& module) {
   nb::enum_<Precision>(module, "Precision")
       .value("model", Precision::kModel)
@@ -234,6 +289,15 @@ void bind_models(nb::module_& module) {
       .def("inputs", &Model::inputs)
       .def("outputs", &Model::outputs)
       .def("call", &call)
+      .def("functions",
+           [](const Model& self) {
+             nb::list names;
+             for (const std::string& name : self.functions()) names.append(nb::bytes(name.data(), name.size()));
+             return names;
+           })
+      .def("function", [](const Model& self, const nb::bytes& name) { return self.function(string_of(name)); })
+      .def("nesting", [](const Model& self) { return nb::bytes(self.nesting().data(), self.nesting().size()); })
+      .def("mlir", &Model::mlir, ReleasesGil())
       .def("states", &Model::states)
       .def("state",
            [](const Model& self, const nb::bytes& encoded) {
@@ -262,7 +326,8 @@ void bind_models(nb::module_& module) {
       .def("stats", [](const Model& self) { return dict_of(unlocked(self, &Model::stats)); })
       .def("dump", [](const Model& self) { return readable(unlocked(self, &Model::dump)); });
   module.def("load", &load_model, nb::arg("source"), nb::arg("is_path"), nb::arg("device").none(), nb::arg("precision"),
-             nb::arg("dims"), nb::arg("max_dims"), nb::arg("outputs").none(), nb::arg("state"), nb::arg("candidates"));
+             nb::arg("dims"), nb::arg("max_dims"), nb::arg("outputs").none(), nb::arg("state"), nb::arg("candidates"),
+             nb::arg("function").none(), nb::arg("weights"));
 }
 
 }  // namespace
@@ -279,5 +344,6 @@ NB_MODULE(_native, module) {
   bind_devices(module);
   bind_arrays(module);
   bind_models(module);
+  bind_sources(module);
   bind_recipes(module);
 }

@@ -12,13 +12,13 @@
 #include <ranges>
 #include <set>
 
-#include "formats/onnx/import.hpp"
+#include "formats/open.hpp"
 #include "formats/tensors/tensor.hpp"
 #include "graph/builder.hpp"
 #include "passes/passes.hpp"
 #include "runtime/cpu_evaluator.hpp"
+#include "runtime/functions.hpp"
 #include "runtime/signature.hpp"
-#include "runtime/specializer.hpp"
 
 namespace pumice::runtime {
 namespace {
@@ -92,10 +92,12 @@ struct Invocation {
   }
 };
 
-// Gives nothing for a model that runs as a script, which has no one graph.
+// Gives nothing for a model that runs as a script, which has no one graph, or that has state.
 std::optional<Invocation> invoke(const std::filesystem::path& path, const LoadOptions& options,
                                  const std::vector<Input>& given) {
-  Specializer specializer(onnx::open(path), options);
+  const Functions functions(formats::open_model(path), options);
+  Specializer& specializer = *functions.specializers[0];
+  if (!specializer.interface().states.empty()) return std::nullopt;
   const std::vector<const InputValue*> inputs = match_inputs(specializer.interface().inputs, given);
   CallValues values;
   for (const InputValue* input : inputs) values.shapes.push_back(&shape_of(*input));
@@ -106,7 +108,7 @@ std::optional<Invocation> invoke(const std::filesystem::path& path, const LoadOp
   specializer.compile_ahead();
   const auto [compiled, symbols] = specializer.specialize(values);
   if (!compiled) return std::nullopt;
-  Function function = onnx::open(path)->import(compiled->arguments, CpuEvaluator()).functions.at(0);
+  Function function = specializer.source().import(compiled->arguments, CpuEvaluator()).functions.at(0);
   function.body = extract(function.body, function.body.results, true);
   return Invocation{std::move(function), compiled->executable.outlook(), inputs, symbols};
 }

@@ -49,10 +49,28 @@ std::map<size_t, size_t> link_state(std::span<const TensorInfo> inputs, std::spa
   return links;
 }
 
+void link_variables(std::span<const TensorInfo> inputs, std::span<const TensorInfo> outputs,
+                    std::span<const Variable> variables, std::map<size_t, size_t>& links) {
+  for (const auto& [name, value] : variables) {
+    const size_t input = std::ranges::find(inputs, name, &TensorInfo::name) - inputs.begin();
+    const size_t output = std::ranges::find(outputs, name, &TensorInfo::name) - outputs.begin();
+    require<ModelError>(input < inputs.size() || output == outputs.size(),
+                        "a function gives the variable {:?}, but does not take it", name);
+    if (input == inputs.size()) continue;
+    const std::vector<Dimension> shape(value.shape().begin(), value.shape().end());
+    require<ModelError>(inputs[input].dtype == value.dtype() && inputs[input].shape == shape,
+                        "the variable {:?} is {}{}, but a function takes it as {}", name, value.dtype(),
+                        to_string(value.shape()), describe_type(inputs[input]));
+    links[input] = output < outputs.size() ? output : outputs.size() + input;
+  }
+}
+
 std::vector<size_t> choose_outputs(std::span<const TensorInfo> outputs, const std::map<size_t, size_t>& links,
                                    const std::optional<std::vector<std::string>>& names) {
   std::vector<bool> is_state(outputs.size());
-  for (const auto& [input, output] : links) is_state[output] = true;
+  for (const auto& [input, output] : links) {
+    if (output < outputs.size()) is_state[output] = true;
+  }
   std::vector<size_t> chosen;
   for (size_t index = 0; !names && index < outputs.size(); ++index) {
     if (!is_state[index]) chosen.push_back(index);
@@ -65,18 +83,19 @@ std::vector<size_t> choose_outputs(std::span<const TensorInfo> outputs, const st
     require<InputError>(std::ranges::count(chosen, index) == 0, "the output {:?} is asked for twice", name);
     chosen.push_back(index);
   }
-  require<InputError>(!chosen.empty() || !links.empty(), "no output is asked for");
+  require<InputError>(!names || !chosen.empty() || !links.empty(), "no output is asked for");
   return chosen;
 }
 
 }  // namespace
 
-Interface::Interface(const Source& source, const LoadOptions& options)
+Interface::Interface(const Source& source, std::span<const Variable> variables, const LoadOptions& options)
     : parameters(with_fixed_dims(source.inputs(), options.dims)), max_dims(options.max_dims) {
   check_dims(source.inputs(), options.dims);
   check_dims(source.inputs(), max_dims);
   const std::vector<TensorInfo> all_outputs = with_fixed_dims(source.outputs(), options.dims);
-  const std::map<size_t, size_t> links = link_state(parameters, all_outputs, options.state);
+  std::map<size_t, size_t> links = link_state(parameters, all_outputs, options.state);
+  link_variables(parameters, all_outputs, variables, links);
   results = choose_outputs(all_outputs, links, options.outputs);
   for (const size_t result : results) outputs.push_back(all_outputs[result]);
 

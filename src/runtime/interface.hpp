@@ -11,7 +11,7 @@ namespace pumice::runtime {
 
 struct Interface {
   /// Throws InputError for an option that does not fit the model.
-  Interface(const Source& source, const LoadOptions& options);
+  Interface(const Source& source, std::span<const Variable> variables, const LoadOptions& options);
 
   std::vector<TensorInfo> inputs;
   std::vector<TensorInfo> outputs;
@@ -19,10 +19,13 @@ struct Interface {
 
   /// The source's inputs. Those that are not in `feedback` are `inputs`, in order.
   std::vector<TensorInfo> parameters;
-  /// The source's outputs that are computed: `outputs`, and then one for each state.
+  /// The source's outputs that are computed: `outputs`, and then one for each state. For a state that is only read, the
+  /// count goes on past the outputs, through the parameters.
   std::vector<size_t> results;
   /// For each state.
   std::vector<plan::Feedback> feedback;
+  /// For each state, its place among those of all the model's functions.
+  std::vector<size_t> slots;
   std::map<std::string, int64_t> max_dims;
 
   /// The first of `inputs` that has a dimension of this name, and its axis.

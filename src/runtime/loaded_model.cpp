@@ -7,6 +7,7 @@
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
+#include "formats/stablehlo/write.hpp"
 
 namespace pumice::runtime {
 namespace {
@@ -14,42 +15,46 @@ namespace {
 // Long enough for a GPU's clock to rise.
 constexpr std::chrono::milliseconds kWarmUp(200);
 
-Literal to_literal(const InputValue& value) {
-  std::vector<std::byte> bytes;
-  if (const auto* view = std::get_if<HostView>(&value)) {
-    bytes.assign(view->bytes.begin(), view->bytes.end());
-  } else {
-    const auto& array = std::get<Array>(value);
-    bytes.resize(array.size_bytes());
-    array.copy_to(array.dtype(), bytes);
-  }
-  return {dtype_of(value), shape_of(value), std::move(bytes)};
-}
-
 std::shared_ptr<Executable> executable_of(const std::shared_ptr<Specialization>& compiled) {
   return {compiled, &compiled->executable};
 }
 
 }  // namespace
 
-LoadedModel::LoadedModel(std::shared_ptr<Specializer> specializer)
-    : specializer_(std::move(specializer)), state_(device(), interface()) {}
+LoadedModel::LoadedModel(std::shared_ptr<const Functions> functions, size_t index, std::shared_ptr<Shared> shared)
+    : functions_(std::move(functions)),
+      index_(index),
+      specializer_(functions_->specializers[index]),
+      shared_(shared ? std::move(shared) : std::make_shared<Shared>(*functions_)),
+      turn_(shared_->turn),
+      state_(shared_->state) {}
 
-std::shared_ptr<LoadedModel> LoadedModel::load(std::unique_ptr<Source> source, const LoadOptions& options) {
-  auto model = std::make_shared<LoadedModel>(std::make_shared<Specializer>(std::move(source), options));
-  for (const std::shared_ptr<Specialization>& compiled : model->specializer_->compile_ahead()) {
-    Executable& executable = compiled->executable;
-    if (!executable.outlook().limits.empty() && options.max_dims.empty()) continue;  // the first call will tell
-    for (const std::vector<int64_t>& symbols : sizes_to_prepare(executable.plan(), executable.outlook())) {
-      check_cancelled();
-      model->has_state() ? model->state_.prepare(executable_of(compiled), symbols) : executable.prepare(symbols);
-    }
-  }
+LoadedModel::Shared::Shared(const Functions& functions)
+    : state(functions.specializers[0]->device(), functions.states, functions.bundle.variables) {}
+
+std::shared_ptr<LoadedModel> LoadedModel::load(Bundle bundle, const LoadOptions& options) {
+  auto model = std::make_shared<LoadedModel>(std::make_shared<const Functions>(std::move(bundle), options), 0);
+  for (const Bundle::Function& function : model->bundle().functions) model->function(function.name)->compile_ahead();
   return model;
 }
 
+void LoadedModel::compile_ahead() {
+  for (const std::shared_ptr<Specialization>& compiled : specializer_->compile_ahead()) {
+    Executable& executable = compiled->executable;
+    if (!executable.outlook().limits.empty() && interface().max_dims.empty()) continue;  // the first call will tell
+    for (const std::vector<int64_t>& symbols : sizes_to_prepare(executable.plan(), executable.outlook())) {
+      check_cancelled();
+      has_state() ? state_.prepare(interface(), executable_of(compiled), symbols) : executable.prepare(symbols);
+    }
+  }
+}
+
+std::shared_ptr<LoadedModel> LoadedModel::function(std::string_view name) const {
+  return std::make_shared<LoadedModel>(functions_, functions_->find(name), shared_);
+}
+
 std::shared_ptr<LoadedModel> LoadedModel::clone() {
-  auto copy = std::make_shared<LoadedModel>(specializer_);
+  auto copy = std::make_shared<LoadedModel>(functions_, index_);
   const std::scoped_lock lock(turn_);
   copy->state_.copy_from(state_);
   return copy;
@@ -61,12 +66,14 @@ CallValues LoadedModel::values_of(std::span<const InputValue* const> inputs) con
   values.shapes.reserve(inputs.size() + feedback.size());
   for (size_t parameter = 0, states = 0; parameter < inputs.size() + feedback.size(); ++parameter) {
     const bool is_state = states < feedback.size() && feedback[states].parameter == parameter;
-    values.shapes.push_back(is_state ? &state_.shape(states++) : &shape_of(*inputs[parameter - states]));
+    values.shapes.push_back(is_state ? &state_.shape(interface().slots[states++])
+                                     : &shape_of(*inputs[parameter - states]));
   }
   values.literal = [this, inputs, &feedback](size_t parameter) {
     const auto state = std::ranges::lower_bound(feedback, parameter, {}, &plan::Feedback::parameter);
     const size_t states = state - feedback.begin();
-    if (state != feedback.end() && state->parameter == parameter) return to_literal(state_.read(states));
+    if (state != feedback.end() && state->parameter == parameter)
+      return to_literal(state_.read(interface().slots[states]));
     return to_literal(*inputs[parameter - states]);
   };
   return values;
@@ -85,14 +92,14 @@ Outputs LoadedModel::run(const std::vector<Input>& inputs, Destination destinati
   std::unique_lock turn(turn_, std::defer_lock);
   if (has_state()) {
     turn.lock();
-    state_.begin_call(values);
+    state_.begin_call(interface(), values);
   }
   const auto [compiled, symbols] = specializer_->specialize(values_of(values));
   Call call{values, symbols, destination};
   call.serial = calls_++;
   call.profiler = profiler;
   std::vector<Array> arrays = !compiled     ? run_script(call)
-                              : has_state() ? state_.run(executable_of(compiled), call)
+                              : has_state() ? state_.run(interface(), executable_of(compiled), call)
                                             : compiled->executable.run(call);
 
   std::vector<Output> named;
@@ -107,7 +114,7 @@ std::vector<Array> LoadedModel::run_script(Call call) {
   std::list<InputValue> states;
   for (const plan::Feedback& link : interface().feedback)
     values.insert(values.begin() + static_cast<int64_t>(link.parameter),
-                  &states.emplace_back(state_.read(states.size())));
+                  &states.emplace_back(state_.read(interface().slots[states.size()])));
   call.inputs = values;
   std::vector<Array> results = specializer_->script()->run(call);
 
@@ -121,7 +128,7 @@ std::vector<Array> LoadedModel::run_script(Call call) {
     if (device().hal()->target().kind != Target::Kind::kCpu) results[i] = asarray(results[i], get_device("cpu"));
   }
   for (size_t i = 0; i < states.size(); ++i) {
-    if (results[outputs + i].size() > 0) state_.write(i, results[outputs + i]);
+    if (results[outputs + i].size() > 0) state_.write(interface().slots[i], results[outputs + i]);
   }
   results.erase(results.begin() + static_cast<int64_t>(outputs), results.end());
   return results;
@@ -131,7 +138,7 @@ std::vector<Array> LoadedModel::run_script(Call call) {
 Profile LoadedModel::profile(const std::vector<Input>& inputs, int runs) {
   require<InputError>(runs > 0, "a profile needs 1 or more runs, not {}", runs);
   const std::shared_ptr<LoadedModel> start = clone();
-  LoadedModel copy(specializer_);
+  LoadedModel copy(functions_, index_);
   Profiler profiler(device().info(), specializer_->source().node_types());
   const auto run_once = [&] {
     copy.state_.reset_all();
@@ -151,7 +158,7 @@ Profile LoadedModel::profile(const std::vector<Input>& inputs, int runs) {
 }
 
 size_t LoadedModel::find_state(std::string_view name) const {
-  const std::vector<TensorInfo>& states = interface().states;
+  const std::vector<TensorInfo>& states = functions_->states;
   const auto state = std::ranges::find(states, name, &TensorInfo::name);
   if (state == states.end())
     fail<InputError>("the model has no state named {:?}; it has {}", name, quoted_names(states));
@@ -165,7 +172,7 @@ Array LoadedModel::read_state(std::string_view name) {
 
 void LoadedModel::write_state(std::string_view name, const InputValue& value) {
   const size_t index = find_state(name);
-  check_value(interface().states[index], value);
+  check_value(states()[index], value);
   Array array = std::visit([&](const auto& given) { return asarray(given, device()); }, value);
   const std::scoped_lock lock(turn_);
   state_.write(index, std::move(array));
@@ -181,7 +188,7 @@ void LoadedModel::with_latest_recording(const std::function<void(const Recording
     script->for_each_latest([&](const std::string&, const Executable& piece) { piece.pool().with_latest(visit); });
   } else if (has_state()) {
     const std::scoped_lock lock(turn_);
-    state_.with_latest(visit, false);
+    state_.with_latest(interface(), visit);
   } else if (const std::shared_ptr<Specialization> compiled = specializer_->latest()) {
     compiled->executable.pool().with_latest(visit);
   }
@@ -192,6 +199,28 @@ ModelStats LoadedModel::stats() {
   if (ScriptRunner* script = specializer_->script()) script->count(stats);
   with_latest_recording([&](const Recording& recording) { recording.describe(stats); });
   return stats;
+}
+
+std::string LoadedModel::mlir(const std::vector<std::vector<int64_t>>& shapes) {
+  const std::vector<TensorInfo>& inputs = interface().inputs;
+  require<InputError>(shapes.empty() || shapes.size() == inputs.size(), "there must be a shape for each input");
+  std::vector<InputValue> blanks;
+  for (const TensorInfo& input : inputs) {
+    std::vector<int64_t> shape = shapes.empty() ? std::vector<int64_t>() : shapes[blanks.size()];
+    for (size_t axis = 0; shapes.empty() && (!input.shape || axis < input.shape->size()); ++axis) {
+      const int64_t* size = input.shape ? std::get_if<int64_t>(&(*input.shape)[axis]) : nullptr;
+      if (!size)
+        fail<UnsupportedError>("StableHLO is written for fixed shapes, but {:?} is {}", input.name,
+                               describe_type(input));
+      shape.push_back(*size);
+    }
+    blanks.emplace_back(HostView{input.dtype, std::move(shape), {}});
+  }
+  std::vector<const InputValue*> values;
+  for (const InputValue& blank : blanks) values.push_back(&blank);
+  const std::scoped_lock lock(turn_);
+  state_.begin_call(interface(), values);
+  return stablehlo::write(specializer_->function_for(values_of(values).shapes));
 }
 
 std::string LoadedModel::dump() {

@@ -4,18 +4,28 @@
 #include <memory>
 #include <mutex>
 
-#include "runtime/specializer.hpp"
-#include "runtime/state.hpp"
+#include "runtime/functions.hpp"
 
 namespace pumice::runtime {
 
 class LoadedModel {
+  /// What the functions of one model share, and its clones do not.
+  struct Shared {
+    explicit Shared(const Functions& functions);
+    std::mutex turn;  // guards the state
+    State state;
+  };
+
  public:
-  /// With state as at first, and nothing compiled that the specializer does not have.
-  explicit LoadedModel(std::shared_ptr<Specializer> specializer);
-  static std::shared_ptr<LoadedModel> load(std::unique_ptr<Source> source, const LoadOptions& options);
+  /// Calls the function at `index`. Without `shared`, it has state of its own, as at first.
+  LoadedModel(std::shared_ptr<const Functions> functions, size_t index, std::shared_ptr<Shared> shared = nullptr);
+  static std::shared_ptr<LoadedModel> load(Bundle bundle, const LoadOptions& options);
+  std::shared_ptr<LoadedModel> function(std::string_view name) const;
   std::shared_ptr<LoadedModel> clone();
 
+  const Bundle& bundle() const { return functions_->bundle; }
+  const std::string& nesting() const { return bundle().functions[index_].nesting; }
+  const std::vector<TensorInfo>& states() const { return functions_->states; }
   const Device& device() const { return specializer_->device(); }
   const Interface& interface() const { return specializer_->interface(); }
 
@@ -29,17 +39,22 @@ class LoadedModel {
 
   ModelStats stats();
   std::string dump();
+  std::string mlir(const std::vector<std::vector<int64_t>>& shapes);
 
  private:
   bool has_state() const { return !interface().states.empty(); }
   std::vector<Array> run_script(Call call);
+  void compile_ahead();
   size_t find_state(std::string_view name) const;
   CallValues values_of(std::span<const InputValue* const> inputs) const;
   void with_latest_recording(const std::function<void(const Recording&)>& visit);
 
+  std::shared_ptr<const Functions> functions_;
+  size_t index_;
   std::shared_ptr<Specializer> specializer_;
-  std::mutex turn_;  // guards state_
-  State state_;
+  std::shared_ptr<Shared> shared_;
+  std::mutex& turn_;
+  State& state_;
   std::atomic<uint64_t> calls_ = 0;
 };
 

@@ -3,7 +3,8 @@
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
-#include "formats/onnx/import.hpp"
+#include "formats/open.hpp"
+#include "runtime/assembly.hpp"
 #include "runtime/loaded_model.hpp"
 
 namespace pumice {
@@ -18,9 +19,18 @@ const Array& Outputs::at(std::string_view name) const {
 Device Model::device() const { return model_->device(); }
 const std::vector<TensorInfo>& Model::inputs() const { return model_->interface().inputs; }
 const std::vector<TensorInfo>& Model::outputs() const { return model_->interface().outputs; }
-const std::vector<TensorInfo>& Model::states() const { return model_->interface().states; }
+const std::vector<TensorInfo>& Model::states() const { return model_->states(); }
 ModelStats Model::stats() const { return model_->stats(); }
 std::string Model::dump() const { return model_->dump(); }
+std::string Model::mlir(const std::vector<std::vector<int64_t>>& shapes) const { return model_->mlir(shapes); }
+const std::string& Model::nesting() const { return model_->nesting(); }
+Model Model::function(std::string_view name) const { return Model(model_->function(name)); }
+
+std::vector<std::string> Model::functions() const {
+  std::vector<std::string> names;
+  for (const Bundle::Function& function : model_->bundle().functions) names.push_back(function.name);
+  return names;
+}
 
 Outputs Model::run(const std::vector<Input>& inputs, const std::stop_token& stop) const {
   const Activity activity({.what = "running a model", .stop = stop});
@@ -52,12 +62,20 @@ Model Model::clone() const { return Model(model_->clone()); }
 
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
   const Activity activity({.what = "loading", .subject = path.native(), .stop = options.stop});
-  return Model(runtime::LoadedModel::load(onnx::open(path), options));
+  return Model(runtime::LoadedModel::load(formats::open_model(path), options));
 }
 
 Model load(std::span<const std::byte> bytes, const LoadOptions& options) {
   const Activity activity({.what = "loading a model", .stop = options.stop});
-  return Model(runtime::LoadedModel::load(onnx::open(bytes), options));
+  return Model(runtime::LoadedModel::load(formats::open_model(bytes), options));
+}
+
+Model runtime::assemble(std::vector<Bundle::Function> functions, const std::vector<Input>& variables,
+                        const LoadOptions& options) {
+  const Activity activity({.what = "compiling a model", .stop = options.stop});
+  Bundle bundle{std::move(functions)};
+  for (const auto& [name, value] : variables) bundle.variables.push_back({name, to_literal(value)});
+  return Model(LoadedModel::load(std::move(bundle), options));
 }
 
 }  // namespace pumice

@@ -8,7 +8,7 @@
 namespace pumice::recipe {
 
 Model load(Recipe recipe, const LoadOptions& options) {
-  return Model(runtime::LoadedModel::load(open(std::move(recipe)), options));
+  return Model(runtime::LoadedModel::load(Bundle::of(open(std::move(recipe))), options));
 }
 
 void rehearse(const std::function<void(Draft&)>& build) {

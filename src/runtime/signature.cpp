@@ -52,6 +52,18 @@ const std::vector<int64_t>& shape_of(const InputValue& value) {
   return view ? view->shape : std::get<Array>(value).shape();
 }
 
+Literal to_literal(const InputValue& value) {
+  std::vector<std::byte> bytes;
+  if (const auto* view = std::get_if<HostView>(&value)) {
+    bytes.assign(view->bytes.begin(), view->bytes.end());
+  } else {
+    const auto& array = std::get<Array>(value);
+    bytes.resize(array.size_bytes());
+    array.copy_to(array.dtype(), bytes);
+  }
+  return {dtype_of(value), shape_of(value), std::move(bytes)};
+}
+
 std::vector<TensorInfo> with_fixed_dims(std::vector<TensorInfo> tensors, const std::map<std::string, int64_t>& dims) {
   for (TensorInfo& tensor : tensors) {
     if (!tensor.shape) continue;

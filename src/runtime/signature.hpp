@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "graph/literal.hpp"
 #include "pumice/model.hpp"
 
 namespace pumice::runtime {
@@ -13,6 +14,8 @@ using InputValue = std::variant<HostView, Array>;
 
 DType dtype_of(const InputValue& value);
 const std::vector<int64_t>& shape_of(const InputValue& value);
+/// A copy in host memory.
+Literal to_literal(const InputValue& value);
 
 /// Replaces named dimensions by the sizes in `dims`.
 std::vector<TensorInfo> with_fixed_dims(std::vector<TensorInfo> tensors, const std::map<std::string, int64_t>& dims);

@@ -76,11 +76,12 @@ std::optional<std::vector<int64_t>> Specialization::bind(const CallValues& value
   return symbols;
 }
 
-Specializer::Specializer(std::unique_ptr<Source> source, const LoadOptions& options)
+Specializer::Specializer(std::shared_ptr<const Source> source, Interface interface, std::shared_ptr<Compiler> compiler,
+                         Precision precision)
     : source_(std::move(source)),
-      precision_(options.precision),
-      interface_(*source_, options),
-      compiler_(options.device ? *options.device : get_first_device(), options.tune) {}
+      precision_(precision),
+      interface_(std::move(interface)),
+      compiler_(std::move(compiler)) {}
 
 std::vector<std::shared_ptr<Specialization>> Specializer::compile_ahead() {
   std::vector<TensorInfo> parameters = interface_.parameters;
@@ -113,7 +114,7 @@ std::vector<std::shared_ptr<Specialization>> Specializer::compile_ahead() {
 }
 
 void Specializer::turn_to_script() {
-  auto script = std::make_unique<ScriptRunner>(*source_, interface_.results, compiler_, precision_);
+  auto script = std::make_unique<ScriptRunner>(*source_, interface_.results, *compiler_, precision_);
   if (!script->is_ready()) return;
   const std::scoped_lock lock(mutex_);
   script_ = std::move(script);
@@ -126,8 +127,11 @@ ScriptRunner* Specializer::script() const {
 }
 
 void Specializer::select_results(Function& function) const {
-  const std::vector<Port> ports = std::exchange(function.results, {});
-  const std::vector<Ref> results = std::exchange(function.body.results, {});
+  std::vector<Port> ports = std::exchange(function.results, {});
+  std::vector<Ref> results = std::exchange(function.body.results, {});
+  ports.insert(ports.end(), function.parameters.begin(), function.parameters.end());
+  for (uint32_t parameter = 0; parameter < function.body.parameter_count; ++parameter)
+    results.push_back({parameter, 0});
   for (const size_t index : interface_.results) {
     function.results.push_back(ports[index]);
     function.body.results.push_back(results[index]);
@@ -181,14 +185,14 @@ std::shared_ptr<Specialization> Specializer::compile(std::vector<Argument> argum
   }
   check_cancelled();
   select_results(module.functions.at(0));
-  passes::optimize(module, evaluator, compiler_.target().fast_paths);
+  passes::optimize(module, evaluator, compiler_->target().fast_paths);
   check_cancelled();
   const Function& function = module.functions.at(0);
   SizeOutlook outlook{function.guards, limits_of(arguments)};
   std::shared_ptr<Specialization> compiled(
       new Specialization{std::move(arguments),
                          to_string(module),
-                         {compiler_, function.body, precision_, std::move(outlook), interface_.feedback}});
+                         {*compiler_, function.body, precision_, std::move(outlook), interface_.feedback}});
 
   const std::scoped_lock lock(mutex_);
   ++compilations_;
@@ -264,11 +268,29 @@ Specializer::Binding Specializer::specialize(const CallValues& values) {
   }
 }
 
+Function Specializer::function_for(std::span<const std::vector<int64_t>* const> shapes) const {
+  std::vector<Argument> arguments;
+  for (size_t i = 0; i < shapes.size(); ++i)
+    arguments.push_back({{interface_.parameters[i].dtype, to_shape(*shapes[i])}, {}});
+  const CpuEvaluator evaluator;
+  constexpr std::string_view kRefusal = "the model is no single graph with fixed shapes, as values decide its sizes";
+  try {
+    Module module = source_->import(arguments, evaluator);
+    select_results(module.functions.at(0));
+    passes::optimize(module, evaluator, compiler_->target().fast_paths);
+    return std::move(module.functions[0]);
+  } catch (const NeedsSpecialization&) {
+    fail<UnsupportedError>(kRefusal);
+  } catch (const NeedsHost&) {
+    fail<UnsupportedError>(kRefusal);
+  }
+}
+
 ModelStats Specializer::stats() const {
   const std::scoped_lock lock(mutex_);
-  ModelStats stats{.kernels_compiled = compiler_.programs_built(),
+  ModelStats stats{.kernels_compiled = compiler_->programs_built(),
                    .specializations = compilations_,
-                   .weight_bytes = compiler_.weight_bytes()};
+                   .weight_bytes = compiler_->weight_bytes()};
   for (const auto& compiled : specializations_) stats.recordings += compiled->executable.recordings_made();
   return stats;
 }

@@ -35,12 +35,13 @@ class Specializer {
  public:
   using Binding = std::pair<std::shared_ptr<Specialization>, std::vector<int64_t>>;
 
-  Specializer(std::unique_ptr<Source> source, const LoadOptions& options);
+  Specializer(std::shared_ptr<const Source> source, Interface interface, std::shared_ptr<Compiler> compiler,
+              Precision precision);
 
-  const Device& device() const { return compiler_.device(); }
+  const Device& device() const { return compiler_->device(); }
   const Interface& interface() const { return interface_; }
   const Source& source() const { return *source_; }
-  const Tuner& tuner() { return compiler_.tuner(); }
+  const Tuner& tuner() { return compiler_->tuner(); }
 
   /// Compiles what the declared inputs allow, before any call.
   std::vector<std::shared_ptr<Specialization>> compile_ahead();
@@ -48,6 +49,9 @@ class Specializer {
   Binding specialize(const CallValues& values);
   /// Null until the model has turned out to need one, after which it serves every call.
   ScriptRunner* script() const;
+
+  /// The optimised function for a shape for each of the source's inputs. Nothing is compiled.
+  Function function_for(std::span<const std::vector<int64_t>* const> shapes) const;
 
   /// All but the figures of the last recording.
   ModelStats stats() const;
@@ -63,10 +67,10 @@ class Specializer {
   std::vector<Argument> arguments_for(const CallValues& values, bool exact) const;
   std::optional<Binding> find(const CallValues& values);
 
-  std::unique_ptr<Source> source_;
+  std::shared_ptr<const Source> source_;
   Precision precision_;
   Interface interface_;
-  Compiler compiler_;
+  std::shared_ptr<Compiler> compiler_;
 
   std::mutex compile_mutex_;  // also guards needs_
   NeedsSpecialization needs_;

@@ -12,7 +12,7 @@ namespace {
 
 using Track = plan::State::Track;
 
-// A first call, the steps after it, and a change of mode or two.
+// For each function: a first call, the steps after it, and a change of mode or two.
 constexpr size_t kMaxRunners = 4;
 
 // A track starts with this many places, unless they would take more than these bytes.
@@ -32,8 +32,12 @@ Array zeros(const Device& device, DType dtype, const std::vector<int64_t>& shape
 
 }  // namespace
 
-State::State(Device device, const Interface& interface)
-    : device_(std::move(device)), interface_(interface), slots_(interface.states.size()), buffers_(slots_.size()) {
+State::State(Device device, std::span<const TensorInfo> states, std::span<const Variable> variables)
+    : device_(std::move(device)),
+      states_(states),
+      variables_(variables),
+      slots_(states.size()),
+      buffers_(slots_.size()) {
   reset_all();
 }
 
@@ -44,9 +48,11 @@ void State::require_intact() const {
 Array State::read(size_t index) const {
   require_intact();
   const Slot& slot = slots_[index];
-  const DType dtype = interface_.states[index].dtype;
+  const DType dtype = states_[index].dtype;
   if (slot.array) return *slot.array;
-  if (slot.holds == Slot::Holds::kZeros) return zeros(device_, dtype, slot.shape);
+  if (slot.holds == Slot::Holds::kInitial && index < variables_.size())
+    return asarray(HostView{dtype, slot.shape, variables_[index].initial_value.bytes()}, device_);
+  if (slot.holds == Slot::Holds::kInitial) return zeros(device_, dtype, slot.shape);
   return copy_to_array(device_, dtype, slot.shape, in_buffer(index), last_call_);
 }
 
@@ -56,7 +62,7 @@ void State::write(size_t index, Array value) {
 
 void State::reset(size_t index) {
   Slot& slot = slots_[index] = {.housing = slots_[index].housing};
-  for (const Dimension& dimension : *interface_.states[index].shape)
+  for (const Dimension& dimension : *states_[index].shape)
     slot.shape.push_back(std::holds_alternative<int64_t>(dimension) ? std::get<int64_t>(dimension) : 0);
 }
 
@@ -69,11 +75,11 @@ void State::reset_all() {
 void State::copy_from(const State& other) {
   other.require_intact();
   for (size_t index = 0; index < slots_.size(); ++index) {
-    if (other.slots_[index].holds != Slot::Holds::kZeros) write(index, other.read(index));
+    if (other.slots_[index].holds != Slot::Holds::kInitial) write(index, other.read(index));
   }
 }
 
-void State::begin_call(std::span<const InputValue* const> inputs) {
+void State::begin_call(const Interface& interface, std::span<const InputValue* const> inputs) {
   if (last_call_ && last_call_->is_done()) {
     try {
       std::exchange(last_call_, nullptr)->wait();
@@ -82,11 +88,11 @@ void State::begin_call(std::span<const InputValue* const> inputs) {
     }
   }
   require_intact();
-  for (size_t index = 0; index < slots_.size(); ++index) {
-    if (slots_[index].holds != Slot::Holds::kZeros) continue;
-    const std::vector<Dimension>& declared = *interface_.states[index].shape;
+  for (const size_t index : interface.slots) {
+    if (slots_[index].holds != Slot::Holds::kInitial) continue;
+    const std::vector<Dimension>& declared = *states_[index].shape;
     for (size_t axis = 0; axis < declared.size(); ++axis) {
-      if (const auto namesake = interface_.input_axis_named(declared[axis]))
+      if (const auto namesake = interface.input_axis_named(declared[axis]))
         slots_[index].shape[axis] = shape_of(*inputs[namesake->first])[namesake->second];
     }
   }
@@ -115,7 +121,8 @@ void State::move_in(size_t index) {
   if (slot.holds == Slot::Holds::kArray) slot = {Slot::Holds::kBuffer, slot.shape, std::nullopt, slot.housing};
 }
 
-State::Housing State::choose_housing(size_t index, const plan::State& state, std::span<const int64_t> symbols) const {
+State::Housing State::choose_housing(const Interface& interface, size_t index, const plan::State& state,
+                                     std::span<const int64_t> symbols) const {
   const Track& track = *state.track;
   const Slot& slot = slots_[index];
   const Housing& now = slot.housing;
@@ -130,26 +137,27 @@ State::Housing State::choose_housing(size_t index, const plan::State& state, std
   const int64_t first =
       std::min(kFirstRoom, kFirstRoomBytes / std::max<int64_t>(1, element_count(place).evaluate(symbols)));
   int64_t reserved = 1;  // whichever of the limits are the past's and the call's own, this holds both
-  for (const auto& [name, limit] : interface_.max_dims) reserved += limit;
+  for (const auto& [name, limit] : interface.max_dims) reserved += limit;
   if (wanted > reserved) reserved = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(wanted)));
   return {track.axis, round_up(std::max(first, reserved), Track::kRoomUnit), 0};
 }
 
-std::shared_ptr<const KernelSet> State::make_room(Executable& executable, std::vector<int64_t>& symbols,
-                                                  bool reserved) {
+std::shared_ptr<const KernelSet> State::make_room(const Interface& interface, Executable& executable,
+                                                  std::vector<int64_t>& symbols, bool reserved) {
   const plan::Plan& plan = executable.plan();
   symbols.resize(plan.tensors[plan::Plan::kSymbols].elements.constant());
-  for (size_t index = 0; index < slots_.size(); ++index) {
-    const std::optional<Track>& track = plan.states[index].track;
+  for (size_t used = 0; used < plan.states.size(); ++used) {
+    const std::optional<Track>& track = plan.states[used].track;
     if (!track || symbols[track->room_symbol] != 0) continue;
-    const Housing housing = choose_housing(index, plan.states[index], symbols);
+    const Housing housing = choose_housing(interface, interface.slots[used], plan.states[used], symbols);
     symbols[track->room_symbol] = housing.room / Track::kRoomUnit;
     if (track->start_symbol) symbols[*track->start_symbol] = housing.start + 1;
   }
 
   std::shared_ptr<const KernelSet> kernels = executable.kernels_for(symbols, reserved);
-  for (size_t index = 0; index < slots_.size(); ++index) {
-    const plan::State& state = plan.states[index];
+  for (size_t used = 0; used < plan.states.size(); ++used) {
+    const plan::State& state = plan.states[used];
+    const size_t index = interface.slots[used];
     const Housing housing = state.track ? Housing{state.track->axis, state.track->room().evaluate(symbols),
                                                   state.track->start().evaluate(symbols)}
                                         : Housing{};
@@ -158,60 +166,72 @@ std::shared_ptr<const KernelSet> State::make_room(Executable& executable, std::v
     if (is_too_small || housing != slots_[index].housing) move_out(index);
     slots_[index].housing = housing;
     if (!is_too_small) continue;
-    runners_.clear();
+    runners_.remove_if([&](const Runner& runner) { return std::ranges::count(runner.function->slots, index) > 0; });
     buffers_[index].reset();
     buffers_[index] = device_.hal()->allocate(bytes, hal::Memory::kDevice);
   }
   return kernels;
 }
 
-RecordingPool& State::pool_for(const std::shared_ptr<Executable>& executable) {
+RecordingPool& State::pool_for(const Interface& interface, const std::shared_ptr<Executable>& executable) {
   const auto known = std::ranges::find(runners_, executable, &Runner::executable);
   if (known != runners_.end()) {
     runners_.splice(runners_.begin(), runners_, known);
   } else {
     runners_.emplace_front().executable = executable;
-    if (runners_.size() > kMaxRunners) runners_.pop_back();
+    runners_.front().function = &interface;
+    size_t count = 0;
+    runners_.remove_if([&](const Runner& runner) { return runner.function == &interface && ++count > kMaxRunners; });
   }
   return runners_.front().pool;
 }
 
-void State::prepare(const std::shared_ptr<Executable>& executable, std::vector<int64_t> symbols) {
-  const std::shared_ptr<const KernelSet> kernels = make_room(*executable, symbols, true);
-  pool_for(executable).prepare(*kernels, [&] { return executable->record(kernels, Destination::kHost, buffers_); });
+std::vector<std::shared_ptr<hal::Buffer>> State::buffers_of(const Interface& interface) const {
+  std::vector<std::shared_ptr<hal::Buffer>> buffers;
+  buffers.reserve(interface.slots.size());
+  for (const size_t index : interface.slots) buffers.push_back(buffers_[index]);
+  return buffers;
 }
 
-std::vector<Array> State::run(const std::shared_ptr<Executable>& executable, Call call) {
+void State::prepare(const Interface& interface, const std::shared_ptr<Executable>& executable,
+                    std::vector<int64_t> symbols) {
+  const std::shared_ptr<const KernelSet> kernels = make_room(interface, *executable, symbols, true);
+  pool_for(interface, executable).prepare(*kernels, [&] {
+    return executable->record(kernels, Destination::kHost, buffers_of(interface));
+  });
+}
+
+std::vector<Array> State::run(const Interface& interface, const std::shared_ptr<Executable>& executable, Call call) {
   const std::vector<plan::State>& states = executable->plan().states;
   std::vector<int64_t> symbols(call.symbols.begin(), call.symbols.end());
-  const std::shared_ptr<const KernelSet> kernels = make_room(*executable, symbols, false);
-  for (size_t index = 0; index < slots_.size(); ++index) move_in(index);
+  const std::shared_ptr<const KernelSet> kernels = make_room(interface, *executable, symbols, false);
+  for (const size_t index : interface.slots) move_in(index);
   call.symbols = symbols;
   call.chain = &last_call_;
 
   std::vector<Array> results;
   try {
-    results = pool_for(executable).run(*kernels, call, [&] {
-      return executable->record(kernels, call.destination, buffers_);
+    results = pool_for(interface, executable).run(*kernels, call, [&] {
+      return executable->record(kernels, call.destination, buffers_of(interface));
     });
   } catch (const Error& error) {
     if (std::ranges::count(states, plan::State::Update::kOverwrite, &plan::State::update) > 0) damage_ = error.what();
     throw;
   }
 
-  for (size_t index = 0; index < slots_.size(); ++index) {
-    std::vector<int64_t> shape = evaluate(states[index].after.shape, symbols);
+  for (size_t used = 0; used < states.size(); ++used) {
+    std::vector<int64_t> shape = evaluate(states[used].after.shape, symbols);
     if (is_empty(shape)) continue;
-    Slot& slot = slots_[index];
+    Slot& slot = slots_[interface.slots[used]];
     slot = {Slot::Holds::kBuffer, std::move(shape), std::nullopt, slot.housing};
-    if (states[index].track) slot.housing.start += states[index].track->dropped.evaluate(symbols);
+    if (states[used].track) slot.housing.start += states[used].track->dropped.evaluate(symbols);
   }
   return results;
 }
 
-void State::with_latest(const std::function<void(const Recording&)>& visit, bool replays) {
-  for (size_t index = 0; replays && index < slots_.size(); ++index) move_out(index);
-  if (!runners_.empty()) runners_.front().pool.with_latest(visit);
+void State::with_latest(const Interface& interface, const std::function<void(const Recording&)>& visit) {
+  const auto latest = std::ranges::find(runners_, &interface, &Runner::function);
+  if (latest != runners_.end()) latest->pool.with_latest(visit);
 }
 
 }  // namespace pumice::runtime

@@ -11,13 +11,14 @@
 
 namespace pumice::runtime {
 
-/// For one thread at a time. The interface must outlive it.
+/// For one thread at a time. It serves all of a model's functions, each of which names its part by an interface.
 ///
 /// A value moves into a buffer of its own when a call first needs it there, laid out as that call's plan wants. It
 /// moves again only when a plan wants another layout, as one does when its track is full.
 class State {
  public:
-  State(Device device, const Interface& interface);
+  /// The first states are the variables, and the rest start as zeros. Both lists must outlive it.
+  State(Device device, std::span<const TensorInfo> states, std::span<const Variable> variables);
 
   Array read(size_t index) const;
   void write(size_t index, Array value);
@@ -26,15 +27,15 @@ class State {
   void copy_from(const State& other);
 
   /// Gives states that have no value yet the shapes that these inputs imply. Throws if an earlier call spoiled them.
-  void begin_call(std::span<const InputValue* const> inputs);
+  void begin_call(const Interface& interface, std::span<const InputValue* const> inputs);
   const std::vector<int64_t>& shape(size_t index) const { return slots_[index].shape; }
 
   /// The call's symbols are those of the function, without the tracks'.
-  std::vector<Array> run(const std::shared_ptr<Executable>& executable, Call call);
-  void prepare(const std::shared_ptr<Executable>& executable, std::vector<int64_t> symbols);
+  std::vector<Array> run(const Interface& interface, const std::shared_ptr<Executable>& executable, Call call);
+  void prepare(const Interface& interface, const std::shared_ptr<Executable>& executable, std::vector<int64_t> symbols);
 
-  /// As a pool's. The visit may replay the recording, which does the state no harm.
-  void with_latest(const std::function<void(const Recording&)>& visit, bool replays);
+  /// As a pool's, for one function.
+  void with_latest(const Interface& interface, const std::function<void(const Recording&)>& visit);
 
  private:
   /// A track's measures, or with no room, the dense layout.
@@ -46,13 +47,14 @@ class State {
     bool operator==(const Housing&) const = default;
   };
   struct Slot {
-    enum class Holds : uint8_t { kZeros, kArray, kBuffer };
-    Holds holds = Holds::kZeros;
+    enum class Holds : uint8_t { kInitial, kArray, kBuffer };
+    Holds holds = Holds::kInitial;
     std::vector<int64_t> shape;
     std::optional<Array> array;
     Housing housing;
   };
   struct Runner {
+    const Interface* function = nullptr;
     std::shared_ptr<Executable> executable;
     RecordingPool pool;
   };
@@ -61,13 +63,17 @@ class State {
   Strided in_buffer(size_t index) const;
   void move_out(size_t index);
   void move_in(size_t index);
-  Housing choose_housing(size_t index, const plan::State& state, std::span<const int64_t> symbols) const;
+  Housing choose_housing(const Interface& interface, size_t index, const plan::State& state,
+                         std::span<const int64_t> symbols) const;
   /// Lays the states out as the plan wants, and appends the tracks' symbols.
-  std::shared_ptr<const KernelSet> make_room(Executable& executable, std::vector<int64_t>& symbols, bool reserved);
-  RecordingPool& pool_for(const std::shared_ptr<Executable>& executable);
+  std::shared_ptr<const KernelSet> make_room(const Interface& interface, Executable& executable,
+                                             std::vector<int64_t>& symbols, bool reserved);
+  RecordingPool& pool_for(const Interface& interface, const std::shared_ptr<Executable>& executable);
+  std::vector<std::shared_ptr<hal::Buffer>> buffers_of(const Interface& interface) const;
 
   Device device_;
-  const Interface& interface_;
+  std::span<const TensorInfo> states_;
+  std::span<const Variable> variables_;
   std::vector<Slot> slots_;
   std::vector<std::shared_ptr<hal::Buffer>> buffers_;
   std::list<Runner> runners_;              // the most recently used first

@@ -19,7 +19,8 @@ Values chained(Values first, const Values& second) {
   return first;
 }
 
-// The results of a copy of the graph in `builder`.
+}  // namespace
+
 Values inlined(Builder& builder, const Graph& graph, const Values& arguments) {
   std::vector<Values> copies;
   const auto copies_of = [&](const std::vector<Ref>& refs) {
@@ -35,8 +36,6 @@ Values inlined(Builder& builder, const Graph& graph, const Values& arguments) {
   }
   return copies_of(graph.results);
 }
-
-}  // namespace
 
 Values repeat_while(const Values& carried, const Values& fixed,
                     const std::function<Values(const Values&, const Values&)>& body) {

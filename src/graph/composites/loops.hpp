@@ -10,6 +10,9 @@ namespace pumice {
 
 using Values = std::vector<Value>;
 
+/// The results of a copy of the graph in `builder`.
+Values inlined(Builder& builder, const Graph& graph, const Values& arguments);
+
 /// Replaces `carried` by what the body gives, for as long as the first of them, a bool scalar, is true. Throws
 /// NeedsHost if the body changes a shape.
 Values repeat_while(const Values& carried, const Values& fixed,

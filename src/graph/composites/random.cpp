@@ -10,20 +10,8 @@
 namespace pumice {
 namespace {
 
-using Words = std::array<Value, 2>;
-
-Words threefry(const Words& key, Words x) {
-  constexpr int kRounds = 13;  // the fewest that pass BigCrush
-  constexpr std::array kRotations{13, 15, 26, 6, 17, 29, 16, 24};
-  const std::array keys{key[0], key[1], key[0] ^ key[1] ^ 0x1BD11BDA};
-  for (int round = 0; round < kRounds; ++round) {
-    if (const int turn = round / 4; round % 4 == 0) x = {x[0] + keys[turn % 3], x[1] + (keys[(turn + 1) % 3] + turn)};
-    const int by = kRotations[round % 8];
-    x[0] = x[0] + x[1];
-    x[1] = (binary(ScalarOp::kShiftLeft, x[1], by) | binary(ScalarOp::kShiftRight, x[1], 32 - by)) ^ x[0];
-  }
-  return x;
-}
+// The fewest that pass BigCrush.
+constexpr int kRounds = 13;
 
 Words random_words(Builder& builder, const Shape& shape, const RandomStream& stream) {
   if (builder.is_region()) throw NeedsHost{};
@@ -31,12 +19,25 @@ Words random_words(Builder& builder, const Shape& shape, const RandomStream& str
   const Value name = builder.scalar(DType::kU32, stream.name);
   const Words key = stream.seed ? Words{builder.scalar(DType::kU32, *stream.seed), name ^ take(run, 0, 3)}
                                 : Words{take(run, 0, 0), name ^ take(run, 0, 1)};
-  return threefry(key, {cast(reshape(builder.iota(element_count(shape)), shape), DType::kU32), take(run, 0, 2)});
+  return threefry(key, {cast(reshape(builder.iota(element_count(shape)), shape), DType::kU32), take(run, 0, 2)},
+                  kRounds);
 }
 
 Value to_fraction(Value word) { return cast(binary(ScalarOp::kShiftRight, word, 8), DType::kF32) * 0x1p-24; }
 
 }  // namespace
+
+Words threefry(const Words& key, Words x, int rounds) {
+  constexpr std::array kRotations{13, 15, 26, 6, 17, 29, 16, 24};
+  const std::array keys{key[0], key[1], key[0] ^ key[1] ^ 0x1BD11BDA};
+  for (int round = 0;; ++round) {
+    if (const int turn = round / 4; round % 4 == 0) x = {x[0] + keys[turn % 3], x[1] + (keys[(turn + 1) % 3] + turn)};
+    if (round == rounds) return x;
+    const int by = kRotations[round % 8];
+    x[0] = x[0] + x[1];
+    x[1] = (binary(ScalarOp::kShiftLeft, x[1], by) | binary(ScalarOp::kShiftRight, x[1], 32 - by)) ^ x[0];
+  }
+}
 
 Value random_uniform(Builder& builder, const Shape& shape, const RandomStream& stream) {
   return to_fraction(random_words(builder, shape, stream)[0]);

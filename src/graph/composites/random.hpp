@@ -1,11 +1,17 @@
 // Random numbers, from a counter-based generator: each element is a function of a key, the run and its position.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "graph/operators.hpp"
 
 namespace pumice {
+
+using Words = std::array<Value, 2>;
+
+/// Threefry-2x32 of the counter `x`. All four words are u32.
+Words threefry(const Words& key, Words x, int rounds);
 
 struct RandomStream {
   /// With a seed, a model's first, second and later calls each give the same numbers in every process, on any device.

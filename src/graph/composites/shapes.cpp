@@ -157,10 +157,14 @@ Value repeat_each(Value x, int axis, const Size& times) {
   return merge_axes(broadcast_to(unsqueeze(x, {axis + 1}), shape), axis, axis + 2);
 }
 
-Value dilate(Value x, int axis, int64_t step) {
-  if (step == 1) return x;
+Value dilate(Value x, int axis, int64_t step) { return spread(x, axis, step, x.builder().scalar(x.dtype(), 0)); }
+
+Value spread(Value x, int axis, int64_t step, Value scalar) {
+  if (step == 1 || x.size(axis) == 0) return x;
   axis = x.axis(axis);
-  const Value spaced = merge_axes(pad_or_crop(unsqueeze(x, {axis + 1}), axis + 1, 0, step - 1), axis, axis + 2);
+  Shape after(x.rank() + 1);
+  after[axis + 1] = step - 1;
+  const Value spaced = merge_axes(pad(unsqueeze(x, {axis + 1}), Shape(after.size()), after, scalar), axis, axis + 2);
   return pad_or_crop(spaced, axis, 0, 1 - step);
 }
 

@@ -46,6 +46,8 @@ Value tile(Value x, int axis, const Size& times);
 Value repeat_each(Value x, int axis, const Size& times);
 /// a b -> a 0 0 b, for a step of 3.
 Value dilate(Value x, int axis, int64_t step);
+/// The same, with this scalar between the elements.
+Value spread(Value x, int axis, int64_t step, Value scalar);
 
 /// As `pad`, but a negative amount removes elements.
 Value pad_or_crop(Value x, std::vector<Size> before, std::vector<Size> after, Value scalar);

@@ -1,0 +1,232 @@
+"""Runs JAX functions on any Pumice device."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import types
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from pumice._array import Array, asarray
+from pumice._device import Device, device_of, open_device
+from pumice._errors import InputError, UnsupportedError
+from pumice._model import Model, load
+
+__all__ = ["Jitted", "jit"]
+
+_MAX_MODELS = 256
+# For a platform that it does not know, JAX uses no library's custom calls.
+_PLATFORMS = ("pumice",)
+
+
+def _is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def _parts_of(leaf: Any) -> tuple[Any, ...]:
+    """The real arrays that stand for a leaf."""
+    if isinstance(leaf, jax.Array) and _is_key(leaf.dtype):
+        return (jax.random.key_data(leaf),)
+    return (leaf.real, leaf.imag) if np.iscomplexobj(leaf) else (leaf,)
+
+
+def _joiner_of(leaf: Any) -> Callable[[Iterator[Any]], Any]:
+    """What undoes `_parts_of` for leaves like this one. It keeps no reference to the leaf."""
+    if isinstance(leaf, jax.Array) and _is_key(leaf.dtype):
+        algorithm = jax.random.key_impl(leaf)
+        return lambda parts: jax.random.wrap_key_data(jax.numpy.asarray(next(parts)), impl=algorithm)
+    if np.iscomplexobj(leaf):
+        return lambda parts: jax.lax.complex(jax.numpy.asarray(next(parts)), jax.numpy.asarray(next(parts)))
+    return next
+
+
+def _type_of(part: Any) -> Any:
+    if isinstance(part, Array):
+        return jax.ShapeDtypeStruct(part.shape, jax.dtypes.canonicalize_dtype(part.dtype))
+    known = jax.eval_shape(lambda x: x, part)
+    return jax.ShapeDtypeStruct(known.shape, known.dtype, weak_type=known.weak_type)
+
+
+def _signature_of(leaf: Any) -> object:
+    """All that tracing can tell about a leaf."""
+    if isinstance(leaf, Array | np.ndarray | np.generic | jax.Array):
+        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)
+    return type(leaf)
+
+
+class _Uploads:
+    """Copies of JAX's arrays on a device. Those never change, so a copy serves for as long as its original lives."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._copies: dict[int, tuple[weakref.ref[Any], Array]] = {}
+
+    def of(self, original: Any) -> Array:
+        key = id(original)
+        if known := self._copies.get(key):
+            return known[1]
+        owner = weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if uploads := owner():
+                uploads._copies.pop(key, None)
+
+        copy = asarray(np.asarray(original), self._device)
+        self._copies[key] = (weakref.ref(original, forget), copy)
+        return copy
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    model: Model
+    is_plain: bool
+    """Whether each leaf of the arguments is one real array."""
+    joiners: list[Callable[[Iterator[Any]], Any]]
+    results: Any
+
+
+class Jitted:
+    """A function that `jit` compiles, once for each combination of nesting, shapes, types and static values."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        device: Device,
+        static: set[int | str],
+        precision: Literal["f16", "bf16", "f32"] | None,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._device = device
+        self._static = static
+        self._precision = precision
+        self._uploads = None if device.info["type"] == "cpu" else _Uploads(device)
+        self._compiled: OrderedDict[Hashable, _Compiled] = OrderedDict()
+        self._lock = threading.RLock()
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def models(self) -> list[Model]:
+        """What has been compiled so far, the most recently used last. Their inputs are the arguments' leaves."""
+        with self._lock:
+            return [compiled.model for compiled in self._compiled.values()]
+
+    def __get__(self, owner: object, _: type | None = None) -> Callable[..., Any]:
+        return self if owner is None else types.MethodType(self, owner)
+
+    def __call__(self, /, *positions: Any, **keywords: Any) -> Any:
+        """Starts the function and returns at once, with Arrays in the function's own nesting."""
+        arguments: dict[int | str, Any] = dict([*enumerate(positions), *keywords.items()])
+        count = len(positions)
+        fixed = {
+            place: arguments.pop(place)
+            for place in list(arguments)
+            if place in self._static or (isinstance(place, int) and place - count in self._static)
+        }
+        places = tuple(arguments)
+        leaves, nesting = jax.tree.flatten(tuple(arguments.values()))
+
+        def call_with(values: Iterable[Any]) -> Any:
+            given = {**fixed, **dict(zip(places, jax.tree.unflatten(nesting, values), strict=True))}
+            return self._function(*map(given.get, range(count)), **{name: given[name] for name in keywords})
+
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):  # another transformation is tracing this call
+            return call_with(np.asarray(leaf) if isinstance(leaf, Array) else leaf for leaf in leaves)
+
+        constants = tuple((place, type(value), value) for place, value in fixed.items())
+        key = (constants, places, nesting, tuple(map(_signature_of, leaves)), jax.config.jax_enable_x64)
+        try:
+            hash(key)
+        except TypeError as error:
+            raise InputError(f"static arguments must be hashable: {error}") from None
+        with self._lock:
+            if key not in self._compiled:
+                _check_leaves(arguments)
+                self._compiled[key] = self._compile(call_with, leaves)
+                if len(self._compiled) > _MAX_MODELS:
+                    self._compiled.popitem(last=False)
+            self._compiled.move_to_end(key)
+            compiled = self._compiled[key]
+
+        parts = leaves if compiled.is_plain else [part for leaf in leaves for part in _parts_of(leaf)]
+        if self._uploads:
+            parts = [self._uploads.of(part) if isinstance(part, jax.Array) else part for part in parts]
+        results = compiled.model(*parts)
+        arrays = iter(results if isinstance(results, tuple) else (results,))
+        return jax.tree.unflatten(compiled.results, [join(arrays) for join in compiled.joiners])
+
+    def _compile(self, call_with: Callable[[Iterable[Any]], Any], leaves: Sequence[Any]) -> _Compiled:
+        joiners = [_joiner_of(leaf) for leaf in leaves]
+        traced: list[Any] = []
+
+        def on_parts(*parts: Any) -> list[Any]:
+            remaining = iter(parts)
+            results, nesting = jax.tree.flatten(call_with([join(remaining) for join in joiners]))
+            traced[:] = [_joiner_of(result) for result in results], nesting
+            return [part for result in results for part in _parts_of(result)]
+
+        on_parts.__name__ = getattr(self._function, "__name__", "function")
+        trace = jax.jit(on_parts, keep_unused=True).trace(
+            *(_type_of(part) for leaf in leaves for part in _parts_of(leaf))
+        )
+        try:
+            text = trace.lower(lowering_platforms=_PLATFORMS).as_text()
+        except (NotImplementedError, ValueError) as error:
+            raise UnsupportedError(f"JAX cannot lower {on_parts.__name__} to plain StableHLO: {error}") from None
+        model = load(text.encode(), self._device, precision=self._precision)
+        return _Compiled(model, all(join is next for join in joiners), *traced)
+
+
+def _check_leaves(arguments: dict[int | str, Any]) -> None:
+    for place, argument in arguments.items():
+        for path, leaf in jax.tree_util.tree_flatten_with_path(argument)[0]:
+            is_numpy = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OUSMm"
+            if not is_numpy and not isinstance(leaf, Array | jax.Array | int | float | complex):
+                raise InputError(
+                    f"argument {place}{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, but must be an array "
+                    "or a number, or else be static"
+                )
+
+
+def _static_places(function: Callable[..., Any], numbers: Sequence[int], names: Sequence[str]) -> set[int | str]:
+    """Each static argument by its position and by its name, as it may be passed either way."""
+    places: set[int | str] = {*numbers, *names}
+    for index, parameter in enumerate(inspect.signature(function).parameters.values() if places else ()):
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and places & {index, parameter.name}:
+            places |= {index, parameter.name}
+    return places
+
+
+def jit(
+    function: Callable[..., Any],
+    device: Device | str | None = None,
+    *,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+    precision: Literal["f16", "bf16", "f32"] | None = None,
+) -> Jitted:
+    """As `jax.jit`, but the function runs on a Pumice device, and its results stay there as Arrays.
+
+    Args:
+        function: Takes and returns pytrees.
+        device: A URI or a Device. By default, `get_first_device()`.
+        static_argnums: The positions of arguments that are compiled in, as `static_argnames` has their names.
+        static_argnames: See `static_argnums`.
+        precision: As for `pumice.load`.
+    """
+    if not callable(function):
+        raise InputError(f"jit takes a function, not a {type(function).__name__}")
+    numbers = [static_argnums] if isinstance(static_argnums, int) else static_argnums
+    names = [static_argnames] if isinstance(static_argnames, str) else static_argnames
+    return Jitted(function, device_of(open_device(device)), _static_places(function, numbers, names), precision)

@@ -1,0 +1,155 @@
+// The StableHLO front end: reads a module, checks that all of it can be lowered, and lowers it on demand.
+#include "formats/stablehlo/import.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "base/check.hpp"
+#include "formats/stablehlo/operator_table.hpp"
+
+namespace pumice::stablehlo {
+namespace {
+
+constexpr std::string_view kBytecodeMark = "ML\xEFR";
+
+std::string_view text_of(std::span<const std::byte> bytes) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  return text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+}
+
+bool is_utf16(std::string_view text) { return text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"); }
+
+// What a module's functions call, and the first place of each operator that cannot be lowered.
+struct Survey {
+  explicit Survey(const ModuleDef& module) {
+    for (const FunctionDef& function : module.functions) {
+      if (function.body) visit(*function.body);
+    }
+  }
+
+  void visit(const Region& region) {
+    for (const Operation& operation : region.operations) {
+      const std::string name = operator_name(operation);
+      if (!find_operator(name))
+        unsupported.try_emplace(name.starts_with('@') ? "the custom call " + name : name, operation.position);
+      if (const Attribute* callees = operation.attributes.find("called_computations")) {
+        for (const Attribute& callee : callees->items) helpers.insert(callee.word);
+      }
+      for (const Region& inner : operation.regions) visit(inner);
+    }
+  }
+
+  std::map<std::string, Position> unsupported;
+  std::set<std::string> helpers;  // JAX leaves these public
+};
+
+// The text's own names serve if each value has one of its own.
+std::vector<TensorInfo> describe(const FunctionDef& function, std::span<const Slot> slots,
+                                 const std::vector<std::string>& names, std::string_view stem) {
+  const std::set<std::string> distinct(names.begin(), names.end());
+  const bool are_named = distinct.size() == slots.size() && !distinct.contains("");
+  std::vector<TensorInfo> tensors;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    const Type& type = function.types[slots[i]];
+    const std::string name = are_named ? names[i] : fmt::format("{}{}", stem, i);
+    require<UnsupportedError>(type.kind == Type::Kind::kTensor,
+                              "{}: {:?} of the function {:?} is {}, but a model takes and gives only real tensors",
+                              function.position, name, function.name, type);
+    std::vector<Dimension> shape;
+    for (const int64_t size : type.shape) shape.push_back(size == Type::kUnknownSize ? Dimension() : size);
+    tensors.push_back({name, type.dtype, std::move(shape)});
+  }
+  return tensors;
+}
+
+// A function that returns a tuple gives its items.
+void spread_result(FunctionDef& function) {
+  Region& body = *function.body;
+  if (body.results.size() != 1 || function.types[body.results[0]].kind != Type::Kind::kTuple) return;
+  const Slot tuple = std::exchange(body.results, {})[0];
+  for (const Type& item : std::vector(function.types[tuple].items)) {
+    body.results.push_back(static_cast<Slot>(function.types.size()));
+    function.types.push_back(item);
+  }
+  body.operations.push_back(
+      {.name = "stablehlo.copy", .position = function.position, .operands = {tuple}, .results = body.results});
+}
+
+class FunctionSource final : public Source {
+ public:
+  FunctionSource(std::shared_ptr<const ModuleDef> module, const FunctionDef& function, const Region& body)
+      : module_(std::move(module)),
+        function_(function),
+        inputs_(describe(function, body.arguments, function.argument_names, "arg")),
+        outputs_(describe(function, body.results, function.result_names, "result")) {}
+
+  const std::vector<TensorInfo>& inputs() const override { return inputs_; }
+  const std::vector<TensorInfo>& outputs() const override { return outputs_; }
+
+  Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const override {
+    Module module;
+    Function& function = module.functions.emplace_back(Function{.name = function_.name});
+    Builder builder(evaluator, function.guards);
+    Values values;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (!is_static(arguments[i].type.shape)) throw NeedsSpecialization{.static_sizes = true, .values_of = {}};
+      function.parameters.push_back({inputs_[i].name, {}});
+      builder.set_node_name(inputs_[i].name);
+      values.push_back(builder.parameter(arguments[i].type));
+    }
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (const std::optional<Literal>& known = arguments[i].value) values[i] = builder.constant(*known);
+    }
+    for (const TensorInfo& output : outputs_) function.results.push_back({output.name, {}});
+    Progress progress{*module_};
+    values = Scope::call(progress, builder, function_, values);
+    function.body = std::move(builder).finish(values);
+    return module;
+  }
+
+ private:
+  std::shared_ptr<const ModuleDef> module_;
+  const FunctionDef& function_;
+  std::vector<TensorInfo> inputs_;
+  std::vector<TensorInfo> outputs_;
+};
+
+}  // namespace
+
+// An ONNX file starts with a field's tag, and those of its fields are none of these characters.
+bool is_mlir(std::span<const std::byte> bytes) {
+  std::string_view text = text_of(bytes);
+  text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
+  const auto starts_with = [&](std::string_view start) { return text.starts_with(start); };
+  return is_utf16(text) || starts_with(kBytecodeMark) ||
+         std::ranges::any_of(std::array{"module", "builtin.module", "func.", "\"builtin.", "\"func.", "//", "#"},
+                             starts_with);
+}
+
+Bundle open(std::span<const std::byte> bytes) {
+  const std::string_view text = text_of(bytes);
+  require<ModelError>(!text.starts_with(kBytecodeMark),
+                      "this is MLIR bytecode, but Pumice reads text. JAX gives that from lowered.as_text() or "
+                      "exported.mlir_module(), and `stablehlo-translate --deserialize` converts a portable artifact");
+  require<ModelError>(!is_utf16(text), "the text is in UTF-16, but must be saved as UTF-8");
+  const auto module = std::make_shared<ModuleDef>(parse(text));
+  const Survey survey(*module);
+  std::vector<std::string> lacking;
+  for (const auto& [name, position] : survey.unsupported) lacking.push_back(fmt::format("{} ({})", name, position));
+  require<UnsupportedError>(lacking.empty(), "the model has unsupported operators: {}", fmt::join(lacking, ", "));
+
+  Bundle bundle;
+  for (FunctionDef& function : module->functions) {
+    if (!function.is_public || !function.body || survey.helpers.contains(function.name)) continue;
+    spread_result(function);
+    bundle.functions.insert(function.name == "main" ? bundle.functions.begin() : bundle.functions.end(),
+                            {function.name, std::make_shared<FunctionSource>(module, function, *function.body)});
+  }
+  require<ModelError>(!bundle.functions.empty(), "the module has no public function");
+  return bundle;
+}
+
+}  // namespace pumice::stablehlo

@@ -1,0 +1,142 @@
+// Calls, branches and loops.
+#include <algorithm>
+
+#include "base/check.hpp"
+#include "formats/stablehlo/operator_table.hpp"
+
+namespace pumice::stablehlo {
+namespace {
+
+// A loop that ends within this many turns, whatever the inputs, is unrolled. Its work then fuses, and its indices are
+// constants. A longer one would have too many kernels to compile.
+constexpr int kMaxUnrolledTurns = 8;
+// Trying costs that many turns for each level of loops.
+constexpr int kMaxNestedTrials = 2;
+
+std::optional<int64_t> known(Value scalar) {
+  Builder& builder = scalar.builder();
+  return builder.is_constant(scalar) ? std::optional(builder.require_constant(scalar)[0].integer()) : std::nullopt;
+}
+
+Values call_function(const Call& call, std::string_view attribute) {
+  const Scope& scope = call.scope();
+  return Scope::call(scope.progress(), call.builder(), call.function(call.word(attribute)), call.parts(),
+                     scope.is_mapped());
+}
+
+// Runs the branch at `index`, or the last if there is no such branch. Each level of `if` halves the branches.
+Values choose(const Scope& scope, std::span<const Region> branches, Value index) {
+  const size_t last = branches.size() - 1;
+  if (last == 0) return scope.run(branches[0], {});
+  if (const std::optional<int64_t> chosen = known(index))
+    return scope.run(branches[std::min<size_t>(*chosen, last)], {});
+  const size_t half = branches.size() / 2;
+  const auto split = static_cast<double>(half);
+  Values operands;
+  std::vector<Graph> regions;
+  for (const bool is_low : {true, false}) {
+    Enclosure inside(scope, branches, {}, {index});
+    const Value position = inside.fixed()[0];
+    const Values results = is_low ? choose(inside.scope(), branches.first(half), position)
+                                  : choose(inside.scope(), branches.subspan(half), position - split);
+    operands = inside.operands();
+    regions.push_back(std::move(inside).finish(results));
+  }
+  operands.insert(operands.begin(), index < split);
+  return regions[0].results.empty() ? Values() : scope.builder().add(op::If{}, operands, std::move(regions));
+}
+
+Results choose_case(const Call& call) {
+  call.region(0);
+  const std::span branches(call.operation().regions);
+  const Value index = sole_scalar(call.parts(), DType::kI32);
+  return choose(call.scope(), branches, select(index < 0, static_cast<double>(branches.size()), index));
+}
+
+Results choose_of_two(const Call& call) {
+  call.region(1);
+  const Value index = cast(~sole_scalar(call.parts(), DType::kBool), DType::kI32);
+  return choose(call.scope(), std::span(call.operation().regions).first(2), index);
+}
+
+Value goes_on(const Call& loop, const Scope& scope, const Values& carried) {
+  return sole_scalar(scope.run(loop.region(0), carried), DType::kBool);
+}
+
+Values turn(const Call& loop, const Scope& scope, const Values& carried) {
+  Values next = scope.run(loop.region(1), carried);
+  require<ModelError>(std::ranges::equal(next, carried, {}, &Value::type, &Value::type),
+                      "the body must give values of the types that it takes");
+  return next;
+}
+
+std::optional<Values> unrolled(const Call& call) {
+  int& trials = call.scope().progress().trials;
+  if (trials == kMaxNestedTrials) return std::nullopt;
+  ++trials;
+  Values carried = call.parts();
+  std::optional<int64_t> continues = known(goes_on(call, call.scope(), carried));
+  for (int turns = 0; continues == 1 && turns < kMaxUnrolledTurns; ++turns) {
+    carried = turn(call, call.scope(), carried);
+    continues = known(goes_on(call, call.scope(), carried));
+  }
+  --trials;
+  return continues == 0 ? std::optional(carried) : std::nullopt;
+}
+
+// Frameworks carry all that a loop reads, weights included. What a turn leaves alone need not be carried.
+std::vector<bool> find_changing(const Call& call) {
+  const Enclosure inside(call.scope(), call.operation().regions, call.parts());
+  const Values next = turn(call, inside.scope(), inside.own());
+  std::vector<bool> changes(next.size());
+  for (size_t i = 0; i < next.size(); ++i) changes[i] = next[i] != inside.own()[i];
+  return changes;
+}
+
+Results loop(const Call& call) {
+  if (std::optional<Values> results = unrolled(call)) return std::move(*results);
+  const Values initial = call.parts();
+  const std::vector<bool> changes = find_changing(call);
+  const auto those = [&](const Values& all, bool changing) {
+    Values some;
+    for (size_t i = 0; i < all.size(); ++i) {
+      if (changes[i] == changing) some.push_back(all[i]);
+    }
+    return some;
+  };
+  // A graph's loop carries its condition first.
+  const auto carried = [&](const Scope& scope, const Values& all) {
+    Values values = those(all, true);
+    values.insert(values.begin(), goes_on(call, scope, all));
+    return values;
+  };
+  const auto merged = [&](const Values& changing, const Values& fixed) {
+    Values all;
+    for (size_t i = 0, taken = 0; i < changes.size(); ++i)
+      all.push_back(changes[i] ? changing[++taken] : fixed[i - taken]);
+    return all;
+  };
+
+  const Values fixed = those(initial, false);
+  Enclosure inside(call.scope(), call.operation().regions, carried(call.scope(), initial), fixed);
+  const Values next = carried(inside.scope(), turn(call, inside.scope(), merged(inside.own(), inside.fixed())));
+  const Values operands = inside.operands();
+  return merged(call.builder().add(op::While{}, operands, {std::move(inside).finish(next)}), fixed);
+}
+
+constexpr int kCalls = Operator::kElementwise | Operator::kAnyShapes;
+
+constexpr auto kOperators = std::to_array<Operator>({
+    {"func.call", [](const Call& call) -> Results { return call_function(call, "callee"); }, kCalls},
+    {"composite", [](const Call& call) -> Results { return call_function(call, "decomposition"); }, kCalls},
+    {"map", [](const Call& call) -> Results { return call.map(0, call.parts()); }},
+    {"case", choose_case},
+    {"if", choose_of_two},
+    {"while", loop},
+});
+
+}  // namespace
+
+std::span<const Operator> control_flow_operators() { return kOperators; }
+
+}  // namespace pumice::stablehlo

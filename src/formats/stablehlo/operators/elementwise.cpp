@@ -1,0 +1,254 @@
+// Operators on each element by itself.
+#include "formats/stablehlo/operators/elementwise.hpp"
+
+#include <cmath>
+
+#include "base/check.hpp"
+#include "formats/stablehlo/operator_table.hpp"
+#include "graph/composites/bits.hpp"
+#include "graph/composites/math.hpp"
+#include "graph/composites/shapes.hpp"
+#include "graph/composites/special.hpp"
+
+namespace pumice::stablehlo {
+namespace {
+
+using enum ScalarOp;
+
+Value sole(const Call& call) {
+  require<ModelError>(call.operand_count() == 1, "there are {} operands, but must be 1", call.operand_count());
+  return call[0];
+}
+
+// CHLO's broadcasting forms may say which axes those of the smaller operand are.
+std::pair<Value, Value> pair_of(const Call& call) {
+  require<ModelError>(call.operand_count() == 2, "there are {} operands, but must be 2", call.operand_count());
+  const int rank = std::max(call[0].rank(), call[1].rank());
+  const auto placed = [&](Value x) {
+    const Axes axes = x.rank() < rank ? call.axes("broadcast_dimensions", rank) : Axes();
+    return axes.empty() ? x : unsqueeze(x, other_axes(rank, axes));
+  };
+  return {placed(call[0]), placed(call[1])};
+}
+
+template <ScalarOp kOp>
+Results unary(const Call& call) {
+  return elementwise(kOp, {sole(call)});
+}
+
+template <ScalarOp kOp>
+Results arithmetic(const Call& call) {
+  const auto [a, b] = pair_of(call);
+  return combine(kOp, a, b);
+}
+
+// For functions of several steps, which must not round to 16 bits between them.
+Value in_full_precision(Value (*function)(Value), Value x) {
+  require_float(x);
+  return cast(function(widen(x)), x.dtype());
+}
+
+template <Value (*kFunction)(Value)>
+Results composite(const Call& call) {
+  return in_full_precision(kFunction, sole(call));
+}
+
+Value reciprocal_root(Value x) { return 1 / sqrt(x); }
+Value arc_tangent(Value x) { return atan2(x, 1); }
+
+Value cube_root(Value x) {
+  const Value guess = power(abs(x), 1.0 / 3);
+  const Value root = select((guess > 0) & (guess < INFINITY), guess + (abs(x) / (guess * guess) - guess) / 3, guess);
+  return select(x < 0, -root, select(x > 0, root, x));
+}
+
+Value round_away_from_zero(Value x) {
+  const Value whole = select(x < 0, ceil(x), floor(x));
+  return select(abs(x - whole) >= 0.5, whole + sign(x), whole);
+}
+
+// XLA makes x / 0 all ones, and x % 0 x.
+Results divide(const Call& call, ScalarOp op) {
+  const auto [a, b] = pair_of(call);
+  const Value result = binary(op, a, b);
+  const std::optional<Scalar> known = uniform_value(b);
+  if (is_float(a.dtype()) || (known && known->bits() != 0)) return result;
+  return select(equal(b, 0), op == kDiv ? ~scalar_like(a, 0) : a, result);
+}
+
+Results raise(const Call& call) {
+  const auto [base, exponent] = pair_of(call);
+  require<ModelError>(base.dtype() == exponent.dtype(), "{} and {} must have one type", base.type(), exponent.type());
+  return is_float(base.dtype()) ? power(base, exponent) : integer_power(base, exponent);
+}
+
+Results shift_right(const Call& call, bool keeps_sign) {
+  const auto [x, count] = pair_of(call);
+  require<ModelError>(is_integer(x.dtype()), "{} has no bits to shift", x.type());
+  const DType dtype = integer_of_width(x.dtype(), keeps_sign);
+  return cast(binary(kShiftRight, cast(x, dtype), cast(count, dtype)), x.dtype());
+}
+
+// Numbers that are ordered as the comparison orders the elements of `x`.
+Value comparable(const Call& comparison, Value x) {
+  if (x.dtype() == DType::kBool) return cast(x, DType::kI32);
+  return is_float(x.dtype()) && comparison.word("compare_type", "") == "TOTALORDER" ? in_total_order(x) : x;
+}
+
+Results compare(const Call& call) {
+  const auto [left, right] = pair_of(call);
+  const Value a = comparable(call, left);
+  const Value b = comparable(call, right);
+  const std::string_view direction = call.word("comparison_direction");
+  if (direction == "EQ") return equal(a, b);
+  if (direction == "NE") return ~equal(a, b);
+  if (direction == "LT") return a < b;
+  if (direction == "LE") return a <= b;
+  if (direction == "GT") return a > b;
+  if (direction == "GE") return a >= b;
+  fail<ModelError>("{:?} is no direction of comparison", direction);
+}
+
+// A wider type takes in the last axis, and a narrower one adds such an axis. The lowest bits come first.
+Results reinterpret(const Call& call) {
+  const Value x = sole(call);
+  const DType to = call.result_type().dtype;
+  require<UnsupportedError>(x.dtype() != DType::kBool && to != DType::kBool, "booleans have no defined bits");
+  if (size_of(to) == size_of(x.dtype())) return bitcast(x, to);
+  require<UnsupportedError>(!call.scope().is_mapped(), "a region that combines elements may only do so elementwise");
+  const auto [narrow, wide] = std::minmax({size_of(to), size_of(x.dtype())});
+  const Value bits = bitcast(x, integer_of_width(x.dtype(), false));
+  const DType word = integer_of_width(to, false);
+  const Value shifts = call.builder().iota(static_cast<int64_t>(wide / narrow)) * static_cast<double>(8 * narrow);
+  if (size_of(to) == narrow)
+    return bitcast(cast(binary(kShiftRight, unsqueeze(bits, {x.rank()}), cast(shifts, bits.dtype())), word), to);
+  require<ModelError>(x.size(-1) == shifts.size(0), "the last axis of {} does not make one {}", x.type(), to);
+  Value joined = scalar_like(cast(shifts, word), 0);
+  for (int64_t i = 0; i < shifts.size(0).constant(); ++i)
+    joined = joined | binary(kShiftLeft, cast(take(bits, -1, i), word), static_cast<double>(8 * narrow * i));
+  return bitcast(joined, to);
+}
+
+Results reduce_precision(const Call& call) {
+  const int64_t exponent = call.integer("exponent_bits");
+  const int64_t fraction = call.integer("mantissa_bits");
+  require<ModelError>(exponent >= 1 && fraction >= 0, "e{}m{} is no format", exponent, fraction);
+  const Value x = sole(call);
+  require_float(x);
+  return cast(round_to_format(widen(x), exponent, fraction), x.dtype());
+}
+
+Results polygamma_of(const Call& call) {
+  const auto [order, x] = pair_of(call);
+  return cast(polygamma(widen(order), widen(x)), x.dtype());
+}
+
+Results zeta_of(const Call& call) {
+  const auto [x, offset] = pair_of(call);
+  return cast(hurwitz_zeta(widen(x), widen(offset)), x.dtype());
+}
+
+Results constant_like(const Call& call) {
+  const Attribute& value = call.attribute("value");
+  const double number = value.kind == Attribute::Kind::kInteger && !is_float(call[0].dtype())
+                            ? static_cast<double>(value.integer)
+                            : call.real("value");
+  return broadcast_to(scalar_like(call[0], number), call[0].shape());
+}
+
+constexpr int kPlain = Operator::kElementwise;
+constexpr int kLinear = Operator::kElementwise | Operator::kEachPart;
+
+constexpr auto kOperators = std::to_array<Operator>({
+    {"add", arithmetic<kAdd>, kLinear},
+    {"subtract", arithmetic<kSub>, kLinear},
+    {"negate", unary<kNeg>, kLinear},
+    {"multiply", arithmetic<kMul>, kPlain},
+    {"divide", [](const Call& call) { return divide(call, kDiv); }, kPlain},
+    {"remainder", [](const Call& call) { return divide(call, kRem); }, kPlain},
+    {"maximum", arithmetic<kMax>, kPlain},
+    {"minimum", arithmetic<kMin>, kPlain},
+    {"compare", compare, kPlain},
+    {"select", [](const Call& call) -> Results { return select(call[0], call[1], call[2]); },
+     kLinear | Operator::kAnyShapes},
+    {"clamp", [](const Call& call) -> Results { return combine(kMin, combine(kMax, call[1], call[0]), call[2]); },
+     kPlain | Operator::kAnyShapes},
+    {"convert", [](const Call& call) -> Results { return cast(sole(call), call.result_type().dtype); }, kPlain},
+    {"bitcast_convert", reinterpret, kPlain},
+    {"reduce_precision", reduce_precision, kPlain},
+    {"abs", unary<kAbs>, kPlain},
+    {"sign", [](const Call& call) -> Results { return sign(sole(call)); }, kPlain},
+    {"floor", unary<kFloor>, kPlain},
+    {"ceil", unary<kCeil>, kPlain},
+    {"round_nearest_even", unary<kRound>, kPlain},
+    {"round_nearest_afz", composite<round_away_from_zero>, kPlain},
+    {"is_finite", [](const Call& call) -> Results { return abs(sole(call)) < INFINITY; }, kPlain},
+
+    {"and", arithmetic<kAnd>, kPlain},
+    {"or", arithmetic<kOr>, kPlain},
+    {"xor", arithmetic<kXor>, kPlain},
+    {"not", unary<kNot>, kPlain},
+    {"shift_left", arithmetic<kShiftLeft>, kPlain},
+    {"shift_right_arithmetic", [](const Call& call) { return shift_right(call, true); }, kPlain},
+    {"shift_right_logical", [](const Call& call) { return shift_right(call, false); }, kPlain},
+    {"popcnt", [](const Call& call) -> Results { return count_ones(sole(call)); }, kPlain},
+    {"count_leading_zeros", [](const Call& call) -> Results { return count_leading_zeros(sole(call)); }, kPlain},
+
+    {"power", raise, kPlain},
+    {"sqrt", unary<kSqrt>, kPlain},
+    {"rsqrt", composite<reciprocal_root>, kPlain},
+    {"cbrt", composite<cube_root>, kPlain},
+    {"exponential", unary<kExp>, kPlain},
+    {"exponential_minus_one", composite<expm1>, kPlain},
+    {"log", unary<kLog>, kPlain},
+    {"log_plus_one", composite<log1p>, kPlain},
+    {"logistic", composite<sigmoid>, kPlain},
+    {"sine", unary<kSin>, kPlain},
+    {"cosine", unary<kCos>, kPlain},
+    {"tan", composite<tan>, kPlain},
+    {"tanh", unary<kTanh>, kPlain},
+    {"atan2", arithmetic<kAtan2>, kPlain},
+    {"erf", unary<kErf>, kPlain},
+    {"@mhlo.erf", unary<kErf>, kPlain},
+    {"@mhlo.tan", composite<tan>, kPlain},
+
+    {"chlo.acos", composite<acos>, kPlain},
+    {"chlo.acosh", composite<acosh>, kPlain},
+    {"chlo.asin", composite<asin>, kPlain},
+    {"chlo.asinh", composite<asinh>, kPlain},
+    {"chlo.atan", composite<arc_tangent>, kPlain},
+    {"chlo.atanh", composite<atanh>, kPlain},
+    {"chlo.constant_like", constant_like, kPlain},
+    {"chlo.cosh", composite<cosh>, kPlain},
+    {"chlo.digamma", composite<digamma>, kPlain},
+    {"chlo.erf", unary<kErf>, kPlain},
+    {"chlo.erf_inv", composite<inverse_erf>, kPlain},
+    {"chlo.erfc", composite<erfc>, kPlain},
+    {"chlo.is_inf", [](const Call& call) -> Results { return equal(abs(sole(call)), INFINITY); }, kPlain},
+    {"chlo.is_neg_inf", [](const Call& call) -> Results { return equal(sole(call), -INFINITY); }, kPlain},
+    {"chlo.is_pos_inf", [](const Call& call) -> Results { return equal(sole(call), INFINITY); }, kPlain},
+    {"chlo.lgamma", composite<log_gamma>, kPlain},
+    {"chlo.next_after", [](const Call& call) -> Results { return next_after(call[0], call[1]); }, kPlain},
+    {"chlo.polygamma", polygamma_of, kPlain},
+    {"chlo.sinh", composite<sinh>, kPlain},
+    {"chlo.square", [](const Call& call) -> Results { return sole(call) * sole(call); }, kPlain},
+    {"chlo.tan", composite<tan>, kPlain},
+    {"chlo.zeta", zeta_of, kPlain},
+});
+
+}  // namespace
+
+Value combine(ScalarOp op, Value a, Value b) {
+  if (a.dtype() == DType::kBool && (op == kAdd || op == kMax)) op = kOr;
+  if (a.dtype() == DType::kBool && (op == kMul || op == kMin)) op = kAnd;
+  // JAX's softmax takes its maximum beside minus infinity, which would hide attention from the pass that raises it.
+  if ((op == kMin || op == kMax) && a.type() == b.type()) {
+    if (uniform_value(a) == identity_of(op, a.dtype())) return b;
+    if (uniform_value(b) == identity_of(op, a.dtype())) return a;
+  }
+  return binary(op, a, b);
+}
+
+std::span<const Operator> elementwise_operators() { return kOperators; }
+
+}  // namespace pumice::stablehlo

@@ -1,0 +1,202 @@
+// Contractions, convolutions, and the linear algebra that is made of them.
+#include "formats/stablehlo/operators/products.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/check.hpp"
+#include "formats/stablehlo/operator_table.hpp"
+#include "formats/stablehlo/operators/windows.hpp"
+#include "graph/composites/indexing.hpp"
+#include "graph/composites/math.hpp"
+#include "graph/composites/shapes.hpp"
+
+namespace pumice::stablehlo {
+namespace {
+
+// The type that both operands are multiplied in: the result's, unless that would lose some of theirs.
+DType product_type(const Call& call, Value a, Value b) {
+  DType dtype = call.result_type().dtype;
+  for (const DType own : {a.dtype(), b.dtype()}) {
+    if (is_float(own) && own != dtype) dtype = own == DType::kF64 || dtype == DType::kF64 ? DType::kF64 : DType::kF32;
+  }
+  return is_float(dtype) || size_of(dtype) >= 4 ? dtype : DType::kI32;
+}
+
+// One operand of a contraction.
+struct Factor {
+  Factor(Value x, Axes batch_axes, Axes summed_axes)
+      : value(x),
+        batch(std::move(batch_axes)),
+        summed(std::move(summed_axes)),
+        free(other_axes(x.rank(), chained(batch, summed))) {
+    require<ModelError>(std::ssize(chained(batch, chained(summed, free))) == x.rank(), "an axis of {} is named twice",
+                        x.type());
+  }
+
+  Shape sizes(const Axes& axes) const { return permuted(value.shape(), axes); }
+  Value as_matrices(const Axes& rows, const Axes& columns) const {
+    const Shape shape = joined(sizes(batch), {element_count(sizes(rows)), element_count(sizes(columns))});
+    return reshape(arrange(value, chained(batch, chained(rows, columns))), shape);
+  }
+  bool is_summed_last() const { return !summed.empty() && summed.back() == value.rank() - 1; }
+
+  Value value;
+  Axes batch;
+  Axes summed;
+  Axes free;
+};
+
+Value contract(const Factor& a, const Factor& b) {
+  require<ModelError>(a.sizes(a.batch) == b.sizes(b.batch) && a.sizes(a.summed) == b.sizes(b.summed),
+                      "the dimensions of {} and {} do not match", a.value.type(), b.value.type());
+  // An einsum gives its operands in either order. This one has both along their rows, and is how attention is spelled.
+  if (b.is_summed_last() && !a.is_summed_last()) {
+    const int batch = static_cast<int>(a.batch.size());
+    const int middle = batch + static_cast<int>(b.free.size());
+    const Value swapped = contract(b, a);
+    return arrange(
+        swapped, chained(axis_range(0, batch), chained(axis_range(middle, swapped.rank()), axis_range(batch, middle))));
+  }
+  const Shape shape = joined(a.sizes(a.batch), joined(a.sizes(a.free), b.sizes(b.free)));
+  if (element_count(a.sizes(a.summed)) == 0) return broadcast_to(scalar_like(a.value, 0), shape);
+  const Value left = a.as_matrices(a.free, a.summed);
+  const Value right = b.as_matrices(b.summed, b.free);
+  return reshape(a.summed.empty() ? left * right : matmul(left, right), shape);
+}
+
+// [n, spatial..., c] by [window..., c / groups, o], for what the convolution kernels do not take.
+Value convolve_by_products(Value x, Value filter, const Window& window, int64_t groups) {
+  Window all = window;
+  all.emplace(all.begin());
+  all.emplace_back();
+  const Value taps = gather_windows(x, all, scalar_like(x, 0));
+  const Shape places = sizes_between(taps, 0, x.rank() - 1);
+  const Size depth = filter.size(-2) * taps.size(-1);
+  const Value rows = swap_axes(reshape(taps, {element_count(places), groups, depth}), 0, 1);
+  const Value columns = reshape(filter, {taps.size(-1), filter.size(-2), groups, floor_div(filter.size(-1), groups)});
+  const Value products = matmul(rows, merge_axes(transpose(columns, {2, 1, 0, 3}), 1, 3));
+  return reshape(swap_axes(products, 0, 1), joined(places, {filter.size(-1)}));
+}
+
+// Solves a x = b for x, where `a` is lower triangular, one row after the other.
+Value substitute(Value a, Value b, bool has_unit_diagonal) {
+  const Value below = select(diagonal_offsets(a) < 0, a, 0);
+  const Value pivots =
+      has_unit_diagonal
+          ? broadcast_to(scalar_like(a, 1), sizes_between(a, 0, a.rank() - 1))
+          : squeeze(reduce(ScalarOp::kAdd, select(equal(diagonal_offsets(a), 0), a, 0), {-1}), {a.rank() - 1});
+  const auto step = [](Value index, const Values& carried, const Values& fixed) -> Values {
+    const auto row_of = [&](Value matrix) {
+      return gather(matrix, reshape(index, {1}), -2, op::Gather::Bounds::kClamped);
+    };
+    const Value row = (row_of(fixed[2]) - matmul(row_of(fixed[0]), carried[0])) / row_of(fixed[1]);
+    return {scatter(carried[0], index, row, -2)};
+  };
+  const Value unknown = broadcast_to(scalar_like(b, 0), b.shape());
+  return repeat(a.builder(), a.size(-1), {unknown}, {below, unsqueeze(pivots, {a.rank() - 1}), b}, step)[0];
+}
+
+Value square_matrices(Value x) {
+  require_float(x);
+  require<ModelError>(x.size(-1) == x.size(-2), "{} are not square matrices", x.type());
+  return widen(x);
+}
+
+Results solve_triangular(const Call& call) {
+  const bool is_on_left = call.integer("left_side") != 0;
+  const bool is_transposed = (call.word("transpose_a") != "NO_TRANSPOSE") == is_on_left;
+  const bool is_lower = (call.integer("lower") != 0) != is_transposed;
+  Value a = square_matrices(call[0]);
+  Value b = widen(is_on_left ? call[1] : swap_axes(call[1], -1, -2));
+  require<ModelError>(sizes_between(a, 0, a.rank() - 1) == sizes_between(b, 0, b.rank() - 1), "{} does not suit {}",
+                      call[1].type(), a.type());
+  if (element_count(b.shape()) == 0) return call[1];
+  if (is_transposed) a = swap_axes(a, -1, -2);
+  if (!is_lower) std::tie(a, b) = std::pair(reverse(reverse(a, -1), -2), reverse(b, -2));
+  Value x = substitute(a, b, call.integer("unit_diagonal") != 0);
+  if (!is_lower) x = reverse(x, -2);
+  return cast(is_on_left ? x : swap_axes(x, -1, -2), call[1].dtype());
+}
+
+// Finds the upper factor row by row. As in XLA, a matrix that is not positive definite gives NaN throughout.
+Results factorize(const Call& call) {
+  const bool is_lower = call.integer("lower", 0) != 0;
+  const Value a = square_matrices(is_lower ? swap_axes(call[0], -1, -2) : call[0]);
+  if (element_count(a.shape()) == 0) return call[0];
+  const auto step = [](Value index, const Values& carried, const Values& fixed) -> Values {
+    const auto at = [&](Value x, int axis) {
+      return gather(x, reshape(index, {1}), axis, op::Gather::Bounds::kClamped);
+    };
+    const Value rest = at(fixed[0], -2) - matmul(swap_axes(at(carried[0], -1), -1, -2), carried[0]);
+    const Value row = select(positions(rest, rest.rank() - 1) >= index, rest / sqrt(at(rest, -1)), 0);
+    return {scatter(carried[0], index, row, -2)};
+  };
+  Value upper = repeat(call.builder(), a.size(-1), {broadcast_to(scalar_like(a, 0), a.shape())}, {a}, step)[0];
+  upper = select(is_nan(reduce(ScalarOp::kAdd, upper, {-2, -1})), NAN, upper);
+  return cast(is_lower ? swap_axes(upper, -1, -2) : upper, call[0].dtype());
+}
+
+constexpr auto kOperators = std::to_array<Operator>({
+    {"dot_general", [](const Call& call) -> Results { return dot(call, call[0], call[1]); }},
+    {"dot", [](const Call& call) -> Results { return dot(call, call[0], call[1]); }},
+    {"convolution", [](const Call& call) -> Results { return convolve(call, call[0], call[1]); }},
+    {"dynamic_conv", [](const Call& call) -> Results { return convolve(call, call[0], call[1]); }},
+    {"triangular_solve", solve_triangular},
+    {"cholesky", factorize},
+});
+
+}  // namespace
+
+Value dot(const Call& call, Value a, Value b) {
+  const DType dtype = product_type(call, a, b);
+  const bool is_general = call.operation().name.ends_with("general");
+  const Factor left(cast(a, dtype), call.axes("lhs_batching_dimensions", a.rank()),
+                    is_general ? call.axes("lhs_contracting_dimensions", a.rank()) : Axes{a.axis(-1)});
+  const Factor right(cast(b, dtype), call.axes("rhs_batching_dimensions", b.rank()),
+                     is_general ? call.axes("rhs_contracting_dimensions", b.rank()) : Axes{b.axis(0)});
+  return cast(contract(left, right), call.result_type().dtype);
+}
+
+Value convolve(const Call& call, Value x, Value filter) {
+  const int rank = x.rank();
+  require<ModelError>(rank >= 2 && filter.rank() == rank, "{} cannot be convolved with {}", x.type(), filter.type());
+  const DType dtype = product_type(call, x, filter);
+  // Transposes stay as they are, since a pass cancels them between convolutions.
+  x = transpose(cast(x, dtype), call.axes("input_axes", rank));
+  filter = transpose(cast(filter, dtype), call.axes("kernel_axes", rank));
+  const Axes output_axes = call.axes("output_axes", rank);
+  require<ModelError>(std::ssize(output_axes) == rank, "the result must have {} axes", rank);
+
+  int64_t groups = call.integer("feature_group_count");
+  const int64_t batch_groups = call.integer("batch_group_count");
+  require<ModelError>(std::min(groups, batch_groups) == 1 && x.size(0).is_multiple_of(batch_groups) &&
+                          filter.size(-1).is_multiple_of(groups * batch_groups) &&
+                          x.size(-1) == filter.size(-2) * groups,
+                      "{} and {} do not divide into {} groups of features and {} of the batch", x.type(), filter.type(),
+                      groups, batch_groups);
+  if (batch_groups > 1) {  // each becomes a group of features
+    x = move_axis(split_axis(x, 0, {batch_groups, floor_div(x.size(0), batch_groups)}), 0, rank - 1);
+    x = merge_axes(x, rank - 1, rank + 1);
+    groups = batch_groups;
+  }
+
+  const size_t spatial = rank - 2;
+  const Integers reversed = call.integers("window_reversal", spatial, 0);
+  for (int axis = 0; axis < rank - 2; ++axis) filter = reversed[axis] != 0 ? reverse(filter, axis) : filter;
+  Window window = read_window(call, to_constants(sizes_between(filter, 0, rank - 2)), "rhs_dilation",
+                              call.operand_count() > 2 ? call.known_integers(2) : call.integers("padding"));
+  x = dilate_and_crop(x, 1, call.integers("lhs_dilation", spatial, 1), window, scalar_like(x, 0));
+
+  const Shape shape = joined(joined({x.size(0)}, window_positions(x, 1, window)), {filter.size(-1)});
+  Value y = broadcast_to(scalar_like(x, 0), shape);
+  if (element_count(shape) != 0 && element_count(x.shape()) != 0) {
+    const bool has_kernel = arithmetic_type(dtype) == DType::kF32 && spatial >= 1 && spatial <= 3;
+    y = has_kernel ? convolution(x, filter, window, groups) : convolve_by_products(x, filter, window, groups);
+  }
+  return cast(transpose(y, inverse(output_axes)), call.result_type().dtype);
+}
+
+std::span<const Operator> product_operators() { return kOperators; }
+
+}  // namespace pumice::stablehlo

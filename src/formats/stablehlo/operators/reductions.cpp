@@ -1,0 +1,357 @@
+// Reductions over axes and over windows, and batch normalisation.
+#include "formats/stablehlo/operators/reductions.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/check.hpp"
+#include "formats/stablehlo/operator_table.hpp"
+#include "formats/stablehlo/operators/elementwise.hpp"
+#include "formats/stablehlo/operators/windows.hpp"
+#include "graph/composites/math.hpp"
+#include "graph/composites/normalization.hpp"
+#include "graph/composites/ordering.hpp"
+#include "graph/composites/shapes.hpp"
+
+namespace pumice::stablehlo {
+namespace {
+
+using enum ScalarOp;
+
+// The gradient of a pool is spelled out tap by tap.
+constexpr int64_t kMaxSelectedTaps = 4096;
+
+Values each(Values values, const std::function<Value(Value)>& function) {
+  std::ranges::transform(values, values.begin(), function);
+  return values;
+}
+
+Values both(Values first, const Values& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+// The inputs and then as many initial values, in the types that the region works in.
+struct Reduction {
+  explicit Reduction(const Call& call)
+      : inputs(call.parts(0, call.operand_count() / 2)), initial(call.parts(call.operand_count() / 2)) {
+    require<ModelError>(!inputs.empty() && inputs.size() == initial.size(), "each input needs an initial value");
+    for (size_t i = 0, result = 0; i < inputs.size(); ++result) {
+      const Type& type = call.result_type(result);
+      for (size_t end = std::min(inputs.size(), i + type.count_parts()); i < end; ++i) {
+        require<ModelError>(inputs[i].shape() == inputs[0].shape() && initial[i].rank() == 0,
+                            "the inputs must have one shape, and the initial values none");
+        inputs[i] = cast(inputs[i], type.dtype);
+        initial[i] = cast(initial[i], type.dtype);
+      }
+    }
+    combiner = recognize(call, 0, initial);
+  }
+
+  bool starts_from_identity(size_t i) const {
+    const std::optional<Scalar> known = uniform_value(initial[i]);
+    return known && known->real() == identity_of(combiner.op, known->dtype()).real();
+  }
+
+  Values inputs;
+  Values initial;
+  Combiner combiner;
+};
+
+// Whether the region keeps the greater (kMax) or the lesser (kMin) of two values with its index, and of two equal ones
+// the lower index. A region that only compares and chooses is known fully from a few cases, however it is spelled.
+std::optional<ScalarOp> recognize_search(const Call& call, const Values& inputs) {
+  constexpr std::array kChoosing{"compare", "select", "and", "or", "not", "maximum", "minimum"};
+  const auto only_chooses = [&](const Operation& operation) {
+    return std::ranges::count(kChoosing, operation.name.substr(operation.name.find('.') + 1)) > 0;
+  };
+  if (call.operand_count() != 4 || inputs.size() != 2 || !is_integer(inputs[1].dtype()) ||
+      !call.region().captures.empty() || !std::ranges::all_of(call.region().operations, only_chooses)) {
+    return std::nullopt;
+  }
+  const auto cases = [&](const std::vector<double>& values, Value like) {
+    return call.builder().constant(Literal::of_reals(like.dtype(), {std::ssize(values)}, values));
+  };
+  const double unordered = is_float(inputs[0].dtype()) ? NAN : 0;
+  const Values chosen =
+      call.map(0, {cases({0, 1, 0, 1, 1, 1, unordered, 0}, inputs[0]), cases({0, 0, 1, 1, 0, 1, 0, 0}, inputs[1]),
+                   cases({1, 0, 1, 0, 1, 1, 0, unordered}, inputs[0]), cases({1, 1, 0, 0, 1, 0, 1, 1}, inputs[1])});
+  if (chosen.size() != 2) return std::nullopt;
+  std::vector<double> values = call.builder().require_constant(chosen[0]).reals();
+  std::vector<double> indices = call.builder().require_constant(chosen[1]).reals();
+  // The order of a reduction is free, so a NaN that wins on one side only may win in the end.
+  if (std::isnan(unordered) && !std::isnan(values[6]) && !std::isnan(values[7])) return std::nullopt;
+  values.resize(6);
+  indices.resize(6);
+  if (values == std::vector<double>{1, 1, 1, 1, 1, 1} && indices == std::vector<double>{1, 0, 0, 1, 0, 0}) return kMax;
+  if (values == std::vector<double>{0, 0, 0, 0, 1, 1} && indices == std::vector<double>{0, 1, 1, 0, 0, 0}) return kMin;
+  return std::nullopt;
+}
+
+// Any region: neighbours along the last axis are combined in pairs until one is left.
+Values reduce_in_pairs(const Call& call, Values rows) {
+  while (rows[0].size(-1) != 1) {
+    const Size length = rows[0].size(-1);
+    const auto every_other = [&](int start) {
+      return each(rows, [&](Value row) { return slice(row, -1, {start, floor_div(length, 2), 2}); });
+    };
+    const Values pairs = call.map(0, both(every_other(0), every_other(1)));
+    require<ModelError>(pairs.size() == rows.size(), "the region must give a value for each input");
+    for (size_t i = 0; i < rows.size(); ++i)
+      rows[i] = length.is_multiple_of(2) ? pairs[i] : concat({pairs[i], slice(rows[i], -1, {length - 1, 1})}, -1);
+  }
+  return rows;
+}
+
+Values reduce_axes(const Call& call, const Reduction& reduction, const Values& inputs, const Axes& axes) {
+  const Axes kept = other_axes(inputs[0].rank(), axes);
+  const Shape shape = permuted(inputs[0].shape(), kept);
+  if (element_count(inputs[0].shape()) == 0)
+    return each(reduction.initial, [&](Value x) { return broadcast_to(x, shape); });
+  Values totals;
+  if (const ScalarOp op = reduction.combiner.op; reduction.combiner.kind == Combiner::Kind::kOperation) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Value total = reshape(cast(reduce(op, as_numbers(inputs[i]), axes), inputs[i].dtype()), shape);
+      totals.push_back(reduction.starts_from_identity(i) ? total : combine(op, total, reduction.initial[i]));
+    }
+    return totals;
+  }
+  if (const std::optional<ScalarOp> extreme = recognize_search(call, inputs)) {
+    const Value x = as_numbers(inputs[0]);
+    const Value best = reduce(*extreme, x, axes);
+    const Value last = call.builder().constant(Literal(Scalar::highest(inputs[1].dtype())));
+    totals = {cast(best, inputs[0].dtype()), reduce(kMin, select(equal(x, best) | is_nan(x), inputs[1], last), axes)};
+  } else {
+    const auto as_rows = [&](Value x) {
+      return merge_axes(arrange(x, chained(kept, axes)), static_cast<int>(kept.size()), x.rank());
+    };
+    totals = reduce_in_pairs(call, each(inputs, as_rows));
+  }
+  return call.map(0, both(reduction.initial, each(totals, [&](Value total) { return reshape(total, shape); })));
+}
+
+Results reduce_dimensions(const Call& call) {
+  const Reduction reduction(call);
+  Axes axes = call.axes("dimensions", reduction.inputs[0].rank());
+  std::ranges::sort(axes);
+  return reduce_axes(call, reduction, reduction.inputs, axes);
+}
+
+bool moves(const WindowAxis& axis) { return axis != WindowAxis{}; }
+
+// Frameworks spell a running total as a window as long as its axis, which starts or ends at each element.
+std::optional<Value> as_running_total(ScalarOp op, Value x, const Window& window) {
+  if (std::ranges::count_if(window, moves) != 1) return std::nullopt;
+  const auto axis = static_cast<int>(std::ranges::find_if(window, moves) - window.begin());
+  const int64_t length = x.size(axis).constant();
+  const auto [size, stride, dilation, before, after] = window[axis];
+  const Size padding = before + after;
+  if (size != length || stride != 1 || dilation != 1 || (before != 0 && after != 0)) return std::nullopt;
+  if (padding != length - 1 && padding != length) return std::nullopt;
+  const Value identity = x.builder().constant(Literal(identity_of(op, x.dtype())));
+  Value totals = accumulate(op, before == 0 ? reverse(x, axis) : x, axis);
+  Shape more(x.rank());
+  more[axis] = padding - length + 1;
+  totals = pad(totals, more, Shape(x.rank()), identity);
+  return before == 0 ? reverse(totals, axis) : totals;
+}
+
+// The axes that the window does not move on are the batch and the channels, as in an image of either layout.
+std::optional<Value> as_pool(ScalarOp op, Value x, const Window& window) {
+  Axes spatial;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (moves(window[axis])) spatial.push_back(axis);
+  }
+  if (op == kMul || arithmetic_type(x.dtype()) != DType::kF32 || spatial.empty() || spatial.size() > 3)
+    return std::nullopt;
+  const Axes still = other_axes(x.rank(), spatial);
+  const int batch = spatial.back() == x.rank() - 1 ? std::min(spatial[0], 1) : spatial[0];
+  const Axes order = chained(axis_range(0, batch), chained(spatial, {still.begin() + batch, still.end()}));
+  const int channels = batch + static_cast<int>(spatial.size());
+  const Value images = merge_axes(merge_axes(transpose(x, order), channels, x.rank()), 0, batch);
+  const Window along = permuted(window, spatial);
+  const Value pooled = op == kMin ? -pool(kMax, -images, along) : pool(op, images, along);
+  return transpose(reshape(pooled, permuted(window_positions(x, 0, window), order)), inverse(order));
+}
+
+Results reduce_window(const Call& call) {
+  const Reduction reduction(call);
+  const int rank = reduction.inputs[0].rank();
+  const Window whole =
+      read_window(call, call.integers("window_dimensions", rank), "window_dilations", call.integers("padding"));
+  const Integers dilations = call.integers("base_dilations", rank, 1);
+  Window window;
+  Values inputs;
+  Values results;
+  for (size_t i = 0; i < reduction.inputs.size(); ++i) {
+    window = whole;
+    const Value x =
+        inputs.emplace_back(dilate_and_crop(reduction.inputs[i], 0, dilations, window, reduction.initial[i]));
+    if (reduction.combiner.kind != Combiner::Kind::kOperation || !reduction.starts_from_identity(i)) continue;
+    if (element_count(x.shape()) == 0 || element_count(window_positions(x, 0, window)) == 0) continue;
+    std::optional<Value> result = as_running_total(reduction.combiner.op, as_numbers(x), window);
+    if (!result) result = as_pool(reduction.combiner.op, x, window);
+    if (result) results.push_back(cast(x.dtype() == DType::kBool ? maximum(*result, 0) : *result, x.dtype()));
+  }
+  if (results.size() == inputs.size()) return results;
+  for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = gather_windows(inputs[i], window, reduction.initial[i]);
+  return reduce_axes(call, reduction, inputs, {rank});
+}
+
+// Calls `visit` with each position in `shape`, in row-major order.
+void for_each_position(const Integers& shape, const std::function<void(const Integers&)>& visit) {
+  const int64_t count = element_count(to_shape(shape)).constant();
+  require<UnsupportedError>(count <= kMaxSelectedTaps, "the window has over {} elements", kMaxSelectedTaps);
+  Integers position(shape.size());
+  for (int64_t index = 0; index < count; ++index) {
+    for (int64_t axis = std::ssize(shape) - 1, rest = index; axis >= 0; rest /= shape[axis--])
+      position[axis] = rest % shape[axis];
+    visit(position);
+  }
+}
+
+// For each window, the offset in `x` of the element that the first region selects, or -1 if it has only padding.
+Value select_in_windows(const Call& call, Value x, const Window& window) {
+  Builder& builder = call.builder();
+  const Shape places = window_positions(x, 0, window);
+  Value best = scalar_like(x, 0);
+  Value chosen = index_scalar(builder, -1);
+  for_each_position(call.integers("window_dimensions"), [&](const Integers& tap) {
+    Value offset = index_scalar(builder, 0);
+    Value exists = builder.scalar(DType::kBool, 1);
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      const Value starts =
+          along_axis(builder.iota(places[axis]), axis, x.rank()) * static_cast<double>(window[axis].stride);
+      const Value at = starts + index_scalar(builder, tap[axis] - window[axis].pad_before);
+      if (moves(window[axis])) exists = exists & (at >= 0) & (at < index_scalar(builder, x.size(axis)));
+      offset = offset * index_scalar(builder, x.size(axis)) + at;
+    }
+    const Value candidate = gather(flat(x), offset, 0, op::Gather::Bounds::kClamped);
+    const Values keeps = call.map(0, {best, candidate});
+    require<ModelError>(keeps.size() == 1, "the selection must give one value");
+    const Value takes = exists & ((chosen < 0) | ~keeps[0]);
+    best = select(takes, candidate, best);
+    chosen = select(takes, offset, chosen);
+  });
+  return chosen;
+}
+
+// Each element looks at the few windows that cover it, so no two threads write one place.
+Results select_and_scatter(const Call& call) {
+  Builder& builder = call.builder();
+  const Value x = call[0];
+  const Value source = cast(call[1], call.result_type().dtype);
+  const Window window = read_window(call, call.integers("window_dimensions", x.rank()), "", call.integers("padding"));
+  require<ModelError>(source.shape() == window_positions(x, 0, window),
+                      "the source {} must have an element for each window", source.type());
+  Value result = broadcast_to(cast(call[2], source.dtype()), x.shape());
+  if (element_count(x.shape()) == 0 || element_count(source.shape()) == 0) return result;
+  const Value chosen = select_in_windows(call, x, window);
+  const Value own = reshape(builder.iota(element_count(x.shape())), x.shape());
+  Integers covering;
+  for (const WindowAxis& axis : window) covering.push_back(ceil_div(Size(axis.size), axis.stride).constant());
+  for_each_position(covering, [&](const Integers& back) {
+    Value offset = index_scalar(builder, 0);
+    Value exists = builder.scalar(DType::kBool, 1);
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      const Value padded = positions(x, axis) + index_scalar(builder, window[axis].pad_before);
+      const Value at = padded / static_cast<double>(window[axis].stride) - static_cast<double>(back[axis]);
+      if (moves(window[axis])) exists = exists & (at >= 0) & (at < index_scalar(builder, source.size(axis)));
+      offset = offset * index_scalar(builder, source.size(axis)) + at;
+    }
+    const auto at_window = [&](Value values) { return gather(flat(values), offset, 0, op::Gather::Bounds::kClamped); };
+    const Values sum = call.map(1, {result, at_window(source)});
+    require<ModelError>(sum.size() == 1, "the scatter must give one value");
+    result = select(exists & equal(at_window(chosen), own), sum[0], result);
+  });
+  return result;
+}
+
+// The operands of batch normalisation, of which all but the images have an element for each feature.
+struct Features {
+  explicit Features(const Call& operation)
+      : call(operation),
+        x(widen(call[0])),
+        axis(call.axis("feature_index", x.rank())),
+        others(other_axes(x.rank(), {axis})) {
+    require_float(x);
+  }
+
+  Value operator[](size_t index) const {
+    return along_axis(reshape(widen(call[index]), {x.size(axis)}), axis, x.rank());
+  }
+  Value narrowed(Value y) const { return cast(y, call[0].dtype()); }
+  Value listed(Value y) const { return narrowed(reshape(y, {x.size(axis)})); }
+
+  const Call& call;
+  Value x;
+  int axis;
+  Axes others;
+};
+
+Results normalize(const Call& call) {
+  const Features in(call);
+  return batch_norm(call[0], in[1], in[2], in[3], in[4], call.real("epsilon"));
+}
+
+Results normalize_batch(const Call& call) {
+  const Features in(call);
+  const Value average = mean(in.x, in.others);
+  const Value centred = in.x - average;
+  const Value variance = mean(centred * centred, in.others);
+  const Value y = centred * (in[1] / sqrt(variance + call.real("epsilon"))) + in[2];
+  return Values{in.narrowed(y), in.listed(average), in.listed(variance)};
+}
+
+Results normalize_gradient(const Call& call) {
+  const Features in(call);
+  const Value inverse_deviation = 1 / sqrt(in[3] + call.real("epsilon"));
+  const Value normal = (in.x - in[2]) * inverse_deviation;
+  const Value gradient = widen(call[4]);
+  const Value of_x = (gradient - mean(gradient, in.others) - normal * mean(gradient * normal, in.others)) *
+                     (in[1] * inverse_deviation);
+  return Values{in.narrowed(of_x), in.listed(reduce(kAdd, gradient * normal, in.others)),
+                in.listed(reduce(kAdd, gradient, in.others))};
+}
+
+constexpr auto kOperators = std::to_array<Operator>({
+    {"reduce", reduce_dimensions},
+    {"reduce_window", reduce_window},
+    {"select_and_scatter", select_and_scatter},
+    {"batch_norm_inference", normalize},
+    {"batch_norm_training", normalize_batch},
+    {"batch_norm_grad", normalize_gradient},
+});
+
+}  // namespace
+
+Combiner recognize(const Call& call, size_t region, const Values& parts) {
+  const Values scalars = each(parts, [](Value part) { return scalar_like(part, 0); });
+  const Enclosure inside(call.scope(), {&call.region(region), 1}, both(scalars, scalars));
+  const Values results = inside.scope().run(call.region(region), inside.own());
+  require<ModelError>(std::ranges::equal(results, scalars, {}, &Value::type, &Value::type),
+                      "the region must give a scalar for each input");
+  const auto holds_for_all = [&](const std::function<bool(Value, Value, Value)>& test) {
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (!test(results[i], inside.own()[i], inside.own()[parts.size() + i])) return false;
+    }
+    return true;
+  };
+  if (holds_for_all([](Value result, Value, Value second) { return result == second; }))
+    return {Combiner::Kind::kTakesSecond};
+  for (const ScalarOp op : {kAdd, kMul, kMin, kMax}) {
+    const auto applies = [&](Value result, Value a, Value b) {
+      const bool is_bool = result.dtype() == DType::kBool;
+      if (is_bool ? !(op == kMin && result.is(kAnd)) && !(op == kMax && result.is(kOr)) : !result.is(op)) return false;
+      return std::ranges::is_permutation(Values{result.operand(0), result.operand(1)}, Values{a, b});
+    };
+    if (holds_for_all(applies)) return {Combiner::Kind::kOperation, op};
+  }
+  return {};
+}
+
+Value as_numbers(Value x) { return x.dtype() == DType::kBool ? cast(x, DType::kI32) : x; }
+
+std::span<const Operator> reduction_operators() { return kOperators; }
+
+}  // namespace pumice::stablehlo

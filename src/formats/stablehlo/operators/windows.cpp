@@ -1,0 +1,73 @@
+// Sliding windows as StableHLO has them.
+#include "formats/stablehlo/operators/windows.hpp"
+
+#include <algorithm>
+
+#include "base/check.hpp"
+#include "graph/composites/shapes.hpp"
+
+namespace pumice::stablehlo {
+
+Window read_window(const Call& call, const Integers& sizes, std::string_view dilations, Integers padding) {
+  const Integers strides = call.integers("window_strides", sizes.size(), 1);
+  const Integers steps = call.integers(dilations, sizes.size(), 1);
+  if (padding.empty()) padding.resize(2 * sizes.size());
+  require<ModelError>(padding.size() == 2 * sizes.size(), "the padding must have two numbers for each of {} axes",
+                      sizes.size());
+  Window window;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    require<ModelError>(sizes[i] > 0 && strides[i] > 0 && steps[i] > 0,
+                        "a window's sizes, strides and dilations must be positive");
+    window.push_back({sizes[i], strides[i], steps[i], padding[2 * i], padding[2 * i + 1]});
+  }
+  return window;
+}
+
+Value dilate_and_crop(Value x, int first, const Integers& dilations, Window& window, Value fill) {
+  for (size_t i = 0; i < window.size(); ++i) {
+    const int axis = first + static_cast<int>(i);
+    require<ModelError>(dilations[i] > 0, "the input's dilations must be positive");
+    x = spread(x, axis, dilations[i], fill);
+    const int64_t size = x.size(axis).constant();
+    const int64_t low = window[i].pad_before.constant();
+    const int64_t total = std::max<int64_t>(0, low + size + window[i].pad_after.constant());
+    const int64_t before = std::clamp<int64_t>(low, 0, total);
+    const int64_t start = std::clamp<int64_t>(-low, 0, size);
+    const int64_t kept = std::min(size - start, total - before);
+    x = slice(x, axis, {start, kept, 1});
+    window[i].pad_before = before;
+    window[i].pad_after = total - before - kept;
+  }
+  return x;
+}
+
+Shape window_positions(Value x, int first, const Window& window) {
+  Shape shape;
+  for (const WindowAxis& axis : window) shape.push_back(max(0, axis.positions(x.size(first + std::ssize(shape)))));
+  return shape;
+}
+
+Value gather_windows(Value x, const Window& window, Value fill) {
+  const Shape places = window_positions(x, 0, window);
+  Shape before;
+  Shape after;
+  for (const WindowAxis& axis : window) {
+    before.push_back(axis.pad_before);
+    after.push_back(axis.pad_after);
+  }
+  const int rank = x.rank();
+  x = unsqueeze(pad(x, before, after, fill), {rank});
+  for (int axis = 0; axis < rank; ++axis) {
+    const WindowAxis& along = window[axis];
+    if (along.size == 1 || places[axis] == 0) {
+      x = slice(x, axis, {0, places[axis], along.stride});
+      continue;
+    }
+    const Value starts = x.builder().iota(places[axis]) * static_cast<double>(along.stride);
+    const Value taps = unsqueeze(starts, {1}) + x.builder().iota(along.size) * static_cast<double>(along.dilation);
+    x = merge_axes(move_axis(gather(x, taps, axis, op::Gather::Bounds::kClamped), axis + 1, rank + 1), rank, rank + 2);
+  }
+  return x;
+}
+
+}  // namespace pumice::stablehlo

@@ -1,0 +1,15 @@
+// The StableHLO writer.
+#pragma once
+
+#include <string>
+
+#include "graph/module.hpp"
+
+namespace pumice::stablehlo {
+
+/// A module with the function as its `main`, in MLIR text. Throws UnsupportedError if a size is not fixed.
+///
+/// StableHLO cannot fail a run, so an index out of range reads the nearest end there, and writes nothing.
+std::string write(const Function& function);
+
+}  // namespace pumice::stablehlo

@@ -1,0 +1,21 @@
+// Functions of the bits of a number.
+#pragma once
+
+#include "graph/operators.hpp"
+
+namespace pumice {
+
+/// The integer type that is as wide as `dtype`.
+DType integer_of_width(DType dtype, bool is_signed);
+
+Value count_ones(Value x);
+Value count_leading_zeros(Value x);
+
+/// Signed integers in IEEE 754's total order of the floats `x`: -NaN, -infinity, -0, 0, infinity, NaN.
+Value in_total_order(Value x);
+/// The float beside `x`, on the side of `target`.
+Value next_after(Value x, Value target);
+/// Rounds f32 or f64 to the nearest number of a narrower format, with ties to even. That has no subnormal numbers.
+Value round_to_format(Value x, int64_t exponent_bits, int64_t fraction_bits);
+
+}  // namespace pumice
