@@ -100,7 +100,7 @@ def test_a_cache_grows_in_place(device, wait):
     assert seen[9] == seen[39]  # nothing was compiled or recorded
     assert seen[258] == seen[269]
     assert seen[39]["dispatches"] == 3  # two that append, and the sum
-    model._dump()  # which replays the last call
+    model.profile([x], runs=1)
     np.testing.assert_array_equal(model.state["past_0"], stream)
 
 
