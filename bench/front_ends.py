@@ -125,7 +125,7 @@ def main() -> None:
 
     context, has_failed = multiprocessing.get_context("spawn"), False
     with context.Manager() as manager, ProcessPoolExecutor(2 * len(rows), context) as pool:
-        shared = {"ready": manager.Barrier(2 * len(rows)), "turn": manager.Lock()}
+        shared: dict[str, Any] = {"ready": manager.Barrier(2 * len(rows)), "turn": manager.Lock()}
         pairs = [[pool.submit(_measure, options, *row, is_peer, **shared) for is_peer in (False, True)] for row in rows]
         for (task, name, precision), pair in zip(rows, pairs, strict=True):
             if errors := [error for future in pair if (error := future.exception())]:

@@ -288,7 +288,7 @@ Operand: TypeAlias = Value | Symbolic | bool | int | float
 
 
 def product(sizes: Sequence[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

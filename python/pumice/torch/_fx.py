@@ -183,7 +183,7 @@ def lower(
         elif node.target is aten.as_strided.default:
             base, part = example(_strided_base(node)), example(node)
             layouts = map(exact, (base.shape, base.stride(), part.shape, part.stride()))
-            view = _strides.view_of(*layouts, *exact([part.storage_offset()]))  # type: ignore[call-arg, arg-type]
+            view = _strides.view_of(*layouts, *exact([part.storage_offset()]))  # type: ignore[arg-type]
             values[node] = _strides.read(Site(builder, part.dtype), argument(_strided_base(node)), view)
         else:
             arguments = _plain(map_arg(bind(node.target, node.args, node.kwargs), argument))

@@ -129,14 +129,8 @@ def test_recurrent_layers(kind, lazy, grown):
 @pytest.mark.slow
 def test_the_trainer_of_transformers(lazy, tmp_path):
     pytest.importorskip("accelerate")
+    from trainer_arguments import OnPumice
     from transformers import Trainer, TrainingArguments
-
-    class OnPumice(TrainingArguments):
-        @property
-        def device(self):
-            super().device  # noqa: B018 (this sets accelerate up)
-            self.distributed_state.device = torch.device("pumice", 0)
-            return self.distributed_state.device
 
     network, draw, _ = text()
     rows = [{name: column[0] for name, column in draw().items()} for _ in range(32)]

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 
 
 def _attention(

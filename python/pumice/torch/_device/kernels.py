@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pumice.torch import _tensors
 from pumice.torch._device import storage
@@ -17,7 +18,6 @@ from pumice.torch._device.values import Layout
 from pumice.torch._lowering.table import operator_named
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 
 for _name in [
     "view",
@@ -80,7 +80,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 @kernel("copy_")
-def copy(destination: Tensor, source: Tensor | float, non_blocking: bool = False) -> Tensor:
+def copy(destination: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
     source = source if isinstance(source, Tensor) else torch.tensor(source, dtype=destination.dtype, device="cpu")
     if not is_on_device(destination):
         return destination.copy_(storage.to_host(source))

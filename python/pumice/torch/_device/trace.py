@@ -75,7 +75,8 @@ class Trace:
         roots = set(roots)
         first_results: dict[Call | None, int] = {}
         leaves: dict[Lazy, int] = {}
-        calls, sizes, count = [], [], 0
+        sizes: list[int] = []
+        calls, count = [], 0
         self.numbers: list[float] = []
         for call in _calls_behind(roots):
             inputs = [

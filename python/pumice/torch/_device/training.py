@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pumice.torch._device.dispatch import KERNELS, kernel
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 
 
 @kernel("native_batch_norm _native_batch_norm_legit")
@@ -57,7 +57,7 @@ def _adam(
     peaks: Sequence[Tensor],
     steps: Sequence[Tensor],
     *,
-    lr: float | Tensor,
+    lr: Any,
     beta1: float,
     beta2: float,
     weight_decay: float,
