@@ -2,6 +2,7 @@
 #include "graph/fixed_inputs.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "graph/script.hpp"
 

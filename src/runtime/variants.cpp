@@ -2,6 +2,7 @@
 #include "runtime/variants.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/check.hpp"
 #include "formats/stablehlo/import.hpp"

@@ -26,33 +26,32 @@ def _members(owner: Any) -> Iterator[tuple[Any, Any]]:
         yield from enumerate(owner)
     elif isinstance(owner, tf.__internal__.tracking.Trackable):
         for name, member in list(vars(owner).items()):
-            if not name.startswith("_"):
+            if name == "_layers" and hasattr(owner, "layers"):
+                yield "layers", owner.layers
+            elif name.startswith("_") and isinstance(getattr(type(owner), name[1:], None), property):
+                yield name[1:], member  # as Keras keeps a kernel
+            elif not name.startswith("_self_"):
                 yield name, member
-        for name, member in list(vars(owner).items()):  # Keras keeps `kernel` as `_kernel`, behind a property
-            if name.startswith("_") and not name.startswith("_self_"):
-                is_wrapped = name == "_layers" or isinstance(getattr(type(owner), name[1:], None), property)
-                yield (
-                    (name[1:], owner.layers if name == "_layers" and hasattr(owner, "layers") else member)
-                    if is_wrapped
-                    else (name, member)
-                )
 
 
 def _find_variables(module: Any) -> dict[int, tuple[str, Any]]:
-    """By the identity of its handle, each variable and the shortest attribute path to it."""
+    """By the identity of its handle, each variable and its shortest attribute path, public if it can be."""
     found: dict[int, tuple[str, Any]] = {}
-    seen = {id(module): module}
-    queue = collections.deque([("", module)])
-    while queue:
-        path, owner = queue.popleft()
+    seen: dict[int, Any] = {}
+    public, private = collections.deque([("", module)]), collections.deque[tuple[str, Any]]()
+    while public or private:
+        path, owner = (public or private).popleft()
+        if id(owner) in seen:
+            continue
+        seen[id(owner)] = owner
         variable = getattr(owner, "_value", None) if "keras" in type(owner).__module__ else owner
         if isinstance(variable, tf.Variable):
             found.setdefault(id(variable.handle), (path, variable))
             continue
         for label, member in _members(owner):
-            if id(member) not in seen:
-                seen[id(member)] = member
-                queue.append((f"{path}.{label}" if path else str(label), member))
+            (private if str(label).startswith("_") else public).append(
+                (f"{path}.{label}" if path else str(label), member)
+            )
     return found
 
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <utility>
 
 #include "base/check.hpp"
 #include "formats/stablehlo/element_types.hpp"

@@ -2,6 +2,7 @@
 #include "formats/stablehlo/operations.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/activity.hpp"
 #include "base/check.hpp"

@@ -1,6 +1,7 @@
 // Random numbers. The bit generators give the same bits as XLA's.
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "base/check.hpp"
 #include "formats/stablehlo/operator_table.hpp"
