@@ -62,7 +62,8 @@ CLI::App* with_model(CLI::App* command, Arguments& arguments) {
 
 CLI::App* with_inputs(CLI::App* command, Arguments& arguments) {
   command
-      ->add_option("--input", arguments.inputs, "A .npy or .npz file; without NAME, the next input or those it names")
+      ->add_option("--input", arguments.inputs,
+                   "A .npy, .npz or .pb file; without NAME, the next input or those it names")
       ->type_name("[NAME=]FILE")
       ->allow_extra_args(false);
   return with_model(command, arguments);

@@ -86,7 +86,8 @@ TEST(ThreadPool, SleepsWhenIdleAndWakesAgain) {
   meet(pool);
 }
 
-TEST(ThreadPool, AForkedChildGetsItsOwnWorkers) {
+// Named so that ThreadSanitizer, which cannot start threads in a forked child, leaves it out.
+TEST(ForkedPool, AChildGetsItsOwnWorkers) {
   auto pool = std::make_unique<ThreadPool>(3);
   auto unused = std::make_unique<ThreadPool>(2);
   meet(*pool);
