@@ -7,9 +7,9 @@ include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(pumice_cli PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
+set_target_properties(pumice_cli PROPERTIES EXPORT_NAME command INSTALL_RPATH $ORIGIN/${bin_to_lib})
 install(TARGETS pumice EXPORT Pumice INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(TARGETS pumice_cli)
+install(TARGETS pumice_cli EXPORT Pumice)
 install(DIRECTORY include/pumice TYPE INCLUDE)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Pumice)

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-from tools import linters, sanitizers
+from tools import linters, sanitizers, windows
 from tools.programs import CPP_TESTS, conclude, failure_of
-from tools.workspace import BUILD, CORES, build, environment_with
+from tools.workspace import BUILD, CORES, build, call, environment_with, need
 
 
 def _become(command: list[str], environment: Mapping[str, str]) -> NoReturn:
@@ -27,6 +27,11 @@ def run(*arguments: str) -> None:
 def execute(*command: str) -> None:
     build("pumice_cli", "pumice_python", quiet=True)
     _become(list(command or ["bash"]), environment_with("frameworks"))
+
+
+def install(folder: str = str(BUILD / "installed")) -> None:
+    build("pumice_cli", quiet=True)
+    call(need("tools") / "bin/cmake", "--install", BUILD, "--prefix", os.path.abspath(folder))
 
 
 def bench(*arguments: str) -> None:
@@ -49,6 +54,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "lint": linters.lint,
     "sanitize": sanitizers.sanitize,
     "fuzz": sanitizers.fuzz,
+    "windows": windows.check,
+    "install": install,
     "bench": bench,
     "exec": execute,
     "build": build,

@@ -59,6 +59,7 @@ SETS = {
     ),
     # Apart from the other drivers: beside lavapipe's LLVM, the solver falls back to a PoCL that is years old.
     "opencl": PackageSet(("pocl-cpu 7.*", "ocl-icd 2.*")),
+    "mingw": PackageSet(("gxx_impl_win-64 14.*",)),
     "testing": PackageSet(_TESTING),
     "frameworks": PackageSet((*_TESTING, *_TORCH)),
     # The tests keep these apart from PyTorch, so that neither has to be imported beside the other.

@@ -14,7 +14,7 @@ _KINDS = {
     "address": ("address,undefined", CPP_TESTS, "*"),
     "thread": ("thread", ["base_test", "hal_test", "runtime_test"], "*Thread*"),
 }
-_READERS = ("onnx", "stablehlo")
+_READERS = ("onnx", "stablehlo", "module")
 _OPTIONS = {
     # g++ 12's leak checker crashes on the thread-local storage of libraries that are loaded late.
     "ASAN_OPTIONS": "intercept_tls_get_addr=0:allocator_may_return_null=1:detect_stack_use_after_return=1",
@@ -42,6 +42,10 @@ def sanitize(*kinds: str) -> None:
 
 
 def _seed(reader: str, corpus: Path) -> None:
+    if reader == "module":
+        for file in ROOT.glob("tests/modules/*/*.pumice"):
+            shutil.copy(file, corpus / f"{file.parent.name}-{file.name}")
+        return
     if reader == "stablehlo":
         call(need("xla") / "bin/python", ROOT / "tests/fuzz/stablehlo_seeds.py", corpus)
         return
@@ -62,7 +66,8 @@ def fuzz(seconds: str = "600", *readers: str) -> None:
         corpus = folder / f"{reader}-corpus"
         corpus.mkdir(exist_ok=True)
         _seed(reader, corpus)
-        limits = [f"-max_total_time={seconds}", "-max_len=4096", "-timeout=60", "-rss_limit_mb=4096"]
+        longest = 1 << 17 if reader == "module" else 4096
+        limits = [f"-max_total_time={seconds}", f"-max_len={longest}", "-timeout=60", "-rss_limit_mb=4096"]
         command: list[str | Path] = [folder / f"tests/{reader}_fuzzer", *limits, f"-artifact_prefix={folder}/", corpus]
         failures.append(failure_of(command, environment_with("testing")))
     conclude(failures)

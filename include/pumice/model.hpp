@@ -87,6 +87,11 @@ class PUMICE_API Outputs {
   std::vector<Output> outputs_;
 };
 
+struct SaveOptions {
+  bool current_state = false;  ///< Stores the state as it is now, and not as it was at first.
+  std::stop_token stop = {};
+};
+
 struct ModelStats {
   uint64_t dispatches = 0;        ///< Kernel launches recorded for the sizes used last.
   uint64_t barriers = 0;          ///< How many of them wait for earlier ones.
@@ -128,6 +133,9 @@ class PUMICE_API Model {
   /// A model that shares this one's weights and kernels, and has a copy of its state.
   Model clone() const;
 
+  /// Writes a module file with all the functions. Throws UnsupportedError for one whose open sizes cannot be kept.
+  void save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
+
   ModelStats stats() const;
 
   /// Times each kernel by the device's clock, over this many runs. The state stays as it is.
@@ -141,6 +149,8 @@ class PUMICE_API Model {
   std::string mlir(const std::vector<std::vector<int64_t>>& shapes = {}) const;
   /// How Python nests the function's arguments and results. Not public.
   const std::string& nesting() const;
+  /// Not public.
+  runtime::LoadedModel& loaded() const { return *model_; }
 
  private:
   std::shared_ptr<runtime::LoadedModel> model_;

@@ -191,6 +191,11 @@ PUMICE_C_API pumice_status pumice_model_load(const char* path, const pumice_opti
 /// The same from memory, which may be reused once the call returns.
 PUMICE_C_API pumice_status pumice_model_load_bytes(const void* data, size_t size, const pumice_options* options,
                                                    pumice_model** model);
+/// The same with no copy. The bytes must stay as they are until the model and all that came from it are released.
+PUMICE_C_API pumice_status pumice_model_load_static(const void* data, size_t size, const pumice_options* options,
+                                                    pumice_model** model);
+/// Writes a module file. With `current_state` 0 the file has the state as it was at first, and else as it is now.
+PUMICE_C_API pumice_status pumice_model_save(const pumice_model* model, const char* path, int current_state);
 /// A model that shares this one's weights and kernels, and has a copy of its state.
 PUMICE_C_API pumice_status pumice_model_clone(const pumice_model* model, pumice_model** clone);
 PUMICE_C_API pumice_status pumice_model_device(const pumice_model* model, pumice_device** device);
@@ -210,6 +215,10 @@ typedef struct pumice_tensor_info {
 PUMICE_C_API const pumice_tensor_info* pumice_model_inputs(const pumice_model* model, size_t* count);
 PUMICE_C_API const pumice_tensor_info* pumice_model_outputs(const pumice_model* model, size_t* count);
 PUMICE_C_API const pumice_tensor_info* pumice_model_states(const pumice_model* model, size_t* count);
+PUMICE_C_API const char* const* pumice_model_functions(const pumice_model* model, size_t* count);
+
+/// One of the model's functions, as a model that shares its state.
+PUMICE_C_API pumice_status pumice_model_function(const pumice_model* model, const char* name, pumice_model** function);
 
 typedef struct pumice_input {
   const char* name;      ///< If NULL, that of the model's input at the same position.

@@ -1,6 +1,7 @@
 """Pumice compiles a trained model on the machine where it runs, for any GPU through Vulkan or for the CPU."""
 
 import importlib
+import os
 from types import ModuleType
 
 from pumice import _native
@@ -28,6 +29,7 @@ __all__ = [
     "get_device",
     "get_driver",
     "get_first_device",
+    "get_prefix",
     "load",
     "query_available_drivers",
 ]
@@ -38,3 +40,8 @@ def __getattr__(name: str) -> ModuleType:
     if name in ("jax", "tf", "torch"):
         return importlib.import_module(f"pumice.{name}")
     raise AttributeError(f"module 'pumice' has no attribute {name!r}")
+
+
+def get_prefix() -> str:
+    """The folder with the installed package's `bin`, `include` and `lib`, for building C and C++ programs."""
+    return os.path.dirname(_native.__file__)

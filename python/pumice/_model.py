@@ -6,6 +6,7 @@ import json
 import operator
 import os
 import types
+import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from pumice import _convert, _dtypes, _messages, _native
 from pumice._array import Array
 from pumice._device import Device, device_of, open_device
-from pumice._errors import InputError, ModelError
+from pumice._errors import DeviceError, InputError, ModelError
 from pumice._instruments import Profile, TunedStep
 from pumice._nesting import Nesting
 
@@ -156,6 +157,29 @@ class Model:
         """A model that shares this one's weights and kernels, and has a copy of its state."""
         return Model(self._handle.clone(), self._front_ends, self._name)
 
+    def save(self, path: str | os.PathLike[str], *, current_state: bool = False) -> None:
+        """Writes a module file with all the functions, which `load` opens on any device and with no framework.
+
+        It has the state as it was at first, or with `current_state` as it is now. Raises UnsupportedError for a
+        function whose open sizes cannot be kept.
+        """
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"a model is saved to a path, not to a {type(path).__name__}")
+        if b"\0" in (encoded := os.fsencode(path)):
+            raise InputError(f"the path {path!r} holds a null character")
+        self._handle.save(encoded, bool(current_state))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module, precision, max_dims = self._handle.pickle()
+        named = None if precision is _native.Precision.model else precision.name
+        return _unpickle, (module, self.device.uri, named, max_dims, self._name)
+
+    def __copy__(self) -> Model:
+        return self.clone()
+
+    def __deepcopy__(self, memo: object) -> Model:
+        return self.clone()
+
     def run(self, /, *positions: Any, **keywords: Any) -> dict[str, NDArray[Any]]:
         """Runs the model and waits. Returns new NumPy arrays by name, in the model's order."""
         results = self._handle.call(self._bind(positions, keywords), True)
@@ -248,6 +272,19 @@ def precision_named(name: str | None) -> _native.Precision:
     return _PRECISIONS[name]
 
 
+def _unpickle(module: bytes, uri: str, precision: Any, max_dims: dict[str, int], function: str) -> Model:
+    """Stored pickles name this function, so it keeps its place and its arguments."""
+    try:
+        device = device_of(open_device(uri))
+    except DeviceError as error:
+        if error.reason != "missing":
+            raise
+        device = device_of(open_device(None))
+        warnings.warn(f"the model was pickled on {uri}, which is missing here; it runs on {device.uri}", stacklevel=2)
+    model = load(module, device, precision=precision, max_dims=max_dims)
+    return model if model._name == function else model.functions[function]
+
+
 def _expectations(tensors: list[_native.TensorInfo]) -> _Expectations:
     return {_describe(tensor).name: (tensor.name, tensor.dtype, _dtypes.to_numpy(tensor.dtype)) for tensor in tensors}
 
@@ -303,7 +340,7 @@ def load(
     """Compiles a model from a file or from bytes.
 
     Args:
-        source: The path of a file of ONNX or of StableHLO text, or its contents.
+        source: The path of a module file, an ONNX file or StableHLO text, or its contents.
         device: A URI or a Device. By default, `get_first_device()`.
         precision: "f16" permits 16-bit storage where the device gains from it, and "f32" widens a 16-bit model.
             "bf16" permits bf16 products on a CPU that has instructions for them. Inputs and outputs keep their types.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import threading
 import types
 import weakref
@@ -15,10 +16,12 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from pumice import _dtypes, _native, _nesting
 from pumice._array import Array, asarray
+from pumice._assembly import assemble
 from pumice._device import Device, device_of, open_device
 from pumice._errors import InputError, UnsupportedError
-from pumice._model import Model, load
+from pumice._model import FrontEnd, Model, encoded_name, load
 
 __all__ = ["Jitted", "jit"]
 
@@ -91,6 +94,8 @@ class _Compiled:
     """Whether each leaf of the arguments is one real array."""
     joiners: list[Callable[[Iterator[Any]], Any]]
     results: Any
+    types: list[Any]
+    """Of the real arrays that stand for the arguments."""
 
 
 class Jitted:
@@ -121,6 +126,24 @@ class Jitted:
         """What has been compiled so far, the most recently used last. Their inputs are the arguments' leaves."""
         with self._lock:
             return [compiled.model for compiled in self._compiled.values()]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a module file for the shapes, types and static values of the last call.
+
+        The loaded model takes the other arguments, and gives the results, in their own nesting.
+        """
+        with self._lock:
+            if not self._compiled:
+                raise UnsupportedError("a function is saved for the shapes of its last call, so call it first")
+            key: Any = next(reversed(self._compiled))
+            compiled = self._compiled[key]
+        if not compiled.is_plain or any(join is not next for join in compiled.joiners):
+            raise UnsupportedError("a function that takes or gives keys or complex numbers cannot be saved")
+        constants, places, nesting = key[:3]
+        examples = dict(zip(places, jax.tree.unflatten(nesting, compiled.types), strict=True))
+        fixed = {place: value for place, _, value in constants}
+        functions = {"main": _with_nesting(self._function, examples, fixed)}
+        assemble(functions, variables={}, weights={}, device=self._device, precision=self._precision).save(path)
 
     def __get__(self, owner: object, _: type | None = None) -> Callable[..., Any]:
         return self if owner is None else types.MethodType(self, owner)
@@ -177,15 +200,52 @@ class Jitted:
             return [part for result in results for part in _parts_of(result)]
 
         on_parts.__name__ = getattr(self._function, "__name__", "function")
-        trace = jax.jit(on_parts, keep_unused=True).trace(
-            *(_type_of(part) for leaf in leaves for part in _parts_of(leaf))
-        )
+        given = [_type_of(part) for leaf in leaves for part in _parts_of(leaf)]
+        trace = jax.jit(on_parts, keep_unused=True).trace(*given)
         try:
             text = trace.lower(lowering_platforms=_PLATFORMS).as_text()
         except (NotImplementedError, ValueError) as error:
             raise UnsupportedError(f"JAX cannot lower {on_parts.__name__} to plain StableHLO: {error}") from None
         model = load(text.encode(), self._device, precision=self._precision)
-        return _Compiled(model, all(join is next for join in joiners), *traced)
+        return _Compiled(model, all(join is next for join in joiners), traced[0], traced[1], given)
+
+
+def _with_nesting(
+    function: Callable[..., Any], examples: dict[int | str, Any], fixed: dict[int | str, Any]
+) -> tuple[_native.Source, FrontEnd]:
+    """Lowers the function with its inputs and outputs named by their paths. Arguments come by position or keyword."""
+    parameters = inspect.signature(function).parameters.values()
+    listed = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    names = {
+        place: place if isinstance(place, str) else listed[place] if place < len(listed) else f"argument{place}"
+        for place in examples
+    }
+
+    def is_tensor(value: Any) -> bool:
+        return hasattr(value, "dtype") or isinstance(value, int | float)
+
+    tree, inputs = _nesting.describe({names[place]: value for place, value in examples.items()}, is_tensor, set())
+    traced: list[tuple[_nesting.Tree, list[str]]] = []
+
+    def flat(*tensors: Any) -> list[Any]:
+        built = tree.build({name: tensor for (name, _), tensor in zip(inputs, tensors, strict=True)})
+        given = {**fixed, **{place: built[name] for place, name in names.items()}}
+        keywords = {place: given.pop(place) for place in list(given) if isinstance(place, str)}
+        form, outputs = _nesting.describe(function(*map(given.get, range(len(given))), **keywords), is_tensor, set())
+        traced.append((form, [name for name, _ in outputs]))
+        return [tensor for _, tensor in outputs]
+
+    def declared(name: str, tensor: Any) -> _native.Declaration:
+        dtype = _dtypes.from_numpy(np.dtype(tensor.dtype))
+        if dtype is None:
+            raise UnsupportedError(f'"{name}" is {tensor.dtype}, which no model takes or gives')
+        return encoded_name(name), dtype, list(tensor.shape)
+
+    trace = jax.jit(flat, keep_unused=True).trace(*(example for _, example in inputs))
+    results, output_names = traced[-1]
+    source = _native.Variants([declared(*pair) for pair in inputs], list(map(declared, output_names, trace.out_info)))
+    source.add(trace.lower(lowering_platforms=_PLATFORMS).as_text().encode(), list(range(len(output_names))))
+    return source, FrontEnd(_nesting.Nesting(tree, sum(isinstance(place, int) for place in examples), results))
 
 
 def _check_leaves(arguments: dict[int | str, Any]) -> None:

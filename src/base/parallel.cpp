@@ -1,8 +1,6 @@
 // Spreading slow, one-off work such as building pipelines or packing weights over short-lived threads.
 #include "base/parallel.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -14,14 +12,12 @@
 
 #include "base/activity.hpp"
 #include "base/machine.hpp"
+#include "base/system.hpp"
 
 namespace pumice {
 
 int available_cores() {
-  cpu_set_t allowed;
-  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                        ? CPU_COUNT(&allowed)
-                        : static_cast<int>(std::thread::hardware_concurrency());
+  const int cores = os::allowed_cores().value_or(static_cast<int>(std::thread::hardware_concurrency()));
   return std::max(1, std::min(cores, container_limits().cores.value_or(cores)));
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "capi/handles.hpp"
+#include "runtime/saving.hpp"
 
 namespace pumice::capi {
 namespace {
@@ -33,6 +34,12 @@ class Declarations {
   std::vector<pumice_tensor_info> infos_;
 };
 
+std::vector<const char*> pointers_to(const std::vector<std::string>& texts) {
+  std::vector<const char*> pointers;
+  for (const std::string& text : texts) pointers.push_back(text.c_str());
+  return pointers;
+}
+
 }  // namespace
 }  // namespace pumice::capi
 
@@ -48,6 +55,8 @@ struct pumice_model {
   Declarations inputs{model.inputs()};
   Declarations outputs{model.outputs()};
   Declarations states{model.states()};
+  std::vector<std::string> function_names = model.functions();
+  std::vector<const char*> functions = pointers_to(function_names);
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -147,6 +156,15 @@ pumice_status pumice_model_load_bytes(const void* data, size_t size, const pumic
   return create(model, [&] { return load(bytes_at(data, size), or_defaults(options)); });
 }
 
+pumice_status pumice_model_load_static(const void* data, size_t size, const pumice_options* options,
+                                       pumice_model** model) {
+  return create(model, [&] { return runtime::load_in_place(bytes_at(data, size), or_defaults(options)); });
+}
+
+pumice_status pumice_model_save(const pumice_model* model, const char* path, int current_state) {
+  return attempt([&] { model_of(model).save(given(path, "path"), {.current_state = current_state != 0}); });
+}
+
 pumice_status pumice_model_clone(const pumice_model* model, pumice_model** clone) {
   return create(clone, [&] { return model_of(model).clone(); });
 }
@@ -167,6 +185,15 @@ const pumice_tensor_info* pumice_model_outputs(const pumice_model* model, size_t
 
 const pumice_tensor_info* pumice_model_states(const pumice_model* model, size_t* count) {
   return listed(model, &pumice_model::states, count);
+}
+
+const char* const* pumice_model_functions(const pumice_model* model, size_t* count) {
+  using Names = std::span<const char* const>;
+  return listed(model != nullptr ? Names(model->functions) : Names(), count);
+}
+
+pumice_status pumice_model_function(const pumice_model* model, const char* name, pumice_model** function) {
+  return create(function, [&] { return model_of(model).function(given(name, "name")); });
 }
 
 pumice_status pumice_model_run(const pumice_model* model, const pumice_input* inputs, size_t input_count,

@@ -153,6 +153,7 @@ void inspect(const Arguments& arguments) {
   const Model model = load_model(arguments, open_device(arguments));
   const DeviceInfo device = model.device().info();
   const ModelStats stats = model.stats();
+  if (!arguments.picture.empty()) draw(model, arguments);
   if (arguments.dump) return fmt::print("{}", printable(model.dump(), Newlines::kKeep));
   if (arguments.json) {
     return print_json({{"device", json_of(device)},
@@ -168,6 +169,18 @@ void inspect(const Arguments& arguments) {
   if (model.functions().size() > 1) facts.push_back({"Functions", fmt::to_string(fmt::join(model.functions(), ", "))});
   add_fallbacks(facts, stats);
   fmt::print("{}\n{}", table(tensors), table(facts));
+}
+
+void compile(const Arguments& arguments) {
+  Json files = Json::array();
+  for (const std::filesystem::path& path : write_model(load_model(arguments, open_device(arguments)), arguments)) {
+    std::error_code is_a_pipe;
+    const uintmax_t bytes = std::filesystem::file_size(path, is_a_pipe);
+    if (is_a_pipe) continue;
+    files.push_back({{"path", path.string()}, {"bytes", bytes}});
+    if (!arguments.json) fmt::print("Wrote {} ({})\n", printable(path.string()), byte_size(bytes));
+  }
+  if (arguments.json && !files.empty()) print_json({{"files", files}});
 }
 
 void run(const Arguments& arguments) {

@@ -19,6 +19,9 @@ struct Arguments {
   std::string output;
   std::string reference = "cpu";
   std::optional<double> tolerance;
+  std::string emit = "module";
+  std::string name;  ///< That emitted functions start with.
+  std::string picture;
   std::string csv;
   std::string trace;
   int runs = 50;
@@ -30,6 +33,9 @@ struct Arguments {
 
 Device open_device(const Arguments& arguments);
 Model load_model(const Arguments& arguments, const Device& device);
+/// Writes what `emit` names, and gives the files.
+std::vector<std::filesystem::path> write_model(const Model& model, const Arguments& arguments);
+void draw(const Model& model, const Arguments& arguments);
 
 void list_devices(const Arguments& arguments);
 void inspect(const Arguments& arguments);
@@ -37,6 +43,7 @@ void run(const Arguments& arguments);
 void bench(const Arguments& arguments);
 void profile(const Arguments& arguments);
 void tune(const Arguments& arguments);
+void compile(const Arguments& arguments);
 void check(const Arguments& arguments);
 
 }  // namespace pumice::cli

@@ -124,6 +124,12 @@ void make_up_inputs(const Model& model, std::vector<Tensor>& tensors) {
   }
 }
 
+std::vector<formats::Tensor> all_inputs(const Model& model, const std::vector<std::string>& options) {
+  std::vector<formats::Tensor> tensors = read_inputs(model, options);
+  make_up_inputs(model, tensors);
+  return tensors;
+}
+
 std::vector<Input> as_inputs(const std::vector<Tensor>& tensors) {
   std::vector<Input> inputs;
   for (const Tensor& tensor : tensors) inputs.push_back({.name = tensor.name, .value = tensor.view()});

@@ -16,6 +16,9 @@ std::vector<formats::Tensor> read_inputs(const Model& model, const std::vector<s
 /// other input decides has size 1.
 void make_up_inputs(const Model& model, std::vector<formats::Tensor>& tensors);
 
+/// Both of the above.
+std::vector<formats::Tensor> all_inputs(const Model& model, const std::vector<std::string>& options);
+
 /// Borrows from `tensors`.
 std::vector<Input> as_inputs(const std::vector<formats::Tensor>& tensors);
 

@@ -4,19 +4,13 @@
 
 #include <algorithm>
 
+#include "base/replace_file.hpp"
 #include "cli/commands.hpp"
 #include "cli/inputs.hpp"
 #include "cli/text.hpp"
-#include "formats/tensors/files.hpp"
 
 namespace pumice::cli {
 namespace {
-
-std::vector<formats::Tensor> all_inputs(const Model& model, const Arguments& arguments) {
-  std::vector<formats::Tensor> tensors = read_inputs(model, arguments.inputs);
-  make_up_inputs(model, tensors);
-  return tensors;
-}
 
 void show_progress(size_t done, size_t total) {
   if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "Tuned {} of {} steps{}", done, total, done < total ? '\r' : '\n');
@@ -49,9 +43,9 @@ std::string describe(std::span<const TunedStep> steps) {
 
 void profile(const Arguments& arguments) {
   const Model model = load_model(arguments, open_device(arguments));
-  const Profile profile = model.profile(as_inputs(all_inputs(model, arguments)), arguments.runs);
-  if (!arguments.csv.empty()) formats::write_text(arguments.csv, profile.to_csv());
-  if (!arguments.trace.empty()) formats::write_text(arguments.trace, profile.to_trace());
+  const Profile profile = model.profile(as_inputs(all_inputs(model, arguments.inputs)), arguments.runs);
+  if (!arguments.csv.empty()) replace_file(arguments.csv, profile.to_csv());
+  if (!arguments.trace.empty()) replace_file(arguments.trace, profile.to_trace());
   fmt::print("{}", arguments.json ? profile.to_json() + "\n" : profile.to_text(arguments.top));
 }
 
@@ -59,7 +53,7 @@ void tune(const Arguments& arguments) {
   Arguments tuning = arguments;
   tuning.load.tune = {.candidates = arguments.candidates, .all_steps = true, .progress = show_progress};
   const Model model = load_model(tuning, open_device(arguments));
-  model.run(as_inputs(all_inputs(model, arguments)));  // which compiles for the sizes that loading left open
+  model.run(as_inputs(all_inputs(model, arguments.inputs)));  // which compiles for the sizes that loading left open
   const std::vector<TunedStep> steps = model.tuning();
   if (arguments.json) return fmt::print("{}\n", to_json(steps));
   fmt::print("{}", steps.empty() ? fmt::format("There is nothing to tune on {}\n", model.device().info().uri)

@@ -37,7 +37,9 @@ CLI::App* add_command(CLI::App& app, const char* name, const char* summary, void
 }
 
 CLI::App* with_model(CLI::App* command, Arguments& arguments) {
-  command->add_option("model", arguments.model, "A file of ONNX, or of StableHLO text")->required()->type_name("FILE");
+  command->add_option("model", arguments.model, "A module file, an ONNX file or StableHLO text")
+      ->required()
+      ->type_name("FILE");
   command->add_option("--device", arguments.device, "As `pumice devices` lists them; by default the best")
       ->type_name("URI");
   const auto set_precision = [&](const std::string& name) {
@@ -87,16 +89,45 @@ void add_instruments(CLI::App& app, Arguments& arguments) {
       ->capture_default_str();
 }
 
+void add_compile(CLI::App& app, Arguments& arguments) {
+  CLI::App* compiling = with_inputs(
+      add_command(app, "compile", "Write a model as a module file, as code to link, or at one of its stages", compile,
+                  arguments),
+      arguments);
+  compiling->add_option("-o,--output", arguments.output, "The file, or for spirv and opencl the folder")
+      ->type_name("PATH");
+  compiling->add_option("--emit", arguments.emit, "What to write")
+      ->check(CLI::IsMember({"module", "obj", "lib", "ir", "stablehlo", "spirv", "opencl", "dot"}))
+      ->capture_default_str();
+  compiling->add_option("--name", arguments.name, "What the functions of obj and lib start with")->type_name("NAME");
+  using Words = std::vector<std::string>;
+  const auto set_outputs = [&](const Words& names) { arguments.load.outputs = names; };
+  compiling->add_option_function<Words>("--keep", set_outputs, "Keep this output, and drop those that are not named")
+      ->type_name("OUTPUT")
+      ->allow_extra_args(false);
+  const auto set_state = [&](const Words& links) {
+    for (const std::string& link : links) {
+      const size_t equals = link.find('=');
+      if (equals == std::string::npos) throw CLI::ValidationError("--state", "expected OUTPUT=INPUT, but got " + link);
+      arguments.load.state[link.substr(0, equals)] = link.substr(equals + 1);
+    }
+  };
+  compiling
+      ->add_option_function<Words>("--state", set_state, "Keep an output on the device, as this input of the next call")
+      ->type_name("OUTPUT=INPUT")
+      ->allow_extra_args(false);
+}
+
 int parse_and_run(int count, char** words) {
   Arguments arguments;
   CLI::App app("Runs trained models on any GPU through Vulkan, and on the CPU.", "pumice");
   app.set_version_flag("--version", "pumice " PUMICE_VERSION);
   app.require_subcommand(0, 1);
   add_command(app, "devices", "List the devices of this machine", list_devices, arguments);
-  with_model(add_command(app, "inspect", "Compile a model, and show its inputs and outputs", inspect, arguments),
-             arguments)
-      ->add_flag("--dump", arguments.dump)
-      ->group("");
+  CLI::App* inspecting = with_model(
+      add_command(app, "inspect", "Compile a model, and show its inputs and outputs", inspect, arguments), arguments);
+  inspecting->add_option("--draw", arguments.picture, "Also draw the fused graph, as SVG")->type_name("FILE");
+  inspecting->add_flag("--dump", arguments.dump)->group("");
   with_inputs(add_command(app, "run", "Run a model once, and show its results", run, arguments), arguments)
       ->add_option("--output", arguments.output, "Write the results to a .npz file, or a single one to a .npy file")
       ->type_name("FILE");
@@ -113,6 +144,7 @@ int parse_and_run(int count, char** words) {
   checking->add_option("--tolerance", arguments.tolerance, "On the relative L2 error; by default as suits the types")
       ->check(CLI::NonNegativeNumber.description(""));
   add_instruments(app, arguments);
+  add_compile(app, arguments);
   try {
     app.parse(count, words);
   } catch (const CLI::ParseError& error) {

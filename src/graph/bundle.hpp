@@ -1,13 +1,22 @@
 // A whole model as a front end gives it: functions, and the variables that they share.
 #pragma once
 
+#include <array>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "graph/source.hpp"
 
 namespace pumice {
+
+/// What tuning has found on one kind of device. The tuner gives the words their meaning.
+struct TuningHints {
+  std::string device;
+  std::vector<std::array<uint64_t, 5>> winners;
+};
 
 struct Bundle {
   struct Function {
@@ -18,8 +27,20 @@ struct Bundle {
     std::string nesting = {};
   };
 
+  /// What a model that was saved brings along.
+  struct Saved {
+    // The options of `load` that change what the model is.
+    std::map<std::string, int64_t> dims;
+    std::optional<std::vector<std::string>> outputs;
+    std::map<std::string, std::string> state;
+
+    std::vector<Variable> snapshot;  ///< States that start at another value than a reset gives them.
+    std::vector<TuningHints> tuning;
+  };
+
   std::vector<Function> functions;  ///< A call of the model itself goes to the first.
   std::vector<Variable> variables = {};
+  Saved saved = {};
 
   static Bundle of(std::shared_ptr<const Source> source) { return {.functions = {{"main", std::move(source)}}}; }
 };

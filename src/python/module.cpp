@@ -16,6 +16,7 @@
 #include "python/recipe.hpp"
 #include "python/source_handle.hpp"
 #include "runtime/assembly.hpp"
+#include "runtime/saving.hpp"
 #include "runtime/variants.hpp"
 
 namespace pumice::python {
@@ -138,6 +139,20 @@ std::vector<TensorInfo> declarations_of(const nb::list& items) {
                        nb::cast<std::optional<std::vector<Dimension>>>(item[2])});
   }
   return tensors;
+}
+
+/// The module, and the options that it leaves open.
+nb::tuple pickle(const Model& model) {
+  const runtime::Pickle pickled = [&] {
+    const WithoutGil unlocked;
+    return runtime::pickle(model);
+  }();
+  size_t size = 0;
+  for (const std::span<const std::byte> part : pickled.parts) size += part.size();
+  const nb::bytes module(nullptr, size);
+  auto* next = static_cast<std::byte*>(const_cast<void*>(module.data()));
+  for (const std::span<const std::byte> part : pickled.parts) next = std::ranges::copy(part, next).out;
+  return nb::make_tuple(module, pickled.precision, pickled.max_dims);
 }
 
 nb::dict dict_of(const DeviceInfo& info) {
@@ -323,6 +338,13 @@ void bind_models(nb::module_& module) {
       .def("profile", &profile)
       .def("tuning", [](const Model& self) { return to_json(unlocked(self, &Model::tuning)); })
       .def("clone", &Model::clone, ReleasesGil())
+      .def("save",
+           [](const Model& self, const nb::bytes& encoded, bool current_state) {
+             const std::string path = string_of(encoded);
+             const WithoutGil unlocked;
+             self.save(path, {.current_state = current_state});
+           })
+      .def("pickle", &pickle)
       .def("stats", [](const Model& self) { return dict_of(unlocked(self, &Model::stats)); })
       .def("dump", [](const Model& self) { return readable(unlocked(self, &Model::dump)); });
   module.def("load", &load_model, nb::arg("source"), nb::arg("is_path"), nb::arg("device").none(), nb::arg("precision"),

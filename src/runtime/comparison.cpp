@@ -95,7 +95,7 @@ struct Invocation {
 // Gives nothing for a model that runs as a script, which has no one graph, or that has state.
 std::optional<Invocation> invoke(const std::filesystem::path& path, const LoadOptions& options,
                                  const std::vector<Input>& given) {
-  const Functions functions(formats::open_model(path), options);
+  const Functions functions(formats::open_model(formats::Storage(path)), options);
   Specializer& specializer = *functions.specializers[0];
   if (!specializer.interface().states.empty()) return std::nullopt;
   const std::vector<const InputValue*> inputs = match_inputs(specializer.interface().inputs, given);

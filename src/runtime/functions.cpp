@@ -50,10 +50,31 @@ bool has_dimension(const Bundle::Function& function, const std::string& name) {
   });
 }
 
+void keep_only(Bundle& bundle, size_t index) {
+  bundle.functions = {bundle.functions[index]};
+  std::erase_if(bundle.saved.dims, [&](const auto& dim) { return !has_dimension(bundle.functions[0], dim.first); });
+  if (index == 0) return;
+  bundle.saved.outputs.reset();
+  bundle.saved.state.clear();
+}
+
+// A load may narrow a saved model further, and a later save keeps both.
+void merge_options(Bundle::Saved& saved, const LoadOptions& options) {
+  for (const auto& [name, size] : options.dims) {
+    const int64_t fixed = saved.dims.try_emplace(name, size).first->second;
+    require<InputError>(fixed == size, "the dimension {:?} was fixed at {} when the model was saved", name, fixed);
+  }
+  for (const auto& [output, input] : options.state) {
+    const std::string& linked = saved.state.try_emplace(output, input).first->second;
+    require<InputError>(linked == input, "{:?} was made to feed {:?} when the model was saved", output, linked);
+  }
+  if (options.outputs) saved.outputs = options.outputs;
+}
+
 // Outputs and state are chosen for the first function, and a dimension is for those that have it.
 LoadOptions options_for(const Bundle& bundle, size_t index, const LoadOptions& all) {
-  LoadOptions options{.precision = all.precision, .dims = all.dims, .max_dims = all.max_dims};
-  if (index == 0) std::tie(options.outputs, options.state) = std::tie(all.outputs, all.state);
+  LoadOptions options{.precision = all.precision, .dims = bundle.saved.dims, .max_dims = all.max_dims};
+  if (index == 0) std::tie(options.outputs, options.state) = std::tie(bundle.saved.outputs, bundle.saved.state);
   const auto is_for_others = [&](const auto& dimension) {
     const auto has_it = [&](const Bundle::Function& function) { return has_dimension(function, dimension.first); };
     return !has_it(bundle.functions[index]) && std::ranges::any_of(bundle.functions, has_it);
@@ -67,12 +88,14 @@ LoadOptions options_for(const Bundle& bundle, size_t index, const LoadOptions& a
 
 Functions::Functions(Bundle whole, const LoadOptions& options) : bundle(std::move(whole)) {
   require<ModelError>(!bundle.functions.empty(), "the model has no functions");
-  if (options.function) bundle.functions = {bundle.functions[find(*options.function)]};
+  if (options.function) keep_only(bundle, find(*options.function));
+  merge_options(bundle.saved, options);
   fix_weights(bundle, options.weights);
   for (const auto& [name, value] : bundle.variables)
     states.push_back({name, value.dtype(), std::vector<Dimension>(value.shape().begin(), value.shape().end())});
 
   const auto compiler = std::make_shared<Compiler>(options.device ? *options.device : get_first_device(), options.tune);
+  compiler->tuner().take_hints(bundle.saved.tuning);
   for (size_t index = 0; index < bundle.functions.size(); ++index) {
     const std::shared_ptr<const Source>& source = bundle.functions[index].source;
     Interface interface(*source, bundle.variables, options_for(bundle, index, options));

@@ -112,6 +112,16 @@ Interface::Interface(const Source& source, std::span<const Variable> variables, 
   }
 }
 
+std::vector<TensorInfo> Interface::parameters_at_first() const {
+  std::vector<TensorInfo> first = parameters;
+  for (const plan::Feedback& state : feedback) {
+    for (Dimension& dimension : *first[state.parameter].shape) {
+      if (!std::holds_alternative<int64_t>(dimension) && !input_axis_named(dimension)) dimension = 0;
+    }
+  }
+  return first;
+}
+
 std::optional<std::pair<size_t, size_t>> Interface::input_axis_named(const Dimension& dimension) const {
   for (size_t index = 0; index < inputs.size() && std::holds_alternative<std::string>(dimension); ++index) {
     if (!inputs[index].shape) continue;

@@ -28,6 +28,8 @@ struct Interface {
   std::vector<size_t> slots;
   std::map<std::string, int64_t> max_dims;
 
+  /// `parameters` in a first call, when a state is empty along each open axis that no input shares.
+  std::vector<TensorInfo> parameters_at_first() const;
   /// The first of `inputs` that has a dimension of this name, and its axis.
   std::optional<std::pair<size_t, size_t>> input_axis_named(const Dimension& dimension) const;
 };

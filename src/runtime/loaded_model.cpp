@@ -35,6 +35,10 @@ LoadedModel::Shared::Shared(const Functions& functions)
 std::shared_ptr<LoadedModel> LoadedModel::load(Bundle bundle, const LoadOptions& options) {
   auto model = std::make_shared<LoadedModel>(std::make_shared<const Functions>(std::move(bundle), options), 0);
   for (const Bundle::Function& function : model->bundle().functions) model->function(function.name)->compile_ahead();
+  for (const auto& [name, value] : model->bundle().saved.snapshot) {
+    if (std::ranges::count(model->states(), name, &TensorInfo::name) > 0)  // its function may have been left out
+      model->write_state(name, HostView{value.dtype(), value.shape(), value.bytes()});
+  }
   return model;
 }
 
@@ -183,6 +187,19 @@ void LoadedModel::reset_state(std::optional<std::string_view> name) {
   name ? state_.reset(find_state(*name)) : state_.reset_all();
 }
 
+std::vector<Variable> LoadedModel::changed_states(size_t count) {
+  const std::scoped_lock lock(turn_);
+  std::vector<Variable> changed;
+  for (size_t index = 0; index < count; ++index) {
+    if (state_.is_initial(index)) continue;
+    Literal value = to_literal(state_.read(index));
+    const bool is_variable = index < bundle().variables.size();
+    if (is_variable && std::ranges::equal(value.bytes(), bundle().variables[index].initial_value.bytes())) continue;
+    changed.push_back({states()[index].name, std::move(value)});
+  }
+  return changed;
+}
+
 void LoadedModel::with_latest_recording(const std::function<void(const Recording&)>& visit) {
   if (ScriptRunner* script = specializer_->script()) {
     script->for_each_latest([&](const std::string&, const Executable& piece) { piece.pool().with_latest(visit); });
@@ -201,7 +218,7 @@ ModelStats LoadedModel::stats() {
   return stats;
 }
 
-std::string LoadedModel::mlir(const std::vector<std::vector<int64_t>>& shapes) {
+Function LoadedModel::function_for(const std::vector<std::vector<int64_t>>& shapes) {
   const std::vector<TensorInfo>& inputs = interface().inputs;
   require<InputError>(shapes.empty() || shapes.size() == inputs.size(), "there must be a shape for each input");
   std::vector<InputValue> blanks;
@@ -220,17 +237,23 @@ std::string LoadedModel::mlir(const std::vector<std::vector<int64_t>>& shapes) {
   for (const InputValue& blank : blanks) values.push_back(&blank);
   const std::scoped_lock lock(turn_);
   state_.begin_call(interface(), values);
-  return stablehlo::write(specializer_->function_for(values_of(values).shapes));
+  return specializer_->function_for(values_of(values).shapes);
+}
+
+std::string LoadedModel::mlir(const std::vector<std::vector<int64_t>>& shapes) {
+  return stablehlo::write(function_for(shapes));
+}
+
+void LoadedModel::for_each_latest(const std::function<void(const std::string&, const Executable&)>& visit) {
+  if (const std::shared_ptr<Specialization> compiled = specializer_->latest())
+    visit(compiled->text, compiled->executable);
+  if (ScriptRunner* script = specializer_->script()) script->for_each_latest(visit);
 }
 
 std::string LoadedModel::dump() {
   std::string text;
-  const auto add = [&](const std::string& graph, const Executable& executable) {
-    text += graph + to_string(executable.plan());
-  };
-  if (const std::shared_ptr<Specialization> compiled = specializer_->latest())
-    add(compiled->text, compiled->executable);
-  if (ScriptRunner* script = specializer_->script()) script->for_each_latest(add);
+  for_each_latest(
+      [&](const std::string& graph, const Executable& executable) { text += graph + to_string(executable.plan()); });
   if (text.empty()) return "The model is compiled when it is first called.\n";
   with_latest_recording([&](const Recording& recording) { text += recording.list_launches(); });
   return text;

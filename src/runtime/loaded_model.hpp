@@ -26,6 +26,8 @@ class LoadedModel {
   const Bundle& bundle() const { return functions_->bundle; }
   const std::string& nesting() const { return bundle().functions[index_].nesting; }
   const std::vector<TensorInfo>& states() const { return functions_->states; }
+  const Specializer& specializer() const { return *specializer_; }
+  const std::vector<std::shared_ptr<Specializer>>& specializers() const { return functions_->specializers; }
   const Device& device() const { return specializer_->device(); }
   const Interface& interface() const { return specializer_->interface(); }
 
@@ -37,8 +39,15 @@ class LoadedModel {
   void write_state(std::string_view name, const InputValue& value);
   void reset_state(std::optional<std::string_view> name);
 
+  /// Of the first `count` states, copies of those that a reset would change.
+  std::vector<Variable> changed_states(size_t count);
+
   ModelStats stats();
   std::string dump();
+  /// Visits the graph and the executable that were used last, or those of each piece of a script.
+  void for_each_latest(const std::function<void(const std::string& graph, const Executable&)>& visit);
+  /// The optimised function for a shape for each input. With none, the inputs' sizes must be fixed.
+  Function function_for(const std::vector<std::vector<int64_t>>& shapes);
   std::string mlir(const std::vector<std::vector<int64_t>>& shapes);
 
  private:

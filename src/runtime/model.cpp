@@ -6,6 +6,7 @@
 #include "formats/open.hpp"
 #include "runtime/assembly.hpp"
 #include "runtime/loaded_model.hpp"
+#include "runtime/saving.hpp"
 
 namespace pumice {
 
@@ -61,13 +62,19 @@ void Model::reset_state(std::optional<std::string_view> name) const { model_->re
 Model Model::clone() const { return Model(model_->clone()); }
 
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
-  const Activity activity({.what = "loading", .subject = path.native(), .stop = options.stop});
-  return Model(runtime::LoadedModel::load(formats::open_model(path), options));
+  const std::string name = path.string();
+  const Activity activity({.what = "loading", .subject = name, .stop = options.stop});
+  return Model(runtime::LoadedModel::load(formats::open_model(formats::Storage(path)), options));
 }
 
 Model load(std::span<const std::byte> bytes, const LoadOptions& options) {
   const Activity activity({.what = "loading a model", .stop = options.stop});
-  return Model(runtime::LoadedModel::load(formats::open_model(bytes), options));
+  return Model(runtime::LoadedModel::load(formats::open_model(formats::Storage(bytes)), options));
+}
+
+Model runtime::load_in_place(std::span<const std::byte> bytes, const LoadOptions& options) {
+  const Activity activity({.what = "loading a model", .stop = options.stop});
+  return Model(LoadedModel::load(formats::open_model(formats::Storage(formats::SharedBytes{bytes, nullptr})), options));
 }
 
 Model runtime::assemble(std::vector<Bundle::Function> functions, const std::vector<Input>& variables,

@@ -36,6 +36,12 @@ class Symbols {
   int count_ = 0;
 };
 
+bool has_symbols(std::span<const Argument> arguments) {
+  return std::ranges::any_of(arguments, [](const Argument& argument) { return !is_static(argument.type.shape); });
+}
+
+}  // namespace
+
 std::vector<Argument> declared_arguments(std::span<const TensorInfo> inputs, bool trust_names) {
   Symbols symbols;
   std::vector<Argument> arguments;
@@ -48,12 +54,6 @@ std::vector<Argument> declared_arguments(std::span<const TensorInfo> inputs, boo
   }
   return arguments;
 }
-
-bool has_symbols(std::span<const Argument> arguments) {
-  return std::ranges::any_of(arguments, [](const Argument& argument) { return !is_static(argument.type.shape); });
-}
-
-}  // namespace
 
 std::optional<std::vector<int64_t>> Specialization::bind(const CallValues& values) const {
   std::vector<int64_t> symbols;
@@ -84,7 +84,7 @@ Specializer::Specializer(std::shared_ptr<const Source> source, Interface interfa
       compiler_(std::move(compiler)) {}
 
 std::vector<std::shared_ptr<Specialization>> Specializer::compile_ahead() {
-  std::vector<TensorInfo> parameters = interface_.parameters;
+  const std::vector<TensorInfo>& parameters = interface_.parameters;
   if (!std::ranges::all_of(parameters, [](const TensorInfo& input) { return input.shape.has_value(); })) return {};
   const std::vector<Argument> arguments = declared_arguments(parameters, true);
   std::vector<std::shared_ptr<Specialization>> compiled;
@@ -96,12 +96,7 @@ std::vector<std::shared_ptr<Specialization>> Specializer::compile_ahead() {
   }
 
   // The first call of a model with a cache finds that empty, which no symbol stands for.
-  for (const plan::Feedback& state : interface_.feedback) {
-    for (Dimension& dimension : *parameters[state.parameter].shape) {
-      if (!std::holds_alternative<int64_t>(dimension) && !interface_.input_axis_named(dimension)) dimension = 0;
-    }
-  }
-  const std::vector<Argument> first = declared_arguments(parameters, true);
+  const std::vector<Argument> first = declared_arguments(interface_.parameters_at_first(), true);
   if (compiled[0] && !interface_.max_dims.empty() && first != arguments) {
     try {
       compiled.push_back(compile(first));
@@ -293,6 +288,13 @@ ModelStats Specializer::stats() const {
                    .weight_bytes = compiler_->weight_bytes()};
   for (const auto& compiled : specializations_) stats.recordings += compiled->executable.recordings_made();
   return stats;
+}
+
+std::vector<std::vector<Argument>> Specializer::compiled_calls() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::vector<Argument>> calls;
+  for (const auto& compiled : specializations_) calls.push_back(compiled->arguments);
+  return calls;
 }
 
 std::shared_ptr<Specialization> Specializer::latest() const {

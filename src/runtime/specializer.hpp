@@ -21,6 +21,9 @@ struct CallValues {
   std::function<Literal(size_t parameter)> literal;
 };
 
+/// With a symbol for each open size: one for each name if `trust_names`, and else one for each axis.
+std::vector<Argument> declared_arguments(std::span<const TensorInfo> inputs, bool trust_names);
+
 struct Specialization {
   std::vector<Argument> arguments;
   std::string text;
@@ -41,6 +44,7 @@ class Specializer {
   const Device& device() const { return compiler_->device(); }
   const Interface& interface() const { return interface_; }
   const Source& source() const { return *source_; }
+  Precision precision() const { return precision_; }
   const Tuner& tuner() { return compiler_->tuner(); }
 
   /// Compiles what the declared inputs allow, before any call.
@@ -55,6 +59,8 @@ class Specializer {
 
   /// All but the figures of the last recording.
   ModelStats stats() const;
+  /// The arguments of each compilation that is kept.
+  std::vector<std::vector<Argument>> compiled_calls() const;
   /// Null if there is none yet.
   std::shared_ptr<Specialization> latest() const;
 

@@ -20,6 +20,8 @@ class State {
   /// The first states are the variables, and the rest start as zeros. Both lists must outlive it.
   State(Device device, std::span<const TensorInfo> states, std::span<const Variable> variables);
 
+  /// Whether no call and no write has given it a value.
+  bool is_initial(size_t index) const { return slots_[index].holds == Slot::Holds::kInitial; }
   Array read(size_t index) const;
   void write(size_t index, Array value);
   void reset(size_t index);

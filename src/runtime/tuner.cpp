@@ -47,6 +47,11 @@ struct Candidate {
 /// A Winner as it is stored.
 using Record = std::array<uint64_t, 3>;
 
+// A winner was checked on one driver, and is trusted on no other.
+std::string kind_of(const DeviceInfo& device) {
+  return fmt::format("{}, driver {}", device.name, device.driver_version);
+}
+
 ContentHash hash_of_kernel(const plan::Kernel& kernel) {
   std::vector<uint64_t> words;
   for (const plan::Launch& launch : kernel.launches) {
@@ -166,17 +171,42 @@ Tuner::Tuner(hal::Device& device, const plan::Backend& backend, std::optional<Tu
     require<InputError>(options_->candidates > 0, "tuning needs 1 or more candidates, not {}", options_->candidates);
 }
 
-std::optional<Tuner::Winner> Tuner::recall(ContentHash key) const {
+std::optional<Tuner::Winner> Tuner::recall(ContentHash key) {
   {
     const std::scoped_lock lock(mutex_);
     if (const auto known = winners_.find(key); known != winners_.end()) return known->second;
   }
   if (options_ && options_->all_steps) return std::nullopt;
   const std::vector<std::byte> bytes = stored_.find(key);
-  Record record;
-  if (bytes.size() != sizeof record) return std::nullopt;
-  std::memcpy(record.data(), bytes.data(), sizeof record);
-  return Winner{static_cast<int>(record[0]), {record[1], record[2]}};
+  const std::scoped_lock lock(mutex_);
+  if (Record record; bytes.size() == sizeof record) {
+    std::memcpy(record.data(), bytes.data(), sizeof record);
+    hints_[key] = {static_cast<int>(record[0]), {record[1], record[2]}};
+  }
+  const auto known = hints_.find(key);
+  return known != hints_.end() ? std::optional(known->second) : std::nullopt;
+}
+
+TuningHints Tuner::hints() const {
+  const std::scoped_lock lock(mutex_);
+  std::map<ContentHash, Winner> all = winners_;
+  all.insert(hints_.begin(), hints_.end());
+  TuningHints hints{kind_of(device_.info()), {}};
+  for (const auto& [key, winner] : all) {
+    hints.winners.push_back(
+        {key.first, key.second, static_cast<uint64_t>(winner.choice), winner.kernel.first, winner.kernel.second});
+  }
+  return hints;
+}
+
+void Tuner::take_hints(std::span<const TuningHints> all) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [device, winners] : all) {
+    if (device != kind_of(device_.info())) continue;
+    for (const auto& words : winners) {
+      if (words[2] <= INT32_MAX) hints_[{words[0], words[1]}] = {static_cast<int>(words[2]), {words[3], words[4]}};
+    }
+  }
 }
 
 void Tuner::improve(const Workload& workload, std::span<const DraftStep> steps) {
@@ -200,7 +230,7 @@ void Tuner::improve(const Workload& workload, std::span<const DraftStep> steps) 
 
   std::vector<std::pair<DraftStep, Winner>> changes;
   for (const Group& group : groups) {
-    if (!group.winner || group.winner->choice == 0) continue;
+    if (!group.winner || group.winner->choice == 0 || group.winner->choice >= group.alike[0].kernel->choices) continue;
     for (const DraftStep& draft : group.alike) changes.emplace_back(draft, *group.winner);
   }
   run_in_parallel(changes.size(), [&](size_t i) {

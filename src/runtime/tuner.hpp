@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "graph/bundle.hpp"
 #include "plan/backend.hpp"
 #include "pumice/tuning.hpp"
 #include "runtime/disk_cache.hpp"
@@ -40,6 +41,11 @@ class Tuner {
   bool measures() const { return options_.has_value(); }
   std::vector<TunedStep> measured() const;
 
+  /// For a module file: the winners that this model has used, and those that it was given.
+  TuningHints hints() const;
+  /// Takes those for this device and driver. What is measured or stored on this machine comes first.
+  void take_hints(std::span<const TuningHints> all);
+
  private:
   struct Winner {
     int choice = 0;
@@ -51,7 +57,7 @@ class Tuner {
     std::optional<Winner> winner;
   };
 
-  std::optional<Winner> recall(ContentHash key) const;
+  std::optional<Winner> recall(ContentHash key);
   void tune(const Workload& workload, std::span<Group* const> groups);
 
   hal::Device& device_;
@@ -62,6 +68,7 @@ class Tuner {
   std::mutex tuning_;  // one measurement at a time
   mutable std::mutex mutex_;
   std::map<ContentHash, Winner> winners_;  // those measured here
+  std::map<ContentHash, Winner> hints_;    // those from the disk or a module file
   std::vector<TunedStep> measured_;
 };
 

@@ -1,7 +1,7 @@
 # Every build compiles the fuzzers' targets, so that they keep up with the importers. Only `./dev fuzz` links them.
 add_library(fuzzer_harness OBJECT harness.cpp)
 target_link_libraries(fuzzer_harness PUBLIC pumice_formats)
-foreach(name IN ITEMS onnx_fuzzer stablehlo_fuzzer)
+foreach(name IN ITEMS module_fuzzer onnx_fuzzer stablehlo_fuzzer)
   add_library(${name}_target OBJECT ${name}.cpp)
   target_link_libraries(${name}_target PUBLIC pumice_formats)
   if(PUMICE_SANITIZE MATCHES fuzzer)
@@ -11,3 +11,4 @@ foreach(name IN ITEMS onnx_fuzzer stablehlo_fuzzer)
     set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   endif()
 endforeach()
+target_link_libraries(module_fuzzer_target PRIVATE third_party::xxhash)

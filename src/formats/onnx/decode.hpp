@@ -2,9 +2,12 @@
 #pragma once
 
 #include "formats/onnx/definitions.hpp"
-#include "formats/onnx/storage.hpp"
+#include "formats/storage.hpp"
 
 namespace pumice::onnx {
+
+using formats::SharedBytes;
+using formats::Storage;
 
 /// The result's tensors lie in the storage's bytes, which they keep alive.
 ModelDef decode(Storage& storage);

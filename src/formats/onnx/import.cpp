@@ -117,6 +117,7 @@ class OnnxSource final : public Source {
 
   const std::vector<TensorInfo>& inputs() const override { return model_.inputs; }
   const std::vector<TensorInfo>& outputs() const override { return model_.outputs; }
+  const Storage& storage() const { return storage_; }
 
   std::map<std::string, std::string> node_types() const override {
     std::map<std::string, std::string> types;
@@ -169,7 +170,11 @@ class OnnxSource final : public Source {
 
 }  // namespace
 
-std::unique_ptr<Source> open(const std::filesystem::path& path) { return std::make_unique<OnnxSource>(Storage(path)); }
-std::unique_ptr<Source> open(std::span<const std::byte> bytes) { return std::make_unique<OnnxSource>(Storage(bytes)); }
+std::unique_ptr<Source> open(Storage storage) { return std::make_unique<OnnxSource>(std::move(storage)); }
+
+const Storage* storage_of(const Source& source) {
+  const auto* model = dynamic_cast<const OnnxSource*>(&source);
+  return model != nullptr ? &model->storage() : nullptr;
+}
 
 }  // namespace pumice::onnx

@@ -8,8 +8,7 @@
 #include <memory>
 
 #include "formats/onnx/attributes.hpp"
-#include "formats/onnx/definitions.hpp"
-#include "formats/onnx/storage.hpp"
+#include "formats/onnx/decode.hpp"
 #include "graph/script.hpp"
 
 namespace pumice::onnx {

@@ -1,13 +1,11 @@
 // Tensors in .npy, .npz and .pb files.
 #include "formats/tensors/files.hpp"
 
-#include <cerrno>
-#include <fstream>
-#include <random>
 #include <system_error>
 
 #include "base/check.hpp"
 #include "base/mapped_file.hpp"
+#include "base/replace_file.hpp"
 #include "formats/onnx/decode.hpp"
 #include "formats/tensors/bytes.hpp"
 #include "formats/tensors/npy.hpp"
@@ -50,26 +48,6 @@ std::vector<std::byte> encode_npz(const std::vector<Tensor>& tensors) {
   return encode_zip(members);
 }
 
-std::error_code write_file(const fs::path& path, std::span<const std::byte> bytes) {
-  std::ofstream file(path, std::ios::binary);
-  file << as_text(bytes);
-  file.close();
-  return {file ? 0 : errno, std::generic_category()};
-}
-
-std::error_code replace_file(const fs::path& path, std::span<const std::byte> bytes) {
-  std::error_code error;
-  const fs::file_status status = fs::status(path, error);
-  if (fs::exists(status) && !fs::is_regular_file(status)) return write_file(path, bytes);  // a pipe or a device
-  const fs::path target = fs::exists(status) ? fs::canonical(path, error) : path;          // a link stays a link
-  const fs::path partial = target.parent_path() / fmt::format(".pumice-{:08x}", std::random_device()());
-  error = write_file(partial, bytes);
-  if (!error) fs::rename(partial, target, error);
-  std::error_code ignored;
-  fs::remove(partial, ignored);
-  return error;
-}
-
 }  // namespace
 
 std::vector<Tensor> read_tensors(const fs::path& path) {
@@ -90,12 +68,7 @@ void write_tensors(const fs::path& path, const std::vector<Tensor>& tensors) {
   const bool is_single = path.extension() == ".npy";
   require<InputError>(!is_single || tensors.size() == 1, "{:?} can hold one array, but there are {}; name a .npz file",
                       path.string(), tensors.size());
-  write_text(path, as_text(is_single ? encode_npy(tensors[0]) : encode_npz(tensors)));
-}
-
-void write_text(const fs::path& path, std::string_view text) {
-  const std::error_code error = replace_file(path, std::as_bytes(std::span(text)));
-  require<Error>(!error, "cannot write {:?}: {}", path.string(), error.message());
+  replace_file(path, as_text(is_single ? encode_npy(tensors[0]) : encode_npz(tensors)));
 }
 
 }  // namespace pumice::formats

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <filesystem>
-#include <string_view>
 #include <vector>
 
 #include "formats/tensors/tensor.hpp"
@@ -15,8 +14,5 @@ std::vector<Tensor> read_tensors(const std::filesystem::path& path);
 
 /// Writes one tensor to a path that ends in .npy, and any number to another. A failure leaves an older file whole.
 void write_tensors(const std::filesystem::path& path, const std::vector<Tensor>& tensors);
-
-/// For a report beside them, with the same care.
-void write_text(const std::filesystem::path& path, std::string_view text);
 
 }  // namespace pumice::formats

@@ -1,10 +1,10 @@
 // The bytes of a model: its own file or copy, and the external data beside it.
-#include "formats/onnx/storage.hpp"
+#include "formats/storage.hpp"
 
 #include "base/check.hpp"
 #include "graph/source.hpp"
 
-namespace pumice::onnx {
+namespace pumice::formats {
 namespace {
 
 namespace fs = std::filesystem;
@@ -23,7 +23,15 @@ Storage::Storage(std::span<const std::byte> bytes) {
   model_ = {*copy, copy};
 }
 
+Storage Storage::part(SharedBytes model, std::map<std::string, SharedBytes> externals) const {
+  Storage inner(std::move(model));
+  inner.files_ = files_;
+  inner.externals_ = std::move(externals);
+  return inner;
+}
+
 SharedBytes Storage::external(const std::string& location) {
+  if (const auto known = externals_.find(location); known != externals_.end()) return known->second;
   require<ModelError>(!path_.empty(), "its data is in the file {:?}, so the model must be loaded by its path",
                       location);
   const fs::path relative = fs::path(location).lexically_normal();
@@ -35,7 +43,7 @@ SharedBytes Storage::external(const std::string& location) {
     // In a Hugging Face cache, the model and its data are both links into one other folder.
     require<ModelError>(is_inside(file, folder) || file.parent_path() == fs::canonical(path_).parent_path(),
                         "its data is in {:?}, which is a link that leaves the model's folder", location);
-    return map(file, "its data in");
+    return externals_[location] = map(file, "its data in");
   } catch (const fs::filesystem_error& error) {
     fail<ModelError>("cannot read its data in {:?}: {}", location, error.code().message());
   }
@@ -63,4 +71,4 @@ SharedBytes Storage::map(const fs::path& path, std::string_view role) {
   return {file->bytes(), file, Literal::Backing::kMappedFile};
 }
 
-}  // namespace pumice::onnx
+}  // namespace pumice::formats

@@ -11,7 +11,7 @@
 #include "base/mapped_file.hpp"
 #include "graph/literal.hpp"
 
-namespace pumice::onnx {
+namespace pumice::formats {
 
 /// Bytes, and what keeps them alive.
 struct SharedBytes {
@@ -23,12 +23,20 @@ struct SharedBytes {
 class Storage {
  public:
   explicit Storage(const std::filesystem::path& path);
+  /// Copies the bytes.
   explicit Storage(std::span<const std::byte> bytes);
+  explicit Storage(SharedBytes bytes) : model_(std::move(bytes)) {}
+
+  /// A model that lies inside this one's file, together with its external data.
+  Storage part(SharedBytes model, std::map<std::string, SharedBytes> externals) const;
 
   const SharedBytes& model() const { return model_; }
   /// The file that a tensor names. Throws ModelError if it cannot be read, or is not in the model's folder.
   SharedBytes external(const std::string& location);
+  /// Those that have been asked for, by location.
+  const std::map<std::string, SharedBytes>& externals() const { return externals_; }
 
+  const std::filesystem::path& path() const { return path_; }
   /// For messages: the quoted path, or "the data".
   std::string description() const;
 
@@ -41,6 +49,7 @@ class Storage {
   std::filesystem::path path_;  // empty for a model in memory
   std::map<std::filesystem::path, std::shared_ptr<const MappedFile>> files_;
   SharedBytes model_;
+  std::map<std::string, SharedBytes> externals_;
 };
 
-}  // namespace pumice::onnx
+}  // namespace pumice::formats

@@ -1,0 +1,161 @@
+// What a module file stores of each primitive, and under which keys. The writer and the reader both follow this list.
+//
+// A primitive that is missing here fails to compile, and so does one that gains or loses a member. Files that are out
+// there must still open after such a change: docs/module-format.md has the rules.
+#pragma once
+
+#include "graph/quantized.hpp"
+
+namespace pumice::module_file {
+
+// Each calls `field(key, member)` for all the members.
+
+void describe(op::Parameter& parameter, auto& field) {
+  auto& [index, type] = parameter;
+  field("index", index);
+  field("type", type);
+}
+
+void describe(op::Constant& constant, auto& field) {
+  auto& [value] = constant;
+  field("value", value);
+}
+
+void describe(QuantizedLiteral::Scaling& scaling, auto& field) {
+  auto& [block, scales, zero_points] = scaling;
+  field("block", block);
+  field("scales", scales);
+  field("zero_points", zero_points);
+}
+
+void describe(QuantizedLiteral& literal, auto& field) {
+  auto& [code, shape, codes, scaling, dtype] = literal;
+  field("code", code);
+  field("shape", shape);
+  field("codes", codes);
+  field("scaling", scaling);
+  field("dtype", dtype);
+}
+
+void describe(op::Dequantize& constant, auto& field) {
+  auto& [value] = constant;
+  field("value", value);
+}
+
+void describe(op::Sizes& sizes, auto& field) {
+  auto& [type, values] = sizes;
+  field("type", type);
+  field("values", values);
+}
+
+void describe(op::Iota& iota, auto& field) {
+  auto& [count] = iota;
+  field("count", count);
+}
+
+void describe(op::Elementwise& elementwise, auto& field) {
+  auto& [op, dtype] = elementwise;
+  field("function", op);
+  field("dtype", dtype);
+}
+
+void describe(op::Reshape& reshape, auto& field) {
+  auto& [shape] = reshape;
+  field("shape", shape);
+}
+
+void describe(op::Transpose& transpose, auto& field) {
+  auto& [permutation] = transpose;
+  field("permutation", permutation);
+}
+
+void describe(op::Broadcast& broadcast, auto& field) {
+  auto& [shape] = broadcast;
+  field("shape", shape);
+}
+
+void describe(op::Slice::Range& range, auto& field) {
+  auto& [start, count, step] = range;
+  field("start", start);
+  field("count", count);
+  field("step", step);
+}
+
+void describe(op::Slice& slice, auto& field) {
+  auto& [ranges] = slice;
+  field("ranges", ranges);
+}
+
+void describe(op::Pad& pad, auto& field) {
+  auto& [before, after] = pad;
+  field("before", before);
+  field("after", after);
+}
+
+void describe(op::Concat& concat, auto& field) {
+  auto& [axis] = concat;
+  field("axis", axis);
+}
+
+void describe(op::Gather& gather, auto& field) {
+  auto& [axis, bounds] = gather;
+  field("axis", axis);
+  field("bounds", bounds);
+}
+
+void describe(op::Scatter& scatter, auto& field) {
+  auto& [axis] = scatter;
+  field("axis", axis);
+}
+
+void describe(op::Scan& scan, auto& field) {
+  auto& [op, axis] = scan;
+  field("function", op);
+  field("axis", axis);
+}
+
+void describe(op::Reduce& reduce, auto& field) {
+  auto& [op, axes] = reduce;
+  field("function", op);
+  field("axes", axes);
+}
+
+void describe(WindowAxis& axis, auto& field) {
+  auto& [size, stride, dilation, pad_before, pad_after] = axis;
+  field("size", size);
+  field("stride", stride);
+  field("dilation", dilation);
+  field("pad_before", pad_before);
+  field("pad_after", pad_after);
+}
+
+void describe(op::Convolution& convolution, auto& field) {
+  auto& [window, groups] = convolution;
+  field("window", window);
+  field("groups", groups);
+}
+
+void describe(op::Pool& pool, auto& field) {
+  auto& [op, window] = pool;
+  field("function", op);
+  field("window", window);
+}
+
+void describe(op::Attention& attention, auto& field) {
+  auto& [scale, zero_nan_rows] = attention;
+  field("scale", scale);
+  field("zero_nan_rows", zero_nan_rows);
+}
+
+template <typename Kind, typename... Kinds>
+concept OneOf = (std::is_same_v<Kind, Kinds> || ...);
+
+template <OneOf<op::Seed, op::Sort, op::MatMul, op::If, op::While> Kind>
+void describe(Kind& /*primitive*/, auto& /*field*/) {
+  static_assert(std::is_empty_v<Kind>);
+}
+
+/// In the order of op::Gather::Bounds.
+inline constexpr std::array<std::string_view, 2> kBoundsNames = {"checked", "clamped"};
+
+}  // namespace pumice::module_file

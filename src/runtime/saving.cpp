@@ -1,0 +1,122 @@
+// Turning a loaded model into a module file: which calls it keeps graphs for, and what it keeps of state and tuning.
+#include "runtime/saving.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "base/activity.hpp"
+#include "base/check.hpp"
+#include "base/log.hpp"
+#include "base/replace_file.hpp"
+#include "formats/module/module_file.hpp"
+#include "runtime/cpu_evaluator.hpp"
+#include "runtime/loaded_model.hpp"
+
+namespace pumice {
+namespace runtime {
+namespace {
+
+using module_file::Coverage;
+
+// Each costs up to two more imports and graphs.
+constexpr size_t kMaxSpecialDimensions = 8;
+
+// As the runtime tries them: with one symbol for each name, and with one for each axis, as a name may stand for two
+// sizes.
+Coverage::Calls spellings_of(std::span<const TensorInfo> inputs) {
+  return {declared_arguments(inputs, true), declared_arguments(inputs, false)};
+}
+
+// Axes with no name count as one dimension if they are at the same place in tensors of one rank, as a cache's layers
+// are.
+std::optional<std::string> open_dimension(const std::vector<Dimension>& shape, size_t axis) {
+  if (std::holds_alternative<int64_t>(shape[axis])) return std::nullopt;
+  const auto* name = std::get_if<std::string>(&shape[axis]);
+  return name ? *name : fmt::format("axis {} of {}", axis, shape.size());
+}
+
+std::vector<TensorInfo> with_size(std::vector<TensorInfo> inputs, const std::string& dimension, int64_t size) {
+  for (TensorInfo& input : inputs) {
+    for (size_t axis = 0; axis < input.shape->size(); ++axis) {
+      if (open_dimension(*input.shape, axis) == dimension) (*input.shape)[axis] = size;
+    }
+  }
+  return inputs;
+}
+
+// A front end builds another graph where a size is 0, which no symbol stands for, and may where it is 1 and broadcasts.
+Coverage coverage_of(const Specializer& function) {
+  const Interface& interface = function.interface();
+  Coverage coverage;
+  for (size_t output = 0; output < function.source().outputs().size(); ++output) {
+    if (std::ranges::count(interface.results, output) > 0) coverage.outputs.push_back(output);
+  }
+  const std::vector<TensorInfo>& inputs = interface.parameters;
+  if (!std::ranges::all_of(inputs, [](const TensorInfo& input) { return input.shape.has_value(); })) return coverage;
+
+  coverage.general = spellings_of(inputs);
+  coverage.special.push_back(spellings_of(interface.parameters_at_first()));
+  std::set<std::string> dimensions;
+  for (const TensorInfo& input : inputs) {
+    for (size_t axis = 0; axis < input.shape->size() && dimensions.size() < kMaxSpecialDimensions; ++axis) {
+      const std::optional<std::string> dimension = open_dimension(*input.shape, axis);
+      if (!dimension || !dimensions.insert(*dimension).second) continue;
+      coverage.special.push_back(spellings_of(with_size(inputs, *dimension, 0)));
+      coverage.if_guarded.push_back(spellings_of(with_size(inputs, *dimension, 1)));
+    }
+  }
+  coverage.exact = function.compiled_calls();
+  std::erase_if(coverage.exact, [](const std::vector<Argument>& call) {
+    return std::ranges::any_of(call, [](const Argument& argument) { return argument.value.has_value(); });
+  });
+  return coverage;
+}
+
+module_file::Image image_of(LoadedModel& model, bool current_state, module_file::Form form) {
+  Bundle bundle = model.bundle();
+  bundle.saved.snapshot = model.changed_states(current_state ? model.states().size() : bundle.variables.size());
+  if (!current_state && !bundle.saved.snapshot.empty() && model.bundle().saved.snapshot.empty()) {
+    log_message(LogLevel::kWarning, fmt::format("{:?} has changed, but is saved as it was at first; to keep its value, "
+                                                "save with current_state",
+                                                bundle.saved.snapshot[0].name));
+  }
+  if (!current_state) bundle.saved.snapshot = model.bundle().saved.snapshot;
+
+  const std::vector<std::shared_ptr<Specializer>>& functions = model.specializers();
+  if (TuningHints hints = functions[0]->tuner().hints(); !hints.winners.empty()) {
+    std::erase_if(bundle.saved.tuning, [&](const TuningHints& old) { return old.device == hints.device; });
+    bundle.saved.tuning.push_back(std::move(hints));
+  }
+  std::vector<Coverage> coverages;
+  for (const std::shared_ptr<Specializer>& function : functions) coverages.push_back(coverage_of(*function));
+  return module_file::write(bundle, coverages, form, CpuEvaluator());
+}
+
+std::vector<std::span<const std::byte>> parts_of(const module_file::Image& image) {
+  std::vector<std::span<const std::byte>> parts;
+  for (const formats::SharedBytes& part : image) parts.push_back(part.bytes);
+  return parts;
+}
+
+}  // namespace
+
+Pickle pickle(const Model& model) {
+  const Activity activity({.what = "pickling a model"});
+  const auto image =
+      std::make_shared<const module_file::Image>(image_of(model.loaded(), true, module_file::Form::kOnnx));
+  Pickle pickled{parts_of(*image), image, model.loaded().specializer().precision()};
+  for (const std::shared_ptr<Specializer>& function : model.loaded().specializers())
+    pickled.max_dims.insert(function->interface().max_dims.begin(), function->interface().max_dims.end());
+  return pickled;
+}
+
+}  // namespace runtime
+
+void Model::save(const std::filesystem::path& path, const SaveOptions& options) const {
+  const std::string name = path.string();
+  const Activity activity({.what = "saving", .subject = name, .stop = options.stop});
+  const module_file::Image image = runtime::image_of(*model_, options.current_state, module_file::Form::kGraphs);
+  replace_file(path, runtime::parts_of(image));
+}
+
+}  // namespace pumice

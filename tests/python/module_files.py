@@ -1,0 +1,72 @@
+"""Takes module files apart and puts them together, by docs/module-format.md alone, and runs them elsewhere."""
+
+import ctypes
+import json
+import struct
+import subprocess
+import sys
+
+from small_models import ROOT
+
+MAGIC = b"\x89PUMICE\n"
+HEADER = struct.Struct("<8sI4xQQQQ8x")
+
+
+def checksum(data):
+    function = ctypes.CDLL(ROOT / ".dev/libraries/lib/libxxhash.so").XXH3_64bits
+    function.restype = ctypes.c_uint64
+    return function(bytes(data), ctypes.c_size_t(len(data)))
+
+
+class Parts:
+    def __init__(self, file):
+        magic, self.version, size, manifest_bytes, data_offset, body_checksum = HEADER.unpack_from(file)
+        assert (magic, size, body_checksum) == (MAGIC, len(file), checksum(file[64:]))
+        self.manifest = json.loads(file[64 : 64 + manifest_bytes])
+        self.data_offset = data_offset
+        self.data = bytearray(file[data_offset:])
+
+    def section(self, extent):
+        return bytes(self.data[extent["offset"] :][: extent["bytes"]])
+
+    def cases(self):
+        return [case for function in self.manifest["functions"] for case in function.get("cases", [])]
+
+    def graphs(self):
+        return [json.loads(self.section(case["graph"])) for case in self.cases()]
+
+    def replace_graph(self, case, graph):
+        text = json.dumps(graph).encode()
+        self.data += bytes(-len(self.data) % 64)
+        case["graph"] = {"offset": len(self.data), "bytes": len(text)}
+        self.data += text
+
+    def sealed(self):
+        manifest = json.dumps(self.manifest).encode()
+        front = manifest + bytes(-(64 + len(manifest)) % 4096)
+        body = front + self.data
+        header = HEADER.pack(MAGIC, self.version, 64 + len(body), len(manifest), 64 + len(front), checksum(body))
+        return header + struct.pack("<Q", checksum(header)) + body
+
+
+def objects_in(value):
+    """Every JSON object inside a value, the outer ones first."""
+    if isinstance(value, dict):
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from objects_in(item)
+
+
+def nodes_in(graphs):
+    return [entry for entry in objects_in(graphs) if "op" in entry and "types" in entry]
+
+
+def without_frameworks(path, calls):
+    """Loads a module as `model` in a process that can import no framework, and gives the value of an expression."""
+    script = f"""if True:
+        import json, sys
+        sys.modules.update(dict.fromkeys(["onnx", "onnxruntime", "torch", "tensorflow", "keras", "jax"]))
+        import numpy as np, pumice
+        model = pumice.load(sys.argv[1], "cpu")
+        print(json.dumps({calls}, default=lambda array: np.asarray(array).tolist()))"""
+    return json.loads(subprocess.check_output([sys.executable, "-c", script, path]))

@@ -1,0 +1,157 @@
+"""The format of module files: those of earlier releases open, and damaged ones get a clear error."""
+
+import random
+import re
+
+import numpy as np
+import pytest
+
+import pumice
+from module_files import Parts, nodes_in, objects_in
+from small_models import ARITHMETIC, ROOT, A, B
+
+STORED = ROOT / "tests/modules/version-1"
+EVERYTHING = (STORED / "primitives.pumice").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["primitives", "attention", "onnx", "functions"])
+@pytest.mark.devices("cpu", "vulkan")
+def test_a_file_of_version_1_gives_the_results_that_are_stored_beside_it(name, device):
+    """Each array there is named "CALL FUNCTION in|out NAME". Never write these files again."""
+    model, stored = pumice.load(STORED / f"{name}.pumice", device), np.load(STORED / f"{name}.npz")
+    calls = {}
+    for key, array in stored.items():
+        call, function, role, tensor = key.split()
+        calls.setdefault((call, function), {"in": {}, "out": {}})[role][tensor] = array
+    assert calls
+    for (_, function), arrays in calls.items():
+        results = model.functions[function].run(arrays["in"])
+        for tensor, expected in arrays["out"].items():
+            np.testing.assert_allclose(results[tensor], expected, rtol=1e-5, atol=1e-5, err_msg=tensor, strict=True)
+
+
+def test_a_file_of_version_1_keeps_its_nesting():
+    result = pumice.load(STORED / "functions.pumice", "cpu").peek({"scale": [np.float32(2)]})
+    assert {name: array.numpy().tolist() for name, array in result.items()} == {"scaled": [2, 4]}
+
+
+def documented(heading):
+    text = (ROOT / "docs/module-format.md").read_text().split(f"## {heading}\n")[1].split("\n#")[0]
+    return {name for cell in re.findall(r"^\| (`.*?) \|", text, re.MULTILINE) for name in re.findall(r"`(\w+)`", cell)}
+
+
+def test_the_specification_has_the_names_that_the_code_has():
+    """Files store these names, so one that changes in the code must still be read."""
+    graph, base = ROOT / "src/graph", ROOT / "src/base"
+    assert documented("Primitives") == set(re.findall(r'kName = "(\w+)"', (graph / "primitives.hpp").read_text()))
+    assert documented("Scalar functions") == set(re.findall(r'\{"(\w+)", ', (graph / "scalar_op.cpp").read_text()))
+    assert documented("Element types") == set(re.findall(r'\{"(\w+)", ', (base / "dtype.cpp").read_text()))
+
+
+def test_the_stored_files_use_every_primitive_and_scalar_function():
+    nodes = nodes_in([Parts(path.read_bytes()).graphs() for path in STORED.parent.glob("*/*.pumice")])
+    assert {node["op"] for node in nodes} == documented("Primitives")
+    assert {node["function"] for node in nodes if "function" in node} == documented("Scalar functions")
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    path = tmp_path_factory.mktemp("module") / "m.pumice"
+    pumice.load(ARITHMETIC, "cpu").save(path)
+    return path.read_bytes()
+
+
+def refusal(file):
+    with pytest.raises(pumice.ModelError) as error:
+        pumice.load(bytes(file), "cpu")
+    return str(error.value)
+
+
+def test_a_change_of_any_byte_is_noticed(small):
+    for place in range(8, len(small)):
+        damaged = bytearray(small)
+        damaged[place] ^= 1 << place % 8
+        assert "it is damaged" in refusal(damaged), place
+
+
+def test_a_file_that_is_cut_short_or_too_long_is_refused(small, tmp_path):
+    for size in range(8, len(small), 7):
+        assert "it is cut short" in refusal(small[:size]), size
+    assert "1 bytes follow its end" in refusal(small + b"\n")
+    for contents in (b"", b"\0" + small[1:]):
+        (tmp_path / "m.pumice").write_bytes(contents)
+        with pytest.raises(pumice.ModelError, match=r'm\.pumice" as a module: it does not start as one'):
+            pumice.load(tmp_path / "m.pumice")
+
+
+def test_a_newer_file_asks_for_a_newer_release(small):
+    parts = Parts(small)
+    assert parts.version == 1
+    parts.version = 2
+    assert "format version 2, and needs a newer Pumice" in refusal(parts.sealed())
+
+
+@pytest.mark.parametrize("hints", [5, [{"device": "unheard of", "winners": [[1, 2, 3, 4, 5]]}], [{"winners": [[-1]]}]])
+def test_tuning_results_that_are_of_no_use_are_dropped(small, hints):
+    parts = Parts(small)
+    parts.manifest["tuning"] = hints
+    assert pumice.load(parts.sealed(), "cpu").run(A, B)["quotient"].tolist() == (A / B).tolist()
+
+
+def test_a_graph_cannot_leave_its_bounds_by_lacking_a_guard(tmp_path):
+    parts = Parts(EVERYTHING)
+    for case, graph in zip(parts.cases(), parts.graphs(), strict=True):
+        for node in nodes_in(graph):
+            for axis in node.get("ranges", []):
+                axis["start"] = 5 if isinstance(axis["count"], dict) else axis["start"]
+        parts.replace_graph(case, graph)
+    stored = np.load(STORED / "primitives.npz")
+    with pytest.raises((pumice.ModelError, pumice.InputError), match=r"leave"):
+        pumice.load(parts.sealed(), "cpu").run(
+            {key.split()[3]: stored[key] for key in stored if key.startswith("0 main in")}
+        )
+
+
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    2,
+    3,
+    17,
+    2**31,
+    2**63,
+    -(2**63),
+    0.5,
+    "",
+    "add",
+    "u8",
+    [],
+    [0],
+    [[9999, 0]],
+    {},
+    {"size": 0},
+]
+
+
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 3000), marks=pytest.mark.slow)])
+def test_a_wrong_entry_under_a_right_checksum_loads_or_is_refused(seeds):
+    refused = 0
+    for seed in seeds:
+        draw, parts = random.Random(seed), Parts(EVERYTHING)
+        case, graph = parts.cases()[-1], parts.graphs()[-1]
+        in_graph = draw.random() < 0.8
+        entry = draw.choice(list(objects_in(graph if in_graph else parts.manifest)))
+        key = draw.choice(list(entry))
+        if isinstance(entry[key], list) and entry[key] and draw.random() < 0.7:
+            entry, key = entry[key], draw.randrange(len(entry[key]))
+        entry[key] = draw.choice(ODD_VALUES)
+        if in_graph:
+            parts.replace_graph(case, graph)
+        try:
+            pumice.load(parts.sealed(), "cpu")
+        except (pumice.ModelError, pumice.UnsupportedError, pumice.InputError):
+            refused += 1
+    assert refused > len(seeds) / 2
