@@ -65,6 +65,7 @@ SETS = {
     # The tests keep these apart from PyTorch, so that neither has to be imported beside the other.
     "xla": PackageSet((*_TESTING, *_XLA)),
     "everything": PackageSet((*_TESTING, *_TORCH, *_XLA)),
+    "fuzzing": PackageSet(("clangxx 22.*", "compiler-rt 22.*")),
     # clang-22 has the built-in headers that clang-tidy needs. From 22 on, that skips system headers, and is far faster.
     "linters": PackageSet((*_PYTHON, "clang-format 22.*", "clang-tools 22.*", "clang-22", "ruff", "mypy")),
 }
