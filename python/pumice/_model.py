@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import operator
 import os
+import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -340,7 +341,7 @@ def load(
     """Compiles a model from a file or from bytes.
 
     Args:
-        source: The path of a module file, an ONNX file or StableHLO text, or its contents.
+        source: The path of a module file, an ONNX file or StableHLO text, its contents, or PyTorch's ExportedProgram.
         device: A URI or a Device. By default, `get_first_device()`.
         precision: "f16" permits 16-bit storage where the device gains from it, and "f32" widens a 16-bit model.
             "bf16" permits bf16 products on a CPU that has instructions for them. Inputs and outputs keep their types.
@@ -355,6 +356,12 @@ def load(
             later loads use. A number is the most candidates to try for a step.
     """
     storage = precision_named(precision)
+    if (torch := sys.modules.get("torch")) and isinstance(source, torch.export.ExportedProgram):
+        from pumice.torch._export import load_program
+
+        if any([dims, max_dims, outputs is not None, state, function, weights, tune]):
+            raise InputError("an ExportedProgram is loaded with no options but device and precision")
+        return load_program(source, device, precision)
     is_path = isinstance(source, str | os.PathLike)
     if isinstance(source, str | os.PathLike):
         source = os.fsencode(source)

@@ -16,6 +16,7 @@
 #include "base/visit.hpp"
 #include "formats/recipe/recipe.hpp"
 #include "python/interpreter.hpp"
+#include "python/source_handle.hpp"
 
 namespace pumice::python {
 namespace {
@@ -76,16 +77,17 @@ std::vector<ValueId> call_with_gil(nb::handle build, Draft& draft, const std::ve
   return nb::cast<std::vector<ValueId>>(nb::steal(results));
 }
 
-recipe::Recipe recipe_of(const std::vector<Declaration>& inputs, const std::vector<Declaration>& outputs,
+SourceHandle open_recipe(const std::vector<Declaration>& inputs, const std::vector<Declaration>& outputs,
                          nb::handle build) {
   // The library copies and calls this without the GIL.
   const std::shared_ptr<PyObject> held(build.inc_ref().ptr(), [](PyObject* object) {
     const nb::gil_scoped_acquire locked;
     Py_DECREF(object);
   });
-  return {infos_of(inputs), infos_of(outputs), [held](Draft& draft, const std::vector<ValueId>& parameters) {
-            return call_with_gil(held.get(), draft, parameters);
-          }};
+  const auto call = [held](Draft& draft, const std::vector<ValueId>& parameters) {
+    return call_with_gil(held.get(), draft, parameters);
+  };
+  return {recipe::open({infos_of(inputs), infos_of(outputs), call})};
 }
 
 }  // namespace
@@ -103,14 +105,7 @@ void bind_recipes(nb::module_& module) {
                             {static_cast<const std::byte*>(elements.data()), elements.nbytes()});
         return to_object(self.call("constant", {Term{view}}));
       });
-  nb::class_<recipe::Recipe>(module, "Recipe");
-  module.def("open_recipe", &recipe_of);
-  module.def(
-      "load_recipe",
-      [](const recipe::Recipe& recipe, const Device& device, Precision precision) {
-        return recipe::load(recipe, {.device = device, .precision = precision});
-      },
-      nb::call_guard<WithoutGil>());
+  module.def("open_recipe", &open_recipe);
   module.def("rehearse", [](nb::handle build) {
     recipe::rehearse([&](Draft& draft) { build(nb::cast(draft, nb::rv_policy::reference)); });
   });

@@ -7,7 +7,7 @@
 
 namespace pumice::python {
 
-/// `_native.Source`. The source itself holds no Python object, so any thread may let go of it.
+/// `_native.Source`. Any thread may let go of the source.
 struct SourceHandle {
   std::shared_ptr<const Source> source;
 };

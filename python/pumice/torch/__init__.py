@@ -6,8 +6,9 @@ from pumice._device import Device, open_device
 from pumice.torch._counters import Metrics, metrics
 from pumice.torch._device.registration import register
 from pumice.torch._device.session import session
+from pumice.torch._export import export
 
-__all__ = ["Metrics", "enable_device", "mark_step", "metrics"]
+__all__ = ["Metrics", "enable_device", "export", "last_mlir", "mark_step", "metrics"]
 
 
 def enable_device(uri: Device | str | None = None) -> None:
@@ -19,3 +20,12 @@ def enable_device(uri: Device | str | None = None) -> None:
 def mark_step() -> None:
     """Starts all that has been recorded on the device, and does not wait."""
     session.flush()
+
+
+def last_mlir() -> str:
+    """The graph that the device ran last, as StableHLO.
+
+    Its `main` takes the tensors that the graph read, in the order of their first use, and gives those that were still
+    alive, in the order that they were computed.
+    """
+    return session.last_mlir()

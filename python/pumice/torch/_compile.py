@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from pumice import _native
 from pumice._device import open_device
 from pumice._errors import InputError
-from pumice._model import _PRECISIONS
+from pumice._model import precision_named
 from pumice.torch import _fx, _tensors, _weights
 from pumice.torch._builder import Builder, Value
 from pumice.torch._counters import counters
@@ -247,8 +247,7 @@ def backend(
         raise InputError(f'the options are "device" and "precision", not {", ".join(map(repr, options))}')
     if any(isinstance(x, torch.Tensor) and x.device.type == "pumice" for x in examples):
         return module.forward  # the device compiles whatever runs on it
-    if precision not in _PRECISIONS:
-        raise InputError(f'precision is "f16", "bf16", "f32" or None, not {precision!r}')
+    precision_named(precision)
     settings = _Settings(open_device(device), precision)
     names: set[str] = set()
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from pumice import _messages, _native
-from pumice._model import _PRECISIONS
+from pumice._model import precision_named
 from pumice.torch._builder import Builder, Value, native
 from pumice.torch._counters import counters
 
@@ -32,7 +32,7 @@ def carrying(size: int) -> NDArray[np.uint8]:
     return np.empty((size, 0), np.uint8)
 
 
-def source_of(inputs: Sequence[Port], outputs: Sequence[Port], build: Build) -> _native.Recipe:
+def source_of(inputs: Sequence[Port], outputs: Sequence[Port], build: Build) -> _native.Source:
     """`build` runs at each compilation, and must not call a model. It may not refer to the one that it builds."""
 
     def run(draft: _native.Draft, parameters: list[_native.ValueId]) -> list[_native.ValueId]:
@@ -41,6 +41,11 @@ def source_of(inputs: Sequence[Port], outputs: Sequence[Port], build: Build) -> 
 
     declared = [[(port.name, native(port.dtype), port.shape) for port in ports] for ports in (inputs, outputs)]
     return _native.open_recipe(declared[0], declared[1], run)
+
+
+def load(source: _native.Source, device: _native.Device, precision: str | None = None) -> _native.Model:
+    _messages.follow_logger_level()
+    return _native.assemble([(b"main", source, "")], [], [], device, precision_named(precision))
 
 
 class Compiled:
@@ -62,8 +67,7 @@ class Compiled:
             counters.compilations += 1
             return results
 
-        _messages.follow_logger_level()
-        self.handle = _native.load_recipe(source_of(inputs, outputs, counted), device, _PRECISIONS[precision])
+        self.handle = load(source_of(inputs, outputs, counted), device, precision)
         self._names = [port.name.encode() for port in inputs]
         self._dtypes = [native(port.dtype) for port in inputs]
         self._has_run = False

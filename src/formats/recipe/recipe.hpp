@@ -60,12 +60,9 @@ struct Recipe {
   std::function<std::vector<ValueId>(Draft&, const std::vector<ValueId>&)> build;
 };
 
-std::unique_ptr<Source> open(Recipe recipe);
+PUMICE_API std::shared_ptr<const Source> open(Recipe recipe);
 
-// The runtime supplies these, as it has the evaluator.
-
-PUMICE_API Model load(Recipe recipe, const LoadOptions& options);
-/// Builds a graph only to see what goes wrong.
+/// Builds a graph only to see what goes wrong. The runtime supplies this, as it has the evaluator.
 PUMICE_API void rehearse(const std::function<void(Draft&)>& build);
 
 }  // namespace pumice::recipe

@@ -9,6 +9,7 @@
 #include "graph/composites/random.hpp"
 #include "graph/composites/scatter.hpp"
 #include "graph/composites/shapes.hpp"
+#include "graph/composites/special.hpp"
 #include "graph/composites/windows.hpp"
 
 namespace pumice::recipe {
@@ -141,6 +142,8 @@ std::map<std::string_view, Word> list_words() {
       {"asinh", word<Value, Value>(asinh)},
       {"acosh", word<Value, Value>(acosh)},
       {"atanh", word<Value, Value>(atanh)},
+      {"erfc", word<Value, Value>(erfc)},
+      {"erfinv", word(inverse_erf)},
       {"sigmoid", word(sigmoid)},
       {"gelu", word(gelu)},
       {"gelu_tanh", word(gelu_tanh)},

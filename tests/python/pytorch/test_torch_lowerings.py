@@ -89,6 +89,7 @@ def test_a_sample_of_the_operator_database(lazy, grown):
 @pytest.mark.slow
 @pytest.mark.devices("cpu")
 def test_the_whole_operator_database(device, grown):
+    pytest.importorskip("expecttest")
     import operator_database
 
     totals = operator_database.main(device)

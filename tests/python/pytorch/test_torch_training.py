@@ -8,11 +8,13 @@ import subprocess
 import sys
 
 import networks
+import numpy as np
 import pytest
 import torch
 from networks import assert_matches, moved
 from torch import nn
 
+import pumice
 from small_models import ROOT
 
 pytestmark = pytest.mark.devices("cpu")
@@ -150,3 +152,25 @@ def test_the_trainer_of_transformers(lazy, tmp_path):
 def test_the_example_learns(device):
     command = [sys.executable, ROOT / "examples/train_on_device.py", "--device", device, "--epochs", "3"]
     assert float(re.findall(r"accuracy ([\d.]+)%", subprocess.check_output(command, text=True))[-1]) > 90
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", [images, text])
+def test_a_training_step_as_stablehlo_gives_the_same_results_under_xla(task, lazy, tmp_path, monkeypatch):
+    from pumice.torch._device import session
+    from tools.workspace import need
+
+    traces, trace = [], session.Trace
+    monkeypatch.setattr(session, "Trace", lambda roots: traces.append(trace(roots)) or traces[-1])
+    network, draw, loss_of = task()
+    list(steps(network, [draw(), draw()], loss_of, "sgd", lazy))
+    inputs, expected = (
+        [session.session.download(x).numpy() for x in it] for it in (traces[-1].leaves, traces[-1].roots)
+    )
+    files = [tmp_path / name for name in ("step.mlir", "inputs.npz", "results.npz")]
+    files[0].write_text(pumice.torch.last_mlir())
+    np.savez(files[1], *inputs)
+    subprocess.run([need("xla") / "bin/python", ROOT / "tests/python/pytorch/run_under_xla.py", *files], check=True)
+    assert len(expected) >= 3 * len(list(network.parameters()))  # each with its gradient and momentum
+    for result, wanted in zip(np.load(files[2]).values(), expected, strict=True):
+        np.testing.assert_allclose(result, wanted, 1e-4, 1e-5, strict=True)

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 import torch
 
 from pumice import _native
+from pumice._device import open_device
 from pumice._errors import DeviceError, Error, InputError
 from pumice.torch import _tensors
 from pumice.torch._counters import counters
 from pumice.torch._device.cache import GraphCache
 from pumice.torch._device.trace import Structure, Trace, by_risk
 from pumice.torch._device.values import Call, Layout, Lazy, Signature
-from pumice.torch._recipes import source_of
+from pumice.torch._recipes import load, source_of
 
 # Code that never reads a value is run after so many calls, or once they have made so many bytes.
 _MAX_CALLS = 4096
@@ -146,7 +147,7 @@ class Session:
             structure.result_ports(),
             lambda builder, leaves: structure.lower(builder, leaves, sizes, numbers),
         )
-        return _native.write_stablehlo(source)
+        return load(source, open_device("cpu")).mlir([])
 
 
 session = Session()

@@ -59,7 +59,21 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     },
     **{
         name: operator.methodcaller("call", name)
-        for name in ["expm1", "log1p", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh", "sigmoid"]
+        for name in [
+            "expm1",
+            "log1p",
+            "tan",
+            "asin",
+            "acos",
+            "sinh",
+            "cosh",
+            "asinh",
+            "acosh",
+            "atanh",
+            "sigmoid",
+            "erfc",
+            "erfinv",
+        ]
     },
     **{name: _rounding(name) for name in ("floor", "ceil", "round")},
     "trunc": _trunc,

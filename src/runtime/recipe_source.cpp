@@ -52,6 +52,6 @@ class RecipeSource final : public Source {
 
 }  // namespace
 
-std::unique_ptr<Source> open(Recipe recipe) { return std::make_unique<RecipeSource>(std::move(recipe)); }
+std::shared_ptr<const Source> open(Recipe recipe) { return std::make_shared<RecipeSource>(std::move(recipe)); }
 
 }  // namespace pumice::recipe

@@ -1,0 +1,175 @@
+"""torch.export's programs as models."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from pumice import _nesting
+from pumice._assembly import assemble
+from pumice._device import Device
+from pumice._errors import UnsupportedError
+from pumice._model import FrontEnd, Model
+from pumice.torch import _fx
+from pumice.torch._builder import Builder, Size, Value
+from pumice.torch._lowering import decompositions
+from pumice.torch._recipes import Port, source_of
+
+aten = torch.ops.aten
+
+_CHECKS = (aten._assert_async.msg, aten._assert_scalar.default)
+_STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+def export(
+    module: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    device: Device | str | None = None,
+    *,
+    precision: Literal["f16", "bf16", "f32"] | None = None,
+) -> Model:
+    """Compiles a module as `torch.export.export` sees it with these arguments.
+
+    The model is called as the module is, and gives the same nesting. It has a copy of the weights, and the buffers
+    that the module changes are its state.
+    """
+    program = torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+    return load_program(program, device, precision)
+
+
+def _nodes_to_lower(program: ExportedProgram) -> list[Node]:
+    needed = set(program.graph.output_node().all_input_nodes)
+    for node in reversed(program.graph.nodes):
+        if node in needed and node.target not in _CHECKS:
+            needed.update(node.all_input_nodes)
+    nodes = [node for node in program.graph.nodes if node in needed and not _fx.is_idle(node)]
+    if missing := {str(n.target) for n in nodes if n.target is not operator.getitem and not _fx.is_lowerable(n)}:
+        raise UnsupportedError(
+            f"the program needs {', '.join(sorted(missing))}, which cannot be lowered; "
+            "torch.compile and the device run such operators on the CPU"
+        )
+    return nodes
+
+
+def _describe(
+    spec: pytree.TreeSpec, leaves: Sequence[Any], taken: set[str], arrange: Any
+) -> tuple[_nesting.Tree, list[str]]:
+    """The form of a nested value, and the names of those of its leaves that are nodes."""
+    markers = [torch.empty(0, device="meta") if isinstance(leaf, Node) else leaf for leaf in leaves]
+    tree, pairs = _nesting.describe(arrange(pytree.tree_unflatten(markers, spec)), torch.is_tensor, taken)
+    names = {id(marker): name for name, marker in pairs}
+    return tree, [names[id(marker)] for marker in markers if torch.is_tensor(marker)]
+
+
+def _bind_sizes(builder: Builder, ranges: Mapping[Any, Any], given: Mapping[Node, Value]) -> dict[Any, Size]:
+    """Reads the symbols from the inputs, and makes sure that the trace holds for them."""
+    dimensions = [
+        (expression, value.shape[axis or 0])
+        for node, value in given.items()
+        for expression, axis in _fx.expressions(_fx.example(node))
+    ]
+    known: dict[Any, Size] = {}
+    for expression, size in sorted(dimensions, key=lambda dimension: not dimension[0].is_Symbol):
+        if len(unknown := expression.free_symbols - known.keys()) == 1:  # a derived dimension is linear
+            (symbol,) = unknown
+            slope = expression.coeff(symbol)
+            known[symbol] = (size - _fx.evaluate(expression - slope * symbol, known)) // int(slope)
+        wanted, complaint = _fx.evaluate(expression, known), f"a size does not fit the dimension {expression}"
+        builder.require_at_most(size, wanted, complaint)
+        builder.require_at_most(wanted, size, complaint)
+    for symbol, size in known.items():
+        low, high = (ranges[symbol].lower, ranges[symbol].upper) if symbol in ranges else (0, 2**31)
+        if low > 2:  # a trace is made for sizes from 2, and serves smaller ones
+            builder.require_at_most(int(low), size, f"the dimension {symbol} was exported for sizes from {low}")
+        if high < 2**31 - 1:
+            builder.require_at_most(size, int(high), f"the dimension {symbol} was exported for sizes up to {high}")
+    return known
+
+
+def _dimension_names(program: ExportedProgram, nodes: Sequence[Node]) -> dict[str, str]:
+    """What the user called the symbols."""
+    environments = {
+        size.node.shape_env for node in nodes for size in _fx.example(node).shape if isinstance(size, torch.SymInt)
+    }
+    return {
+        str(symbol): name
+        for environment in environments
+        for symbol, sources in environment.var_to_sources.items()
+        for source in sources
+        if (name := environment.source_name_to_debug_name.get(source.name))
+    }
+
+
+def load_program(program: ExportedProgram, device: Device | str | None, precision: str | None) -> Model:
+    positions = program.module_call_graph[0].signature.forward_arg_names or []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec.*")  # PyTorch's warning about its own code
+        program = program.run_decompositions(decompositions(with_composites=True))
+    signature, nodes = program.graph_signature, _nodes_to_lower(program)
+    tensors = {**program.state_dict, **program.constants}
+
+    results = list(zip(signature.output_specs, program.graph.output_node().args[0], strict=True))
+    updates = {spec.target: node for spec, node in results if spec.kind in _STATE}
+    returned = [node for spec, node in results if spec.kind is OutputKind.USER_OUTPUT]
+    arguments: list[Any] = []
+    held: dict[Node, str] = {}
+    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
+        if spec.kind is InputKind.USER_INPUT and not isinstance(_fx.example(node), _fx.SYMBOLIC):
+            arguments.append(node if torch.is_tensor(_fx.example(node)) else spec.arg.value)
+        elif spec.kind is InputKind.USER_INPUT or not torch.is_tensor(tensors.get(spec.target)):
+            raise UnsupportedError(f'the input "{node.name}" is neither a tensor nor a constant')
+        elif node.users or spec.target in updates:
+            held[node] = spec.target
+
+    positional = program.call_spec.in_spec.child(0).num_children
+    names = positions[:positional] if len(positions) >= positional else [f"args_{i}" for i in range(positional)]
+    taken = set(held.values())
+    parameters, input_names = _describe(
+        program.call_spec.in_spec, arguments, taken, lambda call: dict(zip(names, call[0], strict=True)) | call[1]
+    )
+    outputs, output_names = _describe(program.call_spec.out_spec, returned, set(held.values()), lambda result: result)
+
+    given = dict(zip([node for node in arguments if isinstance(node, Node)], input_names, strict=True))
+    made = [*zip(output_names, [node for node in returned if isinstance(node, Node)], strict=True), *updates.items()]
+    labels, ranges = _dimension_names(program, list(given)), program.range_constraints
+
+    def port(name: str, node: Node) -> Port:
+        value = _fx.example(node)
+        if not torch.is_tensor(value):
+            return Port(name, torch.tensor(_fx.hinted(value)).dtype, [])
+        return Port(
+            name,
+            value.dtype,
+            [labels.get(size, size) if isinstance(size, str) else size for size in _fx.declared_shape(value)],
+        )
+
+    def build(builder: Builder, parameters: list[Value]) -> list[Value]:
+        values = dict(zip([*given, *held], parameters, strict=True))
+        known = _bind_sizes(builder, ranges, {node: values[node] for node in given})
+        for node in given:
+            values[node] = values[node].reshape([_fx.resolve(size, known) for size in _fx.example(node).shape])
+        _fx.lower(builder, nodes, values, known, None)
+        return [
+            builder.value(values[node] if node in values else _fx.resolve(_fx.example(node), known), declared.dtype)
+            for (_, node), declared in zip(made, output_ports, strict=True)
+        ]
+
+    output_ports = [port(name, node) for name, node in made]
+    source = source_of([port(name, node) for node, name in (given | held).items()], output_ports, build)
+    return assemble(
+        {"main": (source, FrontEnd(_nesting.Nesting(parameters, positional, outputs)))},
+        variables={name: tensors[name] for name in updates},
+        weights={name: tensors[name] for name in held.values() if name not in updates},
+        device=device,
+        precision=precision,
+    )

@@ -1,0 +1,88 @@
+"""Modules and exported programs as models."""
+
+import networks
+import numpy as np
+import pytest
+import torch
+from networks import assert_matches
+from torch import nn
+from torch.export import Dim
+
+import pumice
+
+pytestmark = pytest.mark.devices("cpu")
+
+
+def as_tensors(results):
+    return torch.utils._pytree.tree_map_only(pumice.Array, lambda array: torch.from_numpy(array.numpy()), results)
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 2)
+
+    def forward(self, batch, times, *, shift):
+        first, second = batch["pair"]
+        return {"sum": self.layer(first + second) * times, "more": [batch["x"] + shift, None, (first, first.shape[0])]}
+
+
+@pytest.mark.devices("cpu", "vulkan")
+def test_nesting_is_kept(device):
+    def draw():
+        return ({"pair": (torch.randn(4, 3), torch.randn(4, 3)), "x": torch.randn(2)}, 3), {"shift": torch.randn(2)}
+
+    module = Nested()
+    model = pumice.torch.export(module, *draw(), device=device)
+    assert [info.name for info in model.inputs] == ["batch.pair.0", "batch.pair.1", "batch.x", "shift"]
+    args, kwargs = draw()
+    assert_matches(as_tensors(model(*args, **kwargs)), module(*args, **kwargs))
+    with pytest.raises(pumice.InputError, match="fixed at 3"):
+        model(args[0], 4, **kwargs)
+
+
+def test_mutated_buffers_are_state(device):
+    module, x = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3)), torch.randn(4, 2, 5)
+    model = pumice.load(torch.export.export(module, (x,)), device)
+    for step in range(3):
+        assert_matches(as_tensors(model(x + step)), module(x + step))
+    assert_matches(as_tensors(dict(model.state)), dict(module.named_buffers()))
+    model.reset_state()
+    np.testing.assert_array_equal(model.state["1.running_var"], np.ones(3))
+
+
+def test_dynamic_shapes_are_honoured(device):
+    class Pairs(nn.Module):
+        def forward(self, x, y):
+            return x.view(-1, 2, 3).sum(1) + y.cumsum(0)
+
+    rows = Dim("rows", max=50)
+    model = pumice.torch.export(Pairs(), (torch.ones(8, 3), torch.ones(4, 3)), None, [{0: 2 * rows}, {0: rows}], device)
+    assert model.inputs[1].shape == ("rows", 3)
+    for count in (2, 7, 50):
+        x, y = torch.randn(2 * count, 3), torch.randn(count, 3)
+        assert_matches(as_tensors(model(x, y)), Pairs()(x, y))
+    assert model.stats()["specializations"] == 1
+    for lengths, complaint in [((102, 51), "up to 50"), ((6, 4), "does not fit")]:
+        with pytest.raises(pumice.InputError, match=complaint):
+            model(*(torch.ones(length, 3) for length in lengths))
+
+
+@pytest.mark.slow
+def test_bert_keeps_its_attention_whole(device):
+    network, inputs = networks.bert()
+    shapes = dict.fromkeys(inputs, (Dim("batch"), Dim("length", max=512)))
+    model = pumice.torch.export(network, (), inputs, shapes, device)
+    inputs = networks.sentences(21, count=3)
+    assert_matches(as_tensors(model(**inputs).pooler_output), network(**inputs).pooler_output)
+    assert model.stats()["specializations"] == 1
+    assert "attention" in model._dump()
+
+
+def test_an_operator_without_a_lowering_is_named(device):
+    class Gamma(nn.Module):
+        def forward(self, x):
+            return x.lgamma()
+
+    with pytest.raises(pumice.UnsupportedError, match="lgamma"):
+        pumice.torch.export(Gamma(), (torch.ones(2),), device=device)
