@@ -45,7 +45,7 @@ def check(*paths: str) -> None:
     conclude([failure_of([*compiler, *commands[_SOURCES / "base/log.cpp"], "-w", "-c", header], os.environ)])
 
     def failure_in(file: Path) -> str | None:
-        command = [*compiler, *commands[file], "-fsyntax-only", "-include", header, file]
+        command: list[str | Path] = [*compiler, *commands[file], "-fsyntax-only", "-include", header, file]
         return failure_of(command, os.environ) and str(file.relative_to(ROOT))
 
     roots = [Path(path).resolve() for path in paths] or [_SOURCES]

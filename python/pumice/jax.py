@@ -235,7 +235,7 @@ def _with_nesting(
         traced.append((form, [name for name, _ in outputs]))
         return [tensor for _, tensor in outputs]
 
-    def declared(name: str, tensor: Any) -> _native.Declaration:
+    def declared(name: str, tensor: Any) -> tuple[bytes, _native.DType, list[int | None] | None]:
         dtype = _dtypes.from_numpy(np.dtype(tensor.dtype))
         if dtype is None:
             raise UnsupportedError(f'"{name}" is {tensor.dtype}, which no model takes or gives')

@@ -9,6 +9,7 @@ nanobind_add_module(pumice_python NOMINSIZE NB_SUPPRESS_WARNINGS interpreter.cpp
 target_include_directories(pumice_python PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(pumice_python PRIVATE PUMICE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(pumice_python PRIVATE pumice)
+target_link_options(pumice_python PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/bindings.map)
 set_target_properties(
   pumice_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package}
                            BUILD_RPATH_USE_ORIGIN ON)
