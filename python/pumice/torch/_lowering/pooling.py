@@ -67,13 +67,15 @@ def _first_greatest(x: Value, greatest: Value, window: list[WindowAxis]) -> Valu
     ]
     padded = x.call("pad_or_crop", [0, 0, *(axis.before for axis in window)], [0, 0, *after], x.like(-math.inf))
     offsets: Value | int = 0
+    best = x.like(-math.inf)  # not a test for `greatest`, which a compiler may round otherwise in another kernel
     for taps in itertools.product(*(reversed(range(axis.size)) for axis in window)):
         taken, offset, is_inside = padded, x.builder.value(0, torch.int32), x.builder.value(True, torch.bool)
         for index, (axis, tap, count) in enumerate(zip(window, taps, counts, strict=True), 2):
             taken = taken.narrow(index, tap * axis.dilation, count, axis.stride)
             place = greatest.positions(index) * axis.stride + (tap * axis.dilation - axis.before)
             offset, is_inside = offset * x.shape[index] + place, is_inside & (place >= 0) & (place < x.shape[index])
-        offsets = ((taken.equals(greatest) | taken.is_nan()) & is_inside).select(offset, offsets)
+        is_better = ((taken >= best) | taken.is_nan()) & is_inside
+        offsets, best = is_better.select(offset, offsets), is_better.select(taken, best)
     assert isinstance(offsets, Value)
     return offsets
 
