@@ -215,7 +215,7 @@ std::vector<Array> State::run(const Interface& interface, const std::shared_ptr<
       return executable->record(kernels, call.destination, buffers_of(interface));
     });
   } catch (const Error& error) {
-    if (std::ranges::count(states, plan::State::Update::kOverwrite, &plan::State::update) > 0) damage_ = error.what();
+    if (std::ranges::any_of(states, &plan::State::overwrites)) damage_ = error.what();
     throw;
   }
 

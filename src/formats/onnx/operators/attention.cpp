@@ -5,6 +5,7 @@
 
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
+#include "formats/onnx/operators/grouped_attention.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/normalization.hpp"
 #include "graph/composites/shapes.hpp"
@@ -181,6 +182,7 @@ constexpr Operator kOperators[] = {
     {"RotaryEmbedding", 4, rotary_embedding},
     {"com.microsoft.Attention", 7, projected_attention,
      "no rotation or shared past buffer; a mask of lengths, or of 2 or 3 axes"},
+    {"com.microsoft.GroupQueryAttention", 12, group_query_attention, "no qk output or quantised cache"},
     {"com.microsoft.MultiHeadAttention", 10, multi_head_attention,
      "no shared past buffer or qk output; a mask of lengths, or of 2 or 3 axes"},
     {"com.microsoft.RotaryEmbedding", 4, contrib_rotary_embedding, "no packed batches or scale"},
