@@ -48,7 +48,6 @@ struct Target {
   int max_group_threads = 0;
   int shared_memory_bytes = 0;
   std::array<uint32_t, 3> max_groups = {};
-  uint64_t cache_bytes = 0;  ///< At least, of the last level. It is 0 where that is not known.
 
   /// The size of every subgroup in every kernel whose group is a multiple of it, with shuffles among its lanes.
   /// It is 1 where the device cannot promise that, and kernels then use no subgroup operation.

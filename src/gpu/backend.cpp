@@ -13,7 +13,6 @@
 #include "gpu/kernels/tile_product.hpp"
 #include "gpu/lowering/lowering.hpp"
 #include "gpu/packing.hpp"
-#include "gpu/prefetch.hpp"
 
 namespace pumice::gpu {
 namespace {
@@ -47,10 +46,6 @@ class GpuBackend final : public plan::Backend {
   std::optional<plan::Plan> refine(const plan::Plan& plan, plan::Capacity capacity) const override {
     return target_.fast_paths.fusion && !target_.is_checked ? inline_small_steps(plan, capacity, target_)
                                                             : std::nullopt;
-  }
-
-  std::optional<plan::Prefetcher> prefetcher() const override {
-    return target_.cache_bytes > 0 ? std::optional(make_prefetcher(target_)) : std::nullopt;
   }
 
   plan::Kernel compile(const plan::Plan& plan, const plan::Step& step, plan::Capacity capacity,

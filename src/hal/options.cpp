@@ -46,8 +46,6 @@ void read_gpu_limits(OptionReader& options, Target& target) {
     target.cores = static_cast<int>(*count);
     target.is_emulated = false;
   }
-  if (target.kind == Target::Kind::kVulkan)
-    target.cache_bytes = options.number("cache_bytes", 0, INT64_MAX).value_or(target.cache_bytes);
   // No lower than Vulkan lets a device have them.
   const auto lower = [&](const char* key, int lowest, int& limit) {
     limit = std::min(limit, static_cast<int>(options.number(key, lowest, INT32_MAX).value_or(INT32_MAX)));

@@ -53,12 +53,6 @@ inline uint64_t reserved_bytes(const Tensor& tensor, Capacity capacity) {
 /// A tensor that is longer than the device can bind is cut into pages of this size, and takes one binding for each.
 inline uint64_t page_bytes(const Target& target) { return std::bit_floor(target.max_binding_bytes); }
 
-/// Each group of the program draws the next part of its first binding into the cache. It may write its second.
-struct Prefetcher {
-  hal::ProgramSource program;
-  uint64_t bytes_per_group = 0;
-};
-
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -69,8 +63,6 @@ class Backend {
 
   /// The plan with some steps merged, over the same tensors, if that is better for sizes within `capacity`.
   virtual std::optional<Plan> refine(const Plan& /*plan*/, Capacity /*capacity*/) const { return std::nullopt; }
-
-  virtual std::optional<Prefetcher> prefetcher() const { return std::nullopt; }
 
   /// A kernel that is right for all sizes within `capacity`, which it reads from Plan::kSymbols as it runs. The plan
   /// outlives the kernel.

@@ -8,7 +8,6 @@
 #include "base/log.hpp"
 #include "base/parallel.hpp"
 #include "base/timed_phase.hpp"
-#include "plan/prefetch.hpp"
 
 namespace pumice::runtime {
 namespace {
@@ -61,31 +60,6 @@ std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vect
   return jobs;
 }
 
-// By wave. Their scratch memory is an arena of its own.
-std::vector<std::vector<Prefetch>> build_prefetches(Compiler& compiler, const plan::Plan& plan, size_t segment,
-                                                    plan::Schedule& schedule) {
-  std::vector<std::vector<Prefetch>> prefetches(schedule.waves[segment].size());
-  const std::optional<plan::Prefetcher> prefetcher = compiler.backend().prefetcher();
-  if (!prefetcher) return prefetches;
-  const Target& target = compiler.target();
-  std::shared_ptr<hal::Program> program;
-  plan::Slot scratch{schedule.arenas.size(), 0, plan::kBindingUnit};
-  for (size_t wave = 0;
-       const auto& weights : plan::choose_prefetches(plan, plan.segments[segment], schedule.waves[segment], target)) {
-    for (const plan::TensorId weight : weights) {
-      if (!program) program = compiler.build(std::array{&prefetcher->program})[0];
-      const uint64_t groups = plan::reserved_bytes(plan.tensors[weight], {}) / prefetcher->bytes_per_group;
-      if (!program || groups > target.max_groups[0]) continue;
-      const hal::Grid grid{static_cast<uint32_t>(groups), 1, 1};
-      prefetches[wave].push_back({{prefetcher->program.name, program, {weight, plan::kScratch}, grid}, scratch});
-      scratch.offset += round_up(scratch.size, target.binding_alignment);
-    }
-    ++wave;
-  }
-  if (scratch.offset > 0) schedule.arenas.push_back(scratch.offset);
-  return prefetches;
-}
-
 [[noreturn]] void refuse(const Job& job, const Compiler& compiler) {
   fail<UnsupportedError>("node {:?} cannot run on {}: {}", job.step->name, compiler.device().info().name, job.refusal);
 }
@@ -129,7 +103,6 @@ KernelSet::KernelSet(Compiler& compiler, const Workload& given)
     for (const Job& job : attempt(host, workload, std::move(jobs), Attempt::kCpu)) refuse(job, host);
   }
   schedule = plan::schedule(plan, generated, capacity, compiler.target());
-  for (size_t i = 0; i < plan.segments.size(); ++i) prefetches.push_back(build_prefetches(compiler, plan, i, schedule));
 }
 
 bool KernelSet::serves(std::span<const int64_t> symbols) const {

@@ -27,11 +27,6 @@ struct BuiltKernel {
   uint64_t fallback_scratch_bytes = 0;
 };
 
-struct Prefetch {
-  BuiltLaunch launch;
-  plan::Slot scratch;
-};
-
 struct KernelSet {
   KernelSet(Compiler& compiler, const Workload& given);
   KernelSet(const KernelSet&) = delete;
@@ -44,7 +39,6 @@ struct KernelSet {
   const plan::Plan& plan;
   std::vector<std::vector<BuiltKernel>> kernels;  ///< By segment and step.
   plan::Schedule schedule;
-  std::vector<std::vector<std::vector<Prefetch>>> prefetches;  ///< By segment and wave.
   bool is_reserved = false;  ///< It was promised at load, so neither it nor its recordings are dropped.
 };
 

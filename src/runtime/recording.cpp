@@ -136,7 +136,6 @@ std::vector<Recording::Piece> Recording::record_segment(size_t segment, std::vec
     if (!commands.empty()) pieces.emplace_back(device_.hal()->record(std::exchange(commands, {})));
     operations = 0;
   };
-  auto prefetches = kernels_->prefetches[segment].begin();
   for (const plan::Wave& wave : kernels_->schedule.waves[segment]) {
     // The first launches of the wave's kernels run together, then their second ones, and so on.
     for (size_t turn = 0;; ++turn) {
@@ -153,7 +152,6 @@ std::vector<Recording::Piece> Recording::record_segment(size_t segment, std::vec
         ++dispatches_;
       }
     }
-    for (const auto& [launch, scratch] : *prefetches++) commands.emplace_back(bind(launch, scratch));
     for (const size_t step : wave) {
       operations += count_operations(plan_.segments[segment][step], kernels_->capacity);
       if (!kernels[step].is_fallback) continue;
@@ -264,21 +262,26 @@ void Recording::run_stages(const std::vector<plan::Stage>& stages, const Call& c
 void Recording::time_segment(size_t segment, const Call& call) {
   const plan::Segment& steps = plan_.segments[segment];
   const std::vector<BuiltKernel>& kernels = kernels_->kernels[segment];
-  std::vector<hal::Command> commands;
-  std::vector<std::pair<size_t, size_t>> pending;  // steps, each with its first command
+  std::vector<size_t> pending;
   double operations = 0;
   const auto run_pending = [&] {
     check_cancelled();
+    std::vector<hal::Command> commands;
+    for (const size_t step : pending) {
+      for (const BuiltLaunch& launch : kernels[step].launches)
+        commands.emplace_back(bind(launch, kernels_->schedule.scratch[segment][step]));
+    }
     const std::vector<double> seconds =
-        commands.empty() ? std::vector<double>() : device_.hal()->time_dispatches(std::exchange(commands, {}));
-    for (const auto& [step, first] : std::exchange(pending, {})) {
+        commands.empty() ? std::vector<double>() : device_.hal()->time_dispatches(commands);
+    size_t first = 0;
+    for (const size_t step : std::exchange(pending, {})) {
       const size_t count = kernels[step].launches.size();
       if (count > 0)
         call.profiler->add(plan_, steps[step], kernels[step], call.symbols, std::span(seconds).subspan(first, count));
+      first += count;
     }
     operations = 0;
   };
-  auto prefetches = kernels_->prefetches[segment].begin();
   for (const plan::Wave& wave : kernels_->schedule.waves[segment]) {
     for (const size_t step : wave) {
       if (kernels[step].is_fallback) {
@@ -290,14 +293,10 @@ void Recording::time_segment(size_t segment, const Call& call) {
           call.profiler->add(plan_, steps[step], kernels[step], call.symbols, {&seconds, 1});
         continue;
       }
-      pending.emplace_back(step, commands.size());
-      for (const BuiltLaunch& launch : kernels[step].launches)
-        commands.emplace_back(bind(launch, kernels_->schedule.scratch[segment][step]));
+      pending.push_back(step);
       operations += count_operations(steps[step], kernels_->capacity);
       if (operations > kOperationsPerSubmit * device_.hal()->target().cores) run_pending();
     }
-    // They overlap with the steps in a real run, so their own time is left out.
-    for (const auto& [launch, scratch] : *prefetches++) commands.emplace_back(bind(launch, scratch));
   }
   run_pending();
 }

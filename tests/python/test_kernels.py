@@ -176,14 +176,6 @@ def test_tensors_longer_than_a_binding(device):
     check(graph, device + "?max_binding_bytes=4096")
 
 
-@pytest.mark.devices("vulkan")
-def test_weights_that_outgrow_the_cache_are_fetched_ahead(device):
-    body = "h = MatMul(a, u) y = MatMul(h, v) y2 = MatMul(h, w)"
-    graph = Graph(body, {"a": (1, 2000)}, {"u": (2000, 200), "v": (200, 210), "w": (200, 220)})
-    small, large = (check(graph, f"{device}?cache_bytes={size}") for size in (2**21, 2**30))
-    assert small["kernels_compiled"] == large["kernels_compiled"] + 1
-
-
 @pytest.mark.devices("vulkan", "opencl")
 def test_grids_wider_than_the_device_allows(device):
     check(Graph("y = Softmax(x) y2 = Relu(x)", {"x": (501, 33)}), device + "?max_groups=16")

@@ -256,7 +256,6 @@ Capabilities query_capabilities(const PhysicalDevice& device) {
   result.target.is_emulated = properties.core.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
   result.target.packs_halves_to_nearest = has_quirk(properties.identity(), Quirk::kPacksHalvesToNearest);
   if (has_quirk(properties.identity(), Quirk::kLosesNans)) result.target.preserves_nan = false;
-  result.target.cache_bytes = least_cache_bytes(properties.identity(), result.target.cores);
   fill_limits(result.target, device, properties);
   choose_subgroups(result, properties, features);
   if (can_use_cooperative_matrices(result, properties, features)) result.target.fragment = choose_fragment(device);

@@ -91,11 +91,6 @@ bool has_quirk(const Identity& identity, Quirk quirk) {
   return false;
 }
 
-// NVIDIA's GPUs of 100 multiprocessors or more begin with the A100, whose cache is the smallest of them.
-uint64_t least_cache_bytes(const Identity& identity, int cores) {
-  return identity.vendor == kNvidia && cores >= 100 ? uint64_t{40} << 20 : 0;
-}
-
 std::string vendor_name(uint32_t vendor) {
   for (const auto& [id, name] : kVendors) {
     if (id == vendor) return std::string(name);

@@ -26,9 +26,6 @@ enum class Quirk : uint8_t {
 
 bool has_quirk(const Identity& identity, Quirk quirk);
 
-/// Vulkan does not report the last-level cache. This is 0 where nothing is known.
-uint64_t least_cache_bytes(const Identity& identity, int cores);
-
 std::string vendor_name(uint32_t vendor);
 
 }  // namespace pumice::hal::vulkan
