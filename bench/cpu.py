@@ -39,7 +39,7 @@ _TIMEOUT = 600
 def _load(engine: str, model: Path | bytes, threads: int) -> Callable[[Inputs], Any]:
     module = importlib.import_module(engine)
     if engine == "pumice":
-        return module.load(model, f"cpu://?threads={threads}").run  # type: ignore[no-any-return]
+        return module.load(model, f"cpu://?threads={threads}").run
     options = module.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3

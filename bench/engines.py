@@ -72,7 +72,7 @@ class Engine:
         return "f32" if setting.on_gpu and not self.on_gpu else setting.precision
 
 
-def _decoding(step: Run, set_cache: Callable[[Inputs], None], precision: Precision, version: str) -> Prepared:
+def _decoding(step: Run, set_cache: Callable[[Any], None], precision: Precision, version: str) -> Prepared:
     """For an exported decoder, whose mask grows with its cache."""
     cache, length = initial_cache(precision), CACHED_TOKENS
 

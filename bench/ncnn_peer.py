@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from typing import Any
 
-import ncnn  # type: ignore[import-not-found]
+import ncnn
 import numpy as np
 import torch
 from numpy.typing import NDArray

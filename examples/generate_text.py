@@ -31,7 +31,7 @@ def export(network: Any, path: Path) -> None:
     import torch
     from transformers import DynamicCache
 
-    class WithPlainCache(torch.nn.Module):  # type: ignore[misc]
+    class WithPlainCache(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.network = network

@@ -66,7 +66,7 @@ class Array:
                 ranges.append((taken.start, len(taken), taken.step if len(taken) > 1 else 1))
                 shape.append(len(taken))
             elif not isinstance(item, int | np.integer) or isinstance(item, bool):
-                raise IndexError(f"an Array is indexed by integers, slices, ... and None, not by a {type(item).__name__}")
+                raise IndexError(f"an Array takes integers, slices, ... and None as indices, not {type(item).__name__}")
             elif -size <= item < size:
                 ranges.append((int(item) % size, 1, 1))
             else:

@@ -10,9 +10,9 @@
 namespace pumice::plan {
 namespace {
 
-// Each step goes into the first wave after all that write what it touches, or read what it writes. Steps that fill parts
-// of one tensor take turns too, as their ranges interleave. The CPU runs one step at a time, and the model's order suits
-// its caches.
+// Each step goes into the first wave after all that write what it touches, or read what it writes. Steps that fill
+// parts of one tensor take turns too, as their ranges interleave. The CPU runs one step at a time, and the model's
+// order suits its caches.
 std::vector<Wave> order(const Segment& segment, const Target& target) {
   std::vector<Wave> waves;
   std::unordered_map<TensorId, size_t> ready_at;

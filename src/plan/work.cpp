@@ -76,7 +76,8 @@ Work measure_work(const Plan& plan, const Step& step, Symbols symbols) {
   for (const Store& store : step.stores) written[store.to.tensor] += store.once_per_row ? rows : points;
   if (step.ordering) {
     operations = static_cast<double>(points);
-    for (const Access& operand : step.ordering->operands) read[operand.tensor] += distinct_elements(operand.layout, symbols);
+    for (const Access& operand : step.ordering->operands)
+      read[operand.tensor] += distinct_elements(operand.layout, symbols);
     written[step.ordering->result.tensor] += points;
   }
   return {operations, total_bytes(plan, read, symbols), total_bytes(plan, written, symbols)};

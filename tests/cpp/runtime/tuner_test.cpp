@@ -94,7 +94,8 @@ TEST_P(Tuning, OnlyACandidateThatWasCheckedReplacesTheDefault) {
   const TunedStep step = tuner.measured().at(0);
   std::vector<Verdict> verdicts;
   std::ranges::transform(step.candidates, std::back_inserter(verdicts), &TunedStep::Candidate::verdict);
-  EXPECT_EQ(verdicts, std::vector({Verdict::kRight, Verdict::kWrong, Verdict::kRight, Verdict::kWrong, Verdict::kRefused}));
+  EXPECT_EQ(verdicts,
+            std::vector({Verdict::kRight, Verdict::kWrong, Verdict::kRight, Verdict::kWrong, Verdict::kRefused}));
   EXPECT_EQ(step.candidates.at(step.winner).verdict, Verdict::kRight);
   EXPECT_EQ(step.candidates.at(step.winner).launches.size(), launches);
 
