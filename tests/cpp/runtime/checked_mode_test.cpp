@@ -39,9 +39,9 @@ class CheckedMode : public testing::OnEachDriver {
     plant(plan.segments[0][0]);
     plan::add_checks(plan);
     ThreadPool copiers(1);
-    Recording recording(compiler.device(), plan, compiler.upload_weights(plan),
-                        std::make_shared<KernelSet>(compiler, plan, std::vector{kCapacity}), Destination::kHost,
-                        copiers);
+    const std::vector<hal::BufferRange> weights(plan.tensors.size());
+    const auto kernels = std::make_shared<KernelSet>(compiler, Workload{plan, {&kCapacity, 1}, {&kLength, 1}, weights});
+    Recording recording(compiler.device(), plan, weights, kernels, Destination::kHost, copiers);
     const std::vector<float> numbers{1, -2, 3, -4, 5};
     const std::variant<HostView, Array> input = HostView(std::span(numbers), {kLength});
     return recording.run({std::array{&input}, std::array{kLength}}).at(0).to_vector<float>();
