@@ -26,9 +26,9 @@ PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>
 
 
 def load_models(device: str | None) -> tuple[pumice.Model, pumice.Model]:
-    encoder = pumice.load(hf_hub_download(REPOSITORY, "onnx/encoder_model.onnx"), device)
+    encoder = pumice.load(hf_hub_download(REPOSITORY, "onnx/encoder_model.onnx"), device, outputs=["last_hidden_state"])
     path = hf_hub_download(REPOSITORY, "onnx/decoder_model_merged.onnx")
-    return encoder, pumice.load(path, device, state={"present.*": "past_key_values.*"})
+    return encoder, pumice.load(path, device, outputs=["logits"], state={"present.*": "past_key_values.*"})
 
 
 def read_features(path: Path) -> Iterator[NDArray[np.float32]]:

@@ -24,9 +24,9 @@ def run(*arguments: str) -> None:
     _become([str(BUILD / "bin/pumice"), "run", *arguments], os.environ)
 
 
-def execute(*command: str) -> None:
+def execute(*command: str, packages: str = "everything") -> None:
     build("pumice_cli", "pumice_python", quiet=True)
-    _become(list(command or ["bash"]), environment_with("frameworks"))
+    _become(list(command or ["bash"]), environment_with(packages))
 
 
 def install(folder: str = str(BUILD / "installed")) -> None:
@@ -35,17 +35,22 @@ def install(folder: str = str(BUILD / "installed")) -> None:
 
 
 def bench(*arguments: str) -> None:
-    execute("python", "-m", "bench", *arguments)
+    execute("python", "-m", "bench", *arguments, packages="frameworks")
 
 
 def test(*arguments: str) -> None:
     build()
-    environment = environment_with("frameworks" if "--all" in arguments else "testing")
+    xla_tests = "tests/python/xla"
+    is_for_xla = any(xla_tests in argument for argument in arguments)
+    environment = environment_with("xla" if is_for_xla else "frameworks" if "--all" in arguments else "testing")
+    pytest = ["pytest", f"--numprocesses={min(CORES, 8)}", *arguments]
     failures = []
     if set(arguments) <= {"--all"}:
         with_stacks = {**environment, "LD_PRELOAD": "build/tests/libcrash_stack.so"}
         failures = [failure_of([BUILD / "tests" / name, "--gtest_brief=1"], with_stacks) for name in CPP_TESTS]
-    conclude([*failures, failure_of(["pytest", f"--numprocesses={min(CORES, 8)}", *arguments], environment)])
+    if arguments == ("--all",):
+        failures.append(failure_of([*pytest, xla_tests], environment_with("xla")))
+    conclude([*failures, failure_of(pytest, environment)])
 
 
 _COMMANDS: dict[str, Callable[..., None]] = {

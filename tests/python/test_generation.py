@@ -41,7 +41,7 @@ class HostCache:
     def __call__(self, **inputs):
         logits, *present = self.session.run(None, {name: np.asarray(x) for name, x in inputs.items()} | self.cache)
         for port, value in zip(self.session.get_outputs()[1:], present, strict=True):
-            if value.size:
+            if value.size and port.name.startswith("present"):
                 self.cache[port.name.replace("present", "past_key_values")] = value
         return pumice.asarray(logits, "cpu")
 
@@ -144,7 +144,7 @@ def test_whisper_gives_the_transcript_of_onnx_runtime(device, recording):
         hf_hub_download(transcribe.REPOSITORY, f"onnx/{name}.onnx")
         for name in ("encoder_model", "decoder_model_merged")
     ]
-    [heard] = onnxruntime.InferenceSession(paths[0]).run(None, {"input_features": features})
+    [heard] = onnxruntime.InferenceSession(paths[0]).run(["last_hidden_state"], {"input_features": features})
     expected = transcribe.decode(HostCache(paths[1]), heard, prompt)
     encoder, decoder = transcribe.load_models(device)
     assert len(expected) >= 6
