@@ -47,25 +47,36 @@ def growth_over(rounds, step, device):
     return resident_bytes(device) - before
 
 
-@pytest.mark.parametrize("runs", [1000, pytest.param(10_000, marks=pytest.mark.slow)])
-def test_memory_is_flat_over_runs_at_random_shapes(runs, device, record_property):
+def after_runs(runs, device):
+    """The growth of resident memory, once it is checked that no buffer is left."""
     own_device, random = pumice.get_device(device, cache=False), np.random.default_rng(0)
     on_the_host = pumice.get_device("cpu").memory_stats()["live_buffers"]
     models = [pumice.load(SCORES, own_device)]
     growth = growth_over(runs, lambda number: check_run(models[0], random_input(random), number % 2), own_device)
-    record_property("growth", growth)
     models.clear()
     assert own_device.memory_stats()["live_buffers"] == 0
     assert pumice.get_device("cpu").memory_stats()["live_buffers"] <= on_the_host
-    assert growth < 2 << 20
+    return growth
 
 
-@pytest.mark.parametrize("cycles", [10, pytest.param(200, marks=pytest.mark.slow)])
-def test_memory_is_flat_over_loads(cycles, device, record_property):
+def after_loads(cycles, device):
     own_device, x = pumice.get_device(device, cache=False), np.ones((2, 5, 4), np.float32)
     growth = growth_over(cycles, lambda number: check_run(pumice.load(SCORES, own_device), x, number % 2), own_device)
-    record_property("growth", growth)
     assert own_device.memory_stats()["live_buffers"] == 0
+    return growth
+
+
+# These are too short for a driver's compiler and its threads to settle, so resident memory says nothing yet.
+@pytest.mark.parametrize(("work", "count"), [(after_runs, 1000), (after_loads, 10)])
+def test_no_buffer_is_left(work, count, device):
+    work(count, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("work", "count"), [(after_runs, 10_000), (after_loads, 200)])
+def test_resident_memory_is_flat(work, count, device, record_property):
+    growth = work(count, device)
+    record_property("growth", growth)
     assert growth < 2 << 20
 
 

@@ -444,7 +444,7 @@ def test_an_index_cannot_reach_into_the_next_row(device, operator, indices):
     ("body", "message"),
     [
         ('y = Pad <mode = "mirror"> (x, pads)', 'mode="mirror" is not supported'),
-        ("y = Cast <to = 17> (x)", "the element type FLOAT8E4M3FN is not supported"),
+        ("y = Cast <to = 14> (x)", "the element type COMPLEX64 is not supported"),
     ],
 )
 def test_a_case_that_is_not_implemented_is_refused(body, message):

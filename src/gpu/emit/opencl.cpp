@@ -174,7 +174,8 @@ class Emitter {
   void declare(const ArrayDeclaration& array, size_t id) {
     const std::string_view element = name_of(array.element);
     if (!array.binding) {
-      line(fmt::format("__local {} a{}[{}];", element, id, array.length));
+      // Or PoCL moves a load past the barriers to where its value is used, and reads what was stored since.
+      line(fmt::format("volatile __local {} a{}[{}];", element, id, array.length));
       return;
     }
     const std::string pointer = fmt::format("__global {}{}*", array.is_written ? "" : "const ", element);
