@@ -40,14 +40,17 @@ def bench(*arguments: str) -> None:
 
 def test(*arguments: str) -> None:
     build()
-    xla_tests = "tests/python/xla"
-    is_for_xla = any(xla_tests in argument for argument in arguments)
-    environment = environment_with("xla" if is_for_xla else "frameworks" if "--all" in arguments else "testing")
+    torch_tests, xla_tests = "tests/python/pytorch", "tests/python/xla"
+    asked = " ".join(arguments)
+    needs_torch = "--all" in arguments or torch_tests in asked
+    environment = environment_with("xla" if xla_tests in asked else "frameworks" if needs_torch else "testing")
     pytest = ["pytest", f"--numprocesses={min(CORES, 8)}", *arguments]
     failures = []
     if set(arguments) <= {"--all"}:
         with_stacks = {**environment, "LD_PRELOAD": "build/tests/libcrash_stack.so"}
         failures = [failure_of([BUILD / "tests" / name, "--gtest_brief=1"], with_stacks) for name in CPP_TESTS]
+    if not arguments:
+        failures.append(failure_of([*pytest, torch_tests], environment_with("frameworks")))
     if arguments == ("--all",):
         failures.append(failure_of([*pytest, xla_tests], environment_with("xla")))
     conclude([*failures, failure_of(pytest, environment)])
