@@ -118,7 +118,7 @@ std::vector<Tensor> read_inputs(const Model& model, const std::vector<std::strin
 
 void make_up_inputs(const Model& model, std::vector<Tensor>& tensors) {
   const std::map<std::string, int64_t> sizes = named_sizes(model, tensors);
-  std::mt19937 random;
+  std::mt19937 random;  // NOLINT(bugprone-random-generator-seed): runs are to be comparable
   for (const TensorInfo& input : model.inputs()) {
     if (find_named(tensors, input.name) == nullptr) tensors.push_back(make_up(input, sizes, random));
   }

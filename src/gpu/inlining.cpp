@@ -2,6 +2,7 @@
 #include "gpu/inlining.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "gpu/kernels/matvec.hpp"
 
@@ -123,9 +124,9 @@ class Inliner {
   // Whether each column lands at its own index.
   bool is_dense_row(const plan::Layout& layout) const {
     int64_t stride = 1;
-    for (auto digit = layout.axes[1].rbegin(); digit != layout.axes[1].rend(); ++digit) {
-      const int64_t extent = digit->extent.bounds(capacity_).high;
-      if (extent != 1 && !(equals(digit->extent, extent) && equals(digit->stride, stride))) return false;
+    for (const plan::Digit& digit : layout.axes[1] | std::views::reverse) {
+      const int64_t extent = digit.extent.bounds(capacity_).high;
+      if (extent != 1 && !(equals(digit.extent, extent) && equals(digit.stride, stride))) return false;
       stride *= extent;
     }
     return equals(layout.offset, 0);

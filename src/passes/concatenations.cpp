@@ -24,7 +24,7 @@ Value match_swapped_halves(Value whole, int axis) {
   const auto without_sign = [](Value x) { return x.is(ScalarOp::kNeg) ? x.operand(0) : x; };
   const Value first = without_sign(whole.operand(0));
   const Value second = without_sign(whole.operand(1));
-  const Size half = first.size(axis);
+  const Size& half = first.size(axis);
   if (!is_run_of(first, axis, half, half) || !is_run_of(second, axis, 0, half) ||
       first.operand(0) != second.operand(0) || first.operand(0).size(axis) != 2 * half) {
     return whole;

@@ -36,7 +36,7 @@ class RecipeSource final : public Source {
     try {
       for (const ValueId result : recipe_.build(draft, parameters)) results.push_back(tables.values.at(result.index));
     } catch (const std::exception&) {
-      if (tables.needs) throw *tables.needs;  // NOLINT(hicpp-exception-baseclass)
+      if (tables.needs) throw *tables.needs;  // NOLINT(bugprone-exception-copy-constructor-throws)
       if (tables.refusal) throw *tables.refusal;
       throw;
     }

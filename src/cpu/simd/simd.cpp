@@ -7,6 +7,12 @@
 
 // Only the baseline, and on x86 AVX2 and AVX-512: each further target would cost as much to build, and gain little.
 #ifndef HWY_DISABLED_TARGETS
+// Highway 1.3 asks clang 18 and later for the feature evex512. Clang 22 no longer has it, and ignores the whole target.
+#include <hwy/detect_compiler_arch.h>
+#if HWY_COMPILER_CLANG >= 2200
+#undef HWY_COMPILER_CLANG
+#define HWY_COMPILER_CLANG 1700
+#endif
 #define HWY_DISABLE_PCLMUL_AES
 #ifdef __x86_64__
 #define HWY_DISABLED_TARGETS (~(HWY_SSE2 | HWY_AVX2 | HWY_AVX3))

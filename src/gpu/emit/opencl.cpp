@@ -97,7 +97,7 @@ std::string_view unsigned_name(Type type) { return is_64_bit(type) ? "ulong" : "
 
 std::string constant(Type type, uint64_t bits) {
   if (type == Type::kBool) return bits != 0 ? "true" : "false";
-  const std::string number = is_64_bit(type) ? fmt::format("{}ul", bits) : fmt::format("{}u", bits & UINT32_MAX);
+  std::string number = is_64_bit(type) ? fmt::format("{}ul", bits) : fmt::format("{}u", bits & UINT32_MAX);
   if (!is_float(type)) return number;
   return fmt::format("as_{}({})", type == Type::kF64 ? "double" : "float", number);  // exact, even for NaN
 }

@@ -93,7 +93,8 @@ double estimate_cycles(const Job& job, const Space& space, std::span<const Sourc
   for (const plan::Step& inlined : job.step.inlined) {
     if (!inlined.anchor) instructions += 40 + 8 * ceil_div(job.typical(inlined.rows * inlined.columns), shape.threads);
   }
-  return static_cast<double>(700 * rounds_of_groups * (1 + rounds) + instructions * (12 + threads_per_core / 64));
+  const int64_t cycles = 700 * rounds_of_groups * (1 + rounds) + instructions * (12 + threads_per_core / 64);
+  return static_cast<double>(cycles);
 }
 
 std::vector<MatvecShape> rank_shapes(const Job& job, const Space& space, std::span<const Source> sources) {

@@ -73,6 +73,7 @@ struct Properties {
   VkPhysicalDeviceSubgroupProperties subgroup{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_PROPERTIES};
   VkPhysicalDeviceMaintenance3Properties allocation{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES};
   VkPhysicalDeviceMaintenance4Properties buffer{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES};
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the driver fills it in
   VkPhysicalDeviceDriverProperties driver{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES};
   VkPhysicalDeviceFloatControlsProperties float_controls{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FLOAT_CONTROLS_PROPERTIES};
   VkPhysicalDeviceSubgroupSizeControlProperties size_control{
@@ -218,7 +219,7 @@ std::optional<FragmentShape> choose_fragment(const PhysicalDevice& device) {
   if (device.api.get_cooperative_matrices == nullptr) return std::nullopt;
   const auto offers = enumerate<VkCooperativeMatrixPropertiesKHR>(
       [&](uint32_t* count, auto items) { return device.api.get_cooperative_matrices(device.handle, count, items); },
-      {.sType = VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR});
+      {.sType = VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR, .scope = VK_SCOPE_DEVICE_KHR});
   const auto merit = [](const FragmentShape& shape) {
     return std::tuple(shape.m == 16 && shape.n == 16 && shape.k == 16, shape.m == shape.n, shape.m * shape.n * shape.k);
   };

@@ -123,9 +123,11 @@ struct WindowCase {
   }
 };
 
+// NOLINTBEGIN(bugprone-throwing-static-initialization): constant sizes allocate nothing
 const WindowAxis kOne = {1, 1, 1, 0, 0};
 const WindowAxis kSame = {3, 1, 1, 1, 1};
 const WindowAxis kHalving = {3, 2, 1, 1, 1};
+// NOLINTEND(bugprone-throwing-static-initialization)
 
 void check_convolution(const WindowCase& test, bool is_constant, Ending ending, Tolerance tolerance = kSums) {
   StepCase c(test.rows(), test.outputs);

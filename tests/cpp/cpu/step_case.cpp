@@ -49,6 +49,7 @@ Layout stored_as(const Shape& shape, const Axes& order) {
   return Layout::dense(permuted(shape, order)).transposed(inverse(order));
 }
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): every run has the same numbers
 StepCase::StepCase(Size rows, Size columns, std::vector<int64_t> symbols)
     : step{.name = "case", .rows = std::move(rows), .columns = std::move(columns)}, symbols_(std::move(symbols)) {
   allocate(DType::kI64, Layout::dense({std::ssize(symbols_)}));

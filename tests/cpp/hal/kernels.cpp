@@ -219,7 +219,7 @@ void run(Device& device, std::vector<Command> commands) { submit(device, device.
 
 Words assemble(const std::string& text) {
   const std::string command = fmt::format("spirv-as --target-env vulkan1.1 -o - - <<'END'\n{}\nEND", text);
-  FILE* output = popen(command.c_str(), "r");
+  FILE* output = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
   if (output == nullptr) throw std::runtime_error("cannot start a shell");
   Words words(4096);
   words.resize(std::fread(words.data(), sizeof(uint32_t), words.size(), output));

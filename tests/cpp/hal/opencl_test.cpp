@@ -26,7 +26,10 @@ struct Spy {
   int objects_made = 0;
   int objects_released = 0;
 
-  bool strikes() { return calls_until_failure >= 0 && calls_until_failure-- == 0; }
+  bool strikes() {
+    if (calls_until_failure < 0) return false;
+    return calls_until_failure-- == 0;
+  }
 } spy;
 
 template <auto Function>

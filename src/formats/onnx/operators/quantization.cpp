@@ -1,6 +1,7 @@
 // Quantising and dequantising, and the operators whose weights are quantised in blocks.
 #include "formats/onnx/operators/quantization.hpp"
 
+#include <algorithm>
 #include <bit>
 
 #include "base/check.hpp"
