@@ -1,6 +1,8 @@
 # Finds the libraries that Pumice is built from. All are headers or static, so the product links none of them.
 # Installed ones come first. If any is missing, the whole set is fetched from conda-forge into the build folder.
 
+set(library_variables "^PUMICE_(.*_INCLUDE|.*_LIBRARY|PROTOC.*|ONNX_SCHEMA)$")
+
 macro(pumice_find_libraries)
   find_path(PUMICE_FMT_INCLUDE fmt/base.h)
   find_path(PUMICE_HIGHWAY_INCLUDE hwy/x86_cpuid.h)
@@ -24,7 +26,7 @@ macro(pumice_find_libraries)
   find_file(PUMICE_ONNX_SCHEMA onnx-ml.proto HINTS ${onnx_packages} PATH_SUFFIXES onnx)
 
   get_cmake_property(missing CACHE_VARIABLES)
-  list(FILTER missing INCLUDE REGEX "^PUMICE_")
+  list(FILTER missing INCLUDE REGEX "${library_variables}")
   foreach(name IN LISTS missing)
     if(NOT "${${name}}" MATCHES "-NOTFOUND$")
       list(REMOVE_ITEM missing ${name})
@@ -41,7 +43,7 @@ if(missing)
     COMMAND_ERROR_IS_FATAL ANY)
   # Headers and tools of one library must match, so nothing found earlier is kept.
   get_cmake_property(found CACHE_VARIABLES)
-  list(FILTER found INCLUDE REGEX "^PUMICE_(.*_INCLUDE|.*_LIBRARY|PROTOC.*|ONNX_SCHEMA)$")
+  list(FILTER found INCLUDE REGEX "${library_variables}")
   foreach(name IN LISTS found)
     unset(${name} CACHE)
   endforeach()
