@@ -93,7 +93,7 @@ class CpuBackend final : public plan::Backend {
                        plan::Variant /*variant*/) const override {
     if (step.rows == 0 || step.writes().empty()) return {};
     const auto kernel = std::make_shared<StepKernel>(plan, step, capacity.size(), target_);
-    const hal::HostKernel code = [kernel](Bindings bindings, ThreadPool& threads) { kernel->run(bindings, threads); };
+    const HostKernel code = [kernel](Bindings bindings, ThreadPool& threads) { kernel->run(bindings, threads); };
     plan::Kernel compiled{.launches = {{.program = {step.name, code}, .bindings = kernel->bound()}}};
     if (target_.is_checked) return with_guards(plan, step, capacity, std::move(compiled));
     return compiled;

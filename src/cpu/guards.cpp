@@ -48,7 +48,7 @@ struct BoundTensor {
 
 class GuardedKernel {
  public:
-  GuardedKernel(hal::HostKernel kernel, std::vector<BoundTensor> operands, size_t symbol_count)
+  GuardedKernel(HostKernel kernel, std::vector<BoundTensor> operands, size_t symbol_count)
       : kernel_(std::move(kernel)), operands_(std::move(operands)), symbol_count_(symbol_count) {}
 
   // The symbols are bound first, and the alarm last.
@@ -90,7 +90,7 @@ class GuardedKernel {
     return copies;
   }
 
-  hal::HostKernel kernel_;
+  HostKernel kernel_;
   std::vector<BoundTensor> operands_;
   size_t symbol_count_;
 };
@@ -107,7 +107,7 @@ plan::Kernel with_guards(const plan::Plan& plan, const plan::Step& step, plan::C
                                               : BoundTensor{plan.tensors[id].elements, size_of(plan.tensors[id].dtype),
                                                             std::ranges::find(writes, id) != writes.end()});
     }
-    auto& code = std::get<hal::HostKernel>(launch.program.code);
+    auto& code = std::get<HostKernel>(launch.program.code);
     code = GuardedKernel(std::move(code), std::move(operands), capacity.size());
     launch.bindings.push_back(plan::alarm_of(plan, step));
   }

@@ -5,24 +5,18 @@
 // may be released in any order. Every method may be called from any thread. Failures throw DeviceError.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "base/program_source.hpp"
 #include "base/target.hpp"
 #include "pumice/device.hpp"
-
-namespace pumice {
-class ThreadPool;
-}
 
 namespace pumice::hal {
 
@@ -48,38 +42,12 @@ struct BufferRange {
   std::byte* mapped() const { return buffer->mapped() ? buffer->mapped() + offset : nullptr; }
 };
 
-/// A compute shader with the entry point "main", and storage buffers 0 to `bindings - 1` in set 0.
-struct SpirvKernel {
-  std::vector<uint32_t> words;
-  int bindings = 0;
-  bool uses_subgroups = false;  ///< It needs full subgroups of the target's size.
-};
-
-/// OpenCL C 1.2 with the kernel "run", which takes a global pointer and a `ulong` byte offset for each binding.
-struct OpenClKernel {
-  std::string text;
-  std::vector<bool> writes;  ///< For each binding, whether the kernel may write it.
-  int threads = 1;           ///< In a group, along the first axis.
-};
-
-/// A kernel for the CPU, called with the address of each binding. Several calls may run at once.
-using HostKernel = std::function<void(std::span<std::byte* const> bindings, ThreadPool& threads)>;
-
-struct ProgramSource {
-  std::string name;
-  std::variant<SpirvKernel, OpenClKernel, HostKernel> code;
-  /// Set by a caller that keeps binaries: that of an earlier build of this code by this driver, or else empty.
-  std::optional<std::vector<std::byte>> binary = {};
-};
-
 class Program {
  public:
   virtual ~Program() = default;
   /// Once, for a source whose binary was set and empty: the driver's own form of the program, if it has one.
   virtual std::vector<std::byte> take_binary() { return {}; }
 };
-
-using Grid = std::array<uint32_t, 3>;
 
 struct Dispatch {
   std::shared_ptr<Program> program;

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/integers.hpp"
-#include "hal/hal.hpp"
+#include "base/program_source.hpp"
 #include "plan/plan.hpp"
 
 namespace pumice::plan {
@@ -22,9 +22,9 @@ using Capacity = std::span<const Interval>;
 inline constexpr TensorId kScratch = std::numeric_limits<TensorId>::max();
 
 struct Launch {
-  hal::ProgramSource program;  ///< Equal GPU programs are built once.
+  ProgramSource program;  ///< Equal GPU programs are built once.
   std::vector<TensorId> bindings;
-  hal::Grid groups = {1, 1, 1};
+  Grid groups = {1, 1, 1};
   std::any draft = {};  ///< The back end's own form of the program, until it has printed that.
 };
 

@@ -25,11 +25,11 @@ Compiler::Compiler(Device device, std::optional<TuneOptions> tuning)
       programs_(hal()),
       weights_(hal()) {}
 
-std::vector<std::shared_ptr<hal::Program>> Compiler::build(std::span<const hal::ProgramSource* const> sources) {
+std::vector<std::shared_ptr<hal::Program>> Compiler::build(std::span<const ProgramSource* const> sources) {
   std::vector<std::shared_ptr<hal::Program>> programs(sources.size());
   std::map<ContentHash, std::vector<size_t>> users;
   for (size_t i = 0; i < sources.size(); ++i) {
-    if (!std::holds_alternative<hal::HostKernel>(sources[i]->code)) {
+    if (!std::holds_alternative<HostKernel>(sources[i]->code)) {
       users[hash_of_code(*sources[i])].push_back(i);
     } else {
       programs[i] = hal().build(*sources[i]);

@@ -30,7 +30,7 @@ class Compiler {
   WeightStore& weights() { return weights_; }
 
   /// Builds in parallel those programs that are new. One that the driver rejects is null.
-  std::vector<std::shared_ptr<hal::Program>> build(std::span<const hal::ProgramSource* const> sources);
+  std::vector<std::shared_ptr<hal::Program>> build(std::span<const ProgramSource* const> sources);
 
   uint64_t programs_built() const;
   uint64_t weight_bytes() const { return weights_.bytes(); }

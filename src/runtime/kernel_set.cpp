@@ -42,7 +42,7 @@ std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vect
     for (const Job& job : jobs) drafts.push_back({job.step, job.kernel});
     compiler.tuner().improve(workload, drafts);
   }
-  std::vector<const hal::ProgramSource*> sources;
+  std::vector<const ProgramSource*> sources;
   for (const Job& job : jobs) {
     for (const plan::Launch& launch : job.kernel->launches) sources.push_back(&launch.program);
   }

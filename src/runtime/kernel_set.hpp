@@ -15,7 +15,7 @@ struct BuiltLaunch {
   std::string name;
   std::shared_ptr<hal::Program> program;
   std::vector<plan::TensorId> bindings;
-  hal::Grid groups;
+  Grid groups;
 
   /// `find` gives the memory of a tensor, or of plan::kScratch.
   hal::Dispatch bind(const Target& target, const std::function<hal::BufferRange(plan::TensorId)>& find) const;

@@ -8,13 +8,13 @@
 
 namespace pumice::runtime {
 
-ContentHash hash_of_code(const hal::ProgramSource& source) {
-  if (const auto* shader = std::get_if<hal::SpirvKernel>(&source.code))
+ContentHash hash_of_code(const ProgramSource& source) {
+  if (const auto* shader = std::get_if<SpirvKernel>(&source.code))
     return hash_of(std::as_bytes(std::span(shader->words)));
-  return hash_of(std::as_bytes(std::span(std::get<hal::OpenClKernel>(source.code).text)));
+  return hash_of(std::as_bytes(std::span(std::get<OpenClKernel>(source.code).text)));
 }
 
-std::shared_ptr<hal::Program> ProgramStore::build(hal::ProgramSource source) {
+std::shared_ptr<hal::Program> ProgramStore::build(ProgramSource source) {
   if (!binaries_.is_on()) return device_.build(std::move(source));
   const ContentHash key = hash_of_code(source);
   if (std::vector<std::byte> binary = binaries_.find(key); !binary.empty()) {

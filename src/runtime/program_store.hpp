@@ -10,7 +10,7 @@
 namespace pumice::runtime {
 
 /// Of a program for a GPU.
-ContentHash hash_of_code(const hal::ProgramSource& source);
+ContentHash hash_of_code(const ProgramSource& source);
 
 /// Safe to use from several threads.
 class ProgramStore {
@@ -19,7 +19,7 @@ class ProgramStore {
       : device_(device), binaries_(DiskCache::Shelf::kPipelines, device.info()) {}
 
   /// As the device's own `build`.
-  std::shared_ptr<hal::Program> build(hal::ProgramSource source);
+  std::shared_ptr<hal::Program> build(ProgramSource source);
   /// Keeps the cache within its bounds. Call it after a batch of builds.
   void trim();
 

@@ -79,9 +79,9 @@ class StandIn final : public hal::ForwardingDevice {
   Target target_;
 };
 
-std::string code_of(const hal::ProgramSource& program) {
-  if (const auto* kernel = std::get_if<hal::OpenClKernel>(&program.code)) return kernel->text;
-  const std::vector<uint32_t>& words = std::get<hal::SpirvKernel>(program.code).words;
+std::string code_of(const ProgramSource& program) {
+  if (const auto* kernel = std::get_if<OpenClKernel>(&program.code)) return kernel->text;
+  const std::vector<uint32_t>& words = std::get<SpirvKernel>(program.code).words;
   return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof words[0]};
 }
 

@@ -106,7 +106,7 @@ class Emitter {
  public:
   Emitter(const KernelIr& kernel, const Target& target) : kernel_(kernel), target_(target) {}
 
-  hal::OpenClKernel run(int bindings) && {
+  OpenClKernel run(int bindings) && {
     std::vector<bool> writes(bindings);
     for (size_t id = 0; id < kernel_.arrays.size(); ++id) {
       const ArrayDeclaration& array = kernel_.arrays[id];
@@ -239,7 +239,7 @@ class Emitter {
 
 }  // namespace
 
-hal::OpenClKernel emit_opencl(const KernelIr& kernel, int bindings, const Target& target) {
+OpenClKernel emit_opencl(const KernelIr& kernel, int bindings, const Target& target) {
   return Emitter(kernel, target).run(bindings);
 }
 

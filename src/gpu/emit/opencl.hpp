@@ -7,6 +7,6 @@
 namespace pumice::gpu {
 
 /// Throws UnsupportedError if the kernel uses a type that the target lacks. It must use no subgroups or fragments.
-hal::OpenClKernel emit_opencl(const KernelIr& kernel, int bindings, const Target& target);
+OpenClKernel emit_opencl(const KernelIr& kernel, int bindings, const Target& target);
 
 }  // namespace pumice::gpu

@@ -29,6 +29,41 @@ Lanes PartialAttention::results(Context& context, const op::Attention& attention
   return lanes;
 }
 
+AttentionSources AttentionSources::of(Context& context, Expr batch, bool cooperative) {
+  const Job& job = context.job;
+  const auto source = [&](const plan::Access& access) { return strided_source(context, access, batch, cooperative); };
+  return {source(job.operand(0)), source(job.operand(1)),
+          source({job.operand(2).tensor, job.operand(2).layout.transposed({0, 2, 1})})};
+}
+
+AttentionFeed::AttentionFeed(Context& context, const AttentionSources& sources, const Tiles& tiles, Expr first_query,
+                             Expr key_count)
+    : context_(context),
+      keys_(sources.keys),
+      tiles_(tiles),
+      key_count_(key_count),
+      query_loader_(context, sources.queries, tiles.queries.shape, first_query),
+      first_keys_(context, sources.keys, tiles.keys.shape, 0),
+      value_loader_(context, sources.values, tiles.values.shape, 0) {
+  query_loader_.fetch(query_slab_, 0);
+  context.k.when(0 < key_count, [&] {
+    first_keys_.fetch(key_slab_, 0);
+    value_loader_.fetch(value_slab_, 0);
+  });
+  query_loader_.stash(query_slab_, tiles.queries);
+}
+
+void AttentionFeed::advance_keys(Expr next_key) const {
+  first_keys_.stash(key_slab_, tiles_.keys);
+  context_.k.when(next_key < key_count_,
+                  [&] { TileLoader(context_, keys_, tiles_.keys.shape, next_key).fetch(key_slab_, 0); });
+}
+
+void AttentionFeed::advance_values(Expr next_key) const {
+  value_loader_.stash(value_slab_, tiles_.values);
+  context_.k.when(next_key < key_count_, [&] { value_loader_.fetch(value_slab_, next_key); });
+}
+
 Lanes load_bias(Context& context, Expr batch, Expr query, Expr first_key, int count) {
   Lanes bias;
   if (context.job.operands().size() < 4) return bias;

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "gpu/kernels/point.hpp"
+#include "gpu/kernels/tiles.hpp"
 
 namespace pumice::gpu {
 
@@ -21,6 +22,45 @@ struct PartialAttention {
   static PartialAttention merge(std::span<const PartialAttention> parts);
   /// The results, once all keys are in.
   Lanes results(Context& context, const op::Attention& attention) const;
+};
+
+/// One batch's operands. The values are transposed, as their product sums over the keys.
+struct AttentionSources {
+  MatrixSource queries;
+  MatrixSource keys;
+  MatrixSource values;
+
+  static AttentionSources of(Context& context, Expr batch, bool cooperative);
+};
+
+/// Feeds a group's tiles. Each block of keys and values is fetched while the one before it is multiplied.
+class AttentionFeed {
+ public:
+  struct Tiles {
+    SharedTile queries;
+    SharedTile keys;
+    SharedTile values;
+  };
+
+  /// Fills the tile of queries, and starts to fetch the first block.
+  AttentionFeed(Context& context, const AttentionSources& sources, const Tiles& tiles, Expr first_query,
+                Expr key_count);
+
+  // These fill a tile with its block, and start to fetch the one at `next_key`.
+  void advance_keys(Expr next_key) const;
+  void advance_values(Expr next_key) const;
+
+ private:
+  Context& context_;
+  MatrixSource keys_;
+  Tiles tiles_;
+  Expr key_count_;
+  TileLoader query_loader_;
+  TileLoader first_keys_;
+  TileLoader value_loader_;
+  TileLoader::Slab query_slab_ = query_loader_.make_slab();
+  TileLoader::Slab key_slab_ = first_keys_.make_slab();
+  TileLoader::Slab value_slab_ = value_loader_.make_slab();
 };
 
 /// The bias of `count` keys from a multiple of `count`, or nothing if there is none. Past the last key it is any

@@ -121,7 +121,7 @@ class Context {
   std::vector<plan::TensorId> bindings_;
   std::vector<Expr> symbols_;
   std::map<Type, Memory> exchanges_;
-  hal::Grid groups_ = {1, 1, 1};
+  Grid groups_ = {1, 1, 1};
 };
 
 /// Whether `count` elements along `axis`, from any multiple of `count`, are a run that `Context` can move at once.

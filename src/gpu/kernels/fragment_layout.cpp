@@ -80,7 +80,7 @@ std::vector<uint32_t> run_probe(hal::Device& device, int size, int threads) {
   std::vector<uint32_t> report(kFragmentTypes.size() * (size * size + threads));
   const uint64_t bytes = report.size() * sizeof(uint32_t);
   const hal::BufferRange buffer{device.allocate(bytes, hal::Memory::kReadback), 0, bytes};
-  const hal::SpirvKernel kernel{emit_spirv(make_probe(size, threads), device.target()), 1, true};
+  const SpirvKernel kernel{emit_spirv(make_probe(size, threads), device.target()), 1, true};
   const hal::Dispatch dispatch{device.build({"fragment layout", kernel}), {buffer}};
   device.submit(std::array{device.record({dispatch})})->wait();
   device.read(buffer, std::as_writable_bytes(std::span(report)));

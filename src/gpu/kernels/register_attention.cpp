@@ -97,28 +97,13 @@ class AttentionBlock {
   }
 
   void run() {
-    const Job& job = context_.job;
-    const MatrixSource q = strided_source(context_, job.operand(0), batch_, true);
-    const MatrixSource k = strided_source(context_, job.operand(1), batch_, true);
-    const MatrixSource v =
-        strided_source(context_, {job.operand(2).tensor, job.operand(2).layout.transposed({0, 2, 1})}, batch_, true);
-    const SharedTile queries{{blocking_.queries(), blocking_.depth, q.along_depth, true}, shared_, 0};
-    const SharedTile keys{{blocking_.keys(), blocking_.depth, k.along_depth, true}, shared_, 0};
+    const AttentionSources sources = AttentionSources::of(context_, batch_, true);
+    const SharedTile queries{{blocking_.queries(), blocking_.depth, sources.queries.along_depth, true}, shared_, 0};
+    const SharedTile keys{{blocking_.keys(), blocking_.depth, sources.keys.along_depth, true}, shared_, 0};
     const SharedTile values{
-        {blocking_.value_depth, blocking_.keys(), v.along_depth, true}, shared_, blocking_.values_start()};
+        {blocking_.value_depth, blocking_.keys(), sources.values.along_depth, true}, shared_, blocking_.values_start()};
 
-    const TileLoader query_loader(context_, q, queries.shape, first_query_);
-    const TileLoader first_keys(context_, k, keys.shape, 0);
-    const TileLoader value_loader(context_, v, values.shape, 0);
-    const TileLoader::Slab query_slab = query_loader.make_slab();
-    const TileLoader::Slab key_slab = first_keys.make_slab();
-    const TileLoader::Slab value_slab = value_loader.make_slab();
-    query_loader.fetch(query_slab, 0);
-    k_.when(0 < key_count_, [&] {
-      first_keys.fetch(key_slab, 0);
-      value_loader.fetch(value_slab, 0);
-    });
-    query_loader.stash(query_slab, queries);
+    const AttentionFeed feed(context_, sources, {queries, keys, values}, first_query_, key_count_);
     k_.barrier();
     Lanes own_queries;
     for (int depth = 0; depth < blocking_.depth; depth += size_)
@@ -128,12 +113,10 @@ class AttentionBlock {
     k_.loop(0, key_count_, blocking_.keys(), [&](Expr first_key) {
       const Expr next_key = first_key + blocking_.keys();
       const std::vector<Lanes> bias = load_block_bias(first_key + own_keys_);
-      first_keys.stash(key_slab, keys);
-      k_.when(next_key < key_count_, [&] { TileLoader(context_, k, keys.shape, next_key).fetch(key_slab, 0); });
+      feed.advance_keys(next_key);
       k_.barrier();
       const Lanes scores = score(own_queries, keys);
-      value_loader.stash(value_slab, values);
-      k_.when(next_key < key_count_, [&] { value_loader.fetch(value_slab, next_key); });
+      feed.advance_values(next_key);
       k_.barrier();
       add_values(weigh(scores, bias, first_key), values);
     });

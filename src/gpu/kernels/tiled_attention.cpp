@@ -103,43 +103,25 @@ class AttentionBlock {
   }
 
   void run() {
-    const Job& job = context_.job;
-    const auto source = [&](const plan::Access& access) {
-      return strided_source(context_, access, batch_, blocking_.engine.cooperative);
-    };
-    const MatrixSource q = source(job.operand(0));
-    const MatrixSource k = source(job.operand(1));
-    const MatrixSource v = source({job.operand(2).tensor, job.operand(2).layout.transposed({0, 2, 1})});
-    const SharedTile queries{blocking_.tile(blocking_.queries, blocking_.depth, q.along_depth), shared_, 0};
-    const SharedTile keys{blocking_.tile(blocking_.keys, blocking_.depth, k.along_depth), shared_,
+    const AttentionSources sources = AttentionSources::of(context_, batch_, blocking_.engine.cooperative);
+    const SharedTile queries{blocking_.tile(blocking_.queries, blocking_.depth, sources.queries.along_depth), shared_,
+                             0};
+    const SharedTile keys{blocking_.tile(blocking_.keys, blocking_.depth, sources.keys.along_depth), shared_,
                           blocking_.operand_start()};
-    const SharedTile values{blocking_.tile(blocking_.value_depth, blocking_.keys, v.along_depth), shared_,
+    const SharedTile values{blocking_.tile(blocking_.value_depth, blocking_.keys, sources.values.along_depth), shared_,
                             blocking_.operand_start()};
     const SharedTile weights{blocking_.tile(blocking_.queries, blocking_.keys), shared_, blocking_.weights_start()};
 
-    const TileLoader query_loader(context_, q, queries.shape, first_query_);
-    const TileLoader first_keys(context_, k, keys.shape, 0);
-    const TileLoader value_loader(context_, v, values.shape, 0);
-    const TileLoader::Slab query_slab = query_loader.make_slab();
-    const TileLoader::Slab key_slab = first_keys.make_slab();
-    const TileLoader::Slab value_slab = value_loader.make_slab();
     const Expr key_count = context_.size(key_count_);
-    query_loader.fetch(query_slab, 0);
-    k_.when(0 < key_count, [&] {
-      first_keys.fetch(key_slab, 0);
-      value_loader.fetch(value_slab, 0);
-    });
-    query_loader.stash(query_slab, queries);
+    const AttentionFeed feed(context_, sources, {queries, keys, values}, first_query_, key_count);
 
     k_.loop(0, key_count, blocking_.keys, [&](Expr first_key) {
       const Expr next_key = first_key + blocking_.keys;
       const Lanes bias = load_block_bias(first_key);
-      first_keys.stash(key_slab, keys);
-      k_.when(next_key < key_count, [&] { TileLoader(context_, k, keys.shape, next_key).fetch(key_slab, 0); });
+      feed.advance_keys(next_key);
       const TileProduct scores = multiply(queries, keys);
 
-      value_loader.stash(value_slab, values);
-      k_.when(next_key < key_count, [&] { value_loader.fetch(value_slab, next_key); });
+      feed.advance_values(next_key);
       const Expr rescale = weigh(scores, bias, first_key, weights);
       add_results(multiply(weights, values), rescale);
     });

@@ -33,7 +33,7 @@ plan::Kernel lower(const Job& job, plan::Kernel kernel) {
     if (job.target.kind == Target::Kind::kOpenCl) {
       launch.program.code = emit_opencl(ir, bindings, job.target);
     } else {
-      launch.program.code = hal::SpirvKernel{emit_spirv(ir, job.target), bindings, ir.uses_subgroups()};
+      launch.program.code = SpirvKernel{emit_spirv(ir, job.target), bindings, ir.uses_subgroups()};
     }
   }
   return kernel;

@@ -7,6 +7,7 @@
 #include "hal/opencl/program.hpp"
 #include "hal/opencl/queue.hpp"
 #include "hal/queue_fence.hpp"
+#include "hal/reclaim.hpp"
 
 namespace pumice::hal::opencl {
 namespace {
@@ -24,15 +25,7 @@ class OpenClDevice final : public Device {
 
   std::shared_ptr<hal::Buffer> allocate(uint64_t size, Memory memory) override {
     const DriverCall call = start_work();
-    queue_->retire();
-    try {
-      return std::make_shared<Buffer>(allocator_, size, memory);
-    } catch (const DeviceError& error) {
-      if (error.reason() != DeviceError::Reason::kOutOfMemory) throw;
-    }
-    queue_->wait_for_all();  // it may be all that still holds some buffers
-    trim();
-    return std::make_shared<Buffer>(allocator_, size, memory);
+    return allocate_or_reclaim(*this, *queue_, [&] { return std::make_shared<Buffer>(allocator_, size, memory); });
   }
 
   MemoryStats memory_stats() const override {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 
+#include "hal/command_checks.hpp"
 #include "hal/hal.hpp"
 #include "hal/opencl/context.hpp"
 
@@ -63,8 +64,10 @@ class Buffer final : public hal::Buffer {
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
 
-  /// The buffer of `range`, once it is known to be this device's and to hold the range.
-  static const Buffer& of(const BufferRange& range, const Context& context);
+  static const Buffer& of(const BufferRange& range, const Context& context) {
+    return checked_buffer<Buffer>(range, context);
+  }
+  bool belongs_to(const Context& context) const;
 
   uint64_t size() const override { return size_; }
   std::byte* mapped() const override;

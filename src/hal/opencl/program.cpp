@@ -5,7 +5,7 @@
 #include <array>
 
 #include "base/check.hpp"
-#include "hal/dispatch_limits.hpp"
+#include "hal/command_checks.hpp"
 #include "hal/opencl/memory.hpp"
 #include "hal/shader_dump.hpp"
 

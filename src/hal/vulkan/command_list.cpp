@@ -2,7 +2,7 @@
 #include "hal/vulkan/command_list.hpp"
 
 #include "base/check.hpp"
-#include "hal/dispatch_limits.hpp"
+#include "hal/command_checks.hpp"
 #include "hal/vulkan/memory.hpp"
 #include "hal/vulkan/program.hpp"
 

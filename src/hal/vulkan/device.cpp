@@ -6,6 +6,7 @@
 
 #include "base/check.hpp"
 #include "hal/queue_fence.hpp"
+#include "hal/reclaim.hpp"
 #include "hal/vulkan/command_list.hpp"
 #include "hal/vulkan/memory.hpp"
 #include "hal/vulkan/program.hpp"
@@ -41,16 +42,7 @@ class VulkanDevice final : public Device {
 
   std::shared_ptr<hal::Buffer> allocate(uint64_t size, Memory memory) override {
     const Work work(*context_);
-    queue_->retire();
-    try {
-      return std::make_shared<Buffer>(allocator_, size, memory);
-    } catch (const DeviceError& error) {
-      if (error.reason() != DeviceError::Reason::kOutOfMemory) throw;
-    }
-    // Work in flight may be all that still holds some buffers.
-    queue_->wait_for_all();
-    trim();
-    return std::make_shared<Buffer>(allocator_, size, memory);
+    return allocate_or_reclaim(*this, *queue_, [&] { return std::make_shared<Buffer>(allocator_, size, memory); });
   }
 
   MemoryStats memory_stats() const override {

@@ -67,14 +67,7 @@ Buffer::~Buffer() {
   if (const DriverRelease release; release) allocator_->release(*this);
 }
 
-const Buffer& Buffer::of(const BufferRange& range, const Context& context) {
-  const auto* buffer = dynamic_cast<const Buffer*>(range.buffer.get());
-  if (buffer == nullptr || buffer->allocator_->context_.get() != &context) {
-    internal_error("a buffer is used on a device other than its own");
-  }
-  ensure(range.offset <= buffer->size_ && range.size <= buffer->size_ - range.offset, "a range overruns its buffer");
-  return *buffer;
-}
+bool Buffer::belongs_to(const Context& context) const { return allocator_->context_.get() == &context; }
 
 std::byte* Buffer::mapped() const {
   require_gate_open();  // the driver unmaps it at exit, and in a child it is either absent or the parent's

@@ -151,7 +151,7 @@ std::vector<Memory> StepCase::run(const Target& target, const std::vector<std::v
     for (const plan::Launch& launch : kernel.launches) {
       std::vector<std::byte*> bindings;
       for (const TensorId id : launch.bindings) bindings.push_back(memory[id].data());
-      std::get<hal::HostKernel>(launch.program.code)(bindings, threads);
+      std::get<HostKernel>(launch.program.code)(bindings, threads);
     }
   }
   return results;

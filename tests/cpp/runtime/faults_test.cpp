@@ -50,11 +50,11 @@ class FaultyDevice final : public hal::ForwardingDevice {
   }
 
   /// Keeps the shaders, since the same few are asked for hundreds of times.
-  std::shared_ptr<hal::Program> build(hal::ProgramSource source) override {
+  std::shared_ptr<hal::Program> build(ProgramSource source) override {
     pass(Call::kBuild);
     std::string code;
-    if (const auto* kernel = std::get_if<hal::OpenClKernel>(&source.code)) code = kernel->text;
-    if (const auto* kernel = std::get_if<hal::SpirvKernel>(&source.code))
+    if (const auto* kernel = std::get_if<OpenClKernel>(&source.code)) code = kernel->text;
+    if (const auto* kernel = std::get_if<SpirvKernel>(&source.code))
       code.assign(reinterpret_cast<const char*>(kernel->words.data()), kernel->words.size() * sizeof(uint32_t));
     const std::scoped_lock lock(mutex_);
     std::shared_ptr<hal::Program>& program = programs_[code];

@@ -1,4 +1,4 @@
-// Checking a dispatch against a GPU's limits. A driver may do anything with one that breaks them, so none reaches it.
+// Checks on what a GPU is asked to do. A driver may do anything with a command that fails them, so none reaches it.
 #pragma once
 
 #include <string_view>
@@ -7,6 +7,16 @@
 #include "hal/hal.hpp"
 
 namespace pumice::hal {
+
+/// The buffer of `range`, which must lie within it and belong to the device of `context`.
+template <typename OwnBuffer, typename Context>
+const OwnBuffer& checked_buffer(const BufferRange& range, const Context& context) {
+  const auto* buffer = dynamic_cast<const OwnBuffer*>(range.buffer.get());
+  if (buffer == nullptr || !buffer->belongs_to(context))
+    internal_error("a buffer is used on a device other than its own");
+  ensure(range.offset <= buffer->size() && range.size <= buffer->size() - range.offset, "a range overruns its buffer");
+  return *buffer;
+}
 
 inline void check_limits(const Dispatch& dispatch, std::string_view kernel, size_t bindings, const Target& target) {
   const auto expect = [&](bool condition, std::string_view problem) {
