@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import pumice
-from bench import bandwidth, dynamic, exports, loading
+from bench import bandwidth, dynamic, exports, loading, long_graphs
 from bench.suite import CASES, Case, Precision
 from bench.workers import Failure, Worker
 
@@ -24,6 +24,7 @@ _MODELS = {
     "memory": ("resnet50", "bert", "resnet50-b32", "bert-b32"),
     "dynamic": ("resnet50", "bert", "minilm", "resnet50-b32", "bert-b32"),
     "bandwidth": (),
+    "nodes": (),
 }
 _EXPORT_SECONDS = 600
 
@@ -45,6 +46,8 @@ def _measure(figure: str, cases: list[Case], arguments: argparse.Namespace) -> R
     uri, precision = arguments.device, arguments.precision
     if figure == "bandwidth":
         yield from bandwidth.measure(uri, precision, arguments.megabytes << 20).items()
+    if figure == "nodes":
+        yield from long_graphs.measure(uri, arguments.repeats)
     for case in cases:
         path, inputs = exports.model_path(case, precision), case.inputs(precision)
         if figure == "load":

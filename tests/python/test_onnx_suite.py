@@ -1,5 +1,6 @@
 """The backend tests that come with the `onnx` package. Each must match, or be refused and expected to be."""
 
+import json
 import os
 import random
 import re
@@ -59,7 +60,7 @@ def is_unsupported(case):
 
 
 def read_tensors(folder, prefix):
-    paths = sorted(folder.glob(f"{prefix}_*.pb"), key=lambda path: int(path.stem.split("_")[1]))
+    paths = sorted(folder.glob(f"{prefix}_*.pb"), key=lambda path: int(path.stem.split("_")[-1]))
     return [numpy_helper.to_array(onnx.load_tensor(path)) for path in paths]
 
 
@@ -108,6 +109,23 @@ def test_on_the_cpu(device, case):
 @pytest.mark.devices("vulkan", "swiftshader", "opencl", pytest.param("plain", marks=pytest.mark.slow))
 def test_on_a_gpu(device, case):
     matches_or_is_refused_as_expected(device, case)
+
+
+LIGHT_MODELS = sorted(path.stem.removeprefix("light_") for path in DATA.glob("light/*.onnx"))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "squeezenet" else pytest.mark.slow) for n in LIGHT_MODELS]
+)
+def test_a_light_model(device, name):
+    model = pumice.load(DATA / f"light/light_{name}.onnx", device)
+    (port,) = model.inputs
+    count = np.prod(port.shape)
+    (actual,) = model.run((np.arange(count) / count).astype(np.float32).reshape(port.shape)).values()
+    (expected,) = read_tensors(DATA / "light", f"light_{name}_output")
+    tolerances = json.loads((DATA / f"real/test_{name}/data.json").read_text())
+    np.testing.assert_allclose(actual, expected, tolerances["rtol"], tolerances["atol"], strict=True)
+    assert model.stats()["cpu_fallbacks"] == []
 
 
 def is_plain(case):
