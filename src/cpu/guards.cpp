@@ -103,9 +103,8 @@ plan::Kernel with_guards(const plan::Plan& plan, const plan::Step& step, plan::C
     std::vector<BoundTensor> operands;
     operands.reserve(launch.bindings.size());
     for (const plan::TensorId id : launch.bindings) {
-      operands.push_back(id == plan::kScratch ? BoundTensor{static_cast<int64_t>(kernel.scratch_bytes), 1, true}
-                                              : BoundTensor{plan.tensors[id].elements, size_of(plan.tensors[id].dtype),
-                                                            std::ranges::find(writes, id) != writes.end()});
+      operands.push_back(
+          {plan.tensors[id].elements, size_of(plan.tensors[id].dtype), std::ranges::find(writes, id) != writes.end()});
     }
     auto& code = std::get<HostKernel>(launch.program.code);
     code = GuardedKernel(std::move(code), std::move(operands), capacity.size());

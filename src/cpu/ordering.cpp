@@ -12,11 +12,6 @@ namespace pumice::cpu {
 namespace {
 
 template <typename T>
-T* row_of(const View& view, Bindings bindings, int64_t row) {
-  return view.origin<T>(bindings) + view.axes[0].offset(row);
-}
-
-template <typename T>
 T combined(ScalarOp op, T total, T term) {
   if (op == ScalarOp::kMin || op == ScalarOp::kMax) {
     if (std::isnan(term)) return term;
@@ -39,10 +34,10 @@ class Scan final : public Routine {
   void run(Bindings bindings, ThreadPool& threads) const override {
     const int64_t length = result_.axes[1].extent();
     threads.parallel_for(work_of(result_.axes[0].extent(), 4 * length, {}), [&](const ThreadPool::Item& item) {
-      const T* terms = row_of<T>(terms_, bindings, item.index);
-      const int32_t* groups = groups_ ? row_of<int32_t>(*groups_, bindings, item.index) : nullptr;
+      const T* terms = terms_.at<T>(item.index, bindings);
+      const int32_t* groups = groups_ ? groups_->at<int32_t>(item.index, bindings) : nullptr;
       const auto group = [&](int64_t at) { return groups_ ? groups[groups_->axes[1].offset(at)] : 0; };
-      T* result = row_of<T>(result_, bindings, item.index);
+      T* result = result_.at<T>(item.index, bindings);
       // Floats are combined in f64, so that the error does not grow with the row.
       using Total = std::conditional_t<std::is_integral_v<T>, T, double>;
       Total total = 0;
@@ -73,7 +68,7 @@ class Sort final : public Routine {
 
   void run(Bindings bindings, ThreadPool& threads) const override {
     threads.parallel_for(work_, [&](const ThreadPool::Item& item) {
-      const uint32_t* keys = row_of<uint32_t>(keys_, bindings, item.index);
+      const uint32_t* keys = keys_.at<uint32_t>(item.index, bindings);
       const int64_t words = keys_.axes[2].extent();
       const auto key = [&](uint32_t position, int64_t word) -> uint64_t {
         return word < words ? keys[keys_.axes[1].offset(position) + keys_.axes[2].offset(word)] : 0;
@@ -90,7 +85,7 @@ class Sort final : public Routine {
         return a < b;
       };
       if (!std::ranges::is_sorted(entries, precedes)) std::ranges::sort(entries, precedes);
-      auto* result = row_of<int32_t>(result_, bindings, item.index);
+      auto* result = result_.at<int32_t>(item.index, bindings);
       for (int64_t at = 0; at < std::ssize(entries); ++at)
         result[result_.axes[1].offset(at)] = static_cast<int32_t>(entries[at]);
     });

@@ -35,6 +35,11 @@ struct View {
   T* origin(Bindings bindings) const {
     return reinterpret_cast<T*>(bindings[binding]) + offset;
   }
+  /// Where `index` on the first axis starts.
+  template <typename T>
+  T* at(int64_t index, Bindings bindings) const {
+    return origin<T>(bindings) + axes[0].offset(index);
+  }
 };
 
 /// The symbolic sizes that a routine was made for. It serves every call in which they have these values.

@@ -1,9 +1,7 @@
 // Packing constant weights once, in the order that their kernels read them.
 #include "cpu/weights.hpp"
 
-#include <bit>
 #include <cmath>
-#include <cstring>
 #include <map>
 
 #include "cpu/anchors/anchors.hpp"

@@ -151,3 +151,8 @@ QUICK = [*list(AT_THE_MINIMUM)[:5], "matmul of great depth", "convolution of 3x3
 )
 def test_kernels_at_vulkans_lowest_limits(name, device):
     check(AT_THE_MINIMUM[name], f"{device}?{VULKAN_MINIMUM}&cores=64", n=3)
+
+
+@pytest.mark.devices("vulkan")
+def test_attention_where_the_largest_group_is_no_power_of_two(device):
+    check(attention(2, 24, 24, 16), f"{device}?max_group_threads=192&cores=1")

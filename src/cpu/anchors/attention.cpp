@@ -93,7 +93,7 @@ class Attention final : public Routine {
     Bindings bindings;
     std::byte* workspace;
 
-    const float* matrix(const View& view) const { return view.origin<float>(bindings) + view.axes[0].offset(batch); }
+    const float* matrix(const View& view) const { return view.at<float>(batch, bindings); }
   };
 
   /// Each has a column for every query of a panel.

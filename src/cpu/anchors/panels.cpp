@@ -90,17 +90,17 @@ class GatheredPanels final : public PanelSource {
   void multiply(int64_t batch, const Block& part, Bindings bindings, std::byte* workspace,
                 PanelProduct product) const override {
     const AxisMap &depth = b_.axes[1], &columns = b_.axes[2];
-    const int64_t width = round_up(part.columns.count, simd_.lanes), matrix = b_.axes[0].offset(batch);
+    const int64_t width = round_up(part.columns.count, simd_.lanes);
     float* panel = panel_.in(workspace);
     product.b = panel;
     product.b_stride = width;
     if (b_.dtype == DType::kI8) {
-      const bool is_small = pack_bytes(b_.origin<int8_t>(bindings) + matrix, depth, columns, part, width,
-                                       reinterpret_cast<int8_t*>(panel));
+      const bool is_small =
+          pack_bytes(b_.at<int8_t>(batch, bindings), depth, columns, part, width, reinterpret_cast<int8_t*>(panel));
       (is_small ? simd_.multiply_small_bytes : simd_.multiply_bytes)(product);
       return;
     }
-    const float* origin = b_.origin<float>(bindings) + matrix;
+    const float* origin = b_.at<float>(batch, bindings);
     // What is read only once or twice is not worth a copy.
     if (product.rows <= 2 * kTileRows && columns.stride() == 1 && depth.is_strided() && width == part.columns.count) {
       product.b = origin + depth.offset(part.lines.begin) + part.columns.begin;

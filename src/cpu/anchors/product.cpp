@@ -30,8 +30,7 @@ class RowsInPlace final : public RowSource {
     matrix_.axes[1].write_offsets(rows, offsets);
   }
   PanelProduct operand(int64_t batch, Bindings bindings, std::byte* /*workspace*/) const override {
-    return {.a = matrix_.origin<float>(bindings) + matrix_.axes[0].offset(batch),
-            .depth_stride = matrix_.axes[2].stride()};
+    return {.a = matrix_.at<float>(batch, bindings), .depth_stride = matrix_.axes[2].stride()};
   }
 
  private:

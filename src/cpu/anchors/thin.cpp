@@ -16,10 +16,6 @@ constexpr int64_t kBlockRows = 64;
 
 bool has_deep_rows(const View& view) { return view.axes[2].stride() == 1 && view.axes[2].extent() >= kLeastDepth; }
 
-const float* matrix_of(const View& view, int64_t batch, Bindings bindings) {
-  return view.origin<float>(bindings) + view.axes[0].offset(batch);
-}
-
 /// Both views have the axes [batch, rows, depth]. The result has a row for each row of A, which may be either.
 class ThinMatMul final : public Routine {
  public:
@@ -44,7 +40,7 @@ class ThinMatMul final : public Routine {
       const Range rows = blocks_[item.index % blocks_.count()];
       float* copies = copies_.in(item.workspace);
       if (item.previous < 0 || item.previous / blocks_.count() != batch) {
-        gather_block(simd_, sizeof(float), matrix_of(vectors_, batch, bindings), vectors_.axes[1], vectors_.axes[2],
+        gather_block(simd_, sizeof(float), vectors_.at<float>(batch, bindings), vectors_.axes[1], vectors_.axes[2],
                      {{0, count_}, {0, depth_}}, copies, depth_);
       }
       std::array<float, kBlockRows * kMostVectors> sums;
@@ -52,7 +48,7 @@ class ThinMatMul final : public Routine {
         simd_.dot_products({.rows = rows.count,
                             .depth = depth_,
                             .vector = copies + vector * depth_,
-                            .matrix = matrix_of(matrix_, batch, bindings) + matrix_.axes[1].offset(rows.begin),
+                            .matrix = matrix_.at<float>(batch, bindings) + matrix_.axes[1].offset(rows.begin),
                             .row_offsets = row_offsets_.data(),
                             .out = &sums[matrix_is_a_ ? vector : vector * rows.count],
                             .out_stride = matrix_is_a_ ? count_ : 1});
@@ -176,14 +172,14 @@ class ThinAttention final : public Routine {
     float* scores = scores_.in(workspace);
     simd_.dot_products({.rows = keys_,
                         .depth = q.axes[2].extent(),
-                        .vector = matrix_of(q, batch, bindings) + q.axes[1].offset(query),
-                        .matrix = matrix_of(operands_[1], batch, bindings),
+                        .vector = q.at<float>(batch, bindings) + q.axes[1].offset(query),
+                        .matrix = operands_[1].at<float>(batch, bindings),
                         .row_offsets = key_offsets_.data(),
                         .out = scores});
     update(scores, ScalarOp::kMul, {.data = &options_.scale, .is_splat = true});
     if (operands_.size() < 4) return;
     const View& bias = operands_[3];
-    gather_block(simd_, sizeof(float), matrix_of(bias, batch, bindings), bias.axes[1], bias.axes[2],
+    gather_block(simd_, sizeof(float), bias.at<float>(batch, bindings), bias.axes[1], bias.axes[2],
                  {{query, 1}, {0, keys_}}, bias_.in(workspace), keys_);
     update(scores, ScalarOp::kAdd, {bias_.in(workspace)});
   }
@@ -206,7 +202,7 @@ class ThinAttention final : public Routine {
                       .depth = keys_,
                       .a = weights,
                       .row_offsets = &kFirstRow,
-                      .b = matrix_of(operands_[2], batch, bindings) + panels_[panel].begin,
+                      .b = operands_[2].at<float>(batch, bindings) + panels_[panel].begin,
                       .b_stride = operands_[2].axes[1].stride(),
                       .out = {results + panels_[panel].begin}});
     }

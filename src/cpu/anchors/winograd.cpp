@@ -80,7 +80,7 @@ class Winograd final : public Routine {
     std::array<const float*, kWinogradPoints> pixels;
     for (int64_t index = 0; index < squares.count; ++index) {
       const Square place = square(squares.begin + index);
-      const float* image = geometry_.input.origin<float>(bindings) + geometry_.images().offset(place.image);
+      const float* image = geometry_.input.at<float>(place.image, bindings);
       const int64_t top = rows.input_index(place.y.begin, 0), left = columns.input_index(place.x.begin, 0);
       const Range ys = rows.inside(top, 1, kWinogradSide), xs = columns.inside(left, 1, kWinogradSide);
       pixels.fill(padding_.data());

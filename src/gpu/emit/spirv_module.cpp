@@ -25,11 +25,8 @@ void SpirvModule::add(Section section, spv::Op op, const Words& operands) {
 
 void SpirvModule::require(spv::Capability capability, std::string_view extension) {
   if (capabilities_.insert(capability).second) add(Section::kCapabilities, spv::Op::OpCapability, {capability});
-  if (!extension.empty()) require(extension);
-}
-
-void SpirvModule::require(std::string_view extension) {
-  if (extensions_.insert(extension).second) add(Section::kExtensions, spv::Op::OpExtension, with_string({}, extension));
+  if (!extension.empty() && extensions_.insert(extension).second)
+    add(Section::kExtensions, spv::Op::OpExtension, with_string({}, extension));
 }
 
 void SpirvModule::decorate(uint32_t id, spv::Decoration decoration, Words operands) {

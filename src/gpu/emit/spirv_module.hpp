@@ -34,7 +34,6 @@ class SpirvModule {
   void add(Section section, spv::Op op, const Words& operands);
 
   void require(spv::Capability capability, std::string_view extension = {});
-  void require(std::string_view extension);
   void decorate(uint32_t id, spv::Decoration decoration, Words operands = {});
 
   uint32_t type(spv::Op op, Words operands);

@@ -68,8 +68,7 @@ Lanes load_bias(Context& context, Expr batch, Expr query, Expr first_key, int co
   Lanes bias;
   if (context.job.operands().size() < 4) return bias;
   const auto& [tensor, layout] = context.job.operand(3);
-  const Expr start =
-      context.size(layout.offset) + context.offset(layout.axes[0], batch) + context.offset(layout.axes[1], query);
+  const Expr start = context.offset(layout, batch, query);
   const int run = has_runs(layout, 2, count) ? count : 1;
   for (int i = 0; i < count; i += run) {
     const Expr key = min(first_key + i, context.size(layout.extent(2)) - run);

@@ -19,7 +19,7 @@ class ChunkReader {
   /// The elements in a chunk: 16 bytes of them, or fewer if a block is shorter.
   static int longest(const plan::Tensor& tensor);
 
-  /// Starts the loads of `count` elements: a power of two, at most `longest`, that divides `offset`.
+  /// Starts the loads of `count` elements: a power of two that divides `offset`, and for codes their block.
   Chunk fetch(Expr offset, int count) const;
   /// How many words that gives. If all are 0, so are the elements.
   size_t words(int count) const;

@@ -26,6 +26,10 @@ int64_t Job::typical(const Size& size) const {
   return top <= 32 ? 32 : std::max<int64_t>(128, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(top))));
 }
 
+int Job::largest_group() const {
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(target.max_group_threads)));
+}
+
 int Job::count_pages(plan::TensorId tensor) const {
   if (tensor == plan::kScratch) return 1;
   const uint64_t bytes = plan::reserved_bytes(plan.tensors[tensor], capacity);
@@ -85,6 +89,10 @@ Expr Context::offset(const plan::AxisLayout& axis, Expr index) {
   return axis.empty() ? total : total + index * size(axis[0].stride);
 }
 
+Expr Context::offset(const plan::Layout& layout, Expr first, Expr second) {
+  return size(layout.offset) + offset(layout.axes[0], first) + offset(layout.axes[1], second);
+}
+
 void Context::for_each_group(const Size& count, const std::function<void(Expr)>& body) {
   const uint32_t width = std::min(kGridWidth, job.target.max_groups[0]);
   const auto most = static_cast<uint64_t>(job.most(count));
@@ -96,6 +104,13 @@ void Context::for_each_group(const Size& count, const std::function<void(Expr)>&
   }
   const Expr index = k.group(1) * width + k.group(0);
   k.when(index < size(count), [&] { body(index); });
+}
+
+void Context::for_each_thread(const Size& count, const std::function<void(Expr)>& body) {
+  for_each_group(ceil_div(count, k.threads()), [&](Expr group) {
+    const Expr index = group * k.threads() + k.thread();
+    k.when(index < size(count), [&] { body(index); });
+  });
 }
 
 int Context::bind(plan::TensorId tensor) {

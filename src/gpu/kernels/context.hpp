@@ -63,6 +63,8 @@ struct Job {
   /// What to choose a configuration by: the size if it is constant, and else the top of its class. Classes are few
   /// and wide, since each may cost a compilation.
   int64_t typical(const Size& size) const;
+  /// The largest power of two of threads that a group may have.
+  int largest_group() const;
   /// Of the step's anchor.
   std::span<const plan::Access> operands() const {
     return step.anchor ? step.anchor->operands : std::span<const plan::Access>();
@@ -91,9 +93,13 @@ class Context {
   Expr size(const Size& size);
   /// How far `index`, which must be in range, moves along an axis.
   Expr offset(const plan::AxisLayout& axis, Expr index);
+  /// Where these indices on the layout's first two axes lie, with 0 on any others.
+  Expr offset(const plan::Layout& layout, Expr first, Expr second);
 
   /// Runs `body` with the group's index, in the first `count` groups. The grid is sized for the capacity.
   void for_each_group(const Size& count, const std::function<void(Expr)>& body);
+  /// The same for threads that work alone, with the thread's index in the grid.
+  void for_each_thread(const Size& count, const std::function<void(Expr)>& body);
 
   // A run is a power of two of elements, at an offset that is a multiple of their number.
 

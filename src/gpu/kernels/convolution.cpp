@@ -1,6 +1,5 @@
 // Convolution as a matrix product whose left operand gathers its windows as it is loaded. Rows are output pixels,
 // the depth runs over taps and then channels, and the groups are the batch.
-#include "base/check.hpp"
 #include "gpu/kernels/gemm.hpp"
 #include "gpu/kernels/kernels.hpp"
 

@@ -7,20 +7,14 @@ namespace pumice::gpu {
 
 plan::Launch launch_pointwise(const Job& job, std::string name, int width, const AnchorFunction& anchor) {
   // Small groups spread a small step over more cores, and a large step does not mind.
-  const int threads = std::min(128, job.target.max_group_threads);
+  Context context(job, std::min(128, job.target.max_group_threads));
   const Size runs_per_row = floor_div(job.step.columns, width);
-  const Size runs = job.step.rows * runs_per_row;
-  Context context(job, threads);
-  Kernel& k = context.k;
-  context.for_each_group(ceil_div(runs, threads), [&](Expr group) {
-    const Expr run = group * threads + k.thread();
-    k.when(run < context.size(runs), [&] {
-      const Expr row = job.step.rows == 1 ? 0 : run / context.size(runs_per_row);
-      const Expr column = (run - row * context.size(runs_per_row)) * width;
-      Point point(context, row, column, width);
-      point.prefetch();
-      point.finish(anchor(context, row, column, width), true);
-    });
+  context.for_each_thread(job.step.rows * runs_per_row, [&](Expr run) {
+    const Expr row = job.step.rows == 1 ? 0 : run / context.size(runs_per_row);
+    const Expr column = (run - row * context.size(runs_per_row)) * width;
+    Point point(context, row, column, width);
+    point.prefetch();
+    point.finish(anchor(context, row, column, width), true);
   });
   return context.finish(std::move(name));
 }

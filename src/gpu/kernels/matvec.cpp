@@ -17,6 +17,7 @@ namespace {
 
 constexpr int64_t kMaxRows = 8;
 constexpr int64_t kMaxDynamicRows = 4;  // larger sizes share a class with 32
+constexpr int kFewestThreads = 128;     // of a group, which OpenCL does not promise
 
 const plan::Access& left_of(const plan::Step& step) { return step.anchor->operands[0]; }
 const plan::Access& right_of(const plan::Step& step) { return step.anchor->operands[1]; }
@@ -99,7 +100,7 @@ double estimate_cycles(const Job& job, const Space& space, std::span<const Sourc
 
 std::vector<MatvecShape> rank_shapes(const Job& job, const Space& space, std::span<const Source> sources) {
   std::vector<std::pair<double, MatvecShape>> ranked;
-  for (const int threads : {128, 256}) {
+  for (const int threads : {kFewestThreads, 2 * kFewestThreads}) {
     for (const int team : {8, 16, 32}) {
       for (const int outputs : {1, 2, 4}) {
         const int lines = outputs * static_cast<int>(sources.size());
@@ -227,8 +228,7 @@ class Dots {
     while (!has_runs(layout, 2, run)) run /= 2;
     std::vector<Lanes> rows(rows_);
     for (int row = 0; row < rows_; ++row) {
-      const Expr start = context_.size(layout.offset) + context_.offset(layout.axes[0], batch_) +
-                         context_.offset(layout.axes[1], row == 0 ? 0 : min(row, context_.size(layout.extent(1)) - 1));
+      const Expr start = context_.offset(layout, batch_, row == 0 ? 0 : min(row, context_.size(layout.extent(1)) - 1));
       for (int i = 0; i < count_; i += run) {
         const Expr exists =
             i == 0 || depth_of(step_).is_multiple_of(count_) ? Expr(true) : first + i < context_.size(depth_of(step_));
@@ -319,6 +319,7 @@ void multiply(Context& context, const Space& space, std::span<const Source> sour
 
 bool is_matvec(const Job& job, const plan::Step& step) {
   if (!step.anchor || !std::holds_alternative<op::MatMul>(step.anchor->op)) return false;
+  if (job.target.max_group_threads < kFewestThreads) return false;
   const Size rows = left_of(step).layout.extent(1);
   return job.most(rows) <= (rows.is_constant() ? kMaxRows : kMaxDynamicRows) && is_at_most(1, depth_of(step)) &&
          pumice::is_float(job.dtype(left_of(step).tensor)) && right_of(step).layout.stride(1) == 1;

@@ -20,31 +20,21 @@ using plan::Ordering;
 // A launch with a thread for each of `count` items in each row.
 plan::Launch for_each_item(const Job& job, std::string name, const Size& count, bool rows_are_neighbours,
                            const std::function<void(Context&, Expr row, Expr item)>& body) {
-  const int threads = std::min(64, job.target.max_group_threads);
-  const Size total = job.step.rows * count;
-  Context context(job, threads);
-  context.for_each_group(ceil_div(total, threads), [&](Expr group) {
-    const Expr index = group * threads + context.k.thread();
-    context.k.when(index < context.size(total), [&] {
-      const Expr inner = context.size(rows_are_neighbours ? job.step.rows : count);
-      body(context, rows_are_neighbours ? index % inner : index / inner,
-           rows_are_neighbours ? index / inner : index % inner);
-    });
+  Context context(job, std::min(64, job.target.max_group_threads));
+  context.for_each_thread(job.step.rows * count, [&](Expr index) {
+    const Expr inner = context.size(rows_are_neighbours ? job.step.rows : count);
+    body(context, rows_are_neighbours ? index % inner : index / inner,
+         rows_are_neighbours ? index / inner : index % inner);
   });
   return context.finish(std::move(name));
 }
 
-Expr offset_in(Context& context, const Access& access, Expr row, Expr column) {
-  const plan::Layout& layout = access.layout;
-  return context.size(layout.offset) + context.offset(layout.axes[0], row) + context.offset(layout.axes[1], column);
-}
-
 Expr read(Context& context, const Access& from, Expr row, Expr column) {
-  return context.load(from.tensor, offset_in(context, from, row, column), 1)[0];
+  return context.load(from.tensor, context.offset(from.layout, row, column), 1)[0];
 }
 
 void write(Context& context, const Access& to, Expr row, Expr column, Expr value) {
-  context.store(to.tensor, offset_in(context, to, row, column), {value});
+  context.store(to.tensor, context.offset(to.layout, row, column), {value});
 }
 
 // The totals of blocks of a row are a shorter row, the next level. Going up makes the levels, and coming down scans
@@ -119,7 +109,9 @@ Expr precedes(Context& context, const Access& keys, Expr row, Expr other, Expr o
   const Expr words = context.size(keys.layout.extent(2));
   context.k.loop(0, words, 1, [&](Expr turn) {  // the most significant word has the last say
     const Expr word = context.offset(keys.layout.axes[2], words - 1 - turn);
-    const auto key = [&](Expr at) { return context.load(keys.tensor, offset_in(context, keys, row, at) + word, 1)[0]; };
+    const auto key = [&](Expr at) {
+      return context.load(keys.tensor, context.offset(keys.layout, row, at) + word, 1)[0];
+    };
     const Expr a = key(other);
     const Expr b = key(own);
     is_before = select(a == b, is_before, a < b);

@@ -42,10 +42,7 @@ const Lanes& Point::operator[](plan::InstructionId id) {
   return *value;
 }
 
-Expr Point::offset(const plan::Layout& layout, int lane) {
-  return context_->size(layout.offset) + context_->offset(layout.axes[0], row_) +
-         context_->offset(layout.axes[1], column_ + lane);
-}
+Expr Point::offset(const plan::Layout& layout, int lane) { return context_->offset(layout, row_, column_ + lane); }
 
 bool Point::is_uniform(const plan::Layout& layout) const {
   return layout.is_uniform(1) || (layout.stride(1) == 0 && layout.axes[1].back().extent.is_multiple_of(width_));

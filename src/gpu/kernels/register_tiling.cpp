@@ -23,7 +23,6 @@ constexpr auto kStagedTilings = std::to_array<RegisterTiling>({
     {{3, 2, 1, 4, 1}, kLeft, 4, 4},
     {{2, 4, 4, 1, 1}, kRight, 2, 2},
     {{4, 4, 1, 4, 1}, kLeft, 2, 1},
-
 });
 
 // Their workers along the depth and their steps are fitted to the product.

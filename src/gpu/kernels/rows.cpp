@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "gpu/kernels/kernels.hpp"
 #include "gpu/kernels/row_walk.hpp"
@@ -21,8 +20,7 @@ bool runs_across_rows(const plan::Step& step) {
 }
 
 RowShape guess_shape(const Job& job) {
-  const int largest_group =
-      std::min(1024, static_cast<int>(std::bit_floor(static_cast<unsigned>(job.target.max_group_threads))));
+  const int largest_group = std::min(1024, job.largest_group());
   const int max_threads = std::min(256, largest_group);
   const int64_t rows = job.typical(job.step.rows);
   const bool is_across = runs_across_rows(job.step);

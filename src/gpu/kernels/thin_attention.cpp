@@ -87,8 +87,7 @@ class ThinBlock {
   Lanes load_line(size_t operand, Expr index) const {
     const auto& [tensor, layout] = job_.operand(operand);
     const int depth = depth_of(job_, operand);
-    const Expr start =
-        context_.size(layout.offset) + context_.offset(layout.axes[0], batch_) + context_.offset(layout.axes[1], index);
+    const Expr start = context_.offset(layout, batch_, index);
     Lanes lanes;
     for (int i = 0; i * shape_.team < depth; i += shape_.run) {
       const Expr exists = (i + shape_.run) * shape_.team <= depth ? Expr(true) : column_of(i) < depth;

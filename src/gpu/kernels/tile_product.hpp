@@ -16,7 +16,8 @@ struct Engine {
   FragmentShape unit = {4, 4, 4};
   int worker_threads = 1;
 
-  /// Cooperative if the device is and one of the step's first `operands` is f16, which permits rounding the others.
+  /// Cooperative if the device is and one of the step's first `operands` is i8, or is f16, which permits rounding the
+  /// others.
   static Engine for_job(const Job& job, size_t operands);
 };
 

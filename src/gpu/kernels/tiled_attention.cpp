@@ -67,12 +67,13 @@ std::optional<Blocking> choose_blocking(const Job& job, const Engine& engine) {
   int most_keys = 32;
   while (most_keys < 128 && most_keys < keys) most_keys *= 2;
   const int most_team = most_queries < 64 ? 8 : 4;
+  const int largest_group = job.largest_group();  // a team is a power of two
 
   for (int block_queries = most_queries; block_queries >= engine.unit.m; block_queries /= 2) {
     for (int block_keys = most_keys; block_keys >= std::max({block_queries, engine.unit.n, engine.unit.k});
          block_keys /= 2) {
       const int team =
-          std::min({most_team, block_keys / chunk_size(engine.cooperative), target.max_group_threads / block_queries});
+          std::min({most_team, block_keys / chunk_size(engine.cooperative), largest_group / block_queries});
       const Blocking blocking{engine,
                               block_queries,
                               block_keys,

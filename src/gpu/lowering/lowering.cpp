@@ -43,14 +43,10 @@ plan::Launch launch_over_chunks(const Job& job, std::string name, const std::vec
                                 const Size& count,
                                 const std::function<void(std::span<const Memory> arrays, Expr index)>& move) {
   Context context(job, std::min(128, job.target.max_group_threads));
-  Kernel& k = context.k;
   std::vector<Memory> arrays;
   arrays.reserve(tensors.size());
-  for (const plan::TensorId tensor : tensors) arrays.push_back(k.buffer(context.bind(tensor), Type::kU32x4));
-  context.for_each_group(ceil_div(count, k.threads()), [&](Expr group) {
-    const Expr index = group * k.threads() + k.thread();
-    k.when(index < context.size(count), [&] { move(arrays, index); });
-  });
+  for (const plan::TensorId tensor : tensors) arrays.push_back(context.k.buffer(context.bind(tensor), Type::kU32x4));
+  context.for_each_thread(count, [&](Expr index) { move(arrays, index); });
   return context.finish(std::move(name));
 }
 

@@ -82,6 +82,14 @@ Wide apply_integer(ScalarOp op, Scalar first, Scalar second) {
   // clang-format on
 }
 
+Scalar reference_apply(ScalarOp op, DType result, std::span<const Scalar> operands) {
+  const Scalar a = operands.front(), b = operands.back();
+  if (op == kCast) return cast(a, result);
+  if (op == kSelect) return operands[a.bits() != 0 ? 1 : 2];
+  if (is_float(a.dtype())) return Scalar::of_real(result, apply_real(op, a.real(), b.real()));
+  return Scalar::of_integer(result, static_cast<int64_t>(apply_integer(op, a, b)));
+}
+
 /// An anchor's operand, copied out in row-major order.
 struct Dense {
   std::vector<int64_t> shape;
@@ -298,14 +306,6 @@ class Reference {
 };
 
 }  // namespace
-
-Scalar reference_apply(ScalarOp op, DType result, std::span<const Scalar> operands) {
-  const Scalar a = operands.front(), b = operands.back();
-  if (op == kCast) return cast(a, result);
-  if (op == kSelect) return operands[a.bits() != 0 ? 1 : 2];
-  if (is_float(a.dtype())) return Scalar::of_real(result, apply_real(op, a.real(), b.real()));
-  return Scalar::of_integer(result, static_cast<int64_t>(apply_integer(op, a, b)));
-}
 
 void run_reference(const plan::Plan& plan, const plan::Step& step, std::span<const int64_t> symbols, Memory& memory) {
   Reference(plan, symbols, memory).run(step);

@@ -11,8 +11,6 @@ namespace pumice::cpu::testing {
 /// The bytes of each tensor.
 using Memory = std::vector<std::vector<std::byte>>;
 
-Scalar reference_apply(ScalarOp op, DType result, std::span<const Scalar> operands);
-
 void run_reference(const plan::Plan& plan, const plan::Step& step, std::span<const int64_t> symbols, Memory& memory);
 
 }  // namespace pumice::cpu::testing
