@@ -31,9 +31,8 @@ def write_model(case: Case, precision: Precision) -> None:
     logging.disable(logging.WARNING)
     network = networks.build(case.network).to(getattr(torch, precision.replace("f", "float")))
     network.is_exported = True
-    pair = {
-        name: torch.from_numpy(x[[0, 0]]) for name, x in case.inputs(precision).items()
-    }  # 1 would be taken as fixed
+    # A batch of 1 would be taken as fixed.
+    pair = {name: torch.from_numpy(x[[0, 0]]) for name, x in case.inputs(precision).items()}
     axes = [{0: "batch", 1: "length"} if x.ndim == 2 else {0: "batch"} for x in pair.values()]
     names = {"input_names": list(pair), "output_names": ["output"]}
     # Unoptimised, since the exporter's optimiser has folded batch norms wrongly.

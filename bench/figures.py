@@ -1,4 +1,4 @@
-"""Figures that need no peer: time to a first result, device memory, the cost of open sizes, and bandwidth."""
+"""Figures that need no peer: time to a first result, long graphs, device memory, open sizes, and bandwidth."""
 
 from __future__ import annotations
 

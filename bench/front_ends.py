@@ -117,7 +117,7 @@ def main() -> None:
     parser.add_argument("--train", default="resnet18", help="models of torchvision, for training")
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--side", type=int, default=224, help="of the images in training")
-    parser.add_argument("--dump", action="store_true", help="print the training step's plan, and each kernel's time")
+    parser.add_argument("--dump", action="store_true", help="print the training step's plan and its kernels")
     options = parser.parse_args()
     precisions: list[Precision] = ["f32"] if options.device == "cpu" else ["f32", "f16"]
     rows = [("inference", name, precisions[-1]) for name in options.models.split(",") if name]

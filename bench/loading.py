@@ -1,4 +1,4 @@
-"""The time from a file to its first result, and the device memory that a model takes. Each runs in a new process."""
+"""The time from a file to its first result, in a new process, and the device memory that a model takes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pumice compiles a trained model on the machine where it runs, for any GPU through Vulkan or for the CPU."""
+"""Pumice compiles a trained model where it runs: for any GPU through Vulkan or OpenCL, or for the CPU."""
 
 import importlib
 import os

@@ -313,6 +313,8 @@ def _encoded(names: Sequence[str], option: str) -> list[bytes]:
 
 
 def _checked_dims(dims: Mapping[str, int], option: str) -> dict[str, int]:
+    if not isinstance(dims, Mapping):
+        raise InputError(f"{option} maps names to sizes, but is a {type(dims).__name__}")
     for name, size in dims.items():
         if not (isinstance(name, str) and isinstance(size, int | np.integer) and 0 <= size < 2**63):
             raise InputError(f"{option} maps names to sizes of 0 or more, but has {name!r}: {size!r}")
