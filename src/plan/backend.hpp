@@ -11,6 +11,7 @@
 
 #include "base/integers.hpp"
 #include "base/program_source.hpp"
+#include "base/target.hpp"
 #include "plan/plan.hpp"
 
 namespace pumice::plan {
