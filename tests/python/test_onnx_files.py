@@ -129,6 +129,13 @@ def test_a_damaged_byte_gives_a_model_or_an_error():
         ("i = Cast <to = 7> (x) y = Add(x, i)", "element types must match"),
         ('y = Einsum <equation = "ijk"> (x)', r'the term "ijk" does not suit f32\[2,3\]'),
         ("y = MaxPool <kernel_shape = [2]> (x)", "a window of 1 axes cannot slide"),
+        ("s = Constant <value_ints = [1000000]> () f = ConstantOfShape(s) y = Resize(x, , f)", "too long for sizes"),
+        (f"n = Constant <value_int = {2**62}> () y = DFT(x, n)", f"the length of the transform is {2**62}"),
+        (
+            f"b = Constant <value_int = {2**62}> () n = Constant <value_int = -2> () "
+            "f = Constant <value_float = 1.0> () y = MelWeightMatrix(b, n, b, f, f)",
+            "the length of the transform is -2",
+        ),
     ],
 )
 def test_an_invalid_graph_is_refused_by_its_node(body, message):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pumice
-from small_models import command
+from small_models import command, model_bytes
 
 X = np.array([[1, -2, 3], [4, 5, -6]], np.float32)
 T = "tensor<2x3xf32>"
@@ -255,6 +255,12 @@ def test_a_large_file_of_constants_reads(tmp_path):
     lines += [f"%1 = stablehlo.constant dense<{values.tolist()}> : {tensor}", f"%2 = stablehlo.add %0, %1 : {tensor}"]
     (tmp_path / "large.mlir").write_text(main("\n".join([*lines, f"return %2 : {tensor}"]), tensor, ""))
     np.testing.assert_array_equal(pumice.load(tmp_path / "large.mlir", "cpu")(), values * 2)
+
+
+def test_the_writer_refuses_a_small_type():
+    model = load(model_bytes("g (float[2] x) => (float8e4m3fn[2] y) { y = Cast <to = 17> (x) }"))
+    with pytest.raises(pumice.UnsupportedError, match="f8e4m3fn cannot be written"):
+        model._mlir()
 
 
 def test_names_stay_text_through_the_writer():

@@ -140,6 +140,11 @@ def test_a_pb_file_gives_the_same_result_as_its_array(pass_through, dtype, name,
     assert_array_equal(pass_through(tensor.SerializeToString(), dtype, name="entrée.pb"), array, strict=True)
 
 
+def test_a_fraction_of_a_small_type_is_not_cut_to_an_integer(pass_through):
+    tensor = onnx.TensorProto(data_type=onnx.TensorProto.FLOAT8E4M3FN, dims=[1], raw_data=b"\x30")
+    assert "0.5 is not an integer" in pass_through(tensor.SerializeToString(), "int32", status=1, name="x.pb")
+
+
 def test_pb_files_go_to_the_inputs_that_they_name(tmp_path):
     (tmp_path / "m.onnx").write_bytes(ARITHMETIC)
     for name, array in {"a": A.astype(np.float64), "b": B}.items():

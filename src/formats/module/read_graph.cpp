@@ -206,7 +206,8 @@ class GraphReader {
     const Primitive kind = primitive(node, std::type_identity<Primitive>());
     if (const auto* parameter = std::get_if<op::Parameter>(&kind)) {
       const size_t count = builder.graph().parameter_count;
-      require<ModelError>(count == values.size() && std::cmp_equal(parameter->index, count), "it is out of order");
+      require<ModelError>(count == builder.graph().nodes.size() && std::cmp_equal(parameter->index, count),
+                          "it is out of order");
       return {builder.parameter(parameter->type)};
     }
     if (const auto* sizes = std::get_if<op::Sizes>(&kind)) {

@@ -63,12 +63,12 @@ std::vector<Value> Call::tensors() const {
   return values;
 }
 
-std::vector<Size> Call::sizes(size_t index) const {
+Value Call::short_list(size_t index) const {
   constexpr int64_t kMaxCount = 65536;
   const Value x = (*this)[index];
   require<ModelError>(element_count(x.shape()).bounds().low <= kMaxCount,
-                      "input {} is {}, which is too long for sizes or axes", index, x.type());
-  return builder().require_sizes(x);
+                      "input {} is {}, which is too long for sizes, scales or axes", index, x.type());
+  return x;
 }
 
 std::optional<std::vector<Size>> Call::moved_list(std::string_view name, int since, size_t index) const {

@@ -56,10 +56,10 @@ class Call : public Attributes {
   std::vector<Value> tensors() const;
 
   /// The elements of an integer input, which may be symbolic.
-  std::vector<Size> sizes(size_t index) const;
+  std::vector<Size> sizes(size_t index) const { return builder().require_sizes(short_list(index)); }
   Size size(size_t index) const { return builder().require_sizes(scalar(index))[0]; }
-  /// The elements of an input, which must be known now.
-  Literal constant(size_t index) const { return builder().require_constant((*this)[index]); }
+  /// The elements of a short input, which must be known now.
+  Literal constant(size_t index) const { return builder().require_constant(short_list(index)); }
   double constant_real(size_t index) const { return builder().require_constant(scalar(index))[0].real(); }
   int64_t constant_integer(size_t index) const { return Builder::require_static(size(index)); }
 
@@ -77,6 +77,8 @@ class Call : public Attributes {
   }
 
  private:
+  Value short_list(size_t index) const;
+
   const Scope& scope_;
   Items inputs_;
 };

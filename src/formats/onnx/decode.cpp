@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "base/check.hpp"
+#include "formats/tensors/bytes.hpp"
 #include "graph/quantized.hpp"
 
 namespace pumice::onnx {
@@ -45,7 +46,7 @@ Opsets opsets(std::span<const onnx_OperatorSetIdProto* const> imports) {
 
 // What people pass for an ONNX file by mistake, told by its first bytes.
 std::string_view diagnose(std::span<const std::byte> bytes) {
-  const std::string_view start(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  const std::string_view start = formats::as_text(bytes);
   if (start.empty()) return "it is empty";
   if (start.starts_with("version https://git-lfs"))
     return "it is a Git LFS pointer; fetch the file with `git lfs pull`";
@@ -67,6 +68,12 @@ size_t parse_count(std::string_view key, std::string_view digits) {
   require<ModelError>(error == std::errc() && end == digits.data() + digits.size(),
                       "the {} of its external data is {:?}, which is not a count of bytes", key, digits);
   return count;
+}
+
+Size count_elements(std::span<const int64_t> shape) {
+  require<ModelError>(std::ranges::all_of(shape, [](int64_t size) { return size >= 0; }),
+                      "the shape {} has a negative size", to_string(shape));
+  return element_count(to_shape(shape));
 }
 
 // Values in the typed fields are at least as wide as their elements, whose bits are the low ones.
@@ -277,9 +284,7 @@ class Decoder {
     const Literal values = read_tensor(onnx_SparseTensorProto_values(proto));
     const std::vector<int64_t> indices = read_tensor(onnx_SparseTensorProto_indices(proto)).integers();
     const auto shape = repeated(onnx_SparseTensorProto_dims, proto);
-    require<ModelError>(std::ranges::all_of(shape, [](int64_t size) { return size >= 0; }),
-                        "a sparse tensor has a negative size");
-    const int64_t count = element_count(to_shape(shape)).constant();
+    const int64_t count = count_elements(shape).constant();
     require<UnsupportedError>(count <= kMaxDenseElements, "a sparse tensor has over {} elements", kMaxDenseElements);
     const std::span<const int64_t> extents = indices.size() == values.size() ? std::span(&count, 1) : shape;
     require<ModelError>(indices.size() == values.size() * extents.size(),
@@ -300,9 +305,7 @@ class Decoder {
 
   Literal read_elements(const onnx_TensorProto* proto, DType dtype, std::vector<int64_t> shape) {
     if (is_small(dtype) && small_type(dtype).bits < 8) {
-      require<ModelError>(std::ranges::all_of(shape, [](int64_t size) { return size >= 0; }),
-                          "its shape has a negative size");
-      const int64_t bytes = packed_bytes(dtype, element_count(to_shape(shape)).constant());
+      const int64_t bytes = packed_bytes(dtype, count_elements(shape).constant());
       return Literal::of_packed(dtype, std::move(shape), read_elements(proto, DType::kU8, {bytes}));
     }
     if (onnx_TensorProto_data_location(proto) == onnx_TensorProto_EXTERNAL)
@@ -319,11 +322,9 @@ class Decoder {
   }
 
   Literal read_external(const onnx_TensorProto* proto, DType dtype, std::vector<int64_t> shape) {
-    require<ModelError>(std::ranges::all_of(shape, [](int64_t size) { return size >= 0; }),
-                        "its shape has a negative size");
     std::string location;
     size_t offset = 0;
-    size_t length = (element_count(to_shape(shape)) * static_cast<int64_t>(size_of(dtype))).constant();
+    size_t length = (count_elements(shape) * static_cast<int64_t>(size_of(dtype))).constant();
     for (const auto* entry : repeated(onnx_TensorProto_external_data, proto)) {
       const std::string key = text(onnx_StringStringEntryProto_key(entry));
       const std::string value = text(onnx_StringStringEntryProto_value(entry));

@@ -9,6 +9,7 @@
 
 #include "base/check.hpp"
 #include "formats/stablehlo/operator_table.hpp"
+#include "formats/tensors/bytes.hpp"
 
 namespace pumice::stablehlo {
 namespace {
@@ -17,7 +18,7 @@ constexpr std::string_view kBytecodeMark = "ML\xEFR";
 
 std::string_view text_of(std::span<const std::byte> bytes) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  const std::string_view text = formats::as_text(bytes);
   return text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
 }
 

@@ -14,7 +14,7 @@ bool is_npy(std::span<const std::byte> bytes);
 /// Takes either byte order and either axis order. Throws InputError.
 Tensor decode_npy(std::span<const std::byte> bytes);
 
-/// NumPy has no bf16, so that is widened to f32.
+/// NumPy has neither bf16 nor the small types, so those are widened.
 std::vector<std::byte> encode_npy(const Tensor& tensor);
 
 }  // namespace pumice::formats

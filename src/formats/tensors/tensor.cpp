@@ -14,7 +14,7 @@ bool is_negative(Scalar value) { return value.real() < 0; }
 
 /// `value` in the integer or boolean type `dtype`.
 Scalar exactly(Scalar value, DType dtype) {
-  if (is_float(value.dtype())) {
+  if (is_float(held_type(value.dtype()))) {
     const double real = value.real();
     require<InputError>(std::isfinite(real) && real == std::trunc(real),
                         "expected {} elements, but {} is not an integer", dtype, text_of(value));

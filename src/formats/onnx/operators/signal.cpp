@@ -41,6 +41,7 @@ Value cosine_window(const Call& call, double a, double b, double c) {
 Value mel_weight_matrix(const Call& call) {
   const int64_t bands = call.constant_integer(0);
   const int64_t length = call.constant_integer(1);
+  require<ModelError>(length >= 0, "the length of the transform is {}", length);
   const int64_t bins = length / 2 + 1;
   std::vector<double> values = zeros({bins, bands});
   const double rate = call.constant_real(2);
@@ -96,7 +97,7 @@ Value factored_transform(Value x, bool is_inverse) {
 
 // Transforms [..., samples, 1 or 2], which is cut or padded with zeros to suit `length`.
 Value fourier_transform(Value x, int64_t length, bool is_inverse, bool is_one_sided) {
-  require<ModelError>(length > 0, "the length of the transform is {}", length);
+  require<ModelError>(length > 0 && length <= kMaxElements, "the length of the transform is {}", length);
   const int64_t parts = Builder::require_static(x.size(-1));
   require<ModelError>(parts == 1 || parts == 2, "the last axis of {} must hold a real or a complex number", x.type());
   const bool gives_reals = is_inverse && is_one_sided;

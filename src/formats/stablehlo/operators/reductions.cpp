@@ -31,6 +31,9 @@ Values both(Values first, const Values& second) {
   return first;
 }
 
+// `x` as numbers that can be reduced. A cast to bool undoes it.
+Value as_numbers(Value x) { return x.dtype() == DType::kBool ? cast(x, DType::kI32) : x; }
+
 // The inputs and then as many initial values, in the types that the region works in.
 struct Reduction {
   explicit Reduction(const Call& call)
@@ -349,8 +352,6 @@ Combiner recognize(const Call& call, size_t region, const Values& parts) {
   }
   return {};
 }
-
-Value as_numbers(Value x) { return x.dtype() == DType::kBool ? cast(x, DType::kI32) : x; }
 
 std::span<const Operator> reduction_operators() { return kOperators; }
 

@@ -16,7 +16,4 @@ struct Combiner {
 /// What the region does to each of the `parts` alike. Those may be the two of a complex number.
 Combiner recognize(const Call& call, size_t region, const Values& parts);
 
-/// `x` as numbers that can be reduced. A cast to bool undoes it.
-Value as_numbers(Value x);
-
 }  // namespace pumice::stablehlo
