@@ -61,6 +61,7 @@ class FixedInputs final : public Source {
 
   const std::vector<TensorInfo>& inputs() const override { return inputs_; }
   const std::vector<TensorInfo>& outputs() const override { return source_->outputs(); }
+  std::map<std::string, std::string> node_types() const override { return source_->node_types(); }
 
   Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const override {
     std::vector<Argument> all = arguments_;

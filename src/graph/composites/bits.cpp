@@ -12,7 +12,6 @@ namespace {
 
 int width_of(Value x) { return static_cast<int>(8 * size_of(x.dtype())); }
 Value unsigned_bits(Value x) { return bitcast(x, integer_of_width(x.dtype(), false)); }
-Value shifted_right(Value x, int count) { return binary(ScalarOp::kShiftRight, x, count); }
 
 // Exact for all 64 bits, as a double would not be.
 Value pattern(Value like, uint64_t bits) {

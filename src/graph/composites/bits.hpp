@@ -8,6 +8,7 @@ namespace pumice {
 /// The integer type that is as wide as `dtype`.
 DType integer_of_width(DType dtype, bool is_signed);
 
+inline Value shifted_right(Value x, int count) { return binary(ScalarOp::kShiftRight, x, count); }
 Value count_ones(Value x);
 Value count_leading_zeros(Value x);
 

@@ -35,7 +35,6 @@ Value atanh(Value x);
 inline Value relu(Value x) { return maximum(x, 0); }
 inline Value leaky_relu(Value x, Operand slope) { return select(x < 0, x * slope, x); }
 Value sigmoid(Value x);
-inline Value silu(Value x) { return x * sigmoid(x); }
 inline Value hard_sigmoid(Value x, double slope, double offset) { return clamp(x * slope + offset, 0, 1); }
 inline Value hard_swish(Value x) { return x * (clamp(x + 3, 0, 6) / 6); }
 inline Value elu(Value x, double alpha) { return select(x < 0, expm1(x) * alpha, x); }

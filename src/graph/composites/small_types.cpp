@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "graph/composites/bits.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/quantization.hpp"
 
@@ -12,7 +13,6 @@ namespace {
 constexpr int kF32FractionBits = 23;
 constexpr int kF32Bias = 127;
 
-Value shifted_right(Value x, int count) { return binary(ScalarOp::kShiftRight, x, count); }
 Value magnitude_bits(Value x) { return bitcast(x, DType::kI32) & INT32_MAX; }
 
 // These two take f32, and give the code as i32.
