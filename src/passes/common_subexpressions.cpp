@@ -11,7 +11,9 @@ size_t hash_of(const Node& node) {
   const auto* constant = node.as<op::Constant>();
   size_t hash = constant ? constant->value.hash() : std::hash<std::string>()(to_string(node.primitive));
   if (const auto* packed = node.as<op::Dequantize>()) hash = std::hash<const void*>()(packed->value.get());
-  for (const Ref operand : node.operands) hash = hash * 1'000'003 + operand.node;
+  const auto mix = [&](size_t number) { hash = hash * 1'000'003 + number; };
+  for (const Ref operand : node.operands) mix(size_t{operand.result} << 32 | operand.node);
+  for (const Size& size : node.types[0].shape) mix(size.addend());  // which the primitive's text leaves out
   return hash;
 }
 

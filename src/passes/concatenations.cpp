@@ -1,5 +1,6 @@
 // Replaces concatenations that only rearrange one value by views, which cost no step of their own.
 #include <algorithm>
+#include <map>
 
 #include "graph/composites/shapes.hpp"
 #include "passes/rewriter.hpp"
@@ -35,21 +36,39 @@ Value match_swapped_halves(Value whole, int axis) {
                  whole.shape());
 }
 
+struct InStructuralOrder {
+  bool operator()(const Size& a, const Size& b) const { return structural_order(a, b) < 0; }
+};
+
+// The parts of a concatenation by where they start. An unrolled loop may have thousands, and a slice for each.
+using Parts = std::multimap<Size, Value, InStructuralOrder>;
+
+Parts parts_of(Value whole, int axis) {
+  Parts parts;
+  Size start = 0;
+  for (size_t i = 0; i < whole.node().operands.size(); ++i) {
+    parts.emplace(start, whole.operand(i));
+    start = start + whole.operand(i).size(axis);
+  }
+  return parts;
+}
+
 // A slice that is just one of the parts.
-Value match_part(Value slice) {
+Value match_part(Value slice, std::map<Ref, Parts>& known) {
   const Value whole = slice.operand(0);
   const auto* concat = whole.as<op::Concat>();
-  Size start = 0;
-  for (size_t i = 0; concat && i < whole.node().operands.size(); ++i) {
-    const Value part = whole.operand(i);
-    if (is_run_of(slice, concat->axis, start, part.size(concat->axis))) return part;
-    start = start + part.size(concat->axis);
+  if (!concat) return slice;
+  Parts& parts = known[whole.ref()];
+  if (parts.empty()) parts = parts_of(whole, concat->axis);
+  const Size& start = slice.as<op::Slice>()->ranges[concat->axis].start;
+  for (auto [part, end] = parts.equal_range(start); part != end; ++part) {
+    if (is_run_of(slice, concat->axis, start, part->second.size(concat->axis))) return part->second;
   }
   return slice;
 }
 
-Value simplify(Value value) {
-  if (value.as<op::Slice>()) return match_part(value);
+Value simplify(Value value, std::map<Ref, Parts>& known) {
+  if (value.as<op::Slice>()) return match_part(value, known);
   const auto* concat = value.as<op::Concat>();
   if (!concat) return value;
   const std::vector<Ref>& parts = value.node().operands;
@@ -61,7 +80,8 @@ Value simplify(Value value) {
 }  // namespace
 
 Graph simplify_concatenations(const Graph& graph, const Context& context) {
-  return Rewriter(graph, context, simplify_concatenations).run(simplify);
+  std::map<Ref, Parts> known;
+  return Rewriter(graph, context, simplify_concatenations).run([&](Value value) { return simplify(value, known); });
 }
 
 }  // namespace pumice::passes

@@ -20,7 +20,7 @@ class Rewriter {
   /// `pass` is the caller itself, and is run on regions.
   Rewriter(const Graph& graph, const Context& context, Pass pass);
 
-  /// Runs once. The rule sees each node that has one result and no regions. What it replaces is left dead.
+  /// Runs once. The rule sees every node but parameters and those with regions. What it replaces is left dead.
   Graph run(const Rule& rule);
 
   /// In the old graph, the node that the rule is looking at.

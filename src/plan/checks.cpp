@@ -56,10 +56,7 @@ void add_checks(Plan& plan) {
       }
       segment.push_back(std::move(step));
     }
-    for (const Step& step : segment) {
-      const TensorId alarm = plan.add({.role = Tensor::Role::kSignal, .dtype = DType::kI32, .elements = 1});
-      plan.faults.push_back({alarm, fmt::format("node {:?}", step.name)});
-    }
+    for (const Step& step : segment) plan.add_fault(fmt::format("node {:?}", step.name));
   }
 }
 

@@ -10,11 +10,6 @@
 namespace pumice::plan {
 namespace {
 
-Access add_dense(Plan& plan, const TensorType& type, Tensor::Role role = Tensor::Role::kTemporary) {
-  return {plan.add({.role = role, .dtype = type.dtype, .elements = element_count(type.shape)}),
-          Layout::dense(type.shape)};
-}
-
 // The box of `shape` at `corner` inside a strided tensor.
 Access box_in(const Access& whole, const Shape& corner, const Shape& shape) {
   Shape strides;
@@ -57,9 +52,9 @@ std::vector<uint32_t> lowering_order(const Graph& graph) {
 }
 
 // Whether the result is the parameter with some elements replaced, and nothing else needs the parameter as it was.
-bool scatters_into(const Graph& graph, size_t parameter, size_t result) {
+bool scatters_into(const Graph& graph, std::span<const int> uses, size_t parameter, size_t result) {
   const Node& node = graph[graph.results[result]];
-  return node.as<op::Scatter>() && node.operands[0].node == parameter && graph.use_counts()[parameter] == 1;
+  return node.as<op::Scatter>() && node.operands[0].node == parameter && uses[parameter] == 1;
 }
 
 // Lowers one graph: a function's body or a region.
@@ -113,14 +108,14 @@ class Lowering {
   }
 
   Tensor& add_weight(Ref value) {
-    const Access weight = add_dense(plan_, graph_.type(value), Tensor::Role::kWeight);
+    const Access weight = plan_.add_dense(graph_.type(value), Tensor::Role::kWeight);
     grouping_.define(value, weight);
     return plan_.tensors[weight.tensor];
   }
 
   void lower_seed(Ref value) {
     const TensorType& type = graph_.type(value);
-    if (!plan_.seed) plan_.seed = add_dense(plan_, type, Tensor::Role::kInput).tensor;
+    if (!plan_.seed) plan_.seed = plan_.add_dense(type, Tensor::Role::kInput).tensor;
     grouping_.define(value, {*plan_.seed, Layout::dense(type.shape)});
   }
 
@@ -142,7 +137,7 @@ class Lowering {
         return;
       }
     }
-    const Access where = add_dense(plan_, graph_.type(value));
+    const Access where = plan_.add_dense(graph_.type(value));
     grouping_.write(data, where);
     grouping_.add_scatter(value, where);
   }
@@ -152,7 +147,7 @@ class Lowering {
     const Ref first = graph_[value].operands[0];
     const auto state = std::ranges::find(growing_, first.node, &State::parameter);
     const bool appends = state != growing_.end();
-    const Access whole = appends ? part_of(*state, graph_.type(value).shape) : add_dense(plan_, graph_.type(value));
+    const Access whole = appends ? part_of(*state, graph_.type(value).shape) : plan_.add_dense(graph_.type(value));
     Shape corner(whole.layout.axes.size());
     for (const Ref part : graph_[value].operands) {
       const Shape& shape = graph_.type(part).shape;
@@ -164,7 +159,7 @@ class Lowering {
 
   // The borders are peeled off axis by axis, which leaves the operand's own box.
   void lower_pad(Ref value, const op::Pad& pad) {
-    const Access whole = add_dense(plan_, graph_.type(value));
+    const Access whole = plan_.add_dense(graph_.type(value));
     const std::vector<Ref>& operands = graph_[value].operands;
     const Shape& inside = graph_.type(operands[0]).shape;
     Shape box = graph_.type(value).shape;
@@ -231,7 +226,7 @@ class Lowering {
   std::vector<Access> add_tensors(std::span<const TensorType> types) {
     std::vector<Access> accesses;
     accesses.reserve(types.size());
-    for (const TensorType& type : types) accesses.push_back(add_dense(plan_, type));
+    for (const TensorType& type : types) accesses.push_back(plan_.add_dense(type));
     return accesses;
   }
 
@@ -243,7 +238,7 @@ class Lowering {
 
   void lower_if(uint32_t index) {
     const Node& node = graph_.nodes[index];
-    const Access condition = add_dense(plan_, graph_.type(node.operands[0]), Tensor::Role::kSignal);
+    const Access condition = plan_.add_dense(graph_.type(node.operands[0]), Tensor::Role::kSignal);
     grouping_.write(node.operands[0], condition);
     const std::vector<Access> arguments = in_memory(std::span(node.operands).subspan(1));
     const std::vector<Access> results = add_tensors(node.types);
@@ -257,11 +252,12 @@ class Lowering {
     const std::vector<Access> carried = add_tensors(node.types);
     std::vector<Access> next = carried;
     plan_.tensors[carried[0].tensor].role = Tensor::Role::kSignal;
+    const std::vector<int> uses = node.regions[0].use_counts();
     Segment copies;
     for (size_t i = 0; i < carried.size(); ++i) {
       grouping_.write(node.operands[i], carried[i]);
-      if (scatters_into(node.regions[0], i, i)) continue;
-      next[i] = add_dense(plan_, node.types[i]);
+      if (scatters_into(node.regions[0], uses, i, i)) continue;
+      next[i] = plan_.add_dense(node.types[i]);
       copies.push_back(copy_step(node.name, plan_.tensors[next[i].tensor], next[i].tensor, carried[i].tensor));
     }
     std::vector<Access> arguments = carried;
@@ -305,28 +301,29 @@ Plan fuse(const Graph& graph, const Target& target, std::span<const Feedback> fe
     const TensorType& type = graph.parameter_type(index);
     const auto state = std::ranges::find(plan.states, index, &State::parameter);
     if (state == plan.states.end()) {
-      parameters.push_back(add_dense(plan, type, Tensor::Role::kInput));
+      parameters.push_back(plan.add_dense(type, Tensor::Role::kInput));
       plan.inputs.push_back({parameters.back().tensor, type});
     } else {  // what reads an empty state must not seem to wait for the steps that fill it
-      parameters.push_back(element_count(type.shape) == 0 ? add_dense(plan, type) : part_of(*state, type.shape));
+      parameters.push_back(element_count(type.shape) == 0 ? plan.add_dense(type) : part_of(*state, type.shape));
     }
   }
 
   // A state that is overwritten may be read up to the end, so its new value is copied in after that.
+  const std::vector<int> uses = graph.use_counts();
   std::vector<Access> results;
   Segment copies;
   for (size_t index = 0; index < graph.results.size(); ++index) {
     const TensorType& type = graph.type(graph.results[index]);
     const auto link = std::ranges::find(feedback, index, &Feedback::result);
     if (link == feedback.end()) {
-      results.push_back(add_dense(plan, type, Tensor::Role::kOutput));
+      results.push_back(plan.add_dense(type, Tensor::Role::kOutput));
       plan.outputs.push_back({results.back().tensor, type});
     } else if (const State& state = plan.states[link - feedback.begin()]; state.update == State::Update::kOverwrite) {
-      if (scatters_into(graph, state.parameter, index)) {
+      if (scatters_into(graph, uses, state.parameter, index)) {
         results.push_back(parameters[state.parameter]);
         continue;
       }
-      const TensorId next = results.emplace_back(add_dense(plan, type)).tensor;
+      const TensorId next = results.emplace_back(plan.add_dense(type)).tensor;
       copies.push_back(copy_step(graph[graph.results[index]].name, plan.tensors[next], next, state.tensor));
     } else {
       results.push_back(part_of(state, type.shape));

@@ -224,7 +224,7 @@ Access Grouping::in_dense_copy(Ref value) {
   if (memory && memory->layout == dense && plan_.tensors[memory->tensor].role == Tensor::Role::kTemporary)
     return *memory;
 
-  Access copy{plan_.add({.dtype = type.dtype, .elements = element_count(type.shape)}), dense};
+  Access copy = plan_.add_dense(type);
   if (const std::optional<Residence>& residence = state(value).residence) {
     if (element_count(type.shape) != 0) {
       groups_[state(value).latest_group].builder.store(residence->instruction, {copy.tensor, residence->placement});
@@ -285,6 +285,8 @@ void Grouping::finish() && {
       }
       stack.pop_back();
       if (std::exchange(marks[top], Mark::kPlaced) == Mark::kWaiting && !steps[top].writes().empty()) {
+        // Their writers are all placed now, and a long concatenation's need not be visited again for each reader.
+        for (const TensorId tensor : steps[top].reads()) writers.erase(tensor);
         plan_.segments[groups_[top].segment].push_back(std::move(steps[top]));
       }
     }

@@ -103,9 +103,8 @@ std::optional<InstructionId> Grouping::compute_gather(size_t group, const Node& 
                       data.layout.stride(axis),
                       std::nullopt};
   if (bounds == op::Gather::Bounds::kChecked) {
-    lookup.fault = plan_.add({.role = Tensor::Role::kSignal, .dtype = DType::kI32, .elements = 1});
-    plan_.faults.push_back({*lookup.fault, fmt::format("node {:?}: an index is out of range for axis {} of {}",
-                                                       node.name, axis, graph_.type(node.operands[0]))});
+    lookup.fault = plan_.add_fault(fmt::format("node {:?}: an index is out of range for axis {} of {}", node.name, axis,
+                                               graph_.type(node.operands[0])));
   }
   return groups_[group].builder.add({std::move(lookup), node.types[0].dtype});
 }

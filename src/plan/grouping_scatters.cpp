@@ -27,9 +27,8 @@ void Grouping::add_scatter(Ref value, Access where) {
   const Layout spread = Layout::dense(graph_.type(indices).shape).broadcast(shape);
 
   const auto store_in = [&](size_t group, InstructionId update, const Layout& to, const Layout& index_placement) {
-    const TensorId fault = plan_.add({.role = Tensor::Role::kSignal, .dtype = DType::kI32, .elements = 1});
-    plan_.faults.push_back(
-        {fault, fmt::format("node {:?}: an index is out of range for axis {} of {}", node.name, axis, node.types[0])});
+    const TensorId fault = plan_.add_fault(
+        fmt::format("node {:?}: an index is out of range for axis {} of {}", node.name, axis, node.types[0]));
     const Store::Index index{emit(group, indices, index_placement), where.layout.extent(axis),
                              where.layout.stride(axis), fault};
     groups_[group].builder.store(update, {where.tensor, to}, index);
@@ -68,8 +67,7 @@ void Grouping::add_ordering(Ref value) {
     return Access{access.tensor, access.layout.transposed(order).merged(ends)};
   };
 
-  const Access where{plan_.add({.dtype = type.dtype, .elements = element_count(type.shape)}),
-                     Layout::dense(type.shape)};
+  const Access where = plan_.add_dense(type);
   Ordering ordering{.op = op::Sort{}, .result = in_rows(where)};
   if (scan) ordering.op = *scan;
   for (const Ref operand : node.operands) ordering.operands.push_back(in_rows(in_memory(operand)));

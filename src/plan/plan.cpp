@@ -84,4 +84,14 @@ TensorId Plan::add(Tensor tensor) {
   return static_cast<TensorId>(tensors.size() - 1);
 }
 
+Access Plan::add_dense(const TensorType& type, Tensor::Role role) {
+  return {add({.role = role, .dtype = type.dtype, .elements = element_count(type.shape)}), Layout::dense(type.shape)};
+}
+
+TensorId Plan::add_fault(std::string message) {
+  const TensorId signal = add({.role = Tensor::Role::kSignal, .dtype = DType::kI32, .elements = 1});
+  faults.push_back({signal, std::move(message)});
+  return signal;
+}
+
 }  // namespace pumice::plan

@@ -274,6 +274,9 @@ struct Plan {
   std::vector<Stage> stages;
 
   TensorId add(Tensor tensor);
+  Access add_dense(const TensorType& type, Tensor::Role role = Tensor::Role::kTemporary);
+  /// Gives the fault's signal.
+  TensorId add_fault(std::string message);
 };
 
 std::string to_string(const Plan& plan);

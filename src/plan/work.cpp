@@ -29,7 +29,7 @@ double anchor_operations(const Anchor& anchor, Symbols symbols) {
       [&](const op::Attention&) { return 2 * extent(1, 1) * (1 + extent(1, 2) / std::max(1.0, extent(2, 2))); },
       [&](const op::Pool& pool) {
         double terms = 1;
-        for (const auto& axis : pool.window) terms *= static_cast<double>(Size(axis.size).evaluate(symbols));
+        for (const WindowAxis& axis : pool.window) terms *= static_cast<double>(axis.size);
         return terms;
       });
 }

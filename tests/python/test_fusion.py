@@ -103,6 +103,15 @@ CASES = {
         3,
         2,
     ),
+    "a slice of a concatenation is its part": (
+        Graph(
+            "a = MatMul(x, w) b = MatMul(x, v) c = Concat <axis = 1> (a, b, a) y = Slice(c, first, end, last)",
+            {"x": (5, 8)},
+            {"w": (8, 8), "v": (8, 4), "first": [8], "end": [12], "last": [1]},
+        ),
+        1,
+        0,
+    ),
     "self-attention with its heads": (
         Graph(
             SELF_ATTENTION,
