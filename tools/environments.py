@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import struct
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ class PackageSet:
     packages: tuple[str, ...]
     # Wanted only for the files inside them, so their dependencies are left out.
     files_only: tuple[str, ...] = ()
+    from_pypi: tuple[str, ...] = ()
 
 
 _PYTHON = ("python 3.12.*", "numpy 2.*")
@@ -25,7 +27,6 @@ _TESTING = (
     *_PYTHON,
     "pytest",
     "pytest-xdist",
-    "hypothesis",
     "onnx 1.21.*",
     "onnxruntime 1.24.* *cpu*",
     "huggingface_hub",
@@ -33,6 +34,7 @@ _TESTING = (
     "pillow",
 )
 _TORCH = ("pytorch 2.10.* cpu*", "torchvision 0.25.* cpu*", "transformers 5.*", "onnxscript", "scikit-learn")
+_FOR_TORCH_TESTS = ("expecttest",)  # PyTorch's operator database imports it
 _XLA = ("tensorflow 2.19.* cpu*", "jax 0.10.*", "jaxlib 0.10.* cpu*")
 
 SETS = {
@@ -61,10 +63,10 @@ SETS = {
     "opencl": PackageSet(("pocl-cpu 7.*", "ocl-icd 2.*")),
     "mingw": PackageSet(("gxx_impl_win-64 14.*",)),
     "testing": PackageSet(_TESTING),
-    "frameworks": PackageSet((*_TESTING, *_TORCH)),
+    "frameworks": PackageSet((*_TESTING, *_TORCH), from_pypi=_FOR_TORCH_TESTS),
     # The tests keep these apart from PyTorch, so that neither has to be imported beside the other.
     "xla": PackageSet((*_TESTING, *_XLA)),
-    "everything": PackageSet((*_TESTING, *_TORCH, *_XLA)),
+    "everything": PackageSet((*_TESTING, *_TORCH, *_XLA), from_pypi=_FOR_TORCH_TESTS),
     "fuzzing": PackageSet(("clangxx 22.*", "compiler-rt 22.*")),
     # clang-22 has the built-in headers that clang-tidy needs. From 22 on, that skips system headers, and is far faster.
     "linters": PackageSet((*_PYTHON, "clang-format 22.*", "clang-tools 22.*", "clang-22", "ruff", "mypy")),
@@ -111,6 +113,9 @@ async def install(name: str, prefix: Path) -> None:
         solved = await rattler.solve(["conda-forge"], [spec], gateway=gateway, virtual_packages=machine)
         records += [record for record in solved if record.name.normalized == spec.split()[0]]
     await rattler.install(records, prefix, cache_dir=cache / "packages", show_progress=False)
+    if wanted.from_pypi:
+        pip = ["-I", "-m", "pip", "install", "--quiet", "--no-user", "--root-user-action=ignore"]
+        subprocess.run([prefix / "bin/python", *pip, *wanted.from_pypi], check=True)
     if name == "drivers":
         for library in prefix.glob("lib/libLLVM.so.*"):
             _isolate(library)

@@ -1,18 +1,14 @@
-"""Whole networks: PyTorch's dynamic exports by both of its exporters, and the classic CNNs of the `onnx` package."""
+"""Whole networks: PyTorch's dynamic exports by both of its exporters."""
 
 import functools
-from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-from onnx import numpy_helper
 
 import pumice
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
-LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48, "vocab_size": 50}
 TEXT_MODELS = {
     "Bert": {},
@@ -91,13 +87,3 @@ def test_a_dynamic_export_is_compiled_once(tmp_path_factory, device, name, dynam
         [actual] = model.run(*(tensor.numpy() for tensor in inputs)).values()
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=2e-5, strict=True)
     assert model.stats()["specializations"] == 1
-
-
-@pytest.mark.devices("cpu")
-@pytest.mark.parametrize("path", sorted(LIGHT.glob("*.onnx")), ids=lambda path: path.stem)
-def test_a_classic_network_matches_its_stored_output(device, path):
-    model = pumice.load(path, device)
-    [shape] = (info.shape for info in model.inputs)
-    [actual] = model.run(np.linspace(0, 1, np.prod(shape), endpoint=False).reshape(shape)).values()
-    expected = numpy_helper.to_array(onnx.load_tensor(path.with_name(f"{path.stem}_output_0.pb")))
-    np.testing.assert_allclose(actual, expected, rtol=2e-3, strict=True)

@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
@@ -90,10 +89,10 @@ def test_each_form_of_quantisation_matches_onnx_runtime(device, form, tmp_path):
     assert model.stats()["weight_bytes"] < 0.7 * source.stat().st_size
 
 
-def quantize_to_4_bits(model, **options):
+def quantize_to_4_bits(model):
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    quantizer = MatMulNBitsQuantizer(model, block_size=32, op_types_to_quantize=("MatMul", "Gather"), **options)
+    quantizer = MatMulNBitsQuantizer(model, block_size=32, op_types_to_quantize=("MatMul", "Gather"))
     quantizer.process()
     return quantizer.model.model.SerializeToString()
 
@@ -165,26 +164,16 @@ def with_plain_products(model):
     return model
 
 
-def greedy_tokens_of_onnx_runtime(path, prompt):
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    past = {i.name: np.zeros((1, i.shape[1], 0, i.shape[3]), np.float32) for i in session.get_inputs()[2:]}
-    new, total = prompt, len(prompt)
-    while True:
-        feed = {"input_ids": np.array([new]), "attention_mask": np.ones((1, total), np.int64), **past}
-        logits, *present = session.run(None, feed)
-        past, new, total = dict(zip(past, present, strict=True)), [int(logits[0, -1].argmax())], total + 1
-        yield new[0]
-
-
 @pytest.mark.slow
 @pytest.mark.devices("cpu", "vulkan")
 def test_gpt2_in_4_bits_gives_the_tokens_of_onnx_runtime(device, gpt2_in_4_bits):
     from examples.generate_text import CACHE, greedy_tokens
+    from test_generation import HostCache
 
     prompt = [464, 5373, 286, 262, 17516, 318]
     model = pumice.load(gpt2_in_4_bits, device, state=CACHE)
     tokens = list(itertools.islice(greedy_tokens(model, prompt), 32))
-    assert tokens == list(itertools.islice(greedy_tokens_of_onnx_runtime(gpt2_in_4_bits, prompt), 32))
+    assert tokens == list(itertools.islice(greedy_tokens(HostCache(gpt2_in_4_bits), prompt), 32))
     assert len(set(tokens)) > 8
     assert model.stats()["cpu_fallbacks"] == []
     assert model.stats()["weight_bytes"] < 1.1 * gpt2_in_4_bits.stat().st_size

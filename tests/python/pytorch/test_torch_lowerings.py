@@ -79,7 +79,6 @@ def test_gradients(name, way, compiled, lazy, grown):
 
 @pytest.mark.devices("cpu")
 def test_a_sample_of_the_operator_database(lazy, grown):
-    pytest.importorskip("expecttest")
     import operator_database
 
     for name in random.Random(0).sample(sorted(operator_database.ENTRIES.keys() - operator_database.LISTED.keys()), 60):
@@ -89,7 +88,6 @@ def test_a_sample_of_the_operator_database(lazy, grown):
 @pytest.mark.slow
 @pytest.mark.devices("cpu")
 def test_the_whole_operator_database(device, grown):
-    pytest.importorskip("expecttest")
     import operator_database
 
     totals = operator_database.main(device)
