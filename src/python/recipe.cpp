@@ -64,6 +64,8 @@ std::vector<TensorInfo> infos_of(const std::vector<Declaration>& declarations) {
 }
 
 std::vector<ValueId> call_with_gil(nb::handle build, Draft& draft, const std::vector<ValueId>& parameters) {
+  // The builder may fold constants, and the call around this must not ask for the GIL then to look for signals.
+  const Activity uninterrupted({}, nullptr);
   const nb::gil_scoped_acquire locked;
   const nb::tuple arguments =
       nb::make_tuple<nb::rv_policy::reference>(&draft, nb::cast(parameters, nb::rv_policy::copy));

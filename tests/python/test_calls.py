@@ -149,3 +149,18 @@ def test_the_process_exits_cleanly_while_daemon_threads_run_a_model(device):
         command = [sys.executable, "-c", script, DIGITS, device, SEVEN]
         result = subprocess.run(command, capture_output=True, timeout=60, env=environment)
         assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_a_slow_front_end_in_python_can_fold_constants():
+    script = """if True:
+        import time
+        from pumice import _native
+        def build(draft, parameters):
+            time.sleep(0.3)  # by when the call around it is due to look for signals
+            places = draft.call("iota", (4,))
+            return [draft.call("scatter_along", (parameters[0], places, parameters[0], 0, "add"))]
+        x, y = ((name, _native.DType.f32, [4]) for name in "xy")
+        functions = [(b"main", _native.open_recipe([x], [y], build), "")]
+        _native.assemble(functions, [], [], _native.get_device("cpu", True), _native.Precision.model)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
