@@ -68,7 +68,7 @@ std::shared_ptr<const KernelSet> Executable::kernels_for(std::span<const int64_t
   const std::scoped_lock lock(mutex_);
   kernel_sets_.push_front(kernels);
   size_t count = 0;
-  kernel_sets_.remove_if([&](const auto& set) { return (count += set->is_reserved ? 0 : 1) > kMaxKernelSets; });
+  kernel_sets_.remove_if([&](const auto& set) { return !set->is_reserved && ++count > kMaxKernelSets; });
   return kernels;
 }
 

@@ -250,6 +250,17 @@ def test_max_dims_leaves_nothing_to_do_for_sizes_up_to_them(device):
         np.testing.assert_allclose(model.run(x)["y"], plain.run(x)["y"], atol=1e-4)
 
 
+def test_what_max_dims_prepared_outlasts_any_number_of_larger_sizes():
+    negate = parse("negate (float[rows, columns] x) => (float[rows, columns] y) { y = Neg(x) }")
+    model, sizes = pumice.load(negate, "cpu", max_dims={"rows": 1, "columns": 1}), (2, 3, 4, 6, 8, 12, 16, 24, 32)
+    for rows in sizes:
+        for columns in sizes:
+            model.run(np.ones((rows, columns), np.float32))
+    before = model.stats()["recordings"]
+    assert model.run(np.ones((1, 1), np.float32))["y"] == -1
+    assert model.stats()["recordings"] == before
+
+
 def test_max_dims_prepares_a_cache_from_its_first_call(device):
     model = pumice.load(CACHE, device, state=CACHE_STATE, max_dims={"length": 8, "past": 300})
     before, stream = model.stats(), frames(1, 2, 305, 3)
