@@ -7,6 +7,15 @@
 
 namespace pumice::runtime {
 
+// A device works in order, so a copy of a copy need name only the call. A long chain would overflow the stack.
+Completion::Completion(std::shared_ptr<hal::Fence> fence, const std::shared_ptr<Completion>& source)
+    : fence_(std::move(fence)),
+      faults_(std::make_shared<const std::vector<FaultSignal>>()),
+      is_copy_(true),
+      origin_(source && source->is_copy_ ? source->origin_ : source) {
+  if (origin_) upstream_.push_back(origin_);
+}
+
 bool Completion::is_done() {
   const std::unique_lock lock(mutex_, std::try_to_lock);  // held only by a thread that is still waiting
   return lock && (!fence_ || fence_->is_done());

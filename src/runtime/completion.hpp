@@ -24,6 +24,8 @@ class Completion {
   Completion(std::shared_ptr<hal::Fence> fence, std::shared_ptr<const std::vector<FaultSignal>> faults,
              std::vector<std::shared_ptr<Completion>> upstream)
       : fence_(std::move(fence)), faults_(std::move(faults)), upstream_(std::move(upstream)) {}
+  /// The end of a copy of what `source` makes, if any call does.
+  Completion(std::shared_ptr<hal::Fence> fence, const std::shared_ptr<Completion>& source);
 
   bool is_done();
   /// Waits and takes note of any failure, after which the call's memory may be used again.
@@ -37,6 +39,8 @@ class Completion {
   std::shared_ptr<const std::vector<FaultSignal>> faults_;
   std::vector<std::shared_ptr<Completion>> upstream_;
   std::exception_ptr failure_;
+  const bool is_copy_ = false;
+  const std::shared_ptr<Completion> origin_;  // the call that made what a copy holds
 };
 
 }  // namespace pumice::runtime

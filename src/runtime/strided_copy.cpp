@@ -70,13 +70,10 @@ std::shared_ptr<hal::Fence> copy_elements(hal::Device& device, DType dtype, std:
 }
 
 Array copy_to_array(const Device& device, DType dtype, std::vector<int64_t> shape, const Strided& from,
-                    std::shared_ptr<Completion> source) {
+                    const std::shared_ptr<Completion>& source) {
   auto array = std::make_shared<ArrayStorage>(allocate_array(device, dtype, std::move(shape)));
-  std::vector<std::shared_ptr<Completion>> upstream;
-  if (source) upstream.push_back(std::move(source));
   array->completion = std::make_shared<Completion>(
-      copy_elements(*device.hal(), dtype, array->shape, from, Strided::dense(array->range, array->shape)),
-      std::make_shared<const std::vector<FaultSignal>>(), std::move(upstream));
+      copy_elements(*device.hal(), dtype, array->shape, from, Strided::dense(array->range, array->shape)), source);
   return Array(std::move(array));
 }
 

@@ -23,6 +23,6 @@ std::shared_ptr<hal::Fence> copy_elements(hal::Device& device, DType dtype, std:
 
 /// A new array of those elements, which fails if the work that makes them, `source`, does.
 Array copy_to_array(const Device& device, DType dtype, std::vector<int64_t> shape, const Strided& from,
-                    std::shared_ptr<Completion> source);
+                    const std::shared_ptr<Completion>& source);
 
 }  // namespace pumice::runtime

@@ -160,6 +160,13 @@ def test_a_part_of_an_array_is_numpys(device, dtype):
         np.testing.assert_array_equal(array[index].numpy(), host[index], strict=True)
 
 
+def test_a_long_chain_of_parts_can_be_read():
+    array = pumice.asarray(A, "cpu")
+    for _ in range(100_001):
+        array = array[::-1]
+    assert_array_equal(array.numpy(), A[::-1])
+
+
 @pytest.mark.parametrize("index", [2, (0, 0), (..., ...), [0], True, 0.0])
 def test_an_index_that_does_not_fit_is_refused(index):
     with pytest.raises(IndexError):
