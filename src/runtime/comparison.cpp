@@ -101,10 +101,7 @@ std::optional<Invocation> invoke(const std::filesystem::path& path, const LoadOp
   const std::vector<const InputValue*> inputs = match_inputs(specializer.interface().inputs, given);
   CallValues values;
   for (const InputValue* input : inputs) values.shapes.push_back(&shape_of(*input));
-  values.literal = [&](size_t index) {
-    const auto& view = std::get<HostView>(*inputs[index]);
-    return Literal(view.dtype, view.shape, {view.bytes.begin(), view.bytes.end()});
-  };
+  values.literal = [&](size_t index) { return to_literal(*inputs[index]); };
   specializer.compile_ahead();
   const auto [compiled, symbols] = specializer.specialize(values);
   if (!compiled) return std::nullopt;
@@ -188,7 +185,9 @@ Comparison compare_devices(const std::filesystem::path& path, const LoadOptions&
   const Outputs found = load(path, options).run(inputs);
   const std::optional<Invocation> invocation = invoke(path, trusted, inputs);
 
-  std::set<DType> types{options.precision == Precision::kF16 ? DType::kF16 : DType::kF32};
+  std::set<DType> types;
+  if (options.precision == Precision::kF16) types.insert(DType::kF16);
+  if (options.precision == Precision::kBF16) types.insert(DType::kBF16);
   for (const Output& output : found) types.insert(output.value.dtype());
   for (size_t i = 0; invocation && i < invocation->function.body.nodes.size(); ++i) {
     for (const TensorType& type : invocation->function.body.nodes[i].types) types.insert(type.dtype);

@@ -30,7 +30,8 @@ struct Parting {
 struct Comparison {
   double tolerance = 0;
   std::vector<Difference> outputs;
-  std::optional<Parting> parting;  ///< Set if any output is beyond the tolerance, unless the model runs as a script.
+  /// Set if any output is beyond the tolerance, unless the model has state or runs as a script.
+  std::optional<Parting> parting;
 };
 
 /// The default tolerance suits the narrowest float type that the model or the precision has.

@@ -171,6 +171,12 @@ def test_a_failure_exits_with_1_and_touches_no_file(options, cause):
     assert {name: os.stat(name).st_mtime_ns for name in os.listdir()} == before
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("f32", 1e-4), ("f16", 1e-2), ("bf16", 5e-2)])
+def test_checks_tolerance_suits_the_precision(precision, tolerance):
+    report = command("check", "m.onnx", "--input=named.npz", "--device=cpu", "--precision", precision, "--json")
+    assert json.loads(report)["tolerance"] == tolerance
+
+
 def test_the_package_starts_the_command():
     printed = subprocess.check_output([sys.executable, "-m", "pumice", "--version"], text=True)
     assert printed == f"pumice {pumice.__version__}\n"
