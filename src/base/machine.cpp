@@ -90,8 +90,6 @@ ContainerLimits container_limits(const std::filesystem::path& root) {
   return limits;
 }
 
-uint64_t physical_memory_bytes() { return os::physical_memory_bytes(); }
-
 void FreeMemory::operator()(std::byte* memory) const { os::free_aligned(memory); }
 
 HostMemory allocate_host_memory(size_t bytes) {

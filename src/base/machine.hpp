@@ -29,8 +29,6 @@ struct ContainerLimits {
 /// The tightest limits on the process's control groups and their ancestors, in the file system under `root`.
 ContainerLimits container_limits(const std::filesystem::path& root = "/");
 
-uint64_t physical_memory_bytes();
-
 struct FreeMemory {
   void operator()(std::byte* memory) const;
 };

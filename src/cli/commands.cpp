@@ -214,8 +214,7 @@ void bench(const Arguments& arguments) {
   const Clock::time_point start = Clock::now();
   const Model model = load_model(arguments, device);
   const double load_time = milliseconds_since(start);
-  std::vector<Tensor> tensors = read_inputs(model, arguments.inputs);
-  make_up_inputs(model, tensors);
+  const std::vector<Tensor> tensors = all_inputs(model, arguments.inputs);
   const std::vector<Input> inputs = as_inputs(tensors);
 
   const double first_time = time_one_run(model, inputs);
@@ -253,12 +252,7 @@ void bench(const Arguments& arguments) {
 void check(const Arguments& arguments) {
   const Device device = open_device(arguments);
   const Device reference = get_device(arguments.reference);
-  std::vector<Tensor> tensors;
-  {
-    const Model model = load_model(arguments, reference);
-    tensors = read_inputs(model, arguments.inputs);
-    make_up_inputs(model, tensors);
-  }
+  const std::vector<Tensor> tensors = all_inputs(load_model(arguments, reference), arguments.inputs);
   LoadOptions options = arguments.load;
   options.device = device;
   const auto [tolerance, outputs, parting] =
@@ -292,8 +286,9 @@ void check(const Arguments& arguments) {
   if (differing == outputs.end()) return;
   std::fflush(stdout);
   if (!parting) {
-    fail<Error>("the output {:?} differs, in a model whose data decides its sizes, so no node can be named: {}",
-                differing->name, differing->worst);
+    fail<Error>(
+        "the output {:?} differs, in a model with state or with sizes that data decides, so no node can be named: {}",
+        differing->name, differing->worst);
   }
   fail<Error>("the results part at node {:?} ({} of {}), with an error of {:.2g}: {}", parting->node, parting->position,
               parting->nodes, parting->difference.error, parting->difference.worst);

@@ -116,17 +116,13 @@ std::vector<Tensor> read_inputs(const Model& model, const std::vector<std::strin
   return tensors;
 }
 
-void make_up_inputs(const Model& model, std::vector<Tensor>& tensors) {
+std::vector<Tensor> all_inputs(const Model& model, const std::vector<std::string>& options) {
+  std::vector<Tensor> tensors = read_inputs(model, options);
   const std::map<std::string, int64_t> sizes = named_sizes(model, tensors);
   std::mt19937 random;  // NOLINT(bugprone-random-generator-seed): runs are to be comparable
   for (const TensorInfo& input : model.inputs()) {
     if (find_named(tensors, input.name) == nullptr) tensors.push_back(make_up(input, sizes, random));
   }
-}
-
-std::vector<formats::Tensor> all_inputs(const Model& model, const std::vector<std::string>& options) {
-  std::vector<formats::Tensor> tensors = read_inputs(model, options);
-  make_up_inputs(model, tensors);
   return tensors;
 }
 

@@ -12,11 +12,8 @@ namespace pumice::cli {
 /// The tensors that the --input options name, in the model's element types. Running the model checks the rest.
 std::vector<formats::Tensor> read_inputs(const Model& model, const std::vector<std::string>& options);
 
-/// Adds the inputs that `tensors` lacks: random floats, and ones, which suit indices and masks. A dimension that no
-/// other input decides has size 1.
-void make_up_inputs(const Model& model, std::vector<formats::Tensor>& tensors);
-
-/// Both of the above.
+/// The same, with the other inputs made up: random floats, and ones, which suit indices and masks. A dimension that no
+/// given input decides has size 1.
 std::vector<formats::Tensor> all_inputs(const Model& model, const std::vector<std::string>& options);
 
 /// Borrows from `tensors`.

@@ -120,7 +120,7 @@ void add_compile(CLI::App& app, Arguments& arguments) {
 
 int parse_and_run(int count, char** words) {
   Arguments arguments;
-  CLI::App app("Runs trained models on any GPU through Vulkan, and on the CPU.", "pumice");
+  CLI::App app("Runs trained models on any GPU through Vulkan or OpenCL, and on the CPU.", "pumice");
   app.set_version_flag("--version", "pumice " PUMICE_VERSION);
   app.require_subcommand(0, 1);
   add_command(app, "devices", "List the devices of this machine", list_devices, arguments);

@@ -47,10 +47,7 @@ Shape with_symbols(std::span<const int64_t> numbers, const std::vector<bool>& is
 
 Literal elements_of(const Held& tensor) {
   const auto* array = std::get_if<Array>(&tensor);
-  if (!array) return std::get<Literal>(tensor);
-  std::vector<std::byte> bytes(array->size_bytes());
-  array->copy_to(array->dtype(), bytes);
-  return {array->dtype(), array->shape(), std::move(bytes)};
+  return array ? to_literal(*array) : std::get<Literal>(tensor);
 }
 
 const std::vector<int64_t>& sizes_of(const Held& tensor) {

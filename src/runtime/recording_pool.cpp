@@ -32,11 +32,6 @@ void RecordingPool::prepare(const KernelSet& kernels, const Record& record) {
   release(acquire(kernels, Destination::kHost, record));
 }
 
-void RecordingPool::clear() {
-  const std::scoped_lock lock(mutex_);
-  recordings_.clear();
-}
-
 void RecordingPool::with_latest(const std::function<void(const Recording&)>& visit) const {
   const std::scoped_lock lock(mutex_);
   if (!recordings_.empty()) visit(*recordings_.front());

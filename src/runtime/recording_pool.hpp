@@ -18,7 +18,6 @@ class RecordingPool {
   /// Runs the call on a recording of `kernels`, which `record` makes if none is free.
   std::vector<Array> run(const KernelSet& kernels, const Call& call, const Record& record);
   void prepare(const KernelSet& kernels, const Record& record);
-  void clear();
 
   /// Calls `visit` on the recording that was used last, if there is one.
   void with_latest(const std::function<void(const Recording&)>& visit) const;

@@ -14,6 +14,7 @@
 #include "base/check.hpp"
 #include "base/machine.hpp"
 #include "base/parallel.hpp"
+#include "base/system.hpp"
 #include "base/thread_pool.hpp"
 #include "hal/options.hpp"
 #include "hal/uri.hpp"
@@ -203,11 +204,12 @@ class HostDriver final : public Driver, public std::enable_shared_from_this<Host
   std::string name() const override { return "cpu"; }
 
   std::vector<DeviceInfo> devices() const override {
-    return {{.name = processor_.name,
-             .uri = "cpu://0",
-             .type = "cpu",
-             .vendor = processor_.vendor,
-             .memory_bytes = std::min(physical_memory_bytes(), container_limits().memory_bytes.value_or(UINT64_MAX))}};
+    return {
+        {.name = processor_.name,
+         .uri = "cpu://0",
+         .type = "cpu",
+         .vendor = processor_.vendor,
+         .memory_bytes = std::min(os::physical_memory_bytes(), container_limits().memory_bytes.value_or(UINT64_MAX))}};
   }
 
   std::shared_ptr<Device> open(int device_id, const DeviceOptions& options) override {

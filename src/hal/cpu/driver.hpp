@@ -7,7 +7,7 @@
 
 namespace pumice::hal::cpu {
 
-/// It has one device. Its options are `threads=N`, and `isa=avx512|avx2|neon|baseline` to cap the instruction set.
+/// It has one device. docs/devices.md lists its options.
 std::shared_ptr<Driver> create_driver();
 
 }  // namespace pumice::hal::cpu
