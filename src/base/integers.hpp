@@ -8,7 +8,7 @@ namespace pumice {
 
 template <std::integral T>
 constexpr T ceil_div(T value, std::type_identity_t<T> divisor) {
-  return (value + divisor - 1) / divisor;
+  return value / divisor + (value % divisor > 0 ? 1 : 0);  // a sum could overflow
 }
 
 template <std::integral T>

@@ -232,7 +232,8 @@ Value power(Operand base, Operand exponent) {
     if (known->real() == 1) return shaped(x);
     if (known->real() == 2) return shaped(x * x);
     if (known->real() == 3) return shaped(x * x * x);
-    if (known->real() == 0.5) return shaped(sqrt(x));
+    // A root differs from a power at minus infinity and minus zero.
+    if (known->real() == 0.5) return shaped(abs(select(equal(x, -INFINITY), x, sqrt(x))));
   }
   return elementwise(ScalarOp::kPow, {x, y});
 }

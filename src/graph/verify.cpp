@@ -395,6 +395,9 @@ std::vector<TensorType> infer_types(const Primitive& primitive, std::span<const 
     require<UnsupportedError>(type.rank() <= kMaxRank, "a tensor has rank {}; the most is {}", type.rank(), kMaxRank);
     require<UnsupportedError>(element_count(type.shape).bounds().low <= kMaxElements,
                               "the tensor {} has more than {} elements", type, kMaxElements);
+    require<UnsupportedError>(
+        std::ranges::all_of(type.shape, [](const Size& size) { return size.bounds().low <= kMaxElements; }),
+        "the tensor {} has an axis of more than {} elements", type, kMaxElements);
   }
   return types;
 }

@@ -62,6 +62,7 @@ def test_a_mistake_gives_one_error_that_names_the_cause(tmp_path, mistake):
         (lambda _: pumice.load(ARITHMETIC, dims={"rows": -1}), "rows"),
         (lambda _: pumice.load(ARITHMETIC, dims={"rows": 1.5}), "rows"),
         (lambda _: pumice.load(ARITHMETIC, dims={"columns": 1}), "columns"),
+        (lambda _: pumice.load(ARITHMETIC, dims=[("rows", 1)]), "dims"),
         (lambda _: pumice.load(ARITHMETIC, device=0), "URI"),
         (lambda _: pumice.load(42), "from a path or from bytes"),
         (lambda _: pumice.asarray(["text"]), "text"),

@@ -55,6 +55,22 @@ def test_functions_of_two(node, function, rtol, device):
     np.testing.assert_allclose(run(f"y = {node} (a, b)", device, a=a, b=b), exactly(function, a, b), rtol, 2e-38)
 
 
+@pytest.mark.parametrize("exponent", [0.5, 1.0, 2.0, 3.0])
+def test_a_constant_exponent_keeps_the_edge_cases_of_a_power(exponent, device):
+    x = np.float32([-np.inf, -4, -0.0, 0, 4, np.inf, np.nan])
+    expected = exactly(np.power, x, np.full_like(x, exponent))
+    y = run("y = Pow(x, e)", device, weights={"e": np.float32(exponent)}, x=x)
+    np.testing.assert_allclose(y, expected, 3e-7)
+    np.testing.assert_array_equal(np.signbit(y[[0, 2]]), np.signbit(expected[[0, 2]]))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_integer_powers_at_the_ends_of_the_exponents(dtype, device):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    a, b = np.array([[2, low], [-1, low], [-1, low + 1], [1, low], [-1, high], [0, high], [3, 4]], dtype).T
+    np.testing.assert_array_equal(run("y = Pow(a, b)", device, a=a, b=b), [0, 1, -1, 1, -1, 0, 81])
+
+
 def test_exact_quotients_are_exact(device):
     quotient, divisor = np.meshgrid(*2 * [np.arange(1, 200, dtype=np.float32)])
     np.testing.assert_array_equal(run("y = Div(a, b)", device, a=quotient * divisor, b=divisor), quotient)

@@ -47,8 +47,9 @@ Value integer_power(Value base, Value exponent) {
   if (const auto known = uniform_value(exponent); known && known->integer() >= 0) {
     bits = static_cast<int>(std::bit_width(known->bits()));
   } else {
-    exponent = select(abs(exponent) > 63, 62 + (exponent & 1), exponent) *
-               select(exponent < -63, -1, scalar_like(exponent, 1));
+    const Value parity = exponent & 1;
+    exponent = select(exponent > 63, 62 + parity, exponent);
+    if (!is_unsigned_integer(exponent.dtype())) exponent = select(exponent < -63, -62 - parity, exponent);
   }
   Value result = broadcast_to(scalar_like(base, 1), broadcast_shapes(base.builder(), base.shape(), exponent.shape()));
   Value rest = abs(exponent);

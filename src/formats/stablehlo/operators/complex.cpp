@@ -29,8 +29,9 @@ Results compare(const Call& call) {
   const std::string_view direction = call.word("comparison_direction");
   const Value same = equal(a.real, b.real) & equal(a.imaginary, b.imaginary);
   if (direction == "EQ" || direction == "NE") return direction == "EQ" ? same : ~same;
-  const Value strictly = direction.starts_with('L') ? is_less(a, b) : is_less(b, a);
-  return direction.ends_with('E') ? strictly | same : strictly;
+  if (direction == "LT" || direction == "LE") return direction == "LT" ? is_less(a, b) : is_less(a, b) | same;
+  if (direction == "GT" || direction == "GE") return direction == "GT" ? is_less(b, a) : is_less(b, a) | same;
+  fail<ModelError>("{:?} is no direction of comparison", direction);
 }
 
 Results extreme(const Call& call, bool greatest) {

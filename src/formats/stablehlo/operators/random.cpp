@@ -30,7 +30,9 @@ Results draw(const Call& call) {
   const Shape shape = to_shape(call.known_integers(2));
   const DType dtype = call[0].dtype();
   const auto stream = [&] { return RandomStream{.seed = std::nullopt, .name = call.scope().progress().streams++}; };
-  if (call.word("rng_distribution") == "NORMAL") {
+  const std::string_view distribution = call.word("rng_distribution");
+  require<ModelError>(distribution == "NORMAL" || distribution == "UNIFORM", "{:?} is no distribution", distribution);
+  if (distribution == "NORMAL") {
     require_float(call[0]);
     return cast(
         widen(call[0]) + widen(call[1]) * cast(random_normal(call.builder(), shape, stream()), arithmetic_type(dtype)),
