@@ -60,6 +60,8 @@ struct Target {
   bool float64 = false;
   bool packs_halves_to_nearest = false;  ///< Packing f32 into f16 is known to round to nearest, and not towards zero.
   bool preserves_nan = false;  ///< Kernels may ask that infinities, NaNs and signed zeros be kept (float controls).
+  /// Its compiler turns a group into loops over the threads, and goes wrong around barriers unless it is held back.
+  bool has_fragile_barriers = false;
 };
 
 }  // namespace pumice

@@ -175,7 +175,8 @@ class Emitter {
     const std::string_view element = name_of(array.element);
     if (!array.binding) {
       // Or PoCL moves a load past the barriers to where its value is used, and reads what was stored since.
-      line(fmt::format("volatile __local {} a{}[{}];", element, id, array.length));
+      line(fmt::format("{}__local {} a{}[{}];", target_.has_fragile_barriers ? "volatile " : "", element, id,
+                       array.length));
       return;
     }
     const std::string pointer = fmt::format("__global {}{}*", array.is_written ? "" : "const ", element);
@@ -217,6 +218,8 @@ class Emitter {
     std::string name = fmt::format("v{}", names_.size());
     if (instruction.type == Type::kVoid) {
       line(spell(instruction, std::move(operands)));
+      // PoCL miscompiles a branch on which threads differ, if nothing stands between it and a barrier.
+      if (instruction.op == Op::kBarrier && target_.has_fragile_barriers) line("mem_fence(CLK_LOCAL_MEM_FENCE);");
       return name;
     }
     const std::string_view type = name_of(instruction.type);

@@ -115,6 +115,7 @@ std::vector<PhysicalDevice> find_devices(const Api& api) {
       device.info = info_of(device);
       device.target = target_of(device);
       device.target.is_emulated = device.info.type == "software";
+      device.target.has_fragile_barriers = device.target.is_emulated;
       usable.push_back(std::move(device));
     }
   }
