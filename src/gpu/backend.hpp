@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "hal/hal.hpp"
 #include "plan/backend.hpp"
 
 namespace pumice::gpu {

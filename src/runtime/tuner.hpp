@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "graph/bundle.hpp"
+#include "hal/hal.hpp"
 #include "plan/backend.hpp"
 #include "pumice/tuning.hpp"
 #include "runtime/disk_cache.hpp"

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "hal/hal.hpp"
 #include "plan/backend.hpp"
 #include "runtime/content_hash.hpp"
 
