@@ -108,7 +108,8 @@ async def install(name: str, prefix: Path) -> None:
     cache = prefix.parent / "cache"
     gateway = rattler.Gateway(cache_dir=cache / "index")
     machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], wanted.packages, gateway=gateway, virtual_packages=machine)
+    packages = (*wanted.packages, "pip") if wanted.from_pypi else wanted.packages
+    records = await rattler.solve(["conda-forge"], packages, gateway=gateway, virtual_packages=machine)
     for spec in wanted.files_only:
         solved = await rattler.solve(["conda-forge"], [spec], gateway=gateway, virtual_packages=machine)
         records += [record for record in solved if record.name.normalized == spec.split()[0]]
