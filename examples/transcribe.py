@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--device", help="a device URI; by default the best GPU, or else the CPU")
     arguments = parser.parse_args()
 
-    tokenizer = WhisperTokenizerFast.from_pretrained(REPOSITORY)
+    tokenizer = WhisperTokenizerFast.from_pretrained(REPOSITORY, clean_up_tokenization_spaces=False)
     encoder, decoder = load_models(arguments.device)
     for features in read_features(arguments.recording):
         tokens = decode(decoder, encoder(features), tokenizer.convert_tokens_to_ids(PROMPT))

@@ -112,7 +112,7 @@ void DiskCache::trim() const {
   struct Entry {
     fs::file_time_type used;
     uint64_t bytes;
-    std::string name;
+    fs::path name;
   };
   std::vector<Entry> entries;
   std::error_code error;

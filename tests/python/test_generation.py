@@ -116,11 +116,11 @@ def test_a_merged_decoder_keeps_the_cache_that_it_returns_empty(device):
 
 @pytest.fixture(scope="module")
 def recording(tmp_path_factory):
-    """A Piper voice, on ONNX Runtime, says "The stone floats on the water"."""
+    """A Piper voice, on ONNX Runtime, says "The stone floats on the river"."""
     voice = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     settings = json.loads(Path(hf_hub_download(voice[0], f"{voice[1]}.json")).read_text(encoding="utf-8"))
     numbers = settings["phoneme_id_map"]
-    phonemes = "^ðə stˈoʊn flˈoʊts ɔnðə wˈɔːɾɚ.$"  # noqa: RUF001
+    phonemes = "^ðə stˈoʊn flˈoʊts ɔnðə ɹˈɪvɚ.$"  # noqa: RUF001
     ids = [number for phoneme in phonemes for number in numbers[phoneme] + numbers["_"]]
     feed = {"input": np.array([ids]), "input_lengths": np.array([len(ids)]), "scales": np.float32([0, 1.1, 0])}
     [sound] = onnxruntime.InferenceSession(hf_hub_download(*voice)).run(None, feed)
@@ -155,7 +155,7 @@ def test_whisper_gives_the_transcript_of_onnx_runtime(device, recording):
 @pytest.mark.slow
 def test_the_transcriber_writes_down_what_is_said(recording):
     text = subprocess.check_output([sys.executable, "-m", "examples.transcribe", recording], text=True)
-    assert "stone floats on the water" in text.lower()
+    assert "stone floats on the river" in text.lower()
 
 
 if __name__ == "__main__":
