@@ -56,6 +56,12 @@ std::vector<Ref> find_frontier(const Graph& graph) {
 
 }  // namespace
 
+bool has_constant_work(const Graph& graph) {
+  return !find_frontier(graph).empty() || std::ranges::any_of(graph.nodes, [](const Node& node) {
+    return std::ranges::any_of(node.regions, has_constant_work);
+  });
+}
+
 Graph fold_constants(const Graph& graph, const Context& context) {
   const std::vector<Ref> frontier = find_frontier(graph);
   std::map<Ref, Literal> folded;

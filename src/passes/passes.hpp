@@ -17,6 +17,7 @@ Graph eliminate_dead_code(Graph graph);
 Graph eliminate_common_subexpressions(const Graph& graph, const Context& context);
 Graph keep_constants_packed(const Graph& graph, const Context& context);
 Graph fold_constants(const Graph& graph, const Context& context);
+bool has_constant_work(const Graph& graph);
 Graph simplify_concatenations(const Graph& graph, const Context& context);
 Graph raise_attention(const Graph& graph, const Context& context);
 Graph make_channels_last(const Graph& graph, const Context& context);

@@ -1,6 +1,8 @@
 // The passes in order.
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "base/log.hpp"
 #include "base/timed_phase.hpp"
 #include "graph/print.hpp"
@@ -10,23 +12,34 @@
 namespace pumice::passes {
 namespace {
 
+template <typename Kind>
+bool contains(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) {
+    return node.as<Kind>() != nullptr || std::ranges::any_of(node.regions, contains<Kind>);
+  });
+}
+
+bool always(const Graph& /*graph*/) { return true; }
+
 struct Pass {
   std::string_view name;
   Graph (*run)(const Graph&, const Context&);
+  /// A pass rebuilds the whole graph, which costs far more than a look for what it needs.
+  bool (*may_apply)(const Graph&);
   bool FastPaths::* is_on = &FastPaths::passes;
 };
 
 constexpr auto kPipeline = std::to_array<Pass>({
-    {"packed constants", keep_constants_packed},
-    {"constant folding", fold_constants},
-    {"common subexpressions", eliminate_common_subexpressions},  // patterns compare values by identity
-    {"concatenations", simplify_concatenations},
-    {"attention", raise_attention, &FastPaths::attention},
-    {"channels last", make_channels_last},
-    {"folding into convolutions", fold_into_convolutions},
-    {"long reductions", split_long_reductions},
-    {"constant folding", fold_constants},
-    {"common subexpressions", eliminate_common_subexpressions},
+    {"packed constants", keep_constants_packed, contains<op::Dequantize>},
+    {"constant folding", fold_constants, has_constant_work},
+    {"common subexpressions", eliminate_common_subexpressions, always},  // patterns compare values by identity
+    {"concatenations", simplify_concatenations, contains<op::Concat>},
+    {"attention", raise_attention, contains<op::MatMul>, &FastPaths::attention},
+    {"channels last", make_channels_last, contains<op::Transpose>},
+    {"folding into convolutions", fold_into_convolutions, contains<op::Convolution>},
+    {"long reductions", split_long_reductions, contains<op::Reduce>},
+    {"constant folding", fold_constants, has_constant_work},
+    {"common subexpressions", eliminate_common_subexpressions, always},
 });
 
 }  // namespace
@@ -36,7 +49,7 @@ void optimize(Module& module, const Evaluator& evaluator, const FastPaths& fast_
     const Context context{evaluator, function.guards};
     function.body = eliminate_dead_code(std::move(function.body));
     for (const Pass& pass : kPipeline) {
-      if (!fast_paths.passes || !(fast_paths.*pass.is_on)) continue;
+      if (!fast_paths.passes || !(fast_paths.*pass.is_on) || !pass.may_apply(function.body)) continue;
       // Passes go by use counts, so each starts from a graph with nothing dead in it.
       {
         const TimedPhase phase(pass.name);

@@ -211,7 +211,7 @@ static void another_thread_cancels_an_endless_run(void) {
 }
 
 static void count_passes(void* count, pumice_log_level level, const char* message) {
-  if (level == PUMICE_LOG_DEBUG && strstr(message, "after constant folding") != NULL) ++*(int*)count;
+  if (level == PUMICE_LOG_DEBUG && strstr(message, "after common subexpressions") != NULL) ++*(int*)count;
 }
 
 static void messages_reach_the_callback(void) {
