@@ -64,6 +64,7 @@ def write_reference(case: Case) -> None:
 
 def write_model(case: Case, precision: Precision) -> None:
     import torch
+    from onnxscript import optimizer
 
     from bench import decoding, networks
 
@@ -83,9 +84,12 @@ def write_model(case: Case, precision: Precision) -> None:
         output_names=["output"],
         opset_version=_OPSET,
         dynamo=True,
-        # The exporter's optimiser has folded batch norms wrongly. Every engine here folds them itself.
+        # The exporter's optimiser has folded batch norms wrongly, so that is left to each engine.
         optimize=not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in network.modules()),
         verbose=False,
     )
+    # Or each convolution's bias is computed from its input, and ONNX Runtime can neither fuse it nor change its layout.
+    optimizer.fold_constants(program.model, onnx_shape_inference=True)
+    optimizer.remove_unused_nodes(program.model)
     with _whole_or_absent(model_path(case, precision)) as path:
         program.save(path, external_data=False)
