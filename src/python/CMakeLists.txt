@@ -10,6 +10,9 @@ target_include_directories(pumice_python PRIVATE ${PROJECT_SOURCE_DIR}/src ${PRO
 target_compile_definitions(pumice_python PRIVATE PUMICE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(pumice_python PRIVATE pumice)
 target_link_options(pumice_python PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/bindings.map)
+# An RPATH, unlike a RUNPATH, lets the interpreter's own be searched too. Or a conda environment would get the system's
+# C++ runtime from this module, and frameworks that are imported later would find that too old.
+target_link_options(pumice_python PRIVATE LINKER:--disable-new-dtags)
 set_target_properties(
   pumice_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package}
                            BUILD_RPATH_USE_ORIGIN ON)
