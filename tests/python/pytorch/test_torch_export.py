@@ -9,6 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import pumice
+from module_files import without_frameworks
 
 pytestmark = pytest.mark.devices("cpu")
 
@@ -66,6 +67,27 @@ def test_dynamic_shapes_are_honoured(device):
     for lengths, complaint in [((102, 51), "up to 50"), ((6, 4), "does not fit")]:
         with pytest.raises(pumice.InputError, match=complaint):
             model(*(torch.ones(length, 3) for length in lengths))
+
+
+def test_a_saved_model_keeps_its_nesting_state_and_open_sizes(device, tmp_path):
+    class Tally(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.tensor([[1.0, 2], [3, 4]]))
+            self.register_buffer("total", torch.tensor([10.0, 20]))
+
+        def forward(self, batch):
+            y = batch["x"] @ self.weight
+            self.total += y.sum(0)
+            return {"y": y, "totals": (self.total * 1,)}
+
+    shapes = [{"x": {0: Dim("rows")}}]
+    pumice.torch.export(Tally(), ({"x": torch.ones(4, 2)},), None, shapes, device).save(tmp_path / "m.pumice")
+    calls = "[model({'x': [[1, 0]]}), model({'x': [[0, 1], [1, 1], [0, 0]]})]"
+    assert without_frameworks(tmp_path / "m.pumice", calls) == [
+        {"y": [[1, 2]], "totals": [[11, 22]]},
+        {"y": [[3, 4], [4, 6], [0, 0]], "totals": [[18, 32]]},
+    ]
 
 
 @pytest.mark.slow
