@@ -114,11 +114,12 @@ def test_a_graph_cannot_leave_its_bounds_by_lacking_a_guard(tmp_path):
 
 def test_a_parameter_cannot_be_stored_with_two_types(small):
     parts = Parts(small)
-    graph = parts.graphs()[-1]
-    graph["sizes"].append({"op": "mul", "left": {"size": 0}, "right": {"size": 0}})
-    graph["types"].append({"dtype": "f32", "shape": [{"size": len(graph["sizes"]) - 1}, 3]})
-    graph["body"]["nodes"][0]["types"] = [len(graph["types"]) - 1]
-    parts.replace_graph(parts.cases()[-1], graph)
+    for case, graph in zip(parts.cases(), parts.graphs(), strict=True):
+        if graph["sizes"]:
+            graph["sizes"].append({"op": "mul", "left": {"size": 0}, "right": {"size": 0}})
+            graph["types"].append({"dtype": "f32", "shape": [{"size": len(graph["sizes"]) - 1}, 3]})
+            graph["body"]["nodes"][0]["types"] = [len(graph["types"]) - 1]
+            parts.replace_graph(case, graph)
     with pytest.raises((pumice.ModelError, pumice.InputError), match=r"out of order|is stored as"):
         pumice.load(parts.sealed(), "cpu").run(A, B)
 
