@@ -41,6 +41,7 @@ def bench(*arguments: str) -> None:
 def test(*arguments: str) -> None:
     build()
     torch_tests, xla_tests = "tests/python/pytorch", "tests/python/xla"
+    page = "tests/python/test_manual.py::test_the_snippets_run[{}.md]".format
     asked = " ".join(arguments)
     needs_torch = "--all" in arguments or torch_tests in asked
     environment = environment_with("xla" if xla_tests in asked else "frameworks" if needs_torch else "testing")
@@ -50,9 +51,9 @@ def test(*arguments: str) -> None:
         with_stacks = {**environment, "LD_PRELOAD": "build/tests/libcrash_stack.so"}
         failures = [failure_of([BUILD / "tests" / name, "--gtest_brief=1"], with_stacks) for name in CPP_TESTS]
     if not arguments:
-        failures.append(failure_of([*pytest, torch_tests], environment_with("frameworks")))
+        failures.append(failure_of([*pytest, torch_tests, page("pytorch")], environment_with("frameworks")))
     if arguments == ("--all",):
-        failures.append(failure_of([*pytest, xla_tests], environment_with("xla")))
+        failures.append(failure_of([*pytest, xla_tests, page("stablehlo")], environment_with("xla")))
     conclude([*failures, failure_of(pytest, environment)])
 
 

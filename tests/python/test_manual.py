@@ -1,7 +1,7 @@
 """Runs the snippets of the README and of docs/, page by page and in order, as a reader would.
 
-A snippet that cannot run here has `<!-- not run: why -->` on the line above it. One that imports a framework runs only
-where that is installed.
+A snippet that cannot run here has `<!-- not run: why -->` on the line above it. A page that imports a framework runs
+only where that is installed.
 """
 
 import importlib.util
@@ -13,6 +13,7 @@ import sys
 import numpy as np
 import pytest
 
+from architectures import tiny
 from small_models import ROOT, model_bytes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,8 +33,8 @@ esac
 """
 
 
-def is_runnable(code):
-    wanted = [name for name in FRAMEWORKS if re.search(rf"^(import|from) {name}\b", code, re.MULTILINE)]
+def has_frameworks(page):
+    wanted = [name for name in FRAMEWORKS if re.search(rf"^(import|from) {name}\b", page, re.MULTILINE)]
     return all(map(importlib.util.find_spec, wanted))
 
 
@@ -41,8 +42,11 @@ def is_runnable(code):
     "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda page: page.name
 )
 def test_the_snippets_run(page, tmp_path):
+    if not has_frameworks(page.read_text()):
+        pytest.skip("`./dev test` runs this page with its framework's tests")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "model.onnx").write_bytes(MODEL)
+    (tmp_path / "decoder.onnx").write_bytes(tiny("llama"))
     np.save(tmp_path / "x.npy", np.ones((8, 4), np.float32))
     (tmp_path / "dev").write_text(DEV)
     (tmp_path / "dev").chmod(0o755)
@@ -53,7 +57,7 @@ def test_the_snippets_run(page, tmp_path):
 
     python = ""
     for is_left_out, language, code in SNIPPET.findall(page.read_text()):
-        if is_left_out or not is_runnable(code):
+        if is_left_out:
             continue
         if language == "python":
             python += code
