@@ -34,7 +34,7 @@ _TESTING = (
     "pillow",
 )
 _TORCH = ("pytorch 2.10.* cpu*", "torchvision 0.25.* cpu*", "transformers 5.*", "onnxscript", "scikit-learn")
-_FOR_TORCH_TESTS = ("expecttest",)  # PyTorch's operator database imports it
+_FOR_TORCH_TESTS = ("expecttest", "accelerate")  # which PyTorch's operator database and the Trainer import
 _XLA = ("tensorflow 2.19.* cpu*", "jax 0.10.*", "jaxlib 0.10.* cpu*")
 
 SETS = {
@@ -50,6 +50,7 @@ SETS = {
             "cli11 2.6.*",
             "nlohmann_json 3.12.*",
             "xxhash 0.8.*",
+            "unordered_dense 4.8.*",
             "zlib 1.3.*",
         ),
         files_only=("onnx 1.21.*",),

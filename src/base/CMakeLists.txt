@@ -1,1 +1,1 @@
-pumice_layer(base third_party::fmt Threads::Threads ${CMAKE_DL_LIBS})
+pumice_layer(base third_party::fmt third_party::hash_map Threads::Threads ${CMAKE_DL_LIBS})

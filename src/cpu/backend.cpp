@@ -31,9 +31,9 @@ std::unique_ptr<Routine> make_routine(const plan::Step& step, Specializer& speci
 
 class StepKernel {
  public:
-  StepKernel(const plan::Plan& plan, plan::Step step, size_t symbol_count, const Target& target)
+  StepKernel(const plan::Plan& plan, const plan::Step& step, size_t symbol_count, const Target& target)
       : plan_(plan),
-        step_(std::move(step)),
+        step_(step),
         symbol_count_(symbol_count),
         simd_(simd_for(target.instruction_set)),
         threads_(target.cores) {
@@ -72,7 +72,7 @@ class StepKernel {
   }
 
   const plan::Plan& plan_;
-  plan::Step step_;
+  const plan::Step& step_;
   size_t symbol_count_;
   const Simd& simd_;
   int threads_;

@@ -2,10 +2,9 @@
 #include "graph/builder.hpp"
 
 #include <algorithm>
-#include <unordered_map>
-#include <unordered_set>
 
 #include "base/check.hpp"
+#include "base/hash_map.hpp"
 #include "graph/fold_sizes.hpp"
 #include "graph/source.hpp"
 #include "graph/verify.hpp"
@@ -18,7 +17,7 @@ constexpr int64_t kMaxSpecializedElements = 64;
 
 // The nodes that `results` depend on, in the graph's order.
 std::vector<uint32_t> ancestors(const Graph& graph, std::span<const Ref> results) {
-  std::unordered_set<uint32_t> seen;
+  HashSet<uint32_t> seen;
   std::vector<uint32_t> found;
   const auto visit = [&](Ref ref) {
     if (seen.insert(ref.node).second) found.push_back(ref.node);
@@ -38,7 +37,7 @@ int Value::axis(int64_t axis) const {
 
 Value Builder::parameter(TensorType type) {
   ensure(graph_.nodes.size() == graph_.parameter_count, "a parameter follows another node");
-  return add(op::Parameter{static_cast<int>(graph_.parameter_count++), std::move(type)}, {});
+  return add(op::Parameter{static_cast<int>(graph_.parameter_count), std::move(type)}, {});
 }
 
 Value Builder::constant(Literal value) { return add(op::Constant{std::move(value)}, {}); }
@@ -54,28 +53,39 @@ Value Builder::size_scalar(DType dtype, const Size& size) {
 }
 
 Value Builder::add(Primitive primitive, const std::vector<Value>& operands) {
-  return add(std::move(primitive), operands, {}).at(0);
+  return adopt(typed_node(std::move(primitive), operands, {}));
 }
 
 std::vector<Value> Builder::add(Primitive primitive, const std::vector<Value>& operands, std::vector<Graph> regions) {
+  const Value first = adopt(typed_node(std::move(primitive), operands, std::move(regions)));
+  std::vector<Value> results;
+  results.reserve(first.node().types.size());
+  for (uint32_t i = 0; i < first.node().types.size(); ++i) results.emplace_back(*this, Ref{first.ref().node, i});
+  return results;
+}
+
+Node Builder::typed_node(Primitive primitive, const std::vector<Value>& operands, std::vector<Graph> regions) const {
   Node node{std::move(primitive), {}, {}, std::move(regions), node_name_};
   std::vector<const TensorType*> operand_types;
+  operand_types.reserve(operands.size());
+  node.operands.reserve(operands.size());
   for (const Value operand : operands) {
     ensure(&operand.builder() == this, "a value is used outside its graph");
     node.operands.push_back(operand.ref());
     operand_types.push_back(&operand.type());
   }
   node.types = infer_types(node.primitive, operand_types, node.regions);
-  if (auto folded = fold_sizes(graph_, node)) return {sizes(node.types[0], std::move(*folded))};
+  return node;
+}
 
-  is_constant_.push_back(!node.as<op::Parameter>() && !is_symbolic(node) &&
-                         std::ranges::all_of(operands, [&](Value operand) { return is_constant(operand); }));
-  std::vector<Value> results;
-  results.reserve(node.types.size());
-  for (uint32_t i = 0; i < node.types.size(); ++i)
-    results.emplace_back(*this, Ref{static_cast<uint32_t>(graph_.nodes.size()), i});
+Value Builder::adopt(Node node) {
+  if (auto folded = fold_sizes(graph_, node)) return sizes(node.types[0], std::move(*folded));
+  if (node.as<op::Parameter>()) ++graph_.parameter_count;
+  is_constant_.push_back(!node.as<op::Parameter>() && std::ranges::all_of(node.operands, [&](Ref operand) {
+    return is_constant_[operand.node];
+  }) && !is_symbolic(node));
   graph_.nodes.push_back(std::move(node));
-  return results;
+  return {*this, {static_cast<uint32_t>(graph_.nodes.size() - 1), 0}};
 }
 
 void Builder::guard(Guard guard) {
@@ -144,7 +154,7 @@ Graph extract(const Graph& graph, std::span<const Ref> results, bool keep_parame
   if (keep_parameters) extracted.parameter_count = graph.parameter_count;
   for (uint32_t index = 0; index < extracted.parameter_count; ++index) roots.push_back({index, 0});
 
-  std::unordered_map<uint32_t, uint32_t> new_index;
+  HashMap<uint32_t, uint32_t> new_index;
   for (const uint32_t index : ancestors(graph, roots)) {
     new_index[index] = static_cast<uint32_t>(extracted.nodes.size());
     for (Ref& operand : extracted.nodes.emplace_back(graph.nodes[index]).operands)

@@ -71,6 +71,8 @@ class Builder {
   /// Adds a primitive as it is, unless it folds into sizes. Most code wants the functions of operators.hpp instead.
   Value add(Primitive primitive, const std::vector<Value>& operands);
   std::vector<Value> add(Primitive primitive, const std::vector<Value>& operands, std::vector<Graph> regions);
+  /// The same for a node that has its types and name, and operands in this graph. Gives its first result.
+  Value adopt(Node node);
 
   /// Whether the sizes can be equal. If that depends on the call, it is assumed, under a guard.
   [[nodiscard]] bool assume_equal(const Size& a, const Size& b);
@@ -96,6 +98,7 @@ class Builder {
   Builder(const Evaluator& evaluator, std::vector<Guard>& guards, const Builder* parent)
       : evaluator_(evaluator), guards_(guards), is_region_(true), node_name_(parent->node_name_) {}
 
+  Node typed_node(Primitive primitive, const std::vector<Value>& operands, std::vector<Graph> regions) const;
   void guard(Guard guard);
 
   const Evaluator& evaluator_;

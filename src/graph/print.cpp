@@ -12,7 +12,7 @@ constexpr size_t kMaxPrintedElements = 8;
 
 std::string joined(const auto& items, const auto& to_text) {
   std::string text;
-  for (const auto& item : items) text += (text.empty() ? "" : ", ") + to_text(item);
+  for (const auto& item : items) text.append(text.empty() ? "" : ", ").append(to_text(item));
   return text;
 }
 

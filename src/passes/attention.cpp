@@ -206,8 +206,8 @@ Value raise(Value value) {
 
 }  // namespace
 
-Graph raise_attention(const Graph& graph, const Context& context) {
-  return Rewriter(graph, context, raise_attention).run(raise);
+Graph raise_attention(Graph graph, const Context& context) {
+  return Rewriter(std::move(graph), context, raise_attention).run(raise);
 }
 
 }  // namespace pumice::passes

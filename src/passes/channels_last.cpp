@@ -72,9 +72,9 @@ Value sink_transposes(Value value, ChannelsLastValues& channels_last) {
 
 }  // namespace
 
-Graph make_channels_last(const Graph& graph, const Context& context) {
+Graph make_channels_last(Graph graph, const Context& context) {
   ChannelsLastValues channels_last;
-  return Rewriter(graph, context, make_channels_last).run([&](Value value) {
+  return Rewriter(std::move(graph), context, make_channels_last).run([&](Value value) {
     return sink_transposes(value, channels_last);
   });
 }

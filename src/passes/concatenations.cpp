@@ -79,9 +79,11 @@ Value simplify(Value value, std::map<Ref, Parts>& known) {
 
 }  // namespace
 
-Graph simplify_concatenations(const Graph& graph, const Context& context) {
+Graph simplify_concatenations(Graph graph, const Context& context) {
   std::map<Ref, Parts> known;
-  return Rewriter(graph, context, simplify_concatenations).run([&](Value value) { return simplify(value, known); });
+  return Rewriter(std::move(graph), context, simplify_concatenations).run([&](Value value) {
+    return simplify(value, known);
+  });
 }
 
 }  // namespace pumice::passes

@@ -62,14 +62,14 @@ bool has_constant_work(const Graph& graph) {
   });
 }
 
-Graph fold_constants(const Graph& graph, const Context& context) {
+Graph fold_constants(Graph graph, const Context& context) {
   const std::vector<Ref> frontier = find_frontier(graph);
   std::map<Ref, Literal> folded;
   if (!frontier.empty()) {
     std::vector<Literal> literals = context.evaluator.evaluate(extract(graph, frontier, false));
     for (size_t i = 0; i < frontier.size(); ++i) folded.emplace(frontier[i], std::move(literals[i]));
   }
-  Rewriter rewriter(graph, context, fold_constants);
+  Rewriter rewriter(std::move(graph), context, fold_constants);
   return rewriter.run([&](Value value) {
     const auto literal = folded.find(rewriter.current());
     return literal == folded.end() ? value : value.builder().constant(literal->second);

@@ -50,8 +50,8 @@ Value fold_affine(Value value, const Rewriter& rewriter) {
 
 }  // namespace
 
-Graph fold_into_convolutions(const Graph& graph, const Context& context) {
-  Rewriter rewriter(graph, context, fold_into_convolutions);
+Graph fold_into_convolutions(Graph graph, const Context& context) {
+  Rewriter rewriter(std::move(graph), context, fold_into_convolutions);
   return rewriter.run([&](Value value) {
     if (value.as<op::Convolution>()) return fold_padding(value);
     const bool is_affine = applies_to_channels(value, ScalarOp::kMul) || applies_to_channels(value, ScalarOp::kAdd);

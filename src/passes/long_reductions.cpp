@@ -57,8 +57,8 @@ Value split(Value value) {
 
 }  // namespace
 
-Graph split_long_reductions(const Graph& graph, const Context& context) {
-  return Rewriter(graph, context, split_long_reductions).run(split);
+Graph split_long_reductions(Graph graph, const Context& context) {
+  return Rewriter(std::move(graph), context, split_long_reductions).run(split);
 }
 
 }  // namespace pumice::passes

@@ -14,15 +14,15 @@ struct Context {
 };
 
 Graph eliminate_dead_code(Graph graph);
-Graph eliminate_common_subexpressions(const Graph& graph, const Context& context);
-Graph keep_constants_packed(const Graph& graph, const Context& context);
-Graph fold_constants(const Graph& graph, const Context& context);
+Graph eliminate_common_subexpressions(Graph graph, const Context& context);
+Graph keep_constants_packed(Graph graph, const Context& context);
+Graph fold_constants(Graph graph, const Context& context);
 bool has_constant_work(const Graph& graph);
-Graph simplify_concatenations(const Graph& graph, const Context& context);
-Graph raise_attention(const Graph& graph, const Context& context);
-Graph make_channels_last(const Graph& graph, const Context& context);
-Graph fold_into_convolutions(const Graph& graph, const Context& context);
-Graph split_long_reductions(const Graph& graph, const Context& context);
+Graph simplify_concatenations(Graph graph, const Context& context);
+Graph raise_attention(Graph graph, const Context& context);
+Graph make_channels_last(Graph graph, const Context& context);
+Graph fold_into_convolutions(Graph graph, const Context& context);
+Graph split_long_reductions(Graph graph, const Context& context);
 
 /// Runs the passes that are not switched off on each function. The result is verified, and has no dead nodes.
 void optimize(Module& module, const Evaluator& evaluator, const FastPaths& fast_paths);

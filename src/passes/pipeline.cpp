@@ -23,8 +23,8 @@ bool always(const Graph& /*graph*/) { return true; }
 
 struct Pass {
   std::string_view name;
-  Graph (*run)(const Graph&, const Context&);
-  /// A pass rebuilds the whole graph, which costs far more than a look for what it needs.
+  Graph (*run)(Graph, const Context&);
+  /// A pass moves every node, which costs more than a look for what it needs.
   bool (*may_apply)(const Graph&);
   bool FastPaths::* is_on = &FastPaths::passes;
 };
@@ -53,7 +53,7 @@ void optimize(Module& module, const Evaluator& evaluator, const FastPaths& fast_
       // Passes go by use counts, so each starts from a graph with nothing dead in it.
       {
         const TimedPhase phase(pass.name);
-        function.body = eliminate_dead_code(pass.run(function.body, context));
+        function.body = eliminate_dead_code(pass.run(std::move(function.body), context));
       }
       if (is_logged(LogLevel::kDebug))
         log_message(LogLevel::kDebug, fmt::format("after {}:\n{}", pass.name, to_string(function.body)));

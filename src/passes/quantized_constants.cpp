@@ -48,8 +48,8 @@ Value keep_packed(Value value) {
 
 }  // namespace
 
-Graph keep_constants_packed(const Graph& graph, const Context& context) {
-  return Rewriter(graph, context, keep_constants_packed).run(keep_packed);
+Graph keep_constants_packed(Graph graph, const Context& context) {
+  return Rewriter(std::move(graph), context, keep_constants_packed).run(keep_packed);
 }
 
 }  // namespace pumice::passes

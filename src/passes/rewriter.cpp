@@ -1,4 +1,4 @@
-// The frame of a pass: rebuilds a graph node by node, letting a rule replace any of them.
+// The frame of a pass: moves nodes one by one to a new graph, letting a rule replace any of them.
 #include "passes/rewriter.hpp"
 
 #include "base/activity.hpp"
@@ -6,39 +6,35 @@
 
 namespace pumice::passes {
 
-Rewriter::Rewriter(const Graph& graph, const Context& context, Pass pass)
-    : graph_(graph), context_(context), pass_(pass), builder_(context.evaluator, context.guards) {}
+Rewriter::Rewriter(Graph graph, const Context& context, Pass pass)
+    : graph_(std::move(graph)), context_(context), pass_(pass), builder_(context.evaluator, context.guards) {}
 
 Graph Rewriter::run(const Rule& rule) {
   const std::vector<int> old_uses = graph_.use_counts();
-  std::vector<std::vector<Value>> rewritten(graph_.nodes.size());
-  const auto translate = [&](const std::vector<Ref>& refs) {
-    std::vector<Value> values;
-    values.reserve(refs.size());
-    for (const Ref ref : refs) values.push_back(rewritten[ref.node][ref.result]);
-    return values;
+  // Only nodes with regions have several results, and those are never replaced. So the others follow the first.
+  std::vector<Ref> first_results;
+  const auto translate = [&](Ref old) {
+    return Ref{first_results[old.node].node, first_results[old.node].result + old.result};
   };
 
-  for (uint32_t index = 0; index < graph_.nodes.size(); ++index) {
+  for (; !graph_.nodes.empty(); graph_.nodes.pop_front(), ++current_.node) {
     check_cancelled();
-    const Node& node = graph_.nodes[index];
-    current_ = {index, 0};
+    Node& node = graph_.nodes.front();
+    std::ranges::transform(node.operands, node.operands.begin(), translate);
+    for (Graph& region : node.regions) region = pass_(std::move(region), context_);
+    const bool is_offered = node.regions.empty() && !node.as<op::Parameter>();
     builder_.set_node_name(node.name);
-    std::vector<Value>& results = rewritten[index];
-    if (index < graph_.parameter_count) {
-      results = {builder_.parameter(node.types[0])};
-    } else {
-      std::vector<Graph> regions;
-      regions.reserve(node.regions.size());
-      for (const Graph& region : node.regions) regions.push_back(pass_(region, context_));
-      results = builder_.add(node.primitive, translate(node.operands), std::move(regions));
-      if (node.regions.empty()) results[0] = rule(results[0]);
-      ensure(!node.regions.empty() || results[0].type() == node.types[0], "a pass changed the type of a value");
-    }
+    const Value moved = builder_.adopt(std::move(node));
+    const Value result = is_offered ? rule(moved) : moved;
+    ensure(result == moved || result.type() == moved.type(), "a pass changed the type of a value");
+    first_results.push_back(result.ref());
     uses_.resize(builder_.graph().nodes.size());
-    for (const Value result : results) uses_[result.ref().node] += old_uses[index];
+    uses_[result.ref().node] += old_uses[current_.node];
   }
-  return std::move(builder_).finish(translate(graph_.results));
+  std::vector<Value> results;
+  results.reserve(graph_.results.size());
+  for (const Ref result : graph_.results) results.emplace_back(builder_, translate(result));
+  return std::move(builder_).finish(results);
 }
 
 }  // namespace pumice::passes

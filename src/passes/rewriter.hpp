@@ -1,4 +1,4 @@
-// The frame of a pass: rebuilds a graph node by node, letting a rule replace any of them.
+// The frame of a pass: moves nodes one by one to a new graph, letting a rule replace any of them.
 #pragma once
 
 #include <functional>
@@ -12,13 +12,13 @@ namespace pumice::passes {
 
 class Rewriter {
  public:
-  using Pass = Graph (*)(const Graph&, const Context&);
+  using Pass = Graph (*)(Graph, const Context&);
 
-  /// Takes the node's copy in the new graph, whose operands are already rewritten, and gives the value to use for it.
-  using Rule = std::function<Value(Value copy)>;
+  /// Takes the node in the new graph, whose operands are already rewritten, and gives the value to use for it.
+  using Rule = std::function<Value(Value moved)>;
 
   /// `pass` is the caller itself, and is run on regions.
-  Rewriter(const Graph& graph, const Context& context, Pass pass);
+  Rewriter(Graph graph, const Context& context, Pass pass);
 
   /// Runs once. The rule sees every node but parameters and those with regions. What it replaces is left dead.
   Graph run(const Rule& rule);
@@ -30,7 +30,7 @@ class Rewriter {
   bool is_used_once(Value value) const { return value.ref().node < uses_.size() && uses_[value.ref().node] == 1; }
 
  private:
-  const Graph& graph_;
+  Graph graph_;  // the nodes that have yet to move
   const Context& context_;
   Pass pass_;
   Builder builder_;

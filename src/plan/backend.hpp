@@ -66,7 +66,7 @@ class Backend {
   virtual std::optional<Plan> refine(const Plan& /*plan*/, Capacity /*capacity*/) const { return std::nullopt; }
 
   /// A kernel that is right for all sizes within `capacity`, which it reads from Plan::kSymbols as it runs. The plan
-  /// outlives the kernel.
+  /// and the step outlive the kernel.
   virtual Kernel compile(const Plan& plan, const Step& step, Capacity capacity, Variant variant) const = 0;
 };
 

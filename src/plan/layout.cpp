@@ -118,15 +118,20 @@ std::optional<Layout> Layout::viewed(const Primitive& view) const {
 }
 
 std::optional<Layout> Layout::at(const Layout& placement) const {
-  if (element_count(shape()) == 0) return Layout{}.broadcast(placement.shape());
-  const AxisLayout digits = merged(std::array{axes.size()}).axes[0];
+  AxisLayout digits;
+  for (const AxisLayout& axis : axes) {
+    for (const Digit& digit : axis) append(digits, digit);
+  }
+  if (std::ranges::count(digits, Size(0), &Digit::extent) > 0) return Layout{}.broadcast(placement.shape());
   Layout result{offset, std::vector<AxisLayout>(placement.axes.size())};
   for (size_t axis = 0; axis < placement.axes.size(); ++axis) {
     for (const Digit& wanted : placement.axes[axis]) {
       // One digit needs no proof that sizes divide it, which matters where only a guard makes them.
-      const auto found = digits.size() <= 1
-                             ? AxisLayout{{wanted.extent, digits.empty() ? 0 : wanted.stride * digits[0].stride}}
-                             : locate(digits, wanted);
+      if (digits.size() <= 1) {
+        append(result.axes[axis], {wanted.extent, digits.empty() ? 0 : wanted.stride * digits[0].stride});
+        continue;
+      }
+      const std::optional<AxisLayout> found = locate(digits, wanted);
       if (!found) return std::nullopt;
       for (const Digit& digit : *found) append(result.axes[axis], digit);
     }

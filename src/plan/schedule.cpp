@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <map>
-#include <unordered_map>
 
+#include "base/hash_map.hpp"
 #include "base/integers.hpp"
 
 namespace pumice::plan {
@@ -15,8 +15,8 @@ namespace {
 // order suits its caches.
 std::vector<Wave> order(const Segment& segment, const Target& target) {
   std::vector<Wave> waves;
-  std::unordered_map<TensorId, size_t> ready_at;
-  std::unordered_map<TensorId, size_t> free_at;
+  HashMap<TensorId, size_t> ready_at;
+  HashMap<TensorId, size_t> free_at;
   for (size_t index = 0; index < segment.size(); ++index) {
     const std::vector<TensorId> reads = segment[index].reads();
     const std::vector<TensorId> writes = segment[index].writes();
@@ -103,13 +103,13 @@ struct Lifetime {
   bool crosses_segments = false;
 };
 
-std::map<TensorId, Lifetime> find_lifetimes(const Plan& plan, const std::vector<std::vector<Wave>>& waves) {
-  std::map<TensorId, Lifetime> lifetimes;
+std::vector<std::optional<Lifetime>> find_lifetimes(const Plan& plan, const std::vector<std::vector<Wave>>& waves) {
+  std::vector<std::optional<Lifetime>> lifetimes(plan.tensors.size());
   for (size_t segment = 0; segment < waves.size(); ++segment) {
     for (size_t wave = 0; wave < waves[segment].size(); ++wave) {
       const auto touch = [&](TensorId tensor) {
         if (plan.tensors[tensor].role != Tensor::Role::kTemporary) return;
-        Lifetime& lifetime = lifetimes.try_emplace(tensor, segment, wave).first->second;
+        Lifetime& lifetime = lifetimes[tensor] ? *lifetimes[tensor] : lifetimes[tensor].emplace(segment, wave);
         lifetime.last_wave = wave;
         lifetime.crosses_segments |= lifetime.segment != segment;
       };
@@ -126,11 +126,16 @@ std::map<TensorId, Lifetime> find_lifetimes(const Plan& plan, const std::vector<
 
 Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kernels, Capacity capacity,
                   const Target& target) {
+  struct Events {
+    std::vector<TensorId> born, dying;
+  };
+  std::vector<std::vector<Events>> events;  // of each wave
   Schedule result;
   result.temporaries.resize(plan.tensors.size());
   for (const Segment& segment : plan.segments) {
     result.waves.push_back(order(segment, target));
     result.scratch.emplace_back(segment.size());
+    events.emplace_back(result.waves.back().size());
   }
 
   Allocator allocator(target);
@@ -138,14 +143,15 @@ Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kern
     result.temporaries[tensor] = allocator.allocate(reserved_bytes(plan.tensors[tensor], capacity));
   };
   // What crosses from one segment to another keeps its place throughout, since the host may repeat segments.
-  std::map<std::pair<size_t, size_t>, std::vector<TensorId>> born;
-  std::map<std::pair<size_t, size_t>, std::vector<TensorId>> dying;
-  for (const auto& [tensor, lifetime] : find_lifetimes(plan, result.waves)) {
-    if (lifetime.crosses_segments) {
+  const std::vector<std::optional<Lifetime>> lifetimes = find_lifetimes(plan, result.waves);
+  for (TensorId tensor = 0; tensor < lifetimes.size(); ++tensor) {
+    const std::optional<Lifetime>& lifetime = lifetimes[tensor];
+    if (!lifetime) continue;
+    if (lifetime->crosses_segments) {
       place(tensor);
     } else {
-      born[{lifetime.segment, lifetime.first_wave}].push_back(tensor);
-      dying[{lifetime.segment, lifetime.last_wave}].push_back(tensor);
+      events[lifetime->segment][lifetime->first_wave].born.push_back(tensor);
+      events[lifetime->segment][lifetime->last_wave].dying.push_back(tensor);
     }
   }
   for (size_t segment = 0; segment < plan.segments.size(); ++segment) {
@@ -153,11 +159,11 @@ Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kern
     for (size_t wave = 0; wave < result.waves[segment].size(); ++wave) {
       Wave with_scratch = result.waves[segment][wave];
       std::erase_if(with_scratch, [&](size_t step) { return kernels[segment][step].scratch_bytes == 0; });
-      std::ranges::for_each(born[{segment, wave}], place);
+      std::ranges::for_each(events[segment][wave].born, place);
       for (const size_t step : with_scratch)
         scratch[step] = allocator.allocate(round_up(kernels[segment][step].scratch_bytes, kBindingUnit));
       for (const size_t step : with_scratch) allocator.release(scratch[step]);
-      for (const TensorId tensor : dying[{segment, wave}]) allocator.release(result.temporaries[tensor]);
+      for (const TensorId tensor : events[segment][wave].dying) allocator.release(result.temporaries[tensor]);
     }
   }
   result.arenas = allocator.sizes();

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "base/hash_map.hpp"
 #include "hal/hal.hpp"
 #include "plan/backend.hpp"
 #include "runtime/content_hash.hpp"
@@ -41,7 +42,7 @@ class WeightStore {
 
   hal::Device& device_;
   mutable std::mutex mutex_;
-  std::map<ContentHash, Place> places_;
+  HashMap<ContentHash, Place> places_;
 };
 
 }  // namespace pumice::runtime

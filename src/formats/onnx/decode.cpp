@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
-#include <unordered_set>
 
 #include "base/check.hpp"
+#include "base/hash_map.hpp"
 #include "formats/tensors/bytes.hpp"
 #include "graph/quantized.hpp"
 
@@ -114,7 +114,7 @@ class Decoder {
     const onnx_GraphProto* graph = onnx_ModelProto_graph(proto);
     model_.opsets = opsets(repeated(onnx_ModelProto_opset_import, proto));
     model_.graph = read_graph(graph);
-    const std::unordered_set<std::string> inputs(model_.graph.inputs.begin(), model_.graph.inputs.end());
+    const HashSet<std::string> inputs(model_.graph.inputs.begin(), model_.graph.inputs.end());
     for (const auto* input : repeated(onnx_GraphProto_input, graph)) {
       if (inputs.contains(text(onnx_ValueInfoProto_name(input)))) model_.inputs.push_back(read_port(input, true));
     }
@@ -171,7 +171,7 @@ class Decoder {
 
   GraphDef read_graph(const onnx_GraphProto* proto) {
     GraphDef graph;
-    std::unordered_set<std::string> initialized;
+    HashSet<std::string> initialized;
     for (const auto* tensor : repeated(onnx_GraphProto_initializer, proto)) {
       const std::string name = text(onnx_TensorProto_name(tensor));
       require<ModelError>(initialized.insert(name).second, "two initializers are named {:?}", name);

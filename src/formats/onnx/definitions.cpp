@@ -4,11 +4,10 @@
 #include <algorithm>
 #include <array>
 #include <functional>
-#include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
 #include "base/check.hpp"
+#include "base/hash_map.hpp"
 
 namespace pumice::onnx {
 namespace {
@@ -54,7 +53,7 @@ const ElementType& element_type(int64_t code) {
 }
 
 // For each name that a graph defines, the index of its node, or kGiven.
-using Producers = std::unordered_map<std::string_view, size_t>;
+using Producers = HashMap<std::string_view, size_t>;
 constexpr size_t kGiven = SIZE_MAX;
 
 Producers find_producers(const GraphDef& graph) {
@@ -132,6 +131,7 @@ std::string_view type_name_from_code(int64_t code) { return element_type(code).n
 void split_off_trims(GraphDef& graph) {
   constexpr std::string_view kSelecting[] = {"Compress", "NonMaxSuppression", "NonZero", "Unique"};
   std::vector<NodeDef> nodes;
+  nodes.reserve(graph.nodes.size());
   for (NodeDef& node : graph.nodes) {
     const size_t index = nodes.size();
     nodes.push_back(std::move(node));
@@ -155,7 +155,7 @@ void put_in_order(GraphDef& graph) {
   const Producers producers = find_producers(graph);
   std::vector<size_t> order = sorted_nodes(graph, producers);
 
-  std::unordered_set<std::string_view> used(graph.outputs.begin(), graph.outputs.end());
+  HashSet<std::string_view> used(graph.outputs.begin(), graph.outputs.end());
   const auto is_used = [&](const std::string& name) { return used.contains(name); };
   std::vector<size_t> needed;
   for (; !order.empty(); order.pop_back()) {
@@ -173,6 +173,7 @@ void put_in_order(GraphDef& graph) {
   std::erase_if(graph.initializers, [&](const Initializer& initializer) { return !is_used(initializer.name); });
   for (const size_t index : needed) std::ranges::replace_if(graph.nodes[index].outputs, std::not_fn(is_used), "");
   std::vector<NodeDef> nodes;
+  nodes.reserve(needed.size());
   for (; !needed.empty(); needed.pop_back()) nodes.push_back(std::move(graph.nodes[needed.back()]));
   graph.nodes = std::move(nodes);
 }

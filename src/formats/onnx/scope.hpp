@@ -3,8 +3,8 @@
 
 #include <functional>
 #include <string_view>
-#include <unordered_map>
 
+#include "base/hash_map.hpp"
 #include "formats/onnx/call.hpp"
 #include "formats/onnx/definitions.hpp"
 
@@ -55,7 +55,7 @@ class Scope {
   const Scope* outer_ = nullptr;
   std::string_view owner_;  // the name of the node whose graph this is, if it is a subgraph
   std::string_view node_;   // of the node that is being lowered
-  std::unordered_map<std::string_view, Item> names_;
+  HashMap<std::string_view, Item> names_;
 };
 
 }  // namespace pumice::onnx
