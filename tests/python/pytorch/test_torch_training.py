@@ -130,7 +130,6 @@ def test_recurrent_layers(kind, lazy, grown):
 
 @pytest.mark.slow
 def test_the_trainer_of_transformers(lazy, tmp_path):
-    pytest.importorskip("accelerate")
     from trainer_arguments import OnPumice
     from transformers import Trainer, TrainingArguments
 
