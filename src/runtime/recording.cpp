@@ -9,10 +9,10 @@
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
+#include "base/dtype.hpp"
 #include "base/thread_pool.hpp"
 #include "base/visit.hpp"
 #include "hal/process_gate.hpp"
-#include "runtime/array_storage.hpp"
 
 namespace pumice::runtime {
 namespace {
@@ -61,6 +61,10 @@ Recording::Recording(Device device, const plan::Plan& plan, std::vector<hal::Buf
       copiers_(copiers),
       tensors_(std::move(tensors)) {
   std::vector<hal::Command> prologue = prologue_ = allocate_memory();
+  if (const Target& target = device_.hal()->target(); target.kind == Target::Kind::kCpu && !target.is_checked) {
+    input_windows_ = put_behind_windows(plan.inputs);
+    output_windows_ = put_behind_windows(plan.outputs);
+  }
   for (size_t segment = 0; segment < plan.segments.size(); ++segment) {
     segments_.push_back(record_segment(segment, std::exchange(prologue, {})));
   }
@@ -121,6 +125,15 @@ std::vector<hal::Command> Recording::allocate_memory() {
   return copies;
 }
 
+std::vector<std::shared_ptr<Window>> Recording::put_behind_windows(std::span<const plan::Plan::Port> ports) {
+  std::vector<std::shared_ptr<Window>> windows;
+  for (const plan::Plan::Port& port : ports) {
+    hal::BufferRange& range = tensors_[port.tensor];
+    range = {windows.emplace_back(std::make_shared<Window>(range)), 0, range.size};
+  }
+  return windows;
+}
+
 hal::Dispatch Recording::bind(const BuiltLaunch& launch, const plan::Slot& scratch) const {
   return launch.bind(device_.hal()->target(), [&](TensorId tensor) {
     return tensor == plan::kScratch ? hal::BufferRange{arenas_[scratch.arena], scratch.offset, scratch.size}
@@ -173,20 +186,21 @@ std::vector<Array> Recording::run(const Call& call) {
   if (call.chain && *call.chain) upstream.push_back(*call.chain);
   write_inputs(call, upstream);
   if (call.profiler && !prologue_.empty()) submit(device_.hal()->record(prologue_));
-  run_stages(plan_.stages, call);
-
-  // Allocating overlaps with the device's work.
-  const bool is_for_host = destination_ == Destination::kHost;
   std::vector<ArrayStorage> results;
   std::vector<hal::Command> copies;
-  for (const auto& [tensor, type] : plan_.outputs) {
-    const hal::BufferRange& to =
-        results
-            .emplace_back(allocate_array(is_for_host ? host_ : device_, type.dtype, evaluate(type.shape, call.symbols)))
-            .range;
-    if (to.size > 0) copies.emplace_back(hal::Copy{{tensors_[tensor].buffer, tensors_[tensor].offset, to.size}, to});
+  if (!output_windows_.empty()) {
+    results = allocate_results(call);
+    for (size_t i = 0; i < results.size(); ++i) output_windows_[i]->look_at(results[i].range.mapped());
+    run_stages(plan_.stages, call);
+  } else {
+    run_stages(plan_.stages, call);
+    results = allocate_results(call);  // while the device works
+    for (size_t i = 0; i < results.size(); ++i) {
+      const hal::BufferRange &from = tensors_[plan_.outputs[i].tensor], &to = results[i].range;
+      if (to.size > 0) copies.emplace_back(hal::Copy{{from.buffer, from.offset, to.size}, to});
+    }
   }
-  if (is_for_host) {
+  if (destination_ == Destination::kHost) {
     Completion(std::exchange(fence_, nullptr), faults_, std::move(upstream)).wait();
     for (const hal::Command& command : copies) {
       const auto& [from, to] = std::get<hal::Copy>(command);
@@ -206,6 +220,36 @@ std::vector<Array> Recording::run(const Call& call) {
   return arrays;
 }
 
+std::vector<ArrayStorage> Recording::allocate_results(const Call& call) const {
+  std::vector<ArrayStorage> results;
+  results.reserve(plan_.outputs.size());
+  for (const auto& [tensor, type] : plan_.outputs) {
+    results.push_back(allocate_array(destination_ == Destination::kHost ? host_ : device_, type.dtype,
+                                     evaluate(type.shape, call.symbols)));
+  }
+  return results;
+}
+
+// Lets kernels read an input where it lies, if they safely can.
+bool Recording::lend(size_t input, const std::variant<HostView, Array>& value) {
+  if (input_windows_.empty()) return false;
+  Window& window = *input_windows_[input];
+  if (const auto* array = std::get_if<Array>(&value)) {
+    window.look_at(array->storage().range.mapped());
+    return true;
+  }
+  // Kernels may read to the end of a binding's last unit. And another thread could change an index once it is checked.
+  const auto& view = std::get<HostView>(value);
+  const bool is_safe = !view.bytes.empty() && view.bytes.size() % plan::kBindingUnit == 0 && is_float(view.dtype) &&
+                       reinterpret_cast<uintptr_t>(view.bytes.data()) % size_of(view.dtype) == 0;
+  if (is_safe) {
+    window.look_at(const_cast<std::byte*>(view.bytes.data()));  // no step writes an input
+  } else {
+    window.look_home();
+  }
+  return is_safe;
+}
+
 void Recording::write_inputs(const Call& call, std::vector<std::shared_ptr<Completion>>& upstream) {
   for (const FaultSignal& fault : *faults_) std::memset(fault.word.mapped(), 0, sizeof(int32_t));
   std::ranges::copy(std::as_bytes(call.symbols), uploads_[0].mapped());
@@ -216,6 +260,9 @@ void Recording::write_inputs(const Call& call, std::vector<std::shared_ptr<Compl
   }
   std::vector<hal::Command> copies;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
+    if (const auto* array = std::get_if<Array>(call.inputs[i]); array && array->storage().completion)
+      upstream.push_back(array->storage().completion);
+    if (lend(i, *call.inputs[i])) continue;
     const hal::BufferRange& upload = uploads_[i + 1];
     match(
         *call.inputs[i], [&](const HostView& view) { copy_bytes(copiers_, view.bytes, upload.mapped()); },
@@ -223,7 +270,6 @@ void Recording::write_inputs(const Call& call, std::vector<std::shared_ptr<Compl
           const ArrayStorage& storage = array.storage();
           if (storage.range.size > 0)
             copies.emplace_back(hal::Copy{storage.range, {upload.buffer, upload.offset, storage.range.size}});
-          if (storage.completion) upstream.push_back(storage.completion);
         });
   }
   if (!copies.empty()) submit(device_.hal()->record(std::move(copies)));

@@ -7,9 +7,11 @@
 #include <vector>
 
 #include "pumice/model.hpp"
+#include "runtime/array_storage.hpp"
 #include "runtime/completion.hpp"
 #include "runtime/kernel_set.hpp"
 #include "runtime/profiler.hpp"
+#include "runtime/window.hpp"
 
 namespace pumice::runtime {
 
@@ -54,9 +56,12 @@ class Recording {
 
   std::vector<hal::BufferRange> allocate_together(std::span<const plan::TensorId> tensors, hal::Memory memory);
   std::vector<hal::Command> allocate_memory();
+  std::vector<std::shared_ptr<Window>> put_behind_windows(std::span<const plan::Plan::Port> ports);
   hal::Dispatch bind(const BuiltLaunch& launch, const plan::Slot& scratch) const;
   std::vector<Piece> record_segment(size_t segment, std::vector<hal::Command> commands);
 
+  bool lend(size_t input, const std::variant<HostView, Array>& value);
+  std::vector<ArrayStorage> allocate_results(const Call& call) const;
   void write_inputs(const Call& call, std::vector<std::shared_ptr<Completion>>& upstream);
   void run_stages(const std::vector<plan::Stage>& stages, const Call& call);
   void time_segment(size_t segment, const Call& call);
@@ -72,8 +77,10 @@ class Recording {
   ThreadPool& copiers_;
 
   std::vector<std::shared_ptr<hal::Buffer>> arenas_;
-  std::vector<hal::BufferRange> tensors_;  // by tensor: where kernels find it
-  std::vector<hal::BufferRange> uploads_;  // the symbols, then the inputs: where the host writes them
+  std::vector<hal::BufferRange> tensors_;               // by tensor: where kernels find it
+  std::vector<hal::BufferRange> uploads_;               // the symbols, then the inputs: where the host writes them
+  std::vector<std::shared_ptr<Window>> input_windows_;  // on the CPU only
+  std::vector<std::shared_ptr<Window>> output_windows_;
   std::shared_ptr<const std::vector<FaultSignal>> faults_;
   std::vector<hal::Command> prologue_;
   std::vector<std::vector<Piece>> segments_;

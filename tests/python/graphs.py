@@ -1,5 +1,7 @@
 """Small graphs in ONNX's text syntax, run through Pumice and through an independent reference."""
 
+import ctypes
+import mmap
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -50,6 +52,19 @@ def draw(tensors, seed, sizes=None):
     return {name: filled(given) for name, given in tensors.items()}
 
 
+def fenced(array):
+    """A copy that kills the process if it is written, or read past its end."""
+    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
+    copy = memory[pages - array.nbytes : pages].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    protect = ctypes.CDLL(None).mprotect
+    protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    assert protect(memory.ctypes.data, pages, mmap.PROT_READ) == 0
+    assert protect(memory.ctypes.data + pages, mmap.PAGESIZE, 0) == 0
+    return copy
+
+
 def reference(model, feed):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -70,7 +85,8 @@ def assert_matches(results, expected, precision=None):
 def check(graph, device, precision=None, **sizes):
     """Runs the graph on the device alone, and returns the model's statistics."""
     model, feed = pumice.load(graph.model(), device=device, precision=precision), graph.feed(**sizes)
-    assert_matches(model.run(feed), reference(graph.model(), feed), precision)
+    results = model.run({name: fenced(array) for name, array in feed.items()})  # the CPU reads inputs where they lie
+    assert_matches(results, reference(graph.model(), feed), precision)
     assert model.stats()["cpu_fallbacks"] == []
     return model.stats()
 

@@ -164,3 +164,14 @@ def test_a_slow_front_end_in_python_can_fold_constants():
         _native.assemble(functions, [], [], _native.get_device("cpu", True), _native.Precision.model)
     """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+def test_results_are_their_own_whichever_way_each_input_arrives():
+    model = pumice.load(identity(np.float32, ["n"]), "cpu")
+    inputs = [np.arange(length, dtype=np.float32) + turn for turn, length in enumerate([64, 63, 64, 62, 61, 64])]
+    expected = [x.copy() for x in inputs]
+    results = [model(pumice.asarray(x, "cpu") if turn % 3 == 2 else x) for turn, x in enumerate(inputs)]
+    for x in inputs:
+        x[:] = -1
+    for result, wanted in zip(results, expected, strict=True):
+        assert_array_equal(result.numpy(), wanted)

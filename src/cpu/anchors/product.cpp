@@ -121,7 +121,9 @@ struct Blocking {
     most_rows = std::min(most_rows, !is_packed ? kMostRowsWhenPacking : is_resident ? kRowsWhenResident : kMostRows);
     const int64_t fewest_blocks = ceil_div(shape.rows, most_rows);
     const bool has_blocks_to_spare = shape.batches * fewest_blocks >= 2 * specializer.threads();
-    shares_rows = shares_rows || (is_resident && has_blocks_to_spare);
+    // An A that outgrows the cache would come in again for each panel, and only B is fetched ahead.
+    const bool outgrows_cache = is_packed && shape.rows * shape.segments * shape.depth > kMostRows * kSliceDepth;
+    shares_rows = shares_rows || outgrows_cache || (is_resident && has_blocks_to_spare);
     groups = Cuts::even(panels.count(), is_resident && has_blocks_to_spare ? panels.count() : 1);
     blocks = balanced_blocks(shape.rows, fewest_blocks, shape.batches * groups.count(), specializer.threads());
   }

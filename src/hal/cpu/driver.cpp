@@ -39,43 +39,25 @@ struct HostProgram final : Program {
   HostKernel kernel;
 };
 
-/// A command with its addresses worked out.
-struct Call {
-  const HostKernel* kernel = nullptr;  ///< A copy from the first address to the second has none.
-  std::vector<std::byte*> addresses;
-  size_t copied_bytes = 0;
-
-  void operator()(ThreadPool& threads) const {
-    if (kernel != nullptr) {
-      (*kernel)(addresses, threads);
-    } else {
-      copy_bytes(addresses[1], addresses[0], copied_bytes);
-    }
+/// Commands run one after the other, so barriers drop out. Addresses are looked up late, as the runtime moves some.
+void execute(const Command& command, std::vector<std::byte*>& addresses, ThreadPool& threads) {
+  if (const auto* dispatch = std::get_if<Dispatch>(&command)) {
+    addresses.clear();
+    for (const BufferRange& binding : dispatch->bindings) addresses.push_back(binding.mapped());
+    dynamic_cast<const HostProgram&>(*dispatch->program).kernel(addresses, threads);
+  } else if (const auto* copy = std::get_if<Copy>(&command)) {
+    ensure(copy->from.size <= copy->to.size, "a copy is longer than its destination");
+    copy_bytes(copy->to.mapped(), copy->from.mapped(), copy->from.size);
   }
-};
-
-/// Calls run one after the other, so barriers drop out.
-std::vector<Call> resolve(const std::vector<Command>& commands) {
-  std::vector<Call> calls;
-  for (const Command& command : commands) {
-    if (const auto* dispatch = std::get_if<Dispatch>(&command)) {
-      Call& call = calls.emplace_back(Call{.kernel = &dynamic_cast<const HostProgram&>(*dispatch->program).kernel});
-      for (const BufferRange& binding : dispatch->bindings) call.addresses.push_back(binding.mapped());
-    } else if (const auto* copy = std::get_if<Copy>(&command)) {
-      ensure(copy->from.size <= copy->to.size, "a copy is longer than its destination");
-      calls.push_back({.addresses = {copy->from.mapped(), copy->to.mapped()}, .copied_bytes = copy->from.size});
-    }
-  }
-  return calls;
 }
 
 struct HostCommandList final : CommandList {
   HostCommandList(std::shared_ptr<Device> owner, std::vector<Command> recorded)
-      : device(std::move(owner)), commands(std::move(recorded)), calls(resolve(commands)) {}
+      : device(std::move(owner)), commands(std::move(recorded)) {}
 
   std::shared_ptr<Device> device;
-  std::vector<Command> commands;  ///< Owns what the calls point at.
-  std::vector<Call> calls;
+  std::vector<Command> commands;
+  std::vector<std::byte*> addresses;  ///< Kept, so that a warm submit allocates nothing.
 };
 
 class FinishedFence final : public Fence {
@@ -137,18 +119,20 @@ class HostDevice final : public Device, public std::enable_shared_from_this<Host
 
   std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<CommandList>> lists) override {
     for (const auto& list : lists) {
-      for (const Call& call : dynamic_cast<const HostCommandList&>(*list).calls) call(threads_);
+      auto& own = dynamic_cast<HostCommandList&>(*list);
+      for (const Command& command : own.commands) execute(command, own.addresses, threads_);
     }
     return {shared_from_this(), &finished_};
   }
 
   std::vector<double> time_dispatches(const std::vector<Command>& commands) override {
     std::vector<double> seconds;
-    for (const Call& call : resolve(commands)) {
+    std::vector<std::byte*> addresses;
+    for (const Command& command : commands) {
       const auto start = std::chrono::steady_clock::now();
-      call(threads_);
+      execute(command, addresses, threads_);
       const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-      if (call.kernel != nullptr) seconds.push_back(taken.count());
+      if (std::holds_alternative<Dispatch>(command)) seconds.push_back(taken.count());
     }
     return seconds;
   }
