@@ -12,7 +12,10 @@ namespace {
 constexpr int64_t kSliceDepth = 1024;
 // Each block of rows reads all of B, so there should be few blocks. Their partial sums must stay in the cache.
 constexpr int64_t kMostRows = 264;
-// Each also packs a B that is not a constant, which costs far more.
+// An A with more elements than this does not stay in the second-level cache. It is cut into blocks of half as many, or
+// where it is deep, of half the most rows.
+constexpr int64_t kCachedElements = kMostRows * kSliceDepth;
+// Each block also packs a B that is not a constant, which costs far more.
 constexpr int64_t kMostRowsWhenPacking = 4 * kMostRows;
 // A B of this many elements stays in the second-level cache. Short blocks then keep A in the first.
 constexpr int64_t kResidentElements = 64 << 10;
@@ -117,13 +120,15 @@ struct Blocking {
 
   Blocking(const ProductShape& shape, int64_t most_rows, bool is_packed, const Specializer& specializer)
       : panels{shape.columns, specializer.simd().panel_width}, shares_rows(shape.rows > shape.columns) {
-    const bool is_resident = shape.segments * shape.depth * shape.columns <= kResidentElements;
+    const int64_t depth = shape.segments * shape.depth;
+    const bool is_resident = depth * shape.columns <= kResidentElements;
+    const bool outgrows_cache = is_packed && shape.rows * depth > kCachedElements;
     most_rows = std::min(most_rows, !is_packed ? kMostRowsWhenPacking : is_resident ? kRowsWhenResident : kMostRows);
+    if (outgrows_cache) most_rows = std::min(most_rows, std::max(kMostRows / 2, kCachedElements / 2 / depth));
     const int64_t fewest_blocks = ceil_div(shape.rows, most_rows);
     const bool has_blocks_to_spare = shape.batches * fewest_blocks >= 2 * specializer.threads();
-    // An A that outgrows the cache would come in again for each panel, and only B is fetched ahead.
-    const bool outgrows_cache = is_packed && shape.rows * shape.segments * shape.depth > kMostRows * kSliceDepth;
-    shares_rows = shares_rows || outgrows_cache || (is_resident && has_blocks_to_spare);
+    // Otherwise a long A would come in again for each panel, and only B is fetched ahead.    shares_rows = shares_rows
+    // || outgrows_cache || (is_resident && has_blocks_to_spare);
     groups = Cuts::even(panels.count(), is_resident && has_blocks_to_spare ? panels.count() : 1);
     blocks = balanced_blocks(shape.rows, fewest_blocks, shape.batches * groups.count(), specializer.threads());
   }
