@@ -109,11 +109,12 @@ void Allocator::acquire(Buffer& buffer) {
 
   Pool& pool = pools_.at(static_cast<size_t>(buffer.memory_));
   if (pool.vma == nullptr) pool.vma = create_vma();
-  const VkBufferCreateInfo info{
-      .sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
-      .size = round_up(std::max<uint64_t>(buffer.size_, 1), context_->target().binding_alignment),
-      .usage =
-          VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT};
+  // Gaps that are too ragged to reuse would send VMA ever further into its blocks, and so touch all their pages.
+  const uint64_t unit = std::max(context_->target().binding_alignment, kBufferAlignment);
+  const VkBufferCreateInfo info{.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
+                                .size = std::min(round_up(std::max<uint64_t>(buffer.size_, 1), unit), largest),
+                                .usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
+                                         VK_BUFFER_USAGE_TRANSFER_DST_BIT};
   VmaAllocationCreateInfo placement = placement_of(buffer.memory_, *context_);
   if (!is_live) placement.flags |= VMA_ALLOCATION_CREATE_DEDICATED_MEMORY_BIT;  // so that it pins no block
   VmaAllocationInfo allocation{};
