@@ -33,9 +33,9 @@ void check_turns(const Model& model, int64_t rows, int64_t turns, Way way, int s
     totals[i / kColumns] += x[i];
   }
   const HostView view(std::span<const float>(x), {rows, kColumns});
-  const Input count = {"turns", HostView(std::span<const int64_t>(&turns, 1), {})};
-  const Outputs outputs =
-      way == Way::kWaiting ? model.run({{"x", view}, count}) : model({{"x", asarray(view, model.device())}, count});
+  std::vector<Input> inputs = {{"x", view}, {"turns", HostView(std::span<const int64_t>(&turns, 1), {})}};
+  if (way != Way::kWaiting) inputs[0] = {"x", asarray(view, model.device())};
+  const Outputs outputs = way == Way::kWaiting ? model.run(inputs) : model(inputs);
   EXPECT_EQ(outputs.at("shifted").to_vector<float>(), shifted);
   EXPECT_EQ(outputs.at("totals").to_vector<float>(), totals);
 }
