@@ -1,6 +1,8 @@
 // The frame of a pass: moves nodes one by one to a new graph, letting a rule replace any of them.
 #include "passes/rewriter.hpp"
 
+#include <algorithm>
+
 #include "base/activity.hpp"
 #include "base/check.hpp"
 
