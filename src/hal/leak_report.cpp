@@ -26,7 +26,7 @@ std::map<std::string, Tally>& ledger() {
 }
 
 /// The deleter of a buffer that is in the ledger.
-struct Entry {
+struct Tracked {
   std::shared_ptr<Buffer> buffer;
   Tally* tally;
 
@@ -39,7 +39,7 @@ struct Entry {
 };
 
 void leave_ledger(BufferRange& range) {
-  if (const Entry* entry = std::get_deleter<Entry>(range.buffer)) range.buffer = std::shared_ptr(entry->buffer);
+  if (const Tracked* entry = std::get_deleter<Tracked>(range.buffer)) range.buffer = std::shared_ptr(entry->buffer);
 }
 
 class TrackedDevice final : public ForwardingDevice {
@@ -54,7 +54,7 @@ class TrackedDevice final : public ForwardingDevice {
     ++tally.buffers;
     tally.bytes += buffer->size();
     lock.unlock();
-    return {buffer.get(), Entry{buffer, &tally}};
+    return {buffer.get(), Tracked{buffer, &tally}};
   }
 
   /// A queue may hold finished work until the end, and that is no leak. So commands own their buffers off the ledger.

@@ -33,7 +33,7 @@ constexpr double kHopeless = 1.5;
 // A candidate must beat the default by more than noise can.
 constexpr double kMargin = 0.98;
 // A GPU that has been idle takes a while to raise its clock.
-constexpr std::chrono::milliseconds kWarmUp{50};
+constexpr std::chrono::milliseconds kStopwatchWarmUp{50};
 // Enough to keep the cores busy to near the end of a batch, and few enough that progress shows.
 constexpr size_t kBuildsPerCore = 12;
 
@@ -87,7 +87,7 @@ class Stopwatch {
   /// Call it after the device has been idle.
   void warm_up(const std::shared_ptr<hal::CommandList>& list) {
     if (device_.target().is_emulated || std::exchange(is_warm_, true)) return;
-    for (const Clock::time_point end = Clock::now() + kWarmUp; Clock::now() < end;) time(list);
+    for (const Clock::time_point end = Clock::now() + kStopwatchWarmUp; Clock::now() < end;) time(list);
     const std::shared_ptr<hal::CommandList> nothing = device_.record({});
     double least = INFINITY;
     for (int round = 0; round < kRounds; ++round) least = std::min(least, time(nothing));
