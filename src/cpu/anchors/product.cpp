@@ -127,8 +127,8 @@ struct Blocking {
     if (outgrows_cache) most_rows = std::min(most_rows, std::max(kMostRows / 2, kCachedElements / 2 / depth));
     const int64_t fewest_blocks = ceil_div(shape.rows, most_rows);
     const bool has_blocks_to_spare = shape.batches * fewest_blocks >= 2 * specializer.threads();
-    // Otherwise a long A would come in again for each panel, and only B is fetched ahead.    shares_rows = shares_rows
-    // || outgrows_cache || (is_resident && has_blocks_to_spare);
+    // Otherwise a long A would come in again for each panel, and only B is fetched ahead.
+    shares_rows = shares_rows || outgrows_cache || (is_resident && has_blocks_to_spare);
     groups = Cuts::even(panels.count(), is_resident && has_blocks_to_spare ? panels.count() : 1);
     blocks = balanced_blocks(shape.rows, fewest_blocks, shape.batches * groups.count(), specializer.threads());
   }
