@@ -102,13 +102,20 @@ def _isolate(library: Path) -> None:
     edited.replace(library)
 
 
+def _has_avx2() -> bool:
+    return "avx2" in Path("/proc/cpuinfo").read_text().split()
+
+
 async def install(name: str, prefix: Path) -> None:
     import rattler
 
     wanted = SETS[name]
     cache = prefix.parent / "cache"
     gateway = rattler.Gateway(cache_dir=cache / "index")
-    machine = rattler.VirtualPackage.detect()
+    has_xla = set(_XLA) <= set(wanted.packages)
+    # TensorFlow needs x86-64's third level, and the channel does not list every processor that has it by name.
+    generic = rattler.VirtualPackageOverrides(archspec=rattler.Override.string("x86_64_v3"))
+    machine = rattler.VirtualPackage.detect(generic if has_xla and _has_avx2() else None)
     packages = (*wanted.packages, "pip") if wanted.from_pypi else wanted.packages
     records = await rattler.solve(["conda-forge"], packages, gateway=gateway, virtual_packages=machine)
     for spec in wanted.files_only:
@@ -121,7 +128,7 @@ async def install(name: str, prefix: Path) -> None:
     if name == "drivers":
         for library in prefix.glob("lib/libLLVM.so.*"):
             _isolate(library)
-    if set(_XLA) <= set(wanted.packages):  # or it calls into TensorFlow's older copy of itself, and lavapipe crashes
+    if has_xla:  # or it calls into TensorFlow's older copy of itself, and lavapipe crashes
         _isolate((prefix / "lib/libzstd.so.1").resolve())
     (prefix / ".installed").write_text(repr(wanted))
 
