@@ -20,6 +20,7 @@ Graph fold_constants(Graph graph, const Context& context);
 bool has_constant_work(const Graph& graph);
 Graph simplify_concatenations(Graph graph, const Context& context);
 Graph raise_attention(Graph graph, const Context& context);
+Graph drop_unused_rows(Graph graph, const Context& context);
 Graph make_channels_last(Graph graph, const Context& context);
 Graph fold_into_convolutions(Graph graph, const Context& context);
 Graph split_long_reductions(Graph graph, const Context& context);

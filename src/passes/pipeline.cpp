@@ -35,6 +35,7 @@ constexpr auto kPipeline = std::to_array<Pass>({
     {"common subexpressions", eliminate_common_subexpressions, always},  // patterns compare values by identity
     {"concatenations", simplify_concatenations, contains<op::Concat>},
     {"attention", raise_attention, contains<op::MatMul>, &FastPaths::attention},
+    {"unused rows", drop_unused_rows, contains<op::Slice>},
     {"channels last", make_channels_last, contains<op::Transpose>},
     {"folding into convolutions", fold_into_convolutions, contains<op::Convolution>},
     {"long reductions", split_long_reductions, contains<op::Reduce>},
