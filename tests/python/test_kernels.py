@@ -1,5 +1,7 @@
 """Each kind of kernel, at sizes that take it through its edges and variants."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -166,6 +168,56 @@ SLOWLY_TILED = [(250, 130, 600, 1), (500, 64, 200, 4), (200, 200, 72, 8), (64, 6
 def test_tilings_for_real_gpus(sizes, precision, device):
     rows, columns, depth, cores = sizes
     check(matmul((rows, depth), (depth, columns)), f"{device}?cores={cores}", precision)
+
+
+def check_launch(graph, uri, launch, precision=None, **sizes):
+    model, feed = pumice.load(graph.model(), uri, precision=precision), graph.feed(**sizes)
+    assert_matches(model.run(feed), reference(graph.model(), feed), precision)
+    names = [each["name"] for node in model.profile(feed, runs=1).nodes for each in node["launches"]]
+    assert any(re.search(launch, name) for name in names), names
+
+
+def residual_product(rows, depth, columns):
+    body = "h = Relu(a) p = MatMul(h, b) y = Add(p, r)"
+    return Graph(body, {"a": (rows, depth), "r": (rows, columns)}, {"b": (depth, columns)})
+
+
+STAGED = {
+    "one slab": residual_product(21, 60, 38),
+    "two slabs": residual_product(21, 120, 38),
+    "many slabs": residual_product(32, 200, 32),
+    "windows": second_conv((1, 3, 5, 5), 24, (20, 24, 3, 3), "pads = [1, 1, 1, 1]"),
+}
+
+
+@pytest.mark.devices("vulkan")
+@pytest.mark.parametrize("name", STAGED)
+def test_either_operand_may_be_staged_on_its_way_to_registers(name, device):
+    steps = pumice.load(STAGED[name].model(), device, precision="f16", tune=8).tuning()
+    tried = [(each["launches"][0], each["verdict"]) for step in steps for each in step["candidates"]]
+    assert {verdict for _, verdict in tried} == {"right"}
+    assert {"sd", "ds"} <= {word for launch, _ in tried for word in launch.split()}
+
+
+@pytest.mark.slow
+@pytest.mark.devices("vulkan")
+def test_a_staged_tile_of_several_units_and_steps(device):
+    check_launch(residual_product(61, 250, 62), f"{device}?cores=1", " sd ", "f16")
+
+
+LARGE_MAPS = {
+    "flat": (Graph("s = Sigmoid(x) y = Mul(x, s)", {"x": (36, 1000)}), "map by 4"),
+    "broadcast": (Graph("y = Add(x, b)", {"x": (202, 180), "b": (202, 1)}), "map by 2"),
+    "transposed": (Graph("y = Transpose(x)", {"x": (101, 92)}), "map by 4"),
+    "of an open size": (Graph("y = Sub(x, b)", {"x": ("n", 48), "b": (48,)}), "map by 4"),
+}
+
+
+@pytest.mark.devices("vulkan", "opencl")
+@pytest.mark.parametrize("name", LARGE_MAPS)
+def test_threads_take_several_turns_at_a_large_map(name, device):
+    graph, launch = LARGE_MAPS[name]
+    check_launch(graph, f"{device}?cores=1&checked=1", launch, n=701)
 
 
 @pytest.mark.devices("vulkan", "opencl")

@@ -23,7 +23,10 @@ Type words_type(int words) {
 int64_t Job::typical(const Size& size) const {
   const int64_t top = most(size);
   if (size.is_constant() || top <= 1) return top;
-  return top <= 32 ? 32 : std::max<int64_t>(128, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(top))));
+  if (top <= 128) return top <= 32 ? 32 : 128;
+  // It is the batch that doubles, and not the pixels of all its images: their count decides how tiles fill the cores.
+  const int64_t unit = size.addend() == 0 && size.terms().size() == 1 ? std::abs(size.terms()[0].coefficient) : 1;
+  return unit * static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(ceil_div(top, unit))));
 }
 
 int Job::largest_group() const {

@@ -14,6 +14,10 @@ plan::Kernel generate_convolution(const Job& job, const op::Convolution& convolu
   const int64_t outputs = filter.layout.extent(last).constant() / convolution.groups;
   const int64_t depth = count_taps(window) * channels;
 
+  const auto has_chunks = [&](bool cooperative) {
+    const int chunk = chunk_size(cooperative);
+    return channels % chunk == 0 && has_runs(input.layout, last, chunk);
+  };
   const auto windows = [&](Context& context, Expr group, bool cooperative) {
     const auto line = [&, group](Expr pixel) -> MatrixSource::Line {
       return [&, group, at = WindowAt(context, input.layout, window, pixel)](Expr position) {
@@ -24,9 +28,7 @@ plan::Kernel generate_convolution(const Job& job, const op::Convolution& convolu
             start.exists};
       };
     };
-    const int chunk = chunk_size(cooperative);
-    return MatrixSource{
-        input.tensor, job.step.rows, depth, true, channels % chunk == 0 && has_runs(input.layout, last, chunk), line};
+    return MatrixSource{input.tensor, job.step.rows, depth, true, has_chunks(cooperative), line};
   };
 
   const Size output_stride = filter.layout.stride(last);
@@ -37,7 +39,7 @@ plan::Kernel generate_convolution(const Job& job, const op::Convolution& convolu
     return strided_source(context, {filter.tensor, matrices}, group, cooperative);
   };
   return generate_gemm(job, {convolution.groups, job.step.rows, outputs, depth, true,
-                             lies_along_depth(job, {filter.tensor, matrices}), windows, filters});
+                             lies_along_depth(job, {filter.tensor, matrices}), windows, filters, !has_chunks(true)});
 }
 
 }  // namespace pumice::gpu

@@ -17,16 +17,15 @@ int count_max_splits(const Job& job) {
   return static_cast<int>(std::clamp<uint64_t>(job.target.max_binding_bytes / bytes_each, 1, 64));
 }
 
-// Registers win where latency or the epilogue counts most. Shared memory wins in long products, and where gathering
-// windows is most of the work.
-bool prefers_registers(const GemmSizes& sizes, const Tiling& tiled, const Target& target) {
-  // Both for each core.
-  constexpr int64_t kManyResults = int64_t{40} << 10;
-  constexpr int64_t kManyMultiplications = int64_t{12} << 20;
-  const int64_t results = sizes.batch * sizes.rows * sizes.columns;
-  if (target.is_emulated) return !sizes.gathers;
-  if (sizes.gathers) return results > kManyResults * target.cores;
-  return tiled.splits <= 2 && results * sizes.depth < kManyMultiplications * target.cores;
+bool prefers_registers(const Job& job, const GemmSizes& sizes, const Engine& engine, const Tiling& tiled,
+                       const RegisterTiling& in_registers) {
+  if (job.target.is_emulated) return !sizes.gathers;
+  // Gathering one element at a time makes a register kernel so long that fetching its code takes tens of microseconds.
+  constexpr int64_t kManyResultsPerCore = int64_t{40} << 10;
+  if (sizes.gathers_singly) return sizes.batch * sizes.rows * sizes.columns > kManyResultsPerCore * job.target.cores;
+  // The tiled kernel's estimate leaves out the work of gathering.
+  return estimate_cycles(in_registers, sizes, job) <
+         (sizes.gathers ? 1.2 : 1) * estimate_cycles(tiled, sizes, engine, job.target);
 }
 
 }  // namespace
@@ -34,8 +33,8 @@ bool prefers_registers(const GemmSizes& sizes, const Tiling& tiled, const Target
 plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem) {
   const Engine engine = Engine::for_job(job, 2);
   const GemmSizes sizes{job.typical(problem.batch), job.typical(problem.rows), job.typical(problem.columns),
-                        job.typical(problem.depth), problem.is_convolution,    multiplies_bytes(job),
-                        count_max_splits(job)};
+                        job.typical(problem.depth), problem.is_convolution,    problem.gathers_singly,
+                        multiplies_bytes(job),      count_max_splits(job)};
   const std::vector<Tiling> tiled = rank_tilings(sizes, engine, job.target);
   const bool can_use_registers =
       job.fragment_layout && engine.cooperative && problem.lies_along_depth && !sizes.is_exact;
@@ -48,7 +47,8 @@ plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem) {
     if (i < tiled.size()) ranked.emplace_back(tiled[i]);
     if (i < in_registers.size()) ranked.emplace_back(in_registers[i]);
   }
-  if (!in_registers.empty() && prefers_registers(sizes, tiled[0], job.target)) std::swap(ranked[0], ranked[1]);
+  if (!in_registers.empty() && prefers_registers(job, sizes, engine, tiled[0], in_registers[0]))
+    std::swap(ranked[0], ranked[1]);
   return match(
       job.pick(ranked), [&](const RegisterTiling& tiling) { return generate_register_gemm(job, problem, tiling); },
       [&](const Tiling& tiling) { return generate_tiled_gemm(job, problem, engine, tiling); });

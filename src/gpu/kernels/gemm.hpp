@@ -17,6 +17,7 @@ struct GemmProblem {
   using Operand = std::function<MatrixSource(Context& context, Expr batch, bool cooperative)>;
   Operand left;
   Operand right;
+  bool gathers_singly = false;  ///< A convolution's channels do not come in whole chunks of f16.
 };
 
 inline bool multiplies_bytes(const Job& job) { return job.dtype(job.operand(0).tensor) == DType::kU8; }

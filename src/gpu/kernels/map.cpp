@@ -1,26 +1,54 @@
 // Kernels whose threads work alone: elementwise steps, copies and gathers.
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <tuple>
 
 #include "gpu/kernels/kernels.hpp"
 
 namespace pumice::gpu {
+namespace {
 
-plan::Launch launch_pointwise(const Job& job, std::string name, int width, const AnchorFunction& anchor) {
-  // Small groups spread a small step over more cores, and a large step does not mind.
+// Each thread takes `turns` runs, spread evenly over the step, and starts the loads of all before it waits for any.
+plan::Launch launch_in_turns(const Job& job, std::string name, int width, int turns, const AnchorFunction& anchor) {
+  // Small groups spread a small step over more cores.
   Context context(job, std::min(128, job.target.max_group_threads));
   const Size runs_per_row = floor_div(job.step.columns, width);
-  context.for_each_thread(job.step.rows * runs_per_row, [&](Expr run) {
-    const Expr row = job.step.rows == 1 ? 0 : run / context.size(runs_per_row);
-    const Expr column = (run - row * context.size(runs_per_row)) * width;
-    Point point(context, row, column, width);
-    point.prefetch();
-    point.finish(anchor(context, row, column, width), true);
+  const Size threads = floor_div(job.step.rows * runs_per_row, turns);
+  context.for_each_thread(threads, [&](Expr thread) {
+    std::vector<std::tuple<Point, Expr, Expr>> points;
+    for (int turn = 0; turn < turns; ++turn) {
+      const Expr run = thread + context.size(threads * turn);
+      const Expr row = job.step.rows == 1 ? 0 : run / context.size(runs_per_row);
+      const Expr column = (run - row * context.size(runs_per_row)) * width;
+      std::get<Point>(points.emplace_back(Point(context, row, column, width), row, column)).prefetch();
+    }
+    for (auto& [point, row, column] : points) point.finish(anchor(context, row, column, width), true);
   });
   return context.finish(std::move(name));
 }
 
+// With one run a thread, a core gets through the groups of a cheap step faster than the device starts them.
+int count_turns(const Job& job, int width) {
+  constexpr int64_t kManyRunsPerCore = 8192;
+  constexpr size_t kShortBody = 16;
+  const Size runs = job.step.rows * floor_div(job.step.columns, width);
+  const bool pays = !job.target.is_emulated && job.step.body.size() <= kShortBody &&
+                    job.typical(runs) >= kManyRunsPerCore * job.target.cores;
+  return pays ? longest_run(runs, 4) : 1;
+}
+
+}  // namespace
+
+plan::Launch launch_pointwise(const Job& job, std::string name, int width, const AnchorFunction& anchor) {
+  return launch_in_turns(job, std::move(name), width, 1, anchor);
+}
+
 plan::Kernel generate_map(const Job& job) {
-  return {{launch_pointwise(job, "map", natural_width(job), [](Context&, Expr, Expr, int) { return Lanes(); })}};
+  const int width = natural_width(job);
+  const int turns = count_turns(job, width);
+  const auto no_anchor = [](Context&, Expr, Expr, int) { return Lanes(); };
+  return {{launch_in_turns(job, turns == 1 ? "map" : fmt::format("map by {}", turns), width, turns, no_anchor)}};
 }
 
 }  // namespace pumice::gpu

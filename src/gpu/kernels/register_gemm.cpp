@@ -16,6 +16,20 @@ constexpr int kChunk = chunk_size(true);
 // A thread's chunk of each of its lines of a unit, as f16 pairs.
 using UnitWords = std::vector<std::vector<Expr>>;
 
+// The same words, dealt out in turn from each line. That is their order in the registers of a left fragment on NVIDIA's
+// GPUs, so a chunk that is staged this way is one fragment, and none of its readers moves a register.
+UnitWords interleaved(const UnitWords& lines) {
+  UnitWords chunks(lines.size());
+  for (size_t i = 0; i < 4 * lines.size(); ++i) chunks[i / 4].push_back(lines[i % lines.size()][i / lines.size()]);
+  return chunks;
+}
+
+UnitWords deinterleaved(const UnitWords& chunks) {
+  UnitWords lines(chunks.size());
+  for (size_t i = 0; i < 4 * chunks.size(); ++i) lines[i % chunks.size()].push_back(chunks[i / 4][i % 4]);
+  return lines;
+}
+
 // Brings one operand to a worker's registers, step by step.
 class Feed {
  public:
@@ -23,27 +37,35 @@ class Feed {
     Memory memory;
     int base = 0;
     int stage_length = 0;
+    bool interleaves = false;
   };
 
   // `lines` are this thread's within the tile, by unit. `chunk` is its first within a slab.
-  Feed(Context& context, const MatrixSource& source, const TileShape& shape, Expr first_outer,
-       std::vector<std::vector<Expr>> lines, Expr chunk, int ahead, std::optional<Staging> staging)
-      : shape_(shape), lines_(std::move(lines)), chunk_(chunk), staging_(staging), slabs_(staging ? 1 : ahead) {
-    if (staging) loaders_.emplace_back(context, source, shape, first_outer);
-    for (size_t unit = 0; !staging && unit < lines_.size(); ++unit)
-      loaders_.emplace_back(context, source, shape, first_outer, lines_[unit], chunk);
+  Feed(Context& context, const MatrixSource& source, const TileShape& shape, Expr first_outer, std::vector<Lanes> lines,
+       Expr chunk, int ahead, std::optional<Staging> staging)
+      : k_(context.k), shape_(shape), used_{std::move(lines), chunk}, staging_(staging), slabs_(staging ? 1 : ahead) {
+    loaded_ = staging ? share_of_slab(*context.job.fragment_layout) : used_;
+    for (const Lanes& unit : loaded_.lines)
+      loaders_.emplace_back(context, source, shape, first_outer, unit, loaded_.chunk);
     for (std::vector<TileLoader::Slab>& slabs : slabs_) {
       for (const TileLoader& loader : loaders_) slabs.push_back(loader.make_slab());
     }
   }
 
-  bool is_staged() const { return staging_.has_value(); }
-
   void fetch_slab(Expr first_depth) const {
-    if (staging_) loaders_[0].fetch(slabs_[0][0], first_depth);
+    for (size_t unit = 0; staging_ && unit < loaders_.size(); ++unit)
+      loaders_[unit].fetch(slabs_[0][unit], first_depth);
   }
+
   void stash_slab(Expr slab) const {
-    if (staging_) loaders_[0].stash(slabs_[0][0], tile_of(*staging_, slab));
+    if (!staging_) return;
+    const SharedTile tile = tile_of(*staging_, slab);
+    for (size_t unit = 0; unit < loaders_.size(); ++unit) {
+      const UnitWords chunks = staging_->interleaves ? interleaved(fetched(unit, 0)) : fetched(unit, 0);
+      for (size_t i = 0; i < chunks.size(); ++i)
+        tile.memory.store(tile.at(loaded_.lines[unit][i], loaded_.chunk),
+                          k_.add(Op::kCompose, Type::kU32x4, chunks[i]));
+    }
   }
 
   void fetch_step(size_t unit, int step, Expr first_depth) const {
@@ -51,30 +73,54 @@ class Feed {
   }
 
   UnitWords read(size_t unit, Expr slab, int step) const {
-    UnitWords words;
-    for (size_t line = 0; line < lines_[unit].size(); ++line) {
-      if (!staging_) {
-        words.push_back(loaders_[unit].words(slabs_[step % slabs_.size()][unit], line));
-        continue;
-      }
-      const SharedTile tile = tile_of(*staging_, slab);
-      const Expr chunk = tile.memory[tile.at(lines_[unit][line], chunk_ + step * shape_.team)];
-      words.push_back({extract(chunk, 0), extract(chunk, 1), extract(chunk, 2), extract(chunk, 3)});
+    if (!staging_) return fetched(unit, step);
+    const SharedTile tile = tile_of(*staging_, slab);
+    UnitWords chunks;
+    for (const Expr line : used_.lines[unit]) {
+      const Expr chunk = tile.memory[tile.at(line, used_.chunk + step * shape_.team)];
+      chunks.push_back({extract(chunk, 0), extract(chunk, 1), extract(chunk, 2), extract(chunk, 3)});
     }
-    return words;
+    return staging_->interleaves ? deinterleaved(chunks) : chunks;
   }
 
  private:
+  // One chunk of a team's lines, in each of some units.
+  struct Share {
+    std::vector<Lanes> lines;
+    Expr chunk = 0;
+  };
+
+  // Neighbouring threads load a whole line.
+  Share share_of_slab(const FragmentLayout& layout) const {
+    const int per_line = shape_.chunks_per_line();
+    Share share{{}, k_.thread() % per_line};
+    for (int first = 0; first < shape_.outer / layout.lines(); first += k_.threads() / per_line) {
+      const Expr team = first + k_.thread() / per_line;
+      Lanes& unit = share.lines.emplace_back();
+      for (int line = 0; line < layout.lines(); ++line)
+        unit.push_back(team / layout.teams * layout.size + layout.across(team % layout.teams, line));
+    }
+    return share;
+  }
+
+  UnitWords fetched(size_t unit, int step) const {
+    UnitWords words;
+    for (size_t line = 0; line < loaded_.lines[unit].size(); ++line)
+      words.push_back(loaders_[unit].words(slabs_[step % slabs_.size()][unit], line));
+    return words;
+  }
+
   SharedTile tile_of(const Staging& staging, Expr slab) const {
     return {shape_, staging.memory, staging.base + slab % 2 * staging.stage_length};
   }
 
+  Kernel& k_;
   TileShape shape_;
-  std::vector<std::vector<Expr>> lines_;
-  Expr chunk_;
+  Share used_;
+  Share loaded_;
   std::optional<Staging> staging_;
-  std::vector<TileLoader> loaders_;                   // one, or one for each unit
-  std::vector<std::vector<TileLoader::Slab>> slabs_;  // by step ahead, and by loader
+  std::vector<TileLoader> loaders_;                   // by unit
+  std::vector<std::vector<TileLoader::Slab>> slabs_;  // by step ahead, and by unit
 };
 
 // One group's work.
@@ -92,35 +138,43 @@ class RegisterTile {
     const std::array feeds{make_feed(0, shared), make_feed(1, shared)};
     start_feeds(feeds);
 
-    // A small tile has registers to spare, and latency to hide: its epilogue's loads start before the product.
+    // Making an exit starts the epilogue's loads. A small tile has the registers to do that before the product.
     constexpr int kMaxEarlyElements = 16;
     const int turns = ceil_div(runs_per_band_ * shape_.units_down, shape_.workers_deep);
-    std::vector<TilePlace::Exit> early;
-    for (int turn = 0; turns * run_ <= kMaxEarlyElements && turn < turns; ++turn) early.push_back(exit_of_turn(turn));
-    const auto exit = [&](int turn) { return early.empty() ? exit_of_turn(turn) : early[turn]; };
+    std::vector<TilePlace::Exit> exits;
+    const auto make_exits = [&](int count) {
+      while (std::ssize(exits) < std::min(count, turns)) exits.push_back(exit_of_turn(static_cast<int>(exits.size())));
+    };
+    if (turns * run_ <= kMaxEarlyElements) make_exits(turns);
 
-    if (feeds[0].is_staged() || feeds[1].is_staged()) {
-      stage(feeds, 0);
+    if (is_staged_) {
+      k_.when(0 < share_.count, [&] { stage(feeds, 0); });
       k_.barrier();
     }
     k_.loop(0, share_.count, 1, [&](Expr slab) { multiply_slab(feeds, slab); });
 
-    if (shared && shape_.workers_deep > 1) {
-      if (feeds[0].is_staged() || feeds[1].is_staged()) k_.barrier();
+    if (tiling_.rolls_epilogue) return finish_by_bands();
+    const int turns_ahead = count_turns_ahead();
+    make_exits(turns_ahead);
+    const bool is_spilled = shared && shape_.workers_deep > 1;
+    if (is_spilled) {
+      if (is_staged_) k_.barrier();
       spill(*shared);
-      for (int turn = 0; turn < turns; ++turn) exit(turn)(sum_spilled(*shared, run_of_turn(turn)));
-    } else if (tiling_.rolls_epilogue) {
-      finish_by_bands();
-    } else {
-      for (int first = 0; first < turns; first += runs_per_band_) {
-        std::vector<TilePlace::Exit> exits;
-        for (int i = 0; i < runs_per_band_; ++i) exits.push_back(exit(first + i));
-        for (int i = 0; i < runs_per_band_; ++i) exits[i](results(first + i));
-      }
+    }
+    for (int turn = 0; turn < turns; ++turn) {
+      make_exits(turn + turns_ahead);
+      exits[turn](is_spilled ? sum_spilled(*shared, run_of_turn(turn)) : results(turn));
     }
   }
 
  private:
+  // A residual is seldom in the cache, so as much of it is loaded at once as the operands have left registers for.
+  int count_turns_ahead() const {
+    constexpr int kMaxElementsAhead = 96;
+    const int residuals = count_residuals(context_.job.step);
+    return std::max(runs_per_band_, residuals == 0 ? 0 : kMaxElementsAhead / residuals / run_);
+  }
+
   Expr row_of(Expr unit, Expr line) const {
     return (unit * shape_.workers_down + down_) * layout_.size + layout_.across(team_, line);
   }
@@ -144,7 +198,7 @@ class RegisterTile {
     }
     std::optional<Feed::Staging> staging;
     if (shared && tiling_.is_staged.at(side))
-      staging = {*shared, side == 0 ? 0 : tiling_.staged_length(layout_, 0), tiling_.stage_length(layout_)};
+      staging = {*shared, side == 0 ? 0 : tiling_.staged_length(layout_, 0), tiling_.stage_length(layout_), side == 0};
     return {context_,
             (side == 0 ? problem_.left : problem_.right)(context_, place_.batch, true),
             tiling_.tile(layout_, side),
@@ -167,27 +221,27 @@ class RegisterTile {
     });
   }
 
+  // Past the end, the last slab is loaded again. A branch would cost more, as no product can move across it.
+  Expr depth_after(Expr slab) const { return depth_of(min(slab + 1, share_.count - 1)); }
+
   void stage(const std::array<Feed, 2>& feeds, Expr slab) const {
-    k_.when(slab < share_.count, [&] {
-      for (const Feed& feed : feeds) feed.stash_slab(slab);
-      k_.when(slab + 1 < share_.count, [&] {
-        for (const Feed& feed : feeds) feed.fetch_slab(depth_of(slab + 1));
-      });
-    });
+    for (const Feed& feed : feeds) feed.stash_slab(slab);
+    if (share_.most == 1 || (share_.most == 2 && !slab.known())) return;
+    for (const Feed& feed : feeds) feed.fetch_slab(depth_after(slab));
   }
 
-  // The next slab is staged before this one's last step, whose products then cover the wait at the barrier.
+  // The barrier comes before the last step's products, which then cover the wait for the next slab's first reads.
   void multiply_slab(const std::array<Feed, 2>& feeds, Expr slab) const {
     const bool has_more = share_.most != 1;
-    const Expr next_depth = depth_of(min(slab + 1, share_.count - 1));  // a branch would cost more than loading twice
+    const Expr next_depth = depth_after(slab);
     for (int step = 0; step < tiling_.steps; ++step) {
-      const bool stages = has_more && step == tiling_.steps - 1 && (feeds[0].is_staged() || feeds[1].is_staged());
-      if (stages) stage(feeds, slab + 1);
+      const bool is_last = step == tiling_.steps - 1;
+      if (is_staged_ && has_more && (tiling_.stages_late ? is_last : step == 0)) stage(feeds, slab + 1);
       std::vector<UnitWords> left;
       std::vector<UnitWords> right;
       for (int unit = 0; unit < shape_.units_down; ++unit) left.push_back(feeds[0].read(unit, slab, step));
       for (int unit = 0; unit < shape_.units_across; ++unit) right.push_back(feeds[1].read(unit, slab, step));
-      if (stages) k_.barrier();
+      if (is_staged_ && has_more && is_last) k_.barrier();
 
       const auto refill = [&, later = step + tiling_.ahead](const Feed& feed, int unit) {
         if (later < tiling_.steps) {
@@ -198,15 +252,15 @@ class RegisterTile {
       };
       const std::vector<Lanes> rows = fragments(Type::kLeftFragment, left);
       const std::vector<Lanes> columns = fragments(Type::kRightFragment, right);
-      for (int across = 0; across < shape_.units_across; ++across) {
-        for (size_t deep = 0; deep < columns[across].size(); ++deep) {
+      for (size_t deep = 0; deep < columns[0].size(); ++deep) {
+        for (int across = 0; across < shape_.units_across; ++across) {
           for (int down = 0; down < shape_.units_down; ++down) {
             const Var& total = sum(down, across);
             total =
                 k_.add(Op::kMultiplyFragments, Type::kSumFragment, {rows[down][deep], columns[across][deep], total});
           }
+          if (deep + 1 == columns[0].size()) refill(feeds[1], across);
         }
-        refill(feeds[1], across);
       }
       for (int down = 0; down < shape_.units_down; ++down) refill(feeds[0], down);
     }
@@ -307,6 +361,7 @@ class RegisterTile {
   const TilePlace& place_;
   const FragmentLayout& layout_ = *context_.job.fragment_layout;
   const ProductShape& shape_ = tiling_.product;
+  const bool is_staged_ = tiling_.is_staged[0] || tiling_.is_staged[1];
   const DepthShare share_{context_, problem_.depth, tiling_.depth(layout_), 0, 1};
   const int run_ = tiling_.run(layout_);
   const int runs_per_line_ = shape_.units_across * layout_.items() / run_;

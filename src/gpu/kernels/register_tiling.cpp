@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 namespace pumice::gpu {
 namespace {
@@ -12,17 +13,26 @@ namespace {
 constexpr std::array kNeither{false, false};
 constexpr std::array kLeft{true, false};
 constexpr std::array kRight{false, true};
-constexpr std::array kBoth{true, true};
 
-// {units down, across; workers down, across, deep}, what is staged, steps, ahead.
+// {units down, across; workers down, across, deep}, what is staged, steps, ahead. They are the best few of some 30 that
+// were timed on Hopper GPUs, over the products of common networks.
 constexpr auto kStagedTilings = std::to_array<RegisterTiling>({
-    {{4, 3, 2, 4, 1}, kBoth, 1, 1},
+    {{4, 4, 1, 4, 1}, kLeft, 2, 1, /*stages_late=*/true},
     {{4, 3, 1, 4, 1}, kLeft, 2, 2},
-    {{4, 2, 1, 4, 1}, kLeft, 4, 4},
-    {{4, 2, 1, 4, 1}, kLeft, 2, 2},
-    {{3, 2, 1, 4, 1}, kLeft, 4, 4},
+    {{6, 2, 1, 4, 1}, kLeft, 2, 1},
+    {{4, 2, 1, 4, 1}, kLeft, 4, 4, /*stages_late=*/true},
+    {{4, 2, 1, 4, 1}, kLeft, 4, 2},
+    {{3, 2, 1, 4, 1}, kLeft, 4, 4, /*stages_late=*/true},
+    {{3, 2, 1, 4, 1}, kLeft, 4, 2},
+    {{2, 2, 1, 4, 1}, kLeft, 2, 2},
+    {{3, 3, 1, 2, 2}, kLeft, 2, 2},
     {{2, 4, 4, 1, 1}, kRight, 2, 2},
-    {{4, 4, 1, 4, 1}, kLeft, 2, 1},
+});
+
+// An emulator takes minutes to build those, and seconds for any of more than a unit or two.
+constexpr auto kSmallStagedTilings = std::to_array<RegisterTiling>({
+    {{2, 1, 1, 2, 1}, kLeft},
+    {{1, 2, 2, 1, 1}, kRight},
 });
 
 // Their workers along the depth and their steps are fitted to the product.
@@ -49,8 +59,11 @@ class Ranking {
   Ranking(const Job& job, const GemmSizes& sizes) : job_(job), sizes_(sizes) {}
 
   std::vector<RegisterTiling> run() && {
-    for (RegisterTiling tiling : kStagedTilings) {
-      if (count_steps(1) < tiling.steps) tiling.steps = tiling.ahead = 1;
+    const bool is_emulated = job_.target.is_emulated;
+    for (RegisterTiling tiling : is_emulated ? std::span<const RegisterTiling>(kSmallStagedTilings) : kStagedTilings) {
+      while (tiling.steps > count_steps(tiling.product.workers_deep)) tiling.steps /= 2;
+      tiling.ahead = std::min(tiling.ahead, tiling.steps);
+      tiling.stages_late = tiling.stages_late && tiling.steps > 1;
       consider(tiling);
     }
     for (ProductShape shape : kDirectShapes) {
@@ -58,7 +71,8 @@ class Ranking {
         // As few rounds as the registers allow, and no more steps than those need.
         const int64_t steps = count_steps(shape.workers_deep);
         const int units = shape.units_down * shape.units_across;
-        const int most = job_.target.is_emulated ? 1 : (20 - units) / (shape.units_down + shape.units_across);
+        if (is_emulated && units > 1) break;
+        const int most = is_emulated ? 1 : (20 - units) / (shape.units_down + shape.units_across);
         const auto each = static_cast<int>(ceil_div(steps, ceil_div(steps, most)));
         consider({shape, kNeither, each, each});
       }
@@ -67,6 +81,8 @@ class Ranking {
   }
 
  private:
+  using Rated = std::pair<double, RegisterTiling>;
+
   int64_t count_steps(int workers) const {
     return std::max<int64_t>(1, ceil_div(sizes_.depth, layout_.members * chunk_size(true) * workers));
   }
@@ -80,54 +96,27 @@ class Ranking {
         16 * tiling.shared_length(layout_, true) > target.shared_memory_bytes) {
       return;
     }
-    if (target.is_emulated && units * tiling.steps > 1) return;  // which would take seconds to build
-    constexpr int kMaxUnrolledCost = 1000;
-    tiling.rolls_epilogue = product.workers_deep == 1 && product.units_down > 1 &&
-                            units * layout_.lines() * layout_.items() * epilogue_cost_ > kMaxUnrolledCost &&
-                            units * layout_.lines() * layout_.items() > 16;
-    ranked_.emplace_back(estimate_cycles(tiling), tiling);
-  }
-
-  // A core's time blends the work of all its groups with the latency of each round of as many as fit on it at once. The
-  // constants are cycles, fitted to timings of whole networks on Hopper GPUs.
-  double estimate_cycles(const RegisterTiling& tiling) const {
-    const ProductShape& product = tiling.product;
-    const double rows = tiling.tile(layout_, 0).outer;
-    const double columns = tiling.tile(layout_, 1).outer;
-    const double depth = tiling.depth(layout_);
-    const double workers = product.workers();
-    const auto parts = [](int64_t size, double part) { return std::ceil(static_cast<double>(size) / part); };
-    const double tiles = static_cast<double>(sizes_.batch) * parts(sizes_.rows, rows) * parts(sizes_.columns, columns);
-    const double groups_per_core = std::ceil(tiles / job_.target.cores);
-    const double slabs = parts(sizes_.depth, depth);
-
-    double step = 4.0 * product.units_down * product.units_across;  // in instructions of one worker
-    double registers = 60 + 2 * step;
-    double bytes_per_slab = 0;  // through the first-level cache
-    for (const int side : {0, 1}) {
-      const double lines = side == 0 ? rows : columns;
-      const int readers = side == 0 ? product.workers_across : product.workers_down;
-      const bool is_staged = tiling.is_staged.at(side);
-      const double loads = lines * product.workers_deep * (is_staged ? 1 : readers) / (8 * workers);
-      step += loads * (side == 0 && sizes_.gathers ? 42 : 16);
-      registers += 4 * loads * (is_staged ? tiling.steps : tiling.ahead);
-      bytes_per_slab += 2 * lines * depth * (readers + (is_staged ? 2 : 0));
+    for (const int side : {0, 1}) {  // threads share the staging evenly
+      const TileShape tile = tiling.tile(layout_, side);
+      if (tiling.is_staged.at(side) &&
+          (threads % tile.chunks_per_line() != 0 || tile.length() % (threads * layout_.lines()) != 0)) {
+        return;
+      }
     }
-    const double epilogue = rows * columns / (32 * workers) * (0.6 * epilogue_cost_ + 0.5 * product.workers_deep);
-    const double instructions = slabs * tiling.steps * step + epilogue;
-    const double work = slabs * (rows * columns * depth / 1500 + (rows + columns) * depth / 84 + bytes_per_slab / 246) +
-                        instructions * workers / 30 + rows * columns / 2.5;
-    const double latency = 2.2 * instructions + slabs * 675 * tiling.steps / tiling.ahead;
-    const double resident = std::max(1.0, std::floor(2048 / std::min(255.0, registers) / workers));
-    return 2.4 * (tiling.steps * step + epilogue) +
-           std::hypot(groups_per_core * work, std::ceil(groups_per_core / resident) * latency);
+    // A shallow product with a residual mostly moves memory, which takes many small groups on each core.
+    const int results = units * layout_.lines() * layout_.items();  // of a thread
+    if (results > 32 && sizes_.depth <= 256 && count_residuals(job_.step) > 0) return;
+    constexpr int kMaxUnrolledCost = 1000;
+    tiling.rolls_epilogue = product.workers_deep == 1 && product.units_down > 1 && results > 16 &&
+                            results * epilogue_cost(job_.step) > kMaxUnrolledCost;
+    if (std::ranges::count(ranked_, tiling, &Rated::second) == 0)
+      ranked_.emplace_back(estimate_cycles(tiling, sizes_, job_), tiling);
   }
 
   const Job& job_;
   const GemmSizes& sizes_;
   const FragmentLayout& layout_ = *job_.fragment_layout;
-  const int epilogue_cost_ = epilogue_cost(job_.step);
-  std::vector<std::pair<double, RegisterTiling>> ranked_;
+  std::vector<Rated> ranked_;
 };
 
 }  // namespace
@@ -149,9 +138,53 @@ int RegisterTiling::shared_length(const FragmentLayout& layout, bool has_several
 }
 
 std::string RegisterTiling::describe(const FragmentLayout& layout) const {
-  return fmt::format("registers {}x{}x{} by {}x{}x{} {}{} a{}", tile(layout, 0).outer, tile(layout, 1).outer,
+  return fmt::format("registers {}x{}x{} by {}x{}x{} {}{} a{}{}", tile(layout, 0).outer, tile(layout, 1).outer,
                      depth(layout), product.workers_down, product.workers_across, product.workers_deep,
-                     is_staged[0] ? 's' : 'd', is_staged[1] ? 's' : 'd', ahead);
+                     is_staged[0] ? 's' : 'd', is_staged[1] ? 's' : 'd', ahead, rolls_epilogue ? " rolled" : "");
+}
+
+int count_residuals(const plan::Step& step) {
+  return static_cast<int>(std::ranges::count_if(step.body, [](const plan::Instruction& instruction) {
+    const auto* load = instruction.as<plan::body::Load>();
+    return load && !load->from.layout.is_uniform(0) && !load->from.layout.is_uniform(1);
+  }));
+}
+
+// A core's time blends the work of all its groups with the latency of each round of as many as fit on it at once. The
+// constants are cycles, fitted to timings on Hopper GPUs, plus the wait for weights that are not in the cache.
+double estimate_cycles(const RegisterTiling& tiling, const GemmSizes& sizes, const Job& job) {
+  const FragmentLayout& layout = *job.fragment_layout;
+  const ProductShape& product = tiling.product;
+  const double rows = tiling.tile(layout, 0).outer;
+  const double columns = tiling.tile(layout, 1).outer;
+  const double depth = tiling.depth(layout);
+  const double workers = product.workers();
+  const auto parts = [](int64_t size, double part) { return std::ceil(static_cast<double>(size) / part); };
+  const double tiles = static_cast<double>(sizes.batch) * parts(sizes.rows, rows) * parts(sizes.columns, columns);
+  const double groups_per_core = std::ceil(tiles / job.target.cores);
+  const double slabs = parts(sizes.depth, depth);
+
+  double step = 4.0 * product.units_down * product.units_across;  // in instructions of one worker
+  double registers = 60 + 2 * step;
+  double bytes_per_slab = 0;  // through the first-level cache
+  for (const int side : {0, 1}) {
+    const double lines = side == 0 ? rows : columns;
+    const int readers = side == 0 ? product.workers_across : product.workers_down;
+    const bool is_staged = tiling.is_staged.at(side);
+    const double loads = lines * product.workers_deep * (is_staged ? 1 : readers) / (8 * workers);
+    step += loads * (side == 0 && sizes.gathers ? 22 : 8.3);
+    registers += 4 * loads * (is_staged ? tiling.steps : tiling.ahead);
+    bytes_per_slab += 2 * lines * depth * (readers + (is_staged ? 2 : 0));
+  }
+  const double epilogue =
+      rows * columns / (32 * workers) * (0.15 * epilogue_cost(job.step) + 0.17 * product.workers_deep);
+  const double instructions = slabs * tiling.steps * step + epilogue;
+  const double work = slabs * (rows * columns * depth / 3000 + (rows + columns) * depth / 38 + bytes_per_slab / 290) +
+                      instructions * workers / 49 + rows * columns / 13 + 120 * workers;
+  const double latency = 3.6 * instructions + slabs * 440 * tiling.steps / tiling.ahead + 210 * product.units_down;
+  const double resident = std::max(1.0, std::floor(2048 / std::min(255.0, registers) / workers));
+  return 2.4 * (tiling.steps * step + epilogue) +
+         std::hypot(groups_per_core * work, std::ceil(groups_per_core / resident) * latency);
 }
 
 std::vector<RegisterTiling> rank_register_tilings(const Job& job, const GemmSizes& sizes) {

@@ -17,6 +17,7 @@ struct RegisterTiling {
   std::array<bool, 2> is_staged = {};  ///< Whether a side passes through shared memory.
   int steps = 1;                       ///< Of each worker in a slab.
   int ahead = 1;                ///< Steps on their way to registers for a side that is not staged. Divides `steps`.
+  bool stages_late = false;     ///< The next slab is staged before this one's last step, and not before its first.
   bool rolls_epilogue = false;  ///< It is a loop over the units down, to fit the instruction cache.
 
   int depth(const FragmentLayout& layout) const {
@@ -34,7 +35,13 @@ struct RegisterTiling {
   int shared_length(const FragmentLayout& layout, bool has_several_slabs) const;
 
   std::string describe(const FragmentLayout& layout) const;
+  bool operator==(const RegisterTiling&) const = default;
 };
+
+/// The epilogue's loads that differ for every result, as a residual connection's do.
+int count_residuals(const plan::Step& step);
+
+double estimate_cycles(const RegisterTiling& tiling, const GemmSizes& sizes, const Job& job);
 
 /// The best first. There are none if the device is too small.
 std::vector<RegisterTiling> rank_register_tilings(const Job& job, const GemmSizes& sizes);

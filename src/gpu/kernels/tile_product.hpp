@@ -38,6 +38,7 @@ struct ProductShape {
     return workers_deep * bands * band_rows(engine) * spill_pitch(engine);
   }
   int spill_pitch(const Engine& engine) const { return (columns(engine) / 4) | 1; }
+  bool operator==(const ProductShape&) const = default;
 };
 
 class TileProduct {

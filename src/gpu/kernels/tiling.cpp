@@ -57,6 +57,8 @@ bool is_usable(const Tiling& tiling, const GemmSizes& sizes, const Engine& engin
          shared_bytes(tiling, engine, sizes.is_exact ? tiling.product.units_down : 1) <= target.shared_memory_bytes;
 }
 
+}  // namespace
+
 // A core's time is the work of all its groups, plus the latency of each round of as many as fit on it at once. The
 // constants are cycles and rates per cycle, fitted to the same timings as the table.
 double estimate_cycles(const Tiling& tiling, const GemmSizes& sizes, const Engine& engine, const Target& target) {
@@ -87,8 +89,6 @@ double estimate_cycles(const Tiling& tiling, const GemmSizes& sizes, const Engin
   return groups_per_core * work + std::ceil(groups_per_core / resident) * latency +
          (tiling.splits > 1 ? second_launch : 0);
 }
-
-}  // namespace
 
 std::vector<Tiling> rank_tilings(const GemmSizes& sizes, const Engine& engine, const Target& target) {
   std::vector<std::pair<double, Tiling>> ranked;

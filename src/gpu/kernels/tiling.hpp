@@ -14,7 +14,8 @@ struct GemmSizes {
   int64_t rows = 1;
   int64_t columns = 1;
   int64_t depth = 1;
-  bool gathers = false;   ///< The left operand is a convolution's windows.
+  bool gathers = false;  ///< The left operand is a convolution's windows.
+  bool gathers_singly = false;
   bool is_exact = false;  ///< The operands are bytes, and each thread keeps all its results as integers.
   int max_splits = 1;
 };
@@ -29,6 +30,8 @@ struct Tiling {
   int depth(const Engine& engine) const { return units_deep * engine.unit.k; }
   int threads(const Engine& engine) const { return product.workers() * engine.worker_threads; }
 };
+
+double estimate_cycles(const Tiling& tiling, const GemmSizes& sizes, const Engine& engine, const Target& target);
 
 /// The best first. Throws UnsupportedError if the device is too small for any.
 std::vector<Tiling> rank_tilings(const GemmSizes& sizes, const Engine& engine, const Target& target);
