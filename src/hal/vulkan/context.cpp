@@ -13,11 +13,14 @@ Context::~Context() {
 }
 
 void Context::require_not_lost() const {
-  if (!is_lost()) return;
+  if (is_lost()) fail_lost(describe(loss_));
+}
+
+void Context::fail_lost(std::string_view details) const {
   throw DeviceError(DeviceError::Reason::kLost,
                     fmt::format("{} ({}) was lost ({}), and its models and arrays with it; get the device again and "
                                 "reload them",
-                                physical_.info.uri, physical_.info.name, describe(loss_)));
+                                physical_.info.uri, physical_.info.name, details));
 }
 
 void Context::note(VkResult result) {
@@ -29,7 +32,7 @@ void Context::note(VkResult result) {
 void Context::check(VkResult result, std::string_view action) {
   if (result >= VK_SUCCESS) return;
   note(result);
-  require_not_lost();
+  if (is_lost()) fail_lost(fmt::format("could not {}: {}", action, describe(result)));
   fail_out_of_memory(fmt::format("could not {} ({})", action, describe(result)));
 }
 

@@ -72,6 +72,8 @@ class Context {
   }
 
  private:
+  [[noreturn]] void fail_lost(std::string_view details) const;
+
   PhysicalDevice physical_;
   Capabilities capabilities_;
   DeviceApi api_;

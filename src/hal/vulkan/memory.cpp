@@ -10,8 +10,11 @@
 namespace pumice::hal::vulkan {
 namespace {
 
-// VMA starts at an eighth of this and doubles, and gives a buffer of over half of it an allocation of its own.
-constexpr VkDeviceSize kLargestBlockBytes = VkDeviceSize{64} << 20;
+// VMA starts at an eighth of this and doubles, and gives a buffer of over half of it an allocation of its own. Memory
+// that the host maps holds just the inputs and outputs of recordings.
+constexpr VkDeviceSize largest_block_bytes(Memory memory) {
+  return VkDeviceSize{memory == Memory::kDevice ? 64U : 16U} << 20;
+}
 // So that rows aligned within a buffer are aligned to the memory system's transactions too.
 constexpr VkDeviceSize kBufferAlignment = 256;
 
@@ -78,7 +81,7 @@ Allocator::~Allocator() {
   if (const DriverRelease release; release) trim();
 }
 
-VmaAllocator Allocator::create_vma() {
+VmaAllocator Allocator::create_vma(Memory memory) {
   const PhysicalDevice& physical = context_->physical();
   const VmaVulkanFunctions functions{.vkGetInstanceProcAddr = physical.api.lookup,
                                      .vkGetDeviceProcAddr = physical.api.device_lookup};
@@ -86,7 +89,7 @@ VmaAllocator Allocator::create_vma() {
   const VmaAllocatorCreateInfo info{.flags = VMA_ALLOCATOR_CREATE_EXTERNALLY_SYNCHRONIZED_BIT,
                                     .physicalDevice = physical.handle,
                                     .device = context_->device(),
-                                    .preferredLargeHeapBlockSize = kLargestBlockBytes,
+                                    .preferredLargeHeapBlockSize = largest_block_bytes(memory),
                                     .pDeviceMemoryCallbacks = &callbacks,
                                     .pVulkanFunctions = &functions,
                                     .instance = physical.api.instance,
@@ -108,7 +111,7 @@ void Allocator::acquire(Buffer& buffer) {
   if (is_live && buffer.size_ > limit_bytes_ - stats_.live_bytes) refuse(fmt::format("the limit is {}", limit_bytes_));
 
   Pool& pool = pools_.at(static_cast<size_t>(buffer.memory_));
-  if (pool.vma == nullptr) pool.vma = create_vma();
+  if (pool.vma == nullptr) pool.vma = create_vma(buffer.memory_);
   // Gaps that are too ragged to reuse would send VMA ever further into its blocks, and so touch all their pages.
   const uint64_t unit = std::max(context_->target().binding_alignment, kBufferAlignment);
   const VkBufferCreateInfo info{.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,

@@ -72,7 +72,7 @@ class Allocator {
 
   void acquire(Buffer& buffer);
   void release(const Buffer& buffer);
-  VmaAllocator_T* create_vma();
+  VmaAllocator_T* create_vma(Memory memory);
   uint64_t budget_bytes() const;
 
   std::shared_ptr<Context> context_;
