@@ -75,6 +75,7 @@ class PUMICE_API Array {
 
   /// Not public.
   const runtime::ArrayStorage& storage() const { return *storage_; }
+  std::weak_ptr<const runtime::ArrayStorage> weak_storage() const { return storage_; }
 
  private:
   std::shared_ptr<const runtime::ArrayStorage> storage_;

@@ -44,6 +44,15 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, _NUMPY_NAMES[dtype]))
 
 
+class _ByNumber(dict[int, np.dtype[Any]]):
+    def __missing__(self, number: int) -> np.dtype[Any]:
+        return self.setdefault(number, to_numpy(DType(number)))
+
+
+BY_NUMBER = _ByNumber()
+"""NumPy's types for the bindings, which would take longer to hash a member of an enumeration."""
+
+
 def integer_range(dtype: DType) -> tuple[int, int] | None:
     """The least and the greatest value of a boolean or integer type."""
     if dtype is DType.bool:

@@ -8,7 +8,7 @@ import os
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
@@ -117,6 +117,7 @@ class Model:
         self._functions: Mapping[str, Model] | None = None
         self._inputs = [_describe(tensor) for tensor in handle.inputs()]
         self._outputs = [_describe(tensor) for tensor in handle.outputs()]
+        self._output_names = tuple(info.name for info in self._outputs)
         self._expected = _expectations(handle.inputs())
 
     @property
@@ -183,11 +184,7 @@ class Model:
 
     def run(self, /, *positions: Any, **keywords: Any) -> dict[str, NDArray[Any]]:
         """Runs the model and waits. Returns new NumPy arrays by name, in the model's order."""
-        results = self._handle.call(self._bind(positions, keywords), True)
-        return {
-            info.name: np.ndarray(result.shape, _dtypes.to_numpy(result.dtype), result)
-            for info, result in zip(self._outputs, results, strict=True)
-        }
+        return self._handle.run(self._bind(positions, keywords), self._output_names, np.ndarray, _dtypes.BY_NUMBER)
 
     def __call__(self, /, *positions: Any, **keywords: Any) -> Any:
         """Starts the model and returns at once, with an Array, a tuple of them, or the source's own nesting.
@@ -242,14 +239,16 @@ class Model:
                 front_end.before_call(arguments)
             return arguments
         if len(positions) == 1 and (type(positions[0]) is dict or isinstance(positions[0], Mapping)):
-            given = list(positions[0].items())
+            given: Iterable[tuple[str, Any]] = positions[0].items()
         elif len(positions) <= len(self._expected):
-            given = list(zip(self._expected, positions, strict=False))
+            given = zip(self._expected, positions, strict=False)
         else:
             names = ", ".join(f'"{name}"' for name in self._expected) or "none"
             raise InputError(f"{len(positions)} inputs were given, but the model takes {len(self._expected)}: {names}")
-        given += keywords.items()
-        return [_argument(self._expected, name, value) for name, value in given]
+        expected = self._expected
+        return [
+            _argument(expected, name, value) for name, value in ([*given, *keywords.items()] if keywords else given)
+        ]
 
 
 def encoded_name(name: str) -> bytes:

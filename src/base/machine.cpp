@@ -90,9 +90,19 @@ ContainerLimits container_limits(const std::filesystem::path& root) {
   return limits;
 }
 
-void FreeMemory::operator()(std::byte* memory) const { os::free_aligned(memory); }
+void FreeMemory::operator()(std::byte* memory) const {
+  if (plain_block == nullptr) os::free_aligned(memory);
+  delete[] plain_block;
+}
 
 HostMemory allocate_host_memory(size_t bytes) {
+#ifndef __SANITIZE_ADDRESS__  // the slack after a small block would hide an overrun
+  // glibc's aligned allocation bypasses its cache of small blocks, and can take longer than a small model does.
+  if (constexpr size_t kSmallBytes = 512; bytes <= kSmallBytes) {
+    auto* block = new std::byte[round_up(std::max<size_t>(bytes, 1), kCacheLineBytes) + kCacheLineBytes - 1];
+    return {block + -reinterpret_cast<uintptr_t>(block) % kCacheLineBytes, {block}};
+  }
+#endif
   const bool is_huge = bytes >= 2 * kHugePageBytes;
   const size_t alignment = is_huge ? kHugePageBytes : kCacheLineBytes;
   HostMemory memory;

@@ -30,6 +30,7 @@ struct ContainerLimits {
 ContainerLimits container_limits(const std::filesystem::path& root = "/");
 
 struct FreeMemory {
+  std::byte* plain_block = nullptr;  ///< What to free instead, if the memory was aligned within a block from `new`.
   void operator()(std::byte* memory) const;
 };
 using HostMemory = std::unique_ptr<std::byte, FreeMemory>;

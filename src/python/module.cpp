@@ -89,6 +89,18 @@ std::vector<Array> call(const Model& model, const nb::list& arguments, bool wait
   return results;
 }
 
+/// Waits, and gives `make_array(shape, dtypes[number], result)` by name. Python would add a fifth to a short call.
+nb::dict run(const Model& model, const nb::list& arguments, const nb::tuple& names, nb::handle make_array,
+             nb::handle dtypes) {
+  nb::dict arrays;
+  for (size_t place = 0; Array& result : call(model, arguments, true)) {
+    const nb::object shape = nb::cast(result.shape());
+    const nb::object dtype = dtypes[nb::int_(static_cast<int>(result.dtype()))];
+    arrays[names[place++]] = make_array(shape, dtype, nb::cast(std::move(result)));
+  }
+  return arrays;
+}
+
 Profile profile(const Model& model, const nb::list& arguments, int runs) {
   std::list<Buffer> buffers;
   const std::vector<Input> inputs = inputs_of(arguments, buffers);
@@ -304,6 +316,7 @@ void bind_models(nb::module_& module) {
       .def("inputs", &Model::inputs)
       .def("outputs", &Model::outputs)
       .def("call", &call)
+      .def("run", &run)
       .def("functions",
            [](const Model& self) {
              nb::list names;

@@ -1,5 +1,6 @@
 // Arrays: immutable tensors on a device.
 #include <algorithm>
+#include <array>
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
@@ -51,8 +52,17 @@ void Array::copy_to(DType dtype, std::span<std::byte> destination) const {
   require<InputError>(dtype == this->dtype(), "the array holds {}, not {}", this->dtype(), dtype);
   require<InputError>(destination.size() == size_bytes(), "the array has {} bytes, not {}", size_bytes(),
                       destination.size());
+  hal::Device& device = *storage_->device.hal();
+  hal::BufferRange source = storage_->range;
+  // A copy that queues behind the call saves a round trip to the device after it.
+  constexpr uint64_t kMaxQueuedBytes = uint64_t{4} << 20;
+  if (source.size > 0 && source.size <= kMaxQueuedBytes && storage_->completion && !storage_->completion->is_done()) {
+    const hal::Copy copy{source, {device.allocate(source.size, hal::Memory::kReadback), 0, source.size}};
+    device.submit(std::array{device.record({copy})})->wait();
+    source = copy.to;
+  }
   wait();
-  if (!destination.empty()) storage_->device.hal()->read(storage_->range, destination);
+  if (!destination.empty()) device.read(source, destination);
 }
 
 HostView Array::host_view() const {

@@ -59,7 +59,8 @@ Recording::Recording(Device device, const plan::Plan& plan, std::vector<hal::Buf
       destination_(destination),
       host_(device_.hal()->target().kind == Target::Kind::kCpu ? device_ : get_device("cpu")),
       copiers_(copiers),
-      tensors_(std::move(tensors)) {
+      tensors_(std::move(tensors)),
+      held_(plan.inputs.size()) {
   std::vector<hal::Command> prologue = prologue_ = allocate_memory();
   if (const Target& target = device_.hal()->target(); target.kind == Target::Kind::kCpu && !target.is_checked) {
     input_windows_ = put_behind_windows(plan.inputs);
@@ -264,11 +265,13 @@ void Recording::write_inputs(const Call& call, std::vector<std::shared_ptr<Compl
       upstream.push_back(array->storage().completion);
     if (lend(i, *call.inputs[i])) continue;
     const hal::BufferRange& upload = uploads_[i + 1];
+    const std::shared_ptr<const ArrayStorage> held = std::exchange(held_[i], {}).lock();
     match(
         *call.inputs[i], [&](const HostView& view) { copy_bytes(copiers_, view.bytes, upload.mapped()); },
         [&](const Array& array) {
           const ArrayStorage& storage = array.storage();
-          if (storage.range.size > 0)
+          held_[i] = array.weak_storage();
+          if (storage.range.size > 0 && &storage != held.get())
             copies.emplace_back(hal::Copy{storage.range, {upload.buffer, upload.offset, storage.range.size}});
         });
   }

@@ -77,8 +77,10 @@ class Recording {
   ThreadPool& copiers_;
 
   std::vector<std::shared_ptr<hal::Buffer>> arenas_;
-  std::vector<hal::BufferRange> tensors_;               // by tensor: where kernels find it
-  std::vector<hal::BufferRange> uploads_;               // the symbols, then the inputs: where the host writes them
+  std::vector<hal::BufferRange> tensors_;  // by tensor: where kernels find it
+  std::vector<hal::BufferRange> uploads_;  // the symbols, then the inputs: where the host writes them
+  // By input: the array that was last copied there. It never changes, so weights that are passed are copied once.
+  std::vector<std::weak_ptr<const ArrayStorage>> held_;
   std::vector<std::shared_ptr<Window>> input_windows_;  // on the CPU only
   std::vector<std::shared_ptr<Window>> output_windows_;
   std::shared_ptr<const std::vector<FaultSignal>> faults_;

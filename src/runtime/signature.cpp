@@ -94,12 +94,15 @@ void check_dims(std::span<const TensorInfo> inputs, const std::map<std::string, 
 
 std::vector<const InputValue*> match_inputs(std::span<const TensorInfo> declared, const std::vector<Input>& given) {
   std::vector<const InputValue*> values(declared.size());
+  auto next = declared.begin();  // hundreds of weights may be inputs, and they mostly come in order
   for (const auto& [name, value] : given) {
-    const auto input = std::ranges::find(declared, name, &TensorInfo::name);
+    const auto input =
+        next != declared.end() && next->name == name ? next : std::ranges::find(declared, name, &TensorInfo::name);
     if (input == declared.end())
       fail<InputError>("the model has no input named {:?}; it takes {}", name, quoted_names(declared));
     require<InputError>(!std::exchange(values[input - declared.begin()], &value), "input {:?} is given twice", name);
     check_value(*input, value);
+    next = input + 1;
   }
   for (size_t i = 0; i < declared.size(); ++i) {
     if (!values[i]) {

@@ -105,6 +105,15 @@ def test_one_calls_array_feeds_the_next(device):
     assert_array_equal(model.run(difference, pumice.asarray(B, "cpu"))["difference"], A - B - B)
 
 
+def test_arrays_and_host_inputs_may_take_turns(device):
+    model, kept = pumice.load(ARITHMETIC, device), pumice.asarray(A, device)
+    for scale in range(2, 6):  # each new array may lie where the last one did
+        for given, values in ((kept, A), (kept, A), (A * scale, A * scale), (kept, A), (None, A + scale), (None, -A)):
+            first = pumice.asarray(values, device) if given is None else given
+            assert_array_equal(model.run(first, B)["difference"], values - B)
+            del first
+
+
 def test_threads_share_a_model(device):
     model = pumice.load(ARITHMETIC, device)
     with ThreadPoolExecutor(4) as pool:
