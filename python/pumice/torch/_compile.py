@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 import threading
@@ -15,7 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from pumice import _native
-from pumice._device import open_device
+from pumice._device import device_of, open_device
 from pumice._errors import InputError
 from pumice._model import precision_named
 from pumice.torch import _fx, _tensors, _weights
@@ -31,6 +32,7 @@ _HOST_WORK = (operator.getitem, aten._local_scalar_dense.default, aten._assert_a
 # Weights that have changed become constants again once they have stayed as they are for so many calls.
 _CALM_CALLS = 32
 _MAX_VARIANTS = 16
+_MANY_WEIGHTS = 32
 
 
 @dataclass(frozen=True)
@@ -76,13 +78,33 @@ class _Piece:
         return Compiled(ports, results, build, settings.device, settings.precision)
 
 
+class _Values(dict[Node, Any]):
+    """One call's values. Arguments stay in their list, as hundreds of them are weights that are read all at once."""
+
+    def __init__(self, places: Mapping[Node, int], arguments: list[Any]) -> None:
+        self._places = places
+        self.arguments = arguments
+
+    def __missing__(self, node: Node) -> Any:
+        return self.arguments[self._places[node]]
+
+    def __contains__(self, node: object) -> bool:
+        return node in self._places or super().__contains__(node)
+
+
+def _random_key() -> Any:
+    return _tensors.elements(torch.randint(-(2**31), 2**31, [4], dtype=torch.int32, device="cpu"))
+
+
 class _Segment:
     """Runs a piece. For inference its weights are constants, to be folded and packed, for as long as none changes."""
 
-    def __init__(self, piece: _Piece, settings: _Settings, is_inference: bool) -> None:
+    def __init__(self, piece: _Piece, places: Mapping[Node, int], settings: _Settings, is_inference: bool) -> None:
         self._piece = piece
+        self._weight_places = [places[node] for node in piece.weights]
         self._settings = settings
         self._is_inference = is_inference
+        self._starts_on_trust = len(piece.weights) >= _MANY_WEIGHTS and device_of(settings.device).info["type"] != "cpu"
         self._lock = threading.Lock()
         self._models: dict[tuple[Any, ...], Compiled] = {}
         self._watch: _weights.Watch | None = None
@@ -107,11 +129,20 @@ class _Segment:
             self._models = {key: model for key, model in self._models.items() if not key[0]}
         return self._calls_until_frozen <= 0
 
-    def run(self, values: dict[Node, Any], known: dict[Any, Any]) -> None:
+    def run(self, values: _Values, known: dict[Any, Any]) -> None:
         piece = self._piece
-        weights = [*map(values.__getitem__, piece.weights)]
         numbers = [known[symbol] for symbol in piece.symbols]
         fixed = [None if type(number) is int and 0 <= number < 2**31 else number for number in numbers]
+        inputs: list[Any] = [carrying(number) for number, value in zip(numbers, fixed, strict=True) if value is None]
+        inputs += [_tensors.elements(values[node]) for node in piece.inputs]
+        key = [_random_key()] if piece.is_random else []
+
+        # Looking at hundreds of weights takes as long as a small model does, so a GPU starts on trust.
+        started = {}
+        if self._starts_on_trust and (trusted := self._models.get((True, *fixed))):
+            with contextlib.suppress(InputError):  # the fault may be in a weight that has changed
+                started[trusted] = trusted(inputs + key, waits=False)
+        weights = [*map(values.arguments.__getitem__, self._weight_places)]
         with self._lock:
             are_frozen = self._are_frozen(weights)
             if (model := self._models.get((are_frozen, *fixed))) is None:
@@ -120,14 +151,12 @@ class _Segment:
                 model = piece.compile(fixed, weights if are_frozen else None, self._settings)
                 self._models[(are_frozen, *fixed)] = model
 
-        arguments: list[Any] = [carrying(number) for number, value in zip(numbers, fixed, strict=True) if value is None]
-        arguments += [_tensors.elements(values[node]) for node in piece.inputs]
         if not are_frozen:
-            arguments += [_weights.on_device(weight, self._settings.device) for weight in weights]
-        if piece.is_random:
-            arguments.append(_tensors.elements(torch.randint(-(2**31), 2**31, [4], dtype=torch.int32, device="cpu")))
-        for (node, device, axes), array in zip(self._results, model(arguments, waits=True), strict=True):
-            values[node] = _tensors.download(array, axes).to(device)
+            inputs += [_weights.on_device(weight, self._settings.device) for weight in weights]
+        results = started.get(model) or model(inputs + key, waits=True)
+        for (node, device, axes), array in zip(self._results, results, strict=True):
+            tensor = _tensors.download(array, axes)
+            values[node] = tensor if device.type == "cpu" else tensor.to(device)
 
 
 class _Graph:
@@ -135,11 +164,11 @@ class _Graph:
 
     def __init__(self, module: GraphModule, settings: _Settings, weights: set[Node], is_inference: bool) -> None:
         self._boxed_call = True  # AOTAutograd then passes one list
-        self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._places = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._output = module.graph.output_node()
         self._known: set[Any] = set()
-        self._bindings = self._bindings_from(self._placeholders)
-        self._stages: list[Callable[[dict[Node, Any], dict[Any, Any]], None]] = []
+        self._bindings = self._bindings_from(list(self._places))
+        self._stages: list[Callable[[_Values, dict[Any, Any]], None]] = []
 
         is_lowered: dict[Node, bool] = {}
         for node in itertools.filterfalse(_fx.is_idle, module.graph.nodes):
@@ -154,7 +183,7 @@ class _Graph:
             if not lowered:
                 self._stages += map(self._eager_stage, group)
             elif (piece := self._piece(list(group), weights, is_lowered)).outputs:
-                self._stages.append(_Segment(piece, settings, is_inference).run)
+                self._stages.append(_Segment(piece, self._places, settings, is_inference).run)
         counters.traced_ops += len(ordered)
 
     def _bindings_from(self, nodes: Sequence[Node]) -> list[tuple[Any, Node, int | None]]:
@@ -210,7 +239,7 @@ class _Graph:
         return run
 
     def __call__(self, arguments: list[Any]) -> Any:
-        values, known = dict(zip(self._placeholders, arguments, strict=True)), dict[Any, Any]()
+        values, known = _Values(self._places, arguments.copy()), dict[Any, Any]()
         arguments.clear()  # so that a backward graph's saved tensors go with this call
         _bind(self._bindings, values, known)
         for stage in self._stages:

@@ -98,6 +98,21 @@ def test_weights_are_uploaded_once_and_changes_are_seen(memory, compiled, monkey
     assert grown["compilations"] == 4  # each with constants, and then with operands
 
 
+@pytest.mark.devices("vulkan")
+def test_a_run_that_started_with_old_weights_is_thrown_away(compiled):
+    layers, x = nn.Sequential(*(nn.Linear(4, 4) for _ in range(16))), torch.randn(2, 4)
+    layers.register_buffer("order", torch.tensor([3, 2, 1, 0]))
+    run = compiled(lambda x, places: layers(x)[:, layers.order[places]])
+    places = torch.tensor([0, 2])
+    with torch.no_grad():
+        for _ in range(2):
+            assert_matches(run(x, places), layers(x)[:, [3, 1]])
+        with pytest.raises(pumice.InputError, match="out of range"):
+            run(x, places + 2)
+        layers[-1].bias.data += 1
+        assert_matches(run(x, places), layers(x)[:, [3, 1]])
+
+
 def test_random_numbers_follow_the_seed(compiled):
     run = compiled(lambda x: nn.functional.dropout(x, 0.25) + torch.rand_like(x))
     x = torch.full((4000,), 3.0)

@@ -13,11 +13,22 @@ from pumice.torch._lowering.table import LOWERINGS
 # Core ATen keeps these whole, or leaves them out.
 _FURTHER = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional arange batch_norm_backward
-    diagonal_scatter dist grid_sampler_2d narrow_copy new_empty_strided reflection_pad1d reflection_pad2d
+    dist grid_sampler_2d narrow_copy new_empty_strided reflection_pad1d reflection_pad2d
     reflection_pad3d replication_pad1d replication_pad2d replication_pad3d tril_indices triu_indices unbind_copy
     upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     upsample_trilinear3d
 """
+
+
+def _diagonal_scatter(x: torch.Tensor, diagonal: torch.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    """PyTorch's own writes in place, which AOTAutograd refuses in a graph that it has made functional."""
+    if diagonal.shape[-1] == 0:
+        return x.clone()
+    matrices = x.movedim((dim1, dim2), (-2, -1))
+    rows, columns = (torch.arange(size, device=x.device) for size in matrices.shape[-2:])
+    by_row = diagonal.index_select(-1, (rows + min(offset, 0)).clamp(0, diagonal.shape[-1] - 1)).to(x.dtype)
+    merged = torch.where(columns - rows[:, None] == offset, by_row[..., None], matrices)
+    return merged.movedim((-2, -1), (dim1, dim2)).contiguous()
 
 
 @functools.cache
@@ -26,7 +37,7 @@ def decompositions(with_composites: bool = False) -> dict[Any, Callable[..., Any
     from torch._decomp import core_aten_decompositions, get_decompositions
 
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _FURTHER.split()])
-    table = {**core_aten_decompositions(), **further}
+    table = {**core_aten_decompositions(), **further, torch.ops.aten.diagonal_scatter.default: _diagonal_scatter}
     return {
         operator: function
         for operator, function in table.items()
