@@ -14,17 +14,18 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bench import exports, report
 from bench.cpu_peers import CPU_PEERS
-from bench.engines import PEERS, PUMICE, Setting
+from bench.engines import PEERS, PUMICE, Engine, Setting
 from bench.measure import Result, measure
 from bench.suite import CASES, Case, Inputs
 from bench.workers import Failure, Worker
@@ -32,7 +33,9 @@ from bench.workers import Failure, Worker
 _ENGINES = ("pumice", "onnxruntime")
 _MODELS = ("resnet50", "mobilenetv2", "vit", "bert", "minilm", "whisper")
 _GEMM_SIZE = 1024
+_PEAK_ROUNDS = 10_000_000
 _ROUNDS = 3
+_SECONDS = 16
 _TIMEOUT = 600
 
 
@@ -85,16 +88,37 @@ def _one_node(operator: str, shape: tuple[int, ...], **weights: Any) -> tuple[by
     return model.SerializeToString(), {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
 
 
-def _fma_peak(library: Path, threads: int) -> float:
-    """Operations a second, with every thread busy. The best of several spells counts."""
+def _alternate(works: Sequence[Callable[[], Any]], calls: int, seconds: float) -> NDArray[np.float64]:
+    """The seconds of a call, by round and by work. A shared host's speed moves within a second, so turns are short."""
+    rounds, end = [], time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        rounds.append([statistics.median(_seconds(work) for _ in range(calls)) for work in works])
+    return np.array(rounds[len(rounds) // 10 :])
+
+
+def _beside_peak(engine: str, library: Path, threads: int) -> NDArray[np.float64]:
+    """Operations a second, by round: of a product, and of every thread working from registers."""
+    shape = (_GEMM_SIZE, _GEMM_SIZE)
+    model, inputs = _one_node("MatMul", shape, w=np.random.default_rng(1).standard_normal(shape, np.float32))
     work = ctypes.CDLL(str(library)).multiply_and_add
     work.restype, work.argtypes = ctypes.c_double, [ctypes.c_long]
-    rates = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(5):
-            start = time.perf_counter()
-            rates.append(sum(pool.map(work, [50_000_000] * threads)) / (time.perf_counter() - start))
-    return float(max(rates))
+
+        def spell() -> float:
+            return float(sum(pool.map(work, [_PEAK_ROUNDS] * threads)))
+
+        times = _alternate([partial(_load(engine, model, threads), inputs), spell], 5, _SECONDS)
+        return np.array([2 * _GEMM_SIZE**3, spell()]) / times
+
+
+def _by_threads(case: Case, threads: int) -> NDArray[np.float64]:
+    runs = [_load("pumice", exports.model_path(case, "f32"), count) for count in (1, threads)]
+    return _alternate([partial(run, case.inputs("f32")) for run in runs], 3, _SECONDS)
+
+
+def _by_engine(threads: int) -> NDArray[np.float64]:
+    model, inputs = _one_node("Relu", (1, 8))
+    return _alternate([partial(_load(engine, model, threads), inputs) for engine in _ENGINES], 1000, _SECONDS / 4)
 
 
 def _exported(name: str) -> Case:
@@ -106,19 +130,30 @@ def _exported(name: str) -> Case:
     return case
 
 
+def _measured(engine: Engine, case: Case, setting: Setting) -> Result:
+    try:
+        result: Result = Worker(partial(measure, engine, case, setting), _TIMEOUT, takes_turn=True).result()
+    except Failure as failure:
+        return Result("failed", str(failure))
+    return result
+
+
+def _middle(results: Sequence[Result]) -> Result:
+    """The one with the median time, unless any has a fault."""
+    faults = [result for result in results if result.status != "ok"]
+    return faults[0] if faults else sorted(results, key=lambda result: result.milliseconds or 0)[len(results) // 2]
+
+
 def _models(threads: int) -> Iterator[str]:
     peers = [*(peer for peer in PEERS if peer.name == "ort-cpu"), *CPU_PEERS]
     yield from (f"{peer.name} is not installed" for peer in peers if not peer.is_installed)
-    setting = Setting(f"cpu://?threads={threads}", on_gpu=False, precision="f32", threads=threads, runs=50)
+    setting = Setting(f"cpu://?threads={threads}", on_gpu=False, precision="f32", threads=threads, runs=20)
+    engines = [PUMICE, *(peer for peer in peers if peer.is_installed)]
     results: report.Results = {}
     for case in map(_exported, _MODELS):
-        row = results[case.name] = {}
-        for engine in (PUMICE, *(peer for peer in peers if peer.is_installed)):
-            try:
-                row[engine.name] = Worker(partial(measure, engine, case, setting), _TIMEOUT, takes_turn=True).result()
-            except Failure as failure:
-                row[engine.name] = Result("failed", str(failure))
-            yield report.progress_line(case.name, engine.name, row[engine.name])
+        rounds = [{engine.name: _measured(engine, case, setting) for engine in engines} for _ in range(_ROUNDS)]
+        row = results[case.name] = {name: _middle([each[name] for each in rounds]) for name in rounds[0]}
+        yield from (report.progress_line(case.name, name, result) for name, result in row.items())
         if right := [result for name, result in row.items() if name != PUMICE.name and result.status == "ok"]:
             row["fastest peer"] = min(right, key=lambda result: result.milliseconds or 0)
     yield report.table(results)
@@ -148,23 +183,19 @@ def _int8(threads: int) -> Iterator[str]:
 
 
 def _gemm(threads: int) -> Iterator[str]:
-    shape = (_GEMM_SIZE, _GEMM_SIZE)
-    model, inputs = _one_node("MatMul", shape, w=np.random.default_rng(1).standard_normal(shape, np.float32))
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder) / "fma_peak.so", Path(__file__).with_name("fma_peak.c")
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
         subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
-        products = [partial(_warm_seconds, engine, model, inputs, threads, 100) for engine in _ENGINES]
-        peak, *times = _in_turns(partial(_fma_peak, library, threads), *products)
-    for engine, seconds in zip(_ENGINES, times, strict=True):
-        rate = 2 * _GEMM_SIZE**3 / seconds
-        yield f"GEMM {_GEMM_SIZE}^3, {engine}: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.1%} of {peak / 1e9:.0f}"
+        rates = [Worker(partial(_beside_peak, engine, library, threads), _TIMEOUT).result() for engine in _ENGINES]
+    # Only Pumice's turns count for the peak, as ONNX Runtime's threads spin on into it.
+    (ours, peak), (theirs, _) = (np.median(each, axis=0) / 1e9 for each in rates)
+    yield f"GEMM {_GEMM_SIZE}^3: {ours:.0f} GFLOP/s, {ours / peak:.1%} of {peak:.0f} (ONNX Runtime {theirs:.0f})"
 
 
 def _scaling(threads: int) -> Iterator[str]:
     for case in map(_exported, ("resnet50", "bert")):
-        timing = partial(_warm_seconds, "pumice", exports.model_path(case, "f32"), case.inputs("f32"))
-        one, many = _in_turns(partial(timing, 1, 20), partial(timing, threads, 20))
+        one, many = np.median(Worker(partial(_by_threads, case, threads), _TIMEOUT).result(), axis=0)
         yield f"{case.name}: {one * 1e3:.1f} ms on 1 thread, {many * 1e3:.1f} ms on {threads}: {one / many:.2f} times"
 
 
@@ -178,8 +209,7 @@ def _loading(threads: int) -> Iterator[str]:
 
 
 def _call(threads: int) -> Iterator[str]:
-    model, inputs = _one_node("Relu", (1, 8))
-    ours, theirs = _in_turns(*(partial(_warm_seconds, engine, model, inputs, threads, 20_000) for engine in _ENGINES))
+    ours, theirs = np.median(Worker(partial(_by_engine, threads), _TIMEOUT).result(), axis=0)
     yield f"one call of one node: {ours * 1e6:.2f} us (ONNX Runtime {theirs * 1e6:.2f})"
 
 

@@ -16,7 +16,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,14 +27,24 @@ from bench.suite import CASES, TOLERANCES, Precision
 Step = Callable[[], Any]
 # A step to time, and what to compare with its peer's.
 Prepared = tuple[Step, Any]
+Role = Literal["own", "peer", "idle"]
 
 _TRAINING_TOLERANCE = 2e-2  # on the losses of the first steps, which f16 and ReLU's kinks move apart
 
 
-def _inference(options: argparse.Namespace, name: str, precision: Precision, is_peer: bool) -> Prepared:
+def _idle_backend(module: Any, examples: list[Any], options: object) -> Callable[..., Any]:
+    """It computes nothing, which leaves what torch.compile itself spends on a call: mostly its guards."""
+    import torch
+
+    results = [node.meta["example_value"] for node in module.graph.output_node().args[0]]
+    blanks = [torch.zeros(result.shape, dtype=result.dtype) for result in results]
+    return lambda *_: blanks
+
+
+def _inference(options: argparse.Namespace, name: str, precision: Precision, role: Role) -> Prepared:
     case = next(case for case in CASES if case.name == name)
     inputs = case.inputs(precision)
-    if is_peer:
+    if role == "peer":
         path = exports.model_path(case, precision)
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,16 +62,18 @@ def _inference(options: argparse.Namespace, name: str, precision: Precision, is_
     network.is_exported = True
     from pumice.torch._compile import backend
 
-    compiled = torch.compile(network, backend=backend, options={"device": options.device})
+    compiled = torch.compile(
+        network, backend=backend if role == "own" else _idle_backend, options={"device": options.device}
+    )
     tensors = [*map(torch.from_numpy, inputs.values())]
     return lambda: compiled(*tensors), compiled(*tensors).numpy()
 
 
-def _training(options: argparse.Namespace, name: str, precision: Precision, is_peer: bool) -> Prepared:
+def _training(options: argparse.Namespace, name: str, precision: Precision, role: Role) -> Prepared:
     import torch
     import torchvision
 
-    if is_peer:
+    if role == "peer":
         device = "cuda" if torch.cuda.is_available() else "cpu"
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = False  # f32 means f32 for both
@@ -83,7 +95,7 @@ def _training(options: argparse.Namespace, name: str, precision: Precision, is_p
         return loss
 
     losses = np.array([step().item() for _ in range(3)])
-    if options.dump and not is_peer:
+    if options.dump and role == "own":
         from pumice.torch._device.session import session
 
         print(session.dump(), flush=True)
@@ -91,6 +103,7 @@ def _training(options: argparse.Namespace, name: str, precision: Precision, is_p
 
 
 _TASKS = {"inference": (_inference, 1), "training": (_training, 5)}
+_ROLES = {"inference": ("own", "peer", "idle"), "training": ("own", "peer")}
 
 
 def _measure(options: argparse.Namespace, task: str, *arguments: Any, ready: Any, turn: Any) -> tuple[float, Any]:
@@ -124,21 +137,23 @@ def main() -> None:
     rows += [("training", name, precision) for name in options.train.split(",") if name for precision in precisions]
 
     context, has_failed = multiprocessing.get_context("spawn"), False
-    with context.Manager() as manager, ProcessPoolExecutor(2 * len(rows), context) as pool:
-        shared: dict[str, Any] = {"ready": manager.Barrier(2 * len(rows)), "turn": manager.Lock()}
-        pairs = [[pool.submit(_measure, options, *row, is_peer, **shared) for is_peer in (False, True)] for row in rows]
-        for (task, name, precision), pair in zip(rows, pairs, strict=True):
-            if errors := [error for future in pair if (error := future.exception())]:
+    count = sum(len(_ROLES[task]) for task, _, _ in rows)
+    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
+        shared: dict[str, Any] = {"ready": manager.Barrier(count), "turn": manager.Lock()}
+        groups = [[pool.submit(_measure, options, *row, role, **shared) for role in _ROLES[row[0]]] for row in rows]
+        for (task, name, precision), group in zip(rows, groups, strict=True):
+            if errors := [error for future in group if (error := future.exception())]:
                 traceback.print_exception(errors[0])
                 has_failed = True
                 continue
-            (own, result), (peer, expected) = (future.result() for future in pair)
+            (own, result), (peer, expected), *idle = (future.result() for future in group)
             error = np.linalg.norm(result.astype(float) - expected) / np.linalg.norm(expected.astype(float))
             is_right = error < (TOLERANCES[precision] if task == "inference" else _TRAINING_TOLERANCE)
             has_failed |= not is_right
             print(
-                f"{task} {name} {precision}: {own:.2f} ms, {'ONNX' if task == 'inference' else 'eager'} {peer:.2f} ms, "
+                f"{task} {name} {precision}: {own:.3f} ms, {'ONNX' if task == 'inference' else 'eager'} {peer:.3f} ms, "
                 f"ratio {own / peer:.2f}, difference {error:.1e}{'' if is_right else ' WRONG'}"
+                + "".join(f", torch.compile with an idle back end {milliseconds:.3f} ms" for milliseconds, _ in idle)
             )
     sys.exit(has_failed)
 

@@ -75,7 +75,8 @@ def _tokens(batch: int, random: np.random.Generator) -> Inputs:
 
 
 def _token(random: np.random.Generator) -> Inputs:
-    return {"input_ids": random.integers(1, DECODER["vocab_size"], (1, 1))}
+    """The second that is drawn. After the first, the two best tokens are closer than f16 can tell apart."""
+    return {"input_ids": random.integers(1, DECODER["vocab_size"], (1, 2))[:, 1:].copy()}
 
 
 def initial_cache(precision: Precision) -> Inputs:

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-_WAITING = "waiting for its turn"
+
+class _Waiting:
+    """What a worker says when it waits for its turn."""
 
 
 class Failure(Exception):
@@ -18,7 +20,7 @@ class Failure(Exception):
 
 def _serve(pipe: Connection, work: Callable[..., Any], takes_turn: bool) -> None:
     def wait_for_turn() -> None:
-        pipe.send(_WAITING)
+        pipe.send(_Waiting())
         pipe.recv()
 
     try:
@@ -52,13 +54,13 @@ class Worker:
             status = self._process.exitcode or 0
             message = Failure(signal.strsignal(-status) if status < 0 else f"exited with status {status}")
         self._messages.append(message)
-        if message != _WAITING:
+        if not isinstance(message, _Waiting):
             self.stop()
 
     def result(self) -> Any:
         """Gives the worker its turn, and returns what its work did. Raises Failure."""
         self.settle()
-        if self._messages == [_WAITING]:
+        if isinstance(self._messages[0], _Waiting):
             self._messages.clear()
             self._deadline = time.monotonic() + self._timeout
             if self._process.is_alive():
