@@ -38,14 +38,14 @@ def reference_path(case: Case) -> Path:
 
 
 def drop_stale() -> None:
-    _folder().mkdir(parents=True, exist_ok=True)
-    for folder in _folder().parent.iterdir():
+    for folder in _folder().parent.glob("*"):
         if folder != _folder():
             shutil.rmtree(folder)
 
 
 @contextlib.contextmanager
 def _whole_or_absent(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"partial-{os.getpid()}-{path.name}")
     yield partial
     partial.rename(path)

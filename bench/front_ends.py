@@ -47,7 +47,6 @@ def _inference(options: argparse.Namespace, name: str, precision: Precision, rol
     if role == "peer":
         path = exports.model_path(case, precision)
         if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
             exports.write_model(case, precision)
         model = pumice.load(path, options.device)
         return lambda: model.run(inputs), model.run(inputs)["output"]
