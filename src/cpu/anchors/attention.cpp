@@ -14,20 +14,21 @@ namespace {
 // A block's scores are about the size of the first-level cache. Each block rescales the results, so few are better.
 constexpr int64_t kMostKeys = 132;
 // These share the cost of fetching a block.
-constexpr int64_t kMostPanels = 4;
+constexpr int64_t kMostQueries = 256;
 // The elements of a transposed bias that can wait in the second-level cache for the next head.
 constexpr int64_t kMostKeptBias = 64 << 10;
 
 constexpr float kNoBias = 0;
 
-/// Groups of up to kMostPanels, or of fewer if that leaves no thread idle at the end.
-Cuts group_panels(int64_t panels, int64_t batches, int threads) {
+/// Groups of panels with up to kMostQueries, or with fewer if that leaves no thread idle at the end.
+Cuts group_panels(const Cuts& panels, int64_t batches, int threads) {
+  constexpr int64_t kQueriesPerFetch = 8;  // that take as long
   const auto time = [&](const Cuts& groups) {
-    return ceil_div(batches * groups.count(), threads) * (groups.size * 8 + 1);
+    return ceil_div(batches * groups.count(), threads) * (groups.size * panels.size + kQueriesPerFetch);
   };
-  Cuts best = Cuts::even(panels, kMostPanels);
+  Cuts best = Cuts::even(panels.count(), kMostQueries / panels.size);
   for (int64_t most = best.size - 1; most > 0; --most) {
-    if (time(Cuts::even(panels, most)) < time(best)) best = Cuts::even(panels, most);
+    if (const Cuts groups = Cuts::even(panels.count(), most); time(groups) < time(best)) best = groups;
   }
   return best;
 }
@@ -44,7 +45,7 @@ class Attention final : public Routine {
         depth_(q_.axes[2].extent()),
         result_depth_(v_.axes[2].extent()),
         panels_{q_.axes[1].extent(), simd_.panel_width},
-        groups_(group_panels(panels_.count(), q_.axes[0].extent(), specializer.threads())),
+        groups_(group_panels(panels_, q_.axes[0].extent(), specializer.threads())),
         keys_(Cuts::even(k_.axes[1].extent(), kMostKeys, kTileRows)),
         epilogue_(step, panels_[0].count, result_depth_, specializer, workspace_),
         key_offsets_(keys_.size),
