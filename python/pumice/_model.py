@@ -191,7 +191,7 @@ class Model:
 
         Host inputs may be reused.
         """
-        results = self._handle.call(self._bind(positions, keywords), False)
+        results = self._handle.start(self._bind(positions, keywords))
         if front_end := self._front_end:
             arrays = list(map(Array, results))
             if front_end.rebuild:

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <list>
 
 #include "pumice/pumice.hpp"
@@ -80,20 +81,24 @@ std::vector<Input> inputs_of(const nb::list& arguments, std::list<Buffer>& buffe
   return inputs;
 }
 
-std::vector<Array> call(const Model& model, const nb::list& arguments, bool wait) {
+/// `Start` takes a model and its inputs, and gives Outputs.
+template <auto Start>
+std::vector<Array> call(const Model& model, const nb::list& arguments) {
   std::list<Buffer> buffers;
   const std::vector<Input> inputs = inputs_of(arguments, buffers);
   const WithoutGil unlocked;
   std::vector<Array> results;
-  for (const Output& output : wait ? model.run(inputs) : model(inputs)) results.push_back(output.value);
+  for (const Output& output : std::invoke(Start, model, inputs)) results.push_back(output.value);
   return results;
 }
+
+Outputs run_to_the_end(const Model& model, const std::vector<Input>& inputs) { return model.run(inputs); }
 
 /// Waits, and gives `make_array(shape, dtypes[number], result)` by name. Python would add a fifth to a short call.
 nb::dict run(const Model& model, const nb::list& arguments, const nb::tuple& names, nb::handle make_array,
              nb::handle dtypes) {
   nb::dict arrays;
-  for (size_t place = 0; Array& result : call(model, arguments, true)) {
+  for (size_t place = 0; Array& result : call<run_to_the_end>(model, arguments)) {
     const nb::object shape = nb::cast(result.shape());
     const nb::object dtype = dtypes[nb::int_(static_cast<int>(result.dtype()))];
     arrays[names[place++]] = make_array(shape, dtype, nb::cast(std::move(result)));
@@ -315,7 +320,8 @@ void bind_models(nb::module_& module) {
       .def("device", &Model::device)
       .def("inputs", &Model::inputs)
       .def("outputs", &Model::outputs)
-      .def("call", &call)
+      .def("start", &call<&Model::operator()>)
+      .def("start_on_loan", &call<runtime::start_on_loan>)
       .def("run", &run)
       .def("functions",
            [](const Model& self) {

@@ -10,7 +10,6 @@
 
 namespace pumice {
 namespace runtime {
-namespace {
 
 uint64_t byte_count(DType dtype, const std::vector<int64_t>& shape) {
   uint64_t bytes = size_of(dtype);
@@ -20,8 +19,6 @@ uint64_t byte_count(DType dtype, const std::vector<int64_t>& shape) {
   }
   return bytes;
 }
-
-}  // namespace
 
 ArrayStorage allocate_array(const Device& device, DType dtype, std::vector<int64_t> shape) {
   const Activity activity({.what = "an array"});
@@ -56,7 +53,8 @@ void Array::copy_to(DType dtype, std::span<std::byte> destination) const {
   hal::BufferRange source = storage_->range;
   // A copy that queues behind the call saves a round trip to the device after it.
   constexpr uint64_t kMaxQueuedBytes = uint64_t{4} << 20;
-  if (source.size > 0 && source.size <= kMaxQueuedBytes && storage_->completion && !storage_->completion->is_done()) {
+  const bool is_short_copy = source.size > 0 && source.size <= kMaxQueuedBytes && source.mapped() == nullptr;
+  if (is_short_copy && storage_->completion && !storage_->completion->is_done()) {
     const hal::Copy copy{source, {device.allocate(source.size, hal::Memory::kReadback), 0, source.size}};
     device.submit(std::array{device.record({copy})})->wait();
     source = copy.to;

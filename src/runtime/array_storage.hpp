@@ -18,6 +18,9 @@ struct ArrayStorage {
   std::shared_ptr<Completion> completion;  ///< Of the call that fills it, if that may still be running.
 };
 
+/// Throws InputError if the shape is not valid.
+uint64_t byte_count(DType dtype, const std::vector<int64_t>& shape);
+
 /// Storage with undefined contents.
 ArrayStorage allocate_array(const Device& device, DType dtype, std::vector<int64_t> shape);
 

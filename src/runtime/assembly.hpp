@@ -1,4 +1,4 @@
-// What the bindings use to make models from a framework's functions. Not public.
+// What the bindings use to make models from a framework's functions, and to call them. Not public.
 #pragma once
 
 #include <vector>
@@ -10,5 +10,8 @@ namespace pumice::runtime {
 /// A model of these functions, with variables that start from copies of these values.
 PUMICE_API Model assemble(std::vector<Bundle::Function> functions, const std::vector<Input>& variables,
                           const LoadOptions& options);
+
+/// Starts the model, for results that the host is about to read and drop. See Destination::kOnLoan.
+PUMICE_API Outputs start_on_loan(const Model& model, const std::vector<Input>& inputs);
 
 }  // namespace pumice::runtime

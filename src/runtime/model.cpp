@@ -44,6 +44,11 @@ Outputs Model::operator()(const std::vector<Input>& inputs) const {
   return model_->run(inputs, runtime::Destination::kDevice);
 }
 
+Outputs runtime::start_on_loan(const Model& model, const std::vector<Input>& inputs) {
+  const Activity activity({.what = "running a model"});
+  return model.loaded().run(inputs, Destination::kOnLoan);
+}
+
 Profile Model::profile(const std::vector<Input>& inputs, int runs, const std::stop_token& stop) const {
   const Activity activity({.what = "profiling a model", .stop = stop});
   return model_->profile(inputs, runs);

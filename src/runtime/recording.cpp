@@ -56,7 +56,7 @@ Recording::Recording(Device device, const plan::Plan& plan, std::vector<hal::Buf
     : device_(std::move(device)),
       plan_(plan),
       kernels_(std::move(kernels)),
-      destination_(destination),
+      maps_outputs_(destination != Destination::kDevice),
       host_(device_.hal()->target().kind == Target::Kind::kCpu ? device_ : get_device("cpu")),
       copiers_(copiers),
       tensors_(std::move(tensors)),
@@ -116,7 +116,7 @@ std::vector<hal::Command> Recording::allocate_memory() {
     return ranges;
   };
   place(Tensor::Role::kSignal, hal::Memory::kReadback);
-  place(Tensor::Role::kOutput, destination_ == Destination::kHost ? hal::Memory::kReadback : hal::Memory::kDevice);
+  place(Tensor::Role::kOutput, maps_outputs_ ? hal::Memory::kReadback : hal::Memory::kDevice);
   uploads_ = place(Tensor::Role::kInput, hal::Memory::kUpload);
   if (device_.hal()->target().fast_upload_memory) return {};
 
@@ -193,22 +193,22 @@ std::vector<Array> Recording::run(const Call& call) {
     results = allocate_results(call);
     for (size_t i = 0; i < results.size(); ++i) output_windows_[i]->look_at(results[i].range.mapped());
     run_stages(plan_.stages, call);
+  } else if (call.destination == Destination::kOnLoan) {
+    run_stages(plan_.stages, call);
+    results = lend_results(call);
   } else {
     run_stages(plan_.stages, call);
     results = allocate_results(call);  // while the device works
-    for (size_t i = 0; i < results.size(); ++i) {
-      const hal::BufferRange &from = tensors_[plan_.outputs[i].tensor], &to = results[i].range;
-      if (to.size > 0) copies.emplace_back(hal::Copy{{from.buffer, from.offset, to.size}, to});
-    }
+    copies = copies_into(results);
   }
-  if (destination_ == Destination::kHost) {
+  if (call.destination == Destination::kHost) {
     Completion(std::exchange(fence_, nullptr), faults_, std::move(upstream)).wait();
     for (const hal::Command& command : copies) {
       const auto& [from, to] = std::get<hal::Copy>(command);
       copy_bytes(copiers_, {from.mapped(), to.size}, to.mapped());
     }
   } else {
-    submit(device_.hal()->record(std::move(copies)));
+    if (!copies.empty()) submit(device_.hal()->record(std::move(copies)));
     last_call_ = std::make_shared<Completion>(std::exchange(fence_, nullptr), faults_, std::move(upstream));
   }
   if (call.chain) *call.chain = last_call_;
@@ -225,10 +225,34 @@ std::vector<ArrayStorage> Recording::allocate_results(const Call& call) const {
   std::vector<ArrayStorage> results;
   results.reserve(plan_.outputs.size());
   for (const auto& [tensor, type] : plan_.outputs) {
-    results.push_back(allocate_array(destination_ == Destination::kHost ? host_ : device_, type.dtype,
+    results.push_back(allocate_array(call.destination == Destination::kHost ? host_ : device_, type.dtype,
                                      evaluate(type.shape, call.symbols)));
   }
   return results;
+}
+
+// The results share one owner, which every view of them and all work that reads them keeps alive.
+std::vector<ArrayStorage> Recording::lend_results(const Call& call) {
+  const auto loan = std::make_shared<std::vector<std::shared_ptr<hal::Buffer>>>();
+  loan_ = loan;
+  std::vector<ArrayStorage> results;
+  for (const auto& [tensor, type] : plan_.outputs) {
+    const hal::BufferRange& range = tensors_[tensor];
+    const std::shared_ptr<hal::Buffer> lent(loan, loan->emplace_back(range.buffer).get());
+    std::vector<int64_t> shape = evaluate(type.shape, call.symbols);
+    const uint64_t bytes = byte_count(type.dtype, shape);
+    results.push_back({device_, type.dtype, std::move(shape), {lent, range.offset, bytes}, nullptr});
+  }
+  return results;
+}
+
+std::vector<hal::Command> Recording::copies_into(std::span<const ArrayStorage> results) const {
+  std::vector<hal::Command> copies;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const hal::BufferRange &from = tensors_[plan_.outputs[i].tensor], &to = results[i].range;
+    if (to.size > 0) copies.emplace_back(hal::Copy{{from.buffer, from.offset, to.size}, to});
+  }
+  return copies;
 }
 
 // Lets kernels read an input where it lies, if they safely can.
@@ -293,7 +317,7 @@ void Recording::run_stages(const std::vector<plan::Stage>& stages, const Call& c
           piece, [&](const std::shared_ptr<hal::CommandList>& list) { submit(list); },
           [&](const BuiltKernel* kernel) { run_on_cpu(*kernel); });
       // Work that is queued cannot be called back, and one piece ahead is enough to keep the device busy.
-      if (earlier && destination_ == Destination::kHost && &piece != &segments_[run.segment].back()) earlier->wait();
+      if (earlier && call.destination == Destination::kHost && &piece != &segments_[run.segment].back()) earlier->wait();
     }
   };
   for (const plan::Stage& stage : stages) {

@@ -15,8 +15,14 @@
 
 namespace pumice::runtime {
 
-/// Where a call leaves its results. Those for the host are waited for.
-enum class Destination : uint8_t { kHost, kDevice };
+/// Where a call leaves its results.
+enum class Destination : uint8_t {
+  kHost,  ///< The call waits for them.
+  kDevice,
+  /// In the recording's own mapped memory, which takes no copy on the device. For a caller that will soon read and drop
+  /// them, as the recording serves no other call until then.
+  kOnLoan,
+};
 
 struct Call {
   std::span<const std::variant<HostView, Array>* const> inputs;  ///< Checked, and any array is on the model's device.
@@ -37,13 +43,14 @@ class Recording {
             std::shared_ptr<const KernelSet> kernels, Destination destination, ThreadPool& copiers);
 
   const std::shared_ptr<const KernelSet>& kernels() const { return kernels_; }
-  Destination destination() const { return destination_; }
+  bool suits(Destination destination) const { return maps_outputs_ == (destination != Destination::kDevice); }
   /// Adds the figures that are about one recording.
   void describe(ModelStats& stats) const;
   uint64_t memory_bytes() const { return memory_bytes_; }
 
   /// Whether the device has finished the last call, so that the next would not have to wait.
   bool is_idle() const { return !last_call_ || last_call_->is_done(); }
+  bool is_on_loan() const { return !loan_.expired(); }
 
   std::vector<Array> run(const Call& call);
 
@@ -62,6 +69,8 @@ class Recording {
 
   bool lend(size_t input, const std::variant<HostView, Array>& value);
   std::vector<ArrayStorage> allocate_results(const Call& call) const;
+  std::vector<ArrayStorage> lend_results(const Call& call);
+  std::vector<hal::Command> copies_into(std::span<const ArrayStorage> results) const;
   void write_inputs(const Call& call, std::vector<std::shared_ptr<Completion>>& upstream);
   void run_stages(const std::vector<plan::Stage>& stages, const Call& call);
   void time_segment(size_t segment, const Call& call);
@@ -72,7 +81,7 @@ class Recording {
   Device device_;
   const plan::Plan& plan_;
   std::shared_ptr<const KernelSet> kernels_;
-  Destination destination_;
+  bool maps_outputs_;
   Device host_;
   ThreadPool& copiers_;
 
@@ -92,6 +101,7 @@ class Recording {
 
   std::shared_ptr<hal::Fence> fence_;
   std::shared_ptr<Completion> last_call_;
+  std::weak_ptr<const void> loan_;
 };
 
 }  // namespace pumice::runtime

@@ -43,7 +43,8 @@ std::unique_ptr<Recording> RecordingPool::acquire(const KernelSet& kernels, Dest
     const std::scoped_lock lock(mutex_);
     int in_flight = 0;
     for (auto candidate = recordings_.begin(); candidate != recordings_.end(); ++candidate) {
-      if ((*candidate)->kernels().get() != &kernels || (*candidate)->destination() != destination) continue;
+      if ((*candidate)->kernels().get() != &kernels || !(*candidate)->suits(destination)) continue;
+      if ((*candidate)->is_on_loan()) continue;
       if ((*candidate)->is_idle() || ++in_flight == kMaxInFlight) {
         std::unique_ptr<Recording> recording = std::move(*candidate);
         recordings_.erase(candidate);

@@ -114,6 +114,30 @@ def test_arrays_and_host_inputs_may_take_turns(device):
             del first
 
 
+def test_results_on_loan_last_until_they_are_dropped(device):
+    model = pumice.load(ARITHMETIC, device)
+    place = [output.name for output in model.outputs].index("difference")
+
+    def borrow(a):
+        return model._handle.start_on_loan(model._bind((a, B), {}))[place]
+
+    def read(array):
+        array.copy_to(values := np.empty(array.shape, A.dtype))
+        return values
+
+    held = [borrow(A * scale).part([[0, size, 1] for size in A.shape], [A.size]) for scale in range(2)]
+    held += [borrow(A * scale) for scale in range(2, 5)]
+    assert_array_equal(model.run(-A, B)["difference"], -A - B)
+    for scale, array in enumerate(held):
+        assert_array_equal(read(array).reshape(A.shape), A * scale - B)
+
+    del held, array
+    recordings = model.stats()["recordings"]
+    for scale in range(8):
+        assert_array_equal(read(borrow(A * scale)), A * scale - B)
+    assert model.stats()["recordings"] == recordings
+
+
 def test_threads_share_a_model(device):
     model = pumice.load(ARITHMETIC, device)
     with ThreadPoolExecutor(4) as pool:

@@ -59,7 +59,7 @@ def test_a_run_on_the_cpu_stops_inside_a_kernel():
     arguments, finished = model._bind((np.zeros((40_000, 1)),), {}), []
     with pytest.raises(KeyboardInterrupt), signal_after(0.01):
         # No Python code runs between the call's end and the list, so a late interrupt would find the list filled.
-        finished.extend(map(model._handle.call, [arguments], [True]))
+        finished.extend(map(model._handle.start, [arguments]))
     assert finished == []
     np.testing.assert_allclose(model.run(np.zeros((3, 1)))["y"], 3)
 

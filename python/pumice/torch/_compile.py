@@ -2,178 +2,50 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import operator
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.schemas import PlainTensorMeta
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from pumice import _native
-from pumice._device import device_of, open_device
+from pumice._device import open_device
 from pumice._errors import InputError
 from pumice._model import precision_named
-from pumice.torch import _fx, _tensors, _weights
-from pumice.torch._builder import Builder, Value
+from pumice.torch import _fx, _tensors
+from pumice.torch._aliases import repeat_shared_views
 from pumice.torch._counters import counters
 from pumice.torch._lowering import decompositions
-from pumice.torch._recipes import Compiled, Port, carrying
+from pumice.torch._segment import Piece, Segment, Settings, Values
 
 aten = torch.ops.aten
-
+_Kind = Literal["inference", "forward", "backward"]
 # These belong on the host, and are no fallback.
 _HOST_WORK = (operator.getitem, aten._local_scalar_dense.default, aten._assert_async.msg, aten._assert_scalar.default)
-# Weights that have changed become constants again once they have stayed as they are for so many calls.
-_CALM_CALLS = 32
-_MAX_VARIANTS = 16
-_MANY_WEIGHTS = 32
-
-
-@dataclass(frozen=True)
-class _Settings:
-    device: _native.Device
-    precision: str | None
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """A run of nodes that can all be lowered, and what crosses its borders."""
-
-    nodes: list[Node]
-    inputs: list[Node]
-    weights: list[Node]
-    outputs: list[Node]
-    orders: list[tuple[int, ...]]
-    """Of each output's axes in memory, as PyTorch expects them."""
-    symbols: list[Any]
-    is_random: bool
-
-    def compile(self, fixed: Sequence[Any], weights: Sequence[torch.Tensor] | None, settings: _Settings) -> Compiled:
-        """`fixed` has None for each symbol that is passed with the call. Any `weights` become constants."""
-        passed = self.inputs + (self.weights if weights is None else [])
-        sizes = [symbol for symbol, value in zip(self.symbols, fixed, strict=True) if value is None]
-        ports = [Port.of_size(str(symbol)) for symbol in sizes]
-        ports += [Port(node.name, _fx.example(node).dtype, _fx.declared_shape(_fx.example(node))) for node in passed]
-        ports += [Port("random key", torch.int32, [4])] * self.is_random
-
-        def build(builder: Builder, parameters: list[Value]) -> list[Value]:
-            known = dict(zip(self.symbols, fixed, strict=True))
-            known |= {symbol: parameter.shape[0] for symbol, parameter in zip(sizes, parameters, strict=False)}
-            values = {
-                node: parameter.reshape([_fx.resolve(size, known) for size in _fx.example(node).shape])
-                for node, parameter in zip(passed, parameters[len(sizes) :], strict=False)
-            }
-            for node, weight in zip(self.weights, weights or (), strict=False):
-                values[node] = builder.constant(_tensors.snapshot(weight))
-            _fx.lower(builder, self.nodes, values, known, parameters[-1] if self.is_random else None)
-            return [values[node].permute(order) for node, order in zip(self.outputs, self.orders, strict=True)]
-
-        results = [Port(node.name, _fx.example(node).dtype) for node in self.outputs]
-        return Compiled(ports, results, build, settings.device, settings.precision)
-
-
-class _Values(dict[Node, Any]):
-    """One call's values. Arguments stay in their list, as hundreds of them are weights that are read all at once."""
-
-    def __init__(self, places: Mapping[Node, int], arguments: list[Any]) -> None:
-        self._places = places
-        self.arguments = arguments
-
-    def __missing__(self, node: Node) -> Any:
-        return self.arguments[self._places[node]]
-
-    def __contains__(self, node: object) -> bool:
-        return node in self._places or super().__contains__(node)
-
-
-def _random_key() -> Any:
-    return _tensors.elements(torch.randint(-(2**31), 2**31, [4], dtype=torch.int32, device="cpu"))
-
-
-class _Segment:
-    """Runs a piece. For inference its weights are constants, to be folded and packed, for as long as none changes."""
-
-    def __init__(self, piece: _Piece, places: Mapping[Node, int], settings: _Settings, is_inference: bool) -> None:
-        self._piece = piece
-        self._weight_places = [places[node] for node in piece.weights]
-        self._settings = settings
-        self._is_inference = is_inference
-        self._starts_on_trust = len(piece.weights) >= _MANY_WEIGHTS and device_of(settings.device).info["type"] != "cpu"
-        self._lock = threading.Lock()
-        self._models: dict[tuple[Any, ...], Compiled] = {}
-        self._watch: _weights.Watch | None = None
-        self._calls_until_frozen = 0
-        self._changes = 0
-        self._results = [
-            (node, _fx.example(node).device, _tensors.inverse(order))
-            for node, order in zip(piece.outputs, piece.orders, strict=True)
-        ]
-
-    def _are_frozen(self, weights: list[torch.Tensor]) -> bool:
-        if not self._is_inference:
-            return False
-        if self._watch is None:
-            self._watch = _weights.Watch(weights)
-        elif self._watch.finds_unchanged(weights):
-            self._calls_until_frozen -= 1
-        else:
-            self._changes += self._calls_until_frozen <= 0
-            self._calls_until_frozen = _CALM_CALLS << self._changes - 1
-            self._watch = _weights.Watch(weights)
-            self._models = {key: model for key, model in self._models.items() if not key[0]}
-        return self._calls_until_frozen <= 0
-
-    def run(self, values: _Values, known: dict[Any, Any]) -> None:
-        piece = self._piece
-        numbers = [known[symbol] for symbol in piece.symbols]
-        fixed = [None if type(number) is int and 0 <= number < 2**31 else number for number in numbers]
-        inputs: list[Any] = [carrying(number) for number, value in zip(numbers, fixed, strict=True) if value is None]
-        inputs += [_tensors.elements(values[node]) for node in piece.inputs]
-        key = [_random_key()] if piece.is_random else []
-
-        # Looking at hundreds of weights takes as long as a small model does, so a GPU starts on trust.
-        started = {}
-        if self._starts_on_trust and (trusted := self._models.get((True, *fixed))):
-            with contextlib.suppress(InputError):  # the fault may be in a weight that has changed
-                started[trusted] = trusted(inputs + key, waits=False)
-        weights = [*map(values.arguments.__getitem__, self._weight_places)]
-        with self._lock:
-            are_frozen = self._are_frozen(weights)
-            if (model := self._models.get((are_frozen, *fixed))) is None:
-                if len(self._models) == _MAX_VARIANTS:
-                    del self._models[next(iter(self._models))]
-                model = piece.compile(fixed, weights if are_frozen else None, self._settings)
-                self._models[(are_frozen, *fixed)] = model
-
-        if not are_frozen:
-            inputs += [_weights.on_device(weight, self._settings.device) for weight in weights]
-        results = started.get(model) or model(inputs + key, waits=True)
-        for (node, device, axes), array in zip(self._results, results, strict=True):
-            tensor = _tensors.download(array, axes)
-            values[node] = tensor if device.type == "cpu" else tensor.to(device)
 
 
 class _Graph:
     """One ATen graph as compiled segments, with the operators that cannot be lowered between them."""
 
-    def __init__(self, module: GraphModule, settings: _Settings, weights: set[Node], is_inference: bool) -> None:
+    def __init__(self, module: GraphModule, settings: Settings, weights: set[Node], kind: _Kind) -> None:
         self._boxed_call = True  # AOTAutograd then passes one list
         self._places = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._output = module.graph.output_node()
         self._known: set[Any] = set()
         self._bindings = self._bindings_from(list(self._places))
-        self._stages: list[Callable[[_Values, dict[Any, Any]], None]] = []
+        self._stages: list[Callable[[Values, dict[Any, Any]], None]] = []
 
+        # What a forward graph gives beyond the user's results is only saved for the backward one.
+        self._views = repeat_shared_views(module.graph, _facts().num_forward_returns) if kind != "backward" else set()
         is_lowered: dict[Node, bool] = {}
         for node in itertools.filterfalse(_fx.is_idle, module.graph.nodes):
             is_item = node.target is operator.getitem
-            is_lowered[node] = is_lowered.get(node.args[0], False) if is_item else _fx.is_lowerable(node)
+            can_be = is_lowered.get(node.args[0], False) if is_item else _fx.is_lowerable(node)
+            is_lowered[node] = can_be and node not in self._views
         # A result is taken from its tuple at once, so that only tensors cross a border.
         place = {node: index for index, node in enumerate(is_lowered)}
         ordered = sorted(
@@ -183,8 +55,9 @@ class _Graph:
             if not lowered:
                 self._stages += map(self._eager_stage, group)
             elif (piece := self._piece(list(group), weights, is_lowered)).outputs:
-                self._stages.append(_Segment(piece, self._places, settings, is_inference).run)
+                self._stages.append(Segment(piece, self._places, settings, kind == "inference").run)
         counters.traced_ops += len(ordered)
+        self.has_eager_operators = not all(lowered or node in self._views for node, lowered in is_lowered.items())
 
     def _bindings_from(self, nodes: Sequence[Node]) -> list[tuple[Any, Node, int | None]]:
         """Where among these nodes' values each new expression can be read."""
@@ -196,7 +69,7 @@ class _Graph:
                     found[expression] = (expression, node, axis)
         return list(found.values())
 
-    def _piece(self, nodes: list[Node], weights: set[Node], is_lowered: Mapping[Node, bool]) -> _Piece:
+    def _piece(self, nodes: list[Node], weights: set[Node], is_lowered: Mapping[Node, bool]) -> Piece:
         inside = set(nodes)
         read = dict.fromkeys(x for node in nodes for x in _fx.operands(node) if x not in inside and x.op != "get_attr")
         needed = {
@@ -216,7 +89,7 @@ class _Graph:
             for part in self._known
             if expression.has(part)
         }
-        return _Piece(
+        return Piece(
             nodes,
             [node for node in read if node not in weights],
             [node for node in read if node in weights],
@@ -233,14 +106,19 @@ class _Graph:
             args, kwargs = map_arg((node.args, node.kwargs), lambda operand: _value_of(operand, values, known))
             values[node] = node.target(*args, **kwargs)
             _bind(bindings, values, known)
-            if node.target not in _HOST_WORK:
+            if node.target not in _HOST_WORK and node not in self._views:
                 counters.count_fallback(node.target)
 
         return run
 
     def __call__(self, arguments: list[Any]) -> Any:
-        values, known = _Values(self._places, arguments.copy()), dict[Any, Any]()
+        taken = arguments.copy()
         arguments.clear()  # so that a backward graph's saved tensors go with this call
+        return self.run(*taken)
+
+    def run(self, *arguments: Any) -> list[Any]:
+        values = Values(self._places, arguments)
+        known: dict[Any, Any] = {}
         _bind(self._bindings, values, known)
         for stage in self._stages:
             stage(values, known)
@@ -258,12 +136,31 @@ def _value_of(node: Node, values: Mapping[Node, Any], known: Mapping[Any, Any]) 
     return values[node] if node in values else _fx.resolve(_fx.example(node), known)
 
 
+def _facts() -> Any:
+    """What AOTAutograd has found out about the forward graph that is being compiled."""
+    return torch._guards.TracingContext.get().fw_metadata
+
+
 def _weights_of(module: GraphModule) -> set[Node]:
     """The parameters and buffers, less those that the graph itself changes."""
-    facts = torch._guards.TracingContext.get().fw_metadata
+    facts = _facts()
     placeholders = module.graph.find_nodes(op="placeholder")
     steady = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
     return {node for i, node in enumerate(placeholders) if i in steady and getattr(_fx.example(node), "is_cpu", False)}
+
+
+def _needs_no_wrapper(module: GraphModule, examples: list[Any], graph: GraphModule) -> bool:
+    """Whether AOTAutograd's graph takes and gives just what Dynamo's module does, with nothing to do around it."""
+    facts = _facts()
+    return (
+        len(graph.graph.find_nodes(op="placeholder")) == len(examples)
+        and all(isinstance(it, torch.Tensor | torch.SymInt | int) for it in examples)
+        and not [*module.parameters(), *module.buffers()]
+        and all(isinstance(it, PlainTensorMeta) for it in facts.subclass_inp_meta + facts.subclass_fw_graph_out_meta)
+        and not any(it.mutates_data or it.mutates_metadata for it in facts.input_info)
+        and not (facts.num_outputs_aliased or facts.dynamic_outputs or facts.tokens)
+        and facts.grad_enabled_mutation is None
+    )
 
 
 def backend(
@@ -277,24 +174,30 @@ def backend(
     if any(isinstance(x, torch.Tensor) and x.device.type == "pumice" for x in examples):
         return module.forward  # the device compiles whatever runs on it
     precision_named(precision)
-    settings = _Settings(open_device(device), precision)
+    settings = Settings(open_device(device), precision)
     names: set[str] = set()
+    bare: list[_Graph] = []
 
-    def compile_graph(graph: GraphModule, weights: set[Node], is_inference: bool) -> Any:
+    def compile_graph(graph: GraphModule, weights: set[Node], kind: _Kind) -> _Graph:
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            return _Graph(graph, settings, weights, is_inference)
+            return _Graph(graph, settings, weights, kind)
 
     def forward(graph: GraphModule, _: object) -> Any:
         names.update(node.name for node in _weights_of(graph))
-        return compile_graph(graph, _weights_of(graph), is_inference=False)
+        return compile_graph(graph, _weights_of(graph), "forward")
 
     def backward(graph: GraphModule, _: object) -> Any:
         saved = {node for node in graph.graph.find_nodes(op="placeholder") if node.name in names}
-        return compile_graph(graph, saved, is_inference=False)
+        return compile_graph(graph, saved, "backward")
 
-    return aot_autograd(
-        fw_compiler=forward,
-        bw_compiler=backward,
-        inference_compiler=lambda graph, _: compile_graph(graph, _weights_of(graph), is_inference=True),
-        decompositions=decompositions(),
+    def inference(graph: GraphModule, _: object) -> Any:
+        compiled = compile_graph(graph, _weights_of(graph), "inference")
+        # An eager operator needs the wrapper to switch gradients off.
+        if not compiled.has_eager_operators and _needs_no_wrapper(module, examples, graph):
+            bare.append(compiled)
+        return compiled
+
+    wrapped = aot_autograd(
+        fw_compiler=forward, bw_compiler=backward, inference_compiler=inference, decompositions=decompositions()
     )(module, examples)
+    return bare[0].run if bare else wrapped

@@ -76,9 +76,11 @@ class Compiled:
     def needs_exact_sizes(self) -> bool:
         return self._built[0] == 0
 
-    def __call__(self, values: Sequence[Any], waits: bool) -> list[_native.Array]:
+    def __call__(self, values: Sequence[Any], on_loan: bool = False) -> list[_native.Array]:
+        """Starts it. Results `on_loan` are the quickest to read, and tie up working memory until they are dropped."""
         before = self._built[0]
-        results = self.handle.call([*zip(self._names, self._dtypes, values, strict=True)], waits)
+        start = self.handle.start_on_loan if on_loan else self.handle.start
+        results = start([*zip(self._names, self._dtypes, values, strict=True)])
         counters.cache_hits += self._has_run and self._built[0] == before
         self._has_run = True
         return results

@@ -54,9 +54,10 @@ def upload(tensor: torch.Tensor, device: _native.Device) -> _native.Array:
 def download(array: _native.Array, axes: Sequence[int] | None = None) -> torch.Tensor:
     """With `axes`, the result is permuted by them, though it is no view."""
     tensor = torch.empty(array.shape, dtype=TORCH[array.dtype], device="cpu")
-    array.copy_to(elements(tensor))
+    destination = elements(tensor)
     if axes is not None and any(axis != place for place, axis in enumerate(axes)):
         tensor.as_strided_([tensor.shape[axis] for axis in axes], [tensor.stride(axis) for axis in axes])
+    array.copy_to(destination)  # last, as it may have to wait
     return tensor
 
 

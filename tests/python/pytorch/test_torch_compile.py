@@ -113,6 +113,63 @@ def test_a_run_that_started_with_old_weights_is_thrown_away(compiled):
         assert_matches(run(x, places), layers(x)[:, [3, 1]])
 
 
+def test_inference_keeps_aliases_mutations_and_the_gradient_mode(compiled):
+    x = torch.arange(6.0)
+    view, doubled = compiled(lambda x: (x[1::2], x * 2))(x)
+    assert view._base is x
+    assert_matches(doubled, x * 2)
+
+    assert compiled(lambda x: x.add_(1).sum())(x) == 21
+    assert x.tolist() == [1, 2, 3, 4, 5, 6]
+
+    def switch_off(x):
+        torch.set_grad_enabled(False)
+        return x + 1
+
+    with torch.enable_grad():
+        compiled(switch_off)(x)
+        assert not torch.is_grad_enabled()
+
+
+SHARED = {
+    "a base and its slice": lambda y: (y, y[1:, 2:]),
+    "views that overlap": lambda y: (y.t()[1:], y.view(-1)[3:], y.detach()),
+    "parts of a split": lambda y: (*y.split(2, 1), y[-1]),
+    "a view that is also used": lambda y: (y, part := y[:, 1], part * 2),
+    "after an operator without a lowering": lambda y: (y, y.lgamma(), y[0]),
+    "copies": lambda y: (y, y.clone(), y.t().reshape(-1)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Pumice has no lowering")
+@pytest.mark.parametrize("mode", ["inference", "dynamic", "training"])
+@pytest.mark.parametrize("name", SHARED)
+def test_results_share_memory_as_in_eager_mode(name, mode, compiled, grown):
+    def function(x, weight):
+        return weight.sin(), *SHARED[name](x + 1)
+
+    arguments = torch.rand(3, 4), torch.rand(2, requires_grad=mode == "training")
+    ours, theirs = compiled(function, dynamic=mode == "dynamic")(*arguments), function(*arguments)
+    for written in zip(ours[1:], theirs[1:], strict=True):
+        for result in written:
+            result.mul_(2)
+        assert_matches(ours, theirs)
+    assert set(grown["fallbacks"]) <= {"aten.lgamma.default"}
+
+
+@pytest.mark.filterwarnings("ignore:Pumice has no lowering")
+@pytest.mark.parametrize("operator", [torch.sin, torch.lgamma])
+def test_inference_inside_a_graph_records_no_gradient(operator, compiled):
+    def function(x):
+        with torch.no_grad():
+            return operator(x)
+
+    x = torch.rand(3, requires_grad=True)
+    result = compiled(function)(x)
+    assert not result.requires_grad
+    assert_matches(result, function(x))
+
+
 def test_random_numbers_follow_the_seed(compiled):
     run = compiled(lambda x: nn.functional.dropout(x, 0.25) + torch.rand_like(x))
     x = torch.full((4000,), 3.0)

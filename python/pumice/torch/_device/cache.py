@@ -126,7 +126,7 @@ class GraphCache:
         self._families[trace.structure] = family
         graph, symbols = family.find(trace, self._device)
         leaves = [leaf.array or _tensors.elements(leaf.host) for leaf in trace.leaves]
-        results = graph.model([*map(carrying, symbols), *leaves, *family.numbers.pack(trace.numbers)], waits=False)
+        results = graph.model([*map(carrying, symbols), *leaves, *family.numbers.pack(trace.numbers)])
         if symbols or not graph.arena_bytes:
             graph.arena_bytes = max(graph.arena_bytes, graph.model.handle.stats()["arena_bytes"])
             self._evict(keep=graph)
