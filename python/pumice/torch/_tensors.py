@@ -62,9 +62,10 @@ def download(array: _native.Array, axes: Sequence[int] | None = None) -> torch.T
 
 
 def memory_order(strides: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
-    """The axes, outermost first. Those of size 1 keep their places."""
-    moving = iter(sorted((axis for axis, size in enumerate(shape) if size != 1), key=lambda axis: -strides[axis]))
-    return tuple(axis if size == 1 else next(moving) for axis, size in enumerate(shape))
+    """The axes, outermost first. Those of size 1, and those that are broadcast, keep their places."""
+    moves = [size != 1 and stride != 0 for size, stride in zip(shape, strides, strict=True)]
+    moving = iter(sorted((axis for axis in range(len(shape)) if moves[axis]), key=lambda axis: -strides[axis]))
+    return tuple(next(moving) if moves[axis] else axis for axis in range(len(shape)))
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:

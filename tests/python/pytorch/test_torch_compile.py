@@ -131,6 +131,12 @@ def test_inference_keeps_aliases_mutations_and_the_gradient_mode(compiled):
         assert not torch.is_grad_enabled()
 
 
+def test_a_broadcast_result_can_be_viewed_as_in_eager_mode(compiled):
+    x = torch.rand(3, 4)
+    assert_matches(compiled(lambda x: (x + 1).expand(2, 5, 3, 4))(x).view(10, 12), (x + 1).view(12).expand(10, 12))
+    assert compiled(lambda x: (x + 1).expand(2, 3, 4))(x).is_contiguous()
+
+
 SHARED = {
     "a base and its slice": lambda y: (y, y[1:, 2:]),
     "views that overlap": lambda y: (y.t()[1:], y.view(-1)[3:], y.detach()),
