@@ -317,7 +317,8 @@ void Recording::run_stages(const std::vector<plan::Stage>& stages, const Call& c
           piece, [&](const std::shared_ptr<hal::CommandList>& list) { submit(list); },
           [&](const BuiltKernel* kernel) { run_on_cpu(*kernel); });
       // Work that is queued cannot be called back, and one piece ahead is enough to keep the device busy.
-      if (earlier && call.destination == Destination::kHost && &piece != &segments_[run.segment].back()) earlier->wait();
+      if (earlier && call.destination == Destination::kHost && &piece != &segments_[run.segment].back())
+        earlier->wait();
     }
   };
   for (const plan::Stage& stage : stages) {
