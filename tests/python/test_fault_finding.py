@@ -10,7 +10,7 @@ import pytest
 import pumice
 from graphs import Graph, assert_matches, check, reference, with_options
 from small_models import DIGITS, SEVEN, command
-from test_kernels import DYNAMIC_CASES, MATRIX_CASES, ROW_CASES, attention, matmul, second_conv
+from test_kernels import DEEPLY_TILED, DYNAMIC_CASES, MATRIX_CASES, ROW_CASES, attention, matmul, second_conv
 
 CASES = MATRIX_CASES | ROW_CASES | {f"dynamic {name}": graph for name, graph in DYNAMIC_CASES.items()}
 QUICK = ("matmul of odd sizes", "attention of odd sizes", "dynamic convolution", "sum of integers")
@@ -21,10 +21,18 @@ def test_sound_kernels_raise_no_alarm(name, device):
     check(CASES[name], with_options(device, "checked=1"), n=9)
 
 
+@pytest.mark.slow
 @pytest.mark.devices("vulkan")
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if "great" in n else pytest.mark.slow) for n in CASES])
+@pytest.mark.parametrize("name", CASES)
 def test_sound_kernels_for_real_gpus_raise_no_alarm(name, device):
     check(CASES[name], with_options(device, "checked=1&cores=64"), "f16", n=9)
+
+
+@pytest.mark.devices("vulkan")
+@pytest.mark.parametrize("sizes", DEEPLY_TILED, ids=str)
+def test_products_that_split_their_depth_raise_no_alarm(sizes, device):
+    rows, columns, depth, cores = sizes
+    check(matmul((rows, depth), (depth, columns)), with_options(device, f"checked=1&cores={cores}"), "f16")
 
 
 @pytest.mark.devices("cpu", "vulkan")

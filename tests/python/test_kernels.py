@@ -156,8 +156,10 @@ def test_every_candidate_kernel_is_right(name, candidates, device):
 
 
 # Rows, columns and depth, and the cores that they are spread over. Between them they take each way of tiling.
-TILED = [(9, 12, 9000, 132), (30, 200, 700, 132), (40, 56, 520, 32), (70, 100, 100, 16), (100, 100, 40, 4)]
+DEEPLY_TILED = [(9, 12, 40000, 64), (9, 12, 500, 64)]
+TILED = [*DEEPLY_TILED, (30, 200, 700, 132), (40, 56, 520, 32), (70, 100, 100, 16), (100, 100, 40, 4)]
 SLOWLY_TILED = [(250, 130, 600, 1), (500, 64, 200, 4), (200, 200, 72, 8), (64, 64, 2000, 16), (16, 256, 3000, 16)]
+SLOWLY_TILED += [(9, 12, 9000, 132)]
 
 
 @pytest.mark.devices("vulkan", "opencl")
