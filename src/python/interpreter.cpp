@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <ctime>
+#include <exception>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -124,6 +125,11 @@ std::string calling_line() {
   return {};
 }
 
+/// What becomes of a daemon thread that wants the GIL during shutdown, from Python 3.14 on.
+[[noreturn]] void sleep_until_the_end() {
+  while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+}
+
 }  // namespace
 
 WithoutGil::WithoutGil()
@@ -173,10 +179,17 @@ WithoutGil::~WithoutGil() noexcept(false) {
     for (const auto& [level, text] : messages) deliver(level, text);
   } catch (...) {
     // Python ends a daemon thread that wants the GIL during shutdown by unwinding it, which would abort the process
-    // in the C++ frames above. The thread sleeps here instead until the process is gone, as from Python 3.14 on.
-    while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+    // in the C++ frames above.
+    sleep_until_the_end();
   }
   if (has_raised_ && std::uncaught_exceptions() == 0) throw nb::python_error();  // the call ended all the same
+}
+
+void spare_unwound_threads() {
+  static const std::terminate_handler kEarlier = std::set_terminate([] {
+    if (Py_IsInitialized() == 0 && !is_main_thread() && !std::current_exception()) sleep_until_the_end();
+    kEarlier();
+  });
 }
 
 void forward_messages(nb::handle receiver, bool debug) {

@@ -37,6 +37,10 @@ class WithoutGil {
   bool has_raised_ = false;
 };
 
+/// Keeps the process from aborting when Python, as it shuts down, unwinds a daemon thread through another library's
+/// frames that cannot be unwound. Any other call of std::terminate goes to the handler that was there before.
+void spare_unwound_threads();
+
 /// Sends the library's messages to `receiver(is_warning, text)`.
 void forward_messages(nb::handle receiver, bool debug);
 

@@ -5,7 +5,6 @@ import io
 import os
 import pickle
 import random
-import re
 import subprocess
 import sys
 
@@ -223,11 +222,5 @@ def test_the_process_ends_cleanly(scenario, device):
     script = __file__.replace("test_torch_device", "exit_scenarios")
     command, environment = [sys.executable, script, scenario, device], {**os.environ, "LD_PRELOAD": str(CRASH_STACK)}
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
-    if scenario.startswith("thread") and re.search(
-        r"PyEval_(Restore|Acquire)Thread.*\n.*libtorch_python", result.stderr
-    ):
-        pytest.xfail("PyTorch aborts when a daemon thread retakes the GIL inside it at exit, on any device")
     assert (result.returncode, result.stdout) == (7, "done\n")
-    if scenario.startswith("thread") and "Exception in thread" in result.stderr:
-        pytest.xfail("PyTorch drops the device's kernels at exit, under a daemon thread that still uses them")
     assert result.stderr == ""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
+import weakref
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from pumice import _native
 from pumice._errors import UnsupportedError
 
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
@@ -26,6 +29,16 @@ def register() -> None:
     torch.autograd.Variable._execution_engine = guard.Engine(torch.autograd.Variable._execution_engine)
     _register_kernels()
     _adapt_pytorch()
+    _outlast_exit()
+
+
+def _outlast_exit() -> None:
+    """Daemon threads, and handlers that were registered before PyTorch's own, may use the device to the very end."""
+    for library in _libraries:
+        for reference in weakref.getweakrefs(library):
+            if isinstance(reference.__callback__, weakref.finalize):  # it would take the kernels away
+                reference.__callback__.atexit = False
+    atexit.register(_native.spare_unwound_threads)
 
 
 def _has_native_kernel(operator: Any) -> bool:
