@@ -37,7 +37,7 @@ def _outlast_exit() -> None:
     for library in _libraries:
         for reference in weakref.getweakrefs(library):
             if isinstance(reference.__callback__, weakref.finalize):  # it would take the kernels away
-                reference.__callback__.atexit = False
+                reference.__callback__.atexit = False  # type: ignore[misc]  # a property, which the stubs call a field
     atexit.register(_native.spare_unwound_threads)
 
 
