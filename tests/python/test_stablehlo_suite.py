@@ -7,16 +7,24 @@ import pumice
 from bench import exports, suite
 
 
+def inputs_of(case):
+    inputs = case.inputs("f32")
+    if case.is_decode:
+        inputs |= {"attention_mask": np.ones((1, suite.CACHED_TOKENS + 1), np.int64), **suite.initial_cache("f32")}
+    return inputs
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["resnet50", "mobilenetv2", "vit", "bert", "minilm", "whisper"])
-def test_a_model_reads_back_with_the_same_results(name):
-    case = next(case for case in suite.CASES if case.name == name)
+@pytest.mark.parametrize("case", [case for case in suite.CASES if not case.is_gemm], ids=lambda case: case.name)
+def test_a_model_reads_back_with_the_same_results(case):
     path = exports.model_path(case, "f32")
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
         exports.write_model(case, "f32")
+    inputs = inputs_of(case)
     model = pumice.load(path, "cpu")
-    read_back = pumice.load(model._mlir().encode(), "cpu")
-    expected, got = (each.run(case.inputs("f32"))["output"] for each in (model, read_back))
-    assert np.linalg.norm(got - expected) < 1e-5 * np.linalg.norm(expected)
+    read_back = pumice.load(model._mlir([inputs[info.name].shape for info in model.inputs]).encode(), "cpu")
+    expected, got = model.run(inputs), read_back.run(inputs)
+    assert list(got) == list(expected)
+    for name in expected:
+        assert np.linalg.norm(got[name] - expected[name]) < 1e-5 * np.linalg.norm(expected[name]), name
     assert read_back._dump().count("= attention") == model._dump().count("= attention")
