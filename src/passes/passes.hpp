@@ -18,6 +18,7 @@ Graph eliminate_common_subexpressions(Graph graph, const Context& context);
 Graph keep_constants_packed(Graph graph, const Context& context);
 Graph fold_constants(Graph graph, const Context& context);
 bool has_constant_work(const Graph& graph);
+Graph shrink_uniform_operands(Graph graph, const Context& context);
 Graph simplify_concatenations(Graph graph, const Context& context);
 Graph raise_attention(Graph graph, const Context& context);
 Graph drop_unused_rows(Graph graph, const Context& context);

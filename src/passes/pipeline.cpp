@@ -32,6 +32,7 @@ struct Pass {
 constexpr auto kPipeline = std::to_array<Pass>({
     {"packed constants", keep_constants_packed, contains<op::Dequantize>},
     {"constant folding", fold_constants, has_constant_work},
+    {"uniform operands", shrink_uniform_operands, contains<op::MatMul>},
     {"common subexpressions", eliminate_common_subexpressions, always},  // patterns compare values by identity
     {"concatenations", simplify_concatenations, contains<op::Concat>},
     {"attention", raise_attention, contains<op::MatMul>, &FastPaths::attention},

@@ -1,10 +1,12 @@
 """What fuses into how many kernels, and that it still gives the right answer."""
 
+import re
+
 import numpy as np
 import pytest
 
 import pumice
-from graphs import Graph, check
+from graphs import Graph, assert_matches, check, reference
 
 HEADS = "{0}1 = MatMul(x, w{0}) {0}2 = Reshape({0}1, split) {0} = Transpose <perm = [0, 2, {1}]> ({0}2)"
 SELF_ATTENTION = f"""
@@ -155,3 +157,34 @@ def test_only_the_ends_of_a_convolutional_network_are_transposed():
     dump = pumice.load(CASES["a residual block stays channels-last"][0].model(), device="cpu")._dump()
     assert dump.count("transpose{0, 2, 3, 1}(%0)") == dump.count("transpose{0, 3, 1, 2}") == 1
     assert dump.partition("reduce")[0].count("= mul(") == 1  # all that is left of the batch norm, beside the bias
+
+
+def masked_attention(queries_part, weights):
+    """The mask is built as exporters build it, from a part for the queries and a part for the keys."""
+    body = f"""{queries_part} kept = Greater(padding, zero) seen = And(asks, kept) mask = Where(seen, zero, low)
+        t = Transpose(x) p = MatMul(x, t) s = Add(p, mask) w = Softmax(s) y = MatMul(w, x)"""
+    return Graph(body, {"x": ("n", 8), "padding": (1, "n")}, {"zero": 0.0, "low": -30.0, **weights})
+
+
+def positions_from(least):
+    body = """shape = Shape(x) n = Gather(shape, first) places = Range(first, n, one)
+        column = Unsqueeze(places, axes) asks = GreaterOrEqual(column, least)"""
+    return masked_attention(body, {"first": 0, "one": 1, "axes": [1], "least": least})
+
+
+MASKS = {
+    "a constant that is all true": (masked_attention("", {"asks": np.ones((70, 1), bool)}), {"n": 70}, True),
+    "a constant with one exception": (masked_attention("", {"asks": np.arange(70)[:, None] < 69}), {"n": 70}, False),
+    "fixed positions from 0": (positions_from(0), {"n": 70}, True),
+    "open positions from 0": (positions_from(0), {}, True),
+    "open positions from 1": (positions_from(1), {}, False),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_that_is_the_same_for_all_queries_has_one_row(name):
+    graph, dims, has_one_row = MASKS[name]
+    model, feed = pumice.load(graph.model(dims), "cpu"), graph.feed(n=70)
+    assert_matches(model.run(feed), reference(graph.model(dims), feed))
+    (row_stride,) = re.findall(r"^  attention.*:(\w+), \w+:1\]$", model._dump(), re.MULTILINE)
+    assert (row_stride == "0") == has_one_row
