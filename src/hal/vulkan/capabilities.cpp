@@ -106,6 +106,8 @@ struct Features {
     ask(subgroup_types, VK_KHR_SHADER_SUBGROUP_EXTENDED_TYPES_EXTENSION_NAME, VK_API_VERSION_1_2);
     ask(size_control, VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME, VK_API_VERSION_1_3);
     ask(cooperative_matrix, VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME, kNeverCore);
+    // Until this is on, NVIDIA's driver checks the bounds of every access, though robust access is off.
+    ask(robustness, VK_EXT_PIPELINE_ROBUSTNESS_EXTENSION_NAME, kNeverCore);
     enable(VK_KHR_SHADER_FLOAT_CONTROLS_EXTENSION_NAME);
     enable(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
     enable("VK_KHR_portability_subset");  // a device that has it demands that it be enabled
@@ -134,6 +136,8 @@ struct Features {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES};
   VkPhysicalDeviceCooperativeMatrixFeaturesKHR cooperative_matrix{
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR};
+  VkPhysicalDevicePipelineRobustnessFeaturesEXT robustness{
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PIPELINE_ROBUSTNESS_FEATURES_EXT};
 };
 
 bool has_all(VkFlags flags, VkFlags wanted) { return (flags & wanted) == wanted; }
