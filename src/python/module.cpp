@@ -11,6 +11,7 @@
 #include <array>
 #include <functional>
 #include <list>
+#include <numeric>
 
 #include "pumice/pumice.hpp"
 #include "python/interpreter.hpp"
@@ -66,13 +67,23 @@ nb::ndarray<nb::array_api> bits_as_bfloat16(nb::handle owner) {
 
 std::string string_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-/// Reads (name, element type, Array or buffer). A buffer is borrowed for as long as `buffers` lives.
+/// Reads (address, shape), of row-major memory that the caller keeps alive.
+HostView view_at(const nb::tuple& place, DType dtype) {
+  auto shape = nb::cast<std::vector<int64_t>>(place[1]);
+  const size_t size = std::accumulate(shape.begin(), shape.end(), size_of(dtype), std::multiplies());
+  return {dtype, std::move(shape), {static_cast<const std::byte*>(PyLong_AsVoidPtr(nb::object(place[0]).ptr())), size}};
+}
+
+/// Reads (name, element type, Array, buffer or place). A buffer is borrowed for as long as `buffers` lives.
 Input input_of(nb::handle item, std::list<Buffer>& buffers) {
   const auto argument = nb::cast<nb::tuple>(item);
   std::string name = string_of(nb::cast<nb::bytes>(argument[0]));
   const nb::object value = argument[2];
   if (nb::isinstance<Array>(value)) return {.name = std::move(name), .value = nb::cast<Array>(value)};
-  return {.name = std::move(name), .value = buffers.emplace_back(value).as(nb::cast<DType>(argument[1]))};
+  const auto dtype = nb::cast<DType>(argument[1]);
+  if (nb::isinstance<nb::tuple>(value))
+    return {.name = std::move(name), .value = view_at(nb::borrow<nb::tuple>(value), dtype)};
+  return {.name = std::move(name), .value = buffers.emplace_back(value).as(dtype)};
 }
 
 std::vector<Input> inputs_of(const nb::list& arguments, std::list<Buffer>& buffers) {

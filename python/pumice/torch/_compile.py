@@ -51,13 +51,23 @@ class _Graph:
         ordered = sorted(
             place, key=lambda n: place.get(n.args[0], place[n]) if n.target is operator.getitem else place[n]
         )
+        segments: list[tuple[Piece, Segment]] = []
         for lowered, group in itertools.groupby(ordered, is_lowered.__getitem__):
             if not lowered:
                 self._stages += map(self._eager_stage, group)
             elif (piece := self._piece(list(group), weights, is_lowered)).outputs:
-                self._stages.append(Segment(piece, self._places, settings, kind == "inference").run)
+                segments.append((piece, Segment(piece, self._places, settings, kind == "inference")))
+                self._stages.append(segments[-1][1].run)
         counters.traced_ops += len(ordered)
         self.has_eager_operators = not all(lowered or node in self._views for node, lowered in is_lowered.items())
+        self.entry = self._shortcut(*segments[0]) if len(self._stages) == len(segments) == 1 else self.run
+
+    def _shortcut(self, piece: Piece, segment: Segment) -> Callable[..., list[Any]]:
+        """A graph that is one segment of fixed sizes needs no table of values, which a short call would notice."""
+        if piece.symbols or piece.outputs != [*self._output.args[0]] or not self._places.keys() >= {*piece.inputs}:
+            return self.run
+        places = [self._places[node] for node in piece.inputs]
+        return lambda *arguments: segment.compute([arguments[place] for place in places], arguments, {})
 
     def _bindings_from(self, nodes: Sequence[Node]) -> list[tuple[Any, Node, int | None]]:
         """Where among these nodes' values each new expression can be read."""
@@ -114,7 +124,7 @@ class _Graph:
     def __call__(self, arguments: list[Any]) -> Any:
         taken = arguments.copy()
         arguments.clear()  # so that a backward graph's saved tensors go with this call
-        return self.run(*taken)
+        return self.entry(*taken)
 
     def run(self, *arguments: Any) -> list[Any]:
         values = Values(self._places, arguments)
@@ -200,4 +210,4 @@ def backend(
     wrapped = aot_autograd(
         fw_compiler=forward, bw_compiler=backward, inference_compiler=inference, decompositions=decompositions()
     )(module, examples)
-    return bare[0].run if bare else wrapped
+    return bare[0].entry if bare else wrapped

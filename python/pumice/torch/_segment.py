@@ -111,7 +111,7 @@ class Segment:
         self._calls_until_frozen = 0
         self._changes = 0
         self._results = [
-            (node, None if _fx.example(node).is_cpu else _fx.example(node).device, _tensors.inverse(order))
+            (None if _fx.example(node).is_cpu else _fx.example(node).device, _tensors.inverse(order))
             for node, order in zip(piece.outputs, piece.orders, strict=True)
         ]
 
@@ -130,9 +130,16 @@ class Segment:
         return self._calls_until_frozen <= 0
 
     def run(self, values: Values, known: dict[Any, Any]) -> None:
+        results = self.compute([values[node] for node in self._piece.inputs], values.arguments, known)
+        values.update(zip(self._piece.outputs, results, strict=True))
+
+    def compute(
+        self, tensors: list[torch.Tensor], arguments: Sequence[Any], known: Mapping[Any, Any]
+    ) -> list[torch.Tensor]:
+        """The piece's outputs from its inputs. Its weights are among the graph's `arguments`."""
         piece = self._piece
         fixed, inputs = _split_numbers(piece.symbols, known)
-        inputs += [_tensors.elements(values[node]) for node in piece.inputs]
+        inputs += map(_tensors.as_input, tensors)
         key = [_random_key()] if piece.is_random else []
 
         # Looking at hundreds of weights takes as long as a small model does, so a GPU starts on trust.
@@ -141,7 +148,7 @@ class Segment:
             results = trusted(inputs + key, on_loan=True) if trusted else []
         except InputError:  # the fault may be in a weight that has changed
             trusted = None
-        weights = [*map(values.arguments.__getitem__, self._weight_places)]
+        weights = [*map(arguments.__getitem__, self._weight_places)]
         with self._lock:
             are_frozen = self._are_frozen(weights)
             if (model := self._models.get((are_frozen, *fixed))) is None:
@@ -155,6 +162,7 @@ class Segment:
         del weights  # while the device works
         if model is not trusted:
             results = model(inputs + key, on_loan=True)
-        for (node, device, axes), array in zip(self._results, results, strict=True):
-            tensor = _tensors.download(array, axes)
-            values[node] = tensor if device is None else tensor.to(device)
+        return [
+            _tensors.download(array, axes) if device is None else _tensors.download(array, axes).to(device)
+            for (device, axes), array in zip(self._results, results, strict=True)
+        ]

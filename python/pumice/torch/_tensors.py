@@ -35,11 +35,20 @@ class _Memory:
         }
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
 def elements(tensor: torch.Tensor) -> NDArray[Any]:
     """The bits of each element in row-major order, in the tensor's own memory where it has them so."""
-    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg() or tensor._is_zerotensor():
+    if not _is_plain(tensor):
         tensor = snapshot(tensor)
     return np.asarray(_Memory(tensor)) if tensor.numel() else np.empty(tensor.shape, f"<u{tensor.itemsize}")
+
+
+def as_input(tensor: torch.Tensor) -> tuple[int, Sequence[int]] | NDArray[Any]:
+    """The same for a model's call, in less time. The caller keeps the tensor alive."""
+    return (tensor.data_ptr(), tensor.shape) if _is_plain(tensor) else elements(tensor)
 
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
