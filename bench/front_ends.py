@@ -16,55 +16,62 @@ import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 import pumice
 from bench import exports
-from bench.suite import CASES, TOLERANCES, Precision
+from bench.suite import CASES, TOLERANCES, Case, Precision
 
 Step = Callable[[], Any]
 # A step to time, and what to compare with its peer's.
 Prepared = tuple[Step, Any]
-Role = Literal["own", "peer", "idle"]
+Role = Literal["own", "peer", "floor"]
 
 _TRAINING_TOLERANCE = 2e-2  # on the losses of the first steps, which f16 and ReLU's kinks move apart
 
 
-def _idle_backend(module: Any, examples: list[Any], options: object) -> Callable[..., Any]:
-    """It computes nothing, which leaves what torch.compile itself spends on a call: mostly its guards."""
+def _least_backend(work: Step, module: Any, examples: list[Any], options: object) -> Callable[..., Any]:
+    """It ignores its arguments and does `work`. No back end could add less to that than torch.compile itself does."""
     import torch
 
     results = [node.meta["example_value"] for node in module.graph.output_node().args[0]]
     blanks = [torch.zeros(result.shape, dtype=result.dtype) for result in results]
-    return lambda *_: blanks
+
+    def run(*_: Any) -> list[Any]:
+        work()
+        return blanks
+
+    return run
+
+
+def _from_onnx(options: argparse.Namespace, case: Case, precision: Precision) -> Prepared:
+    path, inputs = exports.model_path(case, precision), case.inputs(precision)
+    if not path.exists():
+        exports.write_model(case, precision)
+    model = pumice.load(path, options.device)
+    return lambda: model.run(inputs), model.run(inputs)["output"]
 
 
 def _inference(options: argparse.Namespace, name: str, precision: Precision, role: Role) -> Prepared:
     case = next(case for case in CASES if case.name == name)
-    inputs = case.inputs(precision)
     if role == "peer":
-        path = exports.model_path(case, precision)
-        if not path.exists():
-            exports.write_model(case, precision)
-        model = pumice.load(path, options.device)
-        return lambda: model.run(inputs), model.run(inputs)["output"]
+        return _from_onnx(options, case, precision)
 
     import torch
 
     from bench import networks
+    from pumice.torch._compile import backend
 
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)  # idle threads spin
     network = networks.build(case.network).to(torch.float16 if precision == "f16" else torch.float32)
     network.is_exported = True
-    from pumice.torch._compile import backend
-
-    compiled = torch.compile(
-        network, backend=backend if role == "own" else _idle_backend, options={"device": options.device}
-    )
-    tensors = [*map(torch.from_numpy, inputs.values())]
+    chosen = backend if role == "own" else partial(_least_backend, _from_onnx(options, case, precision)[0])
+    compiled = torch.compile(network, backend=chosen, options={"device": options.device})
+    tensors = [*map(torch.from_numpy, case.inputs(precision).values())]
     return lambda: compiled(*tensors), compiled(*tensors).numpy()
 
 
@@ -102,7 +109,7 @@ def _training(options: argparse.Namespace, name: str, precision: Precision, role
 
 
 _TASKS = {"inference": (_inference, 1), "training": (_training, 5)}
-_ROLES = {"inference": ("own", "peer", "idle"), "training": ("own", "peer")}
+_ROLES = {"inference": ("own", "peer", "floor"), "training": ("own", "peer")}
 
 
 def _measure(options: argparse.Namespace, task: str, *arguments: Any, ready: Any, turn: Any) -> tuple[float, Any]:
@@ -125,7 +132,7 @@ def _measure(options: argparse.Namespace, task: str, *arguments: Any, ready: Any
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default=None, help="a URI; by default the best GPU, or else the CPU")
-    parser.add_argument("--models", default="resnet50,bert,resnet50-b32", help="cases of the suite, for inference")
+    parser.add_argument("--models", default="resnet50,vit,bert,bert-b32", help="cases of the suite, for inference")
     parser.add_argument("--train", default="resnet18", help="models of torchvision, for training")
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--side", type=int, default=224, help="of the images in training")
@@ -145,14 +152,14 @@ def main() -> None:
                 traceback.print_exception(errors[0])
                 has_failed = True
                 continue
-            (own, result), (peer, expected), *idle = (future.result() for future in group)
+            (own, result), (peer, expected), *floor = (future.result() for future in group)
             error = np.linalg.norm(result.astype(float) - expected) / np.linalg.norm(expected.astype(float))
             is_right = error < (TOLERANCES[precision] if task == "inference" else _TRAINING_TOLERANCE)
             has_failed |= not is_right
             print(
                 f"{task} {name} {precision}: {own:.3f} ms, {'ONNX' if task == 'inference' else 'eager'} {peer:.3f} ms, "
                 f"ratio {own / peer:.2f}, difference {error:.1e}{'' if is_right else ' WRONG'}"
-                + "".join(f", torch.compile with an idle back end {milliseconds:.3f} ms" for milliseconds, _ in idle)
+                + "".join(f", the ONNX model behind torch.compile {milliseconds:.3f} ms" for milliseconds, _ in floor)
             )
     sys.exit(has_failed)
 
