@@ -40,7 +40,7 @@ class GpuBackend final : public plan::Backend {
  public:
   explicit GpuBackend(hal::Device& device) : device_(device), target_(device.target()) {}
 
-  void pack_weights(plan::Plan& plan) const override { gpu::pack_weights(plan, target_.fast_paths); }
+  void pack_weights(plan::Plan& plan) const override { gpu::pack_weights(plan, target_); }
 
   // The checked mode names the node at fault, so there each keeps its own kernel.
   std::optional<plan::Plan> refine(const plan::Plan& plan, plan::Capacity capacity) const override {

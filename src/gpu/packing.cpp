@@ -3,6 +3,9 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
+#include <ranges>
+#include <set>
 
 #include "gpu/kernels/kernels.hpp"
 #include "gpu/kernels/tiles.hpp"
@@ -28,6 +31,17 @@ Packing in_lines(const Shape& shape, int64_t unit) {
   Layout layout = Layout::strided({shape.front(), shape.back()}, {shape.back() * line, line});
   std::ranges::copy(Layout::dense(depth_axes).axes, std::inserter(layout.axes, layout.axes.end() - 1));
   return {layout, shape.front() * shape.back() * line};
+}
+
+// What a team of the register product loads of a line at a time. It is half a cache line, and eight threads, which are
+// two teams, are served at once only if they read the same one.
+constexpr int64_t kPiece = 32;
+
+// For [batch, depth..., piece, outputs]. The same piece of all lines lies together.
+Layout in_pieces(const Shape& shape) {
+  Axes order = axis_range(0, static_cast<int>(shape.size()));
+  std::swap(order.end()[-2], order.back());
+  return Layout::dense(permuted(shape, order)).transposed(order);
 }
 
 plan::Tensor coded_tensor(const plan::CodedLines& lines) {
@@ -65,9 +79,19 @@ std::optional<Access> pack_coded(plan::Plan& plan, const plan::Anchor& anchor, c
   return Access{plan.add(coded_tensor(lines)), layout};
 }
 
+std::set<plan::TensorId> find_tables(const plan::Plan& plan) {
+  std::set<plan::TensorId> tables;
+  for (const plan::Step& step : plan.segments | std::views::join) {
+    for (const plan::Instruction& instruction : step.body) {
+      if (const auto* lookup = instruction.as<plan::body::Lookup>()) tables.insert(lookup->from.tensor);
+    }
+  }
+  return tables;
+}
+
 class Packer {
  public:
-  explicit Packer(plan::Plan& plan) : plan_(plan) {}
+  Packer(plan::Plan& plan, const Target& target) : plan_(plan), target_(target) {}
 
   void pack(plan::Anchor& anchor) {
     const bool is_matmul = std::holds_alternative<op::MatMul>(anchor.op);
@@ -84,10 +108,11 @@ class Packer {
 
     const Shape shape = from.shape();
     const int64_t unit = std::max(chunk_size(true), ChunkReader::longest(plan_.tensors[weights.tensor]));
-    const Packing packing =
+    const Packing lines =
         is_depthwise(anchor) ? Packing{Layout::dense(shape), element_count(shape)} : in_lines(shape, unit);
-    if (packing.layout == from && packing.elements == element_count(shape)) return;
-    Access packed{packed_tensor(weights.tensor, from, packing), packing.layout};
+    std::optional<Access> pieces = is_depthwise(anchor) ? std::nullopt : pack_in_pieces(weights.tensor, from);
+    if (!pieces && lines.layout == from && lines.elements == element_count(shape)) return;
+    Access packed = pieces ? std::move(*pieces) : Access{packed_tensor(weights.tensor, from, lines), lines.layout};
     if (!is_matmul) {
       packed.layout.axes.erase(packed.layout.axes.begin());
     } else if (is_one_matrix) {
@@ -102,6 +127,28 @@ class Packer {
       return axis.empty() || (axis.size() == 1 && axis[0].extent.is_constant() && axis[0].stride.is_constant());
     };
     return layout.offset.is_constant() && std::ranges::all_of(layout.axes, is_known);
+  }
+
+  // A model with state is taken to decode, which reads along whole lines, and an embedding that also makes the logits
+  // is worth more as one copy. Sizes have no say, so that all of a model's compilations share their weights.
+  bool suits_pieces(plan::TensorId weights) const {
+    return target_.fragment && plan_.tensors[weights].dtype == DType::kF16 && plan_.states.empty() &&
+           !tables_.contains(weights);
+  }
+
+  std::optional<Access> pack_in_pieces(plan::TensorId source, const Layout& from) {
+    Shape shape = from.shape();
+    const Size innermost = shape.end()[-2];
+    if (!suits_pieces(source) || !innermost.is_multiple_of(kPiece)) return std::nullopt;
+    shape.end()[-2] = floor_div(innermost, kPiece);
+    shape.insert(shape.end() - 1, kPiece);
+    const std::optional<Layout> cut = from.reshaped(shape);
+    if (!cut) return std::nullopt;
+    const Layout layout = in_pieces(shape);
+    std::vector<size_t> ends(shape.size());
+    std::iota(ends.begin(), ends.end(), 1);
+    ends.erase(ends.end() - 3);  // which makes one axis of the two again
+    return Access{packed_tensor(source, *cut, {layout, element_count(shape)}), layout.merged(ends)};
   }
 
   plan::TensorId packed_tensor(plan::TensorId source, const Layout& from, const Packing& packing) {
@@ -120,17 +167,19 @@ class Packer {
   }
 
   plan::Plan& plan_;
+  const Target& target_;
+  const std::set<plan::TensorId> tables_ = find_tables(plan_);
   std::map<std::pair<plan::TensorId, std::string>, plan::TensorId> packed_;
 };
 
 }  // namespace
 
-void pack_weights(plan::Plan& plan, const FastPaths& fast_paths) {
+void pack_weights(plan::Plan& plan, const Target& target) {
   plan::pack_quantized_weights(plan, [&](const plan::Step&, const plan::Anchor& anchor, const plan::CodedLines& lines) {
     return pack_coded(plan, anchor, lines);
   });
-  if (!fast_paths.packing) return;
-  Packer packer(plan);
+  if (!target.fast_paths.packing) return;
+  Packer packer(plan, target);
   for (plan::Segment& segment : plan.segments) {
     for (plan::Step& step : segment) {
       if (step.anchor) packer.pack(*step.anchor);

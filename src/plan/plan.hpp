@@ -152,7 +152,7 @@ struct Store {
 ///   Convolution  x [n, spatial..., c], filter [window..., c / groups, o]
 ///   Pool         x [n, spatial..., c]
 ///
-/// Every axis is strided but `batch`, which may have several digits. Any stride may be 0 or negative.
+/// Every axis is strided but `batch`, and those of weights that a back end has packed. Any stride may be 0 or negative.
 /// A u8 operand lies in whole words along its last axis.
 struct Anchor {
   std::variant<op::MatMul, op::Convolution, op::Pool, op::Attention> op;

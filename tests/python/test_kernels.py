@@ -57,6 +57,7 @@ MATRIX_CASES = {
     "matmul of great depth": matmul((9, 9000), (9000, 12)),
     "matmul of a batch and shared weights": matmul((3, 5, 24), (24, 16)),
     "matmul of batched weights": matmul((2, 3, 9, 24), (3, 24, 16)),
+    "matmul of batched weights in pieces": matmul((3, 9, 64), (3, 64, 7)),
     "matmul of activations": matmul((2, 40, 24), (2, 24, 48), False, "c = Relu(b) y = MatMul(a, c)"),
     "matmul of ragged activations": matmul((2, 7, 13), (2, 13, 21), False, "c = Relu(b) y = MatMul(a, c)"),
     "matmul of a transposed left": matmul((24, 40), (24, 16), True, "t = Transpose(a) y = MatMul(t, b)"),
@@ -65,6 +66,7 @@ MATRIX_CASES = {
     "convolution of 1x1 with a stride": second_conv((1, 4, 9, 9), 24, (10, 24, 1, 1), "strides = [2, 2]"),
     "convolution with dilation": second_conv((1, 4, 11, 9), 5, (7, 5, 3, 2), "dilations = [2, 3], pads = [0, 2, 1, 0]"),
     "convolution in groups": second_conv((1, 4, 6, 6), 16, (12, 8, 3, 3), "group = 2, pads = [1, 1, 1, 1]"),
+    "convolution of pieces": second_conv((1, 4, 5, 4), 128, (10, 64, 2, 3), "group = 2, pads = [1, 1, 0, 1]"),
     "convolution in one dimension": conv((2, 8, 50), (8, 8, 3), "pads = [1, 1]"),
     "convolution in three dimensions": second_conv((1, 2, 4, 5, 6), 8, (4, 8, 2, 3, 1), "pads = [1, 1, 0, 0, 1, 0]"),
     "depthwise": second_conv((2, 4, 9, 8), 16, (16, 1, 3, 3), "group = 16, pads = [1, 1, 1, 1], strides = [2, 1]"),
@@ -97,6 +99,7 @@ ROW_CASES = {
 
 DYNAMIC_CASES = {
     "matmul": matmul(("n", 24), (24, 40)),
+    "matmul of weights in pieces": matmul(("n", 96), (96, 9)),
     "matmul of dynamic depth": matmul((5, "n"), ("n", 16), False, "c = Relu(b) y = MatMul(a, c)"),
     "convolution": second_conv((1, 3, "n", 6), 8, (8, 8, 3, 3), "pads = [1, 1, 1, 1], strides = [2, 2]"),
     "attention of one query": attention(2, 1, "n", 16, mask=(2, 1, "n")),
@@ -203,8 +206,9 @@ def test_either_operand_may_be_staged_on_its_way_to_registers(name, device):
 
 @pytest.mark.slow
 @pytest.mark.devices("vulkan")
-def test_a_staged_tile_of_several_units_and_steps(device):
-    check_launch(residual_product(61, 250, 62), f"{device}?cores=1", " sd ", "f16")
+@pytest.mark.parametrize("depth", [250, 310])
+def test_a_staged_tile_of_several_units_and_steps(depth, device):
+    check_launch(residual_product(61, depth, 62), f"{device}?cores=1", " sd ", "f16")
 
 
 LARGE_MAPS = {

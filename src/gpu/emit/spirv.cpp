@@ -243,7 +243,7 @@ class Emitter {
     code(OpLabel, {body});
   }
 
-  uint32_t open_loop(const Words& bounds) {
+  uint32_t open_loop(const Words& bounds, Unrolling unrolling) {
     const uint32_t u32 = type_of(Type::kU32);
     const Block loop{module_.new_id(), module_.new_id(), module_.new_id(), variable(spv::StorageClass::Function, u32),
                      bounds[2].value};
@@ -252,7 +252,9 @@ class Emitter {
     continue_at(loop.header);
     const uint32_t counter = module_.compute(u32, OpLoad, {loop.counter});
     const uint32_t goes_on = module_.compute(type_of(Type::kBool), OpULessThan, {counter, bounds[1]});
-    code(OpLoopMerge, {loop.merge, loop.latch, spv::LoopControlMask::MaskNone});
+    code(OpLoopMerge,
+         {loop.merge, loop.latch,
+          unrolling == Unrolling::kNone ? spv::LoopControlMask::DontUnroll : spv::LoopControlMask::MaskNone});
     enter_if(goes_on, loop.merge);
     return counter;
   }
@@ -412,7 +414,7 @@ class Emitter {
         enter_if(operands[0].value, blocks_.back().merge);
         return 0;
       case Op::kLoop:
-        return open_loop(operands);
+        return open_loop(operands, static_cast<Unrolling>(instruction.immediate));
       case Op::kEndIf:
       case Op::kEndLoop:
         close_block();

@@ -214,7 +214,8 @@ class Dots {
   void fetch(Expr first_chunk) const {
     auto next = words_.begin();
     for (int i = 0; i < in_flight_; ++i) {
-      const Expr depth = min(first_chunk + i * team_ + member_, chunks_ - 1) * count_;
+      const Expr depth =
+          context_.offset(right_of(step_).layout.axes[1], min(first_chunk + i * team_ + member_, chunks_ - 1) * count_);
       for (const Expr line : lines_) {
         for (const Expr word : reader_.fetch(line + depth, count_)) *next++ = word;
       }

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "gpu/kernels/gemm_tile.hpp"
+#include "gpu/kernels/register_feed.hpp"
 #include "gpu/kernels/register_tiling.hpp"
 
 namespace pumice::gpu {
@@ -13,115 +14,7 @@ namespace {
 
 constexpr int kChunk = chunk_size(true);
 
-// A thread's chunk of each of its lines of a unit, as f16 pairs.
-using UnitWords = std::vector<std::vector<Expr>>;
-
-// The same words, dealt out in turn from each line. That is their order in the registers of a left fragment on NVIDIA's
-// GPUs, so a chunk that is staged this way is one fragment, and none of its readers moves a register.
-UnitWords interleaved(const UnitWords& lines) {
-  UnitWords chunks(lines.size());
-  for (size_t i = 0; i < 4 * lines.size(); ++i) chunks[i / 4].push_back(lines[i % lines.size()][i / lines.size()]);
-  return chunks;
-}
-
-UnitWords deinterleaved(const UnitWords& chunks) {
-  UnitWords lines(chunks.size());
-  for (size_t i = 0; i < 4 * chunks.size(); ++i) lines[i % chunks.size()].push_back(chunks[i / 4][i % 4]);
-  return lines;
-}
-
-// Brings one operand to a worker's registers, step by step.
-class Feed {
- public:
-  struct Staging {
-    Memory memory;
-    int base = 0;
-    int stage_length = 0;
-    bool interleaves = false;
-  };
-
-  // `lines` are this thread's within the tile, by unit. `chunk` is its first within a slab.
-  Feed(Context& context, const MatrixSource& source, const TileShape& shape, Expr first_outer, std::vector<Lanes> lines,
-       Expr chunk, int ahead, std::optional<Staging> staging)
-      : k_(context.k), shape_(shape), used_{std::move(lines), chunk}, staging_(staging), slabs_(staging ? 1 : ahead) {
-    loaded_ = staging ? share_of_slab(*context.job.fragment_layout) : used_;
-    for (const Lanes& unit : loaded_.lines)
-      loaders_.emplace_back(context, source, shape, first_outer, unit, loaded_.chunk);
-    for (std::vector<TileLoader::Slab>& slabs : slabs_) {
-      for (const TileLoader& loader : loaders_) slabs.push_back(loader.make_slab());
-    }
-  }
-
-  void fetch_slab(Expr first_depth) const {
-    for (size_t unit = 0; staging_ && unit < loaders_.size(); ++unit)
-      loaders_[unit].fetch(slabs_[0][unit], first_depth);
-  }
-
-  void stash_slab(Expr slab) const {
-    if (!staging_) return;
-    const SharedTile tile = tile_of(*staging_, slab);
-    for (size_t unit = 0; unit < loaders_.size(); ++unit) {
-      const UnitWords chunks = staging_->interleaves ? interleaved(fetched(unit, 0)) : fetched(unit, 0);
-      for (size_t i = 0; i < chunks.size(); ++i)
-        tile.memory.store(tile.at(loaded_.lines[unit][i], loaded_.chunk),
-                          k_.add(Op::kCompose, Type::kU32x4, chunks[i]));
-    }
-  }
-
-  void fetch_step(size_t unit, int step, Expr first_depth) const {
-    if (!staging_) loaders_[unit].fetch(slabs_[step % slabs_.size()][unit], first_depth + step * shape_.team * kChunk);
-  }
-
-  UnitWords read(size_t unit, Expr slab, int step) const {
-    if (!staging_) return fetched(unit, step);
-    const SharedTile tile = tile_of(*staging_, slab);
-    UnitWords chunks;
-    for (const Expr line : used_.lines[unit]) {
-      const Expr chunk = tile.memory[tile.at(line, used_.chunk + step * shape_.team)];
-      chunks.push_back({extract(chunk, 0), extract(chunk, 1), extract(chunk, 2), extract(chunk, 3)});
-    }
-    return staging_->interleaves ? deinterleaved(chunks) : chunks;
-  }
-
- private:
-  // One chunk of a team's lines, in each of some units.
-  struct Share {
-    std::vector<Lanes> lines;
-    Expr chunk = 0;
-  };
-
-  // Neighbouring threads load a whole line.
-  Share share_of_slab(const FragmentLayout& layout) const {
-    const int per_line = shape_.chunks_per_line();
-    Share share{{}, k_.thread() % per_line};
-    for (int first = 0; first < shape_.outer / layout.lines(); first += k_.threads() / per_line) {
-      const Expr team = first + k_.thread() / per_line;
-      Lanes& unit = share.lines.emplace_back();
-      for (int line = 0; line < layout.lines(); ++line)
-        unit.push_back(team / layout.teams * layout.size + layout.across(team % layout.teams, line));
-    }
-    return share;
-  }
-
-  UnitWords fetched(size_t unit, int step) const {
-    UnitWords words;
-    for (size_t line = 0; line < loaded_.lines[unit].size(); ++line)
-      words.push_back(loaders_[unit].words(slabs_[step % slabs_.size()][unit], line));
-    return words;
-  }
-
-  SharedTile tile_of(const Staging& staging, Expr slab) const {
-    return {shape_, staging.memory, staging.base + slab % 2 * staging.stage_length};
-  }
-
-  Kernel& k_;
-  TileShape shape_;
-  Share used_;
-  Share loaded_;
-  std::optional<Staging> staging_;
-  std::vector<TileLoader> loaders_;                   // by unit
-  std::vector<std::vector<TileLoader::Slab>> slabs_;  // by step ahead, and by unit
-};
+using StepWords = std::array<std::vector<UnitWords>, 2>;  // by side and unit
 
 // One group's work.
 class RegisterTile {
@@ -136,7 +29,16 @@ class RegisterTile {
     const int length = tiling_.shared_length(layout_, share_.most != 1);
     const std::optional<Memory> shared = length > 0 ? std::optional(k_.shared(Type::kU32x4, length)) : std::nullopt;
     const std::array feeds{make_feed(0, shared), make_feed(1, shared)};
-    start_feeds(feeds);
+    k_.when(0 < share_.count, [&] {
+      for (const Feed& feed : feeds) {
+        if (feed.is_staged()) feed.fetch_slab(depth_of(0));
+      }
+      for (int step = 0; step < tiling_.steps; ++step) {
+        for (const int side : {1, 0}) {  // weights come from furthest away
+          if (!feeds.at(side).is_staged()) feeds.at(side).fetch_step(step, depth_of(0));
+        }
+      }
+    });
 
     // Making an exit starts the epilogue's loads. A small tile has the registers to do that before the product.
     constexpr int kMaxEarlyElements = 16;
@@ -148,19 +50,16 @@ class RegisterTile {
     if (turns * run_ <= kMaxEarlyElements) make_exits(turns);
 
     if (is_staged_) {
-      k_.when(0 < share_.count, [&] { stage(feeds, 0); });
-      k_.barrier();
+      walk_staged(feeds);
+    } else {
+      k_.loop(0, share_.count, 1, [&](Expr slab) { multiply_direct(feeds, slab); });
     }
-    k_.loop(0, share_.count, 1, [&](Expr slab) { multiply_slab(feeds, slab); });
 
     if (tiling_.rolls_epilogue) return finish_by_bands();
     const int turns_ahead = count_turns_ahead();
     make_exits(turns_ahead);
     const bool is_spilled = shared && shape_.workers_deep > 1;
-    if (is_spilled) {
-      if (is_staged_) k_.barrier();
-      spill(*shared);
-    }
+    if (is_spilled) spill(*shared);
     for (int turn = 0; turn < turns; ++turn) {
       make_exits(turn + turns_ahead);
       exits[turn](is_spilled ? sum_spilled(*shared, run_of_turn(turn)) : results(turn));
@@ -205,65 +104,87 @@ class RegisterTile {
             side == 0 ? place_.first_row : place_.first_column,
             std::move(lines),
             deep_ * tiling_.steps * layout_.members + member_,
-            tiling_.ahead,
+            tiling_.steps,
             staging};
   }
 
   Expr depth_of(Expr slab) const { return (share_.first + slab) * tiling_.depth(layout_); }
 
-  void start_feeds(const std::array<Feed, 2>& feeds) const {
-    k_.when(0 < share_.count, [&] {
-      for (const Feed& feed : feeds) feed.fetch_slab(depth_of(0));
-      for (int step = 0; step < tiling_.ahead; ++step) {
-        for (int unit = 0; unit < shape_.units_across; ++unit) feeds[1].fetch_step(unit, step, depth_of(0));
-        for (int unit = 0; unit < shape_.units_down; ++unit) feeds[0].fetch_step(unit, step, depth_of(0));
-      }
-    });
-  }
-
   // Past the end, the last slab is loaded again. A branch would cost more, as no product can move across it.
   Expr depth_after(Expr slab) const { return depth_of(min(slab + 1, share_.count - 1)); }
+  bool may_follow(Expr slab) const { return share_.most != 1 && (slab + 1 < share_.count).known() != 0; }
 
-  void stage(const std::array<Feed, 2>& feeds, Expr slab) const {
-    for (const Feed& feed : feeds) feed.stash_slab(slab);
-    if (share_.most == 1 || (share_.most == 2 && !slab.known())) return;
-    for (const Feed& feed : feeds) feed.fetch_slab(depth_after(slab));
-  }
-
-  // The barrier comes before the last step's products, which then cover the wait for the next slab's first reads.
-  void multiply_slab(const std::array<Feed, 2>& feeds, Expr slab) const {
-    const bool has_more = share_.most != 1;
+  // Each unit's registers are loaded again as soon as their last product has read them.
+  void multiply_direct(const std::array<Feed, 2>& feeds, Expr slab) const {
     const Expr next_depth = depth_after(slab);
     for (int step = 0; step < tiling_.steps; ++step) {
-      const bool is_last = step == tiling_.steps - 1;
-      if (is_staged_ && has_more && (tiling_.stages_late ? is_last : step == 0)) stage(feeds, slab + 1);
-      std::vector<UnitWords> left;
-      std::vector<UnitWords> right;
-      for (int unit = 0; unit < shape_.units_down; ++unit) left.push_back(feeds[0].read(unit, slab, step));
-      for (int unit = 0; unit < shape_.units_across; ++unit) right.push_back(feeds[1].read(unit, slab, step));
-      if (is_staged_ && has_more && is_last) k_.barrier();
-
-      const auto refill = [&, later = step + tiling_.ahead](const Feed& feed, int unit) {
-        if (later < tiling_.steps) {
-          feed.fetch_step(unit, later, depth_of(slab));
-        } else if (has_more) {
-          feed.fetch_step(unit, later - tiling_.steps, next_depth);
-        }
-      };
-      const std::vector<Lanes> rows = fragments(Type::kLeftFragment, left);
-      const std::vector<Lanes> columns = fragments(Type::kRightFragment, right);
+      const auto [rows, columns] = fragments({feeds[0].read(slab, step), feeds[1].read(slab, step)});
       for (size_t deep = 0; deep < columns[0].size(); ++deep) {
         for (int across = 0; across < shape_.units_across; ++across) {
-          for (int down = 0; down < shape_.units_down; ++down) {
-            const Var& total = sum(down, across);
-            total =
-                k_.add(Op::kMultiplyFragments, Type::kSumFragment, {rows[down][deep], columns[across][deep], total});
-          }
-          if (deep + 1 == columns[0].size()) refill(feeds[1], across);
+          for (int down = 0; down < shape_.units_down; ++down)
+            add(down, across, rows[down][deep], columns[across][deep]);
+          if (deep + 1 == columns[0].size() && may_follow(slab)) feeds[1].fetch(across, step, next_depth);
         }
       }
-      for (int down = 0; down < shape_.units_down; ++down) refill(feeds[0], down);
+      for (int down = 0; down < shape_.units_down && may_follow(slab); ++down) feeds[0].fetch(down, step, next_depth);
     }
+  }
+
+  // A trip takes two slabs, so that the registers that load and those that multiply can change roles with no moves.
+  void walk_staged(const std::array<Feed, 2>& feeds) const {
+    k_.when(0 < share_.count, [&] {
+      for (const Feed& feed : feeds) feed.stash_slab(0);
+      for (const Feed& feed : feeds) {
+        if (feed.is_staged() && may_follow(0)) feed.fetch_slab(depth_after(0));
+      }
+    });
+    k_.barrier();
+    const int each = context_.job.target.is_emulated ? 1 : 2;  // an emulator takes long to build each copy
+    const auto trip = [&](Expr index) {
+      for (int i = 0; i < each; ++i) multiply_staged(feeds, each * index + i, may_follow(each * index + i));
+    };
+    k_.loop(0, share_.count / each, 1, trip, Unrolling::kNone);
+    k_.when(share_.count % each == 1, [&] { multiply_staged(feeds, share_.count - 1, false); });
+  }
+
+  // NVIDIA's compiler counts a loop's loads together, so that to wait for one is to wait for all. So every load of a
+  // slab starts right after the one wait for those before, and has all of a slab's products to arrive in.
+  void multiply_staged(const std::array<Feed, 2>& feeds, Expr slab, bool has_more) const {
+    std::vector<StepWords> words(tiling_.steps);
+    const auto read = [&](int step, bool is_staged) {
+      for (const int side : {0, 1}) {
+        if (feeds.at(side).is_staged() == is_staged) words[step].at(side) = feeds.at(side).read(slab, step);
+      }
+    };
+    for (int step = 0; step < tiling_.steps; ++step) read(step, false);
+    for (const Feed& feed : feeds) {
+      if (has_more) feed.stash_slab(slab + 1);
+    }
+    read(0, true);
+    for (const Feed& feed : feeds) {
+      const Expr held = feed.is_staged() ? slab + 1 : slab;
+      if (has_more && may_follow(held)) feed.fetch_slab(depth_after(held));
+    }
+    for (int step = 0; step < tiling_.steps; ++step) {
+      if (step > 0) read(step, true);
+      const auto [rows, columns] = fragments(words[step]);
+      for (size_t deep = 0; deep < columns[0].size(); ++deep) {
+        for (int down = 0; down < shape_.units_down; ++down) {
+          for (int across = 0; across < shape_.units_across; ++across)
+            add(down, across, rows[down][deep], columns[across][deep]);
+        }
+      }
+    }
+    if (has_more || shape_.workers_deep > 1) k_.barrier();
+  }
+
+  void add(int down, int across, Expr left, Expr right) const {
+    const Var& total = sum(down, across);
+    total = k_.add(Op::kMultiplyFragments, Type::kSumFragment, {left, right, total});
+  }
+
+  std::array<std::vector<Lanes>, 2> fragments(const StepWords& words) const {
+    return {fragments(Type::kLeftFragment, words[0]), fragments(Type::kRightFragment, words[1])};
   }
 
   // By unit, and along the depth.

@@ -14,19 +14,17 @@ constexpr std::array kNeither{false, false};
 constexpr std::array kLeft{true, false};
 constexpr std::array kRight{false, true};
 
-// {units down, across; workers down, across, deep}, what is staged, steps, ahead. They are the best few of some 30 that
-// were timed on Hopper GPUs, over the products of common networks.
+// {units down, across; workers down, across, deep}, what is staged, steps. They are the best few of some 30 that were
+// timed on Hopper GPUs, over the products of common networks.
 constexpr auto kStagedTilings = std::to_array<RegisterTiling>({
-    {{4, 4, 1, 4, 1}, kLeft, 2, 1, /*stages_late=*/true},
-    {{4, 3, 1, 4, 1}, kLeft, 2, 2},
-    {{6, 2, 1, 4, 1}, kLeft, 2, 1},
-    {{4, 2, 1, 4, 1}, kLeft, 4, 4, /*stages_late=*/true},
-    {{4, 2, 1, 4, 1}, kLeft, 4, 2},
-    {{3, 2, 1, 4, 1}, kLeft, 4, 4, /*stages_late=*/true},
-    {{3, 2, 1, 4, 1}, kLeft, 4, 2},
-    {{2, 2, 1, 4, 1}, kLeft, 2, 2},
-    {{3, 3, 1, 2, 2}, kLeft, 2, 2},
-    {{2, 4, 4, 1, 1}, kRight, 2, 2},
+    {{4, 4, 1, 4, 1}, kLeft, 1},
+    {{4, 3, 1, 4, 1}, kLeft, 2},
+    {{6, 2, 1, 4, 1}, kLeft, 2},
+    {{4, 2, 1, 4, 1}, kLeft, 2},
+    {{3, 2, 1, 4, 1}, kLeft, 4},
+    {{2, 2, 1, 4, 1}, kLeft, 2},
+    {{3, 3, 1, 2, 2}, kLeft, 2},
+    {{2, 4, 4, 1, 1}, kRight, 2},
 });
 
 // An emulator takes minutes to build those, and seconds for any of more than a unit or two.
@@ -62,8 +60,6 @@ class Ranking {
     const bool is_emulated = job_.target.is_emulated;
     for (RegisterTiling tiling : is_emulated ? std::span<const RegisterTiling>(kSmallStagedTilings) : kStagedTilings) {
       while (tiling.steps > count_steps(tiling.product.workers_deep)) tiling.steps /= 2;
-      tiling.ahead = std::min(tiling.ahead, tiling.steps);
-      tiling.stages_late = tiling.stages_late && tiling.steps > 1;
       consider(tiling);
     }
     for (ProductShape shape : kDirectShapes) {
@@ -74,7 +70,7 @@ class Ranking {
         if (is_emulated && units > 1) break;
         const int most = is_emulated ? 1 : (20 - units) / (shape.units_down + shape.units_across);
         const auto each = static_cast<int>(ceil_div(steps, ceil_div(steps, most)));
-        consider({shape, kNeither, each, each});
+        consider({shape, kNeither, each});
       }
     }
     return best_first(std::move(ranked_));
@@ -138,9 +134,9 @@ int RegisterTiling::shared_length(const FragmentLayout& layout, bool has_several
 }
 
 std::string RegisterTiling::describe(const FragmentLayout& layout) const {
-  return fmt::format("registers {}x{}x{} by {}x{}x{} {}{} a{}{}", tile(layout, 0).outer, tile(layout, 1).outer,
+  return fmt::format("registers {}x{}x{} by {}x{}x{} {}{}{}", tile(layout, 0).outer, tile(layout, 1).outer,
                      depth(layout), product.workers_down, product.workers_across, product.workers_deep,
-                     is_staged[0] ? 's' : 'd', is_staged[1] ? 's' : 'd', ahead, rolls_epilogue ? " rolled" : "");
+                     is_staged[0] ? 's' : 'd', is_staged[1] ? 's' : 'd', rolls_epilogue ? " rolled" : "");
 }
 
 int count_residuals(const plan::Step& step) {
@@ -173,15 +169,15 @@ double estimate_cycles(const RegisterTiling& tiling, const GemmSizes& sizes, con
     const bool is_staged = tiling.is_staged.at(side);
     const double loads = lines * product.workers_deep * (is_staged ? 1 : readers) / (8 * workers);
     step += loads * (side == 0 && sizes.gathers ? 22 : 8.3);
-    registers += 4 * loads * (is_staged ? tiling.steps : tiling.ahead);
-    bytes_per_slab += 2 * lines * depth * (readers + (is_staged ? 2 : 0));
+    registers += 4 * loads * tiling.steps;
+    bytes_per_slab += 2 * lines * depth * (readers + (is_staged ? 6 : 0));
   }
   const double epilogue =
       rows * columns / (32 * workers) * (0.15 * epilogue_cost(job.step) + 0.17 * product.workers_deep);
   const double instructions = slabs * tiling.steps * step + epilogue;
   const double work = slabs * (rows * columns * depth / 3000 + (rows + columns) * depth / 38 + bytes_per_slab / 290) +
                       instructions * workers / 49 + rows * columns / 13 + 120 * workers;
-  const double latency = 3.6 * instructions + slabs * 440 * tiling.steps / tiling.ahead + 210 * product.units_down;
+  const double latency = 3.6 * instructions + slabs * 440 + 210 * product.units_down;
   const double resident = std::max(1.0, std::floor(2048 / std::min(255.0, registers) / workers));
   return 2.4 * (tiling.steps * step + epilogue) +
          std::hypot(groups_per_core * work, std::ceil(groups_per_core / resident) * latency);

@@ -16,9 +16,7 @@ struct RegisterTiling {
   ProductShape product;
   std::array<bool, 2> is_staged = {};  ///< Whether a side passes through shared memory.
   int steps = 1;                       ///< Of each worker in a slab.
-  int ahead = 1;                ///< Steps on their way to registers for a side that is not staged. Divides `steps`.
-  bool stages_late = false;     ///< The next slab is staged before this one's last step, and not before its first.
-  bool rolls_epilogue = false;  ///< It is a loop over the units down, to fit the instruction cache.
+  bool rolls_epilogue = false;         ///< It is a loop over the units down, to fit the instruction cache.
 
   int depth(const FragmentLayout& layout) const {
     return steps * product.workers_deep * layout.members * chunk_size(true);

@@ -129,12 +129,15 @@ class GemmTile {
       fetch(slot, slot);
     }
     const bool has_whole_rounds = share.is_even && share.most.is_multiple_of(in_flight);
-    k_.loop(0, count, in_flight, [&](Expr round) {
+    const auto walk_round = [&](Expr round) {
       for (int slot = 0; slot < in_flight; ++slot) {
         k_.when(slot == 0 || has_whole_rounds ? Expr(true) : round + slot < count,
                 [&] { multiply(slot, round + slot); });
       }
-    });
+    };
+    // Gathering single elements makes a body that takes longer to fetch than to run.
+    const bool is_long = problem_.gathers_singly && in_flight == 1;
+    k_.loop(0, count, in_flight, walk_round, is_long ? Unrolling::kNone : Unrolling::kAny);
   }
 
   std::vector<Exit> prepare_exits(Expr first_band, int bands) {

@@ -109,9 +109,12 @@ enum class Op : uint8_t {
 
   kIf,
   kEndIf,
-  kLoop,  ///< (first, end, step), unsigned. Its value is the counter.
+  kLoop,  ///< (first, end, step), unsigned. Its value is the counter, and its immediate an Unrolling.
   kEndLoop,
 };
+
+/// What a driver is asked to do with a loop. Each copy of a long body is code that a kernel must fetch from memory.
+enum class Unrolling : uint8_t { kAny, kNone };
 
 /// An index into a kernel's instructions. A value may be used up to the end of the block that defines it.
 using ValueId = uint32_t;

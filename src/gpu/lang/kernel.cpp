@@ -94,12 +94,12 @@ void Kernel::when(Expr condition, const std::function<void()>& body) {
   if (!condition.known()) add(Op::kEndIf, Type::kVoid, {});
 }
 
-void Kernel::loop(Expr first, Expr end, Expr step, const std::function<void(Expr)>& body) {
+void Kernel::loop(Expr first, Expr end, Expr step, const std::function<void(Expr)>& body, Unrolling unrolling) {
   if (first.known() && end.known() && step.known() && is(end <= first + step, 1)) {  // once at most
     when(first < end, [&] { body(first); });
     return;
   }
-  body(add(Op::kLoop, Type::kU32, {first, end, step}));
+  body(add(Op::kLoop, Type::kU32, {first, end, step}, static_cast<uint64_t>(unrolling)));
   add(Op::kEndLoop, Type::kVoid, {});
 }
 

@@ -95,7 +95,8 @@ class Kernel {
 
   void when(Expr condition, const std::function<void()>& body);
   /// Calls `body` once, to build `for (i = first; i < end; i += step)`.
-  void loop(Expr first, Expr end, Expr step, const std::function<void(Expr)>& body);
+  void loop(Expr first, Expr end, Expr step, const std::function<void(Expr)>& body,
+            Unrolling unrolling = Unrolling::kAny);
   void barrier() { add(Op::kBarrier, Type::kVoid, {}); }
 
   /// Operands that are plain numbers keep their own type.

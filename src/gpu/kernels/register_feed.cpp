@@ -1,0 +1,99 @@
+// Brings one operand of the register product to a worker's registers, straight or through shared memory.
+#include "gpu/kernels/register_feed.hpp"
+
+namespace pumice::gpu {
+namespace {
+
+// The same words, dealt out in turn from each line. That is their order in the registers of a left fragment on NVIDIA's
+// GPUs, so a chunk that is staged this way is one fragment, and none of its readers moves a register.
+UnitWords interleaved(const UnitWords& lines) {
+  UnitWords chunks(lines.size());
+  for (size_t i = 0; i < 4 * lines.size(); ++i) chunks[i / 4].push_back(lines[i % lines.size()][i / lines.size()]);
+  return chunks;
+}
+
+UnitWords deinterleaved(const UnitWords& chunks) {
+  UnitWords lines(chunks.size());
+  for (size_t i = 0; i < 4 * chunks.size(); ++i) lines[i % chunks.size()].push_back(chunks[i / 4][i % 4]);
+  return lines;
+}
+
+}  // namespace
+
+Feed::Feed(Context& context, const MatrixSource& source, const TileShape& shape, Expr first_outer,
+           std::vector<Lanes> lines, Expr chunk, int steps, std::optional<Staging> staging)
+    : k_(context.k), shape_(shape), used_{std::move(lines), chunk}, staging_(staging), slabs_(staging ? 1 : steps) {
+  loaded_ = staging ? share_of_slab(*context.job.fragment_layout) : used_;
+  for (const Lanes& unit : loaded_.lines)
+    loaders_.emplace_back(context, source, shape, first_outer, unit, loaded_.chunk);
+  for (std::vector<TileLoader::Slab>& slabs : slabs_) {
+    for (const TileLoader& loader : loaders_) slabs.push_back(loader.make_slab());
+  }
+}
+
+void Feed::fetch_slab(Expr first_depth) const {
+  for (size_t unit = 0; unit < loaders_.size(); ++unit) {
+    for (int step = 0; step < std::ssize(slabs_); ++step) fetch(unit, step, first_depth);
+  }
+}
+
+void Feed::fetch_step(int step, Expr first_depth) const {
+  for (size_t unit = 0; unit < loaders_.size(); ++unit) fetch(unit, step, first_depth);
+}
+
+void Feed::fetch(size_t unit, int step, Expr first_depth) const {
+  loaders_[unit].fetch(slabs_[step][unit], first_depth + step * shape_.team * chunk_size(true));
+}
+
+void Feed::stash_slab(Expr slab) const {
+  if (!staging_) return;
+  const SharedTile tile = tile_of(*staging_, slab);
+  for (size_t unit = 0; unit < loaders_.size(); ++unit) {
+    const UnitWords chunks = staging_->interleaves ? interleaved(fetched(unit, 0)) : fetched(unit, 0);
+    for (size_t i = 0; i < chunks.size(); ++i)
+      tile.memory.store(tile.at(loaded_.lines[unit][i], loaded_.chunk), k_.add(Op::kCompose, Type::kU32x4, chunks[i]));
+  }
+}
+
+std::vector<UnitWords> Feed::read(Expr slab, int step) const {
+  std::vector<UnitWords> units;
+  for (size_t unit = 0; unit < used_.lines.size(); ++unit)
+    units.push_back(staging_ ? staged(*staging_, unit, slab, step) : fetched(unit, step));
+  return units;
+}
+
+// Neighbouring threads load a whole line.
+Feed::Share Feed::share_of_slab(const FragmentLayout& layout) const {
+  const int per_line = shape_.chunks_per_line();
+  Share share{{}, k_.thread() % per_line};
+  for (int first = 0; first < shape_.outer / layout.lines(); first += k_.threads() / per_line) {
+    const Expr team = first + k_.thread() / per_line;
+    Lanes& unit = share.lines.emplace_back();
+    for (int line = 0; line < layout.lines(); ++line)
+      unit.push_back(team / layout.teams * layout.size + layout.across(team % layout.teams, line));
+  }
+  return share;
+}
+
+UnitWords Feed::staged(const Staging& staging, size_t unit, Expr slab, int step) const {
+  const SharedTile tile = tile_of(staging, slab);
+  UnitWords chunks;
+  for (const Expr line : used_.lines[unit]) {
+    const Expr chunk = tile.memory[tile.at(line, used_.chunk + step * shape_.team)];
+    chunks.push_back({extract(chunk, 0), extract(chunk, 1), extract(chunk, 2), extract(chunk, 3)});
+  }
+  return staging.interleaves ? deinterleaved(chunks) : chunks;
+}
+
+UnitWords Feed::fetched(size_t unit, int step) const {
+  UnitWords words;
+  for (size_t line = 0; line < loaded_.lines[unit].size(); ++line)
+    words.push_back(loaders_[unit].words(slabs_[step][unit], line));
+  return words;
+}
+
+SharedTile Feed::tile_of(const Staging& staging, Expr slab) const {
+  return {shape_, staging.memory, staging.base + slab % 2 * staging.stage_length};
+}
+
+}  // namespace pumice::gpu
