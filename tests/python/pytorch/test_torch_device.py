@@ -224,3 +224,22 @@ def test_the_process_ends_cleanly(scenario, device):
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
     assert (result.returncode, result.stdout) == (7, "done\n")
     assert result.stderr == ""
+
+
+def test_updates_of_whole_lists_reach_views_and_autograd(lazy, grown):
+    def update(device):
+        base, lone = torch.arange(6.0).to(device), torch.ones(2, dtype=torch.float16).to(device)
+        torch._foreach_add_([base[1::2], lone], [base[:3].clone(), lone], alpha=-0.5)
+        torch._foreach_mul_([base[:4], lone], 3)
+        return base, lone
+
+    for got, expected in zip(update(lazy), update("cpu"), strict=True):
+        assert torch.equal(got.cpu(), expected)
+    assert not grown["fallbacks"]
+    saved = torch.ones(2, device=lazy)
+    loss = (torch.ones(2, device=lazy, requires_grad=True) * saved).sum()
+    torch._foreach_mul_([saved], 2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with pytest.raises(RuntimeError, match="same number of tensors"):
+        torch._foreach_add_([saved], [saved, saved])

@@ -105,12 +105,16 @@ class _Writer:
         self._is_factory = any(argument.name == "layout" for argument in twin._schema.arguments)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        destinations = [kwargs[name] for name in self._outs] or [args[0]]
-        options = {name: value for name, value in kwargs.items() if name not in self._outs}
+        destinations, given, options = args[:1], args, kwargs
+        if self._outs:
+            destinations = tuple(kwargs[name] for name in self._outs)
+            options = {name: value for name, value in kwargs.items() if name not in self._outs}
+        if len(args) < self._positional:
+            given = tuple(bind(self._operator, args, kwargs)[: self._positional])
         if self._is_factory:
-            options |= {"dtype": destinations[0].dtype, "device": storage.DEVICE}
-        results = self._compute(bind(self._operator, args, kwargs)[: self._positional], options)
-        if results is None or any(x.is_complex() for x in destinations):
+            options = options | {"dtype": destinations[0].dtype, "device": storage.DEVICE}
+        results = self._compute(given, options)
+        if results is None or any(map(torch.is_complex, destinations)):
             return run_on_cpu(self._operator, args, kwargs)
         for destination, value in zip(destinations, results, strict=True):
             if destination.device != storage.DEVICE:
@@ -124,7 +128,7 @@ class _Writer:
                     raise RuntimeError(f"{self._operator} gives the shape {[*value.shape]}, not {[*destination.shape]}")
                 storage.resize(destination, value.shape)
             assign(destination, value)
-        return destinations[0] if len(destinations) == 1 else tuple(destinations)
+        return destinations[0] if len(destinations) == 1 else destinations
 
     def _compute(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:
         if isinstance(self._functional, Recorder):
@@ -156,8 +160,8 @@ def kernel_for(operator: Any) -> Kernel:
 
     # A number that PyTorch has wrapped as a tensor arrives as a number, which most operators would not take back.
     def with_numbers_wrapped(*args: Any, **kwargs: Any) -> Any:
-        given = [place for place in places if place < len(args)]
-        if numbers := [place for place in given if isinstance(args[place], int | float | complex)]:
+        given = places if places[-1] < len(args) else [place for place in places if place < len(args)]
+        if numbers := [place for place in given if isinstance(args[place], (int, float, complex))]:
             beside = next(args[place] for place in reversed(given) if place not in numbers)
             args = tuple(
                 torch.tensor(it, dtype=torch.result_type(beside, it), device="cpu") if place in numbers else it

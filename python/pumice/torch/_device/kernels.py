@@ -108,7 +108,25 @@ def copy(destination: Tensor, source: Any, non_blocking: bool = False) -> Tensor
 
 @kernel("_to_copy")
 def to_copy(tensor: Tensor, non_blocking: bool = False, pin_memory: Any = None, **options: Any) -> Tensor:
-    """PyTorch's own would ask for pinned memory."""
+    """PyTorch's own would ask for pinned memory. Autocast casts every weight and gradient, so that has a short way."""
+    dtype = options.get("dtype") or tensor.dtype
+    is_cast = (
+        options.get("device") in (None, storage.DEVICE)
+        and options.get("layout") in (None, torch.strided)
+        and options.get("memory_format") in (None, torch.preserve_format)
+    )
+    if (
+        is_cast
+        and dtype in _tensors.NATIVE
+        and is_on_device(tensor)
+        and _is_plain(tensor)
+        and tensor.is_contiguous()
+        and tensor.numel()
+    ):
+        shape = tuple(tensor.shape)
+        return storage.allocate(
+            Layout(dtype, shape, tensor.stride()), storage.convert(storage.read(tensor), dtype, shape)
+        )
     return torch.empty_like(tensor, **options).copy_(tensor)
 
 

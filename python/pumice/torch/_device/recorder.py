@@ -54,6 +54,7 @@ class Recorder:
             and (str(argument.type) in ("Tensor", "number", "Optional[number]") or argument.name in ("momentum",))
             for argument in self._schema
         ]
+        self._lists_integers = [str(argument.type) == "List[int]" for argument in self._schema]
         self._defaults = [argument.default_value for argument in self._schema]
         self._signatures: dict[tuple[Any, ...], Signature | None] = {}
 
@@ -72,10 +73,14 @@ class Recorder:
         inputs: list[Lazy] = []
         numbers: list[float] = []
         described = []
-        for argument, takes_number, default in zip(arguments, self._takes_number, self._defaults, strict=True):
+        for place, argument in enumerate(arguments):
             if isinstance(argument, torch.Tensor):
                 described.append(self._describe_tensor(argument, inputs, may_be_on_host=False))
-            elif takes_number and _is_passable(argument) and not (type(argument) is int and argument == default):
+            elif argument is None:
+                described.append(None)
+            elif self._lists_integers[place] and type(argument) is list:
+                described.append(tuple(argument))
+            elif self._passes(place, argument):
                 numbers.append(argument)
                 described.append(type(argument))
             else:
@@ -96,14 +101,20 @@ class Recorder:
             inputs.append(generator.next_key())
         return signature.layouts, session.record(signature, inputs, numbers)
 
+    def _passes(self, place: int, argument: Any) -> bool:
+        """Whether it is a number that travels with each call, so that another one compiles nothing."""
+        is_default = type(argument) is int and argument == self._defaults[place]
+        return self._takes_number[place] and not is_default and _is_passable(argument)
+
     def _describe_tensor(self, tensor: torch.Tensor, inputs: list[Lazy], may_be_on_host: bool) -> Any:
+        layout = tensor.dtype, tensor.shape, tensor.stride()
         if tensor.device == storage.DEVICE:
-            inputs.append(storage.read(tensor))
+            inputs.append(storage.read_as(tensor, layout))
         elif tensor.is_cpu and (may_be_on_host or tensor.dim() == 0):
             inputs.append(session.upload(tensor))
         else:
             raise mixed_devices(self._operator, tensor)
-        return tensor.dtype, tensor.shape, tensor.stride()
+        return layout
 
     def _describe(self, argument: Any, inputs: list[Lazy]) -> Any:
         if isinstance(argument, torch.Tensor):

@@ -127,9 +127,15 @@ def _contents(cell: Cell, dtype: torch.dtype) -> tuple[Lazy, Layout]:
 
 
 def read(tensor: torch.Tensor) -> Lazy:
-    cell, dtype, shape, strides = tensor.untyped_storage()._cell, tensor.dtype, tensor.shape, tensor.stride()
-    if cell.layout == (dtype, shape, strides) and not tensor.storage_offset():
+    return read_as(tensor, (tensor.dtype, tensor.shape, tensor.stride()))
+
+
+def read_as(tensor: torch.Tensor, own: tuple[torch.dtype, torch.Size, tuple[int, ...]]) -> Lazy:
+    """For a caller that has the tensor's layout at hand, which takes PyTorch a while to give."""
+    cell = tensor.untyped_storage()._cell
+    if cell.layout == own and not tensor.storage_offset():
         return cell.value
+    dtype, shape, strides = own
     if dtype not in _tensors.NATIVE:
         return session.upload(to_host(tensor))
     if cell.value is None or 0 in shape:
@@ -140,13 +146,14 @@ def read(tensor: torch.Tensor) -> Lazy:
 
 def write(tensor: torch.Tensor, value: Lazy) -> None:
     """`value` has the tensor's type and shape."""
-    cell, offset = tensor.untyped_storage()._cell, tensor.storage_offset()
-    layout = Layout(value.dtype, value.shape, tensor.stride())
+    cell, layout = tensor.untyped_storage()._cell, Layout(value.dtype, value.shape, tensor.stride())
     if _fills(layout, cell.nbytes):
         session.store(cell, value, layout)
-    elif 0 in layout.shape:
         return
-    elif layout.dtype in _tensors.NATIVE and cell.nbytes % layout.dtype.itemsize == 0:
+    if 0 in layout.shape:
+        return
+    offset = tensor.storage_offset()
+    if layout.dtype in _tensors.NATIVE and cell.nbytes % layout.dtype.itemsize == 0:
         base, whole = _contents(cell, layout.dtype)
         session.store(cell, _derive(_viewing(whole, layout.shape, layout.strides, offset, True), base, value), whole)
     else:

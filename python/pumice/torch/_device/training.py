@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pumice.torch._device.dispatch import KERNELS, kernel
+from pumice.torch._device import storage
+from pumice.torch._device.dispatch import assign, kernel, kernel_for, recorder_for
+from pumice.torch._device.fallback import is_on_device, run_on_cpu
 
 aten = torch.ops.aten
 
@@ -24,12 +26,29 @@ def batch_norm(
     if not is_training:
         result, *unused = aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, 0.0, epsilon)
         return result, *(statistic.new_empty(0) for statistic in unused)
-    *results, new_mean, new_variance = aten._native_batch_norm_legit_functional(
-        x, weight, bias, mean, variance, True, momentum, epsilon
-    )
-    KERNELS[aten.copy_.default](mean, new_mean)
-    KERNELS[aten.copy_.default](variance, new_variance)
-    return tuple(results)
+    arguments = x, weight, bias, mean, variance, True, momentum, epsilon
+    recorded = recorder_for(aten._native_batch_norm_legit_functional.default).record(arguments, {})
+    if recorded is None:
+        return run_on_cpu(aten._native_batch_norm_legit.default, arguments, {})
+    layouts, (*values, new_mean, new_variance) = recorded
+    assign(mean, new_mean)
+    assign(variance, new_variance)
+    return tuple(layout and storage.allocate(layout, value) for layout, value in zip(layouts, values, strict=False))
+
+
+def _for_each(operator: Any, tensors: Sequence[Tensor], others: Any, **options: Any) -> None:
+    """PyTorch's own loop would go through its dispatcher for each tensor."""
+    others = others if isinstance(others, list) else [others] * len(tensors)
+    if len(others) != len(tensors):
+        raise RuntimeError(f"Tensor lists must have the same number of tensors, got {len(tensors)} and {len(others)}")
+    update = kernel_for(operator)
+    for tensor, other in zip(tensors, others, strict=True):
+        (update if is_on_device(tensor) else operator)(tensor, other, **options)
+    torch.autograd.graph.increment_version(tensors)
+
+
+kernel("_foreach_add_.List")(functools.partial(_for_each, aten.add_.Tensor))
+kernel("_foreach_mul_.Scalar")(functools.partial(_for_each, aten.mul_.Tensor))
 
 
 @kernel("_amp_foreach_non_finite_check_and_unscale_")
