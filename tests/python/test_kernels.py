@@ -206,9 +206,9 @@ def test_either_operand_may_be_staged_on_its_way_to_registers(name, device):
 
 @pytest.mark.slow
 @pytest.mark.devices("vulkan")
-@pytest.mark.parametrize("depth", [250, 310])
-def test_a_staged_tile_of_several_units_and_steps(depth, device):
-    check_launch(residual_product(61, depth, 62), f"{device}?cores=1", " sd ", "f16")
+def test_a_staged_tile_of_several_units_and_steps(device):
+    """Five slabs are two trips of the loop, and one after it."""
+    check_launch(residual_product(61, 320, 126), f"{device}?cores=1", " sd ", "f16")
 
 
 LARGE_MAPS = {
