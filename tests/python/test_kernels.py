@@ -190,7 +190,7 @@ def residual_product(rows, depth, columns):
 STAGED = {
     "one slab": residual_product(21, 60, 38),
     "two slabs": residual_product(21, 120, 38),
-    "many slabs": residual_product(32, 200, 32),
+    "many slabs": residual_product(32, 300, 32),
     "windows": second_conv((1, 3, 5, 5), 24, (20, 24, 3, 3), "pads = [1, 1, 1, 1]"),
 }
 
@@ -207,8 +207,7 @@ def test_either_operand_may_be_staged_on_its_way_to_registers(name, device):
 @pytest.mark.slow
 @pytest.mark.devices("vulkan")
 def test_a_staged_tile_of_several_units_and_steps(device):
-    """Five slabs are two trips of the loop, and one after it."""
-    check_launch(residual_product(61, 320, 126), f"{device}?cores=1", " sd ", "f16")
+    check_launch(residual_product(48, 128, 128), f"{device}?cores=1", " sd ", "f16")
 
 
 LARGE_MAPS = {

@@ -130,7 +130,6 @@ class RegisterTile {
     }
   }
 
-  // A trip takes two slabs, so that the registers that load and those that multiply can change roles with no moves.
   void walk_staged(const std::array<Feed, 2>& feeds) const {
     k_.when(0 < share_.count, [&] {
       for (const Feed& feed : feeds) feed.stash_slab(0);
@@ -139,7 +138,7 @@ class RegisterTile {
       }
     });
     k_.barrier();
-    const int each = context_.job.target.is_emulated ? 1 : 2;  // an emulator takes long to build each copy
+    const int each = tiling_.slabs_per_trip;
     const auto trip = [&](Expr index) {
       for (int i = 0; i < each; ++i) multiply_staged(feeds, each * index + i, may_follow(each * index + i));
     };

@@ -30,7 +30,7 @@ constexpr auto kStagedTilings = std::to_array<RegisterTiling>({
 // An emulator takes minutes to build those, and seconds for any of more than a unit or two.
 constexpr auto kSmallStagedTilings = std::to_array<RegisterTiling>({
     {{2, 1, 1, 2, 1}, kLeft},
-    {{1, 2, 2, 1, 1}, kRight},
+    {{1, 2, 2, 1, 1}, kRight, 1, /*slabs_per_trip=*/1},
 });
 
 // Their workers along the depth and their steps are fitted to the product.

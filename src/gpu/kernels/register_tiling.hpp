@@ -16,7 +16,9 @@ struct RegisterTiling {
   ProductShape product;
   std::array<bool, 2> is_staged = {};  ///< Whether a side passes through shared memory.
   int steps = 1;                       ///< Of each worker in a slab.
-  bool rolls_epilogue = false;         ///< It is a loop over the units down, to fit the instruction cache.
+  /// Of a staged product's loop. With two, the registers that load and those that multiply change roles with no moves.
+  int slabs_per_trip = 2;
+  bool rolls_epilogue = false;  ///< It is a loop over the units down, to fit the instruction cache.
 
   int depth(const FragmentLayout& layout) const {
     return steps * product.workers_deep * layout.members * chunk_size(true);
