@@ -207,7 +207,7 @@ def test_either_operand_may_be_staged_on_its_way_to_registers(name, device):
 @pytest.mark.slow
 @pytest.mark.devices("vulkan")
 def test_a_staged_tile_of_several_units_and_steps(device):
-    check_launch(residual_product(48, 128, 128), f"{device}?cores=1", " sd ", "f16")
+    check_launch(residual_product(48, 128, 128), f"{device}?cores=1", r" sd\b", "f16")
 
 
 LARGE_MAPS = {
