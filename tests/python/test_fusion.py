@@ -159,6 +159,16 @@ def test_only_the_ends_of_a_convolutional_network_are_transposed():
     assert dump.partition("reduce")[0].count("= mul(") == 1  # all that is left of the batch norm, beside the bias
 
 
+@pytest.mark.parametrize(("stride", "pads"), [(1, [1, 1]), (1, [0, 2]), (1, [2, 2]), (2, [2, 1]), (2, [3, 4])])
+def test_a_transposed_convolution_computes_no_whole_stride_that_it_would_crop(stride, pads):
+    body = f"y = ConvTranspose <strides = [{stride}], pads = {pads}> (x, w)"
+    graph = Graph(body, {"x": (1, 2, 9)}, {"w": (2, 3, 3 * stride)})
+    check(graph, "cpu")
+    positions = 9 + max(0, 2 - sum(pad // stride for pad in pads))
+    dump = pumice.load(graph.model(), device="cpu")._dump()
+    assert f"f32[1,{positions},{3 * stride}]" in next(line for line in dump.splitlines() if "= convolution" in line)
+
+
 def masked_attention(queries_part, weights):
     """The mask is built as exporters build it, from a part for the queries and a part for the keys."""
     body = f"""{queries_part} kept = Greater(padding, zero) seen = And(asks, kept) mask = Where(seen, zero, low)

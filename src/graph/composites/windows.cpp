@@ -1,6 +1,8 @@
 // Convolution and pooling with channels first.
 #include "graph/composites/windows.hpp"
 
+#include <algorithm>
+
 #include "base/check.hpp"
 #include "base/integers.hpp"
 #include "graph/composites/math.hpp"
@@ -147,19 +149,25 @@ Value convolve(Value x, Value filter, std::optional<Value> bias, const Window& w
 Value convolve_transposed(Value x, Value filter, std::optional<Value> bias, const Window& window, int64_t groups) {
   require_filter(x, filter, window, groups);
   Window of_phases;
-  for (const WindowAxis& axis : window) {
+  Shape before(x.rank(), 0);
+  Shape after(x.rank(), 0);
+  for (size_t i = 0; i < window.size(); ++i) {
+    const WindowAxis& axis = window[i];
     const int64_t taps = ceil_div(axis.span(), axis.stride);
-    of_phases.push_back({.size = taps, .pad_before = taps - 1, .pad_after = taps - 1});
+    // Whole strides that would be cropped are not computed, so long as a position remains for each of the input's.
+    int64_t spare = taps - 1;
+    const auto padding_for = [&](const Size& cropped, Size& added) {
+      const int64_t saved = cropped.is_constant() ? std::clamp<int64_t>(cropped.constant() / axis.stride, 0, spare) : 0;
+      spare -= saved;
+      added = saved * axis.stride - cropped;
+      return taps - 1 - saved;
+    };
+    of_phases.push_back({.size = taps,
+                         .pad_before = padding_for(axis.pad_before, before[1 + i]),
+                         .pad_after = padding_for(axis.pad_after + taps * axis.stride - axis.span(), after[1 + i])});
   }
   Value y = any_convolution(to_channels_last(x), filter_of_phases(filter, window, groups), of_phases, groups);
   y = interleave_phases(y, window, groups, filter.size(1));
-  Shape before(y.rank(), 0);
-  Shape after(y.rank(), 0);
-  for (size_t i = 0; i < window.size(); ++i) {
-    const WindowAxis& axis = window[i];
-    before[1 + i] = -axis.pad_before;
-    after[1 + i] = axis.span() - round_up(axis.span(), axis.stride) - axis.pad_after;
-  }
   return to_channels_first(pad_or_crop(y, before, after, scalar_like(y, 0)), bias);
 }
 
