@@ -10,6 +10,8 @@
 namespace pumice::plan {
 namespace {
 
+constexpr int64_t kFewChannels = 7;
+
 // The box of `shape` at `corner` inside a strided tensor.
 Access box_in(const Access& whole, const Shape& corner, const Shape& shape) {
   Shape strides;
@@ -203,17 +205,31 @@ class Lowering {
   // Windows read each element several times, and are fast only along contiguous channels. So an image that has yet
   // to be stored is stored that way, and one with more channels than a picture has is worth a copy.
   std::vector<Access> window_operands(Ref value) {
-    constexpr int64_t kFewChannels = 7;
     const std::vector<Ref>& operands = graph_[value].operands;
     const Shape& shape = graph_.type(operands[0]).shape;
     if (!grouping_.is_stored(operands[0]) || (!is_at_most(shape.back(), kFewChannels) &&
                                               grouping_.in_memory(operands[0]).layout.stride(shape.size() - 1) != 1)) {
       grouping_.in_dense_copy(operands[0]);
     }
-    std::vector<Access> accesses;
-    accesses.reserve(operands.size());
-    for (const Ref operand : operands) accesses.push_back(readable(operand, 0));
+    std::vector<Access> accesses{readable(operands[0], 0)};
+    if (operands.size() > 1) accesses.push_back(readable_filter(operands[1]));
     return accesses;
+  }
+
+  // Every tile of a GPU's convolution reads the filter, and frameworks keep its taps innermost. So one that cannot be
+  // packed at load, as in training, is copied in each call to lie as if it had been.
+  Access readable_filter(Ref filter) {
+    const Shape& shape = graph_.type(filter).shape;
+    const int outputs = static_cast<int>(shape.size()) - 1;
+    if (target_.kind == Target::Kind::kCpu || is_at_most(shape[outputs - 1], kFewChannels)) return readable(filter, 0);
+    if (grouping_.is_stored(filter)) {
+      const auto [tensor, layout] = grouping_.in_memory(filter);
+      const bool has_runs = layout.stride(outputs - 1) == 1 || layout.stride(outputs) == 1;
+      if (has_runs || plan_.tensors[tensor].role == Tensor::Role::kWeight) return readable(filter, 0);
+    }
+    Axes order = axis_range(0, outputs);
+    order.insert(order.begin(), outputs);
+    return grouping_.in_ordered_copy(filter, order);
   }
 
   std::vector<Access> in_memory(std::span<const Ref> values) {

@@ -235,6 +235,19 @@ Access Grouping::in_dense_copy(Ref value) {
   return state(value).memory.emplace(std::move(copy));
 }
 
+Access Grouping::in_ordered_copy(Ref value, const Axes& order) {
+  const TensorType& type = graph_.type(value);
+  const Access copy = plan_.add_dense({type.dtype, permuted(type.shape, order)});
+  const Size count = element_count(type.shape);
+  if (count != 0) {
+    const size_t group = open_group(graph_[value].name, 1, count);
+    const Layout placement = Layout::dense(type.shape).transposed(order).merged(std::array<size_t, 2>{0, order.size()});
+    const InstructionId instruction = emit(group, value, placement);
+    groups_[group].builder.store(instruction, {copy.tensor, Layout::dense({1, count})});
+  }
+  return state(value).memory.emplace(copy.tensor, copy.layout.transposed(inverse(order)));
+}
+
 void Grouping::write(Ref value, const Access& where) {
   const Size count = element_count(where.layout.shape());
   if (count == 0) return;

@@ -45,6 +45,8 @@ class Grouping {
   Access in_memory(Ref value);
   /// The same, but dense and in a temporary tensor of its own.
   Access in_dense_copy(Ref value);
+  /// The same, with its axes lying in `order`, outermost first.
+  Access in_ordered_copy(Ref value, const Axes& order);
   /// Stores the value at `where`, which has the value's shape, or one that the value, a scalar, is repeated over.
   void write(Ref value, const Access& where);
 

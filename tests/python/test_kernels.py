@@ -72,6 +72,10 @@ MATRIX_CASES = {
     "depthwise": second_conv((2, 4, 9, 8), 16, (16, 1, 3, 3), "group = 16, pads = [1, 1, 1, 1], strides = [2, 1]"),
     "depthwise of 7x7": second_conv((1, 4, 9, 8), 6, (6, 1, 7, 7), "group = 6, pads = [3, 3, 3, 3]"),
     "depthwise with a multiplier": conv((1, 4, 7, 7), (8, 1, 3, 3), "group = 4"),
+    "convolution by a filter that is passed": Graph("y = Conv(x, w)", {"x": (1, 8, 6, 5), "w": (12, 8, 3, 3)}),
+    "convolution by a filter that is computed": Graph(
+        "f = Abs(w) y = Conv <group = 2> (x, f)", {"x": (1, 20, 7), "w": (6, 10, 2)}
+    ),
     "max pool": Graph(
         "y = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (x)", {"x": (2, 8, 9, 9)}
     ),
