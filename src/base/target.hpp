@@ -41,7 +41,8 @@ struct Target {
   uint64_t max_buffer_bytes = UINT64_MAX;   ///< The largest single allocation.
   uint64_t binding_alignment = 64;          ///< Of the start of a bound range.
   int max_bindings = 64;
-  bool fast_upload_memory = true;  ///< Kernels read host-written memory as fast as the device's own.
+  bool fast_upload_memory = true;    ///< Kernels read host-written memory as fast as the device's own.
+  bool fast_readback_memory = true;  ///< The same for what they write for the host, which is not across a bus.
 
   // The rest describes GPUs only.
   bool is_emulated = false;  ///< It runs on the CPU, where building a kernel takes far longer than running it.

@@ -13,6 +13,7 @@
 #include "base/thread_pool.hpp"
 #include "base/visit.hpp"
 #include "hal/process_gate.hpp"
+#include "plan/scattered_outputs.hpp"
 
 namespace pumice::runtime {
 namespace {
@@ -117,6 +118,12 @@ std::vector<hal::Command> Recording::allocate_memory() {
   };
   place(Tensor::Role::kSignal, hal::Memory::kReadback);
   place(Tensor::Role::kOutput, maps_outputs_ ? hal::Memory::kReadback : hal::Memory::kDevice);
+  for (const plan::Plan::Port& port : plan_.outputs) results_.push_back(tensors_[port.tensor]);
+  if (maps_outputs_ && !device_.hal()->target().fast_readback_memory) {
+    const std::vector<TensorId> staged = plan::scattered_outputs(plan_, kernels_->capacity);
+    const std::vector<hal::BufferRange> ranges = allocate_together(staged, hal::Memory::kDevice);
+    for (size_t i = 0; i < staged.size(); ++i) tensors_[staged[i]] = ranges[i];
+  }
   uploads_ = place(Tensor::Role::kInput, hal::Memory::kUpload);
   if (device_.hal()->target().fast_upload_memory) return {};
 
@@ -195,9 +202,11 @@ std::vector<Array> Recording::run(const Call& call) {
     run_stages(plan_.stages, call);
   } else if (call.destination == Destination::kOnLoan) {
     run_stages(plan_.stages, call);
+    fetch_staged_outputs(call);
     results = lend_results(call);
   } else {
     run_stages(plan_.stages, call);
+    fetch_staged_outputs(call);
     results = allocate_results(call);  // while the device works
     copies = copies_into(results);
   }
@@ -221,6 +230,19 @@ std::vector<Array> Recording::run(const Call& call) {
   return arrays;
 }
 
+// Recorded for each call while the device works, so that no more crosses the bus than the call's sizes need.
+void Recording::fetch_staged_outputs(const Call& call) {
+  std::vector<hal::Command> copies;
+  for (size_t i = 0; i < results_.size(); ++i) {
+    const auto& [tensor, type] = plan_.outputs[i];
+    const hal::BufferRange& from = tensors_[tensor];
+    if (from.buffer == results_[i].buffer) continue;
+    const uint64_t bytes = byte_count(type.dtype, evaluate(type.shape, call.symbols));
+    copies.emplace_back(hal::Copy{{from.buffer, from.offset, bytes}, results_[i]});
+  }
+  if (!copies.empty()) submit(device_.hal()->record(std::move(copies)));
+}
+
 std::vector<ArrayStorage> Recording::allocate_results(const Call& call) const {
   std::vector<ArrayStorage> results;
   results.reserve(plan_.outputs.size());
@@ -236,8 +258,9 @@ std::vector<ArrayStorage> Recording::lend_results(const Call& call) {
   const auto loan = std::make_shared<std::vector<std::shared_ptr<hal::Buffer>>>();
   loan_ = loan;
   std::vector<ArrayStorage> results;
-  for (const auto& [tensor, type] : plan_.outputs) {
-    const hal::BufferRange& range = tensors_[tensor];
+  for (size_t i = 0; i < results_.size(); ++i) {
+    const TensorType& type = plan_.outputs[i].type;
+    const hal::BufferRange& range = results_[i];
     const std::shared_ptr<hal::Buffer> lent(loan, loan->emplace_back(range.buffer).get());
     std::vector<int64_t> shape = evaluate(type.shape, call.symbols);
     const uint64_t bytes = byte_count(type.dtype, shape);
@@ -249,7 +272,7 @@ std::vector<ArrayStorage> Recording::lend_results(const Call& call) {
 std::vector<hal::Command> Recording::copies_into(std::span<const ArrayStorage> results) const {
   std::vector<hal::Command> copies;
   for (size_t i = 0; i < results.size(); ++i) {
-    const hal::BufferRange &from = tensors_[plan_.outputs[i].tensor], &to = results[i].range;
+    const hal::BufferRange &from = results_[i], &to = results[i].range;
     if (to.size > 0) copies.emplace_back(hal::Copy{{from.buffer, from.offset, to.size}, to});
   }
   return copies;

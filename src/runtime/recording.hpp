@@ -68,6 +68,7 @@ class Recording {
   std::vector<Piece> record_segment(size_t segment, std::vector<hal::Command> commands);
 
   bool lend(size_t input, const std::variant<HostView, Array>& value);
+  void fetch_staged_outputs(const Call& call);
   std::vector<ArrayStorage> allocate_results(const Call& call) const;
   std::vector<ArrayStorage> lend_results(const Call& call);
   std::vector<hal::Command> copies_into(std::span<const ArrayStorage> results) const;
@@ -88,6 +89,7 @@ class Recording {
   std::vector<std::shared_ptr<hal::Buffer>> arenas_;
   std::vector<hal::BufferRange> tensors_;  // by tensor: where kernels find it
   std::vector<hal::BufferRange> uploads_;  // the symbols, then the inputs: where the host writes them
+  std::vector<hal::BufferRange> results_;  // by output: where a call ends with it, which may take a copy
   // By input: the array that was last copied there. It never changes, so weights that are passed are copied once.
   std::vector<std::weak_ptr<const ArrayStorage>> held_;
   std::vector<std::shared_ptr<Window>> input_windows_;  // on the CPU only

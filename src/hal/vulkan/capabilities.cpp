@@ -154,9 +154,13 @@ int count_cores(const Properties& properties) {
   return type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? 32 : 8;  // a middling card, and a laptop's GPU
 }
 
+bool shares_host_memory(const PhysicalDevice& device) {
+  return device.info.type == "integrated" || device.info.type == "software";
+}
+
 /// A card without a resizable BAR lets the host map only a window of 256 MiB, which its driver needs too.
 bool has_fast_upload_memory(const PhysicalDevice& device) {
-  if (device.info.type == "integrated" || device.info.type == "software") return true;
+  if (shares_host_memory(device)) return true;
   constexpr VkMemoryPropertyFlags kWanted =
       VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT | VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
   for (uint32_t index = 0; index < device.memory.memoryTypeCount; ++index) {
@@ -251,6 +255,7 @@ Capabilities query_capabilities(const PhysicalDevice& device) {
       .target = {.kind = Target::Kind::kVulkan,
                  .cores = count_cores(properties),
                  .fast_upload_memory = has_fast_upload_memory(device),
+                 .fast_readback_memory = shares_host_memory(device),
                  .storage_8bit = features.storage_8bit.storageBuffer8BitAccess == VK_TRUE,
                  .storage_16bit = features.storage_16bit.storageBuffer16BitAccess == VK_TRUE,
                  .int64 = features.core.features.shaderInt64 == VK_TRUE,

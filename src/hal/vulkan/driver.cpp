@@ -38,6 +38,7 @@ void restrict_target(Target& target, OptionReader& options) {
     target.fragment.reset();
   }
   if (!options.flag("fast_upload", true)) target.fast_upload_memory = false;
+  if (!options.flag("fast_readback", true)) target.fast_readback_memory = false;
   read_gpu_limits(options, target);
 }
 

@@ -88,8 +88,8 @@ TEST_F(Vulkan, OptionsEditTheTarget) {
   EXPECT_TRUE(!no_matrices.fragment && no_matrices.subgroup_size > 1);
   const Target no_subgroups = target_with("subgroups=0");
   EXPECT_TRUE(!no_subgroups.fragment && no_subgroups.subgroup_size == 1);
-  const Target small = target_with("fast_upload=0&max_binding_bytes=4096&max_groups=3&cores=132");
-  EXPECT_FALSE(small.fast_upload_memory);
+  const Target small = target_with("fast_upload=0&fast_readback=0&max_binding_bytes=4096&max_groups=3&cores=132");
+  EXPECT_FALSE(small.fast_upload_memory || small.fast_readback_memory);
   EXPECT_EQ(small.max_binding_bytes, 4096U);
   EXPECT_EQ(small.max_groups, (Grid{3, 3, 3}));
   EXPECT_EQ(small.cores, 132);

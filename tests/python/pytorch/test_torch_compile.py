@@ -43,6 +43,13 @@ def test_one_compilation_serves_every_size(compiled, grown):
     assert_matches(run(x, -3), function(x, -3))
 
 
+@pytest.mark.devices("vulkan")
+def test_a_result_that_is_made_on_the_device_reaches_the_host(device):
+    x = torch.randn(40, 8)
+    run = torch.compile(lambda x: x @ x.T, backend="pumice", options={"device": device + "?fast_readback=0"})
+    assert_matches(run(x), x @ x.T)
+
+
 def test_graph_breaks_and_operators_without_a_lowering(compiled, grown):
     def function(x):
         y = (x.t() * 2).lgamma().t().exp()
