@@ -109,18 +109,22 @@ def _training(options: argparse.Namespace, name: str, precision: Precision, role
 
 
 _TASKS = {"inference": (_inference, 1), "training": (_training, 5)}
-_ROLES = {"inference": ("own", "peer", "floor"), "training": ("own", "peer")}
+_ROLES: dict[str, list[Role]] = {"inference": ["own", "peer", "floor"], "training": ["own", "peer"]}
 
 
-def _measure(options: argparse.Namespace, task: str, *arguments: Any, ready: Any, turn: Any) -> tuple[float, Any]:
+def _measure(
+    options: argparse.Namespace, task: str, name: str, precision: Precision, role: Role, ready: Any, turn: Any
+) -> tuple[float, Any]:
     """The median in milliseconds, and the result to compare."""
     warnings.simplefilter("ignore")
     prepare, steps_in_one = _TASKS[task]
+    needs_quiet = (task, role) == ("training", "peer")  # cuDNN chooses its algorithms by timing them
     try:
-        step, result = prepare(options, *arguments)
+        prepared = None if needs_quiet else prepare(options, name, precision, role)
     finally:
         ready.wait()
     with turn:
+        step, result = prepared or prepare(options, name, precision, role)
         times: list[float] = []
         while len(times) < 6 or sum(times) < 0.6:
             start = time.perf_counter()
