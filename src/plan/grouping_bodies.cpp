@@ -10,13 +10,17 @@ namespace {
 // A lazy value that costs no more than this, in additions, is cheaper to compute again than to store and load.
 constexpr int kRecomputedCost = 8;
 
-// Widening and squaring join whatever made their operand, but a row step does better to read that operand itself.
-bool opens_a_norm(const Graph& graph, const Node& node) {
+// Widening and squaring join whatever made their operand. But that operand is the narrower to store, and what a row
+// step that wants the square will read anyway.
+bool is_better_made_by_reader(const Graph& graph, Ref value, bool is_row_step) {
+  while (graph[value].as<op::Reshape>() || graph[value].as<op::Transpose>()) value = graph[value].operands[0];
+  const Node& node = graph[value];
   const auto* elementwise = node.as<op::Elementwise>();
   if (!elementwise) return false;
-  if (elementwise->op == ScalarOp::kMul) return node.operands[0] == node.operands[1];
-  return elementwise->op == ScalarOp::kCast &&
-         size_of(elementwise->dtype) > size_of(graph.type(node.operands[0]).dtype);
+  if (elementwise->op == ScalarOp::kMul) return is_row_step && node.operands[0] == node.operands[1];
+  const DType from = graph.type(node.operands[0]).dtype;
+  return elementwise->op == ScalarOp::kCast && size_of(elementwise->dtype) > size_of(from) &&
+         (is_row_step || is_half(from));
 }
 
 bool repeats_elements(const Layout& placement) {
@@ -49,7 +53,8 @@ InstructionId Grouping::emit(size_t group, Ref value, const Layout& placement) {
 bool Grouping::is_worth_recomputing(size_t group, Ref value, const Layout& placement) {
   State& lazy = state(value);
   if (is_immediate(value)) return true;
-  if (!is_lazy(value)) return !lazy.memory && groups_[group].reduced_placement && opens_a_norm(graph_, graph_[value]);
+  if (!is_lazy(value))
+    return !lazy.memory && is_better_made_by_reader(graph_, value, groups_[group].reduced_placement.has_value());
   if (lazy.cost <= kRecomputedCost || is_view(graph_[value].primitive)) return true;
   if (repeats_elements(placement) || lazy.computed_by.value_or(group) != group) return false;
   lazy.computed_by = group;
