@@ -1,10 +1,12 @@
 // Keeps tensors channels-last from one convolution to the next.
 //
 // Front ends wrap each convolution of a channels-first model in two transposes. This pass sinks every transpose
-// through the nodes that do not care about the order of axes, until it meets its inverse and both vanish.
+// through the nodes that do not care about the order of axes, until it meets its inverse and both vanish. That includes
+// the reshapes around a group norm.
 #include <algorithm>
 #include <set>
 
+#include "passes/common_axes.hpp"
 #include "passes/rewriter.hpp"
 
 namespace pumice::passes {
@@ -44,7 +46,80 @@ std::optional<Primitive> before_transposing(const Node& node, const Axes& permut
   return std::nullopt;
 }
 
+// A reshape of a transposed channels-last value, as the same with no axis split after the transpose.
+struct Unmerged {
+  Value source;
+  Axes permutation;
+  std::vector<Axes> merged;        // for each axis of the reshape, those of the transpose that make it up
+  bool merges_neighbours = false;  // only axes that lie together in the source
+};
+
+std::optional<Unmerged> unmerge(Value value, ChannelsLastValues& channels_last) {
+  const auto* transpose = value.as<op::Reshape>() ? value.operand(0).as<op::Transpose>() : nullptr;
+  if (!transpose || !channels_last.contains(value.operand(0).operand(0).ref())) return std::nullopt;
+  const std::optional<CommonAxes> common = common_axes(value.operand(0).shape(), value.shape());
+  if (!common) return std::nullopt;
+  const Axes order = common->order_before(transpose->permutation);
+  const Value source = reshape(value.operand(0).operand(0), permuted(common->shape, order));
+  channels_last.insert(source.ref());
+  return Unmerged{source, inverse(order), common->of_second, common->lie_together(transpose->permutation)};
+}
+
+// A reshape goes before the transpose if what it merges lies together there.
+Value sink_through_reshape(Value value, ChannelsLastValues& channels_last) {
+  const std::optional<Unmerged> unmerged = unmerge(value, channels_last);
+  if (!unmerged) return value;
+  if (!unmerged->merges_neighbours) {
+    // It only shuffles pixels, as a transposed convolution does, if the channels stay last.
+    if (unmerged->permutation.back() == unmerged->source.rank() - 1) channels_last.insert(value.ref());
+    return value;
+  }
+  Axes order = axis_range(0, value.rank());
+  std::ranges::stable_sort(order, {}, [&](int axis) {
+    const Axes& parts = unmerged->merged[axis];
+    return parts.empty() ? -1 : unmerged->permutation[parts.front()];
+  });
+  const Value sunk = reshape(unmerged->source, permuted(value.shape(), order));
+  channels_last.insert(sunk.ref());
+  return transpose(sunk, inverse(order));
+}
+
+// The same elementwise work or reduction, before its operand's axes are merged.
+std::optional<Value> before_merging(Value value, ChannelsLastValues& channels_last) {
+  const auto* reduction = value.as<op::Reduce>();
+  if (!reduction && !value.as<op::Elementwise>()) return std::nullopt;
+  std::vector<Value> operands;
+  std::optional<Unmerged> unmerged;
+  for (size_t i = 0; i < value.node().operands.size(); ++i) {
+    const Value operand = operands.emplace_back(value.operand(i));
+    if (!unmerged && (reduction || operand.shape() == value.shape())) unmerged = unmerge(operand, channels_last);
+  }
+  if (!unmerged) return std::nullopt;
+  const Value whole = transpose(unmerged->source, unmerged->permutation);
+  if (reduction) {
+    Axes axes;
+    for (const Axes& parts : permuted(unmerged->merged, reduction->axes))
+      axes.insert(axes.end(), parts.begin(), parts.end());
+    return axes.empty() ? std::nullopt : std::optional(reduce(reduction->op, whole, axes));
+  }
+  for (Value& operand : operands) {
+    if (operand.rank() == 0) continue;
+    Shape shape = whole.shape();
+    for (int axis = 0; axis < operand.rank(); ++axis) {
+      for (const int part : unmerged->merged[axis]) shape[part] = operand.size(axis) == 1 ? 1 : shape[part];
+    }
+    operand = sink_through_reshape(reshape(operand, shape), channels_last);
+  }
+  return value.builder().add(value.node().primitive, operands);
+}
+
 Value sink_transposes(Value value, ChannelsLastValues& channels_last) {
+  if (value.as<op::Reshape>() && value.operand(0).as<op::Reshape>())
+    return sink_transposes(reshape(value.operand(0), value.shape()), channels_last);
+  if (value.as<op::Reshape>() && value.operand(0).as<op::Transpose>())
+    return sink_through_reshape(value, channels_last);
+  if (const std::optional<Value> early = before_merging(value, channels_last))
+    return sink_through_reshape(reshape(sink_transposes(*early, channels_last), value.shape()), channels_last);
   const Node& node = value.node();
   const bool keeps_order = !value.as<op::Transpose>() && !value.as<op::MatMul>() && !value.as<op::Attention>();
   if (value.as<op::Convolution>() || value.as<op::Pool>() ||

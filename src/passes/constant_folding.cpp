@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <map>
 
+#include "passes/common_axes.hpp"
 #include "passes/rewriter.hpp"
 
 namespace pumice::passes {
@@ -18,8 +19,18 @@ struct Foldability {
 
 bool is_stored(const Node& node) { return node.as<op::Constant>() || node.as<op::Dequantize>(); }
 
-// Views are never folded for their own sake: they are free, and weights are packed straight through them.
-bool is_work(const Node& node) { return !is_stored(node) && !is_view(node.primitive); }
+// Whether it is a reshape that merges axes which lie apart in memory, as the filter of a transposed convolution does.
+bool shuffles(const Graph& graph, const Node& node) {
+  const auto* transpose = node.as<op::Reshape>() ? graph[node.operands[0]].as<op::Transpose>() : nullptr;
+  if (!transpose) return false;
+  const std::optional<CommonAxes> common = common_axes(graph.type(node.operands[0]).shape, node.types[0].shape);
+  return !common || !common->lie_together(transpose->permutation);
+}
+
+// Other views are never folded for their own sake: they are free, and weights are packed straight through them.
+bool is_work(const Graph& graph, const Node& node) {
+  return !is_stored(node) && (!is_view(node.primitive) || shuffles(graph, node));
+}
 
 std::vector<Foldability> analyse(const Graph& graph) {
   std::vector<Foldability> nodes;
@@ -32,7 +43,7 @@ std::vector<Foldability> analyse(const Graph& graph) {
       self.is_constant &= nodes[operand.node].is_constant;
       self.source_elements = std::min(self.source_elements + nodes[operand.node].source_elements, kMaxElements);
     }
-    self.is_constant &= !is_work(node) || elements <= self.source_elements + kMaxGrowth;
+    self.is_constant &= !is_work(graph, node) || elements <= self.source_elements + kMaxGrowth;
   }
   return nodes;
 }
@@ -45,7 +56,7 @@ std::vector<Ref> find_frontier(const Graph& graph) {
   std::vector<Ref> frontier;
   for (auto index = static_cast<uint32_t>(graph.nodes.size()); index-- > 0;) {
     if (!is_needed[index]) continue;
-    if (nodes[index].is_constant && is_work(graph.nodes[index])) {
+    if (nodes[index].is_constant && is_work(graph, graph.nodes[index])) {
       frontier.push_back({index, 0});
     } else {
       for (const Ref operand : graph.nodes[index].operands) is_needed[operand.node] = true;

@@ -7,6 +7,8 @@ namespace {
 // Below this length, or with this many rows, a second kernel costs more than it saves.
 constexpr int64_t kMinLength = int64_t{1} << 16;
 constexpr int64_t kEnoughRows = 128;
+// A row that lies in short pieces, as a group of channels does in each pixel, is slower to walk.
+constexpr int64_t kMinBrokenLength = int64_t{1} << 14;
 
 // The first stage's rows are at least this long.
 constexpr int64_t kMinPartLength = 2048;
@@ -38,7 +40,8 @@ Value split(Value value) {
   if (rows == 0) return value;
   const int64_t length = element_count(x.shape()).constant() / rows;
   if (rows > 1 && value.size(-1) == rows && length >= kMinColumnLength) return split_columns(value, length, rows);
-  if (rows >= kEnoughRows || length < kMinLength || x.rank() == kMaxRank) return value;
+  const bool is_broken = element_count(std::span(x.shape()).subspan(whole->axes.front())) != length;
+  if (rows >= kEnoughRows || length < (is_broken ? kMinBrokenLength : kMinLength) || x.rank() == kMaxRank) return value;
 
   // The outermost reduced axis is cut into equal parts, whose axis is kept for the second stage.
   const int outer = whole->axes.front();

@@ -159,6 +159,31 @@ def test_only_the_ends_of_a_convolutional_network_are_transposed():
     assert dump.partition("reduce")[0].count("= mul(") == 1  # all that is left of the batch norm, beside the bias
 
 
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "n = GroupNormalization <num_groups = 2> (c, g, b)",
+        "s = Reshape(c, groups) i = InstanceNormalization(s, g, b) whole = Shape(c) n = Reshape(i, whole)",
+    ],
+    ids=["as one node", "as PyTorch exports it"],
+)
+@pytest.mark.parametrize("height", [5, "n"])
+def test_channels_stay_last_through_a_group_norm(norm, height):
+    weights = {"w": (8, 8, 1, 1), "g": (2,), "b": (2,), "groups": [0, 2, -1]}
+    graph = Graph(f"c = Conv(x, w) {norm} y = Conv(n, w)", {"x": (3, 8, height, 6)}, weights)
+    check(graph, "cpu", n=5)
+    model = pumice.load(graph.model(), device="cpu")
+    model.run(graph.feed(n=5))
+    transposed = re.findall(r"= transpose.* : f32\[(.*)\]", model._dump())
+    assert sum("6" in shape.split(",") for shape in transposed) == 2  # of images, only the input and the result
+
+
+@pytest.mark.devices("vulkan")
+def test_the_filter_of_a_transposed_convolution_is_laid_out_at_load(device):
+    graph = Graph("y = ConvTranspose <strides = [2, 2]> (x, w)", {"x": (1, 4, 5, 5)}, {"w": (4, 3, 2, 2)})
+    assert check(graph, device)["dispatches"] == 1
+
+
 @pytest.mark.parametrize(("stride", "pads"), [(1, [1, 1]), (1, [0, 2]), (1, [2, 2]), (2, [2, 1]), (2, [3, 4])])
 def test_a_transposed_convolution_computes_no_whole_stride_that_it_would_crop(stride, pads):
     body = f"y = ConvTranspose <strides = [{stride}], pads = {pads}> (x, w)"

@@ -97,6 +97,9 @@ ROW_CASES = {
     "mean over an image": reduction("ReduceMean", (2, 7, 7, 70), [1, 2]),
     "maximum over scattered axes": reduction("ReduceMax", (3, 4, 5, 6), [0, 2]),
     "sum in two stages": Graph("s = Mul(x, x) y = ReduceSum(s)", {"x": (300, 700)}),
+    "sum of groups of channels in two stages": reduction(  # of whole numbers, which the reference adds exactly
+        "ReduceSum", np.arange(102000, dtype=np.float32).reshape(2, 1700, 3, 10) % 97, [1, 3]
+    ),
     "sum of nothing": reduction("ReduceSum", (3, 0), [1]),
     "sum of integers": reduction("ReduceSum", np.arange(900).reshape(3, 300) << 33, [1]),
 }

@@ -21,10 +21,12 @@ FAR = 2**40
 class Drawing:
     """Every step is continuous in the input, so that no rounding can tip a result."""
 
+    RANKS = (2, 5)
+
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
         self.nodes, self.weights = [], []
-        shape = [self.pick(FIXED) for _ in range(self.random.integers(2, 5))]
+        shape = [self.pick(FIXED) for _ in range(self.random.integers(*self.RANKS))]
         for name in "mn"[self.random.integers(2) :]:
             shape[self.random.integers(len(shape))] = name
         self.input = make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)
@@ -203,16 +205,18 @@ class Drawing:
         if len(self.shape(x)) in (3, 4) and all(np.prod(shape) < 600 for shape in self.shapes(x)):  # slow to evaluate
             self.add("AveragePool", x, count_include_pad=self.pick([0, 1]), **self.window(x))
 
-    def model(self, steps):
+    def kinds(self):
         kinds = [self.unary, self.choose, self.bias, self.positions, self.expand, self.tile, self.slice, self.split]
         kinds += [self.concat, self.pad, self.gather, self.running_sum, self.largest, self.softmax, self.norm]
         kinds += [self.attend, self.pool]
-        kinds += 2 * [self.transpose, self.reshape, self.reduce, self.matmul, self.convolve] + 4 * [self.binary]
+        return kinds + 2 * [self.transpose, self.reshape, self.reduce, self.matmul, self.convolve] + 4 * [self.binary]
+
+    def model(self, steps):
         for _ in range(steps):
             modest = [
                 x for x in self.floats if all(np.prod(shape) < 6000 and len(shape) < 6 for shape in self.shapes(x))
             ]
-            self.pick(kinds)(self.pick(modest[-3:] or ["x"]))
+            self.pick(self.kinds())(self.pick(modest[-3:] or ["x"]))
         used = {name for node in self.nodes for name in node.input}
         outputs = [name for name in self.floats if name not in used or self.random.random() < 0.05]
         declared = [make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
@@ -220,9 +224,24 @@ class Drawing:
         return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", OPSET)]).SerializeToString()
 
 
-def check(seeds, device, options):
+class ImageDrawing(Drawing):
+    """Reshapes and norms between convolutions, through which channels have to stay last."""
+
+    RANKS = (3, 5)
+
+    def reshape_back(self, x):
+        self.add("Reshape", x, self.add("Shape", self.partner(x, lambda a, b: np.prod(a) == np.prod(b))))
+
+    def kinds(self):
+        if len(self.nodes) == 0 and self.shape("x")[1] > 0:
+            return [self.convolve]
+        kinds = [self.convolve, self.transpose, self.unary, self.bias, self.choose, self.softmax, self.concat]
+        return kinds + 2 * [self.reshape_back, self.reduce, self.binary] + 4 * [self.reshape]
+
+
+def check(seeds, device, options, style=Drawing):
     for seed in seeds:
-        drawing = Drawing(seed)
+        drawing = style(seed)
         model = pumice.load(drawing.model(steps=14), device=with_options(device, options))
         for values in drawing.calls:
             scale = max(np.abs(values[name]).max() for name in drawing.floats)
@@ -241,6 +260,12 @@ def test_a_sample(options, device):
     count = {"cpu": 60, "vulkan": 3, "opencl": 1}[device.split(":")[0]]
     first = count * OPTIONS.index(options)
     check(range(first, first + count), device, options)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("count", [60, pytest.param(2000, marks=pytest.mark.slow)])
+def test_reshapes_between_convolutions(count, device):
+    check(range(count), device, "", ImageDrawing)
 
 
 @pytest.mark.slow
