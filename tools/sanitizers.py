@@ -28,7 +28,8 @@ def _cmake_options(sanitizers: str) -> list[str]:
     return ["-DCMAKE_BUILD_TYPE=None", f"-DPUMICE_SANITIZE={sanitizers}"]
 
 
-def sanitize(*kinds: str) -> None:
+def sanitize(*arguments: str) -> None:
+    kinds = [argument for argument in arguments if argument != "--build-only"]
     if not set(kinds) <= set(_KINDS):
         sys.exit(f"dev: the sanitizers are {' and '.join(_KINDS)}")
     environment = {**_OPTIONS, **environment_with("testing")}
@@ -36,6 +37,8 @@ def sanitize(*kinds: str) -> None:
     for kind in kinds or _KINDS:
         sanitizers, programs, tests = _KINDS[kind]
         folder = build_variant(kind, _cmake_options(sanitizers), programs)
+        if "--build-only" in arguments:
+            continue
         options = ["--gtest_brief=1", f"--gtest_filter={tests}"]
         failures += [failure_of([folder / "tests" / program, *options], environment) for program in programs]
     conclude(failures)
