@@ -38,6 +38,7 @@ FEEDS = {
 
 
 @pytest.mark.parametrize("name", FEEDS)
+@pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
 def test_a_tiny_model_matches_onnx_runtime(device, name):
     exported, random = architectures.tiny(name), np.random.default_rng(0)
     model, compilations = pumice.load(exported, device), []

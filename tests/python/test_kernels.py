@@ -157,7 +157,7 @@ TUNED = ["matmul of ragged tiles", "convolution of 3x3", "attention of odd sizes
 
 @pytest.mark.devices("vulkan")
 @pytest.mark.parametrize("candidates", [3, pytest.param(100, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", [*TUNED, "matmul of a few rows"])
+@pytest.mark.parametrize("name", [pytest.param(TUNED[0], marks=pytest.mark.slow), *TUNED[1:], "matmul of a few rows"])
 def test_every_candidate_kernel_is_right(name, candidates, device):
     model = pumice.load(MATRIX_CASES[name].model(), device + "?cores=16", precision="f16", tune=candidates)
     verdicts = [(each["launches"], each["verdict"]) for step in model.tuning() for each in step["candidates"]]
@@ -167,9 +167,9 @@ def test_every_candidate_kernel_is_right(name, candidates, device):
 
 # Rows, columns and depth, and the cores that they are spread over. Between them they take each way of tiling.
 DEEPLY_TILED = [(9, 12, 40000, 64), (9, 12, 500, 64)]
-TILED = [*DEEPLY_TILED, (30, 200, 700, 132), (40, 56, 520, 32), (70, 100, 100, 16), (100, 100, 40, 4)]
+TILED = [*DEEPLY_TILED, (30, 200, 700, 132), (70, 100, 100, 16)]
 SLOWLY_TILED = [(250, 130, 600, 1), (500, 64, 200, 4), (200, 200, 72, 8), (64, 64, 2000, 16), (16, 256, 3000, 16)]
-SLOWLY_TILED += [(9, 12, 9000, 132)]
+SLOWLY_TILED += [(9, 12, 9000, 132), (40, 56, 520, 32), (100, 100, 40, 4)]
 
 
 @pytest.mark.devices("vulkan", "opencl")
@@ -203,7 +203,7 @@ STAGED = {
 
 
 @pytest.mark.devices("vulkan")
-@pytest.mark.parametrize("name", STAGED)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n == "two slabs" else pytest.mark.slow) for n in STAGED])
 def test_either_operand_may_be_staged_on_its_way_to_registers(name, device):
     steps = pumice.load(STAGED[name].model(), device, precision="f16", tune=8).tuning()
     tried = [(each["launches"][0], each["verdict"]) for step in steps for each in step["candidates"]]

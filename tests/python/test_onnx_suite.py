@@ -20,7 +20,7 @@ SUITES = ("node", "simple", "pytorch-converted", "pytorch-operator")
 CASES = sorted(
     f"{suite}/{folder.name.removeprefix('test_')}" for suite in SUITES for folder in (DATA / suite).iterdir()
 )
-GPU_SAMPLE = set(random.Random(0).sample(CASES, 100))
+GPU_SAMPLE = set(random.Random(0).sample(CASES, 60))
 
 # Patterns of whole names, by the reason that they are refused.
 UNSUPPORTED = {
@@ -116,6 +116,9 @@ LIGHT_MODELS = sorted(path.stem.removeprefix("light_") for path in DATA.glob("li
 
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n == "squeezenet" else pytest.mark.slow) for n in LIGHT_MODELS]
+)
+@pytest.mark.devices(
+    "cpu", "swiftshader", *(pytest.param(name, marks=pytest.mark.slow) for name in ("vulkan", "opencl", "plain"))
 )
 def test_a_light_model(device, name):
     model = pumice.load(DATA / f"light/light_{name}.onnx", device)

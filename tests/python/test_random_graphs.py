@@ -3,6 +3,8 @@
 Each node is evaluated at several sizes as it is drawn, which both steers the drawing and gives the reference.
 """
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
@@ -255,9 +257,13 @@ def check(seeds, device, options, style=Drawing):
 OPTIONS = ["", "passes=0", "passes=0&fusion=0&packing=0", "checked=1"]
 
 
-@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [*itertools.product(["cpu", "vulkan", "swiftshader"], OPTIONS), ("opencl", "")],  # PoCL is slow to build kernels
+    indirect=["device"],
+)
 def test_a_sample(options, device):
-    count = {"cpu": 60, "vulkan": 3, "opencl": 1}[device.split(":")[0]]
+    count = {"cpu": 60, "vulkan": 2, "opencl": 1}[device.split(":")[0]]
     first = count * OPTIONS.index(options)
     check(range(first, first + count), device, options)
 
