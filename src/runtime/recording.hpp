@@ -19,7 +19,7 @@ namespace pumice::runtime {
 enum class Destination : uint8_t {
   kHost,  ///< The call waits for them.
   kDevice,
-  /// In the recording's own mapped memory, which takes no copy on the device. For a caller that will soon read and drop
+  /// In the recording's own mapped memory, which saves a copy on the device. For a caller that will soon read and drop
   /// them, as the recording serves no other call until then.
   kOnLoan,
 };
