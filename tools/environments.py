@@ -27,14 +27,16 @@ _TESTING = (
     *_PYTHON,
     "pytest",
     "pytest-xdist",
-    "onnx 1.21.*",
+    "ml_dtypes",
     "onnxruntime 1.24.* *cpu*",
     "huggingface_hub",
     "tokenizers",
     "pillow",
 )
-_TORCH = ("pytorch 2.10.* cpu*", "torchvision 0.25.* cpu*", "transformers 5.*", "onnxscript", "scikit-learn")
-_FOR_TORCH_TESTS = ("expecttest", "accelerate")  # which PyTorch's operator database and the Trainer import
+_TORCH = ("pytorch 2.10.* cpu*", "torchvision 0.25.* cpu*", "transformers 5.*", "scikit-learn")
+_ONNX = ("onnx==1.24.*",)  # conda-forge's is older, and its tests hold answers that ONNX has since corrected
+# PyTorch's exporter, its operator database and the Trainer import these.
+_FOR_TORCH_TESTS = (*_ONNX, "onnxscript", "expecttest", "accelerate")
 _XLA = ("tensorflow 2.19.* cpu*", "jax 0.10.*", "jaxlib 0.10.* cpu*")
 
 SETS = {
@@ -63,10 +65,10 @@ SETS = {
     # Apart from the other drivers: beside lavapipe's LLVM, the solver falls back to a PoCL that is years old.
     "opencl": PackageSet(("pocl-cpu 7.*", "ocl-icd 2.*")),
     "mingw": PackageSet(("gxx_impl_win-64 14.*",)),
-    "testing": PackageSet(_TESTING),
+    "testing": PackageSet(_TESTING, from_pypi=_ONNX),
     "frameworks": PackageSet((*_TESTING, *_TORCH), from_pypi=_FOR_TORCH_TESTS),
     # The tests keep these apart from PyTorch, so that neither has to be imported beside the other.
-    "xla": PackageSet((*_TESTING, *_XLA)),
+    "xla": PackageSet((*_TESTING, *_XLA), from_pypi=_ONNX),
     "everything": PackageSet((*_TESTING, *_TORCH, *_XLA), from_pypi=_FOR_TORCH_TESTS),
     "fuzzing": PackageSet(("clangxx 22.*", "compiler-rt 22.*")),
     # clang-22 has the built-in headers that clang-tidy needs. From 22 on, that skips system headers, and is far faster.
