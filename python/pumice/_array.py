@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,13 @@ from pumice import _convert, _dtypes, _native
 from pumice._device import Device, device_of, open_device
 
 _DLPACK_CPU = (1, 0)
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Array, Any], Any]:
+    def on_host(self: Array, other: Any) -> Any:
+        return compare(self.numpy(), other.numpy() if isinstance(other, Array) else other)
+
+    return on_host
 
 
 class Array:
@@ -88,8 +97,46 @@ class Array:
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU
 
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an Array of no axes has no length, and cannot be iterated over")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(self.__getitem__, range(len(self)))
+
+    def item(self) -> Any:
+        """Waits, and returns the only element as a Python number."""
+        if any(size != 1 for size in self.shape):
+            raise ValueError(f"only an Array of one element is a number, and this one has the shape {self.shape}")
+        return self.numpy().item()
+
     def __bool__(self) -> bool:
-        return bool(self.numpy())
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self._handle.dtype.name[0] not in "iu":
+            raise TypeError(f"only an integer of no axes is an index, not {self!r}")
+        return int(self)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else str(self)
+
+    def __str__(self) -> str:
+        return repr(self) if self.shape else str(self.numpy())
 
     def __repr__(self) -> str:
         return f"<pumice.Array {self._handle.dtype.name}[{','.join(map(str, self.shape))}] on {self.device.uri}>"

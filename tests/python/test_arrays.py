@@ -1,5 +1,7 @@
 """pumice.Array, and arrays as people pass them."""
 
+import operator
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -171,3 +173,39 @@ def test_a_long_chain_of_parts_can_be_read():
 def test_an_index_that_does_not_fit_is_refused(index):
     with pytest.raises(IndexError):
         pumice.asarray([1, 2], "cpu")[index]
+
+
+@pytest.mark.parametrize("compare", [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge])
+def test_comparisons_are_elementwise(compare):
+    array = pumice.asarray(A, "cpu")
+    for other in (2, np.float32(2), [3, 2, 1], A[::-1], array[::-1]):
+        assert_array_equal(compare(array, other), compare(A, np.asarray(other)), strict=True)
+        assert_array_equal(compare(other, array), compare(np.asarray(other), A), strict=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_an_array_of_one_element_is_a_number(dtype):
+    for shape in ((), (1, 1)):
+        zero, one = (pumice.asarray(np.full(shape, value, dtype), "cpu") for value in (0, 1))
+        assert (bool(zero), bool(one), int(one), float(one), f"{one:.2f}") == (False, True, 1, 1.0, "1.00")
+        assert type(one.item()) is type(np.ones((), dtype).item())
+
+
+def test_an_array_is_a_sequence_of_its_rows():
+    array = pumice.asarray([[4, 1], [2, 3]], "cpu")
+    assert (len(array), 3 in array, 5 in array) == (2, True, False)
+    assert [f"{row[0]}" for row in array] == ["4", "2"]
+    assert "abc"[array[0, 1]] == "b"
+
+
+@pytest.mark.parametrize(
+    ("value", "use"),
+    [
+        *(([1, 2], use) for use in (bool, int, float, pumice.Array.item, "{:d}".format, operator.index)),
+        *((1.5, use) for use in (len, list, hash, operator.index)),
+        ([], bool),
+    ],
+)
+def test_a_use_that_has_no_one_meaning_is_refused(value, use):
+    with pytest.raises((TypeError, ValueError)):
+        use(pumice.asarray(value, "cpu"))
