@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -18,6 +19,7 @@
 #include "python/recipe.hpp"
 #include "python/source_handle.hpp"
 #include "runtime/assembly.hpp"
+#include "runtime/content_hash.hpp"
 #include "runtime/saving.hpp"
 #include "runtime/variants.hpp"
 
@@ -72,6 +74,16 @@ HostView view_at(const nb::tuple& place, DType dtype) {
   auto shape = nb::cast<std::vector<int64_t>>(place[1]);
   const size_t size = std::accumulate(shape.begin(), shape.end(), size_of(dtype), std::multiplies());
   return {dtype, std::move(shape), {static_cast<const std::byte*>(PyLong_AsVoidPtr(nb::object(place[0]).ptr())), size}};
+}
+
+/// Takes (address, size) for each region of memory, which the caller keeps alive.
+runtime::ContentHash fingerprint(const nb::list& places) {
+  std::vector<std::span<const std::byte>> regions;
+  for (const nb::handle place : places)
+    regions.emplace_back(static_cast<const std::byte*>(PyLong_AsVoidPtr(nb::object(place[0]).ptr())),
+                         nb::cast<size_t>(place[1]));
+  const WithoutGil unlocked;
+  return runtime::hash_of_all(regions);
 }
 
 /// Reads (name, element type, Array, buffer or place). A buffer is borrowed for as long as `buffers` lives.
@@ -281,6 +293,7 @@ void bind_arrays(nb::module_& module) {
   });
   module.def(
       "transfer", [](const Array& array, const Device& device) { return asarray(array, device); }, ReleasesGil());
+  module.def("fingerprint", &fingerprint);
   module.def("bits_as_bfloat16", &bits_as_bfloat16);
 }
 

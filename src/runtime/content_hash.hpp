@@ -6,10 +6,15 @@
 #include <span>
 #include <utility>
 
+#include "pumice/export.hpp"
+
 namespace pumice::runtime {
 
 using ContentHash = std::pair<uint64_t, uint64_t>;
 
 ContentHash hash_of(std::span<const std::byte> bytes);
+
+/// One hash of all the regions, which is computed on every core if they are large.
+PUMICE_API ContentHash hash_of_all(std::span<const std::span<const std::byte>> regions);
 
 }  // namespace pumice::runtime

@@ -1,47 +1,44 @@
-"""Keeps a graph's results views of each other where they are so in eager mode.
+"""Keeps a graph's views what they are in eager mode, wherever the memory behind them can be observed.
 
-AOTAutograd sees to views of inputs, and to those that need gradients. It leaves the rest to the back end.
+A segment gives each tensor dense, in memory of its own. So such views are taken again, on the host, from their bases.
 """
 
 from __future__ import annotations
 
+import collections
 import operator
-from collections import defaultdict
 
 from torch.fx import Graph, Node
 
-
-def _is_view(node: Node) -> bool:
-    return _is_view(node.args[0]) if node.target is operator.getitem else getattr(node.target, "is_view", False)
+from pumice.torch import _fx
 
 
-def _base_of(node: Node) -> Node:
-    while _is_view(node):
-        node = node.args[0]
-    return node
+def repeat_views(graph: Graph, count: int) -> set[Node]:
+    """Repeats the views among the first `count` results, and behind views that have no lowering, where that matters.
 
-
-def repeat_shared_views(graph: Graph, count: int) -> set[Node]:
-    """Takes each of the first `count` results that shares memory with another anew from their base, at the end.
-
-    Gives the new nodes, which must run on the host.
+    Gives the nodes that must run on the host.
     """
-    output = graph.output_node()
-    sharers = defaultdict(list)
-    for result in dict.fromkeys(it for it in output.args[0][:count] if isinstance(it, Node)):
-        sharers[_base_of(result)].append(result)
+    on_host: set[Node] = set()
 
-    repeated: dict[Node, Node] = {}
-
-    def repeat(node: Node) -> Node:
-        if _is_view(node) and node not in repeated:
-            viewed = repeat(node.args[0])
-            with graph.inserting_before(output):
+    def repeat(node: Node, user: Node, repeated: dict[Node, Node]) -> Node:
+        if _fx.is_view(node) and node not in repeated and node not in on_host:
+            viewed = repeat(node.args[0], user, repeated)
+            with graph.inserting_before(user):
                 repeated[node] = graph.node_copy(node, lambda operand: viewed if operand is node.args[0] else operand)
+            on_host.add(repeated[node])
         return repeated.get(node, node)
 
-    for base, results in sharers.items():
-        if len(results) > 1 and base.op == "call_function":
-            for result in filter(_is_view, results):
-                output.replace_input_with(result, repeat(result))
-    return set(repeated.values())
+    for node in [*graph.nodes]:
+        if _fx.is_view(node) and node.target is not operator.getitem and not _fx.is_lowerable(node):
+            node.update_arg(0, repeat(node.args[0], node, {}))
+
+    output = graph.output_node()
+    results = [*dict.fromkeys(it for it in output.args[0][:count] if isinstance(it, Node))]
+    sharers = collections.Counter(map(_fx.base_of, results))
+    repeated: dict[Node, Node] = {}
+    for result in filter(_fx.is_view, results):
+        base = _fx.base_of(result)
+        # AOTAutograd makes a view of an input once more, and may take its strides and offset from this one.
+        if sharers[base] > 1 or base.op == "placeholder" or not _fx.has_dense_layout(result):
+            output.replace_input_with(result, repeat(result, output, repeated))
+    return on_host

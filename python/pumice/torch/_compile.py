@@ -17,7 +17,7 @@ from pumice._device import open_device
 from pumice._errors import InputError
 from pumice._model import precision_named
 from pumice.torch import _fx, _tensors
-from pumice.torch._aliases import repeat_shared_views
+from pumice.torch._aliases import repeat_views
 from pumice.torch._counters import counters
 from pumice.torch._lowering import decompositions
 from pumice.torch._segment import Piece, Segment, Settings, Values
@@ -40,7 +40,8 @@ class _Graph:
         self._stages: list[Callable[[Values, dict[Any, Any]], None]] = []
 
         # What a forward graph gives beyond the user's results is only saved for the backward one.
-        self._views = repeat_shared_views(module.graph, _facts().num_forward_returns) if kind != "backward" else set()
+        count = 0 if kind == "backward" else _facts().num_forward_returns
+        self._views = repeat_views(module.graph, count)
         is_lowered: dict[Node, bool] = {}
         for node in itertools.filterfalse(_fx.is_idle, module.graph.nodes):
             is_item = node.target is operator.getitem
@@ -51,6 +52,8 @@ class _Graph:
         ordered = sorted(
             place, key=lambda n: place.get(n.args[0], place[n]) if n.target is operator.getitem else place[n]
         )
+        seen = {node.args[0] for node, lowered in is_lowered.items() if _fx.is_view(node) and not lowered}
+        seen.update(self._output.args[0][:count])
         segments: list[tuple[Piece, Segment]] = []
         for lowered, group in itertools.groupby(ordered, is_lowered.__getitem__):
             if not lowered:
@@ -58,6 +61,8 @@ class _Graph:
             elif (piece := self._piece(list(group), weights, is_lowered)).outputs:
                 segments.append((piece, Segment(piece, self._places, settings, kind == "inference")))
                 self._stages.append(segments[-1][1].run)
+                # A segment gives dense tensors. Some operators that are no views give others, as empty_strided does.
+                self._stages += [_restriding(it) for it in piece.outputs if it in seen and not _fx.has_dense_layout(it)]
         counters.traced_ops += len(ordered)
         self.has_eager_operators = not all(lowered or node in self._views for node, lowered in is_lowered.items())
         self.entry = self._shortcut(*segments[0]) if len(self._stages) == len(segments) == 1 else self.run
@@ -90,7 +95,6 @@ class _Graph:
         }
         needed.update(self._output.all_input_nodes)
         outputs = [node for node in nodes if node in needed and _fx.example(node) is not None]
-        layouts = [([*map(_fx.hinted, x.stride())], [*map(_fx.hinted, x.shape)]) for x in map(_fx.example, outputs)]
         mentioned = [*read, *nodes, *(x for node in nodes for x in node.all_input_nodes)]
         symbols = {
             part
@@ -104,9 +108,9 @@ class _Graph:
             [node for node in read if node not in weights],
             [node for node in read if node in weights],
             outputs,
-            [_tensors.memory_order(*layout) for layout in layouts],
+            [_tensors.memory_order(*_fx.layout(node)) for node in outputs],
             sorted(symbols, key=str),
-            any(map(_fx.is_random, nodes)),
+            sum(map(_fx.is_random, nodes)),
         )
 
     def _eager_stage(self, node: Node) -> Callable[[dict[Node, Any], dict[Any, Any]], None]:
@@ -135,6 +139,16 @@ class _Graph:
         return [
             _value_of(result, values, known) if isinstance(result, Node) else result for result in self._output.args[0]
         ]
+
+
+def _restriding(node: Node) -> Callable[[Values, dict[Any, Any]], None]:
+    example = _fx.example(node)
+
+    def run(values: Values, known: dict[Any, Any]) -> None:
+        *strides, offset = (_fx.resolve(number, known) for number in (*example.stride(), example.storage_offset()))
+        values[node] = _tensors.restrided(values[node], strides, offset)
+
+    return run
 
 
 def _bind(bindings: Sequence[tuple[Any, Node, int | None]], values: Mapping[Node, Any], known: dict[Any, Any]) -> None:

@@ -6,6 +6,7 @@ Nodes that compute sizes are never run. PyTorch has an expression for each, whic
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -111,20 +112,32 @@ def hinted(number: Any) -> Any:
     return evaluate(number.node.expr, dict.fromkeys(number.node.expr.free_symbols, 8)) if hint is None else hint
 
 
-def _strided_base(node: Node) -> Node:
-    """as_strided reads the memory that its argument is a view of."""
-    base = node.args[0]
-    while getattr(base.target, "is_view", False) or base.target is operator.getitem:
-        if base.target is operator.getitem and not getattr(base.args[0].target, "is_view", False):
-            break
-        base = base.args[0]
-    return base
+def layout(node: Node) -> tuple[list[int], list[int]]:
+    """The strides and the shape of its tensor, as they were in the trace."""
+    return [*map(hinted, example(node).stride())], [*map(hinted, example(node).shape)]
+
+
+def has_dense_layout(node: Node) -> bool:
+    return is_dense(*layout(node))
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
+
+
+def base_of(node: Node) -> Node:
+    """The node whose memory this one is, or is a view of."""
+    while is_view(node):
+        node = node.args[0]
+    return node
 
 
 def operands(node: Node) -> list[Node]:
     """The tensors that lowering the node reads."""
-    if node.target is aten.as_strided.default:
-        return [_strided_base(node)]
+    if node.target is aten.as_strided.default:  # it reads the memory that its argument is a view of
+        return [base_of(node)]
     return [operand for operand in node.all_input_nodes if not is_number(operand)]
 
 
@@ -140,10 +153,8 @@ def _stand_in(value: Any) -> Any:
 
 def is_lowerable(node: Node) -> bool:
     if node.target is aten.as_strided.default:
-        base = example(_strided_base(node))
-        is_whole = is_dense([*map(hinted, base.stride())], [*map(hinted, base.shape)]) and not hinted(
-            base.storage_offset()
-        )
+        base = example(base_of(node))
+        is_whole = has_dense_layout(base_of(node)) and not hinted(base.storage_offset())
         fits = hinted(base.untyped_storage().nbytes()) == hinted(base.numel()) * base.itemsize
         return (
             is_whole
@@ -162,10 +173,20 @@ def _plain(arguments: Any) -> Any:
     return [_plain(item) for item in arguments] if isinstance(arguments, list | tuple) else arguments
 
 
+def _name_of(node: Node) -> str:
+    """An error about an index should name what the user called, and not only what that was decomposed into."""
+    if Trait.CHECKS_INDICES in traits(node.target):
+        called = (node.meta.get("source_fn_stack") or [(None, node.meta.get("original_aten"))])[-1][1]
+        if (name := getattr(called, "__name__", called)) not in (None, node.name):
+            return f"{node.name} in {name}"
+    return str(node.name)
+
+
 def lower(
-    builder: Builder, nodes: Iterable[Node], values: dict[Node, Any], known: Mapping[Any, Any], key: Value | None
+    builder: Builder, nodes: Iterable[Node], values: dict[Node, Any], known: Mapping[Any, Any], keys: Value | None
 ) -> None:
-    """Adds the nodes' results to `values`. `known` has the symbols."""
+    """Adds the nodes' results to `values`. `known` has the symbols, and `keys` a row for each random node."""
+    rows = itertools.count()
 
     def argument(node: Node) -> Any:
         if node.op == "get_attr" and node not in values:
@@ -176,16 +197,18 @@ def lower(
     def exact(numbers: Iterable[Any]) -> list[int]:
         return [int(resolve(number, known)) for number in numbers]
 
-    for stream, node in enumerate(nodes):
-        builder.call("name_nodes", node.name)
+    for place, node in enumerate(nodes):
+        builder.call("name_nodes", _name_of(node))
         if node.target is operator.getitem:
             values[node] = values[node.args[0]][node.args[1]]
         elif node.target is aten.as_strided.default:
-            base, part = example(_strided_base(node)), example(node)
+            base, part = example(base_of(node)), example(node)
             layouts = map(exact, (base.shape, base.stride(), part.shape, part.stride()))
             view = _strides.view_of(*layouts, *exact([part.storage_offset()]))  # type: ignore[arg-type]
-            values[node] = _strides.read(Site(builder, part.dtype), argument(_strided_base(node)), view)
+            values[node] = _strides.read(Site(builder, part.dtype), argument(base_of(node)), view)
         else:
             arguments = _plain(map_arg(bind(node.target, node.args, node.kwargs), argument))
-            made = apply(builder, node.target, arguments, [*map(Result.like, _results(node))], key, stream)
+            key = keys.narrow(0, next(rows), 1).reshape([4]) if keys is not None and is_random(node) else None
+            results = [*map(Result.like, _results(node))]
+            made = apply(builder, node.target, arguments, results, key, place if key is None else 0)
             values[node] = made if isinstance(example(node), list | tuple) else made[0]

@@ -40,7 +40,7 @@ class Piece:
     orders: list[tuple[int, ...]]
     """Of each output's axes in memory, as PyTorch expects them."""
     symbols: list[Any]
-    is_random: bool
+    random_operators: int
 
     def compile(self, fixed: Sequence[Any], weights: Sequence[torch.Tensor] | None, settings: Settings) -> Compiled:
         """`fixed` has None for each symbol that is passed with the call. Any `weights` become constants."""
@@ -48,7 +48,8 @@ class Piece:
         sizes = [symbol for symbol, value in zip(self.symbols, fixed, strict=True) if value is None]
         ports = [Port.of_size(str(symbol)) for symbol in sizes]
         ports += [Port(node.name, _fx.example(node).dtype, _fx.declared_shape(_fx.example(node))) for node in passed]
-        ports += [Port("random key", torch.int32, [4])] * self.is_random
+        if self.random_operators:
+            ports.append(Port("random keys", torch.int32, [self.random_operators, 4]))
 
         def build(builder: Builder, parameters: list[Value]) -> list[Value]:
             known = dict(zip(self.symbols, fixed, strict=True))
@@ -59,7 +60,7 @@ class Piece:
             }
             for node, weight in zip(self.weights, weights or (), strict=False):
                 values[node] = builder.constant(_tensors.snapshot(weight))
-            _fx.lower(builder, self.nodes, values, known, parameters[-1] if self.is_random else None)
+            _fx.lower(builder, self.nodes, values, known, parameters[-1] if self.random_operators else None)
             return [values[node].permute(order) for node, order in zip(self.outputs, self.orders, strict=True)]
 
         results = [Port(node.name, _fx.example(node).dtype) for node in self.outputs]
@@ -90,10 +91,6 @@ def _split_numbers(symbols: list[Any], known: Mapping[Any, Any]) -> tuple[list[A
         if is_size:
             carriers.append(carrying(number))
     return fixed, carriers
-
-
-def _random_key() -> Any:
-    return _tensors.elements(torch.randint(-(2**31), 2**31, [4], dtype=torch.int32, device="cpu"))
 
 
 class Segment:
@@ -140,12 +137,12 @@ class Segment:
         piece = self._piece
         fixed, inputs = _split_numbers(piece.symbols, known)
         inputs += map(_tensors.as_input, tensors)
-        key = [_random_key()] if piece.is_random else []
+        keys = [_tensors.elements(_tensors.random_keys(piece.random_operators))] if piece.random_operators else []
 
         # Looking at hundreds of weights takes as long as a small model does, so a GPU starts on trust.
         trusted = self._models.get((True, *fixed)) if self._starts_on_trust else None
         try:
-            results = trusted(inputs + key, on_loan=True) if trusted else []
+            results = trusted(inputs + keys, on_loan=True) if trusted else []
         except InputError:  # the fault may be in a weight that has changed
             trusted = None
         weights = [*map(arguments.__getitem__, self._weight_places)]
@@ -161,7 +158,7 @@ class Segment:
             inputs += [_weights.on_device(weight, self._settings.device) for weight in weights]
         del weights  # while the device works
         if model is not trusted:
-            results = model(inputs + key, on_loan=True)
+            results = model(inputs + keys, on_loan=True)
         return [
             _tensors.download(array, axes) if device is None else _tensors.download(array, axes).to(device)
             for (device, axes), array in zip(self._results, results, strict=True)

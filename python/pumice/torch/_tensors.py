@@ -56,6 +56,15 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
 
 
+def restrided(tensor: torch.Tensor, strides: Sequence[int], offset: int) -> torch.Tensor:
+    """A copy with these strides, in a storage that is otherwise zero."""
+    count = bytes_spanned(tensor.dtype, tensor.shape, strides, offset) // tensor.itemsize
+    result = tensor.new_zeros(count).as_strided_(tensor.shape, strides, offset)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    result[distinct] = tensor[distinct]
+    return result
+
+
 def upload(tensor: torch.Tensor, device: _native.Device) -> _native.Array:
     return _native.upload(elements(tensor), NATIVE[tensor.dtype], device)
 
@@ -68,6 +77,14 @@ def download(array: _native.Array, axes: Sequence[int] | None = None) -> torch.T
         tensor.as_strided_([tensor.shape[axis] for axis in axes], [tensor.stride(axis) for axis in axes])
     array.copy_to(destination)  # last, as it may have to wait
     return tensor
+
+
+def random_keys(count: int) -> torch.Tensor:
+    """Four words for each random operator, from the CPU's generator.
+
+    Gradient checkpointing and trainers save and restore that generator, but know nothing of any that is Pumice's own.
+    """
+    return torch.randint(-(2**31), 2**31, [count, 4], dtype=torch.int32, device="cpu")
 
 
 def memory_order(strides: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
@@ -83,6 +100,11 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
         strides[axis] = step
         step *= max(shape[axis], 1)
     return tuple(strides)
+
+
+def bytes_spanned(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> int:
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else (last + 1) * dtype.itemsize
 
 
 def is_dense(strides: Sequence[int], shape: Sequence[int]) -> bool:

@@ -7,12 +7,14 @@ import collections
 import random
 import sys
 import warnings
+from unittest import mock
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import pumice.torch
+from pumice.torch import _tensors
 
 ENTRIES = {entry.full_name: entry for entry in op_db if torch.float32 in entry.supported_dtypes("cpu")}
 
@@ -48,9 +50,9 @@ def compare(entry, sample):
         args = (args[0], *sample.args)
     expected = entry(sample.input, *sample.args, **sample.kwargs)
     torch.manual_seed(42)  # as the entries that draw do themselves
-    state = torch.pumice.get_rng_state()
-    results = on_host(entry(*args, **kwargs))
-    if not torch.equal(state, torch.pumice.get_rng_state()):
+    with mock.patch.object(_tensors, "random_keys", wraps=_tensors.random_keys) as drawing:
+        results = on_host(entry(*args, **kwargs))
+    if drawing.called:
         torch.testing.assert_close(
             *(pytree.tree_map_only(torch.Tensor, torch.zeros_like, x) for x in (results, expected))
         )

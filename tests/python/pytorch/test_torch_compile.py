@@ -1,6 +1,7 @@
 """The back end of torch.compile."""
 
 import copy
+import functools
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 from networks import assert_matches
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import pumice
 
@@ -105,6 +107,55 @@ def test_weights_are_uploaded_once_and_changes_are_seen(memory, compiled, monkey
     assert grown["compilations"] == 4  # each with constants, and then with operands
 
 
+def mapped(values, path):
+    values.numpy().tofile(path)
+    return torch.from_file(str(path), size=values.numel()).view(values.shape)
+
+
+# Each gives a weight, and then a way to write to it that is taken before the first call.
+MEMORIES = {
+    "numpy view": (lambda values, _: values, lambda weight: weight.detach().numpy()),
+    "dlpack": (lambda values, _: values, lambda weight: np.from_dlpack(weight.detach())),
+    "dlpack of the weight itself": (lambda values, _: values, lambda weight: np.from_dlpack(weight.requires_grad_(False))),
+    "from numpy": (lambda values, _: torch.from_numpy(values.numpy()), lambda weight: weight.data),
+    "shared": (lambda values, _: values.share_memory_(), lambda weight: weight.data),
+    "mapped": (mapped, lambda weight: weight.data),
+    "mapped, with gaps": (lambda values, path: mapped(values, path)[:, ::2], lambda weight: weight.data),
+}
+
+
+@pytest.mark.parametrize("has_gradients", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_the_smallest_write_is_seen_in_any_memory(memory, has_gradients, compiled, tmp_path):
+    place, open_up = MEMORIES[memory]
+    table = nn.Embedding.from_pretrained(place(torch.randn(70_000, 8), tmp_path / "weights"), freeze=False)
+    writable, rows = open_up(table.weight), torch.tensor([5, 69_999])
+    run = compiled(lambda scale: table(rows) * scale)
+    with torch.set_grad_enabled(has_gradients):
+        for row in (69_999, 5, 69_999, 5):
+            assert_matches(run(torch.ones(1, requires_grad=True)), table(rows), tolerance=0)
+            writable[row, -1] += 1
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_only_weights_that_share_their_memory_are_read_at_each_call(has_gradients, compiled, monkeypatch):
+    read, fingerprint = [], pumice._native.fingerprint
+    monkeypatch.setattr(pumice._native, "fingerprint", lambda parts: read.extend(parts) or fingerprint(parts))
+    layer, x = nn.Linear(4, 3), torch.randn(2, 4)
+    run, view = compiled(layer), layer.bias.detach().numpy()
+
+    def bytes_read():
+        run(x)
+        read.clear()
+        run(x)
+        return sum(size for _, size in read)
+
+    with torch.set_grad_enabled(has_gradients):
+        assert bytes_read() == view.nbytes
+        del view
+        assert bytes_read() == 0
+
+
 @pytest.mark.devices("vulkan")
 def test_a_run_that_started_with_old_weights_is_thrown_away(compiled):
     layers, x = nn.Sequential(*(nn.Linear(4, 4) for _ in range(16))), torch.randn(2, 4)
@@ -141,7 +192,32 @@ def test_inference_keeps_aliases_mutations_and_the_gradient_mode(compiled):
 def test_a_broadcast_result_can_be_viewed_as_in_eager_mode(compiled):
     x = torch.rand(3, 4)
     assert_matches(compiled(lambda x: (x + 1).expand(2, 5, 3, 4))(x).view(10, 12), (x + 1).view(12).expand(10, 12))
-    assert compiled(lambda x: (x + 1).expand(2, 3, 4))(x).is_contiguous()
+
+
+NOT_DENSE = {
+    "columns": lambda y: y[1:, 1::2],
+    "broadcast": lambda y: y.expand(2, *y.shape),
+    "windows": lambda y: y.unfold(1, 3, 1),
+    "part of a split": lambda y: y.split(2, 1)[1],
+    "strides of a part": lambda y: y[1:].as_strided((2, 2), (3, 1)),
+    "without a lowering": lambda y: torch.view_as_complex(y[:, 2:4]),
+    "no view": lambda y: torch.empty_strided((4, 6), (12, 2)).copy_(y),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Pumice has no lowering")
+@pytest.mark.parametrize(
+    "mode", ["inference", *(pytest.param(it, marks=pytest.mark.slow) for it in ("dynamic", "training"))]
+)
+@pytest.mark.parametrize("name", NOT_DENSE)
+def test_results_have_the_strides_of_eager_mode(name, mode, compiled):
+    def function(x):
+        return NOT_DENSE[name](x * 2), NOT_DENSE[name](x)
+
+    x = torch.rand(8, 6)[2:6].requires_grad_(mode == "training")
+    ours, theirs = compiled(function, dynamic=mode == "dynamic")(x), function(x)
+    assert_matches(ours, theirs)
+    assert [it.stride() for it in ours] == [it.stride() for it in theirs]
 
 
 SHARED = {
@@ -190,6 +266,27 @@ def test_random_numbers_follow_the_seed(compiled):
     assert torch.equal(first, second)
     assert not torch.equal(first, run(x))
     assert (first < 1).float().mean() == pytest.approx(0.25, abs=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Pumice has no lowering")
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("where", ["around", "inside"])
+def test_checkpointing_replays_dropout(where, is_reentrant, compiled):
+    def block(x):
+        return nn.functional.dropout(nn.functional.dropout(x.abs(), 0.25), 0.5) * x
+
+    checkpointed = functools.partial(checkpoint, use_reentrant=is_reentrant)
+    x = torch.ones(256, requires_grad=True)
+    y = checkpointed(compiled(block), x) if where == "around" else compiled(lambda x: checkpointed(block, x))(x)
+    y.sum().backward()
+    assert 0 < y.count_nonzero() < 128
+    assert_matches(x.grad, 2 * y)
+
+
+def test_a_label_out_of_range_names_the_loss(compiled):
+    with pytest.raises(pumice.InputError, match=r"cross_entropy.*out of range"):
+        compiled(lambda x, y: nn.functional.cross_entropy(x, y))(torch.randn(2, 3), torch.tensor([0, 3]))
 
 
 def test_an_index_out_of_range_and_an_unknown_option_are_errors(compiled):

@@ -199,6 +199,36 @@ def test_an_index_out_of_range_spoils_only_what_depends_on_it(lazy):
     assert table.sum().item() == 4950
 
 
+BAD_INDICES = {
+    "embedding": lambda x, bad: nn.functional.embedding(bad, x),
+    "index_select": lambda x, bad: x.index_select(0, bad)[0],
+    "index_fill": lambda x, bad: x.index_fill(0, bad, 1),
+    "gather": lambda x, bad: x.gather(0, bad[:, None]),
+    "index": lambda x, _: x[torch.arange(4, device=x.device)],
+    "max_unpool2d": lambda x, bad: nn.functional.max_unpool2d(x[None, :2, :1], bad.view(1, 2, 1) * 9, 2),
+    "multinomial": lambda x, _: torch.multinomial(-x, 1),
+}
+
+
+@pytest.mark.parametrize("name", BAD_INDICES)
+def test_an_index_out_of_range_names_its_operator_and_its_writes_are_undone(name, lazy):
+    x, total = torch.ones(3, 4, device=lazy), torch.zeros(2, device=lazy)
+    total += 1
+    with pytest.raises(pumice.InputError, match=f"^{name}: "):
+        total += BAD_INDICES[name](x, torch.tensor([0, 2]).to(lazy) + 1).sum()
+        total *= 2
+        pumice.torch.mark_step()
+    assert total.tolist() == [1, 1]
+
+
+def test_a_random_state_from_the_first_release_is_a_seed(lazy):
+    def draw(seed, count):
+        torch.pumice.set_rng_state(torch.tensor([seed, count]).view(torch.uint8))
+        return torch.rand(4, device=lazy).tolist()
+
+    assert draw(-5, 7) == draw(-5, 7) != draw(-5, 8)
+
+
 @pytest.mark.devices("vulkan")
 def test_running_out_of_memory_in_backward_is_an_error(device):
     pumice.torch.enable_device(f"{device}?max_memory_bytes=4000000")

@@ -1,5 +1,6 @@
 """Training on the device follows training on the CPU."""
 
+import contextlib
 import copy
 import functools
 import random
@@ -13,6 +14,7 @@ import pytest
 import torch
 from networks import assert_matches, moved
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import pumice
 from small_models import ROOT
@@ -126,6 +128,81 @@ def test_recurrent_layers(kind, lazy, grown):
         layer(x.to(layer.weight_ih_l0.device))[0].square().sum().backward()
     assert_matches(*([weight.grad for weight in layer.parameters()] for layer in layers))
     assert grown["fallbacks"] == {}
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointing_replays_dropout(is_reentrant, lazy):
+    def gradient_and_next_draw(wrap):
+        torch.manual_seed(1)
+        x = torch.ones(64, device=lazy, requires_grad=True)
+        wrap(lambda x: nn.functional.dropout(x, 0.5) * x, x).sum().backward()
+        return x.grad, torch.rand(4, device=lazy)
+
+    plain = gradient_and_next_draw(lambda block, x: block(x))
+    assert 0 < plain[0].count_nonzero() < 64
+    assert_matches(gradient_and_next_draw(functools.partial(checkpoint, use_reentrant=is_reentrant)), plain)
+
+
+@pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
+@pytest.mark.parametrize("mistake", ["label", "token"])
+@pytest.mark.parametrize("made", ["on the host", "on the device"])
+def test_training_goes_on_after_a_bad_batch_as_if_it_had_been_skipped(made, mistake, lazy):
+    start = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 3))
+    good = torch.tensor([0, 4] * 20), torch.tensor([-100, 2] * 20)
+    bad = (good[0], good[1] + 1) if mistake == "label" else (good[0] + 1, good[1])
+
+    def train(device, batches):
+        network = copy.deepcopy(start).to(device)
+        optimizer = torch.optim.Adam(network.parameters(), 0.1)
+        for batch in batches:
+            tokens, labels = (x.to(device) if made == "on the host" else x.to(device) * 1 for x in batch)
+            raising = pytest.raises(pumice.InputError, match="^cross_entropy" if mistake == "label" else "^embedding")
+            with raising if batch is bad else contextlib.nullcontext():
+                nn.functional.cross_entropy(network(tokens), labels).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return network.state_dict(), optimizer.state_dict()["state"]
+
+    assert_matches(train(lazy, [bad, good, bad, good]), train("cpu", [good, good]))
+
+
+def test_a_step_with_labels_from_the_host_is_one_graph(lazy, grown):
+    network = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 3)).to(lazy)
+    optimizer, labels = torch.optim.SGD(network.parameters(), 0.1), torch.tensor([[-100, 2] * 40]).to(lazy)
+    pumice.torch.mark_step()
+    grown.reset()
+    nn.functional.cross_entropy(network(torch.ones(80, dtype=torch.int64).to(lazy)), labels.view(-1)).backward()
+    optimizer.step()
+    assert grown["compilations"] + grown["cache_hits"] == 1
+
+
+def test_a_bad_index_in_a_gradient_hook_stops_the_step(lazy):
+    weight = torch.ones(3, device=lazy, requires_grad=True)
+    weight.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor([3]).to(lazy), 0))
+    optimizer = torch.optim.Adam([weight])
+    weight.sum().backward()
+    with pytest.raises(pumice.InputError, match="index_fill"):
+        optimizer.step()
+    assert weight.tolist() == [1, 1, 1]
+    assert not optimizer.state
+
+
+@pytest.mark.slow
+def test_a_resumed_trainer_ends_where_one_that_ran_through_does(lazy, tmp_path):
+    from trainer_arguments import OnPumice
+    from transformers import BertForSequenceClassification, Trainer
+
+    config, draw = networks.bert_config(), text()[1]
+    config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.2
+    network = BertForSequenceClassification(config)
+    rows = [{name: column[0] for name, column in draw().items()} for _ in range(32)]
+    options = {"max_steps": 6, "save_steps": 3, "learning_rate": 3e-3, "gradient_checkpointing": True, "report_to": []}
+    weights = []
+    for start in (None, str(tmp_path / "checkpoint-3")):
+        trainer = Trainer(copy.deepcopy(network), OnPumice(tmp_path, **options), train_dataset=rows)
+        trainer.train(resume_from_checkpoint=start)
+        weights.append(trainer.model.state_dict())
+    assert_matches(*weights)
 
 
 @pytest.mark.slow

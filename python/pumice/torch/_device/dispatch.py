@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pumice.torch._device import storage
+from pumice.torch._device import indices, storage
 from pumice.torch._device.fallback import is_on_device, mixed_devices, run_on_cpu
 from pumice.torch._device.recorder import Recorder
 from pumice.torch._device.session import session
@@ -49,7 +49,8 @@ def _decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return run_on_cpu(operator, args, kwargs)
     _decomposing.operators.append(operator)
     try:
-        results = decompositions()[operator](*args, **kwargs)
+        with indices.Blame(operator):
+            results = decompositions()[operator](*args, **kwargs)
     finally:
         _decomposing.operators.pop()
     if results is NotImplemented:
@@ -65,9 +66,9 @@ def _functional_kernel(operator: Any) -> Kernel | None:
     if operator in KERNELS:
         return KERNELS[operator]
     if operator in LOWERINGS:
-        return recorder_for(operator)
+        return indices.checked_on_host(operator, recorder_for(operator))
     if operator in decompositions() and not operator._schema.is_mutable and not operator.is_view:
-        return functools.partial(_decompose, operator)
+        return indices.checked_on_host(operator, functools.partial(_decompose, operator))
     return None
 
 

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from pumice.torch._device import indices
+
 _TYPE = torch._C._autograd.DeviceType.PrivateUse1
 _raise_pending = ctypes.pythonapi.PyErr_Occurred  # as ctypes does after any function of the interpreter's
 _taken = threading.local()
@@ -36,10 +38,11 @@ class Engine:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+    def run_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        indices.check_before_backward(tensors)
         try:
             with torch.autograd.set_multithreading_enabled(False):
-                return self._engine.run_backward(*args, **kwargs)
+                return self._engine.run_backward(tensors, *args, **kwargs)
         finally:
             if hasattr(_taken, "error"):
                 raise vars(_taken).pop("error") from None

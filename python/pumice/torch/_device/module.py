@@ -6,8 +6,10 @@ import contextlib
 
 import torch
 
-from pumice.torch._device.random import generator
 from pumice.torch._device.session import session
+
+# Checkpoints from Pumice's first release hold a state of this size: a seed, and the count of draws since.
+_SEED_AND_COUNT_BYTES = 16
 
 
 def is_available() -> bool:
@@ -56,18 +58,23 @@ def memory_allocated(device: object = None) -> int:
 
 
 def manual_seed(seed: int) -> None:
-    generator.seed(int(seed))
+    """The device draws from the CPU's generator."""
+    torch.default_generator.manual_seed(int(seed))
 
 
 manual_seed_all = manual_seed
 
 
 def get_rng_state(device: object = None) -> torch.Tensor:
-    return generator.state()
+    return torch.get_rng_state()
 
 
 def set_rng_state(state: torch.Tensor, device: object = None) -> None:
-    generator.restore(state)
+    if state.numel() == _SEED_AND_COUNT_BYTES:
+        seed, count = state.cpu().view(torch.int64).tolist()
+        manual_seed((seed + count) % 2**64)
+    else:
+        torch.set_rng_state(state.cpu())
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from pumice.torch import _strides
-from pumice.torch._device import storage
+from pumice.torch import _strides, _tensors
+from pumice.torch._device import indices, storage
 from pumice.torch._device.fallback import mixed_devices, run_on_cpu
-from pumice.torch._device.random import generator
 from pumice.torch._device.session import session
 from pumice.torch._device.values import NUMBER, TENSOR, Layout, Lazy, Signature
 from pumice.torch._lowering import Trait, bind, can_lower, traits
@@ -47,6 +46,7 @@ class Recorder:
         self._operator = operator
         self._schema = operator._schema.arguments
         self._is_random = Trait.RANDOM in traits(operator)
+        self._checks_indices = Trait.CHECKS_INDICES in traits(operator)
         self._gives_list = len(operator._schema.returns) > 1 or "List" in str(operator._schema.returns[0].type)
         has_numbers = Trait.PLAIN_NUMBERS not in traits(operator)
         self._takes_number = [
@@ -98,8 +98,11 @@ class Recorder:
         if signature is None:
             return None
         if self._is_random:
-            inputs.append(generator.next_key())
-        return signature.layouts, session.record(signature, inputs, numbers)
+            inputs.append(session.upload(_tensors.random_keys(1)[0]))
+        results = session.record(signature, inputs, numbers)
+        if self._checks_indices and results[0]:
+            indices.note(self._operator, results[0])
+        return signature.layouts, results
 
     def _passes(self, place: int, argument: Any) -> bool:
         """Whether it is a number that travels with each call, so that another one compiles nothing."""
@@ -118,9 +121,7 @@ class Recorder:
 
     def _describe(self, argument: Any, inputs: list[Lazy]) -> Any:
         if isinstance(argument, torch.Tensor):
-            return self._describe_tensor(
-                argument, inputs, may_be_on_host=Trait.CHECKS_INDICES in traits(self._operator)
-            )
+            return self._describe_tensor(argument, inputs, may_be_on_host=self._checks_indices)
         if isinstance(argument, list | tuple):
             return tuple([self._describe(item, inputs) for item in argument])
         if isinstance(argument, torch.Generator):

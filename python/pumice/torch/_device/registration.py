@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from pumice import _native
@@ -108,4 +108,5 @@ def _adapt_pytorch() -> None:
         lambda tensor, indent: format_values(tensor.cpu() if tensor.device == DEVICE else tensor, indent)
     )
 
+    register_optimizer_step_pre_hook(lambda *_: session.check_indices())
     register_optimizer_step_post_hook(lambda *_: session.flush())

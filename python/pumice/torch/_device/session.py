@@ -10,19 +10,23 @@ import torch
 
 from pumice import _native
 from pumice._device import open_device
-from pumice._errors import DeviceError, Error, InputError
+from pumice._errors import DeviceError, Error, InputError, ModelError
 from pumice.torch import _tensors
 from pumice.torch._counters import counters
 from pumice.torch._device.cache import GraphCache
-from pumice.torch._device.trace import Structure, Trace, by_risk
+from pumice.torch._device.trace import Structure, Trace, spoil
 from pumice.torch._device.values import Call, Layout, Lazy, Signature
 from pumice.torch._recipes import load, source_of
 
 # Code that never reads a value is run after so many calls, or once they have made so many bytes.
 _MAX_CALLS = 4096
 _MIN_BYTES_BETWEEN_RUNS = 128 << 20
+# Integers up to this size stay on the host too, where they can be checked as indices without waiting for the device.
+_MAX_INDEX_BYTES = 4 << 20
 # A tensor of up to this size is kept on the host, and travels with each call that reads it.
 _SMALL_BYTES = 256
+# An index that is a constant is found out of range while the graph is compiled.
+_INDEX_ERRORS = (InputError, ModelError)
 
 
 class Cell:
@@ -42,6 +46,9 @@ class Session:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._waiting: list[weakref.ref[Cell]] = []
+        self._unchecked: list[tuple[Lazy, str]] = []
+        self._overwritten: list[tuple[weakref.ref[Cell], Lazy, Layout | None]] = []
+        """What cells have held since the first of `_unchecked` was recorded, to go back to if one of those fails."""
         self._calls = 0
         self._bytes = 0
         self._last: tuple[Structure, tuple[int, ...], list[float]] | None = None
@@ -59,6 +66,9 @@ class Session:
     def record(self, signature: Signature, inputs: Sequence[Lazy], numbers: Sequence[float] = ()) -> list[Lazy | None]:
         if self._calls >= _MAX_CALLS or self._bytes >= self._max_bytes:
             self.flush()
+        for value in inputs:
+            if value.failure:
+                raise InputError(value.failure)
         self._calls += 1
         self._bytes += signature.result_bytes
         counters.traced_ops += 1
@@ -67,7 +77,20 @@ class Session:
             layout and Lazy(layout.dtype, layout.shape, call, index) for index, layout in enumerate(signature.layouts)
         ]
 
+    def distrust(self, value: Lazy, complaint: str) -> None:
+        """Computing the value may fail on an index, so its graph is waited for, and its writes can be undone."""
+        self._unchecked.append((value, complaint))
+
+    def check_indices(self) -> None:
+        """Raises if any index that has been recorded is out of range."""
+        if self._unchecked:
+            self.flush()
+
     def store(self, cell: Cell, value: Lazy, layout: Layout) -> None:
+        if value.failure:
+            raise InputError(value.failure)
+        if self._unchecked and cell.value is not None:
+            self._overwritten.append((weakref.ref(cell), cell.value, cell.layout))
         cell.value, cell.layout = value, layout
         if value.call is not None:
             self._waiting.append(weakref.ref(cell))
@@ -80,6 +103,8 @@ class Session:
         else:
             value.array = _tensors.upload(tensor, self.device)
             self._bytes += tensor.nbytes
+            if tensor.dtype in (torch.int32, torch.int64) and tensor.nbytes <= _MAX_INDEX_BYTES:
+                value.host = _tensors.snapshot(tensor)
         return value
 
     def download(self, value: Lazy) -> torch.Tensor:
@@ -88,6 +113,8 @@ class Session:
             return value.host
         if value.call is not None:
             self.flush(value)
+        if value.failure:
+            raise InputError(value.failure)
         assert value.array is not None
         host = _tensors.download(value.array)
         if host.nbytes <= _SMALL_BYTES:
@@ -97,27 +124,61 @@ class Session:
     def flush(self, wanted: Lazy | None = None, waits: bool = False) -> None:
         """Starts the work for every tensor that is alive. If a value is `wanted`, it waits too."""
         with self._lock:
-            count = len(self._waiting)
-            values = [cell.value for reference in self._waiting[:count] if (cell := reference())]
-            roots = [value for value in dict.fromkeys([*values, wanted]) if value and value.call]
+            waiting, unchecked, overwritten = len(self._waiting), len(self._unchecked), len(self._overwritten)
             self._calls = self._bytes = 0
-            if roots:
-                self._run_with_retry(roots, waits or wanted is not None)
-            del self._waiting[:count]
+            complaint = None
+            try:
+                self._run_with_retry(self._roots(wanted), waits or wanted is not None or unchecked > 0)
+            except _INDEX_ERRORS:
+                if not (complaints := self._find_failures()):
+                    raise
+                has_undone = self._undo_failed_writes(wanted)
+                self._run_with_retry(self._roots(wanted), waits=True)
+                # A read of something else can go on, since each value that failed raises when it is used.
+                complaint = complaints[0] if has_undone or wanted is None else None
+            del self._waiting[:waiting], self._unchecked[:unchecked], self._overwritten[:overwritten]
+            if complaint:
+                raise InputError(complaint)
             if waits and self._last_result and (last := self._last_result()) and last.array:
                 last.array.wait()
 
+    def _roots(self, wanted: Lazy | None) -> list[Lazy]:
+        """Unchecked values are among them, so that every index is read, whatever part of them is used."""
+        alive = [cell.value for reference in self._waiting[:] if (cell := reference())]
+        values = dict.fromkeys([*alive, *(value for value, _ in self._unchecked), wanted])
+        return [value for value in values if value and value.call]
+
+    def _find_failures(self) -> list[str]:
+        """Runs the unchecked values one by one, and marks those that fail."""
+        complaints = []
+        for value, complaint in self._unchecked:
+            try:
+                self._run_with_retry([value] if value.call else [], waits=True)
+            except _INDEX_ERRORS:
+                value.call, value.failure = None, complaint
+                complaints.append(complaint)
+                spoil(self._roots(None))
+        return complaints
+
+    def _undo_failed_writes(self, wanted: Lazy | None) -> bool:
+        """Gives each cell back the last value that it had before one that failed. Tells whether any needed that."""
+        spoil([*self._roots(wanted), *(value for _, value, _ in self._overwritten)])
+        has_undone = False
+        for reference, value, layout in reversed(self._overwritten):
+            if (cell := reference()) and cell.value and cell.value.failure and not value.failure:
+                cell.value, cell.layout, has_undone = value, layout, True
+        return has_undone
+
     def _run_with_retry(self, roots: list[Lazy], waits: bool) -> None:
+        if not roots:
+            return
         try:
             self._run(roots, waits)
-        except InputError:  # an index was out of range, which need spoil only what depends on it
-            for group in by_risk(roots):
-                self._run(group, waits=False)
         except DeviceError as error:
             if error.reason != "out of memory":
                 raise
             self._cache.clear()
-            self._run(roots, waits=False)
+            self._run(roots, waits)
 
     def _run(self, roots: list[Lazy], waits: bool) -> None:
         trace = Trace(roots)

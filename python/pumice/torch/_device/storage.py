@@ -38,15 +38,10 @@ def _new_storage(cell: Cell) -> Any:
     return storage
 
 
-def _bytes_spanned(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> int:
-    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return 0 if 0 in shape else (last + 1) * dtype.itemsize
-
-
 def allocate(layout: Layout, value: Lazy | None = None) -> torch.Tensor:
     """A new tensor. With a value, the layout is dense."""
     dtype, shape, strides = layout
-    cell = Cell(_bytes_spanned(*layout) if value is None else math.prod(shape) * dtype.itemsize)
+    cell = Cell(_tensors.bytes_spanned(*layout) if value is None else math.prod(shape) * dtype.itemsize)
     if value is not None:
         session.store(cell, value, layout)
     return _set_storage(torch._C._acc.create_empty_tensor((), dtype), _new_storage(cell), 0, shape, strides)
@@ -173,11 +168,18 @@ def _on_host(cell: Cell, layout: Layout, offset: int) -> torch.Tensor:
     return _over(session.download(cell.value).permute(order).contiguous(), layout, offset)
 
 
+def is_at_hand(tensor: torch.Tensor) -> bool:
+    """Whether it is on the device, and `to_host` would neither run nor wait for anything."""
+    value = tensor.untyped_storage()._cell.value if tensor.device == DEVICE else None
+    return value is not None and value.host is not None
+
+
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """The result may be shared, and must not be changed."""
     cell = tensor.untyped_storage()._cell
     is_small_part = cell.nbytes > max(_FETCHED_WHOLE_BYTES, 4 * tensor.nbytes)
-    if is_small_part and cell.layout and cell.layout.dtype is tensor.dtype and tensor.dtype in _tensors.NATIVE:
+    is_plain = cell.layout and cell.layout.dtype is tensor.dtype and tensor.dtype in _tensors.NATIVE
+    if is_small_part and is_plain and not is_at_hand(tensor):
         host = session.download(read(tensor)).detach()
     else:
         host = _on_host(cell, Layout(tensor.dtype, tensor.shape, tensor.stride()), tensor.storage_offset())
@@ -190,7 +192,7 @@ def place(
     tensor: torch.Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
     """Makes the tensor a view of the storage, which grows if it must."""
-    cell, needed = storage._cell, _bytes_spanned(tensor.dtype, shape, strides, offset)
+    cell, needed = storage._cell, _tensors.bytes_spanned(tensor.dtype, shape, strides, offset)
     if needed > cell.nbytes:
         if cell.nbytes and cell.layout:
             kept = _on_host(cell, _flat(torch.uint8, cell.nbytes), 0)

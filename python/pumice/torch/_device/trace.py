@@ -10,7 +10,7 @@ import torch
 
 from pumice.torch._builder import Builder, Operand, Size, Value
 from pumice.torch._device.values import NUMBER, SIZE, TENSOR, Call, Form, Lazy, Slot, pattern_of, rebuilt
-from pumice.torch._lowering import Trait, apply, traits
+from pumice.torch._lowering import apply
 from pumice.torch._recipes import Port
 
 
@@ -100,17 +100,11 @@ class Trace:
         )
 
 
-def by_risk(roots: Sequence[Lazy]) -> list[list[Lazy]]:
-    """Groups the values by which indices they depend on, and which leaves that have failed."""
-    risks: dict[Call, frozenset[Any]] = {}
-
-    def risks_of(value: Lazy) -> frozenset[Any]:
-        return risks[value.call] if value.call else frozenset([value] if value.has_failed() else [])
-
-    for call in _calls_behind(roots):
-        own = [call] if Trait.CHECKS_INDICES in traits(call.signature.form.operator) else []
-        risks[call] = frozenset(own).union(*map(risks_of, call.inputs))
-    groups: dict[frozenset[Any], list[Lazy]] = {}
-    for root in roots:
-        groups.setdefault(risks_of(root), []).append(root)
-    return list(groups.values())
+def spoil(values: Sequence[Lazy]) -> None:
+    """Passes each failure on to those of the values that depend on it, which then are never computed."""
+    failures: dict[Call | None, str | None] = {}
+    for call in _calls_behind(values):
+        failures[call] = next(filter(None, (x.failure or failures.get(x.call) for x in call.inputs)), None)
+    for value in values:
+        if failure := failures.get(value.call):
+            value.call, value.failure = None, failure

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 
 from pumice import _native
-from pumice._errors import InputError
 from pumice.torch._lowering import Result
 from pumice.torch._strides import Extent
 
@@ -23,9 +22,12 @@ class Layout(NamedTuple):
 
 
 class Lazy:
-    """A row-major tensor. It is a result of `call` until that has run, and then `array`, `host` or both."""
+    """A row-major tensor. It is a result of `call` until that has run, and then `array`, `host` or both.
 
-    __slots__ = ("__weakref__", "array", "call", "dtype", "host", "index", "shape")
+    If it depends on an index that was out of range, it has only a `failure`, which says so.
+    """
+
+    __slots__ = ("__weakref__", "array", "call", "dtype", "failure", "host", "index", "shape")
 
     def __init__(self, dtype: torch.dtype, shape: tuple[int, ...], call: Call | None = None, index: int = 0) -> None:
         self.dtype = dtype
@@ -34,15 +36,7 @@ class Lazy:
         self.index = index
         self.array: _native.Array | None = None
         self.host: torch.Tensor | None = None
-
-    def has_failed(self) -> bool:
-        """Waits for the run that makes it, and tells whether that met an index out of range."""
-        try:
-            if self.array is not None:
-                self.array.wait()
-        except InputError:
-            return True
-        return False
+        self.failure: str | None = None
 
 
 @dataclass(frozen=True)

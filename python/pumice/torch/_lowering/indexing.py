@@ -175,7 +175,7 @@ def nonzero_static(site: Site, x: Value, size: Size, filler: int) -> Value:
     return (offsets < 0).select(filler, site.builder.call("concat", columns, 1).to(torch.int64))
 
 
-@lowers("searchsorted.Tensor searchsorted.Scalar")
+@lowers("searchsorted.Tensor searchsorted.Scalar", Trait.CHECKS_INDICES)
 def searchsorted(
     site: Site, bounds: Value, wanted: Operand, _: bool, right: bool, side: str | None, order: Value | None
 ) -> Value:

@@ -43,6 +43,7 @@ class Site:
     key: Value | None = None
     """Four u32 that decide its random numbers. Without them, each call of the model draws new ones."""
     stream: int = 0
+    """Tells apart operators that have no key."""
 
     @property
     def arithmetic(self) -> torch.dtype:
