@@ -88,7 +88,7 @@ class PUMICE_API Outputs {
 };
 
 struct SaveOptions {
-  bool current_state = false;  ///< Stores the state as it is now, and not as it was at first.
+  bool current_state = false;  ///< Stores not only the variables as they are now, but all state.
   std::stop_token stop = {};
 };
 

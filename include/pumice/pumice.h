@@ -194,7 +194,7 @@ PUMICE_C_API pumice_status pumice_model_load_bytes(const void* data, size_t size
 /// The same with no copy. The bytes must stay as they are until the model and all that came from it are released.
 PUMICE_C_API pumice_status pumice_model_load_static(const void* data, size_t size, const pumice_options* options,
                                                     pumice_model** model);
-/// Writes a module file. With `current_state` 0 the file has the state as it was at first, and else as it is now.
+/// Writes a module file. It has the variables as they are now, and unless `current_state` is 0, all other state too.
 PUMICE_C_API pumice_status pumice_model_save(const pumice_model* model, const char* path, int current_state);
 /// A model that shares this one's weights and kernels, and has a copy of its state.
 PUMICE_C_API pumice_status pumice_model_clone(const pumice_model* model, pumice_model** clone);

@@ -162,8 +162,8 @@ class Model:
     def save(self, path: str | os.PathLike[str], *, current_state: bool = False) -> None:
         """Writes a module file with all the functions, which `load` opens on any device and with no framework.
 
-        It has the state as it was at first, or with `current_state` as it is now. Raises UnsupportedError for a
-        function whose open sizes cannot be kept.
+        It has the variables as they are now, and with `current_state` all other state too. Raises UnsupportedError
+        for a function whose open sizes cannot be kept.
         """
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"a model is saved to a path, not to a {type(path).__name__}")

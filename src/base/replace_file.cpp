@@ -24,7 +24,7 @@ void write_in_place(const fs::path& path, Parts parts) {
 
 }  // namespace
 
-void replace_file(const fs::path& path, Parts parts) try {
+void replace_file(const fs::path& path, Parts parts, const std::function<void()>& confirm) try {
   const fs::file_status old = fs::status(path);
   if (fs::exists(old) && !fs::is_regular_file(old)) return write_in_place(path, parts);
   const fs::path target = fs::exists(old) ? fs::canonical(path) : path;
@@ -32,6 +32,7 @@ void replace_file(const fs::path& path, Parts parts) try {
   std::error_code ignored;
   try {
     os::write_new_file(fresh, parts);
+    if (confirm) confirm();
     if (fs::exists(old)) fs::permissions(fresh, old.permissions(), ignored);
     fs::rename(fresh, target);
   } catch (...) {

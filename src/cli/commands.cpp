@@ -11,6 +11,7 @@
 #include "base/check.hpp"
 #include "base/visit.hpp"
 #include "cli/inputs.hpp"
+#include "cli/outputs.hpp"
 #include "cli/text.hpp"
 #include "formats/tensors/files.hpp"
 #include "runtime/comparison.hpp"
@@ -186,6 +187,7 @@ void compile(const Arguments& arguments) {
 void run(const Arguments& arguments) {
   const Model model = load_model(arguments, open_device(arguments));
   const std::vector<Tensor> inputs = read_inputs(model, arguments.inputs);
+  require_writable({arguments.output}, model, arguments);
   std::vector<Tensor> results;
   for (const auto& [name, array] : model.run(as_inputs(inputs))) {
     const HostView view = array.host_view();

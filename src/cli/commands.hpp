@@ -14,6 +14,7 @@ struct Arguments {
   std::string model;
   std::string device;  ///< Empty for the default.
   LoadOptions load;
+  std::string weights_file;
   std::vector<formats::Tensor> weights;  ///< What `load` borrows.
   std::vector<std::string> inputs;       ///< Each NAME=FILE or FILE.
   std::string output;

@@ -9,6 +9,7 @@
 #include "cli/drawing.hpp"
 #include "cli/embedding.hpp"
 #include "cli/inputs.hpp"
+#include "cli/outputs.hpp"
 
 namespace pumice::cli {
 namespace {
@@ -35,37 +36,36 @@ void require_compiled(const Model& model, const Arguments& arguments) {
 }
 
 // By default in the current folder, and named after the model.
-fs::path destination(const Arguments& arguments, std::string_view prefix, std::string_view suffix) {
+fs::path destination(const Model& model, const Arguments& arguments, std::string_view prefix, std::string_view suffix) {
   const std::string stem = fs::path(arguments.model).stem();
   const fs::path path = arguments.output.empty() ? fmt::format("{}{}{}", prefix, stem, suffix) : arguments.output;
-  std::error_code absent;
-  require<InputError>(
-      !fs::equivalent(path, arguments.model, absent) || (path.extension() == ".pumice" && suffix == ".pumice"),
-      "{:?} is the model itself; name another file with -o", path.string());
+  require_writable({path}, model, arguments);
   return path;
 }
 
-Paths write_text(const Arguments& arguments, const std::string& text) {
+Paths write_text(const Model& model, const Arguments& arguments, const std::string& text) {
   if (arguments.output.empty()) {
     fmt::print("{}", text);
     return {};
   }
-  replace_file(destination(arguments, "", ""), text);
+  replace_file(destination(model, arguments, "", ""), text);
   return {arguments.output};
 }
 
 Paths write_kernels(const Model& model, const Arguments& arguments, Target::Kind kind, std::string_view extension) {
   const std::vector<runtime::KernelCode> kernels = runtime::kernels_of(model, input_shapes(model, arguments), kind);
-  const fs::path folder = destination(arguments, "", fmt::format("-{}", arguments.emit));
+  const fs::path folder = destination(model, arguments, "", fmt::format("-{}", arguments.emit));
   std::error_code error;
   fs::create_directories(folder, error);
   require<Error>(!error, "cannot create the folder {:?}: {}", folder.string(), error.message());
   Paths paths;
-  for (auto [name, code] : kernels) {
+  for (const runtime::KernelCode& kernel : kernels) {
+    std::string name = kernel.name;
     std::ranges::replace_if(name, [](unsigned char character) { return std::isalnum(character) == 0; }, '_');
     paths.push_back(folder / fmt::format("{:03}-{:.60}.{}", paths.size(), name, extension));
-    replace_file(paths.back(), code);
   }
+  require_writable(paths, model, arguments);
+  for (size_t index = 0; index < paths.size(); ++index) replace_file(paths[index], kernels[index].code);
   return paths;
 }
 
@@ -75,25 +75,32 @@ Paths write_model(const Model& model, const Arguments& arguments) {
   const std::string& form = arguments.emit;
   if (form == "spirv") return write_kernels(model, arguments, Target::Kind::kVulkan, "spv");
   if (form == "opencl") return write_kernels(model, arguments, Target::Kind::kOpenCl, "cl");
-  if (form == "stablehlo") return write_text(arguments, model.mlir(input_shapes(model, arguments)));
+  if (form == "stablehlo") return write_text(model, arguments, model.mlir(input_shapes(model, arguments)));
   if (form == "ir" || form == "dot") {
     require_compiled(model, arguments);
-    return write_text(arguments, form == "ir" ? printable(runtime::text_of(model), Newlines::kKeep)
-                                              : to_dot(runtime::diagram_of(model)));
+    return write_text(
+        model, arguments,
+        form == "ir" ? printable(runtime::text_of(model), Newlines::kKeep) : to_dot(runtime::diagram_of(model)));
   }
   if (!arguments.inputs.empty()) rehearse(model, arguments);
   if (form == "module") {
-    const fs::path path = destination(arguments, "", ".pumice");
+    const fs::path path = destination(model, arguments, "", ".pumice");
     model.save(path);
     return {path};
   }
-  const fs::path path = form == "obj" ? destination(arguments, "", ".o") : destination(arguments, "lib", ".so");
-  return {path, embed(model, form == "obj" ? Binary::kObject : Binary::kLibrary, path, arguments.name)};
+  const Binary kind = form == "obj" ? Binary::kObject : Binary::kLibrary;
+  const fs::path path =
+      form == "obj" ? destination(model, arguments, "", ".o") : destination(model, arguments, "lib", ".so");
+  const Paths paths = {path, header_beside(path, kind)};
+  require_writable(paths, model, arguments);
+  embed(model, kind, path, arguments.name);
+  return paths;
 }
 
 void draw(const Model& model, const Arguments& arguments) {
   require<InputError>(fs::path(arguments.picture).extension() == ".svg", "the picture is SVG, so {:?} must end in .svg",
                       arguments.picture);
+  require_writable({arguments.picture}, model, arguments);
   require_compiled(model, arguments);
   replace_file(arguments.picture, to_svg(runtime::diagram_of(model)));
 }

@@ -162,13 +162,19 @@ void require_ours(const fs::path& header) {
 
 }  // namespace
 
-fs::path embed(const Model& model, Binary kind, const fs::path& output, std::string name) {
+fs::path header_beside(const fs::path& output, Binary kind) {
   std::string stem = output.stem();
   if (kind == Binary::kLibrary && stem.starts_with("lib") && stem != "lib") stem.erase(0, 3);
   const fs::path header = output.parent_path() / (stem + ".h");
   require<InputError>(header != output, "{:?} is the name that its header needs", output.string());
+  return header;
+}
+
+void embed(const Model& model, Binary kind, const fs::path& output, std::string name) {
+  const fs::path header = header_beside(output, kind);
   require_ours(header);
   if (name.empty()) {
+    const std::string stem = header.stem();
     std::ranges::replace_copy_if(stem, std::back_inserter(name), std::not_fn(is_word_character), '_');
     if (!can_start_names(name)) name = "model_" + name;
   }
@@ -200,7 +206,6 @@ fs::path embed(const Model& model, Binary kind, const fs::path& output, std::str
   replace_file(header, fmt::format(kHeader, fmt::arg("mark", kHeaderMark), fmt::arg("name", name),
                                    fmt::arg("file", in_octal(output.filename().string(), "\\")),
                                    fmt::arg("tensors", list_tensors(model))));
-  return header;
 }
 
 }  // namespace pumice::cli

@@ -10,8 +10,10 @@ namespace pumice::cli {
 
 enum class Binary : uint8_t { kObject, kLibrary };
 
-/// Writes `output` and a header beside it, whose path it gives. The functions' names start with `name`, or if that is
-/// empty, with one that is made from the file's.
-std::filesystem::path embed(const Model& model, Binary kind, const std::filesystem::path& output, std::string name);
+std::filesystem::path header_beside(const std::filesystem::path& output, Binary kind);
+
+/// Writes `output` and the header beside it. The functions' names start with `name`, or if that is empty, with one that
+/// is made from the file's.
+void embed(const Model& model, Binary kind, const std::filesystem::path& output, std::string name);
 
 }  // namespace pumice::cli

@@ -33,8 +33,20 @@ std::optional<std::string> name_in(const std::string& option, const Model& model
   return option.substr(0, option.find('='));
 }
 
-Tensor read_named(const std::string& name, const std::string& path) {
-  const std::vector<Tensor> tensors = formats::read_tensors(path);
+/// With the inputs' own names for those that an archive had to encode.
+std::vector<Tensor> read_for(const Model& model, const std::string& path) {
+  std::vector<Tensor> tensors = formats::read_tensors(path);
+  for (const TensorInfo& input : model.inputs()) {
+    const std::string encoded = formats::archive_name(input.name);
+    if (find_named(model.inputs(), encoded) != nullptr || find_named(tensors, input.name) != nullptr) continue;
+    if (const auto found = std::ranges::find(tensors, encoded, &Tensor::name); found != tensors.end())
+      found->name = input.name;
+  }
+  return tensors;
+}
+
+Tensor read_named(const Model& model, const std::string& name, const std::string& path) {
+  const std::vector<Tensor> tensors = read_for(model, path);
   const Tensor* found = tensors.size() == 1 ? tensors.data() : find_named(tensors, name);
   require<InputError>(found != nullptr, "{:?} holds {} arrays, and none is named {:?}", path, tensors.size(), name);
   Tensor tensor = *found;
@@ -91,13 +103,18 @@ Tensor make_up(const TensorInfo& input, const std::map<std::string, int64_t>& si
 
 }  // namespace
 
+std::string file_in(const std::string& option, const Model& model) {
+  const std::optional<std::string> name = name_in(option, model);
+  return name ? option.substr(name->size() + 1) : option;
+}
+
 std::vector<Tensor> read_inputs(const Model& model, const std::vector<std::string>& options) {
   std::vector<Tensor> tensors;
   for (const std::string& option : options) {
     if (const std::optional<std::string> name = name_in(option, model)) {
-      tensors.push_back(read_named(*name, option.substr(name->size() + 1)));
+      tensors.push_back(read_named(model, *name, file_in(option, model)));
     } else {
-      for (Tensor& tensor : formats::read_tensors(option)) {
+      for (Tensor& tensor : read_for(model, option)) {
         // The test data that comes with a model goes by position, and its names are often out of date.
         if (option.ends_with(".pb") && find_named(model.inputs(), tensor.name) == nullptr) tensor.name.clear();
         tensors.push_back(std::move(tensor));

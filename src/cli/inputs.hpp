@@ -9,6 +9,9 @@
 
 namespace pumice::cli {
 
+/// The FILE of an --input option.
+std::string file_in(const std::string& option, const Model& model);
+
 /// The tensors that the --input options name, in the model's element types. Running the model checks the rest.
 std::vector<formats::Tensor> read_inputs(const Model& model, const std::vector<std::string>& options);
 

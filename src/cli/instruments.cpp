@@ -7,6 +7,7 @@
 #include "base/replace_file.hpp"
 #include "cli/commands.hpp"
 #include "cli/inputs.hpp"
+#include "cli/outputs.hpp"
 #include "cli/text.hpp"
 
 namespace pumice::cli {
@@ -43,6 +44,7 @@ std::string describe(std::span<const TunedStep> steps) {
 
 void profile(const Arguments& arguments) {
   const Model model = load_model(arguments, open_device(arguments));
+  require_writable({arguments.csv, arguments.trace}, model, arguments);
   const Profile profile = model.profile(as_inputs(all_inputs(model, arguments.inputs)), arguments.runs);
   if (!arguments.csv.empty()) replace_file(arguments.csv, profile.to_csv());
   if (!arguments.trace.empty()) replace_file(arguments.trace, profile.to_trace());

@@ -54,6 +54,7 @@ CLI::App* with_model(CLI::App* command, Arguments& arguments) {
   command->add_option("--function", arguments.load.function, "One of the model's functions; by default the first")
       ->type_name("NAME");
   const auto set_weights = [&](const std::string& path) {
+    arguments.weights_file = path;
     arguments.weights = formats::read_tensors(path);
     arguments.load.weights = as_inputs(arguments.weights);
   };

@@ -6,13 +6,23 @@
 #include "formats/stablehlo/import.hpp"
 
 namespace pumice::formats {
+namespace {
 
-Bundle open_model(const Storage& storage) {
+Bundle parse(const Storage& storage) {
   const std::span<const std::byte> bytes = storage.model().bytes;
   const std::filesystem::path extension = storage.path().extension();
   if (extension == ".pumice" || module_file::is_module(bytes)) return module_file::read(storage);
   if (extension == ".mlir" || stablehlo::is_mlir(bytes)) return stablehlo::open(bytes);
   return Bundle::of(onnx::open(storage));
+}
+
+}  // namespace
+
+Bundle open_model(const Storage& storage) {
+  Bundle bundle;
+  SourceFiles files = storage.read([&] { bundle = parse(storage); });
+  bundle.files = std::move(files);
+  return bundle;
 }
 
 }  // namespace pumice::formats

@@ -2,12 +2,19 @@
 #include "formats/storage.hpp"
 
 #include "base/check.hpp"
-#include "graph/source.hpp"
 
 namespace pumice::formats {
 namespace {
 
 namespace fs = std::filesystem;
+
+// For all the files of one model. Beyond this, a copy would show in the time and the memory that loading takes.
+constexpr size_t kMaxCopiedBytes = size_t{32} << 20;
+
+SharedBytes copy_of(std::span<const std::byte> bytes) {
+  const auto copy = std::make_shared<const std::vector<std::byte>>(bytes.begin(), bytes.end());
+  return {*copy, copy};
+}
 
 bool is_inside(const fs::path& file, const fs::path& folder) {
   const fs::path relative = file.lexically_relative(folder);
@@ -16,16 +23,12 @@ bool is_inside(const fs::path& file, const fs::path& folder) {
 
 }  // namespace
 
-Storage::Storage(const fs::path& path) : path_(path), model_(map(path, "the model")) {}
+Storage::Storage(const fs::path& path) : path_(path), model_(open(path, "the model")) {}
 
-Storage::Storage(std::span<const std::byte> bytes) {
-  const auto copy = std::make_shared<const std::vector<std::byte>>(bytes.begin(), bytes.end());
-  model_ = {*copy, copy};
-}
+Storage::Storage(std::span<const std::byte> bytes) : model_(copy_of(bytes)) {}
 
-Storage Storage::part(SharedBytes model, std::map<std::string, SharedBytes> externals) const {
+Storage Storage::part(SharedBytes model, std::map<std::string, SharedBytes> externals) {
   Storage inner(std::move(model));
-  inner.files_ = files_;
   inner.externals_ = std::move(externals);
   return inner;
 }
@@ -43,7 +46,7 @@ SharedBytes Storage::external(const std::string& location) {
     // In a Hugging Face cache, the model and its data are both links into one other folder.
     require<ModelError>(is_inside(file, folder) || file.parent_path() == fs::canonical(path_).parent_path(),
                         "its data is in {:?}, which is a link that leaves the model's folder", location);
-    return externals_[location] = map(file, "its data in");
+    return externals_[location] = open(file, "its data in");
   } catch (const fs::filesystem_error& error) {
     fail<ModelError>("cannot read its data in {:?}: {}", location, error.code().message());
   }
@@ -51,24 +54,31 @@ SharedBytes Storage::external(const std::string& location) {
 
 std::string Storage::description() const { return path_.empty() ? "the data" : fmt::format("{:?}", path_.string()); }
 
-void Storage::require_unchanged() const {
-  for (const auto& [path, file] : files_) {
-    require<SourceChanged>(!file->has_changed(), "{:?} has changed since the model was loaded; load it again",
-                           path.string());
-  }
+SourceFiles Storage::read(const std::function<void()>& parse) const {
+  files_->all.while_unchanged(parse);
+  files_->being_read.clear();
+  return files_->all;
 }
 
-SharedBytes Storage::map(const fs::path& path, std::string_view role) {
-  std::shared_ptr<const MappedFile>& file = files_[path];
+SharedBytes Storage::open(const fs::path& path, std::string_view role) {
+  if (const auto known = opened_.find(path); known != opened_.end()) return known->second;
+  std::shared_ptr<const MappedFile> file;
   try {
-    if (!file) file = std::make_shared<const MappedFile>(path);
+    file = std::make_shared<const MappedFile>(path);
   } catch (const std::system_error& error) {
     std::string cause = error.code().message();
     if (error.code() == std::errc::is_a_directory) cause = "it is a folder, not a file";
     if (error.code() == std::errc::invalid_seek) cause = "it is not a regular file";
     fail<ModelError>("cannot read {} {:?}: {}", role, path.string(), cause);
   }
-  return {file->bytes(), file, Literal::Backing::kMappedFile};
+  files_->all.add(path, file);
+  files_->being_read.push_back(file);
+  const std::span<const std::byte> bytes = file->bytes();
+  if (copied_bytes_ + bytes.size() > kMaxCopiedBytes)
+    return opened_[path] = {bytes, file, Literal::Backing::kMappedFile};
+  copied_bytes_ += bytes.size();
+  const MappedFile::Guard guard;
+  return opened_[path] = copy_of(bytes);
 }
 
 }  // namespace pumice::formats

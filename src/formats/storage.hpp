@@ -3,13 +3,15 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
-#include "base/mapped_file.hpp"
 #include "graph/literal.hpp"
+#include "graph/source_files.hpp"
 
 namespace pumice::formats {
 
@@ -20,6 +22,7 @@ struct SharedBytes {
   Literal::Backing backing = Literal::Backing::kMemory;
 };
 
+/// Files are copied into memory while they are small, which frees the model from them. The others stay mapped.
 class Storage {
  public:
   explicit Storage(const std::filesystem::path& path);
@@ -27,8 +30,8 @@ class Storage {
   explicit Storage(std::span<const std::byte> bytes);
   explicit Storage(SharedBytes bytes) : model_(std::move(bytes)) {}
 
-  /// A model that lies inside this one's file, together with its external data.
-  Storage part(SharedBytes model, std::map<std::string, SharedBytes> externals) const;
+  /// A model that lies inside another file, together with its external data.
+  static Storage part(SharedBytes model, std::map<std::string, SharedBytes> externals);
 
   const SharedBytes& model() const { return model_; }
   /// The file that a tensor names. Throws ModelError if it cannot be read, or is not in the model's folder.
@@ -40,14 +43,24 @@ class Storage {
   /// For messages: the quoted path, or "the data".
   std::string description() const;
 
-  /// Throws ModelError if one of the files was written to since it was mapped.
-  void require_unchanged() const;
+  /// Runs `parse`, which reads this storage or a copy of it, and gives all the files that were opened. Throws
+  /// ModelError if one of them was written to meanwhile.
+  SourceFiles read(const std::function<void()>& parse) const;
+
+  void require_unchanged() const {}
 
  private:
-  SharedBytes map(const std::filesystem::path& path, std::string_view role);
+  struct Files {
+    SourceFiles all;
+    std::vector<std::shared_ptr<const MappedFile>> being_read;
+  };
+
+  SharedBytes open(const std::filesystem::path& path, std::string_view role);
 
   std::filesystem::path path_;  // empty for a model in memory
-  std::map<std::filesystem::path, std::shared_ptr<const MappedFile>> files_;
+  std::shared_ptr<Files> files_ = std::make_shared<Files>();
+  std::map<std::filesystem::path, SharedBytes> opened_;
+  size_t copied_bytes_ = 0;
   SharedBytes model_;
   std::map<std::string, SharedBytes> externals_;
 };

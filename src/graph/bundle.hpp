@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "graph/source.hpp"
+#include "graph/source_files.hpp"
 
 namespace pumice {
 
@@ -41,6 +42,7 @@ struct Bundle {
   std::vector<Function> functions;  ///< A call of the model itself goes to the first.
   std::vector<Variable> variables = {};
   Saved saved = {};
+  SourceFiles files = {};
 
   static Bundle of(std::shared_ptr<const Source> source) { return {.functions = {{"main", std::move(source)}}}; }
 };

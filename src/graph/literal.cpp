@@ -5,6 +5,7 @@
 #include <mutex>
 #include <string_view>
 
+#include "base/canonical.hpp"
 #include "base/check.hpp"
 #include "base/mapped_file.hpp"
 #include "graph/quantized.hpp"
@@ -47,6 +48,14 @@ Literal::Literal(DType dtype, std::vector<int64_t> shape, std::span<const std::b
   if (static_cast<size_t>(needed) != bytes.size()) {
     fail<ModelError>("{}{} takes {} bytes, but has {}", dtype, to_string(shape_), needed, bytes.size());
   }
+  // Small literals are compared and read as sizes at any time, so they must not follow a file.
+  const bool leaves_file = backing == Backing::kMappedFile && bytes.size() <= kMaxComparedBytes;
+  if (!leaves_file && is_canonical(dtype, bytes)) return;
+  const auto copy = std::make_shared<std::vector<std::byte>>(bytes.size());
+  copy_canonical(dtype, bytes, copy->data());
+  bytes_ = *copy;
+  owner_ = copy;
+  backing_ = Backing::kMemory;
 }
 
 Literal::Literal(DType dtype, std::vector<int64_t> shape, std::vector<std::byte> bytes)

@@ -187,11 +187,8 @@ nb::tuple pickle(const Model& model) {
     const WithoutGil unlocked;
     return runtime::pickle(model);
   }();
-  size_t size = 0;
-  for (const std::span<const std::byte> part : pickled.parts) size += part.size();
-  const nb::bytes module(nullptr, size);
-  auto* next = static_cast<std::byte*>(const_cast<void*>(module.data()));
-  for (const std::span<const std::byte> part : pickled.parts) next = std::ranges::copy(part, next).out;
+  const nb::bytes module(nullptr, pickled.size);
+  pickled.copy_to(static_cast<std::byte*>(const_cast<void*>(module.data())));
   return nb::make_tuple(module, pickled.precision, pickled.max_dims);
 }
 

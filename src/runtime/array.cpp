@@ -3,6 +3,7 @@
 #include <array>
 
 #include "base/activity.hpp"
+#include "base/canonical.hpp"
 #include "base/check.hpp"
 #include "base/dtype.hpp"
 #include "graph/size.hpp"
@@ -100,7 +101,13 @@ Array Array::reshape(std::vector<int64_t> shape) const {
 Array asarray(const HostView& view, const Device& device) {
   runtime::check_view(view);
   auto storage = std::make_shared<runtime::ArrayStorage>(runtime::allocate_array(device, view.dtype, view.shape));
-  if (!view.bytes.empty()) device.hal()->write(storage->range, view.bytes);
+  if (!is_canonical(view.dtype, view.bytes)) {
+    std::vector<std::byte> canonical(view.bytes.size());
+    copy_canonical(view.dtype, view.bytes, canonical.data());
+    device.hal()->write(storage->range, canonical);
+  } else if (!view.bytes.empty()) {
+    device.hal()->write(storage->range, view.bytes);
+  }
   return Array(std::move(storage));
 }
 

@@ -81,14 +81,17 @@ struct Invocation {
   SizeOutlook outlook;
   std::vector<const InputValue*> inputs;
   std::vector<int64_t> symbols;
+  SourceFiles files;
 
   std::vector<Array> evaluate(std::span<const Ref> results, Compiler& compiler, Precision precision) const {
     Module module{.functions = {function}};
     Function& shortened = module.functions[0];
     shortened.body = extract(function.body, results, true);
     shortened.results.resize(results.size());
-    passes::optimize(module, CpuEvaluator(), compiler.target().fast_paths);
-    return Executable(compiler, shortened.body, precision, outlook).run({inputs, symbols});
+    return files.while_unchanged([&] {
+      passes::optimize(module, CpuEvaluator(), compiler.target().fast_paths);
+      return Executable(compiler, shortened.body, precision, outlook).run({inputs, symbols});
+    });
   }
 };
 
@@ -105,9 +108,12 @@ std::optional<Invocation> invoke(const std::filesystem::path& path, const LoadOp
   specializer.compile_ahead();
   const auto [compiled, symbols] = specializer.specialize(values);
   if (!compiled) return std::nullopt;
-  Function function = specializer.source().import(compiled->arguments, CpuEvaluator()).functions.at(0);
+  const SourceFiles& files = functions.bundle.files;
+  const std::vector<Argument>& arguments = compiled->arguments;
+  Function function =
+      files.while_unchanged([&] { return specializer.source().import(arguments, CpuEvaluator()); }).functions.at(0);
   function.body = extract(function.body, function.body.results, true);
-  return Invocation{std::move(function), compiled->executable.outlook(), inputs, symbols};
+  return Invocation{std::move(function), compiled->executable.outlook(), inputs, symbols, files};
 }
 
 // The places between the source's nodes where a graph with no dead nodes can be cut.

@@ -55,6 +55,16 @@ const std::vector<int64_t>& sizes_of(const Held& tensor) {
   return array ? array->shape() : std::get<Literal>(tensor).shape();
 }
 
+const Literal& PieceSetting::readable(const Literal& literal) const {
+  if (!compiler.files().holds(literal)) return literal;
+  const auto known = copies.find(literal);
+  return (known != copies.end() ? known : copies.emplace(literal, compiler.files().detached(literal)).first)->second;
+}
+
+HostView PieceSetting::view_of(const Literal& literal) const {
+  return {literal.dtype(), literal.shape(), readable(literal).bytes()};
+}
+
 void CompiledPiece::observe(History& history, const Held& input) {
   if (history.open_axes.empty()) history.shape = sizes_of(input);
   mark_changes(history.shape, sizes_of(input), history.open_axes);
@@ -85,6 +95,13 @@ CompiledPiece::Signature CompiledPiece::signature_of(std::span<const Held> input
 }
 
 const CompiledPiece::Compilation* CompiledPiece::compile(const Signature& signature) {
+  std::optional<Compilation> compiled = setting_.compiler.files().while_unchanged([&] { return build(signature); });
+  if (!compiled) return nullptr;
+  if (compilations_.size() == kMaxCompilations) compilations_.pop_back();
+  return &compilations_.emplace_front(std::move(*compiled));
+}
+
+std::optional<CompiledPiece::Compilation> CompiledPiece::build(const Signature& signature) {
   const CpuEvaluator evaluator;
   Module module;
   Function& function = module.functions.emplace_back();
@@ -111,7 +128,7 @@ const CompiledPiece::Compilation* CompiledPiece::compile(const Signature& signat
     function.body = std::move(builder).finish(results);
   } catch (const NeedsSpecialization& needs) {
     for (const int index : needs.values_of) histories_[fed.at(index)].is_read = true;
-    if (!needs.values_of.empty()) return nullptr;
+    if (!needs.values_of.empty()) return std::nullopt;
     ensure(!signature.symbols.empty(), "a piece asks for the sizes that it was given");
     compiled.needs_exact_sizes = true;
   } catch (const ModelError&) {
@@ -138,8 +155,7 @@ const CompiledPiece::Compilation* CompiledPiece::compile(const Signature& signat
       ++compilations_made_;
     }
   }
-  if (compilations_.size() == kMaxCompilations) compilations_.pop_back();
-  return &compilations_.emplace_front(std::move(compiled));
+  return compiled;
 }
 
 std::vector<Held> CompiledPiece::run(std::span<const Held> given) {
@@ -170,8 +186,7 @@ std::vector<Held> CompiledPiece::launch(const Compilation& compiled, std::span<c
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (compiled.forms[i].value || compiled.forms[i].sizes) continue;
     const auto* literal = std::get_if<Literal>(&inputs[i]);
-    values.push_back(literal ? InputValue(HostView(literal->dtype(), literal->shape(), literal->bytes()))
-                             : std::get<Array>(inputs[i]));
+    values.push_back(literal ? InputValue(setting_.view_of(*literal)) : std::get<Array>(inputs[i]));
   }
   values.emplace_back(HostView(DType::kBool, {0}, {}));
   std::vector<const InputValue*> pointers;

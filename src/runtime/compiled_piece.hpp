@@ -5,6 +5,7 @@
 #pragma once
 
 #include <list>
+#include <unordered_map>
 
 #include "graph/script.hpp"
 #include "runtime/executable.hpp"
@@ -21,6 +22,15 @@ struct PieceSetting {
   Precision precision = Precision::kModel;
   /// The call that is under way, whose serial goes on to count the runs of pieces.
   Call call = {};
+
+  /// The literal, with elements that a run may read. Those that lie in a model's file are copied the first time.
+  const Literal& readable(const Literal& literal) const;
+  HostView view_of(const Literal& literal) const;
+
+  struct Hash {
+    size_t operator()(const Literal& literal) const { return literal.hash(); }
+  };
+  mutable std::unordered_map<Literal, Literal, Hash> copies = {};
 };
 
 /// For one thread at a time. The setting must outlive it.
@@ -69,6 +79,8 @@ class CompiledPiece final : public Piece {
   Signature signature_of(std::span<const Held> inputs, bool exact) const;
   /// Null if the recipe needs the values of more inputs, which are then read.
   const Compilation* compile(const Signature& signature);
+  /// The same, but it neither guards the source's files nor keeps the result.
+  std::optional<Compilation> build(const Signature& signature);
   std::vector<Held> launch(const Compilation& compiled, std::span<const Held> inputs, std::span<const int64_t> symbols);
 
   PieceSetting& setting_;

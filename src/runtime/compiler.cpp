@@ -18,8 +18,9 @@ std::unique_ptr<plan::Backend> create_backend(hal::Device& device) {
 
 }  // namespace
 
-Compiler::Compiler(Device device, std::optional<TuneOptions> tuning)
+Compiler::Compiler(Device device, std::optional<TuneOptions> tuning, SourceFiles files)
     : device_(std::move(device)),
+      files_(std::move(files)),
       backend_(create_backend(hal())),
       tuner_(hal(), *backend_, std::move(tuning)),
       programs_(hal()),

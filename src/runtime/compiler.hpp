@@ -9,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "graph/source_files.hpp"
 #include "plan/backend.hpp"
 #include "runtime/content_hash.hpp"
 #include "runtime/program_store.hpp"
@@ -20,12 +21,13 @@ namespace pumice::runtime {
 /// Safe to use from several threads.
 class Compiler {
  public:
-  explicit Compiler(Device device, std::optional<TuneOptions> tuning = {});
+  explicit Compiler(Device device, std::optional<TuneOptions> tuning = {}, SourceFiles files = {});
 
   const Device& device() const { return device_; }
   hal::Device& hal() const { return *device_.hal(); }
   const Target& target() const { return hal().target(); }
   const plan::Backend& backend() const { return *backend_; }
+  const SourceFiles& files() const { return files_; }
   Tuner& tuner() { return tuner_; }
   WeightStore& weights() { return weights_; }
 
@@ -37,6 +39,7 @@ class Compiler {
 
  private:
   Device device_;
+  SourceFiles files_;
   std::unique_ptr<plan::Backend> backend_;
   Tuner tuner_;
   ProgramStore programs_;

@@ -91,10 +91,13 @@ Functions::Functions(Bundle whole, const LoadOptions& options) : bundle(std::mov
   if (options.function) keep_only(bundle, find(*options.function));
   merge_options(bundle.saved, options);
   fix_weights(bundle, options.weights);
-  for (const auto& [name, value] : bundle.variables)
+  for (auto& [name, value] : bundle.variables) {
+    value = bundle.files.detached(value);  // each reset reads it again
     states.push_back({name, value.dtype(), std::vector<Dimension>(value.shape().begin(), value.shape().end())});
+  }
 
-  const auto compiler = std::make_shared<Compiler>(options.device ? *options.device : get_first_device(), options.tune);
+  const auto compiler =
+      std::make_shared<Compiler>(options.device ? *options.device : get_first_device(), options.tune, bundle.files);
   compiler->tuner().take_hints(bundle.saved.tuning);
   for (size_t index = 0; index < bundle.functions.size(); ++index) {
     const std::shared_ptr<const Source>& source = bundle.functions[index].source;

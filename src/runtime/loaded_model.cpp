@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <list>
+#include <utility>
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
@@ -35,10 +36,12 @@ LoadedModel::Shared::Shared(const Functions& functions)
 std::shared_ptr<LoadedModel> LoadedModel::load(Bundle bundle, const LoadOptions& options) {
   auto model = std::make_shared<LoadedModel>(std::make_shared<const Functions>(std::move(bundle), options), 0);
   for (const Bundle::Function& function : model->bundle().functions) model->function(function.name)->compile_ahead();
-  for (const auto& [name, value] : model->bundle().saved.snapshot) {
-    if (std::ranges::count(model->states(), name, &TensorInfo::name) > 0)  // its function may have been left out
-      model->write_state(name, HostView{value.dtype(), value.shape(), value.bytes()});
-  }
+  model->bundle().files.while_unchanged([&] {
+    for (const auto& [name, value] : model->bundle().saved.snapshot) {
+      if (std::ranges::count(model->states(), name, &TensorInfo::name) > 0)  // its function may have been left out
+        model->write_state(name, HostView{value.dtype(), value.shape(), value.bytes()});
+    }
+  });
   return model;
 }
 
@@ -119,7 +122,7 @@ std::vector<Array> LoadedModel::run_script(Call call) {
   for (const plan::Feedback& link : interface().feedback)
     values.insert(values.begin() + static_cast<int64_t>(link.parameter),
                   &states.emplace_back(state_.read(interface().slots[states.size()])));
-  call.inputs = values;
+  const std::span<const InputValue* const> fed = std::exchange(call.inputs, values);
   std::vector<Array> results = specializer_->script()->run(call);
 
   const size_t outputs = interface().outputs.size();
@@ -132,7 +135,9 @@ std::vector<Array> LoadedModel::run_script(Call call) {
     if (device().hal()->target().kind != Target::Kind::kCpu) results[i] = asarray(results[i], get_device("cpu"));
   }
   for (size_t i = 0; i < states.size(); ++i) {
-    if (results[outputs + i].size() > 0) state_.write(interface().slots[i], results[outputs + i]);
+    const Array& next = results[outputs + i];
+    const size_t slot = interface().slots[i];
+    next.size() > 0 ? state_.write(slot, next) : state_.write_empty(interface(), slot, next.shape(), fed);
   }
   results.erase(results.begin() + static_cast<int64_t>(outputs), results.end());
   return results;
@@ -241,7 +246,7 @@ Function LoadedModel::function_for(const std::vector<std::vector<int64_t>>& shap
 }
 
 std::string LoadedModel::mlir(const std::vector<std::vector<int64_t>>& shapes) {
-  return stablehlo::write(function_for(shapes));
+  return bundle().files.while_unchanged([&] { return stablehlo::write(function_for(shapes)); });
 }
 
 void LoadedModel::for_each_latest(const std::function<void(const std::string&, const Executable&)>& visit) {

@@ -8,6 +8,7 @@
 #include <random>
 
 #include "base/activity.hpp"
+#include "base/canonical.hpp"
 #include "base/check.hpp"
 #include "base/dtype.hpp"
 #include "base/thread_pool.hpp"
@@ -39,14 +40,14 @@ double count_operations(const plan::Step& step, plan::Capacity capacity) {
 }
 
 // One core cannot fill the bus to a card. Waking others pays from a few megabytes.
-void copy_bytes(ThreadPool& threads, std::span<const std::byte> from, std::byte* to) {
+void copy_in_parallel(ThreadPool& threads, DType dtype, std::span<const std::byte> from, std::byte* to) {
   constexpr size_t kWorthThreads = size_t{3} << 20;
   constexpr size_t kPiece = size_t{256} << 10;
   threads.parallel_for({.count = static_cast<int64_t>(ceil_div(from.size(), kPiece)),
                         .grain = from.size() < kWorthThreads ? INT32_MAX : 2},
                        [&](const ThreadPool::Item& piece) {
                          const size_t start = piece.index * kPiece;
-                         std::memcpy(to + start, from.data() + start, std::min(kPiece, from.size() - start));
+                         copy_canonical(dtype, from.subspan(start, std::min(kPiece, from.size() - start)), to + start);
                        });
 }
 
@@ -214,7 +215,7 @@ std::vector<Array> Recording::run(const Call& call) {
     Completion(std::exchange(fence_, nullptr), faults_, std::move(upstream)).wait();
     for (const hal::Command& command : copies) {
       const auto& [from, to] = std::get<hal::Copy>(command);
-      copy_bytes(copiers_, {from.mapped(), to.size}, to.mapped());
+      copy_in_parallel(copiers_, DType::kU8, {from.mapped(), to.size}, to.mapped());
     }
   } else {
     if (!copies.empty()) submit(device_.hal()->record(std::move(copies)));
@@ -314,7 +315,8 @@ void Recording::write_inputs(const Call& call, std::vector<std::shared_ptr<Compl
     const hal::BufferRange& upload = uploads_[i + 1];
     const std::shared_ptr<const ArrayStorage> held = std::exchange(held_[i], {}).lock();
     match(
-        *call.inputs[i], [&](const HostView& view) { copy_bytes(copiers_, view.bytes, upload.mapped()); },
+        *call.inputs[i],
+        [&](const HostView& view) { copy_in_parallel(copiers_, view.dtype, view.bytes, upload.mapped()); },
         [&](const Array& array) {
           const ArrayStorage& storage = array.storage();
           held_[i] = array.weak_storage();

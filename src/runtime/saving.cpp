@@ -6,7 +6,6 @@
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
-#include "base/log.hpp"
 #include "base/replace_file.hpp"
 #include "formats/module/module_file.hpp"
 #include "runtime/cpu_evaluator.hpp"
@@ -75,12 +74,11 @@ Coverage coverage_of(const Specializer& function) {
 module_file::Image image_of(LoadedModel& model, bool current_state, module_file::Form form) {
   Bundle bundle = model.bundle();
   bundle.saved.snapshot = model.changed_states(current_state ? model.states().size() : bundle.variables.size());
-  if (!current_state && !bundle.saved.snapshot.empty() && model.bundle().saved.snapshot.empty()) {
-    log_message(LogLevel::kWarning, fmt::format("{:?} has changed, but is saved as it was at first; to keep its value, "
-                                                "save with current_state",
-                                                bundle.saved.snapshot[0].name));
+  // The other states go on starting as they did in the module that this model came from.
+  for (const Variable& start : model.bundle().saved.snapshot) {
+    if (!current_state && std::ranges::count(bundle.variables, start.name, &Variable::name) == 0)
+      bundle.saved.snapshot.push_back(start);
   }
-  if (!current_state) bundle.saved.snapshot = model.bundle().saved.snapshot;
 
   const std::vector<std::shared_ptr<Specializer>>& functions = model.specializers();
   if (TuningHints hints = functions[0]->tuner().hints(); !hints.winners.empty()) {
@@ -102,9 +100,16 @@ std::vector<std::span<const std::byte>> parts_of(const module_file::Image& image
 
 Pickle pickle(const Model& model) {
   const Activity activity({.what = "pickling a model"});
-  const auto image =
-      std::make_shared<const module_file::Image>(image_of(model.loaded(), true, module_file::Form::kOnnx));
-  Pickle pickled{parts_of(*image), image, model.loaded().specializer().precision()};
+  const SourceFiles& files = model.loaded().bundle().files;
+  module_file::Image image =
+      files.while_unchanged([&] { return image_of(model.loaded(), true, module_file::Form::kOnnx); });
+  Pickle pickled{.precision = model.loaded().specializer().precision()};
+  for (const formats::SharedBytes& part : image) pickled.size += part.bytes.size();
+  pickled.copy_to = [files, image = std::move(image)](std::byte* next) {
+    files.while_unchanged([&] {
+      for (const formats::SharedBytes& part : image) next = std::ranges::copy(part.bytes, next).out;
+    });
+  };
   for (const std::shared_ptr<Specializer>& function : model.loaded().specializers())
     pickled.max_dims.insert(function->interface().max_dims.begin(), function->interface().max_dims.end());
   return pickled;
@@ -115,8 +120,11 @@ Pickle pickle(const Model& model) {
 void Model::save(const std::filesystem::path& path, const SaveOptions& options) const {
   const std::string name = path.string();
   const Activity activity({.what = "saving", .subject = name, .stop = options.stop});
-  const module_file::Image image = runtime::image_of(*model_, options.current_state, module_file::Form::kGraphs);
-  replace_file(path, runtime::parts_of(image));
+  const SourceFiles& files = model_->bundle().files;
+  files.while_unchanged([&] {
+    const module_file::Image image = runtime::image_of(*model_, options.current_state, module_file::Form::kGraphs);
+    replace_file(path, runtime::parts_of(image), [&] { files.require_unchanged(); });
+  });
 }
 
 }  // namespace pumice

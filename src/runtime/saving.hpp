@@ -2,11 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <map>
-#include <memory>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "pumice/model.hpp"
 
@@ -17,8 +16,8 @@ Model load_in_place(std::span<const std::byte> bytes, const LoadOptions& options
 
 /// A module that does all that a model does now, and the options of loading that it leaves open.
 struct Pickle {
-  std::vector<std::span<const std::byte>> parts;
-  std::shared_ptr<const void> owner;  ///< Of the parts.
+  size_t size = 0;
+  std::function<void(std::byte*)> copy_to;  ///< Writes the module's `size` bytes.
   Precision precision = Precision::kModel;
   std::map<std::string, int64_t> max_dims = {};
 };

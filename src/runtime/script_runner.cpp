@@ -19,7 +19,7 @@ std::shared_ptr<Piece> ScriptRunner::make_piece(Piece::Recipe recipe) {
 
 Literal ScriptRunner::read(const Held& tensor) const {
   check_cancelled();  // a loop may run no piece
-  return elements_of(tensor);
+  return setting_.readable(elements_of(tensor));
 }
 
 std::vector<Array> ScriptRunner::run(const Call& call) {
@@ -34,8 +34,7 @@ std::vector<Array> ScriptRunner::run(const Call& call) {
   try {
     for (const Held& result : script_->run(std::move(inputs))) {
       const auto* literal = std::get_if<Literal>(&result);
-      results.push_back(literal ? asarray(HostView(literal->dtype(), literal->shape(), literal->bytes()), device)
-                                : std::get<Array>(result));
+      results.push_back(literal ? asarray(setting_.view_of(*literal), device) : std::get<Array>(result));
     }
   } catch (const SourceChanged&) {
     throw;

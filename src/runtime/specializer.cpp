@@ -109,6 +109,7 @@ std::vector<std::shared_ptr<Specialization>> Specializer::compile_ahead() {
 }
 
 void Specializer::turn_to_script() {
+  compiler_->files().require_unchanged();  // or what is compiled would be dropped for what cannot be
   auto script = std::make_unique<ScriptRunner>(*source_, interface_.results, *compiler_, precision_);
   if (!script->is_ready()) return;
   const std::scoped_lock lock(mutex_);
@@ -157,6 +158,17 @@ std::vector<int64_t> Specializer::limits_of(std::span<const Argument> arguments)
 }
 
 std::shared_ptr<Specialization> Specializer::compile(std::vector<Argument> arguments) {
+  std::shared_ptr<Specialization> compiled =
+      compiler_->files().while_unchanged([&] { return build(std::move(arguments)); });
+  if (!compiled) return nullptr;
+  const std::scoped_lock lock(mutex_);
+  ++compilations_;
+  specializations_.push_front(compiled);
+  if (specializations_.size() > kMaxSpecializations) specializations_.pop_back();
+  return compiled;
+}
+
+std::shared_ptr<Specialization> Specializer::build(std::vector<Argument> arguments) {
   const CpuEvaluator evaluator;
   Module module;
   try {
@@ -184,16 +196,10 @@ std::shared_ptr<Specialization> Specializer::compile(std::vector<Argument> argum
   check_cancelled();
   const Function& function = module.functions.at(0);
   SizeOutlook outlook{function.guards, limits_of(arguments)};
-  std::shared_ptr<Specialization> compiled(
+  return std::shared_ptr<Specialization>(
       new Specialization{std::move(arguments),
                          to_string(module),
                          {*compiler_, function.body, precision_, std::move(outlook), interface_.feedback}});
-
-  const std::scoped_lock lock(mutex_);
-  ++compilations_;
-  specializations_.push_front(compiled);
-  if (specializations_.size() > kMaxSpecializations) specializations_.pop_back();
-  return compiled;
 }
 
 std::vector<Argument> Specializer::arguments_for(const CallValues& values, bool exact) const {

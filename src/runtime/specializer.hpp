@@ -67,6 +67,8 @@ class Specializer {
  private:
   /// Gives nothing if the importer needs to know more, and takes note of what.
   std::shared_ptr<Specialization> compile(std::vector<Argument> arguments);
+  /// The same, but it neither guards the source's files nor keeps the result.
+  std::shared_ptr<Specialization> build(std::vector<Argument> arguments);
   void turn_to_script();
   void select_results(Function& function) const;
   std::vector<int64_t> limits_of(std::span<const Argument> arguments) const;

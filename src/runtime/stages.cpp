@@ -103,6 +103,8 @@ Diagram diagram_of(const Model& model) {
   return diagram;
 }
 
+std::vector<std::filesystem::path> files_of(const Model& model) { return model.loaded().bundle().files.paths(); }
+
 std::vector<KernelCode> kernels_of(const Model& model, const std::vector<std::vector<int64_t>>& shapes,
                                    Target::Kind kind) {
   hal::Device& own = *model.loaded().device().hal();
@@ -110,10 +112,12 @@ std::vector<KernelCode> kernels_of(const Model& model, const std::vector<std::ve
   hal::Device& device = own.target().kind == kind ? own : stand_in;
   const Target& target = device.target();
   const std::unique_ptr<plan::Backend> backend = gpu::create_backend(device);
-  plan::Plan plan = plan::fuse(model.loaded().function_for(shapes).body, target);
-  plan::choose_storage(plan, model.loaded().specializer().precision(), target);
-  backend->pack_weights(plan);
-  if (std::optional<plan::Plan> refined = backend->refine(plan, {})) plan = std::move(*refined);
+  const plan::Plan plan = model.loaded().bundle().files.while_unchanged([&] {
+    plan::Plan fused = plan::fuse(model.loaded().function_for(shapes).body, target);
+    plan::choose_storage(fused, model.loaded().specializer().precision(), target);
+    backend->pack_weights(fused);
+    return backend->refine(fused, {}).value_or(std::move(fused));
+  });
 
   std::vector<KernelCode> kernels;
   std::set<std::string> known;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <set>
 #include <string>
 #include <vector>
@@ -28,6 +29,9 @@ struct Diagram {
 /// The optimised graph and the plan.
 PUMICE_API std::string text_of(const Model& model);
 PUMICE_API Diagram diagram_of(const Model& model);
+
+/// The model's own file, and those of its external data.
+PUMICE_API std::vector<std::filesystem::path> files_of(const Model& model);
 
 struct KernelCode {
   std::string name;

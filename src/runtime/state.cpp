@@ -98,6 +98,17 @@ void State::begin_call(const Interface& interface, std::span<const InputValue* c
   }
 }
 
+void State::write_empty(const Interface& interface, size_t index, const std::vector<int64_t>& shape,
+                        std::span<const InputValue* const> inputs) {
+  const auto fits = [&](const Dimension& dimension, int64_t size) {
+    if (const auto* fixed = std::get_if<int64_t>(&dimension)) return *fixed == size;
+    const auto namesake = interface.input_axis_named(dimension);
+    return !namesake || shape_of(*inputs[namesake->first])[namesake->second] == size;
+  };
+  if (shape != slots_[index].shape && std::ranges::equal(*states_[index].shape, shape, fits))
+    write(index, zeros(device_, states_[index].dtype, shape));
+}
+
 Strided State::in_buffer(size_t index) const {
   const auto [axis, room, start] = slots_[index].housing;
   std::vector<int64_t> whole = slots_[index].shape;
@@ -221,7 +232,10 @@ std::vector<Array> State::run(const Interface& interface, const std::shared_ptr<
 
   for (size_t used = 0; used < states.size(); ++used) {
     std::vector<int64_t> shape = evaluate(states[used].after.shape, symbols);
-    if (is_empty(shape)) continue;
+    if (is_empty(shape)) {
+      write_empty(interface, interface.slots[used], shape, call.inputs);
+      continue;
+    }
     Slot& slot = slots_[interface.slots[used]];
     slot = {Slot::Holds::kBuffer, std::move(shape), std::nullopt, slot.housing};
     if (states[used].track) slot.housing.start += states[used].track->dropped.evaluate(symbols);

@@ -32,6 +32,11 @@ class State {
   void begin_call(const Interface& interface, std::span<const InputValue* const> inputs);
   const std::vector<int64_t>& shape(size_t index) const { return slots_[index].shape; }
 
+  /// For an output with no elements. It empties the state, unless its shape is one that the state cannot have beside
+  /// these inputs. Then it is a placeholder, as a merged decoder's batch of 0 is, and the state stays.
+  void write_empty(const Interface& interface, size_t index, const std::vector<int64_t>& shape,
+                   std::span<const InputValue* const> inputs);
+
   /// The call's symbols are those of the function, without the tracks'.
   std::vector<Array> run(const Interface& interface, const std::shared_ptr<Executable>& executable, Call call);
   void prepare(const Interface& interface, const std::shared_ptr<Executable>& executable, std::vector<int64_t> symbols);

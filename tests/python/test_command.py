@@ -5,13 +5,16 @@ import os
 import shlex
 import subprocess
 import sys
+import urllib.parse
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pumice
+from graphs import Graph
 from small_models import ARITHMETIC, DIGITS, ROOT, SEVEN, A, B, command, identity
 
 
@@ -109,7 +112,7 @@ def test_names_from_a_model_stay_text(tmp_path):
     report = json.loads(run_identity(tmp_path, A, "--json", "--output", "out.npz", output_name=name))
     assert report["outputs"][0]["name"] == name
     with np.load("out.npz") as results:
-        assert_array_equal(results[name], A)
+        assert_array_equal(results[urllib.parse.quote(name, safe="")], A)
 
 
 def test_devices_lists_what_python_finds():
@@ -180,3 +183,46 @@ def test_checks_tolerance_suits_the_precision(precision, tolerance):
 def test_the_package_starts_the_command():
     printed = subprocess.check_output([sys.executable, "-m", "pumice", "--version"], text=True)
     assert printed == f"pumice {pumice.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("run m.onnx --input x.npy --output m.onnx", "is the model itself"),
+        ("run m.onnx --input x.npy --output link", "is the model itself"),
+        ("run link --input x.npy --output folder/../hard", "is the model itself"),
+        ("run m.onnx --input x.npy --output x.npy", "holds an input"),
+        ("run m.onnx --input x=x.npz --output ./x.npz", "holds an input"),
+        ("run m.onnx --input x.pb --output x.data", "holds an input"),
+        ("run m.onnx --weights x.npz --output x.npz", "weights"),
+        ("profile m.onnx --csv m.onnx", "is the model itself"),
+        ("profile m.onnx --csv new --trace m.h", "weights"),
+        ("profile m.onnx --csv new --trace ./new", "two outputs"),
+        ("inspect m.onnx --draw link.svg", "is the model itself"),
+        ("compile m.onnx -o m.h", "weights"),
+        ("compile m.onnx --emit ir --input x.npy -o x.npy", "holds an input"),
+        ("compile m.onnx --emit obj", "weights"),
+        ("compile m.pumice", "is the model itself"),
+    ],
+)
+def test_no_command_writes_over_a_file_that_it_reads(tmp_path, line, cause):
+    model = onnx.load_from_string(Graph("y = Add(x, w)", {"x": (3,)}, {"w": (400, 3)}).model())
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.h")
+    pumice.load("m.onnx", "cpu").save("m.pumice")
+    np.save("x.npy", A[0])
+    np.savez("x.npz", x=A[0])
+    A[0].tofile("x.data")
+    tensor = onnx.TensorProto(data_type=onnx.TensorProto.FLOAT, dims=[3], data_location=onnx.TensorProto.EXTERNAL)
+    tensor.external_data.add(key="location", value="x.data")
+    onnx.save_tensor(tensor, "x.pb")
+    os.mkdir("folder")
+    os.link("m.onnx", "hard")
+    for name in ("link", "link.svg"):
+        os.symlink("m.onnx", name)
+
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+
+    before = contents()
+    assert cause in command(*line.split(), "--device", "cpu", status=1)
+    assert contents() == before

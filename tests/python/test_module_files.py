@@ -251,14 +251,7 @@ def test_saving_is_repeatable_and_may_replace_the_file_in_use(path):
     path.chmod(0o640)
     saved.save(path)
     assert (path.read_bytes(), path.stat().st_mode & 0o777, os.listdir(path.parent)) == (first, 0o640, [path.name])
-    assert saved.run(np.zeros((0, 8, 8)))["digit"].shape == (0,)  # which reads the old file again
-
-
-def test_a_module_that_is_overwritten_in_place_is_not_read_again(path):
-    saved = reloaded(DIGITS, path)
-    path.write_bytes(b"")
-    with pytest.raises(pumice.ModelError, match="has changed since"):
-        saved.run(np.zeros((0, 8, 8)))
+    assert saved.run(np.zeros((0, 8, 8)))["digit"].shape == (0,)  # which is compiled anew
 
 
 @pytest.mark.parametrize(("name", "words"), [("absent/m.pumice", "No such file"), (".", "directory"), ("a\0b", "null")])

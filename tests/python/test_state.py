@@ -138,13 +138,40 @@ def test_a_state_that_grows_in_another_way_is_copied(device):
     assert model.state["old"].numpy().tolist() == [1, 2, 4, 8, 16, 32, 64]
 
 
-def test_an_empty_output_leaves_its_state(device):
+def test_an_empty_output_empties_its_state(device):
     model = pumice.load(
         parse("g (float[n] x, float[m] old) => (float[n] new) {new = Neg(x)}"), device, state={"new": "old"}
     )
-    for x, expected in (([], []), ([1, 2], [-1, -2]), ([], [-1, -2]), ([3], [-3])):
+    for x, expected in (([], []), ([1, 2], [-1, -2]), ([], []), ([3], [-3])):
         model.run(x)
         assert model.state["old"].numpy().tolist() == expected
+
+
+@pytest.mark.devices("cpu", "vulkan")
+def test_a_queue_that_is_drained_gives_nothing_twice(device):
+    graph = """g (float[n] x, int64[1] taken, float[m] old) => (float[?] y, float[?] new) {
+        zero = Constant<value = int64[1] {0}>()
+        end = Constant<value = int64[1] {99}>()
+        all = Concat<axis = 0>(old, x)
+        y = Slice(all, zero, taken)
+        new = Slice(all, taken, end)
+    }"""
+    model = pumice.load(parse(graph), device, state={"new": "old"})
+    calls = [([1, 2, 3], 2), ([4], 2), ([5, 6], 1), ([7], 2)]
+    assert [model.run(x, [taken])["y"].tolist() for x, taken in calls] == [[1, 2], [3, 4], [5], [6, 7]]
+
+
+@pytest.mark.devices("cpu", "vulkan")
+def test_an_empty_placeholder_leaves_its_state(device):
+    graph = """g (float[batch, n] x, bool cached, float[batch, m] old) => (float[?, ?] new) {
+        new = If(cached) <
+            then_branch = keep () => (float[0, 1] none) { none = Constant<value = float[0, 1] {}>() },
+            else_branch = fill () => (float[batch, n] fresh) { fresh = Neg(x) }>
+    }"""
+    model = pumice.load(parse(graph), device, state={"new": "old"})
+    for x, cached in (([[1, 2]], False), ([[3]], True), ([[4]], True)):
+        model.run(x, cached)
+        assert model.state["old"].numpy().tolist() == [[-1, -2]]
 
 
 def test_clones_go_their_own_ways_at_once(device):

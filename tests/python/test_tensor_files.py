@@ -1,6 +1,8 @@
 """The command's .npy, .npz and .pb files, against NumPy's and ONNX's."""
 
 import io
+import struct
+import warnings
 import zipfile
 
 import ml_dtypes
@@ -88,7 +90,55 @@ def test_a_written_archive_is_sound_and_can_be_read_again(pass_through, tmp_path
     assert_array_equal(np.load(tmp_path / "again.npy"), X)
 
 
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [
+        (b"dense/bias:0", "dense/bias:0"),
+        (b"x:0", "x:0"),
+        ("50% é..".encode(), "50% é.."),
+        (b"../../up", "..%2F..%2Fup"),
+        (b"a/../../up", "a%2F..%2F..%2Fup"),
+        (b"/layer/Conv_0", "%2Flayer%2FConv_0"),
+        (b"C:/up", "C%3A%2Fup"),
+        (b"..\\up", "..%5Cup"),
+        (b"a\0b", "a%00b"),
+        (b"caf\xe9", "caf%E9"),
+    ],
+)
+def test_a_name_in_an_archive_is_text_that_stays_in_its_folder(tmp_path, name, stored):
+    def run(*options, **port):
+        model = identity(np.float32, **dict.fromkeys(port, "@" * len(name))).replace(b"@" * len(name), name)
+        (tmp_path / "m.onnx").write_bytes(model)
+        command("run", "m.onnx", "--device", "cpu", "--json", *options, cwd=tmp_path)
+
+    np.save(tmp_path / "x.npy", X)
+    run("--input", "x.npy", "--output", "out.npz", output_name=True)
+    with np.load(tmp_path / "out.npz") as results:
+        assert results.files == [stored]
+    run("--input", "out.npz", "--output", "again.npy", input_name=True)
+    assert_array_equal(np.load(tmp_path / "again.npy"), X)
+
+
+def with_members(*names):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about a name that repeats
+        for name in names:
+            archive.writestr(name, saved(X))
+    return file.getvalue()
+
+
+def with_directory_field(archive, entry, offset, value):
+    """Sets a field of 32 bits in the first (0) or the last (-1) entry of the directory."""
+    start = (archive.rindex if entry else archive.index)(b"PK\1\2") + offset
+    return archive[:start] + struct.pack("<I", value) + archive[start + 4 :]
+
+
 BAD_FILES = {
+    "a name twice": (with_members("x.npy", "x.npy"), 'two arrays named "x"'),
+    "a name with and without its ending": (with_members("x.npy", "x"), 'two arrays named "x"'),
+    "one member listed twice": (with_directory_field(with_members("a", "b"), -1, 42, 0), "overlaps"),
+    "a member that holds the next": (with_directory_field(with_members("a", "b"), 0, 20, 250), "overlaps"),
     "empty": (b"", "neither a .npy nor a .npz"),
     "text": (b"1,2,3\n", "neither a .npy nor a .npz"),
     "cut header": (saved(X)[:40], "cut short"),

@@ -10,7 +10,10 @@
 
 namespace pumice {
 
-// No one can write to the file while it is open, so it never changes.
+// No one can write to the file while it is open, so it never changes and needs no guard.
+MappedFile::Guard::Guard() = default;
+MappedFile::Guard::~Guard() = default;
+
 MappedFile::MappedFile(const std::filesystem::path& path)
     : descriptor_(_wsopen(path.c_str(), _O_RDONLY | _O_BINARY | _O_NOINHERIT, _SH_DENYWR)) {
   const auto give_up = [&](int error) {

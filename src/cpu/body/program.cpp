@@ -167,7 +167,8 @@ class Program::Builder {
           if (application.op == ScalarOp::kCast) return convert(operands[0], instruction.dtype);
           if (application.op == ScalarOp::kBitcast) {
             const ValueId bits = convert(operands[0], step_.body[application.operands[0]].dtype);
-            return emit({.kind = Kind::kBroadcast, .operands = {bits}}, instruction.dtype);
+            const DType raw = instruction.dtype == DType::kBool ? DType::kU8 : instruction.dtype;  // a bool is 0 or 1
+            return convert(emit({.kind = Kind::kBroadcast, .operands = {bits}}, raw), instruction.dtype);
           }
           return apply(application.op, std::move(operands));
         });

@@ -75,9 +75,8 @@ Case read_case(const Entry& entry, std::span<const TensorInfo> inputs, const Sha
 
 class StoredFunction final : public Source {
  public:
-  StoredFunction(const Entry& entry, formats::Storage storage, SharedBytes data)
-      : storage_(std::move(storage)),
-        data_(std::move(data)),
+  StoredFunction(const Entry& entry, SharedBytes data)
+      : data_(std::move(data)),
         name_(entry["name"].text()),
         inputs_(read_tensors(entry["inputs"])),
         outputs_(read_tensors(entry["outputs"])) {
@@ -93,7 +92,6 @@ class StoredFunction final : public Source {
 
   Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const override {
     ensure(arguments.size() == inputs_.size(), "an import needs one argument for each input");
-    storage_.require_unchanged();
     std::string obstacle = "it was saved with no graph for inputs of these shapes";
     for (const Case& candidate : cases_) {
       const std::optional<std::vector<Size>> symbols = candidate.bind(arguments);
@@ -117,7 +115,6 @@ class StoredFunction final : public Source {
     return function;
   }
 
-  formats::Storage storage_;
   SharedBytes data_;
   std::string name_;
   std::vector<TensorInfo> inputs_;
@@ -126,13 +123,12 @@ class StoredFunction final : public Source {
   std::map<std::string, std::string> node_types_;
 };
 
-std::shared_ptr<const Source> read_source(const Entry& function, const formats::Storage& storage,
-                                          const SharedBytes& data) {
-  if (!function.has("onnx")) return std::make_shared<StoredFunction>(function, storage, data);
+std::shared_ptr<const Source> read_source(const Entry& function, const SharedBytes& data) {
+  if (!function.has("onnx")) return std::make_shared<StoredFunction>(function, data);
   std::map<std::string, SharedBytes> files;
   for (const Entry& file : function["onnx"]["files"].items())
     files[file["location"].text()] = section_of(data, file["data"].extent());
-  return onnx::open(storage.part(section_of(data, function["onnx"]["model"].extent()), std::move(files)));
+  return onnx::open(formats::Storage::part(section_of(data, function["onnx"]["model"].extent()), std::move(files)));
 }
 
 std::vector<Variable> read_variables(const Entry& list, const SharedBytes& data) {
@@ -167,7 +163,7 @@ Bundle read(const formats::Storage& storage) try {
   Bundle bundle;
   Bundle::Saved& saved = bundle.saved;
   for (const Entry& function : manifest["functions"].items()) {
-    bundle.functions.push_back({function["name"].text(), read_source(function, storage, data),
+    bundle.functions.push_back({function["name"].text(), read_source(function, data),
                                 function.has("nesting") ? function["nesting"].text() : ""});
   }
   require<ModelError>(!bundle.functions.empty(), "it has no functions");

@@ -83,8 +83,6 @@ class Cases {
       return fmt::format("the value of its input {:?} decides a shape", source_.inputs().at(needs.values_of[0]).name);
     } catch (const NeedsHost&) {
       return "values that it computes decide a shape";
-    } catch (const SourceChanged&) {
-      throw;
     } catch (const std::bad_alloc&) {
       throw;
     } catch (const std::exception& error) {  // not only ours: a front end may be written in Python
@@ -113,7 +111,6 @@ class Cases {
 };
 
 Json json_onnx(const formats::Storage& storage, ContainerWriter& container) {
-  storage.require_unchanged();
   const Json model = json_extent(container.add(storage.model()));
   const Json files = json_array(storage.externals(), [&](const auto& file) {
     return json_object({{"location", json_text(file.first)}, {"data", json_extent(container.add(file.second))}});

@@ -1,6 +1,11 @@
 // Tensors in .npy, .npz and .pb files.
 #include "formats/tensors/files.hpp"
 
+#include <algorithm>
+#include <cctype>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <set>
 #include <system_error>
 
 #include "base/check.hpp"
@@ -20,6 +25,7 @@ constexpr std::string_view kMemberSuffix = ".npy";
 
 std::vector<Tensor> decode_npz(std::span<const std::byte> bytes) {
   std::vector<Tensor> tensors;
+  std::set<std::string> names;
   for (const ZipMember& member : decode_zip(bytes)) {
     try {
       tensors.push_back(decode_npy(member.bytes));
@@ -28,40 +34,88 @@ std::vector<Tensor> decode_npz(std::span<const std::byte> bytes) {
     }
     const size_t suffix = member.name.ends_with(kMemberSuffix) ? kMemberSuffix.size() : 0;
     tensors.back().name = member.name.substr(0, member.name.size() - suffix);
+    require<InputError>(names.insert(tensors.back().name).second, "it has two arrays named {:?}", tensors.back().name);
   }
   return tensors;
 }
 
-Tensor read_pb(const fs::path& path) try {
-  onnx::Storage storage(path);
-  const auto [name, value] = onnx::decode_tensor(storage);
-  return {name, value.dtype(), value.shape(), {value.bytes().begin(), value.bytes().end()}};
-} catch (const ModelError& error) {
-  throw InputError(error.what());
+struct Contents {
+  std::vector<Tensor> tensors;
+  std::vector<fs::path> files;
+};
+
+Contents read_pb(const fs::path& path) {
+  Storage storage(path);
+  Tensor tensor;
+  const SourceFiles files = storage.read([&] {
+    const auto [name, value] = onnx::decode_tensor(storage);
+    tensor = {name, value.dtype(), value.shape(), {value.bytes().begin(), value.bytes().end()}};
+  });
+  return {{std::move(tensor)}, files.paths()};
+}
+
+bool is_utf8(const std::string& text) try {
+  return !nlohmann::json(text).dump().empty();
+} catch (const nlohmann::json::type_error&) {
+  return false;
+}
+
+// On any system. TensorFlow's "x:0" and "dense/bias" are harmless, and stay as they are.
+bool is_safe_path(const std::string& name) {
+  const auto is_special = [](unsigned char character) { return character < ' ' || character == '\\'; };
+  const bool has_root = name.starts_with('/') || name.find(":/") == 1;
+  return !has_root && ('/' + name).find("/../") == std::string::npos && std::ranges::none_of(name, is_special);
 }
 
 std::vector<std::byte> encode_npz(const std::vector<Tensor>& tensors) {
   std::vector<ZipMember> members;
+  std::map<std::string, const Tensor*> stored;
   for (const Tensor& tensor : tensors) {
-    members.push_back({.name = tensor.name + std::string(kMemberSuffix), .bytes = encode_npy(tensor)});
+    const auto [entry, is_new] = stored.try_emplace(archive_name(tensor.name), &tensor);
+    require<InputError>(entry->second->name == tensor.name, "{:?} and {:?} would have the same name in a .npz file",
+                        entry->second->name, tensor.name);
+    // A model may list one output twice.
+    if (is_new) members.push_back({.name = entry->first + std::string(kMemberSuffix), .bytes = encode_npy(tensor)});
   }
   return encode_zip(members);
 }
 
-}  // namespace
-
-std::vector<Tensor> read_tensors(const fs::path& path) {
+Contents read_contents(const fs::path& path) {
   try {
-    const MappedFile file(path);
-    if (is_zip(file.bytes())) return decode_npz(file.bytes());
-    if (is_npy(file.bytes())) return {decode_npy(file.bytes())};
-    require<InputError>(path.extension() == ".pb", "it is neither a .npy nor a .npz file, and is not named .pb");
-    return {read_pb(path)};
+    const auto file = std::make_shared<const MappedFile>(path);
+    SourceFiles files;
+    files.add(path, file);
+    return files.while_unchanged([&]() -> Contents {
+      if (is_zip(file->bytes())) return {decode_npz(file->bytes()), {path}};
+      if (is_npy(file->bytes())) return {{decode_npy(file->bytes())}, {path}};
+      require<InputError>(path.extension() == ".pb", "it is neither a .npy nor a .npz file, and is not named .pb");
+      return read_pb(path);
+    });
+  } catch (const ModelError& error) {
+    fail<InputError>("cannot read {:?}: {}", path.string(), error.what());
   } catch (const std::system_error& error) {
     fail<InputError>("cannot read {:?}: {}", path.string(), error.code().message());
   } catch (const InputError& error) {
     fail<InputError>("cannot read {:?}: {}", path.string(), error.what());
   }
+}
+
+}  // namespace
+
+std::vector<Tensor> read_tensors(const fs::path& path) { return read_contents(path).tensors; }
+
+std::vector<fs::path> files_behind(const fs::path& path) {
+  return path.extension() == ".pb" ? read_contents(path).files : std::vector{path};
+}
+
+std::string archive_name(const std::string& name) {
+  if (is_safe_path(name) && is_utf8(name)) return name;
+  std::string encoded;
+  for (const unsigned char byte : name) {
+    const bool is_plain = (byte < 0x80 && std::isalnum(byte) != 0) || byte == '_' || byte == '-' || byte == '.';
+    encoded += is_plain ? std::string(1, static_cast<char>(byte)) : fmt::format("%{:02X}", byte);
+  }
+  return encoded;
 }
 
 void write_tensors(const fs::path& path, const std::vector<Tensor>& tensors) {

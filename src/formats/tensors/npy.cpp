@@ -9,6 +9,7 @@
 #include <cstring>
 #include <string_view>
 
+#include "base/canonical.hpp"
 #include "base/check.hpp"
 #include "base/integers.hpp"
 #include "base/small_types.hpp"
@@ -124,6 +125,7 @@ Tensor decode_npy(std::span<const std::byte> bytes) {
   tensor.bytes.assign(data.begin(), data.end());
   if (value_of(header, "fortran_order").starts_with("True")) copy_column_major(data, tensor);
   if (description.starts_with('>')) swap_byte_order(tensor);
+  copy_canonical(tensor.dtype, tensor.bytes, tensor.bytes.data());
   return tensor;
 }
 

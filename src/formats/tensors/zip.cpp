@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <new>
+#include <set>
 #include <string_view>
 
 #include "formats/tensors/bytes.hpp"
@@ -119,15 +120,18 @@ std::vector<std::byte> inflate_all(std::span<const std::byte> packed, uint64_t s
   return bytes;
 }
 
-ZipMember extract(std::span<const std::byte> archive, const Entry& entry) {
-  require<InputError>((entry.flags & kEncryptedFlag) == 0, "{:?} in it is encrypted", entry.name);
-  require<InputError>(entry.method == kStored || entry.method == kDeflated,
-                      "{:?} in it is compressed by method {}, which NumPy does not use", entry.name, entry.method);
+std::span<const std::byte> packed_bytes_of(std::span<const std::byte> archive, const Entry& entry) {
   ByteReader reader(archive, entry.offset);
   enter(reader, kLocalHeader, 22);
   const size_t name_bytes = reader.read<uint16_t>();
   reader.take(name_bytes + reader.read<uint16_t>());
-  const std::span<const std::byte> packed = reader.take(entry.packed_size);
+  return reader.take(entry.packed_size);
+}
+
+ZipMember extract(std::span<const std::byte> packed, const Entry& entry) {
+  require<InputError>((entry.flags & kEncryptedFlag) == 0, "{:?} in it is encrypted", entry.name);
+  require<InputError>(entry.method == kStored || entry.method == kDeflated,
+                      "{:?} in it is compressed by method {}, which NumPy does not use", entry.name, entry.method);
   std::vector<std::byte> bytes =
       entry.method == kStored ? std::vector(packed.begin(), packed.end()) : inflate_all(packed, entry.size);
   require<InputError>(bytes.size() == entry.size && checksum_of(bytes) == entry.checksum,
@@ -161,9 +165,23 @@ bool is_zip(std::span<const std::byte> bytes) {
 
 std::vector<ZipMember> decode_zip(std::span<const std::byte> archive) {
   const Directory directory = find_directory(archive);
-  ByteReader entries(archive, directory.offset);
+  std::vector<Entry> entries;
+  for (ByteReader listing(archive, directory.offset); entries.size() < directory.count;)
+    entries.push_back(read_entry(listing));
+
+  // Each member may reach only to the start of the next. Bytes that several shared would be inflated for each.
+  std::set<uint64_t> starts = {archive.size()};
+  for (const Entry& entry : entries) {
+    require<InputError>(entry.offset < archive.size(), "the archive is cut short");
+    require<InputError>(starts.insert(entry.offset).second, "{:?} in it overlaps another member", entry.name);
+  }
   std::vector<ZipMember> members;
-  while (members.size() < directory.count) members.push_back(extract(archive, read_entry(entries)));
+  for (const Entry& entry : entries) {
+    const std::span<const std::byte> packed = packed_bytes_of(archive, entry);
+    const auto end = static_cast<uint64_t>(packed.data() + packed.size() - archive.data());
+    require<InputError>(end <= *starts.upper_bound(entry.offset), "{:?} in it overlaps another member", entry.name);
+    members.push_back(extract(packed, entry));
+  }
   return members;
 }
 

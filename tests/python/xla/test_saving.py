@@ -25,14 +25,15 @@ def test_tensorflow_functions_share_their_variables_and_keep_their_defaults(path
     assert without_frameworks(path, calls) == [10, None, None, 18, None, 10]
 
 
-def test_a_variable_that_has_changed_is_saved_on_request_and_is_else_a_warning(path, caplog):
+def test_a_variable_is_saved_as_it_is_now_and_can_be_reset(path):
     model = pumice.tf.compile(Counter(), device="cpu")
     model.add(5)
     model.save(path)
-    assert '"count" has changed' in caplog.text
+    saved = pumice.load(path, "cpu")
+    assert saved.read().numpy() == 20
+    saved.reset_state()
+    saved.save(path)
     assert pumice.load(path, "cpu").read().numpy() == 10
-    model.save(path, current_state=True)
-    assert pumice.load(path, "cpu").read().numpy() == 20
     assert pickle.loads(pickle.dumps(model.read))().numpy() == 20
 
 

@@ -1,0 +1,52 @@
+// The rule for what a command may write.
+#include "cli/outputs.hpp"
+
+#include <set>
+#include <string_view>
+
+#include "base/check.hpp"
+#include "cli/inputs.hpp"
+#include "formats/tensors/files.hpp"
+#include "runtime/stages.hpp"
+
+namespace pumice::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Source {
+  fs::path path;
+  std::string_view role;
+};
+
+std::vector<Source> files_read(const Model& model, const Arguments& arguments) {
+  std::vector<Source> files;
+  for (const fs::path& path : runtime::files_of(model))
+    files.push_back({path, files.empty() ? "is the model itself" : "holds the model's weights"});
+  const auto add_tensors = [&](const fs::path& file, std::string_view role) {
+    for (const fs::path& path : formats::files_behind(file)) files.push_back({path, role});
+  };
+  if (!arguments.weights_file.empty()) add_tensors(arguments.weights_file, "holds the model's weights");
+  for (const std::string& option : arguments.inputs) add_tensors(file_in(option, model), "holds an input");
+  return files;
+}
+
+}  // namespace
+
+void require_writable(const std::vector<fs::path>& outputs, const Model& model, const Arguments& arguments) {
+  const std::vector<Source> sources = files_read(model, arguments);
+  std::set<fs::path> taken;
+  for (const fs::path& output : outputs) {
+    std::error_code absent;
+    // A pipe or a terminal loses nothing by being written to.
+    if (output.empty() || fs::is_other(output, absent)) continue;
+    for (const auto& [path, role] : sources) {
+      require<InputError>(!fs::equivalent(output, path, absent), "{:?} {}; name another file to write to",
+                          output.string(), role);
+    }
+    const fs::path place = fs::weakly_canonical(fs::absolute(output), absent);
+    require<InputError>(place.empty() || taken.insert(place).second, "{:?} is named for two outputs", output.string());
+  }
+}
+
+}  // namespace pumice::cli
