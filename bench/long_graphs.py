@@ -35,7 +35,8 @@ def _chain(pattern: str, length: int) -> bytes:
             weights.append(numpy_helper.from_array(random.standard_normal(shape, np.float32), inputs[1]))
         nodes.append(helper.make_node(operator, inputs, [f"v{index + 1}"]))
     x, y = (helper.make_tensor_value_info(f"v{end}", TensorProto.FLOAT, (_WIDTH, _WIDTH)) for end in (0, length))
-    model: bytes = helper.make_model(helper.make_graph(nodes, pattern, [x], [y], weights)).SerializeToString()
+    graph = helper.make_graph(nodes, pattern, [x], [y], weights)
+    model: bytes = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10).SerializeToString()
     return model
 
 

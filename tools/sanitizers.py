@@ -52,8 +52,7 @@ def _seed(reader: str, corpus: Path) -> None:
     if reader == "stablehlo":
         call(need("xla") / "bin/python", ROOT / "tests/fuzz/stablehlo_seeds.py", corpus)
         return
-    for model in need("testing").glob("lib/python3.12/site-packages/onnx/backend/test/data/*/*/model.onnx"):
-        shutil.copy(model, corpus / model.parent.name)
+    call(need("testing") / "bin/python", ROOT / "tests/python/onnx_cases.py", corpus)
 
 
 def fuzz(seconds: str = "600", *readers: str) -> None:

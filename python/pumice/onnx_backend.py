@@ -14,6 +14,8 @@ import pumice
 
 __all__ = ["PumiceBackend", "PumiceRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
+_NEWEST_OPSET = 26  # as in src/formats/onnx/operator_table.hpp
+
 
 def _open(device: pumice.Device | str) -> pumice.Device:
     """ONNX names two kinds of device: "CPU", and "CUDA" or "CUDA:1", which here mean a GPU of any make."""
@@ -87,7 +89,7 @@ class PumiceBackend(Backend):  # type: ignore[misc]
         outputs_info: Any = None,
         **options: Any,
     ) -> tuple[Any, ...]:
-        """`opset_version` is the version of the node's domain, by default the newest."""
+        """`opset_version` is the version of the node's domain, by default the newest that Pumice loads."""
         given = inputs.items() if isinstance(inputs, Mapping) else zip(filter(None, node.input), inputs, strict=True)
         arrays = {name: np.asarray(value) for name, value in given}
         helper = onnx.helper
@@ -96,7 +98,8 @@ class PumiceBackend(Backend):  # type: ignore[misc]
             for name, array in arrays.items()
         ]
         results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-        version = options.pop("opset_version", 1 if node.domain else onnx.defs.onnx_opset_version())
+        newest = 1 if node.domain else min(onnx.defs.onnx_opset_version(), _NEWEST_OPSET)
+        version = options.pop("opset_version", newest)
         graph = helper.make_graph([node], "node", ports, results)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid(node.domain, version)])
         return cls.prepare(model, device, **options).run(arrays)

@@ -1,19 +1,18 @@
 """The onnx package's node tests, each with one thing made wrong. Each gives an answer or a clear error."""
 
+import copy
 import random
 import re
-from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 import pumice
+from onnx_cases import CASES, as_array
 
-NODES = Path(onnx.__file__).parent / "backend/test/data/node"
 # A loop that is told to turn 2^62 times rightly does.
-CASES = sorted(folder.name for folder in NODES.iterdir() if not re.search("expanded|loop", folder.name))
+NODES = [case for case in CASES if not re.search("^simple/|expanded|loop", case)]
 # Large numbers are past every limit, so that no case is merely slow.
 INTEGERS = (0, 1, 2, 3, 7, -1, -2, -9, 2**31, -(2**31) - 1, 2**32 + 1, 2**62, 2**63 - 1, -(2**63))
 REALS = (0, -1, 0.3, 1e-30, 1e30, np.inf, np.nan)
@@ -62,16 +61,13 @@ def damage_inputs(node, _arrays, choose):
 def damaged(case, seed):
     """The model and its inputs, or None. Some inputs become initializers, and some sizes are left open."""
     choose = random.Random(f"{case} {seed}").choice
-    model = onnx.load(NODES / case / "model.onnx")
+    model = copy.deepcopy(CASES[case].model)
     graph = model.graph
     ports = [port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)]
     if not all(0 < code <= TensorProto.UINT64 and code != TensorProto.STRING for code in ports):
         return None
-    files = (NODES / case / f"test_data_set_0/input_{i}.pb" for i in range(len(graph.input)))
-    arrays = {
-        port.name: numpy_helper.to_array(onnx.load_tensor(file)).copy()
-        for port, file in zip(graph.input, files, strict=True)
-    }
+    inputs, _ = CASES[case].data_sets[0]
+    arrays = {port.name: as_array(value).copy() for port, value in zip(graph.input, inputs, strict=True)}
     damage = choose((damage_attribute, damage_value, damage_shape, damage_type, damage_inputs))
     try:
         with np.errstate(all="ignore"):
@@ -102,6 +98,6 @@ def fault_of(model, arrays, device):
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
 def test_a_damaged_node_gives_an_answer_or_a_clear_error(seed):
-    trials = {case: trial for case in CASES if (trial := damaged(case, seed))}
+    trials = {case: trial for case in NODES if (trial := damaged(case, seed))}
     assert len(trials) > 500
     assert {case: fault for case, trial in trials.items() if (fault := fault_of(*trial, "cpu"))} == {}

@@ -41,7 +41,8 @@ def test_one_large_external_weight_is_not_in_memory_twice(tmp_path, operator, dt
     options = {"transB": 1} if operator == "Gemm" else {}
     node = helper.make_node(operator, ["w", "x"] if operator == "Gather" else ["x", "w"], ["y"], **options)
     ports = [helper.make_tensor_value_info("x", code(x.dtype), x.shape)], [onnx.ValueInfoProto(name="y")]
-    onnx.save(helper.make_model(helper.make_graph([node], "g", *ports, [tensor])), tmp_path / "model.onnx")
+    graph = helper.make_graph([node], "g", *ports, [tensor])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)]), tmp_path / "model.onnx")
     try:
         ratio = int(subprocess.check_output([sys.executable, "-c", MEASURE], cwd=tmp_path)) / weights.nbytes
     finally:

@@ -5,33 +5,27 @@ import os
 import random
 import re
 from collections import Counter
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
 
 import pumice
+from onnx_cases import CASES, DATA, NODES, SUITES, as_array, read_tensors
 from small_models import ROOT
 
-DATA = Path(onnx.__file__).parent / "backend/test/data"
-SUITES = ("node", "simple", "pytorch-converted", "pytorch-operator")
-CASES = sorted(
-    f"{suite}/{folder.name.removeprefix('test_')}" for suite in SUITES for folder in (DATA / suite).iterdir()
-)
-GPU_SAMPLE = set(random.Random(0).sample(CASES, 60))
+GPU_SAMPLE = set(random.Random(0).sample(list(CASES), 60))
 
 # Patterns of whole names, by the reason that they are refused.
 UNSUPPORTED = {
-    "other domains": r"ai_onnx_ml_.*|ada(grad|m).*|(nesterov_)?momentum.*|gradient_.*",
+    "other domains": r"ai_onnx_ml_.*|ada(grad|m).*|(nesterov_)?momentum.*|gradient_.*|flexattention(?!.*_expanded).*",
     "strings and images": r"(equal_string|string_|strnorm|regex_|image_decoder).*",
     "sequences and optionals as inputs or outputs": r"identity_(opt|sequence)|if_(opt|seq)|loop1[36]_seq.*"
     r"|optional_get_element_(optional_.*|sequence)|optional_has_element_(empty_optional|optional|tensor)_input"
     r"|sequence_(insert|map)_.*|split_to_sequence_.*",
-    "two meanings": r"resize_downsample_scales_(cubic|linear)_align_corners|maxunpool_export_with_output_shape",
 }
-# The stored outputs of these hold NumPy's random numbers, so only their types are compared.
+# The outputs of these hold NumPy's random numbers, so only their types are compared.
 RANDOM = r"bernoulli.*|training_dropout(_default)?(_mask)?"
 # These have no f64 among their inputs and outputs, but compute in it.
 DOUBLES_INSIDE = r"pow_types_int(32|64)_float32|reduce_log_sum_exp_empty_set_expanded"
@@ -42,16 +36,26 @@ def inverse_transform(x, *_axis):
     return [np.stack([y.real, y.imag], axis=-1).astype(np.float32)]
 
 
-def saturating_product(a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero):
-    sums = (a.astype(np.int32) - a_zero) @ (b.astype(np.int32) - b_zero)
-    steps = sums * (a_scale.astype(np.float64) * b_scale / y_scale)
-    return [np.clip(np.rint(steps) + y_zero, -128, 127).astype(np.int8)]
+def mean_of_what_is_there(x):
+    taps = [slice(start, start + 9, 2) for start in range(0, 25, 3)]
+    return [np.array([[[[[x[0, 0, d, h, w].mean() for w in taps] for h in taps] for d in taps]]])]
 
 
-# Where the stored outputs contradict the specification, they are computed here.
+def as_spelled_out(x, *, axis):
+    shifted = x - x.max(axis, keepdims=True)
+    return [shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))]
+
+
+# Where the package's outputs contradict the specification, they are computed here.
 CORRECTED = {
     r"dft_inverse(_opset19)?": inverse_transform,  # They have 1.9e-7 for 0, which is beyond their own tolerance.
-    r"qlinearmatmul_.D_int8_.*": saturating_product,  # They wrap around.
+    # It counts what a last window overhangs as padding, though the node has no pads. PyTorch and ONNX Runtime do not.
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": mean_of_what_is_there,
+    # They expect LogSoftmax's accuracy of a graph that takes Log(1 + tiny), where the sum rounds to 1.
+    **{
+        rf"logsoftmax_small_log_probability_float(32|64)_axis_{axis}_expanded.*": partial(as_spelled_out, axis=axis)
+        for axis in (0, 1, -1)
+    },
 }
 
 
@@ -59,36 +63,29 @@ def is_unsupported(case):
     return any(re.fullmatch(pattern, case.split("/")[1]) for pattern in UNSUPPORTED.values())
 
 
-def read_tensors(folder, prefix):
-    paths = sorted(folder.glob(f"{prefix}_*.pb"), key=lambda path: int(path.stem.split("_")[-1]))
-    return [numpy_helper.to_array(onnx.load_tensor(path)) for path in paths]
-
-
 def uses_doubles(graph):
     return any(port.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE for port in (*graph.input, *graph.output))
 
 
 def check(case, device):
-    suite, name = case.split("/")
-    folder = DATA / suite / f"test_{name}"
-    model = pumice.load(folder / "model.onnx", device)
-    for data in sorted(folder.glob("test_data_set_*")):
-        inputs, outputs = read_tensors(data, "input"), read_tensors(data, "output")
-        for pattern, reference in CORRECTED.items():
-            outputs = reference(*inputs) if re.fullmatch(pattern, name) else outputs
-        results = model.run(*inputs)
-        for (output, actual), expected in zip(results.items(), outputs, strict=True):
+    name, test = case.split("/")[1], CASES[case]
+    model = pumice.load(test.model.SerializeToString(), device)
+    for inputs, outputs in test.data_sets:
+        results = model.run(*map(as_array, inputs))
+        correction = next((mend for pattern, mend in CORRECTED.items() if re.fullmatch(pattern, name)), None)
+        wanted = correction(*inputs) if correction else map(as_array, outputs)
+        for (output, actual), expected in zip(results.items(), wanted, strict=True):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), output
             if re.fullmatch(RANDOM, name):
                 continue
             if expected.dtype.kind in "biu":
                 np.testing.assert_array_equal(actual, expected, err_msg=output)
             else:  # The suite's own tolerances.
-                rtol = 2**-6 if expected.dtype.name == "bfloat16" else 1e-3
+                rtol = max(test.rtol, 2**-6) if expected.dtype.name == "bfloat16" else test.rtol
                 actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-                np.testing.assert_allclose(actual, expected, rtol=rtol, atol=1e-7, err_msg=output)
+                np.testing.assert_allclose(actual, expected, rtol=rtol, atol=test.atol, err_msg=output)
     if model.stats()["cpu_fallbacks"] and not re.fullmatch(DOUBLES_INSIDE, name):
-        assert uses_doubles(onnx.load(folder / "model.onnx").graph)
+        assert uses_doubles(test.model.graph)
 
 
 def matches_or_is_refused_as_expected(device, case):
@@ -111,6 +108,13 @@ def test_on_a_gpu(device, case):
     matches_or_is_refused_as_expected(device, case)
 
 
+def test_a_newer_opset_is_refused():
+    for case in NODES.values():
+        if case.is_too_new:
+            with pytest.raises(pumice.UnsupportedError):
+                pumice.load(case.model.SerializeToString(), "cpu")
+
+
 LIGHT_MODELS = sorted(path.stem.removeprefix("light_") for path in DATA.glob("light/*.onnx"))
 
 
@@ -131,14 +135,6 @@ def test_a_light_model(device, name):
     assert model.stats()["cpu_fallbacks"] == []
 
 
-def is_plain(case):
-    """Whether a node test has only standard operators on numeric tensors of whole bytes."""
-    graph = onnx.load(DATA / case.replace("/", "/test_") / "model.onnx").graph
-    types = {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)}
-    plain = {*range(1, onnx.TensorProto.UINT64 + 1), onnx.TensorProto.BFLOAT16} - {onnx.TensorProto.STRING}
-    return types <= plain and not any(node.domain for node in graph.node)
-
-
 def outcome(case):
     name = case.split("/")[1]
     reasons = (f"Refused: {reason}" for reason, pattern in UNSUPPORTED.items() if re.fullmatch(pattern, name))
@@ -146,10 +142,10 @@ def outcome(case):
 
 
 def test_the_manual_has_the_outcomes_that_the_tests_above_demand():
-    nodes = [case for case in CASES if case.startswith("node/")]
-    columns = [Counter(map(outcome, cases)) for cases in (filter(is_plain, nodes), nodes, set(CASES) - set(nodes))]
-    rows = [(name, *(column[name] for column in columns)) for name, _ in columns[1].most_common()]
-    rows = [("", "Plain node tests", "All node tests", "Models"), ("---",) * 4, *rows]
+    columns = [Counter(outcome(case) for case in CASES if case.startswith(f"{suite}/")) for suite in SUITES]
+    columns[0]["Refused: newer opsets"] = len(NODES) - len(SUITES["node"])
+    rows = [(name, *(column[name] for column in columns)) for name, _ in sum(columns, Counter()).most_common()]
+    rows = [("", "Node tests", "Backdated", "Models"), ("---",) * 4, *rows]
     rows.append(("In all", *(column.total() for column in columns)))
     table = "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
 

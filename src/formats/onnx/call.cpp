@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "base/check.hpp"
-#include "formats/onnx/schemas.hpp"
 #include "formats/onnx/scope.hpp"
 
 namespace pumice::onnx {
@@ -17,7 +16,6 @@ Value tensor_of(const Item& item, std::string_view what) {
 
 Call::Call(const Scope& scope, const NodeDef& node) : Attributes(node, scope.frame()), scope_(scope) {
   for (const std::string& name : node.inputs) inputs_.push_back(name.empty() ? Item() : scope.find(name));
-  if (!node.is_trim) check_against_schema(node, inputs_);
 }
 
 Builder& Call::builder() const { return scope_.builder(); }

@@ -9,6 +9,7 @@
 
 #include "base/check.hpp"
 #include "base/hash_map.hpp"
+#include "formats/onnx/phases.hpp"
 #include "formats/tensors/bytes.hpp"
 #include "graph/quantized.hpp"
 
@@ -197,6 +198,7 @@ class Decoder {
     for (const auto* node : repeated(onnx_GraphProto_node, proto)) graph.nodes.push_back(read_node(node));
     split_off_trims(graph);
     put_in_order(graph);
+    recognize_phases(graph);
     return graph;
   }
 
@@ -211,6 +213,7 @@ class Decoder {
     for (const auto* node : repeated(onnx_FunctionProto_node, proto)) function.body.nodes.push_back(read_node(node));
     split_off_trims(function.body);
     put_in_order(function.body);
+    recognize_phases(function.body);
     const NodeDef call{.op_type = text(onnx_FunctionProto_name(proto)),
                        .domain = domain_name(onnx_FunctionProto_domain(proto)),
                        .overload = text(onnx_FunctionProto_overload(proto))};

@@ -45,6 +45,8 @@ constexpr auto kElementTypes = std::to_array<ElementType>({
     {"FLOAT8E8M0", DType::kF8E8M0},
     {"UINT2", DType::kU2},
     {"INT2", DType::kI2},
+    {"FLOAT6E2M3"},
+    {"FLOAT6E3M2"},
 });
 
 const ElementType& element_type(int64_t code) {
@@ -144,7 +146,7 @@ void split_off_trims(GraphDef& graph) {
                        .op_type = nodes[index].op_type,
                        .inputs = {padded, shape},
                        .outputs = {output},
-                       .is_trim = true});
+                       .role = NodeDef::Role::kTrim});
     }
   }
   graph.nodes = std::move(nodes);

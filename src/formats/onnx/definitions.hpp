@@ -30,6 +30,13 @@ struct Attribute {
 };
 
 struct NodeDef {
+  /// Decoding gives some nodes a meaning other than their operator's.
+  enum class Role : uint8_t {
+    kOperator,
+    kTrim,   ///< See `split_off_trims`.
+    kPhase,  ///< The atan2 of the first two inputs, in the type of the third. See phases.hpp.
+  };
+
   std::string name;
   std::string op_type;
   std::string domain;  ///< Empty for the standard operators.
@@ -37,7 +44,7 @@ struct NodeDef {
   std::vector<std::string> inputs;   ///< One that is left out has an empty name.
   std::vector<std::string> outputs;  ///< One that nothing uses has an empty name.
   std::vector<Attribute> attributes;
-  bool is_trim = false;  ///< See `split_off_trims`.
+  Role role = Role::kOperator;
 
   /// "Relu", "com.microsoft.Gelu"
   std::string operator_name() const;

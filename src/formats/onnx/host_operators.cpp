@@ -83,29 +83,22 @@ class Columns {
 
   Data as_sequences() const { return {columns_.begin(), columns_.end()}; }
 
+  // With no step to tell the sizes of the columns, only importing the node can.
+  std::optional<Data> results_if_empty() const {
+    return !columns_.empty() && columns_[0].empty() ? call_.run_imported() : std::nullopt;
+  }
+
   Tensors stacked() const {
     Tensors tensors;
     for (const Tensors& column : columns_) {
       const size_t index = tensors.size();
-      tensors.push_back(column.empty() ? nothing(index)
+      tensors.push_back(column.empty() ? declared_empty_column(body_, kept_ + index)
                                        : joined(call_, fmt::format("stack {}", index), column, 0, true));
     }
     return tensors;
   }
 
  private:
-  // With no step to tell the type, it is the declared one, in which an unknown size is 0.
-  Held nothing(size_t index) const {
-    const auto declared = body_.declared_outputs.find(kept_ + index);
-    require<UnsupportedError>(declared != body_.declared_outputs.end(),
-                              "there are no steps, and the body does not state the type of its output {}",
-                              kept_ + index);
-    Integers shape{0};
-    for (const Dimension& size : declared->second.shape.value_or(std::vector<Dimension>()))
-      shape.push_back(std::holds_alternative<int64_t>(size) ? std::get<int64_t>(size) : 0);
-    return Literal(declared->second.dtype, shape, {});
-  }
-
   const HostCall& call_;
   const GraphDef& body_;
   size_t kept_;
@@ -134,6 +127,7 @@ Data loop(const HostCall& call) {
     state.insert(state.begin(), integer(step));
     state = columns.run_step(std::move(state));
   }
+  if (std::optional<Data> results = columns.results_if_empty()) return std::move(*results);
   return followed_by({state.begin() + 1, state.end()}, columns.stacked());
 }
 
@@ -150,6 +144,7 @@ Data scan(const HostCall& call) {
     for (const Held& x : sequences) state.emplace_back(slice_at(call, fmt::format("input {}", state.size()), x, step));
     state = columns.run_step(std::move(state));
   }
+  if (std::optional<Data> results = columns.results_if_empty()) return std::move(*results);
   return followed_by(state, compute(call, "from time", columns.stacked(),
                                     [axes](Builder&, const Values& x) { return axes.from_time(x); }));
 }

@@ -6,6 +6,7 @@
 #include "base/check.hpp"
 #include "formats/onnx/decode.hpp"
 #include "formats/onnx/operator_table.hpp"
+#include "formats/onnx/schemas.hpp"
 #include "formats/onnx/scope.hpp"
 #include "formats/onnx/script.hpp"
 
@@ -89,11 +90,11 @@ class Survey {
     }
     const auto version = opsets.find(node.domain);
     if (version == opsets.end()) fail<ModelError>("{}: the model imports no version of its operator set", node.label());
-    if (!node.domain.empty()) return;
     const bool is_too_old = version->second < kOldestOpset && std::ranges::count(kChangedEarly, node.op_type) > 0;
-    require<UnsupportedError>(!is_too_old && version->second <= kNewestOpset,
+    require<UnsupportedError>(!node.domain.empty() || (!is_too_old && version->second <= kNewestOpset),
                               "the model has opset {}, but only {} to {} are supported", version->second, kOldestOpset,
                               kNewestOpset);
+    naming_errors(node, [&] { check_attributes(node); });
   }
 
   const ModelDef& model_;

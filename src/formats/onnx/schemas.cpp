@@ -1,4 +1,4 @@
-// What each standard operator allows in any of its versions: the kinds of its inputs, and the names of its attributes.
+// What each operator allows in any of its versions: the kinds of its inputs, and the names of its attributes.
 //
 // A lowering reads only the attributes that it knows, and composes primitives that take most types. So without this, a
 // misspelt attribute or a norm of integers would give an answer.
@@ -28,7 +28,8 @@ constexpr Schema kSchemas[] = {
     {"And Or Xor", "bb", "axis broadcast"},
     {"ArgMax ArgMin", "n", "axis keepdims select_last_index"},
     {"Attention", "fff*ffi",
-     "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap softmax_precision"},
+     "is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode right_window_size scale softcap "
+     "softmax_precision"},
     {"AveragePool", "f", "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides"},
     {"BatchNormalization", "fffff", "epsilon is_test momentum spatial training_mode"},
     {"Bernoulli", "f", "dtype seed"},
@@ -102,7 +103,7 @@ constexpr Schema kSchemas[] = {
     {"QLinearConv", "ifiififii", "auto_pad dilations group kernel_shape pads strides"},
     {"QLinearMatMul", "nfnnfnfn", ""},
     {"QuantizeLinear", "nnn", "axis block_size output_dtype precision saturate"},
-    {"RMSNormalization", "ff", "axis epsilon stash_type"},
+    {"RMSNormalization SimplifiedLayerNormalization", "ff", "axis epsilon stash_type"},
     {"RNN", "ffffif", "activation_alpha activation_beta activations clip direction hidden_size layout output_sequence"},
     {"RandomNormal", "", "dtype mean scale seed shape"},
     {"RandomNormalLike", "", "dtype mean scale seed"},
@@ -135,12 +136,43 @@ constexpr Schema kSchemas[] = {
     {"Split", "*n", "axis num_outputs split"},
     {"SplitToSequence", "*i", "axis keepdims"},
     {"TensorScatter", "**i", "axis mode"},
+    {"TfIdfVectorizer", "i",
+     "max_gram_length max_skip_count min_gram_length mode ngram_counts ngram_indexes pool_int64s pool_strings weights"},
     {"Tile", "*nf", ""},
     {"TopK", "ni", "axis k largest sorted"},
     {"Transpose", "", "perm"},
     {"Trilu", "*i", "upper"},
     {"Unique", "", "axis sorted"},
     {"Upsample", "*f", "height_scale mode scales width_scale"},
+    {"com.microsoft.Attention", "fffiff",
+     "do_rotary mask_filter_value num_heads past_present_share_buffer qkv_hidden_sizes rotary_embedding_dim scale "
+     "unidirectional"},
+    {"com.microsoft.BiasGelu com.microsoft.FastGelu com.microsoft.Gelu", "ff", ""},
+    {"com.microsoft.DequantizeLinear com.microsoft.QuantizeLinear", "nnn", "axis"},
+    {"com.microsoft.DynamicQuantizeMatMul", "fifif", ""},
+    {"com.microsoft.EmbedLayerNormalization", "iifffffii", "epsilon mask_index_type"},
+    {"com.microsoft.FusedMatMul", "ff", "alpha transA transB transBatchA transBatchB"},
+    {"com.microsoft.GatherBlockQuantized", "iifi", "bits block_size gather_axis quantize_axis"},
+    {"com.microsoft.GroupQueryAttention", "fff**iiffiff",
+     "causal do_rotary k_norm_epsilon k_quant_type kv_cache_bit_width kv_num_heads local_window_size num_heads "
+     "q_norm_epsilon qk_norm_epsilon qk_output rotary_interleaved scale sliding_window_cache smooth_softmax softcap "
+     "v_quant_type"},
+    {"com.microsoft.MatMulIntegerToFloat", "iiffiif", ""},
+    {"com.microsoft.MatMulNBits", "fifnif", "K N accuracy_level bits block_size weight_prepacked"},
+    {"com.microsoft.MultiHeadAttention", "ffffifff", "mask_filter_value num_heads scale unidirectional"},
+    {"com.microsoft.QGemm", "ifiifiifi", "alpha transA transB"},
+    {"com.microsoft.QLinearAdd com.microsoft.QLinearMul", "ifiififi", ""},
+    {"com.microsoft.QLinearAveragePool", "ififi",
+     "auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides"},
+    {"com.microsoft.QLinearConcat", "fi", "axis"},
+    {"com.microsoft.QLinearGlobalAveragePool", "ififi", "channels_last"},
+    {"com.microsoft.QLinearLeakyRelu", "ififi", "alpha"},
+    {"com.microsoft.QLinearSigmoid", "ififi", ""},
+    {"com.microsoft.QLinearSoftmax", "ififi", "axis opset"},
+    {"com.microsoft.QLinearWhere", "bifiififi", ""},
+    {"com.microsoft.QuickGelu", "f", "alpha"},
+    {"com.microsoft.RotaryEmbedding", "fiff", "interleaved is_packed_batching num_heads rotary_embedding_dim scale"},
+    {"com.microsoft.SkipLayerNormalization com.microsoft.SkipSimplifiedLayerNormalization", "fffff", "epsilon"},
 };
 
 bool has_word(std::string_view words, std::string_view word) {
@@ -151,12 +183,12 @@ bool has_word(std::string_view words, std::string_view word) {
   return false;
 }
 
-/// Allows anything for an operator that is not a standard one.
-Schema schema_of(const NodeDef& node) {
+/// An operator that is not listed has no attributes.
+Schema schema_of(std::string_view operator_name) {
   for (const Schema& schema : kSchemas) {
-    if (node.domain.empty() && has_word(schema.operators, node.op_type)) return schema;
+    if (has_word(schema.operators, operator_name)) return schema;
   }
-  return {.attributes = "*"};
+  return {};
 }
 
 /// What an input of this kind must hold, if `dtype` is not that.
@@ -168,7 +200,12 @@ std::string_view unmet(char kind, DType dtype) {
   return kind == 'b' && dtype != DType::kBool ? "booleans" : "";
 }
 
-void check_attributes(const NodeDef& node, std::string_view known) {
+}  // namespace
+
+void check_attributes(const NodeDef& node) {
+  if (node.attributes.empty()) return;
+  const std::string_view known = schema_of(node.operator_name()).attributes;
+  if (known == "*") return;
   for (const Attribute& attribute : node.attributes) {
     // ONNX keeps the first kind for tools' own use. The second was a hint, up to opset 5.
     if (attribute.name.starts_with("__") || attribute.name == "consumed_inputs") continue;
@@ -179,11 +216,8 @@ void check_attributes(const NodeDef& node, std::string_view known) {
   }
 }
 
-}  // namespace
-
-void check_against_schema(const NodeDef& node, const Items& inputs) {
-  const Schema schema = schema_of(node);
-  if (schema.attributes != "*") check_attributes(node, schema.attributes);
+void check_input_kinds(std::string_view operator_name, const Items& inputs) {
+  const Schema schema = schema_of(operator_name);
   for (size_t index = 0; index < std::min(schema.inputs.size(), inputs.size()); ++index) {
     const auto* value = std::get_if<Value>(&inputs[index]);
     const std::string_view wanted = value ? unmet(schema.inputs[index], value->dtype()) : "";

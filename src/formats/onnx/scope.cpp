@@ -6,6 +6,7 @@
 #include "base/activity.hpp"
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
+#include "formats/onnx/schemas.hpp"
 #include "graph/source.hpp"
 
 namespace pumice::onnx {
@@ -86,10 +87,14 @@ void Scope::lower(const NodeDef& node) {
 
 Items Scope::results_of(const NodeDef& node) const {
   const Call call(*this, node);
-  if (node.is_trim) return {trim(call)};
+  if (node.role == NodeDef::Role::kTrim) return {trim(call)};
+  if (node.role == NodeDef::Role::kPhase) return {cast(atan2(call[0], call[1]), call[2].dtype())};
   const std::string name = node.operator_name();
   const auto function = model_.functions.find(name);
-  if (function == model_.functions.end()) return find_operator(name)->lower(call);
+  if (function == model_.functions.end()) {
+    check_input_kinds(name, call.items());
+    return find_operator(name)->lower(call);
+  }
   const Frame frame{function->second, Attributes(node, frame_)};
   Items inputs = call.items();
   inputs.resize(std::max(inputs.size(), frame.function.body.inputs.size()));

@@ -165,7 +165,21 @@ class GraphScript {
     }
   }
 
-  Data host_results(const NodeDef& node, HostNode& kept, const Names& names) {
+  std::optional<Data> imported_results(size_t index, Names names) {
+    try {
+      run_span(index, index + 1, names);
+    } catch (const Cut&) {
+      return std::nullopt;
+    }
+    Data results;
+    for (const std::string& name : graph_.nodes[index].outputs)
+      results.push_back(names.contains(name) ? names.at(name) : Datum());
+    return results;
+  }
+
+  Data host_results(size_t index, const Names& names) {
+    const NodeDef& node = graph_.nodes[index];
+    HostNode& kept = host_nodes_.at(index);
     const auto script_of = [&](const GraphDef& graph, const Frame* frame) -> GraphScript& {
       std::unique_ptr<GraphScript>& script = kept.graphs[&graph];
       if (!script) script = std::make_unique<GraphScript>(setting_, graph, frame);
@@ -185,15 +199,16 @@ class GraphScript {
     const auto run_graph = [&](std::string_view attribute, Data arguments) {
       return script_of(attributes.graph(attribute), frame_).run(std::move(arguments), names);
     };
+    const auto run_imported = [&] { return imported_results(index, names); };
     const int64_t opset = (frame_ ? frame_->function.opsets : setting_.model.opsets).at(node.domain);
     return run_on_host(node.operator_name(),
-                       {attributes, setting_.host, opset, std::move(inputs), run_graph, kept.pieces});
+                       {attributes, setting_.host, opset, std::move(inputs), run_graph, run_imported, kept.pieces});
   }
 
   void run_host_node(size_t index, Names& names) {
     const NodeDef& node = graph_.nodes[index];
     naming_errors(node, [&] {
-      Data results = host_results(node, host_nodes_.at(index), names);
+      Data results = host_results(index, names);
       for (size_t i = 0; i < node.outputs.size(); ++i) {
         if (node.outputs[i].empty()) continue;
         require<ModelError>(i < results.size(), "output {} is used, but the operator has only {}", i, results.size());

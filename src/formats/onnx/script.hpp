@@ -28,6 +28,8 @@ struct HostCall : Attributes {
   Data inputs;
   /// Runs the subgraph that an attribute holds.
   std::function<Data(std::string_view attribute, Data inputs)> run_graph;
+  /// Runs the node as a piece after all, if it can be imported for these inputs.
+  std::function<std::optional<Data>()> run_imported;
   /// The node's own pieces by their jobs, which last from run to run.
   std::map<std::string, std::shared_ptr<Piece>>& pieces;
 };

@@ -39,6 +39,14 @@ Value causal_mask(Value scores, const Size& past) {
   return diagonal_offsets(scores) <= index_scalar(scores.builder(), past);
 }
 
+Value mask_scores(Value scores, Value is_seen) {
+  return select(broadcast_to(is_seen, scores.shape()), scores, -INFINITY);
+}
+
+Value sees_any_key(Value is_seen) {
+  return is_seen.rank() == 0 ? is_seen : reduce(ScalarOp::kMax, cast(is_seen, DType::kI32), {-1}) > 0;
+}
+
 Value rotate_pairs(Value x, Value cosines, Value sines, bool interleaved) {
   const Size& pairs = cosines.size(-1);
   const std::vector<Value> parts = split(x, -1, {2 * pairs, x.size(-1) - 2 * pairs});

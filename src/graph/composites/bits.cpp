@@ -74,7 +74,8 @@ Value round_to_format(Value x, int64_t exponent_bits, int64_t fraction_bits) {
     rounded = select(abs(rounded) >= std::ldexp(1, limit), sign(x) * INFINITY,
                      select(abs(rounded) < std::ldexp(1, 2 - limit), x * 0, rounded));
   }
-  return select(is_nan(x), x, rounded);
+  // With no fraction, a format has no NaN, and its bits stand for infinity.
+  return select(is_nan(x), fraction_bits > 0 ? x : scalar_like(x, INFINITY), rounded);
 }
 
 }  // namespace pumice

@@ -171,12 +171,18 @@ Value spread(Value x, int axis, int64_t step, Value scalar) {
 Value pad_or_crop(Value x, std::vector<Size> before, std::vector<Size> after, Value scalar) {
   Builder& builder = x.builder();
   std::vector<op::Slice::Range> kept;
+  Shape shape;
+  bool keeps_some = true;
   for (int axis = 0; axis < x.rank(); ++axis) {
-    const Size start = take_cropped(builder, before.at(axis));
-    kept.push_back({start, x.size(axis) - start - take_cropped(builder, after.at(axis)), 1});
-    require<ModelError>(builder.assume_at_most(0, kept.back().count), "more is cropped than axis {} of {} has", axis,
+    shape.push_back(before.at(axis) + x.size(axis) + after.at(axis));
+    const Size start = take_cropped(builder, before[axis]);
+    kept.push_back({start, x.size(axis) - start - take_cropped(builder, after[axis]), 1});
+    if (builder.assume_at_most(0, kept.back().count)) continue;
+    keeps_some = false;  // One end is cropped so far that it reaches into the other end's padding.
+    require<ModelError>(builder.assume_at_most(0, shape.back()), "more is cropped than axis {} of {} has", axis,
                         x.type());
   }
+  if (!keeps_some) return broadcast_to(scalar, shape);
   return pad(slice(x, kept), std::move(before), std::move(after), scalar);
 }
 

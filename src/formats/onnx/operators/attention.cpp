@@ -1,11 +1,13 @@
 // Attention and rotary embeddings.
 #include "graph/composites/attention.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
 #include "formats/onnx/operators/grouped_attention.hpp"
+#include "graph/composites/indexing.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/normalization.hpp"
 #include "graph/composites/shapes.hpp"
@@ -21,14 +23,11 @@ std::optional<double> scale(const Call& call) {
 
 Value after(std::optional<Value> past, Value recent) { return past ? concat({*past, recent}, 2) : recent; }
 
-// A mask is added rather than selected, which is the form that is raised to the attention primitive.
-Value masked(Value scores, Value is_seen, double hidden = -INFINITY) {
-  return scores + broadcast_to(select(is_seen, scalar_like(scores, 0), hidden), scores.shape());
-}
+// A count for each sequence of the batch, in a form that broadcasts to its scores.
+Value per_sequence(Value counts) { return along_axis(cast(clamp(counts, 0, kMaxElements), DType::kI32), 0, 4); }
 
-Value is_among_first(Value scores, Value counts) {
-  return positions(scores, 3) < along_axis(cast(counts, DType::kI32), 0, 4);
-}
+// Narrows a mask, where none stands for all keys.
+void intersect(std::optional<Value>& is_seen, Value mask) { is_seen = is_seen ? *is_seen & mask : mask; }
 
 // A mask may be shorter than the keys, and hides those that it leaves out.
 Value covering_keys(Value mask, const Size& keys) {
@@ -37,6 +36,30 @@ Value covering_keys(Value mask, const Size& keys) {
   Shape after(mask.rank(), 0);
   after.back() = keys - mask.size(-1);
   return pad(mask, Shape(mask.rank(), 0), after, scalar_like(mask, mask.dtype() == DType::kBool ? 0 : -INFINITY));
+}
+
+// How far a window reaches to one side, if it has an end there.
+std::optional<double> window_reach(const Call& call, std::string_view name) {
+  const int64_t size = call.integer(name, -1);
+  require<ModelError>(size >= -1, "{} is {}, but must be -1 or more", name, size);
+  return size < 0 ? std::nullopt : std::optional(static_cast<double>(std::min(size, kMaxElements)));
+}
+
+// The keys that their positions let each query see. The queries follow the past, or else end where the valid keys do.
+std::optional<Value> keys_in_reach(const Call& call, Value scores) {
+  Builder& builder = call.builder();
+  std::optional<Value> is_seen;
+  Value first_query = index_scalar(builder, call.has(4) ? call[4].size(2) : 0);
+  if (call.has(6)) {
+    const Value lengths = per_sequence(call.ranked(6, 1));
+    is_seen = positions(scores, 3) < lengths;
+    if (!call.has(4)) first_query = lengths - index_scalar(builder, scores.size(2));
+  }
+  const Value ahead = diagonal_offsets(scores) - first_query;
+  if (call.flag("is_causal")) intersect(is_seen, ahead <= 0);
+  if (const auto left = window_reach(call, "left_window_size")) intersect(is_seen, ahead >= -*left);
+  if (const auto right = window_reach(call, "right_window_size")) intersect(is_seen, ahead <= *right);
+  return is_seen;
 }
 
 Items attention(const Call& call) {
@@ -51,51 +74,67 @@ Items attention(const Call& call) {
 
   const Value scores =
       attention_scores(queries, keys, call.attribute("scale") ? std::optional(call.real("scale")) : std::nullopt);
-  Value biased = scores;
-  std::optional<Value> is_seen;
-  const auto narrow = [&](Value mask) { is_seen = is_seen ? *is_seen & mask : mask; };
-  if (call.has(3) && call[3].dtype() == DType::kBool) {
-    narrow(covering_keys(call[3], keys.size(2)));
-  } else if (call.has(3)) {
-    biased = scores + broadcast_to(covering_keys(cast(call[3], scores.dtype()), keys.size(2)), scores.shape());
-  }
-  if (call.flag("is_causal")) narrow(causal_mask(scores, call.has(4) ? call[4].size(2) : 0));
-  if (call.has(6)) narrow(is_among_first(scores, call.ranked(6, 1)));
-  const auto hide = [&](Value x) { return is_seen ? masked(x, *is_seen) : x; };
-
-  // Keys are hidden after the cap, which would bring them back from minus infinity.
   const double cap = call.real("softcap", 0);
-  const Value capped = hide(cap > 0 ? tanh(biased / cap) * cap : biased);
-  const Value probabilities = softmax(capped, {-1});
-  const Value y = cast(attend(cast(probabilities, values.dtype()), values), queries.dtype());
+  const Value capped = cap > 0 ? tanh(scores / cap) * cap : scores;
+  Value logits = capped;
+  std::optional<Value> is_seen = keys_in_reach(call, scores);
+  std::optional<Value> bias;
+  if (call.has(3) && call[3].dtype() == DType::kBool) {
+    intersect(is_seen, covering_keys(call[3], keys.size(2)));
+  } else if (call.has(3)) {
+    bias = covering_keys(cast(call[3], scores.dtype()), keys.size(2));
+    logits = logits + broadcast_to(*bias, scores.shape());
+  }
+  if (is_seen) logits = mask_scores(logits, *is_seen);
+  Value probabilities = softmax(logits, {-1});
+  Value y = cast(attend(cast(probabilities, values.dtype()), values), queries.dtype());
+
+  // A query that sees no key gives zeros. The masks tell which those are, so that a NaN among the scores still shows.
+  if (bias) intersect(is_seen, ~equal(*bias, -INFINITY));
+  if (is_seen && (call.has(3) || call.has(6) || window_reach(call, "left_window_size"))) {
+    const Value has_keys = sees_any_key(*is_seen);
+    probabilities = select(has_keys, probabilities, 0);
+    y = select(has_keys, y, 0);
+  }
 
   Items results{has_heads ? y : merge_heads(y), keys, values};
   if (call.is_used(3)) {
     const int64_t stage = call.integer("qk_matmul_output_mode", 0);
     require<ModelError>(stage >= 0 && stage <= 3, "qk_matmul_output_mode is {}, but must be 0 to 3", stage);
-    results.push_back(Items{scores, hide(biased), capped, probabilities}[stage]);
+    results.push_back(Items{scores, capped, logits, probabilities}[stage]);
   }
   return results;
 }
 
-// What Microsoft's two attention operators share. A padding mask is [batch] lengths, or is 1 where a key is seen.
+// A padding mask is [batch] lengths, or is 1 where a key is not padding.
+Value unpadded_keys(Value scores, Value padding) {
+  if (padding.rank() == 1 && padding.size(0) == scores.size(0)) return positions(scores, 3) < per_sequence(padding);
+  require<UnsupportedError>(padding.rank() == 2 || padding.rank() == 3,
+                            "a padding mask of the form {} is not supported", padding.type());
+  return unsqueeze(padding, axis_range(1, 5 - padding.rank())) > 0;
+}
+
+// What Microsoft's two attention operators share.
 Value contrib_attention(const Call& call, Value queries, Value keys, Value values, std::optional<Value> padding,
                         std::optional<Value> bias) {
   Value scores = attention_scores(queries, keys, scale(call));
   if (bias) scores = scores + broadcast_to(*bias, scores.shape());
+  std::optional<Value> is_seen;
+  if (call.flag("unidirectional")) is_seen = causal_mask(scores, keys.size(2) - queries.size(2));
   if (padding) {
-    const double hidden = std::max<double>(call.real("mask_filter_value", -10000),
-                                           scores.dtype() == DType::kF16 ? -kLargestF16 : -INFINITY);
-    const bool is_lengths = padding->rank() == 1 && padding->size(0) == scores.size(0);
-    require<UnsupportedError>(is_lengths || padding->rank() == 2 || padding->rank() == 3,
-                              "a padding mask of the form {} is not supported", padding->type());
-    scores = masked(
-        scores,
-        is_lengths ? is_among_first(scores, *padding) : unsqueeze(*padding, axis_range(1, 5 - padding->rank())) > 0,
-        hidden);
+    // These operators add a finite number to the scores of padding. One as low as the default hides those keys, except
+    // from a query that has no others.
+    constexpr double kDefaultPenalty = -10000;
+    const double penalty = std::max<double>(call.real("mask_filter_value", kDefaultPenalty),
+                                            scores.dtype() == DType::kF16 ? -kLargestF16 : -INFINITY);
+    const Value is_real = unpadded_keys(scores, *padding);
+    if (penalty > kDefaultPenalty) {
+      scores = scores + broadcast_to(select(is_real, scalar_like(scores, 0), penalty), scores.shape());
+    } else {
+      intersect(is_seen, is_real | ~sees_any_key(is_seen ? *is_seen & is_real : is_real));
+    }
   }
-  if (call.flag("unidirectional")) scores = masked(scores, causal_mask(scores, keys.size(2) - queries.size(2)));
-  return merge_heads(attend(softmax(scores, {-1}), values));
+  return merge_heads(attend(softmax(is_seen ? mask_scores(scores, *is_seen) : scores, {-1}), values));
 }
 
 Items projected_attention(const Call& call) {
@@ -182,7 +221,8 @@ constexpr Operator kOperators[] = {
     {"RotaryEmbedding", 4, rotary_embedding},
     {"com.microsoft.Attention", 7, projected_attention,
      "no rotation or shared past buffer; a mask of lengths, or of 2 or 3 axes"},
-    {"com.microsoft.GroupQueryAttention", 12, group_query_attention, "no qk output or quantised cache"},
+    {"com.microsoft.GroupQueryAttention", 17, group_query_attention,
+     "causal only; no qk output, norms, query_seqlens, or quantised or windowed cache"},
     {"com.microsoft.MultiHeadAttention", 10, multi_head_attention,
      "no shared past buffer or qk output; a mask of lengths, or of 2 or 3 axes"},
     {"com.microsoft.RotaryEmbedding", 4, contrib_rotary_embedding, "no packed batches or scale"},

@@ -7,6 +7,7 @@
 #include "formats/onnx/operators/sequences.hpp"
 #include "formats/onnx/scope.hpp"
 #include "graph/composites/loops.hpp"
+#include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
 #include "graph/source.hpp"
 
@@ -131,10 +132,76 @@ Items branch(const Call& call) {
   }
 }
 
+// Zeros in place of an empty tensor, with `size` for each size that is 0.
+Item stand_in(const Item& item, int64_t size) {
+  const auto* value = std::get_if<Value>(&item);
+  if (!value || element_count(value->shape()) != 0) return item;
+  Shape shape = value->shape();
+  std::ranges::replace(shape, Size(0), Size(size));
+  return broadcast_to(scalar_like(*value, 0), shape);
+}
+
+// The types of the body's outputs after the first `kept`, with stand-ins of this size. None if it cannot be lowered.
+std::optional<std::vector<TensorType>> trial_types(const Call& call, Items inputs, size_t kept, int64_t size) {
+  const GraphDef& body = call.graph("body");
+  Scope scope = call.scope().inner(call.builder());
+  for (const std::string& name : body.captures) scope.define(name, stand_in(call.scope().find(name), size));
+  for (Item& input : inputs) input = stand_in(input, size);
+  try {
+    const Items outputs = scope.lower(body, inputs);
+    std::vector<TensorType> types;
+    for (size_t i = kept; i < outputs.size(); ++i) types.push_back(tensor_of(outputs[i], "a scan output").type());
+    return types;
+  } catch (const NeedsHost&) {
+    return std::nullopt;
+  } catch (const ModelError&) {
+    return std::nullopt;
+  }
+}
+
+// The scan outputs of a body that never runs. They are empty, but later nodes need their other sizes.
+//
+// Such a body often reads a row of an empty tensor, and cannot be lowered as it is. It is then lowered on stand-ins of
+// two sizes, and a size that differs between those is taken to be 0. Failing that, the declared types serve.
+Values empty_scan_outputs(const Call& call, const Items& inputs, size_t kept) {
+  const GraphDef& body = call.graph("body");
+  if (body.outputs.size() <= kept) return {};
+  std::optional<std::vector<TensorType>> types = trial_types(call, inputs, kept, 0);
+  const auto other = types ? types : trial_types(call, inputs, kept, 2);
+  if (!types) types = trial_types(call, inputs, kept, 3);
+  Values outputs;
+  for (size_t i = 0; kept + i < body.outputs.size(); ++i) {
+    if (!types || !other || (*types)[i].rank() != (*other)[i].rank()) {
+      outputs.push_back(call.builder().constant(declared_empty_column(body, kept + i)));
+      continue;
+    }
+    const auto& [dtype, sizes] = (*types)[i];
+    Shape shape{0};
+    for (size_t axis = 0; axis < sizes.size(); ++axis)
+      shape.push_back(sizes[axis] == (*other)[i].shape[axis] ? sizes[axis] : 0);
+    outputs.push_back(broadcast_to(call.builder().scalar(dtype, 0), shape));
+  }
+  return outputs;
+}
+
 // A loop's inputs are (trip count, condition, carried...). Its body maps (step, condition, carried...) to (condition,
 // carried..., scanned...).
 Items carried_inputs(const Call& call) {
   return {call.items().begin() + std::min<int64_t>(2, std::ssize(call.items())), call.items().end()};
+}
+
+bool has_no_steps(const Call& call) {
+  Builder& builder = call.builder();
+  if (call.has(1) && builder.is_constant(call[1]) && !known_truth(as_condition(call[1]))) return true;
+  return call.has(0) && builder.is_constant(call[0]) && call.constant_integer(0) <= 0;
+}
+
+Items loop_of_no_steps(const Call& call) {
+  Items results = carried_inputs(call);
+  Items inputs{call.builder().scalar(DType::kI64, 0), call.builder().scalar(DType::kBool, 1)};
+  inputs.insert(inputs.end(), results.begin(), results.end());
+  for (const Value output : empty_scan_outputs(call, inputs, 1 + results.size())) results.emplace_back(output);
+  return results;
 }
 
 Items conditional_loop(const Call& call) {
@@ -201,18 +268,14 @@ Items unrolled_loop(const Call& call) {
     return known_truth(condition);
   };
   std::vector<Sequence> scanned;
-  const auto next_state = [&](int64_t step) {
-    Items inputs = state;
-    inputs.insert(inputs.begin(), builder.size_scalar(DType::kI64, step));
-    Items outputs = lower_inline(call, call.graph("body"), inputs);
-    collect(outputs, state.size(), scanned);
-    return outputs;
-  };
-  int64_t step = 0;
-  for (; step < call.constant_integer(0) && (!call.has(1) || goes_on()); ++step) state = next_state(step);
-  if (step == 0 && call.output_count() >= state.size()) next_state(0);  // only for the types of the scan outputs
+  for (int64_t step = 0; step < call.constant_integer(0) && (!call.has(1) || goes_on()); ++step) {
+    const size_t kept = state.size();
+    state.insert(state.begin(), builder.size_scalar(DType::kI64, step));
+    state = lower_inline(call, call.graph("body"), state);
+    collect(state, kept, scanned);
+  }
   state.erase(state.begin());
-  for (const Sequence& column : scanned) state.emplace_back(slice(stack(column, 0), 0, {0, step, 1}));
+  for (const Sequence& column : scanned) state.emplace_back(stack(column, 0));
   return state;
 }
 
@@ -222,6 +285,7 @@ Items loop(const Call& call) {
   const size_t outputs = call.graph("body").outputs.size();
   const size_t kept = 1 + carried_inputs(call).size();
   require<ModelError>(outputs >= kept, "the body gives {} values, but must give {} at least", outputs, kept);
+  if (has_no_steps(call)) return loop_of_no_steps(call);
   if (!call.has(1) && has_at_most(call, kShortLoop)) return unrolled_loop(call);
   try {
     return outputs == kept ? conditional_loop(call) : counted_loop(call);
@@ -237,7 +301,15 @@ Items loop(const Call& call) {
 Values scan_steps(const Call& call, const Values& initial, const Values& sequences) {
   const GraphDef& body = call.graph("body");
   const Size& steps = sequences[0].size(0);
-  if (steps.is_constant() && steps.constant() > 0 && steps.constant() <= kShortLoop) {
+  if (steps == 0) {
+    Items inputs(initial.begin(), initial.end());
+    for (const Value sequence : sequences)
+      inputs.emplace_back(broadcast_to(scalar_like(sequence, 0), sizes_between(sequence, 1, sequence.rank())));
+    Values results = initial;
+    for (const Value output : empty_scan_outputs(call, inputs, initial.size())) results.push_back(output);
+    return results;
+  }
+  if (steps.is_constant() && steps.constant() <= kShortLoop) {
     Items state(initial.begin(), initial.end());
     std::vector<Sequence> scanned;
     for (int64_t step = 0; step < steps.constant(); ++step) {

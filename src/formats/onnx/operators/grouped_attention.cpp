@@ -4,7 +4,7 @@
 // where their sequence ends, so the cache is extended if it has to be, and then written by index.
 #include "formats/onnx/operators/grouped_attention.hpp"
 
-#include <cmath>
+#include <algorithm>
 
 #include "base/check.hpp"
 #include "graph/composites/attention.hpp"
@@ -27,7 +27,8 @@ enum Input : uint8_t {
   kSines,
   kPositions,
   kBias,
-  kSinks
+  kSinks,
+  kFirstUnsupported
 };
 
 // Queries, keys and values, with heads. They may come side by side in the first input.
@@ -68,10 +69,22 @@ Value weigh(const Call& call, Value scores) {
   return slice(softmax(concat({scores, broadcast_to(sinks, column)}, 3), {-1}), 3, {0, scores.size(3), 1});
 }
 
+void require_supported_options(const Call& call) {
+  require<UnsupportedError>(!call.is_used(3), "the qk output is not supported");
+  require<UnsupportedError>(call.flag("causal", true), "causal=0 is not supported");
+  require<UnsupportedError>(!call.flag("sliding_window_cache"), "sliding_window_cache is not supported");
+  for (const std::string_view name : {"k_quant_type", "v_quant_type"}) call.choice(name, {"NONE"});
+  for (size_t index = kFirstUnsupported; index < call.items().size(); ++index) {
+    require<UnsupportedError>(!call.has(index),
+                              "input {} is given, but scales of the cache, norms and query_seqlens are not supported",
+                              index);
+  }
+}
+
 }  // namespace
 
 Items group_query_attention(const Call& call) {
-  require<UnsupportedError>(!call.is_used(3), "the qk output is not supported");
+  require_supported_options(call);
   require<ModelError>(call.has(kPastKey) == call.has(kPastValue), "past keys and past values must be given together");
   std::vector<Value> parts = read_projections(call);
   const Size length = parts[0].size(2);
@@ -105,8 +118,7 @@ Items group_query_attention(const Call& call) {
   Value is_seen = distances >= 0;
   if (const int64_t window = call.integer("local_window_size", -1); window > 0)
     is_seen = is_seen & (distances < static_cast<double>(std::min(window, kMaxElements)));
-  scores = scores + select(is_seen, scalar_like(scores, 0), -INFINITY);
-  return {merge_heads(attend(weigh(call, scores), in_use(values, 2))), keys, values};
+  return {merge_heads(attend(weigh(call, mask_scores(scores, is_seen)), in_use(values, 2))), keys, values};
 }
 
 }  // namespace pumice::onnx

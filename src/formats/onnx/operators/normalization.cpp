@@ -18,6 +18,16 @@ Axes softmax_axes(const Call& call) {
   return axis_range(call.axis(call[0], call[0].rank() > 1 ? 1 : 0), call[0].rank());
 }
 
+// ONNX wants a confident class's log-probability to keep its digits, where PyTorch's rounds to 0. Each maximum adds 1
+// to the sum and would swallow the small terms, so the maxima are counted apart.
+Value precise_log_softmax(Value x, const Axes& axes) {
+  const Value shifted = widen(x) - widen(reduce(ScalarOp::kMax, x, axes));
+  const Value is_greatest = equal(shifted, 0);
+  const Value ties = reduce(ScalarOp::kAdd, cast(is_greatest, shifted.dtype()), axes) - 1;
+  const Value others = reduce(ScalarOp::kAdd, select(is_greatest, 0, exp(shifted)), axes);
+  return cast(shifted - log1p(ties + others), x.dtype());
+}
+
 Value hardmax(const Call& call) {
   const Axes axes = softmax_axes(call);
   const Value rows = merge_axes(call[0], axes.front(), axes.back() + 1);
@@ -161,7 +171,7 @@ Value negative_log_likelihood(const Call& call, Value log_probabilities) {
 }
 
 Items softmax_cross_entropy(const Call& call) {
-  const Value log_probabilities = log_softmax(call[0], {1});
+  const Value log_probabilities = precise_log_softmax(call[0], {1});
   return {negative_log_likelihood(call, log_probabilities), log_probabilities};
 }
 
@@ -171,7 +181,7 @@ constexpr Operator kOperators[] = {
     {"Hardmax", 1, hardmax},
     {"InstanceNormalization", 3, instance_normalization},
     {"LayerNormalization", 3, layer_normalization},
-    {"LogSoftmax", 1, [](const Call& call) { return log_softmax(call[0], softmax_axes(call)); }},
+    {"LogSoftmax", 1, [](const Call& call) { return precise_log_softmax(call[0], softmax_axes(call)); }},
     {"LpNormalization", 1, lp_normalization},
     {"LRN", 1, local_response_normalization},
     {"MeanVarianceNormalization", 1, mean_variance_normalization},

@@ -35,7 +35,7 @@ DynamicallyQuantized quantize_dynamically(Value x) {
   const Value row_maxima = of_rows(ScalarOp::kMax);
   const Value least = of_all(ScalarOp::kMin, row_minima);
   const Value range = of_all(ScalarOp::kMax, row_maxima) - least;
-  const Value scale = select(range > 0, range, 1) / 255;
+  const Value scale = select(range > 0, range / 255, 1);
   const Value zero_point = quantize(-least / scale, {}, DType::kU8);
   return {quantize(x / scale, zero_point, DType::kU8), scale, zero_point};
 }
@@ -124,6 +124,9 @@ struct Blocks {
 
 // The inputs are (a, codes, scales, zero points, the block of each row of the weights, bias).
 Value matmul_n_bits(const Call& call) {
+  require<UnsupportedError>(!call.flag("weight_prepacked"),
+                            "weight_prepacked is set, so the weights are laid out for one of ONNX Runtime's CUDA "
+                            "kernels. Export the model without it");
   const Blocks blocks(call, {});
   const int64_t depth = call.integer("K");
   const int64_t outputs = call.integer("N");
@@ -174,7 +177,7 @@ constexpr Operator kOperators[] = {
     {"QuantizeLinear", 3, quantize_linear},
     {"com.microsoft.DequantizeLinear", 3, dequantize_linear},
     {"com.microsoft.GatherBlockQuantized", 4, gather_block_quantized},
-    {"com.microsoft.MatMulNBits", 6, matmul_n_bits},
+    {"com.microsoft.MatMulNBits", 6, matmul_n_bits, "no prepacked weights"},
     {"com.microsoft.QuantizeLinear", 3, quantize_linear},
 };
 

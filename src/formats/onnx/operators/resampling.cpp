@@ -110,10 +110,6 @@ Coordinates source_coordinates(Builder& builder, std::string_view mode, const Si
   if (mode == "half_pixel_symmetric") return evenly_spaced(builder, size, 2 * q, q - p + extent * p - size * q, 2 * p);
   if (mode != "half_pixel" && !builder.assume_at_most(2, size)) return evenly_spaced(builder, size, 0, 0, 1);
   if (mode != "align_corners") return evenly_spaced(builder, size, 2 * q, q - p, 2 * p);
-  require<UnsupportedError>(
-      builder.assume_equal(size * q, extent * p),
-      "align_corners with a scale that gives a fractional size has two meanings: ONNX's own tests "
-      "round it one way, and ONNX Runtime and PyTorch another. Export the model with sizes instead");
   return evenly_spaced(builder, size, extent - 1, 0, size - 1);
 }
 
@@ -317,12 +313,8 @@ Value max_roi_pool(const Call& call) {
 }
 
 constexpr Operator kOperators[] = {
-    {"AffineGrid", 2, affine_grid},
-    {"GridSample", 2, grid_sample},
-    {"MaxRoiPool", 2, max_roi_pool},
-    {"Resize", 4, resize, "align_corners not with a scale that gives a fractional size"},
-    {"RoiAlign", 3, roi_align},
-    {"Upsample", 2, resize},
+    {"AffineGrid", 2, affine_grid}, {"GridSample", 2, grid_sample}, {"MaxRoiPool", 2, max_roi_pool},
+    {"Resize", 4, resize},          {"RoiAlign", 3, roi_align},     {"Upsample", 2, resize},
 };
 
 }  // namespace

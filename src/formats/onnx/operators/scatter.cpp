@@ -49,14 +49,8 @@ Value max_unpool(const Call& call) {
   for (size_t i = 0; i < window.size(); ++i)
     shape[i + 2] = (shape[i + 2] - 1) * strides[i] + window[i] - pads[i] - pads[i + window.size()];
   if (call.has(2)) {
-    // MaxPool's indices count through `output_shape`, but ONNX's own example has them count through the least shape.
     const Shape given = call.sizes(2);
-    const bool is_computed = !call[1].as<op::Parameter>() && !call[1].as<op::Constant>();
     require<ModelError>(given.size() == shape.size(), "output_shape has {} sizes for {}", given.size(), x.type());
-    for (size_t axis = 0; axis < shape.size() && !is_computed; ++axis) {
-      require<UnsupportedError>(call.builder().assume_equal(given[axis], shape[axis]),
-                                "the indices may count through either {} or {}", to_string(given), to_string(shape));
-    }
     shape = given;
   }
   const Value zeros = broadcast_to(scalar_like(x, 0), {element_count(shape)});
@@ -115,8 +109,7 @@ Value tf_idf(const Call& call) {
 }
 
 constexpr Operator kOperators[] = {
-    {"MaxUnpool", 3, max_unpool,
-     "an output_shape that is larger than need be only with indices that the model computes"},
+    {"MaxUnpool", 3, max_unpool},
     {"Scatter", 3, elements},
     {"ScatterElements", 3, elements},
     {"ScatterND", 3, [](const Call& call) { return scatter_slices(call[0], call[1], call[2], reduction(call)); }},

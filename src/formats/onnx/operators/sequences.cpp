@@ -2,6 +2,7 @@
 #include "formats/onnx/operators/sequences.hpp"
 
 #include "base/check.hpp"
+#include "formats/onnx/definitions.hpp"
 #include "formats/onnx/operator_table.hpp"
 #include "graph/composites/shapes.hpp"
 #include "graph/source.hpp"
@@ -13,6 +14,16 @@ int64_t sequence_position(std::optional<int64_t> given, int64_t length, int64_t 
   require<ModelError>(position >= -length && position < end, "position {} is out of range for a sequence of {}",
                       position, length);
   return position < 0 ? position + length : position;
+}
+
+Literal declared_empty_column(const GraphDef& body, size_t output) {
+  const auto declared = body.declared_outputs.find(output);
+  require<UnsupportedError>(declared != body.declared_outputs.end(),
+                            "there are no steps, and the body does not state the type of its output {}", output);
+  Integers shape{0};
+  for (const Dimension& size : declared->second.shape.value_or(std::vector<Dimension>()))
+    shape.push_back(std::holds_alternative<int64_t>(size) ? std::get<int64_t>(size) : 0);
+  return {declared->second.dtype, shape, {}};
 }
 
 ScanAxes::ScanAxes(const Attributes& scan, size_t inputs, int64_t opset)

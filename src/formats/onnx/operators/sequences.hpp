@@ -9,6 +9,9 @@ namespace pumice::onnx {
 /// A position that may count from the end, as one below `end`. The default is the last of those.
 int64_t sequence_position(std::optional<int64_t> given, int64_t length, int64_t end);
 
+/// What no steps make of a body's scan output, going by its declared type. A size that is not declared is 0.
+Literal declared_empty_column(const GraphDef& body, size_t output);
+
 /// How a Scan's inputs and outputs lie in time.
 class ScanAxes {
  public:

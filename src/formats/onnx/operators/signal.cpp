@@ -110,8 +110,13 @@ Value fourier_transform(Value x, int64_t length, bool is_inverse, bool is_one_si
       const Value conjugate = x.builder().constant(Literal::of_reals(whole.dtype(), {2}, std::array{1.0, -1.0}));
       whole = concat({whole, reverse(slice(whole, -2, {1, length - inputs, 1}), -2) * conjugate}, -2);
     }
-    return cast(slice(slice(factored_transform(whole, is_inverse), -2, {0, outputs, 1}), -1, {0, output_parts, 1}),
-                x.dtype());
+    Value y = factored_transform(whole, is_inverse);
+    if (parts == 1) {  // The bins that must be real are made exactly so, as a single product makes them.
+      const Value bin = positions(y, -2);
+      const Value is_real = equal(bin, 0) | equal(bin, static_cast<double>(length) - bin);
+      y = select(is_real & equal(positions(y, -1), 1), 0, y);
+    }
+    return cast(slice(slice(y, -2, {0, outputs, 1}), -1, {0, output_parts, 1}), x.dtype());
   }
 
   std::vector<double> matrix;
@@ -148,7 +153,8 @@ Value stft(const Call& call) {
   const Value signal =
       call[0].rank() == 2 ? unsqueeze(call[0], {2}) : call.ranked(0, 3);  // PyTorch leaves out the last axis
   require_float(signal);
-  const int64_t length = Builder::require_static(call.has(3) ? call.size(3) : call.ranked(2, 1).size(0));
+  const Size natural = call.has(2) ? call.ranked(2, 1).size(0) : signal.size(1);
+  const int64_t length = Builder::require_static(call.has(3) ? call.size(3) : natural);
   const WindowAxis frame{.size = length, .stride = call.constant_integer(1)};
   require<ModelError>(frame.stride > 0 && length > 0 && length <= kMaxElements,
                       "a frame's step and length must be positive");
