@@ -47,8 +47,6 @@ class Storage {
   /// ModelError if one of them was written to meanwhile.
   SourceFiles read(const std::function<void()>& parse) const;
 
-  void require_unchanged() const {}
-
  private:
   struct Files {
     SourceFiles all;

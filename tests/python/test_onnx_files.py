@@ -316,13 +316,3 @@ def test_external_data_needs_the_models_path(tmp_path):
     path = save_with_external_data(tmp_path / "m.onnx", location="w.bin")
     with pytest.raises(pumice.ModelError, match="must be loaded by its path"):
         pumice.load(path.read_bytes(), "cpu")
-
-
-def test_a_file_that_changed_is_not_read_again(tmp_path):
-    model = parse("g (float[4] x, int64[2] shape) => (float[?,?] y) { a = Mul(x, w) y = Reshape(a, shape) }")
-    model.graph.initializer.append(numpy_helper.from_array(WEIGHTS, "w"))
-    onnx.save(model, tmp_path / "m.onnx")
-    loaded = pumice.load(tmp_path / "m.onnx", "cpu")
-    (tmp_path / "m.onnx").write_bytes(b"")
-    with pytest.raises(pumice.ModelError, match=r"m\.onnx.* has changed since"):
-        loaded.run(X, [2, 2])

@@ -102,11 +102,6 @@ std::vector<std::byte> typed_data(const onnx_TensorProto* tensor, DType dtype) {
   }
 }
 
-Literal with_clean_bools(const Literal& value) {
-  if (value.dtype() != DType::kBool) return value;
-  return Literal::of_integers(DType::kBool, value.shape(), value.integers());
-}
-
 class Decoder {
  public:
   explicit Decoder(Storage& storage) : storage_(storage) {}
@@ -273,7 +268,7 @@ class Decoder {
       const std::optional<DType> dtype = read_dtype(onnx_TensorProto_data_type(proto));
       if (!dtype) return Literal(Scalar::of_integer(DType::kBool, 0));
       const auto dimensions = repeated(onnx_TensorProto_dims, proto);
-      return with_clean_bools(read_elements(proto, *dtype, {dimensions.begin(), dimensions.end()}));
+      return read_elements(proto, *dtype, {dimensions.begin(), dimensions.end()});
     } catch (const ModelError& error) {
       fail<ModelError>("tensor {:?}: {}", text(onnx_TensorProto_name(proto)), error.what());
     }

@@ -129,7 +129,6 @@ class OnnxSource final : public Source {
 
   Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const override {
     ensure(arguments.size() == inputs().size(), "an import needs one argument for each input");
-    storage_.require_unchanged();
     Module module;
     Function& function = module.functions.emplace_back();
     function.name = "main";
@@ -161,7 +160,7 @@ class OnnxSource final : public Source {
   }
 
   std::shared_ptr<Script> script(Host& host, std::span<const size_t> outputs) const override {
-    return make_script(model_, storage_, host, outputs);
+    return make_script(model_, host, outputs);
   }
 
  private:

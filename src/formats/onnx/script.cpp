@@ -23,7 +23,6 @@ const Datum& look_up(const Names& names, std::string_view name) {
 
 struct Setting {
   const ModelDef& model;
-  const Storage& storage;
   Host& host;
   uint32_t pieces_made = 0;
 };
@@ -117,7 +116,6 @@ class GraphScript {
   Piece::Recipe recipe_for(const Span& span, const std::vector<bool>& is_present) {
     return
         [this, &span, is_present, number = ++setting_.pieces_made](Builder& builder, const std::vector<Value>& inputs) {
-          setting_.storage.require_unchanged();
           Scope::Counts counts{.nodes = 0, .streams = number << 16};
           Scope scope(setting_.model, builder, counts, frame_);
           auto input = inputs.begin();
@@ -278,9 +276,8 @@ class ModelScript final : public Script {
 
 }  // namespace
 
-std::shared_ptr<Script> make_script(const ModelDef& model, const Storage& storage, Host& host,
-                                    std::span<const size_t> outputs) {
-  return std::make_shared<ModelScript>(Setting{model, storage, host}, outputs);
+std::shared_ptr<Script> make_script(const ModelDef& model, Host& host, std::span<const size_t> outputs) {
+  return std::make_shared<ModelScript>(Setting{model, host}, outputs);
 }
 
 }  // namespace pumice::onnx

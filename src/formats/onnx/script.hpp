@@ -13,9 +13,8 @@
 
 namespace pumice::onnx {
 
-/// The script for these of the model's outputs. The model, its storage and the host must outlive it.
-std::shared_ptr<Script> make_script(const ModelDef& model, const Storage& storage, Host& host,
-                                    std::span<const size_t> outputs);
+/// The script for these of the model's outputs. The model and the host must outlive it.
+std::shared_ptr<Script> make_script(const ModelDef& model, Host& host, std::span<const size_t> outputs);
 
 /// What a name stands for in a run, as an Item does in an import.
 using Datum = std::variant<std::monostate, Held, std::vector<Held>>;
