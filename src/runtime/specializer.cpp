@@ -196,6 +196,7 @@ std::shared_ptr<Specialization> Specializer::build(std::vector<Argument> argumen
   check_cancelled();
   const Function& function = module.functions.at(0);
   SizeOutlook outlook{function.guards, limits_of(arguments)};
+  // NOLINTNEXTLINE(modernize-make-shared): an Executable cannot be moved into place
   return std::shared_ptr<Specialization>(
       new Specialization{std::move(arguments),
                          to_string(module),

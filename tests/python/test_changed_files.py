@@ -135,6 +135,7 @@ def test_a_warm_script_does_not_read_its_file(tmp_path, device, change):
 def test_to_move_replace_or_protect_a_file_is_no_change(tmp_path):
     path, _ = saved(tmp_path, "module", LOOKUP, LARGE_ROWS)
     model = pumice.load(path, "cpu")
+    assert str(path) in Path("/proc/self/maps").read_text()
     moved = tmp_path / "moved"
     steps = [lambda: path.rename(moved), lambda: moved.chmod(0o400), lambda: model.save(moved), moved.unlink]
     for index, step in enumerate(steps):
