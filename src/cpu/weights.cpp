@@ -1,8 +1,11 @@
 // Packing constant weights once, in the order that their kernels read them.
 #include "cpu/weights.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <limits>
 #include <map>
+#include <numeric>
 
 #include "cpu/anchors/anchors.hpp"
 #include "cpu/anchors/panels.hpp"
@@ -49,11 +52,15 @@ struct Packing {
   DType dtype = DType::kF32;
 
   int64_t depth() const { return element_count(from.shape()).constant() / (panels.groups * panels.columns); }
-  int64_t packed_depth() const {
-    if (method == ConvolutionMethod::kWinograd) return from.extent(2).constant() * kWinogradPoints;
-    return is_half(dtype) ? round_up(depth(), kNarrowDepthUnit) : depth();
+  int64_t packed_depth() const { return is_half(dtype) ? round_up(depth(), kNarrowDepthUnit) : depth(); }
+  bool is_winograd() const {
+    return method == ConvolutionMethod::kWinograd || method == ConvolutionMethod::kLeanWinograd;
+  }
+  WinogradFilter winograd() const {
+    return {from.extent(2).constant(), panels.columns, method == ConvolutionMethod::kLeanWinograd};
   }
   int64_t elements() const {
+    if (is_winograd()) return winograd().size();
     return panels.padded_columns() * packed_depth() + (dtype == DType::kI8 ? panels.count() : 0);
   }
   bool operator==(const Packing&) const = default;
@@ -137,6 +144,36 @@ void pack_in_channel_runs(const Literal& literal, const plan::Layout& filter, Ra
   }
 }
 
+/// Adds the magnitudes of a panel's weights, which are in runs of channels, to the totals of their channels.
+void add_magnitudes(const float* weights, int64_t width, std::span<float> totals) {
+  const Cuts runs = {std::ssize(totals), kWinogradChannels};
+  for (int64_t run = 0; run < runs.count(); ++run) {
+    for (int64_t row = 0; row < 3 * 3 * runs[run].count; ++row, weights += width) {
+      totals[runs[run].begin + row % runs[run].count] +=
+          std::transform_reduce(weights, weights + width, 0.0f, std::plus(), [](float x) { return std::abs(x); });
+    }
+  }
+}
+
+void pack_winograd(const Literal& literal, const Packing& packing, const Simd& simd, float* packed) {
+  const WinogradFilter filter = packing.winograd();
+  const std::span gains(packed + filter.gains(), filter.channels);
+  packing.panels.for_each([&](Range columns, int64_t width, int64_t before) {
+    const int64_t plane = filter.channels * width;
+    if (!filter.is_lean) {
+      simd.winograd_filter(plane, float_panel(literal, packing.from, columns, width, packing.depth()).data(),
+                           packed + before * kWinogradPoints * filter.channels, plane);
+    }
+    const std::span weights(packed + filter.weights() + before * packing.depth(), 3 * 3 * plane);
+    pack_in_channel_runs(literal, packing.from, columns, width, std::as_writable_bytes(weights));
+    add_magnitudes(weights.data(), width, gains);
+  });
+  // Even a channel with no weight counts a little, so that a value which would overflow the transform is noticed.
+  constexpr float kLeastGain = 1e-12f;
+  const float largest = std::max(std::ranges::max(gains), std::numeric_limits<float>::min());
+  for (float& gain : gains) gain = gain / largest + kLeastGain;
+}
+
 void pack_byte_panels(const Literal& literal, const Packing& packing, std::span<std::byte> bytes) {
   const std::span<const plan::AxisLayout> axes = packing.from.axes;
   AxisMap depth;
@@ -161,7 +198,7 @@ Cuts slabs_of_rows(const Literal& literal, const Packing& packing) {
   return Cuts::even(depth, plan::kResidentBytes / row_bytes, kNarrowDepthUnit);
 }
 
-void pack_float_panels(const Literal& literal, const Packing& packing, const Simd& simd, std::span<std::byte> bytes) {
+void pack_float_panels(const Literal& literal, const Packing& packing, std::span<std::byte> bytes) {
   const Cuts slabs = slabs_of_rows(literal, packing);
   int64_t resident_bytes = 0;
   for (int64_t slab = 0; slab < slabs.count(); ++slab) {
@@ -173,13 +210,7 @@ void pack_float_panels(const Literal& literal, const Packing& packing, const Sim
     }
     packing.panels.for_each([&](Range columns, int64_t width, int64_t before) {
       const auto panel = bytes.subspan((before * packing.packed_depth() + rows.begin * width) * size_of(packing.dtype));
-      if (packing.method == ConvolutionMethod::kWinograd) {
-        const int64_t count = from.extent(2).constant() * width;
-        simd.winograd_filter(count, float_panel(literal, from, columns, width, rows.count).data(),
-                             reinterpret_cast<float*>(panel.data()), count);
-      } else if (packing.method == ConvolutionMethod::kLeanWinograd) {
-        pack_in_channel_runs(literal, from, columns, width, panel);
-      } else if (packing.dtype == DType::kBF16) {
+      if (packing.dtype == DType::kBF16) {
         pack_bf16_pairs(float_panel(literal, from, columns, width, round_up(rows.count, kNarrowDepthUnit)), width,
                         reinterpret_cast<uint32_t*>(panel.data()));
       } else {
@@ -195,8 +226,13 @@ void pack_float_panels(const Literal& literal, const Packing& packing, const Sim
 
 plan::Tensor packed_tensor(const Literal& literal, const Packing& packing, const Simd& simd) {
   const auto pack = [literal, packing, &simd](std::span<std::byte> bytes) {
-    packing.dtype == DType::kI8 ? pack_byte_panels(literal, packing, bytes)
-                                : pack_float_panels(literal, packing, simd, bytes);
+    if (packing.is_winograd()) {
+      pack_winograd(literal, packing, simd, reinterpret_cast<float*>(bytes.data()));
+    } else if (packing.dtype == DType::kI8) {
+      pack_byte_panels(literal, packing, bytes);
+    } else {
+      pack_float_panels(literal, packing, bytes);
+    }
     literal.release_pages();
   };
   return {.role = plan::Tensor::Role::kWeight, .dtype = packing.dtype, .elements = packing.elements(), .pack = pack};
@@ -242,9 +278,7 @@ void pack_literals(plan::Plan& plan, const Simd& simd, bool allows_winograd) {
       const std::optional<Packing> packing =
           choose_packing(step, *step.anchor, choose_dtype(original, *original.literal, simd), simd);
       if (!packing) continue;
-      const bool is_winograd =
-          packing->method == ConvolutionMethod::kWinograd || packing->method == ConvolutionMethod::kLeanWinograd;
-      if (is_winograd && !allows_winograd) continue;  // the method needs its packed filter
+      if (packing->is_winograd() && !allows_winograd) continue;  // the method needs its packed filter
       auto& known = copies[tensor];
       auto copy = std::ranges::find(known, *packing, &std::pair<Packing, plan::TensorId>::first);
       if (copy == known.end()) {

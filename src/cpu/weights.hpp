@@ -13,7 +13,7 @@ namespace pumice::cpu {
 /// - Bytes come four to a word along the depth. After all panels, a byte for each says whether its bytes are small.
 /// - 16-bit floats and codes are as NarrowPanel says. The scales of codes, and then their zero points, follow all
 ///   panels, in panels of their own.
-/// - For Winograd's method the depth is [points, channels], or [3, 3, channels] for each run of kWinogradChannels.
+/// - For Winograd's method it is as WinogradFilter says.
 ///
 /// A depthwise filter becomes [taps, channels]. Codes are packed even if `fast_paths` says to pack nothing.
 void pack_weights(plan::Plan& plan, const Simd& simd, const FastPaths& fast_paths);

@@ -14,6 +14,20 @@ enum class ConvolutionMethod : uint8_t {
 
 inline constexpr int64_t kWinogradChannels = 32;
 
+/// Where the parts of a filter for Winograd's method lie, in floats. The first two are each cut into panels.
+struct WinogradFilter {
+  int64_t channels = 0;
+  int64_t outputs = 0;
+  bool is_lean = false;
+
+  /// The points come first, as [points, channels], unless the filter is lean. Then come its own weights, as
+  /// [3, 3, channels] for each run of kWinogradChannels.
+  int64_t weights() const { return is_lean ? 0 : kWinogradPoints * channels * outputs; }
+  /// For each channel, the size of its weights beside those of the channel with the largest.
+  int64_t gains() const { return weights() + 3 * 3 * channels * outputs; }
+  int64_t size() const { return gains() + channels; }
+};
+
 /// It depends on nothing that changes from run to run, because the filter is packed to suit it.
 ConvolutionMethod choose_method(const plan::Step& step, bool has_constant_floats);
 

@@ -1,5 +1,11 @@
-// 3 x 3 convolution by Winograd's method, which takes a quarter of the multiplications. Its rounding errors are a few
-// times those of the plain sum, and an infinity or NaN in the input reaches all 4 x 4 results of its square.
+// 3 x 3 convolution by Winograd's method, which takes a quarter of the multiplications.
+//
+// It computes 4 x 4 results from a square of 6 x 6 pixels, and each result gets rounding errors in proportion to the
+// whole square, not to its own window. So a square in which some window is far weaker than the rest, or which holds an
+// infinity or a NaN, is computed by plain sums instead.
+#include <algorithm>
+#include <cmath>
+
 #include "cpu/anchors/anchors.hpp"
 #include "cpu/anchors/geometry.hpp"
 #include "cpu/body/epilogue.hpp"
@@ -18,11 +24,34 @@ int64_t staggered(int64_t elements) {
   return (ceil_div(elements, kLine) | 1) * kLine;
 }
 
+// How much more energy a square may have than its weakest window. An even square has four times as much, and at this
+// limit the rounding errors are eight times those of an even one.
+constexpr float kMaxEnergyRatio = 256;
+
+using Pixels = std::array<const float*, kWinogradPoints>;
+
+/// Whether Winograd's method is accurate for the `height` by `width` results of a square whose pixels have these
+/// energies.
+bool is_even(const std::array<float, kWinogradPoints>& energies, int64_t height, int64_t width) {
+  std::array<float, kWinogradResults * kWinogradSide> columns;  // the sums of three rows
+  for (size_t i = 0; i < columns.size(); ++i)
+    columns[i] = energies[i] + energies[i + kWinogradSide] + energies[i + 2 * kWinogradSide];
+  const auto window = [&](int64_t y, int64_t x) {
+    const float* first = &columns[y * kWinogradSide + x];
+    return first[0] + first[1] + first[2];
+  };
+  const float total = window(0, 0) + window(0, 3) + window(3, 0) + window(3, 3);
+  float weakest = total;
+  for (int64_t y = 0; y < height; ++y) {
+    for (int64_t x = 0; x < width; ++x) weakest = std::min(weakest, window(y, x));
+  }
+  return std::isfinite(total) && total <= kMaxEnergyRatio * weakest;
+}
+
 class Winograd final : public Routine {
  public:
   Winograd(const plan::Step& step, bool is_lean, Specializer& specializer)
       : simd_(specializer.simd()),
-        is_lean_(is_lean),
         geometry_(*step.anchor, specializer),
         filter_(specializer.binding(step.anchor->operands[1].tensor)),
         channels_(geometry_.channels().extent()),
@@ -38,10 +67,16 @@ class Winograd final : public Routine {
         filter_points_(workspace_.reserve<float>(is_lean ? kWinogradPoints * filter_stride_ : 0)),
         inputs_(workspace_.reserve<float>(kWinogradPoints * input_stride_)),
         products_(workspace_.reserve<float>(kWinogradPoints * product_stride_)),
+        is_even_(workspace_.reserve<bool>(blocks_.size)),
+        plain_pixels_(workspace_.reserve<float>(kWinogradPoints * channels_)),
+        plain_sums_(workspace_.reserve<float>(kWinogradResults * kWinogradResults * simd_.panel_width)),
+        parts_{channels_, panels_.extent, is_lean},
         square_offsets_(blocks_.size),
         padding_(channels_),
         work_(work_of(blocks_.count() * panels_.count(), kWinogradPoints * blocks_.size * channels_, workspace_)) {
     AxisMap(blocks_.size, channels_).write_offsets({0, blocks_.size}, square_offsets_.data());
+    for (int64_t index = 0; index < std::ssize(window_offsets_); ++index)
+      window_offsets_[index] = (index / kWinogradResults * kWinogradSide + index % kWinogradResults) * channels_;
   }
 
   void run(Bindings bindings, ThreadPool& threads) const override {
@@ -50,7 +85,7 @@ class Winograd final : public Routine {
       const Range squares = blocks_[block], columns = panels_[item.index % panels_.count()];
       if (item.previous < 0 || item.previous / panels_.count() != block)
         transform_input(squares, bindings, item.workspace);
-      multiply(squares.count, columns, reinterpret_cast<const float*>(bindings[filter_]), item.workspace);
+      multiply(squares.count, columns, filter(bindings), item.workspace);
       write_results(squares, columns, bindings, item.workspace);
     });
   }
@@ -75,79 +110,128 @@ class Winograd final : public Routine {
     return {line / down_.count(), down_[line % down_.count()], across_[index % across_.count()]};
   }
 
-  void transform_input(Range squares, Bindings bindings, std::byte* workspace) const {
+  const float* filter(Bindings bindings) const { return reinterpret_cast<const float*>(bindings[filter_]); }
+
+  /// The row of results that a square's line `y` starts at.
+  int64_t row_of(const Square& place, int64_t y) const {
+    return (place.image * down_.extent + place.y.begin + y) * across_.extent + place.x.begin;
+  }
+
+  Pixels pixels_of(const Square& place, Bindings bindings) const {
     const SpatialAxis &rows = geometry_.axes[1], &columns = geometry_.axes[2];
-    std::array<const float*, kWinogradPoints> pixels;
+    const float* image = geometry_.input.at<float>(place.image, bindings);
+    const int64_t top = rows.input_index(place.y.begin, 0), left = columns.input_index(place.x.begin, 0);
+    const Range ys = rows.inside(top, 1, kWinogradSide), xs = columns.inside(left, 1, kWinogradSide);
+    Pixels pixels;
+    pixels.fill(padding_.data());
+    for (int64_t y = ys.begin; y < ys.end(); ++y) {
+      for (int64_t x = xs.begin; x < xs.end(); ++x) {
+        pixels[y * kWinogradSide + x] = image + (top + y) * rows.element_stride + (left + x) * columns.element_stride;
+      }
+    }
+    return pixels;
+  }
+
+  void transform_input(Range squares, Bindings bindings, std::byte* workspace) const {
     for (int64_t index = 0; index < squares.count; ++index) {
       const Square place = square(squares.begin + index);
-      const float* image = geometry_.input.at<float>(place.image, bindings);
-      const int64_t top = rows.input_index(place.y.begin, 0), left = columns.input_index(place.x.begin, 0);
-      const Range ys = rows.inside(top, 1, kWinogradSide), xs = columns.inside(left, 1, kWinogradSide);
-      pixels.fill(padding_.data());
-      for (int64_t y = ys.begin; y < ys.end(); ++y) {
-        for (int64_t x = xs.begin; x < xs.end(); ++x) {
-          pixels[y * kWinogradSide + x] = image + (top + y) * rows.element_stride + (left + x) * columns.element_stride;
-        }
-      }
+      const Pixels pixels = pixels_of(place, bindings);
       simd_.winograd_input(channels_, pixels.data(), inputs_.in(workspace) + index * channels_, input_stride_);
+      std::array<float, kWinogradPoints> energies;
+      simd_.winograd_energies(channels_, pixels.data(), filter(bindings) + parts_.gains(), energies.data());
+      is_even_.in(workspace)[index] = is_even(energies, place.y.count, place.x.count);
     }
   }
 
   void multiply(int64_t squares, Range columns, const float* filter, std::byte* workspace) const {
-    const int64_t planes = is_lean_ ? 3 * 3 : kWinogradPoints;
+    const int64_t planes = parts_.is_lean ? 3 * 3 : kWinogradPoints;
     const float* end = filter + planes * channels_ * panels_.extent;
     const float* next = filter + planes * channels_ * columns.begin;
-    const Cuts runs = {channels_, is_lean_ ? kWinogradChannels : channels_};
+    const Cuts runs = {channels_, parts_.is_lean ? kWinogradChannels : channels_};
     for (int64_t run = 0; run < runs.count(); ++run) {
       const int64_t plane = runs[run].count * columns.count;
       const float* points = std::exchange(next, next + planes * plane);
-      if (is_lean_) simd_.winograd_filter(plane, points, filter_points_.in(workspace), filter_stride_);
+      if (parts_.is_lean) simd_.winograd_filter(plane, points, filter_points_.in(workspace), filter_stride_);
       // Each product draws in what a later one will read: the next point, or a share of the next run.
       const int64_t share = planes * plane / kWinogradPoints;
-      const float* upcoming = is_lean_ ? next : points + plane;
+      const float* upcoming = parts_.is_lean ? next : points + plane;
       for (int64_t point = 0; point < kWinogradPoints; ++point, upcoming += share) {
         if (upcoming >= end) upcoming = filter;
         float* products = products_.in(workspace) + point * product_stride_;
-        simd_.multiply({.rows = squares,
-                        .columns = columns.count,
-                        .depth = runs[run].count,
-                        .a = inputs_.in(workspace) + point * input_stride_ + runs[run].begin,
-                        .row_offsets = square_offsets_.data(),
-                        .b = is_lean_ ? filter_points_.in(workspace) + point * filter_stride_ : points + point * plane,
-                        .b_stride = columns.count,
-                        .upcoming = upcoming,
-                        .upcoming_bytes = share * int64_t{sizeof(float)},
-                        .partial = run > 0 ? products : nullptr,
-                        .out = {products, simd_.panel_width}});
+        simd_.multiply(
+            {.rows = squares,
+             .columns = columns.count,
+             .depth = runs[run].count,
+             .a = inputs_.in(workspace) + point * input_stride_ + runs[run].begin,
+             .row_offsets = square_offsets_.data(),
+             .b = parts_.is_lean ? filter_points_.in(workspace) + point * filter_stride_ : points + point * plane,
+             .b_stride = columns.count,
+             .upcoming = upcoming,
+             .upcoming_bytes = share * int64_t{sizeof(float)},
+             .partial = run > 0 ? products : nullptr,
+             .out = {products, simd_.panel_width}});
       }
     }
   }
 
   void write_results(Range squares, Range columns, Bindings bindings, std::byte* workspace) const {
+    const bool* is_even = is_even_.in(workspace);
     for (int64_t index = 0; index < squares.count;) {
       const Square first = square(squares.begin + index);
-      const int64_t width = std::min((squares.count - index) * kWinogradResults, across_.extent - first.x.begin);
-      const auto row = [&](int64_t y) {
-        return (first.image * down_.extent + first.y.begin + y) * across_.extent + first.x.begin;
-      };
+      if (!is_even[index]) {
+        write_plain_sums(first, columns, bindings, workspace);
+        ++index;
+        continue;
+      }
+      const int64_t in_line = std::min(squares.count - index, ceil_div(across_.extent - first.x.begin, across_.size));
+      const int64_t count = std::find(is_even + index, is_even + index + in_line, false) - (is_even + index);
       WinogradResults results = {.products = products_.in(workspace) + index * simd_.panel_width,
                                  .point_stride = product_stride_,
                                  .channels = columns.count,
                                  .height = first.y.count,
-                                 .width = width};
+                                 .width = std::min(count * kWinogradResults, across_.extent - first.x.begin)};
       for (int64_t y = 0; y < results.height; ++y) {
-        results.lines[y] = epilogue_.output(row(y), columns.begin, bindings, workspace, y * run_pixels_);
+        results.lines[y] = epilogue_.output(row_of(first, y), columns.begin, bindings, workspace, y * run_pixels_);
       }
       simd_.winograd_output(results);
       for (int64_t y = 0; y < results.height; ++y) {
-        epilogue_.complete({{row(y), width}, columns}, results.lines[y], bindings, workspace);
+        epilogue_.complete({{row_of(first, y), results.width}, columns}, results.lines[y], bindings, workspace);
       }
-      index += ceil_div(width, kWinogradResults);
+      index += count;
+    }
+  }
+
+  void write_plain_sums(const Square& place, Range columns, Bindings bindings, std::byte* workspace) const {
+    float *pixels = plain_pixels_.in(workspace), *sums = plain_sums_.in(workspace);
+    for (float* next = pixels; const float* pixel : pixels_of(place, bindings))
+      next = std::copy_n(pixel, channels_, next);
+
+    // One product for each run of channels and each row of the filter, whose three taps are its segments.
+    const float* weights = filter(bindings) + parts_.weights() + 3 * 3 * channels_ * columns.begin;
+    const Cuts runs = {channels_, kWinogradChannels};
+    for (int64_t part = 0; part < 3 * runs.count(); ++part) {
+      const Range run = runs[part / 3];
+      simd_.multiply({.rows = place.y.count * kWinogradResults,
+                      .columns = columns.count,
+                      .segments = 3,
+                      .depth = run.count,
+                      .a = pixels + part % 3 * kWinogradSide * channels_ + run.begin,
+                      .row_offsets = window_offsets_.data(),
+                      .segment_stride = channels_,
+                      .b = std::exchange(weights, weights + 3 * run.count * columns.count),
+                      .b_stride = columns.count,
+                      .partial = part > 0 ? sums : nullptr,
+                      .out = {sums, simd_.panel_width}});
+    }
+    for (int64_t y = 0; y < place.y.count; ++y) {
+      const Output line = epilogue_.output(row_of(place, y), columns.begin, bindings, workspace);
+      simd_.finish(place.x.count, columns.count, sums + y * kWinogradResults * simd_.panel_width, simd_.panel_width,
+                   line);
+      epilogue_.complete({{row_of(place, y), place.x.count}, columns}, line, bindings, workspace);
     }
   }
 
   const Simd& simd_;
-  bool is_lean_;
   Geometry geometry_;
   size_t filter_;
   int64_t channels_;
@@ -164,7 +248,12 @@ class Winograd final : public Routine {
   Place<float> filter_points_;
   Place<float> inputs_;
   Place<float> products_;
+  Place<bool> is_even_;  // for each square of the block
+  Place<float> plain_pixels_;
+  Place<float> plain_sums_;
+  WinogradFilter parts_;
   std::vector<int64_t> square_offsets_;
+  std::array<int64_t, kWinogradResults * kWinogradResults> window_offsets_ = {};  // within plain_pixels_
   std::vector<float> padding_;
   ThreadPool::Work work_;
 };

@@ -64,6 +64,7 @@ constexpr Simd kSimd = {
     .slide_window = slide_window,
     .softmax_step = softmax_step,
     .winograd_filter = winograd_filter,
+    .winograd_energies = winograd_energies,
     .winograd_input = winograd_input,
     .winograd_output = winograd_output,
 };

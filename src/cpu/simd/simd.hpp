@@ -218,6 +218,8 @@ struct Simd {
 
   /// From [3, 3, count] to [points, count].
   void (*winograd_filter)(int64_t count, const float* filter, float* points, int64_t point_stride);
+  /// For each of a square's pixels, the sum over the channels of (value * gain)².
+  void (*winograd_energies)(int64_t channels, const float* const* pixels, const float* gains, float* energies);
   /// From the channels of a square's pixels, to those of its points.
   void (*winograd_input)(int64_t channels, const float* const* pixels, float* points, int64_t point_stride);
   void (*winograd_output)(const WinogradResults& results);

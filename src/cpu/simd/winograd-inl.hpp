@@ -75,6 +75,23 @@ inline void winograd_filter(int64_t count, const float* filter, float* points, i
   }
 }
 
+inline void winograd_energies(int64_t channels, const float* const* pixels, const float* gains, float* energies) {
+  for (int64_t y = 0; y < kWinogradSide; ++y, pixels += kWinogradSide, energies += kWinogradSide) {
+    Vectors<kWinogradSide> sums;
+    sums.fill(splat(0));
+    for (int64_t channel = 0; channel < channels; channel += kLanes) {
+      const Vector gain = load(gains + channel);
+#pragma GCC unroll 6
+      for (int64_t x = 0; x < kWinogradSide; ++x) {
+        const Vector value = hn::Mul(load(pixels[x] + channel), gain);
+        sums[x] = hn::MulAdd(value, value, sums[x]);
+      }
+    }
+#pragma GCC unroll 6
+    for (int64_t x = 0; x < kWinogradSide; ++x) energies[x] = hn::ReduceSum(kFloats, sums[x]);
+  }
+}
+
 inline void winograd_input(int64_t channels, const float* const* pixels, float* points, int64_t point_stride) {
   HWY_ALIGN float halfway[kWinogradSide * kHalfwayRow];
   for (int64_t channel = 0; channel < channels; channel += kLanes) {
