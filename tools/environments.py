@@ -130,8 +130,6 @@ async def install(name: str, prefix: Path) -> None:
     if name == "drivers":
         for library in prefix.glob("lib/libLLVM.so.*"):
             _isolate(library)
-    if has_xla:  # or it calls into TensorFlow's older copy of itself, and lavapipe crashes
-        _isolate((prefix / "lib/libzstd.so.1").resolve())
     (prefix / ".installed").write_text(repr(wanted))
 
 

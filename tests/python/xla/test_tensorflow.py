@@ -315,3 +315,18 @@ def test_the_example_hears_its_words():
     printed = subprocess.run([sys.executable, example, "--device", "cpu"], capture_output=True, text=True, check=True)
     pairs = re.findall(r"said (\w+), heard (\w+)", printed.stdout)
     assert [heard for _, heard in pairs] == ["up", "nothing", "down", "down", "up"]
+
+
+@pytest.mark.slow
+@pytest.mark.devices("vulkan")
+def test_a_driver_with_a_warm_shader_cache_opens_after_tensorflow(device, tmp_path, monkeypatch):
+    script = f"""if True:
+        import tensorflow as tf, pumice.tf, time
+        square = tf.function(lambda x: x @ x, [tf.TensorSpec([64, 64])], autograph=False)
+        assert pumice.tf.compile(square, device={device!r})(tf.ones([64, 64]))[0, 0] == 64
+        time.sleep(1)  # Mesa writes its cache in the background
+    """
+    monkeypatch.setenv("MESA_SHADER_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("MESA_SHADER_CACHE_DISABLE", raising=False)
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", script], check=True)
