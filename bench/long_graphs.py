@@ -36,7 +36,9 @@ def _chain(pattern: str, length: int) -> bytes:
         nodes.append(helper.make_node(operator, inputs, [f"v{index + 1}"]))
     x, y = (helper.make_tensor_value_info(f"v{end}", TensorProto.FLOAT, (_WIDTH, _WIDTH)) for end in (0, length))
     graph = helper.make_graph(nodes, pattern, [x], [y], weights)
-    model: bytes = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10).SerializeToString()
+    model: bytes = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10
+    ).SerializeToString()
     return model
 
 

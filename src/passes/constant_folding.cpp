@@ -1,9 +1,13 @@
 // Computes at load what depends on no input, all in one run of the evaluator.
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <map>
 
+#include "base/log.hpp"
 #include "passes/common_axes.hpp"
 #include "passes/rewriter.hpp"
+#include "pumice/errors.hpp"
 
 namespace pumice::passes {
 namespace {
@@ -65,6 +69,36 @@ std::vector<Ref> find_frontier(const Graph& graph) {
   return frontier;
 }
 
+Graph fold_region(Graph graph, const Context& context);
+
+Graph with_literals(Graph graph, const Context& context, const std::map<Ref, Literal>& folded) {
+  Rewriter rewriter(std::move(graph), context, fold_region);
+  return rewriter.run([&](Value value) {
+    const auto literal = folded.find(rewriter.current());
+    return literal == folded.end() ? value : value.builder().constant(literal->second);
+  });
+}
+
+std::map<Ref, Literal> evaluate_frontier(const Graph& graph, const Context& context) {
+  const std::vector<Ref> frontier = find_frontier(graph);
+  std::map<Ref, Literal> folded;
+  if (frontier.empty()) return folded;
+  std::vector<Literal> literals = context.evaluator.evaluate(extract(graph, frontier, false));
+  for (size_t i = 0; i < frontier.size(); ++i) folded.emplace(frontier[i], std::move(literals[i]));
+  return folded;
+}
+
+// A region may never run, so an index that is out of range in it is left for a run to report.
+Graph fold_region(Graph graph, const Context& context) {
+  std::map<Ref, Literal> folded;
+  try {
+    folded = evaluate_frontier(graph, context);
+  } catch (const ModelError& error) {
+    log_message(LogLevel::kDebug, fmt::format("a region's constants are not folded: {}", error.what()));
+  }
+  return with_literals(std::move(graph), context, folded);
+}
+
 }  // namespace
 
 bool has_constant_work(const Graph& graph) {
@@ -74,17 +108,8 @@ bool has_constant_work(const Graph& graph) {
 }
 
 Graph fold_constants(Graph graph, const Context& context) {
-  const std::vector<Ref> frontier = find_frontier(graph);
-  std::map<Ref, Literal> folded;
-  if (!frontier.empty()) {
-    std::vector<Literal> literals = context.evaluator.evaluate(extract(graph, frontier, false));
-    for (size_t i = 0; i < frontier.size(); ++i) folded.emplace(frontier[i], std::move(literals[i]));
-  }
-  Rewriter rewriter(std::move(graph), context, fold_constants);
-  return rewriter.run([&](Value value) {
-    const auto literal = folded.find(rewriter.current());
-    return literal == folded.end() ? value : value.builder().constant(literal->second);
-  });
+  const std::map<Ref, Literal> folded = evaluate_frontier(graph, context);
+  return with_literals(std::move(graph), context, folded);
 }
 
 }  // namespace pumice::passes

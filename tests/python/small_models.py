@@ -22,7 +22,8 @@ def identity(dtype, shape=None, input_name="x", output_name="y"):
     element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     x, y = (onnx.helper.make_tensor_value_info(name, element, shape) for name in (input_name, output_name))
     graph = onnx.helper.make_graph([onnx.helper.make_node("Identity", [x.name], [y.name])], "identity", [x], [y])
-    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 20)]).SerializeToString()
+    opsets = [onnx.helper.make_opsetid("", 20)]
+    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 
 # The outputs are out of alphabetical order, and neither operator is commutative.

@@ -235,6 +235,61 @@ def test_inputs_may_be_empty_or_have_one_row(device, name):
             np.testing.assert_allclose(actual, expected, rtol=1e-5, strict=True)
 
 
+def over_rows(head, body):
+    """The body gives a row `r`, whose size it does not declare."""
+    steps = f"<body = b (int64 i, bool c) => (bool more, float[?] r) {{ {body} more = Identity(c) }}>"
+    return f"s = Shape(x) n = Gather(s, zero) some = Less(zero, n) y = Loop({head}) {steps}"
+
+
+ROW_BY_ROW = {  # each of which gives x
+    "gathered": over_rows("n, go", "r = Gather(x, i)"),
+    "with no condition": over_rows('n, ""', "r = Gather(x, i)"),
+    "with a computed condition": over_rows("n, some", "r = Gather(x, i)"),
+    "sliced, which the host runs": over_rows(
+        "n, go", "a = Unsqueeze(i, first) e = Add(a, one) t = Slice(x, a, e, first) r = Squeeze(t, first)"
+    ),
+    "scanned": "y = Scan <num_scan_inputs = 1, body = b (float[?] e) => (float[?] r) { r = Identity(e) }> (x)",
+    "scanned on the host": "y = Scan <num_scan_inputs = 1, body = b (float[?] e) => (float[?] r) "
+    "{ p = Equal(e, e) k = Compress(e, p) least = ReduceMin(k) r = Max(e, least) }> (x)",
+}
+
+
+@pytest.mark.parametrize("name", ROW_BY_ROW)
+def test_a_loop_over_no_rows_gives_no_rows_of_the_right_size(device, name):
+    source = build("float[n,4] x", ROW_BY_ROW[name], **NUMBERS)
+    for counts in ((0, 3), (12, 0)):
+        model = load(source, device)
+        for rows in counts:
+            x = np.arange(4 * rows, dtype=np.float32).reshape(rows, 4)
+            np.testing.assert_array_equal(model.run(x)["y"], x, strict=True)
+
+
+@pytest.mark.parametrize("fault", ["Gather(table, far)", "Gather(x, far)", "Gather(x, zero)", "Reshape(x, far)"])
+@pytest.mark.parametrize(
+    "course",
+    [
+        "If(taken) <then_branch = t () => (float r) { BODY }, else_branch = e () => (float r) { r = Identity(half) }>",
+        "Loop(one, taken, half) " + loop("float r", "float v", "BODY more = Identity(c)"),
+    ],
+    ids=["branch", "loop"],
+)
+def test_a_body_raises_only_if_it_runs(device, course, fault):
+    body = "y = " + course.replace("BODY", f"g = {fault} r = ReduceSum <keepdims = 0> (g)")
+    model = load(build("float[n,4] x, bool taken", body, **NUMBERS, table=(3, 2), far=[7, 9]), device)
+    x = np.zeros((0, 4), np.float32)
+    assert model.run(x, False)["y"] == 0.5
+    with pytest.raises(pumice.InputError):
+        model.run(x, True)
+
+
+@pytest.mark.devices("cpu")
+def test_a_recurrent_layer_over_no_time_keeps_its_state(device):
+    body = "y, y1 = GRU <hidden_size = 2> (x, w, r, , , h)"
+    model = load(build("float[n,1,4] x, float[1,1,2] h", body, w=(1, 6, 4), r=(1, 6, 2)), device)
+    outputs, state = model.run(np.zeros((0, 1, 4)), [[[1, 2]]]).values()
+    assert (outputs.shape, state.tolist()) == ((0, 1, 1, 2), [[[1, 2]]])
+
+
 @pytest.mark.devices("cpu")
 def test_packed_attention_inputs_mean_what_separate_ones_do(device):
     attend = "com.microsoft.MultiHeadAttention <num_heads = 2>"

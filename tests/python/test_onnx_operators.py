@@ -7,8 +7,10 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.parser import parse_model
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import pumice
+from small_models import ROOT
 
 # The values of the dimensions n and m, in turn.
 SIZES = ({"n": 5, "m": 7}, {"n": 8, "m": 6}, {"n": 19, "m": 4})
@@ -202,6 +204,7 @@ SYMBOLIC = {
     "resize_nearest_to_sizes": resize(f'{MODE} = "asymmetric", nearest_mode = "floor"'),
     "resize_linear_by_scales": resize('mode = "linear"', scales=[1.7, 0.5]),
     "resize_linear_corners": resize(f'mode = "linear", {MODE} = "align_corners"'),
+    "resize_corners_to_a_fractional_size": resize(f'mode = "linear", {MODE} = "align_corners"', scales=[0.6, 1.7]),
     "resize_cubic": resize(f'mode = "cubic", {MODE} = "pytorch_half_pixel", exclude_outside = 1'),
     "resize_10": build(IMAGE, 'y = Resize(x, s) y1 = Resize <mode = "linear"> (x, s)', 10, s=[1, 1, 0.6, 2.5]),
     "upsample_7": build(IMAGE, 'y = Upsample <mode = "linear", scales = [1.0, 1.0, 2.0, 1.5]> (x)', 7),
@@ -227,6 +230,14 @@ SYMBOLIC = {
         w=(8, 24),
         b=(24,),
         one=np.int32(1),
+    ),
+    "contrib_attention_with_nothing_but_padding": build(
+        f"{TOKENS}, int32[2,n] i",
+        "mask = Div(i, three) y = com.microsoft.Attention <num_heads = 2, unidirectional = 1> (x, w, b, mask) "
+        "y1 = com.microsoft.Attention <num_heads = 2, mask_filter_value = -2.0> (x, w, b, mask)",
+        w=np.full((8, 24), 0.01, "f4") * np.repeat(np.float32([0, 1, 9]), 8),  # so that -10000 rounds no score away
+        b=np.zeros(24, "f4"),
+        three=np.int32(3),
     ),
     "contrib_multi_head_attention": build(
         f"{TOKENS}, float[2,m,8] k, float[1,2,n,m] bias",
@@ -387,6 +398,89 @@ def test_a_slice_is_clamped_where_its_assumption_fails(device, length):
         np.testing.assert_array_equal(pumice.load(model.SerializeToString(), device).run(x)["y"], x[start:end:step])
 
 
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_a_computed_end_before_the_start_leaves_nothing(device, step):
+    body = (
+        "n = Shape(x) t = Sub(c, n) end = Mod(t, two) y = Slice(x, start, end, , step) "
+        "a = Squeeze(start) b = Squeeze(end) s = Squeeze(step) y1 = Range(a, b, s)"
+    )
+    source = build("float[n] x", body, c=[-12], two=[2], start=[4], step=[step])
+    model = pumice.load(source.SerializeToString(), device)
+    for length in (1, 6, 7):
+        assert [y.shape for y in model.run(np.zeros(length, np.float32)).values()] == [(0,), (0,)]
+
+
+def phase_of(source, shape):
+    """The atan2 of the parts of `z`, as PyTorch's exporters spell it."""
+    body = (
+        f"z = {source} re = Gather <axis = -1> (z, first) im = Gather <axis = -1> (z, second) q = Div(im, re) "
+        "a = Atan(q) pi = CastLike(wide_pi, a) up = Add(a, pi) down = Sub(a, pi) above = Greater(im, zero) "
+        "left = Less(re, zero) turned = Where(above, up, down) y = Where(left, turned, a)"
+    )
+    numbers = {"first": 0, "second": 1, "zero": 0.0, "wide_pi": np.array(np.pi), "hop": 5, "frame": 20, "root": 4.5}
+    return build(f"float{list(shape)} x", body, 17, **numbers)
+
+
+def level_signal(length):
+    """Its first and last bins are negative. The second of the batch is silent."""
+    x = np.random.default_rng(0).normal(-2, 0.1, length) + np.arange(length) % 2
+    return np.float32([x, np.zeros(length)])[..., None]
+
+
+def frame_phases(x):
+    return np.angle(np.fft.rfft(np.lib.stride_tricks.sliding_window_view(x[..., 0], 20, 1)[:, ::5]))
+
+
+SPECTRA = {
+    "short time": ("STFT(x, hop, , frame)", 60, frame_phases),
+    "normalised": ("Div(s, root) s = STFT(x, hop, , frame)", 60, frame_phases),
+    "whole": ("DFT <onesided = 1> (x)", 30, lambda x: np.angle(np.fft.rfft(x[..., 0]))),
+    "in factors": ("DFT <onesided = 1> (x)", 2310, lambda x: np.angle(np.fft.rfft(x[..., 0]))),
+}
+
+
+@pytest.mark.devices(
+    "cpu", "vulkan", *(pytest.param(name, marks=pytest.mark.slow) for name in ("swiftshader", "opencl"))
+)
+@pytest.mark.parametrize("name", SPECTRA)
+def test_the_phase_of_a_real_bin_is_pytorch_s(device, name):
+    source, length, phases = SPECTRA[name]
+    x = level_signal(length)
+    actual = pumice.load(phase_of(source, x.shape).SerializeToString(), device).run(x)["y"]
+    expected = phases(x.astype(np.float64))
+    np.testing.assert_allclose(actual[..., [0, -1]], abs(expected[..., [0, -1]]), atol=1e-6)
+    np.testing.assert_allclose(actual, expected, atol=1e-2)
+
+
+@pytest.mark.devices("cpu")
+def test_the_same_spelling_on_any_other_tensor_means_what_it_says(device):
+    x = np.float32([[-1, 0], [0, 0], [-1, 1]])
+    actual = pumice.load(phase_of("Identity(x)", x.shape).SerializeToString(), device).run(x)["y"]
+    np.testing.assert_allclose(actual, [-np.pi, np.nan, 0.75 * np.pi], 1e-6)
+
+
+HUGE, TINY = 1e30, 1e-30
+CORNERS = {  # each with its input and its result y
+    "y1, y, y2 = DynamicQuantizeLinear(x)": ([0, 0], 1),
+    "y = LpNormalization(x)": (
+        [[3 * HUGE, 4 * HUGE], [3 * TINY, -4 * TINY], [0, 0]],
+        [[0.6, 0.8], [0.6, -0.8], [0, 0]],
+    ),
+    "y = Pad(x, pads)": ([1, 2], [0]),
+    "y = STFT(x, one)": ([[[1], [2]]], [[[[3, 0], [-1, 0]]]]),
+    'y = Einsum <equation = "aA"> (x)': ([[1, 2]], [[1], [2]]),
+}
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("body", CORNERS)
+def test_what_onnx_has_lately_settled(device, body):
+    x, expected = map(np.float32, CORNERS[body])
+    model = build(f"float{list(x.shape)} x", body, pads=[-4, 3], one=1)
+    np.testing.assert_allclose(pumice.load(model.SerializeToString(), device).run(x)["y"], expected, 1e-6, strict=True)
+
+
 EDGES = np.array([0, 1e-20, 1e-6, 0.01, 0.24, 0.26, 0.9, 1, 1.001, 3, 25, 89, 1e4, 1e30, np.inf, np.nan], np.float32)
 FUNCTIONS = {
     "Acosh": np.arccosh,
@@ -445,8 +539,27 @@ def test_an_index_cannot_reach_into_the_next_row(device, operator, indices):
     [
         ('y = Pad <mode = "mirror"> (x, pads)', 'mode="mirror" is not supported'),
         ("y = Cast <to = 14> (x)", "the element type COMPLEX64 is not supported"),
+        ("y = Cast <to = 27> (x)", "the element type FLOAT6E2M3 is not supported"),
+        ("y = com.microsoft.MatMulNBits <weight_prepacked = 1> (x, pads, x)", "weight_prepacked is set"),
+        ("y = com.microsoft.GroupQueryAttention <causal = 0> (x)", "causal=0 is not supported"),
+        ("y = com.microsoft.GroupQueryAttention <sliding_window_cache = 1> (x)", "sliding_window_cache is not"),
+        ('y = com.microsoft.GroupQueryAttention <k_quant_type = "PER_TENSOR"> (x)', 'k_quant_type="PER_TENSOR" is not'),
+        (f"y = com.microsoft.GroupQueryAttention(x{', ' * 14}x)", "input 14 is given"),
     ],
 )
 def test_a_case_that_is_not_implemented_is_refused(body, message):
     with pytest.raises(pumice.UnsupportedError, match=rf'node "y" \(\w+\): .*{re.escape(message)}'):
         pumice.load(build("float[100] x", body, pads=[1, 1]).SerializeToString(), "cpu")
+
+
+CONTRIB = re.findall(r"com\.microsoft\.(\w+)", (ROOT / "docs/operators.md").read_text())
+
+
+def test_an_operator_of_microsoft_s_has_onnx_runtime_s_attributes_and_no_others():
+    schemas = {schema.name: schema for schema in get_all_operator_schema() if schema.domain == "com.microsoft"}
+    assert len(CONTRIB) > 25
+    for name in set(CONTRIB):
+        model = build("float[4] x", f"y = com.microsoft.{name} <novel = 1> (x)")
+        with pytest.raises(pumice.ModelError, match='no attribute "novel"; it has') as refusal:
+            pumice.load(model.SerializeToString(), "cpu")
+        assert set(str(refusal.value).split("it has")[1].split()) >= set(schemas[name].attributes), name

@@ -268,3 +268,12 @@ def test_names_stay_text_through_the_writer():
     escaped = re.sub(r'["\\\n]', lambda letter: f"\\{ord(letter[0]):02X}", name)
     model = load(DOUBLE.replace(f"%x: {T}", f'%x: {T} {{pumice.name = "{escaped}"}}'))
     assert [info.name for info in load(model._mlir()).inputs] == [name]
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [("e5m0", [[np.inf, 4, -np.inf], [np.inf, 1, 0]]), ("e5m1", [[np.nan, 3, -np.inf], [np.nan, 1, 0]])],
+)
+def test_a_format_with_no_mantissa_has_no_nan(form, expected):
+    text = main(f"  %0 = stablehlo.reduce_precision %x, format = {form} : {T}\n  return %0 : {T}")
+    np.testing.assert_array_equal(load(text)(np.float32([[np.nan, 3.1, -1e6], [-np.nan, 1, 0]])), expected)

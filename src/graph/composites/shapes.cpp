@@ -95,6 +95,12 @@ Value positions(Value x, int axis) { return along_axis(x.builder().iota(x.size(a
 
 Value take(Value x, int axis, const Size& index) { return squeeze(slice(x, axis, {index, 1, 1}), {x.axis(axis)}); }
 
+Size count_steps(Builder& builder, const Size& distance, const Size& step) {
+  // Both are tested, as either may be the one that is plainly not positive.
+  const Size count = ceil_div(distance, step);
+  return !is_at_most(distance, 0) && !is_at_most(count, 0) && builder.assume_at_most(0, count) ? count : 0;
+}
+
 Value slice_between(Value x, int axis, const Size& start, const Size& end, int64_t step) {
   require<ModelError>(step != 0, "a slice's step is 0");
   step = std::clamp(step, -kMaxElements, kMaxElements);
@@ -104,9 +110,8 @@ Value slice_between(Value x, int axis, const Size& start, const Size& end, int64
   const Size high = step > 0 ? extent : extent - 1;
   const Size first = resolve_bound(builder, start, extent, 0, high);
   const Size last = resolve_bound(builder, end, extent, step > 0 ? 0 : -1, high);
-  const Size distance = step > 0 ? last - first : first - last;
-  if (distance == 0 || !builder.assume_at_most(0, distance)) return slice(x, axis, {0, 0, 1});
-  const Size count = ceil_div(distance, std::abs(step));
+  const Size count = count_steps(builder, step > 0 ? last - first : first - last, std::abs(step));
+  if (count == 0) return slice(x, axis, {0, 0, 1});
   return slice(x, axis, {first, count, count == 1 ? 1 : step});
 }
 

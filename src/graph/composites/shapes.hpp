@@ -31,6 +31,8 @@ Value positions(Value x, int axis);
 
 /// The slice at `index` of `axis`, without that axis.
 Value take(Value x, int axis, const Size& index);
+/// How many positive steps start within the distance: none if that is negative.
+Size count_steps(Builder& builder, const Size& distance, const Size& step);
 /// Python's `x[start:end:step]` on one axis: negative bounds count from the end, and bounds are clamped.
 Value slice_between(Value x, int axis, const Size& start, const Size& end, int64_t step);
 Value reverse(Value x, int axis);

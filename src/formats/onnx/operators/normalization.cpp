@@ -131,8 +131,11 @@ Value lp_normalization(const Call& call) {
   const Axes axes{call.axis(x, -1)};
   const int64_t p = call.integer("p", 2);
   require<ModelError>(p == 1 || p == 2, "p is {}, but must be 1 or 2", p);
-  const Value norm = p == 1 ? reduce(ScalarOp::kAdd, abs(x), axes) : sqrt(reduce(ScalarOp::kAdd, x * x, axes));
-  return cast(select(equal(norm, 0), 0, x / norm), call[0].dtype());
+  // With its largest element scaled to 1, a row's norm can neither overflow nor vanish.
+  const Value largest = reduce(ScalarOp::kMax, abs(x), axes);
+  const Value unit = x / select(largest < INFINITY, largest, 1);
+  const Value norm = p == 1 ? reduce(ScalarOp::kAdd, abs(unit), axes) : sqrt(reduce(ScalarOp::kAdd, unit * unit, axes));
+  return cast(select(equal(largest, 0), 0, unit / norm), call[0].dtype());
 }
 
 Value mean_variance_normalization(const Call& call) {

@@ -150,7 +150,9 @@ std::vector<Value> run_direction(const Call& call, const Layer& layer, int64_t d
     }
     return next;
   };
-  if (steps.is_constant() && steps.constant() > 0 && steps.constant() <= kMaxUnrolledTime) {
+  if (steps == 0) {
+    state.push_back(broadcast_to(zero, {0, x.size(1), hidden}));
+  } else if (steps.is_constant() && steps.constant() <= kMaxUnrolledTime) {
     Values outputs;
     for (int64_t step = 0; step < steps.constant(); ++step) {
       state = advance(index_scalar(call.builder(), step), state, fixed);

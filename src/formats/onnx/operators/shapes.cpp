@@ -60,8 +60,8 @@ Size range_count(const Call& call) {
   const auto start = whole_number(call.scalar(0));
   const auto limit = whole_number(call.scalar(1));
   if (const auto step = whole_number(call.scalar(2)); start && limit && step) {
-    const Size distance = delta > 0 ? *limit - *start : *start - *limit;
-    return call.builder().assume_at_most(0, distance) ? ceil_div(distance, delta > 0 ? *step : -*step) : 0;
+    return delta > 0 ? count_steps(call.builder(), *limit - *start, *step)
+                     : count_steps(call.builder(), *start - *limit, -*step);
   }
   const double distance = Scalar::of_real(call[0].dtype(), call.constant_real(1) - call.constant_real(0)).real();
   return max(Scalar::of_real(DType::kI64, std::ceil(distance / delta)).integer(), 0);
