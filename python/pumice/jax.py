@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import os
 import threading
 import types
@@ -28,6 +29,13 @@ __all__ = ["Jitted", "jit"]
 _MAX_MODELS = 256
 # For a platform that it does not know, JAX uses no library's custom calls.
 _PLATFORMS = ("pumice",)
+_contexts = itertools.count()
+
+
+@jax.jit  # type: ignore[untyped-decorator]
+def _tracing_context() -> dict[int, None]:
+    """Its key is new whenever `jax.jit` would trace again: under other settings, or after `jax.clear_caches()`."""
+    return {next(_contexts): None}
 
 
 def _is_key(dtype: Any) -> bool:
@@ -168,7 +176,7 @@ class Jitted:
             return call_with(np.asarray(leaf) if isinstance(leaf, Array) else leaf for leaf in leaves)
 
         constants = tuple((place, type(value), value) for place, value in fixed.items())
-        key = (constants, places, nesting, tuple(map(_signature_of, leaves)), jax.config.jax_enable_x64)
+        key = (constants, places, nesting, tuple(map(_signature_of, leaves)), *_tracing_context())
         try:
             hash(key)
         except TypeError as error:
@@ -207,6 +215,10 @@ class Jitted:
         except (NotImplementedError, ValueError) as error:
             raise UnsupportedError(f"JAX cannot lower {on_parts.__name__} to plain StableHLO: {error}") from None
         model = load(text.encode(), self._device, precision=self._precision)
+        if len(model.inputs) != len(given):
+            raise UnsupportedError(
+                f"{on_parts.__name__} closes over a jax.Ref or a tracer; pass its value as an argument"
+            )
         return _Compiled(model, all(join is next for join in joiners), traced[0], traced[1], given)
 
 

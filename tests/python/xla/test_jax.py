@@ -205,3 +205,27 @@ def test_what_cannot_run_is_refused_by_name():
         pumice.jax.jit(jnp.linalg.eigh, "cpu")(X @ X.T)
     with pytest.raises(pumice.InputError, match=r"argument 0\['name'\] is a str"):
         pumice.jax.jit(lambda tree: tree["x"], "cpu")({"x": X, "name": "first"})
+
+
+@pytest.mark.devices("cpu")
+def test_a_function_is_traced_again_whenever_jax_would(device):
+    weights = [1.0]
+
+    def draw(key):
+        return jax.random.uniform(key, (3,)) * weights[0]
+
+    ours, key = pumice.jax.jit(draw, device), jax.random.PRNGKey(0)
+    for is_partitionable in (True, False, True):
+        with jax.threefry_partitionable(is_partitionable):
+            assert_close(ours(key), draw(key))
+    assert len(ours.models) == 2
+    weights[0] = 2.0
+    jax.clear_caches()
+    assert_close(ours(key), draw(key))
+
+
+@pytest.mark.devices("cpu")
+def test_a_reference_from_outside_is_refused(device):
+    total = jax.new_ref(jnp.zeros(2))
+    with pytest.raises(pumice.UnsupportedError, match=r"jax\.Ref"):
+        pumice.jax.jit(lambda x: x + total[...], device)(np.ones(2, np.float32))
