@@ -18,7 +18,7 @@ def enable_device(uri: Device | str | None = None) -> None:
 
 
 def mark_step() -> None:
-    """Starts all that has been recorded on the device, and does not wait."""
+    """Starts all that has been recorded on the device, and waits only if it has indices to check."""
     session.flush()
 
 

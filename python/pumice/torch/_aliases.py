@@ -14,7 +14,7 @@ from pumice.torch import _fx
 
 
 def repeat_views(graph: Graph, count: int) -> set[Node]:
-    """Repeats the views among the first `count` results, and behind views that have no lowering, where that matters.
+    """Repeats views among the first `count` results, and those whose strides an operator with no lowering reads.
 
     Gives the nodes that must run on the host.
     """
@@ -29,7 +29,7 @@ def repeat_views(graph: Graph, count: int) -> set[Node]:
         return repeated.get(node, node)
 
     for node in [*graph.nodes]:
-        if _fx.is_view(node) and node.target is not operator.getitem and not _fx.is_lowerable(node):
+        if _fx.depends_on_strides(node) and node.target is not operator.getitem and not _fx.is_lowerable(node):
             node.update_arg(0, repeat(node.args[0], node, {}))
 
     output = graph.output_node()

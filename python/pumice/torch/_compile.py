@@ -52,7 +52,7 @@ class _Graph:
         ordered = sorted(
             place, key=lambda n: place.get(n.args[0], place[n]) if n.target is operator.getitem else place[n]
         )
-        seen = {node.args[0] for node, lowered in is_lowered.items() if _fx.is_view(node) and not lowered}
+        seen = {node.args[0] for node, lowered in is_lowered.items() if not lowered and _fx.depends_on_strides(node)}
         seen.update(self._output.args[0][:count])
         segments: list[tuple[Piece, Segment]] = []
         for lowered, group in itertools.groupby(ordered, is_lowered.__getitem__):

@@ -20,12 +20,12 @@ from pumice._errors import UnsupportedError
 from pumice._model import FrontEnd, Model
 from pumice.torch import _fx
 from pumice.torch._builder import Builder, Size, Value
+from pumice.torch._conditions import ASSERTIONS, Guards, Path, assert_before
 from pumice.torch._lowering import decompositions
 from pumice.torch._recipes import Port, source_of
 
 aten = torch.ops.aten
 
-_CHECKS = (aten._assert_async.msg, aten._assert_scalar.default)
 _STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
@@ -47,11 +47,16 @@ def export(
     return load_program(program, device, precision)
 
 
-def _nodes_to_lower(program: ExportedProgram) -> list[Node]:
-    needed = set(program.graph.output_node().all_input_nodes)
+def _nodes_to_lower(program: ExportedProgram, assertions: Sequence[Node]) -> list[Node]:
+    needed = {operand for node in (program.graph.output_node(), *assertions) for operand in node.all_input_nodes}
+    results = set(program.graph.output_node().all_input_nodes)
     for node in reversed(program.graph.nodes):
-        if node in needed and node.target not in _CHECKS:
+        if node in needed:
             needed.update(node.all_input_nodes)
+        if node in results:
+            results.update(node.all_input_nodes)
+    # A number that only an assertion takes from a tensor stays in that tensor.
+    needed -= {node for node in needed - results if node.target is aten._local_scalar_dense.default}
     nodes = [node for node in program.graph.nodes if node in needed and not _fx.is_idle(node)]
     if missing := {str(n.target) for n in nodes if n.target is not operator.getitem and not _fx.is_lowerable(n)}:
         raise UnsupportedError(
@@ -96,6 +101,14 @@ def _bind_sizes(builder: Builder, ranges: Mapping[Any, Any], given: Mapping[Node
     return known
 
 
+def _paths_of(call: Mapping[str, Any], arguments: Sequence[Any]) -> dict[Path, Node]:
+    """Each tensor of the call, under the names that guards may give it."""
+    paths: dict[Path, Any] = {("flat_args", place): node for place, node in enumerate(arguments)}
+    for keys, node in pytree.tree_leaves_with_path(call):
+        paths[tuple(value for key in keys for value in vars(key).values())] = node
+    return {path: node for path, node in paths.items() if isinstance(node, Node)}
+
+
 def _dimension_names(program: ExportedProgram, nodes: Sequence[Node]) -> dict[str, str]:
     """What the user called the symbols."""
     environments = {
@@ -112,10 +125,12 @@ def _dimension_names(program: ExportedProgram, nodes: Sequence[Node]) -> dict[st
 
 def load_program(program: ExportedProgram, device: Device | str | None, precision: str | None) -> Model:
     positions = program.module_call_graph[0].signature.forward_arg_names or []
+    guards = program._guards_code
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec.*")  # PyTorch's warning about its own code
         program = program.run_decompositions(decompositions(with_composites=True))
-    signature, nodes = program.graph_signature, _nodes_to_lower(program)
+    assertions = [node for node in program.graph.nodes if node.target in ASSERTIONS]
+    signature, nodes = program.graph_signature, _nodes_to_lower(program, assertions)
     tensors = {**program.state_dict, **program.constants}
 
     results = list(zip(signature.output_specs, program.graph.output_node().args[0], strict=True))
@@ -134,9 +149,12 @@ def load_program(program: ExportedProgram, device: Device | str | None, precisio
     positional = program.call_spec.in_spec.child(0).num_children
     names = positions[:positional] if len(positions) >= positional else [f"args_{i}" for i in range(positional)]
     taken = set(held.values())
-    parameters, input_names = _describe(
-        program.call_spec.in_spec, arguments, taken, lambda call: dict(zip(names, call[0], strict=True)) | call[1]
-    )
+
+    def by_name(call: Any) -> dict[str, Any]:
+        return {**dict(zip(names, call[0], strict=True)), **call[1]}
+
+    parameters, input_names = _describe(program.call_spec.in_spec, arguments, taken, by_name)
+    paths = _paths_of(by_name(pytree.tree_unflatten(arguments, program.call_spec.in_spec)), arguments)
     outputs, output_names = _describe(program.call_spec.out_spec, returned, set(held.values()), lambda result: result)
 
     given = dict(zip([node for node in arguments if isinstance(node, Node)], input_names, strict=True))
@@ -158,11 +176,16 @@ def load_program(program: ExportedProgram, device: Device | str | None, precisio
         known = _bind_sizes(builder, ranges, {node: values[node] for node in given})
         for node in given:
             values[node] = values[node].reshape([_fx.resolve(size, known) for size in _fx.example(node).shape])
+        for guard in guards:
+            Guards(builder, {path: values[node].shape for path, node in paths.items()}).require(guard)
         _fx.lower(builder, nodes, values, known, None)
-        return [
+        results = [
             builder.value(values[node] if node in values else _fx.resolve(_fx.example(node), known), declared.dtype)
             for (_, node), declared in zip(made, output_ports, strict=True)
         ]
+        for assertion in assertions if results else ():
+            results[0] = assert_before(results[0], assertion, values, known)
+        return results
 
     output_ports = [port(name, node) for name, node in made]
     source = source_of([port(name, node) for node, name in (given | held).items()], output_ports, build)

@@ -35,6 +35,8 @@ def _extreme(plain: Callable[..., int], name: str) -> Callable[[Size, Size], Siz
     return choose
 
 
+least, greatest = _extreme(min, "least_size"), _extreme(max, "greatest_size")
+
 # By the names of their classes in SymPy and PyTorch.
 _SIZE_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
@@ -43,8 +45,8 @@ _SIZE_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "CleanDiv": operator.floordiv,
     "Mod": operator.mod,
     "PythonMod": operator.mod,
-    "Min": _extreme(min, "least_size"),
-    "Max": _extreme(max, "greatest_size"),
+    "Min": least,
+    "Max": greatest,
 }
 
 
@@ -125,6 +127,11 @@ def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.args[0])
     return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
+
+
+def depends_on_strides(node: Node) -> bool:
+    """Whether its result depends on how its first operand lies in memory, and not only on the elements."""
+    return node.op == "call_function" and (is_view(node) or node.target.__name__.startswith("as_strided"))
 
 
 def base_of(node: Node) -> Node:

@@ -116,7 +116,10 @@ def mapped(values, path):
 MEMORIES = {
     "numpy view": (lambda values, _: values, lambda weight: weight.detach().numpy()),
     "dlpack": (lambda values, _: values, lambda weight: np.from_dlpack(weight.detach())),
-    "dlpack of the weight itself": (lambda values, _: values, lambda weight: np.from_dlpack(weight.requires_grad_(False))),
+    "dlpack of the weight itself": (
+        lambda values, _: values,
+        lambda weight: np.from_dlpack(weight.requires_grad_(False)),
+    ),
     "from numpy": (lambda values, _: torch.from_numpy(values.numpy()), lambda weight: weight.data),
     "shared": (lambda values, _: values.share_memory_(), lambda weight: weight.data),
     "mapped": (mapped, lambda weight: weight.data),
@@ -201,6 +204,7 @@ NOT_DENSE = {
     "part of a split": lambda y: y.split(2, 1)[1],
     "strides of a part": lambda y: y[1:].as_strided((2, 2), (3, 1)),
     "without a lowering": lambda y: torch.view_as_complex(y[:, 2:4]),
+    "scatter by strides": lambda y: torch.as_strided_scatter(y[1:], y[:2, :2] * 7, (2, 2), (3, 1), 13),
     "no view": lambda y: torch.empty_strided((4, 6), (12, 2)).copy_(y),
 }
 

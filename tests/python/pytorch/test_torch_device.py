@@ -205,7 +205,9 @@ BAD_INDICES = {
     "index_fill": lambda x, bad: x.index_fill(0, bad, 1),
     "gather": lambda x, bad: x.gather(0, bad[:, None]),
     "index": lambda x, _: x[torch.arange(4, device=x.device)],
-    "max_unpool2d": lambda x, bad: nn.functional.max_unpool2d(x[None, :2, :1], bad.view(1, 2, 1) * 9, 2),
+    "max_unpool2d": lambda x, bad: nn.functional.max_unpool2d(x[:2, :1, None], 5 - bad.view(2, 1, 1), 2),
+    "index_copy": lambda x, bad: x.index_copy(0, -bad, x[:2]),
+    "binary_cross_entropy": lambda x, bad: nn.functional.binary_cross_entropy(x[0, :2] / 2, bad.float()),
     "multinomial": lambda x, _: torch.multinomial(-x, 1),
 }
 
@@ -219,6 +221,20 @@ def test_an_index_out_of_range_names_its_operator_and_its_writes_are_undone(name
         total *= 2
         pumice.torch.mark_step()
     assert total.tolist() == [1, 1]
+
+
+def test_function_transforms(lazy):
+    jacobian, x = torch.func.jacrev(lambda x: nn.functional.dropout(x, 1e-9).square().sum(1)), torch.randn(2, 3)
+    assert_matches(jacobian(x.to(lazy)), jacobian(x))
+
+
+def test_a_loss_that_has_failed_gives_no_gradients(lazy):
+    scores = torch.ones(2, 3, device=lazy, requires_grad=True)
+    loss = nn.functional.cross_entropy(scores, torch.tensor([0, 2]).to(lazy) + 1)
+    for use in (loss.item, loss.backward):
+        with pytest.raises(pumice.InputError, match="cross_entropy"):
+            use()
+    assert scores.grad is None
 
 
 def test_a_random_state_from_the_first_release_is_a_seed(lazy):

@@ -69,6 +69,45 @@ def test_dynamic_shapes_are_honoured(device):
             model(*(torch.ones(length, 3) for length in lengths))
 
 
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+# Each has lengths of x and y that it is exported with, others that take the same branch, and some that do not.
+BRANCHES = {
+    "even": (lambda n, m: n % 2 == 0, (4, 3), (8, 8), (5, 3)),
+    "unequal": (lambda n, m: n != m, (4, 3), (2, 9), (6, 6)),
+    "shorter": (lambda n, m: n < m, (3, 4), (8, 9), (6, 6)),
+    "either": (lambda n, m: (n > 2 * m) | (m / n > 1.5), (9, 3), (2, 4), (6, 6)),
+}
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_sizes_that_would_take_another_branch_are_refused(name, device):
+    condition, *lengths = BRANCHES[name]
+    exported, alike, other = ((torch.ones(n), torch.ones(m)) for n, m in lengths)
+    module = Calling(lambda x, y: x + y.sum() if condition(x.shape[0], y.shape[0]) else x)
+    model = pumice.torch.export(module, exported, None, [({0: Dim.AUTO},) * 2], device)
+    assert_matches(as_tensors(model(*alike)), module(*alike))
+    with pytest.raises(pumice.InputError, match="exported for sizes with"):
+        model(*other)
+
+
+@pytest.mark.parametrize(
+    "check", [lambda x: torch._check(x.max().item() + 1 < 5), lambda x: torch._assert_async((x < 4).all(), "small")]
+)
+def test_assertions_are_kept(check, device):
+    model = pumice.torch.export(Calling(lambda x: check(x) or x * 2), (torch.tensor([0, 1]),), device=device)
+    assert model([3, 1]).numpy().tolist() == [6, 2]
+    with pytest.raises(pumice.InputError, match="assertion"):
+        model([1, 4]).wait()
+
+
 def test_a_saved_model_keeps_its_nesting_state_and_open_sizes(device, tmp_path):
     class Tally(nn.Module):
         def __init__(self):

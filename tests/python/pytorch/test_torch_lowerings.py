@@ -78,6 +78,28 @@ def test_gradients(name, way, compiled, lazy, grown):
     check(ON_THE_CPU[name][0], ON_THE_CPU[name][1:], way, compiled, lazy, grown)
 
 
+SEEN = torch.tensor([True] * 5 + [False]).repeat(6, 1)
+BLIND = SEEN & (torch.arange(6) > 0)[:, None]
+# Each has a mask, and what its last key holds. PyTorch adds a boolean mask to the scores, but selects by a causal one.
+MASKED = {
+    "boolean": (functional.scaled_dot_product_attention, SEEN, torch.nan),
+    "blind row": (functional.scaled_dot_product_attention, BLIND, 1e30),
+    "causal": (lambda q, k, v, _: functional.scaled_dot_product_attention(q, k, v, is_causal=True), SEEN, torch.nan),
+    "filled": (lambda q, k, v, seen: (q @ k.mT).masked_fill(~seen, -torch.inf).softmax(-1) @ v, BLIND, torch.nan),
+}
+
+
+@pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", MASKED)
+def test_a_masked_key_counts_as_in_eager_mode(name, way, compiled, lazy):
+    attend, mask, padding = MASKED[name]
+    inputs = *(torch.randn(1, 2, 6, 16) for _ in range(3)), mask
+    inputs[1][..., -1, :] = padding
+    result = compiled(attend)(*inputs) if way == "compile" else attend(*(x.to(lazy) for x in inputs))
+    assert_matches(result, attend(*inputs))
+
+
 @pytest.mark.devices("cpu")
 def test_a_sample_of_the_operator_database(lazy, grown):
     import operator_database

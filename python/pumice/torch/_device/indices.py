@@ -22,6 +22,11 @@ from pumice.torch._lowering import bind
 aten = torch.ops.aten
 
 _PUBLIC_NAMES = dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], "cross_entropy or nll_loss")
+# An index out of range is the one way in which a graph can fail, so other checks are made into that.
+_OTHER_FAULTS = {
+    "multinomial": "a row of weights is no distribution",
+    "binary_cross_entropy": "a probability or a label is out of range, which is from 0 to 1",
+}
 # These nodes of autograd use the indices of their forward operators again, which have been checked by then.
 _REPEATING_NODES = ("Embedding", "NllLoss", "Gather", "Index", "Scatter")
 # These compute their own indices from sizes.
@@ -29,10 +34,10 @@ _SAFE_OPERATORS = ("upsample", "reflection_pad", "replication_pad", "bucketize")
 
 
 class _Use(NamedTuple):
-    """Indices that must lie from 0 to below `count`, or else be `ignored`."""
+    """Indices that must lie from 0 to below `size`, or else be `ignored`."""
 
     indices: torch.Tensor
-    count: int
+    size: int
     ignored: int | None = None
 
 
@@ -80,13 +85,13 @@ def checked_on_host(operator: Any, kernel: Callable[..., Any]) -> Callable[..., 
         return kernel
 
     def checked(*args: Any, **kwargs: Any) -> Any:
-        indices, count, ignored = _USES[operator](*bind(operator, args, kwargs))
+        indices, size, ignored = _USES[operator](*bind(operator, args, kwargs))
         if not storage.is_at_hand(indices) or indices.is_floating_point():
             return kernel(*args, **kwargs)
         values = storage.to_host(indices).numpy()
         values = values if ignored is None else values[values != ignored]
-        if (strays := values[(values < 0) | (values >= count)]).size:
-            raise InputError(f"{_name_of(operator)}: the index {strays[0]} is out of range for a size of {count}")
+        if (strays := values[(values < 0) | (values >= size)]).size:
+            raise InputError(f"{_name_of(operator)}: the index {strays[0]} is out of range for a size of {size}")
         with Blame(operator, is_checked=True):
             return kernel(*args, **kwargs)
 
@@ -99,13 +104,14 @@ def note(operator: Any, result: Lazy) -> None:
     is_repeat = type(node).__module__ == "builtins" and type(node).__name__.startswith(_REPEATING_NODES)
     if blame.is_checked or is_repeat or _name_of(blame.operator).startswith(_SAFE_OPERATORS):
         return
-    fault = "a row of weights is no distribution" if operator is aten.multinomial.default else "an index is out of range"
-    session.distrust(result, f"{_name_of(blame.operator)}: {fault}")
+    name = _name_of(blame.operator)
+    session.distrust(result, f"{name}: {_OTHER_FAULTS.get(name, 'an index is out of range')}")
 
 
 def check_before_backward(outputs: Iterable[Any]) -> None:
     session.check_indices()
     for output in filter(is_on_device, outputs):
-        value = output.untyped_storage()._cell.value
-        if value and value.failure:
-            raise InputError(value.failure)
+        # torch.func wraps tensors, and so may a subclass, whose storage then has no cell.
+        cell = getattr(torch.func.debug_unwrap(output).untyped_storage(), "_cell", None)
+        if cell and cell.value and cell.value.failure:
+            raise InputError(cell.value.failure)

@@ -46,7 +46,7 @@ class Session:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._waiting: list[weakref.ref[Cell]] = []
-        self._unchecked: list[tuple[Lazy, str]] = []
+        self._unchecked: list[tuple[weakref.ref[Lazy], str]] = []
         self._overwritten: list[tuple[weakref.ref[Cell], Lazy, Layout | None]] = []
         """What cells have held since the first of `_unchecked` was recorded, to go back to if one of those fails."""
         self._calls = 0
@@ -79,7 +79,7 @@ class Session:
 
     def distrust(self, value: Lazy, complaint: str) -> None:
         """Computing the value may fail on an index, so its graph is waited for, and its writes can be undone."""
-        self._unchecked.append((value, complaint))
+        self._unchecked.append((weakref.ref(value), complaint))
 
     def check_indices(self) -> None:
         """Raises if any index that has been recorded is out of range."""
@@ -145,15 +145,17 @@ class Session:
     def _roots(self, wanted: Lazy | None) -> list[Lazy]:
         """Unchecked values are among them, so that every index is read, whatever part of them is used."""
         alive = [cell.value for reference in self._waiting[:] if (cell := reference())]
-        values = dict.fromkeys([*alive, *(value for value, _ in self._unchecked), wanted])
+        values = dict.fromkeys([*alive, *(reference() for reference, _ in self._unchecked), wanted])
         return [value for value in values if value and value.call]
 
     def _find_failures(self) -> list[str]:
         """Runs the unchecked values one by one, and marks those that fail."""
         complaints = []
-        for value, complaint in self._unchecked:
+        for reference, complaint in self._unchecked:
+            if (value := reference()) is None or value.call is None:
+                continue
             try:
-                self._run_with_retry([value] if value.call else [], waits=True)
+                self._run_with_retry([value], waits=True)
             except _INDEX_ERRORS:
                 value.call, value.failure = None, complaint
                 complaints.append(complaint)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from pumice.torch._lowering.table import LOWERINGS
+from pumice.torch._lowering.table import LOWERINGS, operator_named
 
 # Core ATen keeps these whole, or leaves them out.
 _FURTHER = """
@@ -31,6 +32,33 @@ def _diagonal_scatter(x: torch.Tensor, diagonal: torch.Tensor, offset: int = 0, 
     return merged.movedim((-2, -1), (dim1, dim2)).contiguous()
 
 
+def _checking(indices: torch.Tensor, count: int) -> torch.Tensor:
+    """An index that is not from 0 to below `count` becomes one that no tensor has."""
+    return torch.where((indices >= 0) & (indices < count), indices, 2**31 - 1)
+
+
+def _index_copy(decomposition: Any, x: torch.Tensor, dim: int, indices: torch.Tensor, source: torch.Tensor) -> Any:
+    return decomposition(x, dim, _checking(indices, x.shape[dim] if x.dim() else 1), source)
+
+
+def _max_unpool(decomposition: Any, x: torch.Tensor, indices: torch.Tensor, sizes: list[int], *rest: Any) -> Any:
+    return decomposition(x, _checking(indices, math.prod(sizes)), sizes, *rest)
+
+
+def _binary_cross_entropy(decomposition: Any, x: torch.Tensor, labels: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    is_invalid = ~((x >= 0) & (x <= 1) & (labels >= 0) & (labels <= 1)).all()
+    return decomposition(x[None].index_select(0, is_invalid.long()[None])[0], labels, *args, **kwargs)
+
+
+# PyTorch's decompositions of these accept values that its kernels refuse.
+_CHECKED: dict[str, Callable[..., Any]] = {
+    "index_copy": _index_copy,
+    "max_unpool2d": _max_unpool,
+    "max_unpool3d": _max_unpool,
+    "binary_cross_entropy": _binary_cross_entropy,
+}
+
+
 @functools.cache
 def decompositions(with_composites: bool = False) -> dict[Any, Callable[..., Any]]:
     """Autograd takes composite operators apart by itself, but torch.export does only if it is told to."""
@@ -38,6 +66,9 @@ def decompositions(with_composites: bool = False) -> dict[Any, Callable[..., Any
 
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _FURTHER.split()])
     table = {**core_aten_decompositions(), **further, torch.ops.aten.diagonal_scatter.default: _diagonal_scatter}
+    for name, checked in _CHECKED.items():
+        operator = operator_named(name)
+        table[operator] = functools.partial(checked, table[operator])
     return {
         operator: function
         for operator, function in table.items()
