@@ -1,6 +1,7 @@
 // The primitives: every kind of node, with its attributes. All other operators are compositions of these.
 #pragma once
 
+#include <limits>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -221,12 +222,14 @@ struct Pool {
   bool operator==(const Pool&) const = default;
 };
 
-/// softmax(scale * q k^T + bias) v, for q [batch..., queries, d], k [batch..., keys, d], v [batch..., keys, e] and
-/// an optional bias [batch..., queries, keys]. The depths d and e are constants.
+/// softmax(select(mask, scale * q k^T, fill) + bias) v, for q [batch..., queries, d], k [batch..., keys, d] and
+/// v [batch..., keys, e]. A float bias and then a bool mask may follow, each [batch..., queries, keys] and each
+/// optional. The depths d and e are constants.
 struct Attention {
   static constexpr std::string_view kName = "attention";
   float scale = 1;
   bool zero_nan_rows = false;  ///< A row whose softmax is NaN, as a fully masked one's is, gives zeros instead.
+  float fill = -std::numeric_limits<float>::infinity();
   bool operator==(const Attention&) const = default;
 };
 

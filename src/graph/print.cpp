@@ -54,7 +54,8 @@ std::string attributes_text(const Primitive& primitive) {
       [](const op::Convolution& conv) { return fmt::format("{}, groups {}", window_text(conv.window), conv.groups); },
       [](const op::Pool& pool) { return fmt::format("{} over {}", pool.op, window_text(pool.window)); },
       [](const op::Attention& attention) {
-        return fmt::format("scale {:g}{}", attention.scale, attention.zero_nan_rows ? ", zero NaN rows" : "");
+        return fmt::format("scale {:g}, fill {:g}{}", attention.scale, attention.fill,
+                           attention.zero_nan_rows ? ", zero NaN rows" : "");
       },
       [](const auto&) { return std::string(); });
 }

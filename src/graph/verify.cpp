@@ -229,13 +229,15 @@ class TypeRules {
   }
 
   TensorType operator()(const op::Attention& /*attention*/) const {
-    if (operands_.size() != 4) expect_operands(3);
-    expect_floats();
+    const bool has_mask = operands_.size() > 3 && operands_.back()->dtype == DType::kBool;
+    const size_t floats = operands_.size() - (has_mask ? 1 : 0);
+    if (floats != 3 && floats != 4) expect_operands(3);
+    expect_floats(floats);
     expect_matrices();
     expect(columns(0) == columns(1) && rows(1) == rows(2) && columns(0).is_constant() && columns(2).is_constant(),
            "queries {}, keys {} and values {} do not fit together", operand(0), operand(1), operand(2));
-    expect(operands_.size() == 3 || (rows(3) == rows(0) && columns(3) == rows(1)),
-           "the bias {} does not match the scores", *operands_.back());
+    for (size_t i = 3; i < operands_.size(); ++i)
+      expect(rows(i) == rows(0) && columns(i) == rows(1), "the bias or mask {} does not match the scores", operand(i));
     return with_columns(columns(2));
   }
 
@@ -304,8 +306,8 @@ class TypeRules {
   }
 
   // Attention's bias, the fourth operand, may be wider than the rest.
-  void expect_floats() const {
-    for (size_t i = 0; i < operands_.size(); ++i) {
+  void expect_floats(size_t count = SIZE_MAX) const {
+    for (size_t i = 0; i < std::min(count, operands_.size()); ++i) {
       expect(arithmetic_type(operand(i).dtype) == DType::kF32, "input {} is {}, but must be f16, bf16 or f32", i,
              operand(i));
       if (i < 3) expect_same_dtype(i, 0);

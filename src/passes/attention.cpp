@@ -99,34 +99,59 @@ std::optional<Scaled> match_scaling(Value value) {
   return std::nullopt;
 }
 
-// Scores as scale * product + bias.
+// Scores as select(mask, scale * product, fill) + bias. The mask and the bias have the shape of the matched value.
 struct Scores {
   Value product;
   double scale = 1;
-  std::optional<Value> bias;           // in f32, with the shape of the value that was matched
+  std::optional<Value> mask = {};
+  double fill = op::Attention{}.fill;
+  std::optional<Value> bias = {};      // in f32
   std::vector<Value> transposes = {};  // of the product's rows
+
+  // Applies a view to the mask and the bias.
+  void rearrange(const auto& view) {
+    if (mask) mask = view(*mask);
+    if (bias) bias = view(*bias);
+  }
+
+  void multiply(double factor) {
+    scale *= factor;
+    if (mask) fill *= factor;
+    if (bias) bias = *bias * factor;
+  }
+
+  void add(Value term) { bias = bias ? *bias + term : term; }
+
+  // Replaces the scores by `number` where `is_seen` is false.
+  void hide(Value is_seen, double number) {
+    if (mask && fill != number) {  // The primitive has one fill, so those that differ move into the bias.
+      add(select(*mask, product.builder().scalar(DType::kF32, 0), fill));
+      fill = 0;
+    } else {
+      fill = number;
+    }
+    if (bias) bias = select(is_seen, *bias, fill == number ? 0 : number);
+    mask = mask ? *mask & is_seen : is_seen;
+  }
 };
 
 std::optional<Scores> match_scores(Value value, int depth = 0) {
   constexpr int kMaxNesting = 12;
-  if (value.as<op::MatMul>()) return Scores{value, 1, std::nullopt};
+  if (value.as<op::MatMul>()) return Scores{value};
   if (depth == kMaxNesting) return std::nullopt;
   const auto match_operand = [&](size_t index) {
     return value.operand(index).shape() == value.shape() ? match_scores(value.operand(index), depth + 1) : std::nullopt;
   };
-  const auto widened = [&](size_t index) {
-    return broadcast_to(cast(value.operand(index), DType::kF32), value.shape());
-  };
 
   if (const Value inner = strip(value); inner != value) {
     std::optional<Scores> scores = match_scores(inner, depth + 1);
-    if (scores && scores->bias) scores->bias = reshape(*scores->bias, value.shape());
+    if (scores) scores->rearrange([&](Value x) { return reshape(x, value.shape()); });
     return scores;
   }
   if (reorders_rows(value)) {
     std::optional<Scores> scores = match_scores(value.operand(0), depth + 1);
     if (scores) scores->transposes.push_back(value);
-    if (scores && scores->bias) scores->bias = reordered(*scores->bias, {value});
+    if (scores) scores->rearrange([&](Value x) { return reordered(x, {value}); });
     return scores;
   }
   if (const auto* swap = value.as<op::Transpose>(); swap && value.operand(0).as<op::MatMul>()) {  // (k q^T)^T
@@ -137,28 +162,20 @@ std::optional<Scores> match_scores(Value value, int depth = 0) {
   }
   if (const std::optional<Scaled> scaled = match_scaling(value)) {
     std::optional<Scores> scores = match_scores(scaled->value, depth + 1);
-    if (scores) scores->scale *= scaled->factor;
-    if (scores && scores->bias) scores->bias = *scores->bias * scaled->factor;
+    if (scores) scores->multiply(scaled->factor);
     return scores;
   }
   for (size_t side = 0; value.is(ScalarOp::kAdd) && side < 2; ++side) {
     std::optional<Scores> scores = match_operand(side);
     if (!scores) continue;
-    scores->bias = scores->bias ? *scores->bias + widened(1 - side) : widened(1 - side);
+    scores->add(broadcast_to(cast(value.operand(1 - side), DType::kF32), value.shape()));
     return scores;
   }
-  // Replacing a score by a number is the same as adding that number, if it is so large that it swallows the score.
   for (size_t side = 1; value.is(ScalarOp::kSelect) && side < 3; ++side) {
-    constexpr double kSwallowing = -1e20;
     const std::optional<Scalar> fill = uniform_value(value.operand(3 - side));
-    const bool is_lowest_f16 = fill && fill->dtype() == DType::kF16 && fill->real() == -kLargestF16;
-    if (!fill || !(fill->real() < kSwallowing || is_lowest_f16)) continue;
-    std::optional<Scores> scores = match_operand(side);
+    std::optional<Scores> scores = fill && !std::isnan(fill->real()) ? match_operand(side) : std::nullopt;
     if (!scores) continue;
-    const Value kept = scores->bias.value_or(value.builder().scalar(DType::kF32, 0));
-    const double masked = std::min(fill->real(), kSwallowing);
-    const Value bias = side == 1 ? select(value.operand(0), kept, masked) : select(value.operand(0), masked, kept);
-    scores->bias = broadcast_to(bias, value.shape());
+    scores->hide(broadcast_to(side == 1 ? value.operand(0) : ~value.operand(0), value.shape()), fill->real());
     return scores;
   }
   return std::nullopt;
@@ -200,8 +217,12 @@ Value raise(Value value) {
     return reshape(matrices, shape);
   };
   std::vector<Value> operands{in_batch(reordered(q, scores->transposes), q.size(-2)), in_batch(k, k.size(-2)), v};
-  if (scores->bias) operands.push_back(in_batch(reordered(*scores->bias, later), q.size(-2)));
-  return value.builder().add(op::Attention{static_cast<float>(scores->scale), guarded.has_value()}, operands);
+  scores->rearrange([&](Value x) { return in_batch(reordered(x, later), q.size(-2)); });
+  if (scores->bias) operands.push_back(*scores->bias);
+  if (scores->mask) operands.push_back(*scores->mask);
+  const op::Attention attention{static_cast<float>(scores->scale), guarded.has_value(),
+                                static_cast<float>(scores->fill)};
+  return value.builder().add(attention, operands);
 }
 
 }  // namespace

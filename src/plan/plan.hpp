@@ -24,6 +24,7 @@ struct Coding {
   DType scales = DType::kF32;
   std::optional<DType> zero_points;  ///< u8 or f32.
   float zero_point = 0;              ///< Of all blocks, where they have none of their own.
+  bool may_exceed_f16 = false;       ///< An element may be finite, and yet too large for f16.
 };
 
 /// A flat run of elements in device memory.
@@ -148,7 +149,8 @@ struct Store {
 /// space, and the body is its epilogue. Its operands are floats, or u8 and i8, and their layouts are:
 ///
 ///   MatMul       a [batch, m, k], b [batch, k, n]
-///   Attention    q [batch, queries, d], k [batch, keys, d], v [batch, keys, e], perhaps bias [batch, queries, keys]
+///   Attention    q [batch, queries, d], k [batch, keys, d], v [batch, keys, e], perhaps a bias and then
+///                perhaps a bool mask, each [batch, queries, keys]
 ///   Convolution  x [n, spatial..., c], filter [window..., c / groups, o]
 ///   Pool         x [n, spatial..., c]
 ///
@@ -157,6 +159,17 @@ struct Store {
 struct Anchor {
   std::variant<op::MatMul, op::Convolution, op::Pool, op::Attention> op;
   std::vector<Access> operands;
+};
+
+/// The operands of an attention anchor that follow its queries, keys and values.
+struct ScoreOperands {
+  std::optional<Access> bias;
+  std::optional<Access> mask;
+
+  ScoreOperands(std::span<const Access> operands, std::span<const Tensor> tensors) {
+    for (const Access& operand : operands.subspan(3))
+      (tensors[operand.tensor].dtype == DType::kBool ? mask : bias) = operand;
+  }
 };
 
 /// A scan or a sort of each row. All layouts are [rows, columns], but that a sort's keys have their words as a third

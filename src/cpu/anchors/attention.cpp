@@ -15,10 +15,11 @@ namespace {
 constexpr int64_t kMostKeys = 132;
 // These share the cost of fetching a block.
 constexpr int64_t kMostQueries = 256;
-// The elements of a transposed bias that can wait in the second-level cache for the next head.
-constexpr int64_t kMostKeptBias = 64 << 10;
+// The bytes of a transposed bias or mask that can wait in the second-level cache for the next head.
+constexpr int64_t kMostKeptBytes = 256 << 10;
 
-constexpr float kNoBias = 0;
+constexpr float kZero = 0;
+constexpr Operand kNoBias = {.data = &kZero, .is_splat = true};
 
 /// Groups of panels with up to kMostQueries, or with fewer if that leaves no thread idle at the end.
 Cuts group_panels(const Cuts& panels, int64_t batches, int threads) {
@@ -32,6 +33,50 @@ Cuts group_panels(const Cuts& panels, int64_t batches, int threads) {
   }
   return best;
 }
+
+/// Fills rows of a panel from a matrix whose axes are [queries, rows].
+template <typename T>
+void transpose_into_panel(const Simd& simd, const View& view, const T* matrix, Range rows, Range queries, T* to) {
+  if (queries.count % simd.lanes != 0) std::fill_n(to, rows.count * simd.panel_width, T{});
+  gather_block(simd, sizeof(T), matrix, view.axes[2], view.axes[1], {rows, queries}, to, simd.panel_width);
+}
+
+/// A bias or a mask, which the softmax wants with a line for each key.
+template <typename T>
+class ScoreOperand {
+ public:
+  ScoreOperand(const Simd& simd, View view, const Cuts& keys, const Cuts& groups, WorkspaceLayout& workspace)
+      : simd_(simd),
+        view_(std::move(view)),
+        groups_(groups.count()),
+        is_kept_(keys.extent * groups.size * simd.panel_width * int64_t{sizeof(T)} <= kMostKeptBytes) {
+    for (int64_t panel = 0; panel < groups.size; ++panel)
+      places_.push_back(workspace.reserve<T>((is_kept_ ? keys.extent : keys.size) * simd.panel_width));
+  }
+
+  /// The part for some keys, and for the queries of one panel of the item's group.
+  Operand lines(Range keys, Range queries, int64_t panel, const ThreadPool::Item& item, Bindings bindings) const {
+    const T* matrix = view_.at<T>(item.index / groups_, bindings);
+    const AxisMap& by_key = view_.axes[2];
+    if (view_.axes[1].is_uniform()) return {matrix + by_key.offset(keys.begin), by_key.stride(), true};
+    T* transposed = places_[panel].in(item.workspace) + (is_kept_ ? keys.begin * simd_.panel_width : 0);
+    if (!is_in_place(item)) transpose_into_panel(simd_, view_, matrix, keys, queries, transposed);
+    return {transposed, simd_.panel_width};
+  }
+
+ private:
+  /// Heads often share their mask, and then the thread's last item has left it in the workspace.
+  bool is_in_place(const ThreadPool::Item& item) const {
+    return is_kept_ && item.previous >= 0 && item.previous % groups_ == item.index % groups_ &&
+           view_.axes[0].offset(item.previous / groups_) == view_.axes[0].offset(item.index / groups_);
+  }
+
+  const Simd& simd_;
+  View view_;
+  int64_t groups_;
+  bool is_kept_;                  // for all keys, and not one block at a time
+  std::vector<Place<T>> places_;  // for each panel of a group
+};
 
 /// An item of work is a group of panels, which take each block of keys in turn while it is in the cache.
 class Attention final : public Routine {
@@ -50,17 +95,16 @@ class Attention final : public Routine {
         epilogue_(step, panels_[0].count, result_depth_, specializer, workspace_),
         key_offsets_(keys_.size),
         result_offsets_(result_depth_) {
-    if (step.anchor->operands.size() > 3) bias_ = specializer.view(step.anchor->operands[3]);
-    keeps_bias_ = keys_.extent * groups_.size * simd_.panel_width <= kMostKeptBias;
+    if (const auto [bias, mask] = specializer.score_operands(step); keys_.extent > 0) {
+      if (bias) bias_.emplace(simd_, specializer.view(*bias), keys_, groups_, workspace_);
+      if (mask) mask_.emplace(simd_, specializer.view(*mask), keys_, groups_, workspace_);
+    }
     AxisMap(keys_.size, depth_).write_offsets({0, keys_.size}, key_offsets_.data());
     std::iota(result_offsets_.begin(), result_offsets_.end(), 0);
 
     const auto reserve_panel = [&](int64_t rows) { return workspace_.reserve<float>(rows * simd_.panel_width); };
-    const int64_t bias_rows = !bias_ ? 0 : keeps_bias_ ? keys_.extent : keys_.size;
-    for (int64_t panel = 0; panel < groups_.size; ++panel) {
-      places_.push_back({reserve_panel(depth_), reserve_panel(result_depth_), reserve_panel(1), reserve_panel(1),
-                         reserve_panel(bias_rows)});
-    }
+    for (int64_t panel = 0; panel < groups_.size; ++panel)
+      places_.push_back({reserve_panel(depth_), reserve_panel(result_depth_), reserve_panel(1), reserve_panel(1)});
     scores_ = reserve_panel(std::max(keys_.size, result_depth_));
     key_block_ = workspace_.reserve<float>(keys_.size * depth_);
     value_block_ = workspace_.reserve<float>(keys_.size * result_depth_);
@@ -71,11 +115,11 @@ class Attention final : public Routine {
 
   void run(Bindings bindings, ThreadPool& threads) const override {
     threads.parallel_for(work_, [&](const ThreadPool::Item& item) {
-      const Call call = {item.index / groups_.count(), has_bias_in_place(item), bindings, item.workspace};
+      const Call call = {item.index / groups_.count(), &item, bindings, item.workspace};
       const Range group = groups_[item.index % groups_.count()];
       const auto for_each_panel = [&](const auto& visit) {
         for (int64_t index = 0; index < group.count; ++index)
-          visit(Panel{call, places_[index], panels_[group.begin + index]});
+          visit(Panel{call, places_[index], index, panels_[group.begin + index]});
       };
       for_each_panel([&](const Panel& panel) { start(panel); });
       for (int64_t block = 0; block < keys_.count(); ++block) {
@@ -90,7 +134,7 @@ class Attention final : public Routine {
  private:
   struct Call {
     int64_t batch;
-    bool has_bias;  ///< It is already transposed, in the workspace.
+    const ThreadPool::Item* item;
     Bindings bindings;
     std::byte* workspace;
 
@@ -99,19 +143,13 @@ class Attention final : public Routine {
 
   /// Each has a column for every query of a panel.
   struct Places {
-    Place<float> factors, results, maxima, sums, bias;
+    Place<float> factors, results, maxima, sums;
   };
 
   struct Panel : Call, Places {
+    int64_t index;  ///< In its group.
     Range queries;
   };
-
-  /// Heads often share their mask.
-  bool has_bias_in_place(const ThreadPool::Item& item) const {
-    const int64_t groups = groups_.count();
-    return bias_ && keeps_bias_ && item.previous >= 0 && item.previous % groups == item.index % groups &&
-           bias_->axes[0].offset(item.previous / groups) == bias_->axes[0].offset(item.index / groups);
-  }
 
   /// A head's rows usually lie far apart, at a stride that maps them all to a few sets of the cache.
   void copy_rows(const View& view, Range rows, Place<float> to, const Call& call) const {
@@ -120,27 +158,11 @@ class Attention final : public Routine {
                  to.in(call.workspace), width);
   }
 
-  /// Fills rows of a panel from a view with the axes [batch, queries, rows].
-  void transpose(const View& view, Range rows, const Panel& panel, float* to) const {
-    if (panel.queries.count % simd_.lanes != 0) std::fill_n(to, rows.count * simd_.panel_width, 0.0f);
-    gather_block(simd_, sizeof(float), panel.matrix(view), view.axes[2], view.axes[1], {rows, panel.queries}, to,
-                 simd_.panel_width);
-  }
-
   void start(const Panel& panel) const {
-    transpose(q_, {0, depth_}, panel, panel.factors.in(panel.workspace));
+    transpose_into_panel(simd_, q_, panel.matrix(q_), {0, depth_}, panel.queries, panel.factors.in(panel.workspace));
     // With a finite maximum, a block of minus infinities gives weights of 0 and not NaN.
     std::fill_n(panel.maxima.in(panel.workspace), simd_.panel_width, std::numeric_limits<float>::lowest());
     std::fill_n(panel.sums.in(panel.workspace), simd_.panel_width, 0.0f);
-  }
-
-  Operand bias(const Panel& panel, Range keys) const {
-    if (!bias_ || keys.count == 0) return {.data = &kNoBias, .is_splat = true};
-    const AxisMap& by_key = bias_->axes[2];
-    if (bias_->axes[1].is_uniform()) return {panel.matrix(*bias_) + by_key.offset(keys.begin), by_key.stride(), true};
-    float* transposed = panel.bias.in(panel.workspace) + (keeps_bias_ ? keys.begin * simd_.panel_width : 0);
-    if (!panel.has_bias) transpose(*bias_, keys, panel, transposed);
-    return {transposed, simd_.panel_width};
   }
 
   void attend(const Panel& panel, Range keys) const {
@@ -148,6 +170,9 @@ class Attention final : public Routine {
     float* scores = scores_.in(panel.workspace);
     float* results = panel.results.in(panel.workspace);
     const bool is_first = keys.begin == 0;
+    const auto lines = [&](const auto& operand) {
+      return operand.lines(keys, panel.queries, panel.index, *panel.item, panel.bindings);
+    };
     simd_.multiply({.rows = keys.count,
                     .columns = width,
                     .depth = depth_,
@@ -160,7 +185,9 @@ class Attention final : public Routine {
                         .queries = width,
                         .scores = scores,
                         .scale = options_.scale,
-                        .bias = bias(panel, keys),
+                        .bias = bias_ ? lines(*bias_) : kNoBias,
+                        .mask = mask_ ? lines(*mask_) : Operand{},
+                        .fill = options_.fill,
                         .maxima = panel.maxima.in(panel.workspace),
                         .sums = panel.sums.in(panel.workspace),
                         .results = results,
@@ -199,8 +226,8 @@ class Attention final : public Routine {
   const Simd& simd_;
   op::Attention options_;
   View q_, k_, v_;
-  std::optional<View> bias_;
-  bool keeps_bias_ = false;  // for all keys, and not one block at a time
+  std::optional<ScoreOperand<float>> bias_;
+  std::optional<ScoreOperand<uint8_t>> mask_;
   int64_t depth_;
   int64_t result_depth_;
   Cuts panels_;  // of the queries

@@ -134,11 +134,14 @@ class ThinAttention final : public Routine {
         panels_{operands_[2].axes[2].extent(), simd_.panel_width},
         epilogue_(step, 1, panels_.extent, specializer, workspace_),
         scores_(workspace_.reserve<float>(keys_)),
-        bias_(workspace_.reserve<float>(keys_)),
+        row_(workspace_.reserve<float>(keys_)),
         results_(workspace_.reserve<float>(panels_.extent)),
         key_offsets_(keys_),
         work_(work_of(specializer.value(step.rows), keys_ * (panels_.extent / 4 + 8), workspace_)) {
     operands_[1].axes[1].write_offsets({0, keys_}, key_offsets_.data());
+    const auto [bias, mask] = specializer.score_operands(step);
+    if (bias) bias_ = specializer.view(*bias);
+    if (mask) mask_ = specializer.view(*mask);
   }
 
   void run(Bindings bindings, ThreadPool& threads) const override {
@@ -177,11 +180,16 @@ class ThinAttention final : public Routine {
                         .row_offsets = key_offsets_.data(),
                         .out = scores});
     update(scores, ScalarOp::kMul, {.data = &options_.scale, .is_splat = true});
-    if (operands_.size() < 4) return;
-    const View& bias = operands_[3];
-    gather_block(simd_, sizeof(float), bias.at<float>(batch, bindings), bias.axes[1], bias.axes[2],
-                 {{query, 1}, {0, keys_}}, bias_.in(workspace), keys_);
-    update(scores, ScalarOp::kAdd, {bias_.in(workspace)});
+    const auto row_of = [&]<typename T>(const View& view, T /*element*/) {
+      gather_block(simd_, sizeof(T), view.at<T>(batch, bindings), view.axes[1], view.axes[2], {{query, 1}, {0, keys_}},
+                   row_.in(workspace), keys_);
+      return Operand{row_.in(workspace)};
+    };
+    if (mask_) {
+      const Operand fill = {.data = &options_.fill, .is_splat = true};
+      simd_.find_loop(ScalarOp::kSelect, DType::kF32)({1, keys_, {row_of(*mask_, uint8_t{}), {scores}, fill}, scores});
+    }
+    if (bias_) update(scores, ScalarOp::kAdd, row_of(*bias_, float{}));
   }
 
   /// Says whether the weights are numbers.
@@ -211,11 +219,12 @@ class ThinAttention final : public Routine {
   const Simd& simd_;
   op::Attention options_;
   std::vector<View> operands_;
+  std::optional<View> bias_, mask_;
   int64_t keys_;
   Cuts panels_;  // of the values' depth
   WorkspaceLayout workspace_;
   Epilogue epilogue_;
-  Place<float> scores_, bias_, results_;
+  Place<float> scores_, row_, results_;
   std::vector<int64_t> key_offsets_;
   ThreadPool::Work work_;
 };

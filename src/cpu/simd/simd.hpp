@@ -177,9 +177,11 @@ struct DotProducts {
 struct SoftmaxStep {
   int64_t keys = 0;
   int64_t queries = 0;
-  float* scores = nullptr;  ///< One row for each key. They become exp(scale * score + bias - maximum).
+  float* scores = nullptr;  ///< One row for each key. They become exp(score - maximum), once scaled, masked and biased.
   float scale = 1;
   Operand bias;  ///< One line for each key.
+  Operand mask;  ///< Likewise, of bools. Without data it hides nothing.
+  float fill = 0;
 
   float* maxima = nullptr;
   float* sums = nullptr;

@@ -9,10 +9,17 @@ HWY_INLINE Vector weight_of(Vector x) {
   return hn::IfThenZeroElse(hn::Lt(exponent, cutoff), bounded_exp2(at_least(exponent, cutoff)));
 }
 
-HWY_INLINE Vector biased_score(const SoftmaxStep& step, int64_t key, int64_t query) {
-  const auto* bias = step.bias.line<float>(key);
-  return hn::MulAdd(load(step.scores + key * kPanelWidth + query), splat(step.scale),
-                    step.bias.is_splat ? splat(*bias) : load(bias + query));
+template <typename T>
+HWY_INLINE VectorOf<T> for_queries(const Operand& operand, int64_t key, int64_t query) {
+  const T* line = operand.line<T>(key);
+  return operand.is_splat ? hn::Set(kLanesOf<T>, *line) : load(line + query);
+}
+
+HWY_INLINE Vector score_of(const SoftmaxStep& step, Vector product, int64_t key, int64_t query) {
+  const Vector bias = for_queries<float>(step.bias, key, query);
+  if (step.mask.data == nullptr) return hn::MulAdd(product, splat(step.scale), bias);
+  const Vector scaled = hn::Mul(product, splat(step.scale));
+  return hn::Add(select(for_queries<uint8_t>(step.mask, key, query), scaled, splat(step.fill)), bias);
 }
 
 inline void softmax_step(const SoftmaxStep& arguments) {
@@ -21,13 +28,19 @@ inline void softmax_step(const SoftmaxStep& arguments) {
     // The maximum may miss a NaN, which reaches the sum all the same.
     const Vector earlier = load(step.maxima + query);
     Vector largest = earlier;
-    for (int64_t key = 0; key < step.keys; ++key) largest = hn::Max(biased_score(step, key, query), largest);
+    for (int64_t key = 0; key < step.keys; ++key) {
+      float* place = step.scores + key * kPanelWidth + query;
+      const Vector score = score_of(step, load(place), key, query);
+      store(score, place);
+      largest = hn::Max(score, largest);
+    }
     store(largest, step.maxima + query);
 
     Vector sum = hn::Zero(kFloats);
     for (int64_t key = 0; key < step.keys; ++key) {
-      const Vector weight = weight_of(hn::Sub(biased_score(step, key, query), largest));
-      store(weight, step.scores + key * kPanelWidth + query);
+      float* place = step.scores + key * kPanelWidth + query;
+      const Vector weight = weight_of(hn::Sub(load(place), largest));
+      store(weight, place);
       sum = hn::Add(sum, weight);
     }
 

@@ -142,7 +142,7 @@ void describe(op::Pool& pool, auto& field) {
 }
 
 void describe(op::Attention& attention, auto& field) {
-  auto& [scale, zero_nan_rows] = attention;
+  auto& [scale, zero_nan_rows, fill] = attention;  // Only a pass adds a mask to fill, and files come before passes.
   field("scale", scale);
   field("zero_nan_rows", zero_nan_rows);
 }

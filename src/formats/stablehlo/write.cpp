@@ -294,7 +294,9 @@ class Writer {
     Named scores = product(in[0], in[1], last, DType::kF32);
     const TensorType type = scores.type;
     scores = text_.map("multiply", {scores, text_.filled_like(scores, op.scale)});
-    if (in.size() > 3) scores = map(kAdd, {scores, text_.convert(in[3], DType::kF32)}, type);
+    const bool has_mask = in.back().type.dtype == DType::kBool;
+    if (has_mask) scores = map(kSelect, {in.back(), scores, text_.filled_like(scores, op.fill)}, type);
+    if (in.size() > (has_mask ? 4 : 3)) scores = map(kAdd, {scores, text_.convert(in[3], DType::kF32)}, type);
     scores = map(kExp, {map(kSub, {scores, reduce(kMax, scores, {last})}, type)}, type);
     scores = map(kDiv, {scores, reduce(kAdd, scores, {last})}, type);
     if (op.zero_nan_rows)

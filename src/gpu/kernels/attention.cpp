@@ -1,6 +1,7 @@
 // What the attention kernels share, and the choice among them.
 #include "gpu/kernels/attention.hpp"
 
+#include "gpu/kernels/elements.hpp"
 #include "gpu/kernels/kernels.hpp"
 
 namespace pumice::gpu {
@@ -64,18 +65,37 @@ void AttentionFeed::advance_values(Expr next_key) const {
   context_.k.when(next_key < key_count_, [&] { value_loader_.fetch(value_slab_, next_key); });
 }
 
-Lanes load_bias(Context& context, Expr batch, Expr query, Expr first_key, int count) {
-  Lanes bias;
-  if (context.job.operands().size() < 4) return bias;
-  const auto& [tensor, layout] = context.job.operand(3);
-  const Expr start = context.offset(layout, batch, query);
+Scorer::Scorer(Context& context, const op::Attention& attention, Expr batch, Expr query)
+    : context_(&context),
+      attention_(attention),
+      operands_(context.job.operands(), context.job.plan.tensors),
+      batch_(batch),
+      query_(query) {}
+
+void Scorer::fetch(Expr first_key, int count) {
+  if (operands_.bias) fetch(*operands_.bias, first_key, count, bias_);
+  if (operands_.mask) fetch(*operands_.mask, first_key, count, mask_);
+}
+
+void Scorer::fetch(const plan::Access& operand, Expr first_key, int count, std::vector<Element>& elements) const {
+  const auto& [tensor, layout] = operand;
+  const Expr start = context_->offset(layout, batch_, query_);
   const int run = has_runs(layout, 2, count) ? count : 1;
   for (int i = 0; i < count; i += run) {
-    const Expr key = min(first_key + i, context.size(layout.extent(2)) - run);
-    for (const Expr value : context.load(tensor, start + context.offset(layout.axes[2], key), run))
-      bias.push_back(value);
+    const Expr key = min(first_key + i, context_->size(layout.extent(2)) - run);
+    const std::vector<Expr> words = context_->fetch(tensor, start + context_->offset(layout.axes[2], key), run);
+    for (int position = 0; position < run; ++position)
+      elements.push_back({context_->job.dtype(tensor), words, position});
   }
-  return bias;
+}
+
+Expr Scorer::Element::value() const { return decode_at(dtype, words, position); }
+
+Expr Scorer::score(size_t index, Expr product) const {
+  if (mask_.empty())
+    return bias_.empty() ? product * attention_.scale : fma(product, attention_.scale, bias_[index].value());
+  const Expr masked = select(mask_[index].value(), product * attention_.scale, attention_.fill);
+  return bias_.empty() ? masked : masked + bias_[index].value();
 }
 
 plan::Kernel generate_attention(const Job& job, const op::Attention& attention) {

@@ -63,9 +63,36 @@ class AttentionFeed {
   TileLoader::Slab value_slab_ = value_loader_.make_slab();
 };
 
-/// The bias of `count` keys from a multiple of `count`, or nothing if there is none. Past the last key it is any
-/// number.
-Lanes load_bias(Context& context, Expr batch, Expr query, Expr first_key, int count);
+/// Turns one query's products with some keys into scores. The bias and the mask are fetched ahead of the products.
+class Scorer {
+ public:
+  Scorer(Context& context, const op::Attention& attention, Expr batch, Expr query);
+
+  /// Adds `count` keys from a multiple of `count`. Those past the last key get any score.
+  void fetch(Expr first_key, int count);
+  /// The score of the key that was added at place `index`.
+  Expr score(size_t index, Expr product) const;
+
+ private:
+  /// A key's element, still in the words that were loaded: to look at those would be to wait for them.
+  struct Element {
+    DType dtype;
+    std::vector<Expr> words;
+    int position;
+
+    Expr value() const;
+  };
+
+  void fetch(const plan::Access& operand, Expr first_key, int count, std::vector<Element>& elements) const;
+
+  Context* context_;
+  op::Attention attention_;
+  plan::ScoreOperands operands_;
+  Expr batch_;
+  Expr query_;
+  std::vector<Element> bias_;
+  std::vector<Element> mask_;
+};
 
 // These give nothing for a step that they do not suit.
 

@@ -112,13 +112,13 @@ class AttentionBlock {
 
     k_.loop(0, key_count_, blocking_.keys(), [&](Expr first_key) {
       const Expr next_key = first_key + blocking_.keys();
-      const std::vector<Lanes> bias = load_block_bias(first_key + own_keys_);
+      const std::vector<Scorer> scorers = fetch_scorers(first_key + own_keys_);
       feed.advance_keys(next_key);
       k_.barrier();
       const Lanes scores = score(own_queries, keys);
       feed.advance_values(next_key);
       k_.barrier();
-      add_values(weigh(scores, bias, first_key), values);
+      add_values(weigh(scores, scorers, first_key), values);
     });
     k_.barrier();
     finish();
@@ -138,15 +138,14 @@ class AttentionBlock {
   Expr key_of(int i) const { return i / layout_.items() * size_ + layout_.along(member_, i % layout_.items()); }
 
   // By line.
-  std::vector<Lanes> load_block_bias(Expr first_key) const {
-    std::vector<Lanes> bias(layout_.lines());
+  std::vector<Scorer> fetch_scorers(Expr first_key) const {
+    std::vector<Scorer> scorers;
     for (int line = 0; line < layout_.lines(); ++line) {
       const Expr query = min(first_query_ + first_row_ + layout_.across(team_, line), query_count_ - 1);
-      for (int i = 0; i < keys_each(); i += layout_.run)
-        std::ranges::copy(load_bias(context_, batch_, query, first_key + key_of(i), layout_.run),
-                          std::back_inserter(bias[line]));
+      Scorer& scorer = scorers.emplace_back(context_, attention_, batch_, query);
+      for (int i = 0; i < keys_each(); i += layout_.run) scorer.fetch(first_key + key_of(i), layout_.run);
     }
-    return bias;
+    return scorers;
   }
 
   // A fragment for each unit of keys.
@@ -162,13 +161,12 @@ class AttentionBlock {
   }
 
   // Brings the sums to the new maxima, and gives the weights as left fragments.
-  Lanes weigh(const Lanes& products, const std::vector<Lanes>& bias, Expr first_key) const {
+  Lanes weigh(const Lanes& products, const std::vector<Scorer>& scorers, Expr first_key) const {
     std::vector<Var> scores;  // by line and key
     for (int line = 0; line < layout_.lines(); ++line) {
       for (int i = 0; i < keys_each(); ++i) {
         const Expr product = layout_.element(products[i / layout_.items()], {line, i % layout_.items()});
-        scores.push_back(
-            k_.var(bias[line].empty() ? product * attention_.scale : fma(product, attention_.scale, bias[line][i])));
+        scores.push_back(k_.var(scorers[line].score(i, product)));
       }
     }
     const bool is_whole = context_.job.operand(1).layout.extent(1).is_multiple_of(blocking_.keys());

@@ -103,14 +103,14 @@ class ThinBlock {
       Expr exists;
       Lanes key;
       Lanes value;
-      Lanes bias;
+      Scorer scorer;
     };
     std::vector<Loaded> batch;
     for (int i = 0; i < shape_.batch; ++i) {
       const Expr wanted = first_key + i * shape_.teams();
       const Expr key = min(wanted, end - 1);
-      batch.push_back(
-          {wanted < end, load_line(1, key), load_line(2, key), load_bias(context_, batch_, query_, key, 1)});
+      batch.push_back({wanted < end, load_line(1, key), load_line(2, key), {context_, attention_, batch_, query_}});
+      batch.back().scorer.fetch(key, 1);
     }
     Lanes scores;
     Expr highest = maximum_;
@@ -118,8 +118,7 @@ class ThinBlock {
       Expr product = query[0] * loaded.key[0];
       for (size_t i = 1; i < query.size(); ++i) product = fma(query[i], loaded.key[i], product);
       product = reduce_across(context_, {shape_.team}, product, std::plus());
-      const Expr score =
-          loaded.bias.empty() ? product * attention_.scale : fma(product, attention_.scale, loaded.bias[0]);
+      const Expr score = loaded.scorer.score(0, product);
       highest = max(highest, scores.emplace_back(select(loaded.exists, score, -INFINITY)));
     }
     const Expr factor = exp(maximum_ - highest);

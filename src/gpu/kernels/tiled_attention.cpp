@@ -118,12 +118,12 @@ class AttentionBlock {
 
     k_.loop(0, key_count, blocking_.keys, [&](Expr first_key) {
       const Expr next_key = first_key + blocking_.keys;
-      const Lanes bias = load_block_bias(first_key);
+      const Scorer scorer = fetch_scorer(first_key);
       feed.advance_keys(next_key);
       const TileProduct scores = multiply(queries, keys);
 
       feed.advance_values(next_key);
-      const Expr rescale = weigh(scores, bias, first_key, weights);
+      const Expr rescale = weigh(scores, scorer, first_key, weights);
       add_results(multiply(weights, values), rescale);
     });
     finish();
@@ -147,21 +147,20 @@ class AttentionBlock {
     return product;
   }
 
-  Lanes load_block_bias(Expr first_key) {
-    Lanes bias;
-    for (int i = 0; i < keys_per_thread(); i += chunk())
-      std::ranges::copy(load_bias(context_, batch_, query_, first_key + key_of(i), chunk()), std::back_inserter(bias));
-    return bias;
+  Scorer fetch_scorer(Expr first_key) {
+    Scorer scorer(context_, attention_, batch_, query_);
+    for (int i = 0; i < keys_per_thread(); i += chunk()) scorer.fetch(first_key + key_of(i), chunk());
+    return scorer;
   }
 
   // Stores the block's weights, and gives the factor that brings earlier sums to the new maximum.
-  Expr weigh(const TileProduct& product, const Lanes& bias, Expr first_key, const SharedTile& weights) {
+  Expr weigh(const TileProduct& product, const Scorer& scorer, Expr first_key, const SharedTile& weights) {
     Lanes scores;
     for (int i = 0; i < keys_per_thread(); i += chunk())
       std::ranges::copy(product.read(row_, key_of(i), chunk()), std::back_inserter(scores));
     Expr highest = maximum_;
     for (int i = 0; i < keys_per_thread(); ++i) {
-      scores[i] = bias.empty() ? scores[i] * attention_.scale : fma(scores[i], attention_.scale, bias[i]);
+      scores[i] = scorer.score(i, scores[i]);
       if (!key_count_.is_multiple_of(blocking_.keys))
         scores[i] = select(first_key + key_of(i) < context_.size(key_count_), scores[i], -INFINITY);
       highest = max(highest, scores[i]);  // a NaN that this drops still reaches the sum

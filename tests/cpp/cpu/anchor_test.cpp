@@ -221,6 +221,7 @@ struct AttentionCase {
   int64_t heads, queries, keys, depth, result_depth;
   Shape bias_strides = {};
   Axes order = {1, 0, 2};
+  Shape mask_strides = {};
 };
 
 TEST(Attention, MatchesTheReference) {
@@ -235,6 +236,10 @@ TEST(Attention, MatchesTheReference) {
       {"decoding", 4, 1, 300, 64, 64, {0, 0, 1}, {0, 1, 2}},
       {"decoding wide heads", 2, 3, 41, 21, 80},
       {"decoding ragged heads", 2, 2, 75, 21, 37, {150, 75, 1}},
+      {"a bool mask", 2, 70, 150, 16, 24, {}, {1, 0, 2}, {0, 150, 1}},
+      {"a bool mask too large to keep", 1, 260, 1100, 2, 3, {}, {1, 0, 2}, {0, 1100, 1}},
+      {"a bool mask on the keys, and a bias", 2, 20, 21, 8, 8, {420, 21, 1}, {1, 0, 2}, {21, 0, 1}},
+      {"decoding with both", 4, 1, 300, 64, 64, {0, 0, 1}, {0, 1, 2}, {300, 0, 1}},
   };
   for_each_case(cases, [](const AttentionCase& test, bool zero_nan_rows, Ending ending) {
     StepCase c(test.heads * test.queries, test.result_depth);
@@ -245,7 +250,10 @@ TEST(Attention, MatchesTheReference) {
       operands.push_back(c.random(Layout::strided({test.heads, test.queries, test.keys}, test.bias_strides)));
       for (int64_t key = 0; key < test.keys * 3 / 4; ++key) c.set(operands[3].tensor, key, -INFINITY);
     }
-    end_with(c, c.anchor({op::Attention{1.5f, zero_nan_rows}, operands}), ending);
+    if (!test.mask_strides.empty())
+      operands.push_back(
+          c.random(Layout::strided({test.heads, test.queries, test.keys}, test.mask_strides), DType::kBool));
+    end_with(c, c.anchor({op::Attention{1.5f, zero_nan_rows, -2}, operands}), ending);
     c.check(kSums);
   });
 }

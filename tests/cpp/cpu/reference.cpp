@@ -21,6 +21,7 @@ Scalar cast(Scalar x, DType to) {
     return Scalar::of_real(to, static_cast<double>(static_cast<Half>(x.real())));
   }
   if (is_float(x.dtype()) || to == DType::kF64) return Scalar::of_real(to, x.real());
+  if (to == DType::kBF16) return Scalar::of_real(to, static_cast<double>(wide(x)));
   return is_float(to) ? Scalar::of_real(to, static_cast<float>(wide(x))) : Scalar::of_integer(to, x.integer());
 }
 
@@ -109,7 +110,7 @@ std::vector<double> matmul(const Dense& a, const Dense& b) {
   return result;
 }
 
-std::vector<double> attention(const op::Attention& options, const std::vector<Dense>& operands) {
+std::vector<double> attention(const op::Attention& options, const std::vector<Dense>& operands, bool has_mask) {
   const Dense &q = operands[0], &k = operands[1];
   const int64_t queries = q.shape[1], keys = k.shape[1], depth = q.shape[2];
   Dense weights = {{q.shape[0], queries, keys}, std::vector<double>(q.shape[0] * queries * keys)};
@@ -120,7 +121,9 @@ std::vector<double> attention(const op::Attention& options, const std::vector<De
       const double *query = q.values.data() + row * depth,
                    *other = k.values.data() + (row / queries * keys + key) * depth;
       for (int64_t index = 0; index < depth; ++index) scores[key] += query[index] * other[index];
-      scores[key] = scores[key] * options.scale + (operands.size() > 3 ? operands[3].values[row * keys + key] : 0);
+      const int64_t place = row * keys + key;
+      scores[key] = has_mask && operands.back().values[place] == 0 ? options.fill : scores[key] * options.scale;
+      if (operands.size() > (has_mask ? 4 : 3)) scores[key] += operands[3].values[place];
       largest = std::max(largest, scores[key]);
     }
     for (double& score : scores) sum += score = std::exp(score - largest);
@@ -295,7 +298,9 @@ class Reference {
     };
     return match(
         anchor.op, convolve, pool, [&](const op::MatMul&) { return matmul(operands[0], operands[1]); },
-        [&](const op::Attention& options) { return attention(options, operands); });
+        [&](const op::Attention& options) {
+          return attention(options, operands, plan_.tensors[anchor.operands.back().tensor].dtype == DType::kBool);
+        });
   }
 
   const plan::Plan& plan_;
