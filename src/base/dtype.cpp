@@ -47,6 +47,13 @@ uint16_t f32_to_bf16(float value) {
   return static_cast<uint16_t>((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
+float round_to_odd(double value) {
+  const auto nearest = static_cast<float>(value);
+  if (nearest == value || std::isnan(value)) return nearest;
+  const uint32_t truncated = std::bit_cast<uint32_t>(nearest) - (std::abs(nearest) > std::abs(value) ? 1 : 0);
+  return std::bit_cast<float>(truncated | 1);
+}
+
 Scalar::Scalar(DType dtype, uint64_t bits) : dtype_(dtype), bits_(bits << unused_bits(dtype) >> unused_bits(dtype)) {}
 
 Scalar Scalar::of_real(DType dtype, double value) {
@@ -54,9 +61,9 @@ Scalar Scalar::of_real(DType dtype, double value) {
     case DType::kBool:
       return {dtype, value != 0 ? 1U : 0U};
     case DType::kF16:
-      return {dtype, f32_to_f16(static_cast<float>(value))};
+      return {dtype, f32_to_f16(round_to_odd(value))};
     case DType::kBF16:
-      return {dtype, f32_to_bf16(static_cast<float>(value))};
+      return {dtype, f32_to_bf16(round_to_odd(value))};
     case DType::kF32:
       return {dtype, std::bit_cast<uint32_t>(static_cast<float>(value))};
     case DType::kF64:

@@ -29,6 +29,8 @@ float f16_to_f32(uint16_t bits);
 uint16_t f32_to_f16(float value);
 float bf16_to_f32(uint16_t bits);
 uint16_t f32_to_bf16(float value);
+/// Truncates, and sets the last bit if anything was lost. Rounding that to fewer bits is like rounding `value` once.
+float round_to_odd(double value);
 
 /// One element of any type.
 class Scalar {

@@ -28,6 +28,13 @@ struct FastPaths {
   bool split_k = true;          ///< Sharing the depth of one product among groups.
 };
 
+/// What a GPU's driver makes of `fma`. Vulkan lets it round the product before it adds.
+enum class MultiplyAdd : uint8_t {
+  kUnknown,
+  kFused,
+  kSplit,  ///< On request, kernels behave as on the loosest GPUs: they split `fma`, and multiply by reciprocals.
+};
+
 struct Target {
   enum class Kind : uint8_t { kCpu, kVulkan, kOpenCl };
 
@@ -61,6 +68,9 @@ struct Target {
   bool float64 = false;
   bool packs_halves_to_nearest = false;  ///< Packing f32 into f16 is known to round to nearest, and not towards zero.
   bool preserves_nan = false;  ///< Kernels may ask that infinities, NaNs and signed zeros be kept (float controls).
+  MultiplyAdd multiply_add = MultiplyAdd::kUnknown;
+  /// Its compiler simplifies arithmetic on a float constant of zero as if it were on integers.
+  bool misfolds_zeros = false;
   /// Its compiler turns a group into loops over the threads, and goes wrong around barriers unless it is held back.
   bool has_fragile_barriers = false;
 };

@@ -79,7 +79,10 @@ Node Builder::typed_node(Primitive primitive, const std::vector<Value>& operands
 }
 
 Value Builder::adopt(Node node) {
-  if (auto folded = fold_sizes(graph_, node)) return sizes(node.types[0], std::move(*folded));
+  if (auto folded = fold_sizes(graph_, node)) {
+    for (const Size& value : *folded) assume_no_overflow(value, node.types[0].dtype);
+    return sizes(node.types[0], std::move(*folded));
+  }
   if (node.as<op::Parameter>()) ++graph_.parameter_count;
   is_constant_.push_back(!node.as<op::Parameter>() && std::ranges::all_of(node.operands, [&](Ref operand) {
     return is_constant_[operand.node];
@@ -90,6 +93,16 @@ Value Builder::adopt(Node node) {
 
 void Builder::guard(Guard guard) {
   if (std::ranges::find(guards_, guard) == guards_.end()) guards_.push_back(std::move(guard));
+}
+
+// A tensor's elements wrap, but a size's value saturates at 64 bits. So the very ends of the type count as overflow.
+void Builder::assume_no_overflow(const Size& value, DType dtype) {
+  if (value.is_constant()) return;
+  const Interval range = value.bounds();
+  const int64_t lowest = Scalar::lowest(dtype).integer();
+  const int64_t highest = Scalar::highest(dtype).integer();
+  if (range.low < lowest || range.low == INT64_MIN) guard({Guard::Kind::kAtMost, lowest + 1, value});
+  if (range.high > highest || range.high == INT64_MAX) guard({Guard::Kind::kAtMost, value, highest - 1});
 }
 
 bool Builder::assume_equal(const Size& a, const Size& b) {

@@ -100,6 +100,7 @@ class Builder {
 
   Node typed_node(Primitive primitive, const std::vector<Value>& operands, std::vector<Graph> regions) const;
   void guard(Guard guard);
+  void assume_no_overflow(const Size& value, DType dtype);
 
   const Evaluator& evaluator_;
   std::vector<Guard>& guards_;

@@ -54,6 +54,7 @@ void read_gpu_limits(OptionReader& options, Target& target) {
   lower("max_group_threads", 128, target.max_group_threads);
   lower("max_shared_bytes", 16384, target.shared_memory_bytes);
   if (!options.flag("int64", true)) target.int64 = false;
+  if (!options.flag("fma", true)) target.multiply_add = MultiplyAdd::kSplit;
   if (!options.flag("narrow_storage", true)) {
     target.storage_8bit = target.storage_16bit = false;
     target.fragment.reset();

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "base/check.hpp"
@@ -19,6 +20,18 @@ constexpr int64_t kLineBits = 128;
 const QuantizedLiteral::Scaling& scaling_of(const QuantizedLiteral& source) {
   if (!source.scaling) internal_error("a weight has no scales");
   return *source.scaling;
+}
+
+// In magnitude. Scales are many, so f32 ones are read directly.
+bool are_at_most(const Literal& scales, double limit) {
+  const std::byte* bytes = scales.bytes().data();
+  const bool is_f32 = scales.dtype() == DType::kF32;
+  for (size_t i = 0, count = scales.size(); i < count; ++i) {
+    float scale = 0;
+    if (is_f32) std::memcpy(&scale, bytes + i * sizeof(float), sizeof(float));
+    if (std::abs(is_f32 ? scale : scales[i].real()) > limit) return false;
+  }
+  return true;
 }
 
 // The offsets of all indices of an axis, if they are known and do not descend.
@@ -108,6 +121,9 @@ void CodedLines::choose_coding() {
   for (size_t i = 1; i < zero_points.size() && !coding_.zero_points; ++i) {
     if (zero_points[i] != first) coding_.zero_points = size_of(first.dtype()) == 1 ? DType::kU8 : DType::kF32;
   }
+  const bool has_byte_zero_points = size_of(first.dtype()) == 1;
+  coding_.may_exceed_f16 = scales.dtype() != DType::kF16 &&
+                           (!has_byte_zero_points || !are_at_most(scales, kLargestF16 / (1 << coding_.bits)));
 }
 
 void CodedLines::read_codes(int64_t output, std::span<std::byte> line) const {

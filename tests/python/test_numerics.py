@@ -26,6 +26,13 @@ def exactly(function, *operands):
         return function(*(x.astype(np.float64) for x in operands)).astype(np.float32)
 
 
+@pytest.fixture(params=["fused", "split"])
+def fused_or_not(request, device):
+    """The device, and the same without a fused multiply-add."""
+    without = "isa=baseline" if device.startswith("cpu") else "fma=0"
+    return with_options(device, without if request.param == "split" else "")
+
+
 # The operator, its reference, and the relative and absolute error that it may have.
 FUNCTIONS = [
     ("Exp", np.exp, 2e-5, 2e-38),
@@ -43,16 +50,17 @@ FUNCTIONS = [
 
 
 @pytest.mark.parametrize(("operator", "function", "rtol", "atol"), FUNCTIONS, ids=[case[0] for case in FUNCTIONS])
-def test_functions(operator, function, rtol, atol, device):
-    np.testing.assert_allclose(run(f"y = {operator}(x)", device, x=NUMBERS), exactly(function, NUMBERS), rtol, atol)
+def test_functions(operator, function, rtol, atol, fused_or_not):
+    y = run(f"y = {operator}(x)", fused_or_not, x=NUMBERS)
+    np.testing.assert_allclose(y, exactly(function, NUMBERS), rtol, atol)
 
 
 @pytest.mark.parametrize(
     ("node", "function", "rtol"), [("Pow", np.power, 2e-5), ("Mod <fmod = 1>", np.fmod, 0), ("Min", np.minimum, 0)]
 )
-def test_functions_of_two(node, function, rtol, device):
+def test_functions_of_two(node, function, rtol, fused_or_not):
     a, b = np.meshgrid(*2 * [np.array([*EDGES, 0.1, 7.0, -7.0, 12345.678], np.float32)])
-    np.testing.assert_allclose(run(f"y = {node} (a, b)", device, a=a, b=b), exactly(function, a, b), rtol, 2e-38)
+    np.testing.assert_allclose(run(f"y = {node} (a, b)", fused_or_not, a=a, b=b), exactly(function, a, b), rtol, 2e-38)
 
 
 @pytest.mark.parametrize("exponent", [0.5, 1.0, 2.0, 3.0])
@@ -71,9 +79,35 @@ def test_integer_powers_at_the_ends_of_the_exponents(dtype, device):
     np.testing.assert_array_equal(run("y = Pow(a, b)", device, a=a, b=b), [0, 1, -1, 1, -1, 0, 81])
 
 
-def test_exact_quotients_are_exact(device):
-    quotient, divisor = np.meshgrid(*2 * [np.arange(1, 200, dtype=np.float32)])
-    np.testing.assert_array_equal(run("y = Div(a, b)", device, a=quotient * divisor, b=divisor), quotient)
+def test_exact_quotients_are_exact(fused_or_not):
+    """Small ones, and ones of every length and magnitude."""
+    quotient, divisor = (x.ravel() for x in np.meshgrid(*2 * [np.arange(1.0, 200)]))
+    random = np.random.default_rng(0)
+    bits = random.integers(1, 24, 50000)
+    quotient = np.append(quotient, np.ldexp(random.integers(1, 2**bits), random.integers(-100, 100, bits.size)))
+    divisor = np.append(divisor, np.ldexp(random.integers(1, 2 ** (24 - bits)), random.integers(-126, 127, bits.size)))
+    divisor[::3] *= -1
+    fits = (abs(quotient * divisor) >= 2.0**-126) & (np.maximum(abs(quotient * divisor), abs(divisor)) < 2.0**128)
+    a, b = np.float32([(quotient * divisor)[fits], divisor[fits]])
+    np.testing.assert_array_equal(run("y = Div(a, b)", fused_or_not, a=a, b=b), quotient[fits])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_quotient_is_the_nearest_float(dtype, fused_or_not):
+    a, b = np.random.default_rng(0).uniform(0.1, 10, (2, 20000)).astype(dtype)
+    np.testing.assert_array_equal(run("y = Div(a, b)", fused_or_not, a=a, b=b), a / b)
+
+
+def test_a_quotient_of_halves_is_exact_before_it_is_stored(fused_or_not):
+    quotient, divisor = np.meshgrid(*2 * [np.arange(1, 45, dtype=np.float16)])
+    y = run("q = Div(a, b) y = Floor(q)", fused_or_not, a=quotient * divisor, b=divisor)
+    np.testing.assert_array_equal(y, quotient)
+
+
+@pytest.mark.parametrize("divisor", [5, 7, -2, -5, 2**40 + 1])
+def test_a_wide_modulus_by_a_constant(divisor, device):
+    x = np.arange(-20, 20)
+    np.testing.assert_array_equal(run("y = Mod(x, d)", device, weights={"d": [divisor]}, x=x), x % divisor)
 
 
 @pytest.mark.parametrize("body", ["y = Cast <to = 10> (x)", "h = Cast <to = 10> (x) y = Cast <to = 1> (h)"])
@@ -81,6 +115,34 @@ def test_a_cast_to_f16_rounds_to_nearest(body, device):
     x = np.concatenate([NUMBERS, np.float32([65519, 65520, 2049, 2051])])
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(run(body, device, x=x), x.astype(np.float16))
+
+
+def test_a_cast_to_f8_rounds_once(device):
+    x = np.array([17 + 1e-9, 17, 19 - 1e-9, -17 - 1e-9])
+    y = run("h = Cast <to = 17> (x) y = Cast <to = 1> (h)", device, x=x)
+    np.testing.assert_array_equal(y, [18, 16, 18, -18])
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow"),
+    [(np.float64, np.float32), (np.int32, np.float32), (np.int64, np.float64), (np.float32, np.int32)],
+)
+def test_a_round_trip_through_another_type_is_not_skipped(wide, narrow, device):
+    x = np.array([0.1, 2**24 + 1, -(2**30) - 1] + [2**53 + 1] * (wide == np.int64), object).astype(wide)
+    there, back = (onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in (narrow, wide))
+    y = run(f"h = Cast <to = {there}> (x) y = Cast <to = {back}> (h)", device, x=x)
+    np.testing.assert_array_equal(y, x.astype(narrow).astype(wide))
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(np.int32, 2**29 + 1), (np.int64, 2**61 + 1), (np.int64, -(2**61) - 1)])
+def test_arithmetic_on_open_sizes_wraps(dtype, factor):
+    element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    body = f"s = Shape(x) n = Cast <to = {element}> (s) y = Mul(n, factor) y2 = Less(y, factor)"
+    model = pumice.load(Graph(body, {"x": ("n",)}, {"factor": dtype(factor)}).model(), "cpu")
+    for size in (3, 5, 9):
+        product = np.array([size], dtype) * dtype(factor)
+        y, is_less = model.run(np.zeros(size, np.float32)).values()
+        assert (y, is_less) == (product, product < factor)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
@@ -108,6 +170,34 @@ def test_f16_precision_saturates_large_constants(device):
     y = run("y = MatMul(x, w)", device, "f16", {"w": weights}, x=np.eye(8, dtype=np.float32))
     assert np.isfinite(y).all()
     assert y[0, 0] <= -65504
+
+
+LARGE_INPUTS = {
+    "matmul": ("y = MatMul(x, w)", (16, 64), {"w": np.eye(64, dtype=np.float32)}),
+    "ragged matmul": ("y = MatMul(x, w)", (16, 37), {"w": np.eye(37, dtype=np.float32)}),
+    "convolution": ("y = Conv(x, w)", (1, 3, 6, 6), {"w": np.eye(3, dtype=np.float32)[..., None, None]}),
+    "attention": (
+        "t = Transpose(w) p = MatMul(w, t) s = Softmax(p) y = MatMul(s, x)",
+        (16, 16),
+        {"w": np.eye(16, dtype=np.float32) * 10},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_INPUTS)
+def test_f16_precision_saturates_large_inputs(name, device):
+    """Each graph gives its input back."""
+    body, shape, weights = LARGE_INPUTS[name]
+    x = np.ones(shape, np.float32)
+    x.flat[[0, -1]] = 1e5, -3e38
+    np.testing.assert_allclose(run(body, device, "f16", weights, x=x).clip(-65504, 65504), x.clip(-65504, 65504), 1e-3)
+
+
+def test_f16_precision_saturates_large_quantised_weights(device):
+    weights = {"codes": np.eye(64, dtype=np.int8) * 100, "scale": 1000.0}
+    x = np.eye(64, dtype=np.float32)
+    y = run("w = DequantizeLinear(codes, scale) y = MatMul(x, w)", device, "f16", weights, x=x)
+    np.testing.assert_array_equal(y.clip(0, 65504), x * 65504)
 
 
 @pytest.mark.parametrize("precision", [None, "f16"])

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "base/check.hpp"
-#include "base/half.hpp"
 
 namespace pumice::cpu {
 namespace {
@@ -112,8 +111,19 @@ To convert(From x) {
   return static_cast<To>(x);  // NOLINT(bugprone-signed-char-misuse): i8 is a number
 }
 
-/// By way of f32 it would be rounded twice.
-uint16_t f64_to_f16(double x) { return std::bit_cast<uint16_t>(static_cast<Half>(x)); }
+/// By way of the nearest f32, these would be rounded twice.
+uint16_t f64_to_f16(double x) { return f32_to_f16(round_to_odd(x)); }
+
+template <typename From>
+uint16_t to_bf16(From x) {
+  if constexpr (std::is_integral_v<From> && sizeof(From) == 8) {
+    // The bits that an f64 has no room for fold into one.
+    constexpr uint64_t kLow = 0x7FF;
+    const auto bits = static_cast<uint64_t>(x);
+    if (std::abs(static_cast<double>(x)) >= 0x1p53) x = static_cast<From>((bits | ((bits & kLow) + kLow)) & ~kLow);
+  }
+  return f32_to_bf16(round_to_odd(static_cast<double>(x)));
+}
 
 template <ScalarOp Op, typename T, Direction Way>
 void reduce_block(const LoopCall& call) {
@@ -209,6 +219,7 @@ Loop find_conversion(const Simd& simd, DType from, DType to) {
   if (from == kF64 && to == kF16) return map_block<f64_to_f16, uint16_t, double>;
   if (from == kF32 && to == kBF16) return map_block<f32_to_bf16, uint16_t, float>;
   return for_type(from, [&]<typename From>(From) -> Loop {
+    if (to == kBF16 && sizeof(From) >= 4) return map_block<to_bf16<From>, uint16_t, From>;
     if (to == kBool) return map_block<convert<From, bool>, bool, From>;
     return for_type(to, []<typename To>(To) -> Loop { return map_block<convert<From, To>, To, From>; });
   });

@@ -107,6 +107,8 @@ class Emitter {
     if (target_.preserves_nan) {
       module_.require(spv::Capability::SignedZeroInfNanPreserve, "SPV_KHR_float_controls");
       module_.add(Section::kHeader, OpExecutionMode, {main, spv::ExecutionMode::SignedZeroInfNanPreserve, 32});
+      if (std::ranges::count(kernel_.instructions, Type::kF64, &Instruction::type) > 0)
+        module_.add(Section::kHeader, OpExecutionMode, {main, spv::ExecutionMode::SignedZeroInfNanPreserve, 64});
     }
   }
 

@@ -30,6 +30,8 @@ class ChunkReader {
   Lanes unscaled(const Chunk& chunk, int count) const;
   Expr scale(const Chunk& chunk, int count) const;
 
+  bool may_exceed_f16() const { return coding_ ? coding_->may_exceed_f16 : is_float(dtype_) && dtype_ != DType::kF16; }
+
  private:
   int element_words(int count) const;
 

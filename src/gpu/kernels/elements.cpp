@@ -2,7 +2,6 @@
 #include "gpu/kernels/elements.hpp"
 
 #include <cmath>
-#include <utility>
 
 #include "gpu/kernels/math.hpp"
 
@@ -34,6 +33,12 @@ Expr f16_bits(Expr x) {
 Expr round_to_bf16(Expr x) {
   const Expr bits = bitcast(x, Type::kU32);
   return bitcast(select(is_nan(x), 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000, Type::kF32);
+}
+
+// Clears the lowest `count` bits, and sets the next if any of them was set.
+Expr fold_low_bits(Expr x, int count) {
+  const Expr low = Kernel::of({x}).constant(x.type(), (uint64_t{1} << count) - 1);
+  return (x | ((x & low) + low)) & ~low;
 }
 
 Expr decode_one(DType dtype, Expr word, int position) {
@@ -69,18 +74,19 @@ Expr constant(Kernel& k, Scalar scalar) {
   return k.constant(type, type == Type::kI32 ? static_cast<uint32_t>(scalar.integer()) : scalar.bits());
 }
 
+Expr decode_at(DType dtype, std::span<const Expr> words, size_t index) {
+  if (size_of(dtype) == 8) {
+    const Expr pair = Kernel::apply(Op::kCompose, {words[2 * index], words[2 * index + 1]}, Type::kU32x2);
+    return bitcast(pair, value_type(dtype));
+  }
+  const size_t per_word = 4 / size_of(dtype);
+  return decode_one(dtype, words[index / per_word], static_cast<int>(index % per_word));
+}
+
 std::vector<Expr> decode(DType dtype, std::span<const Expr> words, int count) {
   std::vector<Expr> values;
   values.reserve(count);
-  for (size_t i = 0; std::cmp_less(i, count); ++i) {
-    if (size_of(dtype) == 8) {
-      values.push_back(
-          bitcast(Kernel::apply(Op::kCompose, {words[2 * i], words[2 * i + 1]}, Type::kU32x2), value_type(dtype)));
-    } else {
-      const size_t per_word = 4 / size_of(dtype);
-      values.push_back(decode_one(dtype, words[i / per_word], static_cast<int>(i % per_word)));
-    }
-  }
+  for (int i = 0; i < count; ++i) values.push_back(decode_at(dtype, words, i));
   return values;
 }
 
@@ -109,6 +115,22 @@ Expr narrow(Expr value, DType dtype) {
   if (!is_integer(dtype) || size_of(dtype) >= 4) return value;
   const int unused = 32 - bits_of(dtype);
   return (value << unused) >> unused;
+}
+
+Expr round_to_odd(Expr value) {
+  if (value.type() == Type::kF32) return value;
+  if (value.type() == Type::kF64) {
+    constexpr int kExtraBits = 53 - 24;
+    const Expr words = bitcast(value, Type::kU32x2);
+    const Expr folded = fold_low_bits(extract(words, 0), kExtraBits);
+    return convert(bitcast(Kernel::apply(Op::kCompose, {folded, extract(words, 1)}, Type::kU32x2), Type::kF64),
+                   Type::kF32);
+  }
+  // Each step leaves an integer from 13 to 24 significant bits: more than bf16 has, and no more than f32.
+  const Expr magnitude = abs(convert(value, Type::kF32));
+  for (int length = 24; length < 8 * bytes_of(value.type()); length += 12)
+    value = select(magnitude >= std::ldexp(1.0, length), fold_low_bits(value, length - 12), value);
+  return convert(value, Type::kF32);
 }
 
 std::vector<Expr> saturate_to_f16(std::vector<Expr> values) {

@@ -14,11 +14,15 @@ Type value_type(DType dtype);
 
 Expr constant(Kernel& k, Scalar scalar);
 
+Expr decode_at(DType dtype, std::span<const Expr> words, size_t index);
 std::vector<Expr> decode(DType dtype, std::span<const Expr> words, int count);
 std::vector<Expr> encode(DType dtype, std::span<const Expr> values, const Target& target);
 
 /// Brings a value of `value_type(dtype)` to one that `dtype` has: integers wrap, and floats round to nearest.
 Expr narrow(Expr value, DType dtype);
+
+/// `value` as an f32 that rounds to 16 bits as `value` itself would. The nearest f32 might be a tie that it is not.
+Expr round_to_odd(Expr value);
 
 /// Clamps finite values to the range of f16.
 std::vector<Expr> saturate_to_f16(std::vector<Expr> values);

@@ -82,10 +82,21 @@ Expr copy_sign(Expr magnitude, Expr sign) {
   return bitcast((bits(magnitude) & ~kSignBit) | (bits(sign) & kSignBit), Type::kF32);
 }
 
+// One step of Newton's method. The operands first move away from the ends of the range, where the reciprocal, the
+// residual or the correction would be flushed to zero.
 Expr divide(Expr a, Expr b) {
+  const bool is_f32 = a.type() == Type::kF32;
+  const double lift = is_f32 ? 0x1p48 : 0x1p106;  // twice the bits of precision
+  const double far = is_f32 ? 0x1p64 : 0x1p512;
+  const auto number = [&](double value) { return Kernel::of({a}).value(value, a.type()); };
+  const Expr is_lifted = abs(a) < 0x1p-20;
+  const Expr b_factor = select(abs(b) >= far, number(1 / lift), select(abs(b) < 1 / far, number(lift), 1.0));
+  a = select(is_lifted, a * lift, a);
+  b = b * b_factor;
   const Expr quotient = a / b;
-  const Expr refined = fma(fma(-quotient, b, a), 1.0 / b, quotient);
-  return select(is_finite(refined) & (quotient != 0.0), refined, quotient);
+  const Expr refined = fma(Kernel::apply(Op::kResidual, {a, quotient, b}), 1.0 / b, quotient);
+  return select(is_finite(refined) & (quotient != 0.0), refined, quotient) *
+         select(is_lifted, b_factor * (1 / lift), b_factor);
 }
 
 // Long division of the mantissas, eight bits at a time.
@@ -150,7 +161,8 @@ Expr atan2(Expr y, Expr x) {
   const Expr is_steep = abs(y) > abs(x);
   const Expr small = select(is_steep, abs(x), abs(y));
   const Expr large = select(is_steep, abs(y), abs(x));
-  const Expr slope = select(small == large, select(large == 0.0, 0.0, 1.0), small / large);  // 0/0 and inf/inf aside
+  // The quotient of two zeros or two infinities would be NaN.
+  const Expr slope = select(small == large, select(large == 0.0, 0.0, 1.0), divide(small, large));
   const Expr acute =
       odd_rational(slope, {0.99999998, 0.898399547, 0.1376141}, {1, 1.23173083, 0.348224355, 0.0123779286});
   const Expr first_quadrant = select(is_steep, kPi / 2 - acute, acute);

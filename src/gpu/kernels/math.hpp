@@ -6,7 +6,7 @@
 namespace pumice::gpu {
 
 Expr copy_sign(Expr magnitude, Expr sign);
-/// Exact wherever the quotient is, which the device's own division (2.5 ulp) need not be.
+/// Exact wherever the quotient is, which the device's own division (2.5 ulp) need not be. It takes f64 too.
 Expr divide(Expr a, Expr b);
 /// Exact, as fmod is.
 Expr remainder(Expr a, Expr b);

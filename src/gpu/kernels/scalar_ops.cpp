@@ -15,6 +15,9 @@ Expr cast(Expr x, DType from, DType to) {
   const Type type = value_type(to);
   if (to == DType::kBool) return x != 0;
   if (from == DType::kBool) return select(x, k.value(1, type), 0);
+  // An integer that f32 must round is beyond the range of f16.
+  const bool rounds_twice = from == DType::kF64 ? is_half(to) : size_of(from) >= 4 && to == DType::kBF16;
+  if (rounds_twice) return narrow(round_to_odd(x), to);
   if (!pumice::is_float(from) || pumice::is_float(to)) return narrow(convert(x, type), to);
 
   const Scalar lowest = Scalar::lowest(to);
@@ -91,8 +94,7 @@ Expr compute(ScalarOp op, std::span<const Expr> x, DType dtype) {
     case ScalarOp::kMul:
       return x[0] * x[1];
     case ScalarOp::kDiv:
-      if (!is_real) return divide_integers(x[0], x[1]);
-      return dtype == DType::kF32 ? divide(x[0], x[1]) : x[0] / x[1];  // 16 bits hide the device's error
+      return is_real ? divide(x[0], x[1]) : divide_integers(x[0], x[1]);
     case ScalarOp::kRem:
       return is_real ? float_function(op, x) : select(x[1] == 0, 0, x[0] - divide_integers(x[0], x[1]) * x[1]);
     case ScalarOp::kMin:

@@ -118,7 +118,7 @@ void TileLoader::fetch(const Slab& slab, Expr first_depth) const {
         const Expr loaded = reader_.decode(reader_.fetch(location.safe_offset(), 1), 1)[0];
         values.push_back(context_.k.value(select(location.exists, loaded, 0.0), Type::kF32));
       }
-      words = encode(tile_dtype(shape_), values, context_.job.target);
+      words = encode_for_tile(values);
       slab.exists[i] = true;
     }
     for (size_t word = 0; word < words.size(); ++word) slab.words[i][word] = words[word];
@@ -129,7 +129,13 @@ std::vector<Expr> TileLoader::words(const Slab& slab, size_t share) const {
   std::vector<Expr> words;
   for (const Var& word : slab.words[share]) words.push_back(select(slab.exists[share], word, 0));
   if (!source_.has_chunks || context_.job.dtype(source_.tensor) == tile_dtype(shape_)) return words;
-  return encode(tile_dtype(shape_), reader_.decode(words, chunk_size(shape_.cooperative)), context_.job.target);
+  return encode_for_tile(reader_.decode(words, chunk_size(shape_.cooperative)));
+}
+
+// A model's inputs and outputs keep their types, so it is here that they are narrowed.
+std::vector<Expr> TileLoader::encode_for_tile(const Lanes& values) const {
+  const bool narrows = shape_.cooperative && reader_.may_exceed_f16();
+  return encode(tile_dtype(shape_), narrows ? saturate_to_f16(values) : values, context_.job.target);
 }
 
 void TileLoader::stash(const Slab& slab, const SharedTile& tile) const {

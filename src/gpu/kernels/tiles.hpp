@@ -99,6 +99,7 @@ class TileLoader {
 
   MatrixSource::Line line_at(Expr outer, int covered) const;
   Location locate(const MatrixSource::Line& line, Expr depth) const;
+  std::vector<Expr> encode_for_tile(const Lanes& values) const;
 
   Context& context_;
   MatrixSource source_;

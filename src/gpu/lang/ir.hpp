@@ -75,7 +75,8 @@ enum class Op : uint8_t {
   kSqrt,
   kExp,
   kLog,
-  kFma,
+  kFma,       ///< The one exception: a driver may round the product too.
+  kResidual,  ///< (a, q, b): exactly a - q * b, for a float quotient q of a and b that is a few last places off.
   kEqual,
   kLess,
   kLessEqual,

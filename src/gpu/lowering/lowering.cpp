@@ -5,21 +5,8 @@
 
 #include "gpu/emit/opencl.hpp"
 #include "gpu/emit/spirv.hpp"
-#include "gpu/lowering/rewrite.hpp"
 
 namespace pumice::gpu {
-namespace {
-
-// The exponential clamps its argument, and is the one function left to the device that has been seen to lose a NaN.
-KernelIr keep_nans(const KernelIr& kernel) {
-  Kernel k(kernel.threads, kernel.arrays);
-  rewrite(kernel, k, [](const Instruction& instruction, std::span<const Expr> x) {
-    return instruction.op == Op::kExp ? std::optional(select(is_nan(x[0]), x[0], exp(x[0]))) : std::nullopt;
-  });
-  return k.ir();
-}
-
-}  // namespace
 
 plan::Kernel lower(const Job& job, plan::Kernel kernel) {
   if (job.target.is_checked && !kernel.launches.empty()) check_bounds(job, kernel);
@@ -28,7 +15,7 @@ plan::Kernel lower(const Job& job, plan::Kernel kernel) {
     KernelIr ir = std::move(draft_of(launch));
     launch.draft.reset();
     if (!job.target.int64) ir = split_wide_integers(ir);
-    if (!job.target.preserves_nan) ir = keep_nans(ir);
+    ir = tighten_floats(ir, job.target);
     const int bindings = job.count_bindings(launch.bindings);
     if (job.target.kind == Target::Kind::kOpenCl) {
       launch.program.code = emit_opencl(ir, bindings, job.target);

@@ -19,6 +19,9 @@ void bundle_operands(const Job& job, plan::Kernel& kernel);
 /// Turns 64-bit integers into pairs of words. Every result stays exactly what it was.
 KernelIr split_wide_integers(const KernelIr& kernel);
 
+/// Spells each kResidual in a way that is exact on the target, and works around its driver's faults with floats.
+KernelIr tighten_floats(const KernelIr& kernel, const Target& target);
+
 inline KernelIr& draft_of(plan::Launch& launch) { return std::any_cast<KernelIr&>(launch.draft); }
 
 /// Calls `move` with each index below `count`, to copy or fill 16 bytes. `move` gets each of `tensors` as an array.

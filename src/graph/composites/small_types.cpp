@@ -15,6 +15,14 @@ constexpr int kF32Bias = 127;
 
 Value magnitude_bits(Value x) { return bitcast(x, DType::kI32) & INT32_MAX; }
 
+// To f32, such that a second rounding is like the only one: it truncates, and sets the last bit if anything was lost.
+Value rounded_to_odd(Value x) {
+  if (x.dtype() != DType::kF64) return cast(x, DType::kF32);
+  constexpr int kLost = (1 << (52 - kF32FractionBits)) - 1;
+  const Value bits = bitcast(x, DType::kI64);
+  return cast(bitcast((bits | ((bits & kLost) + kLost)) & ~kLost, DType::kF64), DType::kF32);
+}
+
 // These two take f32, and give the code as i32.
 
 Value encode_power_of_two(Value x, Narrowing narrowing) {
@@ -66,8 +74,8 @@ Value convert(Value x, DType dtype, Narrowing narrowing) {
   x = held(x);
   if (!is_small(dtype)) return cast(x, dtype);
   const auto code = [&] {
-    if (dtype == DType::kF8E8M0) return encode_power_of_two(cast(x, DType::kF32), narrowing);
-    if (is_float(held_type(dtype))) return encode_float(cast(x, DType::kF32), dtype, narrowing.saturates);
+    if (dtype == DType::kF8E8M0) return encode_power_of_two(rounded_to_odd(x), narrowing);
+    if (is_float(held_type(dtype))) return encode_float(rounded_to_odd(x), dtype, narrowing.saturates);
     return cast(is_float(x.dtype()) ? round(widen(x)) : x, DType::kI32) & small_type(dtype).mask();
   };
   return bitcast(cast(code(), DType::kU8), dtype);

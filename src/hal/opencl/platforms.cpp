@@ -94,7 +94,8 @@ Target target_of(const PhysicalDevice& device) {
           .int64 = true,
           .float64 = has_extension(device, "cl_khr_fp64"),
           .packs_halves_to_nearest = true,
-          .preserves_nan = true};
+          .preserves_nan = true,
+          .multiply_add = MultiplyAdd::kFused};
 }
 
 }  // namespace

@@ -265,7 +265,12 @@ Capabilities query_capabilities(const PhysicalDevice& device) {
       .seconds_per_tick = static_cast<double>(properties.core.properties.limits.timestampPeriod) * 1e-9};
   result.target.is_emulated = properties.core.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
   result.target.packs_halves_to_nearest = has_quirk(properties.identity(), Quirk::kPacksHalvesToNearest);
+  if (result.target.preserves_nan && properties.float_controls.shaderSignedZeroInfNanPreserveFloat64 != VK_TRUE)
+    result.target.float64 = false;
+  if (has_quirk(properties.identity(), Quirk::kAvoidInt64)) result.target.int64 = false;
   if (has_quirk(properties.identity(), Quirk::kLosesNans)) result.target.preserves_nan = false;
+  if (has_quirk(properties.identity(), Quirk::kFusesMultiplyAdd)) result.target.multiply_add = MultiplyAdd::kFused;
+  result.target.misfolds_zeros = has_quirk(properties.identity(), Quirk::kMisfoldsZeros);
   fill_limits(result.target, device, properties);
   choose_subgroups(result, properties, features);
   if (can_use_cooperative_matrices(result, properties, features)) result.target.fragment = choose_fragment(device);

@@ -18,8 +18,11 @@ struct Identity {
 
 enum class Quirk : uint8_t {
   kAvoidCooperativeMatrices,
+  kAvoidInt64,
   kAvoidSubgroups,
+  kFusesMultiplyAdd,
   kLosesNans,
+  kMisfoldsZeros,
   kPacksHalvesToNearest,
   kSubgroupsAreFixed,  ///< Every kernel runs in full subgroups of the reported size, without being asked to.
 };
