@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -39,6 +40,9 @@ def bench(*arguments: str) -> None:
 
 
 def test(*arguments: str) -> None:
+    parser = argparse.ArgumentParser("./dev test", add_help=False, allow_abbrev=False)
+    parser.add_argument("--device")
+    options, rest = parser.parse_known_args(arguments)
     build()
     torch_tests, xla_tests = "tests/python/pytorch", "tests/python/xla"
     page = "tests/python/test_manual.py::test_the_snippets_run[{}.md]".format
@@ -47,9 +51,12 @@ def test(*arguments: str) -> None:
     environment = environment_with("xla" if xla_tests in asked else "frameworks" if needs_torch else "testing")
     pytest = ["pytest", f"--numprocesses={min(CORES, 8)}", *arguments]
     failures = []
-    if set(arguments) <= {"--all"}:
-        with_stacks = {**environment, "LD_PRELOAD": "build/tests/libcrash_stack.so"}
-        failures = [failure_of([BUILD / "tests" / name, "--gtest_brief=1"], with_stacks) for name in CPP_TESTS]
+    if set(rest) <= {"--all"}:
+        native = {**environment, "LD_PRELOAD": "build/tests/libcrash_stack.so"}
+        if options.device:
+            native["PUMICE_TEST_DEVICES"] = options.device
+        names = ["hal_test"] if options.device else CPP_TESTS
+        failures = [failure_of([BUILD / "tests" / name, "--gtest_brief=1"], native) for name in names]
     if not arguments:
         failures.append(failure_of([*pytest, torch_tests, page("pytorch")], environment_with("frameworks")))
     if arguments == ("--all",):

@@ -1,4 +1,4 @@
-"""What all tests share: the devices, the --all option, and the checks on every Vulkan call and shader."""
+"""What all tests share: the devices, and the checks on every Vulkan call and shader."""
 
 import functools
 import logging
@@ -21,26 +21,17 @@ GPUS = {
 DEVICES = ("cpu", "vulkan", "swiftshader", "opencl", pytest.param("plain", marks=pytest.mark.slow))
 
 
-def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run the tests marked slow")
-
-
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --all")
     config.addinivalue_line("markers", f"devices(*names): gives the `device` fixture some of {('cpu', *GPUS)}")
-    os.environ["PUMICE_VULKAN_VALIDATE"] = "1"
     folder = tempfile.TemporaryDirectory(prefix="pumice-shaders-")
     config.add_cleanup(folder.cleanup)
-    os.environ["PUMICE_DUMP_SHADERS"] = folder.name
+    if not config.getoption("--no-validation"):
+        os.environ["PUMICE_VULKAN_VALIDATE"] = "1"
+        os.environ["PUMICE_DUMP_SHADERS"] = folder.name
     # No test may depend on what another left. Those of the disk cache switch it on, in folders of their own.
     os.environ["PUMICE_CACHE_DIR"] = str(Path(folder.name) / "cache")
     os.environ["PUMICE_CACHE_MB"] = "0"
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 def pytest_generate_tests(metafunc):
@@ -64,6 +55,8 @@ def software_uri(driver, product):
 @pytest.fixture
 def device(request):
     """The URI of each test device in turn."""
+    if uri := request.config.getoption("--device"):
+        return uri
     if request.param == "cpu":
         return "cpu"
     driver, product, options = GPUS[request.param]
@@ -93,9 +86,11 @@ def checked_shaders():
 
 
 @pytest.fixture(autouse=True)
-def vulkan_is_used_rightly(validation_messages, checked_shaders):
+def vulkan_is_used_rightly(validation_messages, checked_shaders, pytestconfig):
     """Fails a test that drew a message from the validation layer, or made a shader that spirv-val refuses."""
     yield
+    if pytestconfig.getoption("--no-validation"):
+        return
     pumice._native.flush_messages()
     faults = validation_messages.copy()
     validation_messages.clear()

@@ -91,6 +91,11 @@ def check(graph, device, precision=None, **sizes):
     return model.stats()
 
 
+def is_emulated(uri):
+    """Whether it is a software GPU, which is slow to build kernels."""
+    return pumice.get_device(uri).info["type"] == "software"
+
+
 def with_options(uri, options):
     place = uri if "://" in uri else f"{uri}://"
     return f"{place}{'&' if '?' in uri else '?'}{options}" if options else uri

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import pumice
-from graphs import Graph, assert_matches, check, reference
+from graphs import Graph, assert_matches, check, is_emulated, reference, with_options
 
-OPAQUE = "?fragment_layout=0"
+OPAQUE = "fragment_layout=0"
 
 
 def matmul(a, b, constant=True, before=""):
@@ -143,13 +143,14 @@ def test_one_compilation_serves_all_sizes(name, device):
 def test_f16_uses_cooperative_matrices(name, device):
     own = "cooperative" if name.startswith("conv") else "registers"
     for precision, options, engine in (("f16", "", own), ("f16", OPAQUE, "cooperative"), (None, "", "plain")):
-        assert f" {engine} " in pumice.load(MATRIX_CASES[name].model(), device + options, precision=precision)._dump()
+        model = pumice.load(MATRIX_CASES[name].model(), with_options(device, options), precision=precision)
+        assert f" {engine} " in model._dump()
 
 
 @pytest.mark.devices("vulkan")
 @pytest.mark.parametrize("name", [name for name in MATRIX_CASES if name.startswith(("mat", "conv", "att"))])
 def test_fragments_of_an_unknown_layout(name, device):
-    check(MATRIX_CASES[name], device + OPAQUE, "f16")
+    check(MATRIX_CASES[name], with_options(device, OPAQUE), "f16")
 
 
 TUNED = ["matmul of ragged tiles", "convolution of 3x3", "attention of odd sizes", "attention of one query"]
@@ -159,7 +160,7 @@ TUNED = ["matmul of ragged tiles", "convolution of 3x3", "attention of odd sizes
 @pytest.mark.parametrize("candidates", [3, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", [pytest.param(TUNED[0], marks=pytest.mark.slow), *TUNED[1:], "matmul of a few rows"])
 def test_every_candidate_kernel_is_right(name, candidates, device):
-    model = pumice.load(MATRIX_CASES[name].model(), device + "?cores=16", precision="f16", tune=candidates)
+    model = pumice.load(MATRIX_CASES[name].model(), with_options(device, "cores=16"), precision="f16", tune=candidates)
     verdicts = [(each["launches"], each["verdict"]) for step in model.tuning() for each in step["candidates"]]
     assert len(verdicts) >= 3
     assert [launches for launches, verdict in verdicts if verdict != "right"] == []
@@ -179,7 +180,7 @@ SLOWLY_TILED += [(9, 12, 9000, 132), (40, 56, 520, 32), (100, 100, 40, 4)]
 )
 def test_tilings_for_real_gpus(sizes, precision, device):
     rows, columns, depth, cores = sizes
-    check(matmul((rows, depth), (depth, columns)), f"{device}?cores={cores}", precision)
+    check(matmul((rows, depth), (depth, columns)), with_options(device, f"cores={cores}"), precision)
 
 
 def check_launch(graph, uri, launch, precision=None, **sizes):
@@ -205,7 +206,8 @@ STAGED = {
 @pytest.mark.devices("vulkan")
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n == "two slabs" else pytest.mark.slow) for n in STAGED])
 def test_either_operand_may_be_staged_on_its_way_to_registers(name, device):
-    steps = pumice.load(STAGED[name].model(), device, precision="f16", tune=8).tuning()
+    """A real GPU has more tilings, and for such small products it ranks the staged ones last."""
+    steps = pumice.load(STAGED[name].model(), device, precision="f16", tune=8 if is_emulated(device) else 500).tuning()
     tried = [(each["launches"][0], each["verdict"]) for step in steps for each in step["candidates"]]
     assert {verdict for _, verdict in tried} == {"right"}
     assert {"sd", "ds"} <= {word for launch, _ in tried for word in launch.split()}
@@ -214,7 +216,7 @@ def test_either_operand_may_be_staged_on_its_way_to_registers(name, device):
 @pytest.mark.slow
 @pytest.mark.devices("vulkan")
 def test_a_staged_tile_of_several_units_and_steps(device):
-    check_launch(residual_product(48, 128, 128), f"{device}?cores=1", r" sd\b", "f16")
+    check_launch(residual_product(48, 128, 128), with_options(device, "cores=1"), r" sd\b", "f16")
 
 
 LARGE_MAPS = {
@@ -229,7 +231,7 @@ LARGE_MAPS = {
 @pytest.mark.parametrize("name", LARGE_MAPS)
 def test_threads_take_several_turns_at_a_large_map(name, device):
     graph, launch = LARGE_MAPS[name]
-    check_launch(graph, f"{device}?cores=1&checked=1", launch, n=701)
+    check_launch(graph, with_options(device, "cores=1&checked=1"), launch, n=701)
 
 
 @pytest.mark.devices("vulkan", "opencl")
@@ -237,12 +239,12 @@ def test_tensors_longer_than_a_binding(device):
     indices = np.array([0, 499, 250, 127, 128, -1])
     body = "rows = Gather(table, i) t = Transpose(table) h = MatMul(rows, t) y = Softmax(h)"
     graph = Graph(body, {"i": indices}, {"table": (np.random.default_rng(0).random((500, 8), np.float32))})
-    check(graph, device + "?max_binding_bytes=4096")
+    check(graph, with_options(device, "max_binding_bytes=4096"))
 
 
 @pytest.mark.devices("vulkan", "opencl")
 def test_grids_wider_than_the_device_allows(device):
-    check(Graph("y = Softmax(x) y2 = Relu(x)", {"x": (501, 33)}), device + "?max_groups=16")
+    check(Graph("y = Softmax(x) y2 = Relu(x)", {"x": (501, 33)}), with_options(device, "max_groups=16"))
 
 
 @pytest.mark.devices("vulkan")

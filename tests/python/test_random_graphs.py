@@ -5,16 +5,17 @@ Each node is evaluated at several sizes as it is drawn, which both steers the dr
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from onnx.helper import make_node, make_tensor_value_info
+from onnx.helper import make_node, make_tensor_value_info, np_dtype_to_tensor_dtype
 from onnx.reference import ReferenceEvaluator
 
 import pumice
-from graphs import with_options
+from graphs import is_emulated, with_options
 
-OPSET = 20
+OPSET = 21
 CALLS = ({"n": 5, "m": 7}, {"n": 1, "m": 2}, {"n": 34, "m": 1})
 FIXED = (1, 2, 3, 4, 8, 12)
 FAR = 2**40
@@ -33,7 +34,7 @@ class Drawing:
             shape[self.random.integers(len(shape))] = name
         self.input = make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)
         self.calls = [{"x": self.normal([sizes.get(size, size) for size in shape])} for sizes in CALLS]
-        self.floats = ["x"]
+        self.drawn = ["x"]
 
     def pick(self, choices):
         return choices[self.random.integers(len(choices))]
@@ -57,10 +58,19 @@ class Drawing:
         self.nodes.append(make_node(operator, inputs, names, **attributes))
         evaluator = ReferenceEvaluator(self.nodes[-1], opsets={"": OPSET})
         for values in self.calls:
-            results = evaluator.run(None, {name: values[name] for name in inputs})
-            values.update(zip(names, map(np.asarray, results), strict=True))
-        self.floats += [name for name in names if self.calls[0][name].dtype == np.float32]
+            values.update(zip(names, self.evaluate(evaluator, {name: values[name] for name in inputs}), strict=True))
+        self.drawn += [name for name in names if self.may_follow(name)]
         return names[0]
+
+    def evaluate(self, evaluator, feed):
+        return map(np.asarray, evaluator.run(None, feed))
+
+    def may_follow(self, name):
+        """Whether later nodes may be drawn from this value."""
+        return self.dtype(name) == np.float32
+
+    def dtype(self, name):
+        return self.calls[0][name].dtype
 
     def shapes(self, name):
         return [values[name].shape for values in self.calls]
@@ -76,7 +86,8 @@ class Drawing:
         return min(shape[axis] for shape in self.shapes(x))
 
     def partner(self, x, fits):
-        return self.pick([name for name in self.floats if all(map(fits, self.shapes(x), self.shapes(name)))])
+        alike = [name for name in self.drawn if self.dtype(name) == self.dtype(x)]
+        return self.pick([name for name in alike if all(map(fits, self.shapes(x), self.shapes(name)))])
 
     def broadcast_partner(self, x):
         def broadcasts(a, b):
@@ -179,7 +190,7 @@ class Drawing:
             keys = self.add("Tanh", x)
             scores = self.add("Mul", self.add("MatMul", keys, self.swapped(keys)), 0.25)
             self.add("MatMul", self.add("Softmax", scores), x)
-            del self.floats[-4:-1]  # so that nothing else uses the scores, which would keep them from fusing
+            del self.drawn[-4:-1]  # so that nothing else uses the scores, which would keep them from fusing
 
     def window(self, x):
         spatial = len(self.shape(x)) - 2
@@ -216,14 +227,21 @@ class Drawing:
     def model(self, steps):
         for _ in range(steps):
             modest = [
-                x for x in self.floats if all(np.prod(shape) < 6000 and len(shape) < 6 for shape in self.shapes(x))
+                x for x in self.drawn if all(np.prod(shape) < 6000 and len(shape) < 6 for shape in self.shapes(x))
             ]
             self.pick(self.kinds())(self.pick(modest[-3:] or ["x"]))
         used = {name for node in self.nodes for name in node.input}
-        outputs = [name for name in self.floats if name not in used or self.random.random() < 0.05]
-        declared = [make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
+        outputs = [name for name in self.drawn if name not in used or self.random.random() < 0.05]
+        declared = [make_tensor_value_info(name, np_dtype_to_tensor_dtype(self.dtype(name)), None) for name in outputs]
         graph = onnx.helper.make_graph(self.nodes, "drawn", [self.input], declared, self.weights)
         return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", OPSET)]).SerializeToString()
+
+    def assert_matches(self, result, name, values):
+        scale = max(np.abs(values[name]).max() for name in self.drawn)
+        np.testing.assert_allclose(result, values[name], rtol=1e-4, atol=2e-5 * scale, strict=True, err_msg=name)
+
+    def may_fall_back(self, name):
+        return False
 
 
 class ImageDrawing(Drawing):
@@ -241,17 +259,138 @@ class ImageDrawing(Drawing):
         return kinds + 2 * [self.reshape_back, self.reduce, self.binary] + 4 * [self.reshape]
 
 
+class TypedDrawing(Drawing):
+    """Every element type. Integers wrap, and floats hold small whole numbers, so that every result is exact."""
+
+    FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
+    INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+    SMALL = ("int4", "uint4", "int2", "uint2", "float4_e2m1fn", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
+    SMALL += ("float8_e5m2fnuz", "float8_e8m0fnu")
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        dtype = self.pick(self.types())
+        self.input.type.tensor_type.elem_type = np_dtype_to_tensor_dtype(dtype)
+        self.calls = [{"x": self.numbers(values["x"].shape, dtype)} for values in self.calls]
+
+    def types(self):
+        return (*self.FLOATS, *self.INTEGERS, np.dtype(bool))
+
+    def numbers(self, shape, dtype):
+        """Integers are of every length."""
+        if dtype in self.FLOATS:
+            return self.random.integers(-9, 10, shape).astype(dtype)
+        bits = self.random.integers(-(2**63), 2**63, shape) >> self.random.choice([0, 31, 48, 60, 61], shape)
+        return np.asarray(bits % 2 if dtype == np.bool_ else bits).astype(dtype)
+
+    def evaluate(self, evaluator, feed):
+        """Floats are summed in f64, where NumPy would round each partial sum."""
+        floats = [x.dtype for x in feed.values() if x.dtype in self.FLOATS]
+        if not floats or self.nodes[-1].op_type == "Cast":
+            return super().evaluate(evaluator, feed)
+        wide = {name: x.astype(np.float64) if x.dtype in self.FLOATS else x for name, x in feed.items()}
+        with np.errstate(over="ignore"):
+            return [y.astype(floats[0]) if y.dtype == np.float64 else y for y in super().evaluate(evaluator, wide)]
+
+    def may_follow(self, name):
+        return self.dtype(name) in self.types() and self.calls[0][name].ndim > 0
+
+    def step(self, operator, *operands, **attributes):
+        """A node whose result no other than the next may use."""
+        name = self.add(operator, *operands, **attributes)
+        self.drawn = [other for other in self.drawn if other != name]
+        return name
+
+    def number(self, value, x):
+        return np.array(value, self.dtype(x))
+
+    def compute(self, operator, x, *operands, **attributes):
+        """Keeps floats to numbers that bf16 has."""
+        if self.dtype(x) in self.FLOATS:
+            result = self.step(operator, x, *operands, **attributes)
+            self.add("Min", self.step("Max", result, self.number(-100, x)), self.number(100, x))
+        elif self.dtype(x) in self.INTEGERS:
+            self.add(operator, x, *operands, **attributes)
+
+    def operand(self, x):
+        if self.random.random() < 0.5:
+            return self.broadcast_partner(x)
+        return self.numbers(self.pick([[], [max(self.shape(x)[-1], 1)]]), self.dtype(x))
+
+    def binary(self, x):
+        if self.dtype(x) == np.bool_:
+            self.add(self.pick(["And", "Or", "Xor"]), x, self.operand(x))
+            return
+        bitwise = ["BitwiseAnd", "BitwiseOr", "BitwiseXor"] if self.dtype(x) in self.INTEGERS else []
+        self.compute(self.pick(["Add", "Sub", "Mul", "Max", "Min", *bitwise]), x, self.operand(x))
+
+    def divide(self, x):
+        divisor = self.pick([2, 3, 5, 7, 16, 100]) * self.pick([1, 1 if self.dtype(x).kind == "u" else -1])
+        if self.dtype(x) in self.INTEGERS:
+            operator, attributes = self.pick([("Div", {}), ("Mod", {}), ("Mod", {"fmod": 1})])
+            self.add(operator, x, self.number(divisor, x), **attributes)
+        elif self.dtype(x) in self.FLOATS:
+            self.add("Floor", self.step("Div", x, self.number(divisor, x)))
+
+    def choose(self, x):
+        other = self.name_of(self.operand(x))
+        test = "Equal" if self.dtype(x) == np.bool_ else self.pick(["Less", "GreaterOrEqual", "Equal"])
+        self.add("Where", self.step(test, x, other), other, x)
+
+    def cast(self, x):
+        dtype = self.pick(self.types())
+        if self.dtype(x) in self.INTEGERS and dtype in self.FLOATS:
+            x = self.step("Mod", x, self.number(101, x), fmod=1)
+        elif self.dtype(x) in self.FLOATS and dtype.kind == "u":
+            x = self.step("Abs", x)
+        self.add("Cast", x, to=np_dtype_to_tensor_dtype(dtype))
+
+    def through_a_small_type(self, x):
+        """With 1s and 2s, or 0s and 1s where the type has no 2."""
+        small = np.dtype(getattr(ml_dtypes, self.pick(self.SMALL)))
+        ones = self.step("Cast", self.step("Cast", x, to=onnx.TensorProto.BOOL), to=onnx.TensorProto.FLOAT)
+        numbers = self.step("Add", ones, 0.0 if small == ml_dtypes.int2 else 1.0)
+        narrow = self.step("Cast", numbers, to=np_dtype_to_tensor_dtype(small))
+        moved = self.step("Transpose", narrow, perm=self.random.permutation(len(self.shape(x))).tolist())
+        self.add("Cast", moved, to=onnx.TensorProto.FLOAT)
+
+    def reduce(self, x):
+        self.compute(self.pick(["ReduceSum", "ReduceMax", "ReduceMin"]), x, [self.axis(x)])
+
+    def running_sum(self, x):
+        self.compute("CumSum", x, self.axis(x), reverse=self.pick([0, 1]))
+
+    def place_of_largest(self, x):
+        if self.dtype(x) != np.bool_:
+            self.add(self.pick(["ArgMax", "ArgMin"]), x, axis=self.axis(x))
+
+    def matmul(self, x):
+        if (depth := self.shape(x)[-1]) > 0:
+            self.compute("MatMul", x, self.numbers([depth, self.pick(FIXED)], self.dtype(x)))
+
+    def kinds(self):
+        kinds = [self.expand, self.tile, self.slice, self.split, self.concat, self.pad, self.gather, self.transpose]
+        kinds += [self.reshape, self.choose, self.reduce, self.running_sum, self.place_of_largest, self.matmul]
+        return [*kinds, self.through_a_small_type, *2 * [self.divide], *4 * [self.binary, self.cast]]
+
+    def assert_matches(self, result, name, values):
+        np.testing.assert_array_equal(result, values[name], strict=True, err_msg=name)
+
+    def may_fall_back(self, name):
+        """Not every GPU has f64, and kernels compute sizes in 32 bits, where a product of a shape may need 64."""
+        is_wide_size = self.dtype(name) == np.int64 and any(node.op_type == "Shape" for node in self.nodes)
+        return is_wide_size or any(x.dtype == np.float64 for x in self.calls[0].values())
+
+
 def check(seeds, device, options, style=Drawing):
     for seed in seeds:
+        print(f"{style.__name__}({seed})")  # which pytest shows after a failure of any kind
         drawing = style(seed)
         model = pumice.load(drawing.model(steps=14), device=with_options(device, options))
         for values in drawing.calls:
-            scale = max(np.abs(values[name]).max() for name in drawing.floats)
             for name, result in model.run({"x": values["x"]}).items():
-                np.testing.assert_allclose(
-                    result, values[name], rtol=1e-4, atol=2e-5 * scale, strict=True, err_msg=f"{name} of seed {seed}"
-                )
-        assert model.stats()["cpu_fallbacks"] == [], f"seed {seed}"
+                drawing.assert_matches(result, name, values)
+        assert [name for name in model.stats()["cpu_fallbacks"] if not drawing.may_fall_back(name)] == []
 
 
 OPTIONS = ["", "passes=0", "passes=0&fusion=0&packing=0", "checked=1"]
@@ -274,7 +413,22 @@ def test_reshapes_between_convolutions(count, device):
     check(range(count), device, "", ImageDrawing)
 
 
+def test_a_sample_of_every_type(device):
+    check(range({"cpu": 100, "vulkan": 3, "opencl": 1}[device.split(":")[0]]), device, "", TypedDrawing)
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("first", range(1000, 3000, 50))
+def test_many(first, device):
+    """2,000 graphs in all, or one in 25 of them on a software GPU. Three parts in four have every type."""
+    part = first // 50
+    options = OPTIONS[part // 8 % 4] if part % 8 < 2 else ""
+    style = TypedDrawing if part % 4 else Drawing
+    check(range(first, first + (2 if is_emulated(device) else 50)), device, options, style)
+
+
+@pytest.mark.slow
+@pytest.mark.devices("cpu")
 @pytest.mark.parametrize("options", OPTIONS)
-def test_many(options, device):
-    check(range(1000, 1000 + {"cpu": 1000, "vulkan": 40, "opencl": 10}[device.split(":")[0]]), device, options)
+def test_many_more_of_floats(options, device):
+    check(range(3000, 4000), device, options)

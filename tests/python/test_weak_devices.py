@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import pumice
-from graphs import Graph, check
+from graphs import Graph, check, with_options
 from test_kernels import MATRIX_CASES, ROW_CASES, attention
 
 VULKAN_MINIMUM = "max_bindings=4&max_group_threads=128&max_shared_bytes=16384&max_groups=65535&int64=0&narrow_storage=0"
@@ -17,7 +17,7 @@ on_32_bits = pytest.mark.devices(
 
 
 def run(body, device, **inputs):
-    model = pumice.load(Graph(body, inputs).model(), device=device + "?int64=0")
+    model = pumice.load(Graph(body, inputs).model(), device=with_options(device, "int64=0"))
     results = model.run(inputs)
     assert model.stats()["cpu_fallbacks"] == []
     return results["y"]
@@ -150,9 +150,9 @@ QUICK = [*list(AT_THE_MINIMUM)[:5], "matmul of great depth", "convolution of 3x3
     "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in AT_THE_MINIMUM]
 )
 def test_kernels_at_vulkans_lowest_limits(name, device):
-    check(AT_THE_MINIMUM[name], f"{device}?{VULKAN_MINIMUM}&cores=64", n=3)
+    check(AT_THE_MINIMUM[name], with_options(device, f"{VULKAN_MINIMUM}&cores=64"), n=3)
 
 
 @pytest.mark.devices("vulkan")
 def test_attention_where_the_largest_group_is_no_power_of_two(device):
-    check(attention(2, 24, 24, 16), f"{device}?max_group_threads=192&cores=1")
+    check(attention(2, 24, 24, 16), with_options(device, "max_group_threads=192&cores=1"))
