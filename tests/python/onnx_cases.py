@@ -16,6 +16,8 @@ DATA = Path(DATA_DIR)
 NEWEST_OPSET = 26
 # These pass the checker in that opset, but test a meaning that came later.
 LATER_MEANINGS = r"hammingwindow(_symmetric)?|scatter.*_mean.*"
+# These hold GELU's tail to 0.1%, where 1 + erf(x) has cancelled. That takes an erf which is right to its last bit.
+BEYOND_F32 = r"geglu(_approximate_none|_float16)?_expanded"
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def backdated(cases):
     """
     moved = {}
     for name, case in cases.items():
-        if not case.is_too_new or re.fullmatch(LATER_MEANINGS, name):
+        if not case.is_too_new or re.fullmatch(f"{LATER_MEANINGS}|{BEYOND_F32}", name):
             continue
         model = onnx.ModelProto()
         model.CopyFrom(case.model)

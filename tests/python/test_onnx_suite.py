@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import pumice
 from onnx_cases import CASES, DATA, NODES, SUITES, as_array, read_tensors
@@ -28,7 +29,10 @@ UNSUPPORTED = {
 # The outputs of these hold NumPy's random numbers, so only their types are compared.
 RANDOM = r"bernoulli.*|training_dropout(_default)?(_mask)?"
 # These have no f64 among their inputs and outputs, but compute in it.
-DOUBLES_INSIDE = r"pow_types_int(32|64)_float32|reduce_log_sum_exp_empty_set_expanded"
+DOUBLES_INSIDE = (
+    r"pow_types_int(32|64)_float32|reduce_log_sum_exp_(empty_set|float16_large_sum)_expanded"
+    r"|attention_local_window_gqa_rank4_mask_expanded"
+)
 
 
 def inverse_transform(x, *_axis):
@@ -46,7 +50,13 @@ def as_spelled_out(x, *, axis):
     return [shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))]
 
 
-# Where the package's outputs contradict the specification, they are computed here.
+def rounded_once(*inputs, name):
+    model = NODES[name].model
+    wide = {port.name: x.astype(np.float64) for port, x in zip(model.graph.input, inputs, strict=True)}
+    return [y.astype(np.float16) for y in ReferenceEvaluator(model).run(None, wide)]
+
+
+# Where the package's outputs are not what the specification gives, they are computed here.
 CORRECTED = {
     r"dft_inverse(_opset19)?": inverse_transform,  # They have 1.9e-7 for 0, which is beyond their own tolerance.
     # It counts what a last window overhangs as padding, though the node has no pads. PyTorch and ONNX Runtime do not.
@@ -55,6 +65,11 @@ CORRECTED = {
     **{
         rf"logsoftmax_small_log_probability_float(32|64)_axis_{axis}_expanded.*": partial(as_spelled_out, axis=axis)
         for axis in (0, 1, -1)
+    },
+    # They are rounded to f16 at every step, which uses up their whole tolerance.
+    **{
+        rf"{name}(_expanded)?": partial(rounded_once, name=name)
+        for name in ("attention_4d_fp16", "attention_4d_causal_fp16", "attention_4d_gqa_with_past_and_present_fp16")
     },
 }
 
