@@ -552,13 +552,11 @@ def test_a_case_that_is_not_implemented_is_refused(body, message):
         pumice.load(build("float[100] x", body, pads=[1, 1]).SerializeToString(), "cpu")
 
 
-CONTRIB = re.findall(r"com\.microsoft\.(\w+)", (ROOT / "docs/operators.md").read_text())
-
-
 def test_an_operator_of_microsoft_s_has_onnx_runtime_s_attributes_and_no_others():
     schemas = {schema.name: schema for schema in get_all_operator_schema() if schema.domain == "com.microsoft"}
-    assert len(CONTRIB) > 25
-    for name in set(CONTRIB):
+    listed = re.findall(r"com\.microsoft\.(\w+)", (ROOT / "docs/operators.md").read_text())
+    assert len(listed) > 25
+    for name in set(listed):
         model = build("float[4] x", f"y = com.microsoft.{name} <novel = 1> (x)")
         with pytest.raises(pumice.ModelError, match='no attribute "novel"; it has') as refusal:
             pumice.load(model.SerializeToString(), "cpu")
