@@ -100,6 +100,7 @@ ROW_CASES = {
     "sum of groups of channels in two stages": reduction(  # of whole numbers, which the reference adds exactly
         "ReduceSum", np.arange(102000, dtype=np.float32).reshape(2, 1700, 3, 10) % 97, [1, 3]
     ),
+    "running sum from the end": Graph("y = CumSum <reverse = 1> (x, axis)", {"x": (2, 12)}, {"axis": 1}),
     "sum of nothing": reduction("ReduceSum", (3, 0), [1]),
     "sum of integers": reduction("ReduceSum", np.arange(900).reshape(3, 300) << 33, [1]),
 }
@@ -206,11 +207,12 @@ STAGED = {
 @pytest.mark.devices("vulkan")
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n == "two slabs" else pytest.mark.slow) for n in STAGED])
 def test_either_operand_may_be_staged_on_its_way_to_registers(name, device):
-    """A real GPU has more tilings, and for such small products it ranks the staged ones last."""
+    """A real GPU has larger fragments, so that fewer ways of staging fit these products, and it ranks them last."""
     steps = pumice.load(STAGED[name].model(), device, precision="f16", tune=8 if is_emulated(device) else 500).tuning()
     tried = [(each["launches"][0], each["verdict"]) for step in steps for each in step["candidates"]]
     assert {verdict for _, verdict in tried} == {"right"}
-    assert {"sd", "ds"} <= {word for launch, _ in tried for word in launch.split()}
+    staged = {"sd", "ds"} & {word for launch, _ in tried for word in launch.split()}
+    assert len(staged) >= (2 if is_emulated(device) else 1)
 
 
 @pytest.mark.slow

@@ -46,6 +46,7 @@ struct Spelling {
 };
 
 // Dividing integers by 0, or the lowest by -1, traps on some devices, and compilers assume that it never happens.
+// Indices are signed: where a loop steps an unsigned one backwards, NVIDIA's compiler reads outside the buffer.
 constexpr auto kSpellings = std::to_array<Spelling>({
     {Op::kThread, "(uint)get_local_id(0)"},
     {Op::kGroup, "(uint)get_group_id({immediate})"},
@@ -80,12 +81,12 @@ constexpr auto kSpellings = std::to_array<Spelling>({
     {Op::kPackHalves, "narrow_to_half({0}) | narrow_to_half({1}) << 16"},
     {Op::kUnpackHalf, "widen_half((ushort)({0} >> 16 * {immediate}))"},
     {Op::kRead, "{0}"},
-    {Op::kLoad, "a{immediate}[{0}]"},
+    {Op::kLoad, "a{immediate}[as_int({0})]"},
 
     {Op::kWrite, "{0} = {1};"},
-    {Op::kStore, "a{immediate}[{0}] = {1};"},
-    {Op::kAtomicAnd, "atomic_and(a{immediate} + {0}, {1});"},
-    {Op::kAtomicOr, "atomic_or(a{immediate} + {0}, {1});"},
+    {Op::kStore, "a{immediate}[as_int({0})] = {1};"},
+    {Op::kAtomicAnd, "atomic_and(a{immediate} + as_int({0}), {1});"},
+    {Op::kAtomicOr, "atomic_or(a{immediate} + as_int({0}), {1});"},
     {Op::kBarrier, "barrier(CLK_LOCAL_MEM_FENCE);"},
     {Op::kIf, "if ({0}) {{"},
     {Op::kEndIf, "}}"},

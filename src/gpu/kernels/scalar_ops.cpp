@@ -94,7 +94,10 @@ Expr compute(ScalarOp op, std::span<const Expr> x, DType dtype) {
     case ScalarOp::kMul:
       return x[0] * x[1];
     case ScalarOp::kDiv:
-      return is_real ? divide(x[0], x[1]) : divide_integers(x[0], x[1]);
+      if (!is_real) return divide_integers(x[0], x[1]);
+      // The reciprocal in a sigmoid is worth keeping cheap. It is exact only for powers of two, which devices get
+      // right.
+      return dtype == DType::kF16 && x[0].is_constant(1) ? x[0] / x[1] : divide(x[0], x[1]);
     case ScalarOp::kRem:
       return is_real ? float_function(op, x) : select(x[1] == 0, 0, x[0] - divide_integers(x[0], x[1]) * x[1]);
     case ScalarOp::kMin:

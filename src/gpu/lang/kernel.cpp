@@ -32,6 +32,12 @@ std::optional<uint32_t> Expr::known() const {
   return static_cast<uint32_t>(static_cast<int64_t>(number_));
 }
 
+bool Expr::is_constant(float number) const {
+  if (!kernel_ || type_ != Type::kF32) return false;
+  const Instruction& maker = kernel_->ir().instructions[id_];
+  return maker.op == Op::kConstant && maker.immediate == std::bit_cast<uint32_t>(number);
+}
+
 Var::operator Expr() const { return kernel_->add(Op::kRead, slot_.type(), {slot_}); }
 void Var::operator+=(Expr value) const { *this = *this + value; }
 

@@ -28,6 +28,8 @@ class Expr {
   Type type() const { return type_; }
   /// The number, if this is an integer or bool that is known now.
   std::optional<uint32_t> known() const;
+  /// Whether this is an f32 constant of a kernel, with that value.
+  bool is_constant(float number) const;
 
  private:
   friend class Kernel;
