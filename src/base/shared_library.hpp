@@ -2,6 +2,8 @@
 #pragma once
 
 #include <string>
+#include <string_view>
+#include <vector>
 
 namespace pumice {
 
@@ -22,5 +24,9 @@ class SharedLibrary {
 
   void* handle_;
 };
+
+/// Among the loaded libraries with one of `file_parts` in their paths, the pairs in which the later uses the earlier's
+/// definition of a symbol that it has itself, with `symbol_part` in its name. On Windows that cannot happen.
+int count_misbound_libraries(const std::vector<std::string_view>& file_parts, std::string_view symbol_part);
 
 }  // namespace pumice

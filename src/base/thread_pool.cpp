@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/activity.hpp"
+#include "base/fork.hpp"
 #include "base/machine.hpp"
 #include "base/system.hpp"
 
@@ -20,13 +21,6 @@ namespace {
 constexpr std::chrono::microseconds kSpinTime(500);
 // After this many pauses a waiter offers its core, in case the thread that it waits for has none.
 constexpr int kPausesPerYield = 256;
-
-/// How many forks lie between this process and the one that made the first pool.
-unsigned fork_depth() {
-  static std::atomic<unsigned> depth = 0;
-  [[maybe_unused]] static const bool registered = (os::at_fork(nullptr, nullptr, [] { ++depth; }), true);
-  return depth.load(std::memory_order_relaxed);
-}
 
 /// Polls `condition` for a few microseconds, and says whether it came true.
 template <typename Condition>

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/fork.hpp"
 #include "graph/bundle.hpp"
 #include "runtime/specializer.hpp"
 #include "runtime/state.hpp"
@@ -20,6 +21,7 @@ struct Functions {
   Bundle bundle;                                           ///< With the options `function` and `weights` applied.
   std::vector<std::shared_ptr<Specializer>> specializers;  ///< For each function. They share weights and kernels.
   std::vector<TensorInfo> states;                          ///< The variables, and then what the options make state.
+  mutable ForkCheck fork_check;
 };
 
 }  // namespace pumice::runtime

@@ -23,6 +23,9 @@ class LoadedModel {
   std::shared_ptr<LoadedModel> function(std::string_view name) const;
   std::shared_ptr<LoadedModel> clone();
 
+  /// Held during any call that may take one of the model's locks.
+  ForkCheck::Use use() const { return ForkCheck::Use(functions_->fork_check); }
+
   const Bundle& bundle() const { return functions_->bundle; }
   const std::string& nesting() const { return bundle().functions[index_].nesting; }
   const std::vector<TensorInfo>& states() const { return functions_->states; }

@@ -9,6 +9,20 @@
 #include "runtime/saving.hpp"
 
 namespace pumice {
+namespace {
+
+// Marks a model as in use until the end of the expression that calls it.
+class InUse {
+ public:
+  explicit InUse(runtime::LoadedModel& model) : model_(model), use_(model.use()) {}
+  runtime::LoadedModel* operator->() const { return &model_; }
+
+ private:
+  runtime::LoadedModel& model_;
+  ForkCheck::Use use_;
+};
+
+}  // namespace
 
 const Array& Outputs::at(std::string_view name) const {
   const auto output = std::ranges::find(outputs_, name, &Output::name);
@@ -21,9 +35,9 @@ Device Model::device() const { return model_->device(); }
 const std::vector<TensorInfo>& Model::inputs() const { return model_->interface().inputs; }
 const std::vector<TensorInfo>& Model::outputs() const { return model_->interface().outputs; }
 const std::vector<TensorInfo>& Model::states() const { return model_->states(); }
-ModelStats Model::stats() const { return model_->stats(); }
-std::string Model::dump() const { return model_->dump(); }
-std::string Model::mlir(const std::vector<std::vector<int64_t>>& shapes) const { return model_->mlir(shapes); }
+ModelStats Model::stats() const { return InUse(*model_)->stats(); }
+std::string Model::dump() const { return InUse(*model_)->dump(); }
+std::string Model::mlir(const std::vector<std::vector<int64_t>>& shapes) const { return InUse(*model_)->mlir(shapes); }
 const std::string& Model::nesting() const { return model_->nesting(); }
 Model Model::function(std::string_view name) const { return Model(model_->function(name)); }
 
@@ -36,35 +50,35 @@ std::vector<std::string> Model::functions() const {
 Outputs Model::run(const std::vector<Input>& inputs, const std::stop_token& stop) const {
   const Activity activity({.what = "running a model", .stop = stop});
   check_cancelled();
-  return model_->run(inputs, runtime::Destination::kHost);
+  return InUse(*model_)->run(inputs, runtime::Destination::kHost);
 }
 
 Outputs Model::operator()(const std::vector<Input>& inputs) const {
   const Activity activity({.what = "running a model"});
-  return model_->run(inputs, runtime::Destination::kDevice);
+  return InUse(*model_)->run(inputs, runtime::Destination::kDevice);
 }
 
 Outputs runtime::start_on_loan(const Model& model, const std::vector<Input>& inputs) {
   const Activity activity({.what = "running a model"});
-  return model.loaded().run(inputs, Destination::kOnLoan);
+  return InUse(model.loaded())->run(inputs, Destination::kOnLoan);
 }
 
 Profile Model::profile(const std::vector<Input>& inputs, int runs, const std::stop_token& stop) const {
   const Activity activity({.what = "profiling a model", .stop = stop});
-  return model_->profile(inputs, runs);
+  return InUse(*model_)->profile(inputs, runs);
 }
 
-std::vector<TunedStep> Model::tuning() const { return model_->tuning(); }
+std::vector<TunedStep> Model::tuning() const { return InUse(*model_)->tuning(); }
 
-Array Model::state(std::string_view name) const { return model_->read_state(name); }
+Array Model::state(std::string_view name) const { return InUse(*model_)->read_state(name); }
 
 void Model::set_state(std::string_view name, const std::variant<HostView, Array>& value) const {
-  model_->write_state(name, value);
+  InUse(*model_)->write_state(name, value);
 }
 
-void Model::reset_state(std::optional<std::string_view> name) const { model_->reset_state(name); }
+void Model::reset_state(std::optional<std::string_view> name) const { InUse(*model_)->reset_state(name); }
 
-Model Model::clone() const { return Model(model_->clone()); }
+Model Model::clone() const { return Model(InUse(*model_)->clone()); }
 
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
   const std::string name = path.string();

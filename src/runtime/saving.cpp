@@ -72,6 +72,7 @@ Coverage coverage_of(const Specializer& function) {
 }
 
 module_file::Image image_of(LoadedModel& model, bool current_state, module_file::Form form) {
+  const ForkCheck::Use use = model.use();
   Bundle bundle = model.bundle();
   bundle.saved.snapshot = model.changed_states(current_state ? model.states().size() : bundle.variables.size());
   // The other states go on starting as they did in the module that this model came from.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -247,3 +248,23 @@ def test_a_device_works_on_after_running_out_of_memory(device):
     assert caught.value.reason == "out of memory"
     assert pumice.asarray(np.ones(5, np.int8), small).numpy().tolist() == [1] * 5
     np.testing.assert_array_equal(kept.numpy(), np.arange(2000))
+
+
+@pytest.mark.parametrize("drivers", [("vulkan", "opencl"), ("opencl", "vulkan")], ids="-".join)
+def test_a_device_whose_llvm_clashes_is_refused(drivers, tmp_path):
+    """`./dev` keeps lavapipe's LLVM apart from PoCL's. This lavapipe has it as it was packaged."""
+    packages = Path(__file__).parents[2] / ".dev"
+    for file in (packages / "drivers/lib").glob("*.so*"):
+        packaged = (packages / "cache/packages").glob(f"libllvm*/lib/{file.name}")
+        (tmp_path / file.name).symlink_to(next(packaged, file))
+    library = shutil.copy(tmp_path / "libvulkan_lvp.so", tmp_path / "lavapipe.so")  # it finds the others beside itself
+    manifest = {"file_format_version": "1.0.1", "ICD": {"library_path": str(library), "api_version": "1.3.0"}}
+    (tmp_path / "icd.json").write_text(json.dumps(manifest))
+    first, second = in_new_process(
+        f"[error_of(pumice.get_device, driver) for driver in {drivers}]",
+        VK_DRIVER_FILES=str(tmp_path / "icd.json"),
+        VK_ADD_DRIVER_FILES="",
+        PUMICE_VULKAN_VALIDATE="0",
+    )
+    assert first is None
+    assert second[:2] == ["DeviceError", "missing"] and "its LLVM clashes" in second[2]

@@ -1,6 +1,7 @@
 """Ctrl-C stops a long run or load, and leaves the model usable."""
 
 import contextlib
+import os
 import signal
 import subprocess
 import threading
@@ -52,6 +53,36 @@ def test_an_endless_run_stops_and_the_model_goes_on(call, device):
     np.testing.assert_array_equal(model.run(X, 3)["y"], X + 3)
     del model
     assert own_device.memory_stats()["live_buffers"] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_refuses_a_model_that_was_running_at_the_fork():
+    busy, idle = (pumice.load(COUNTING, "cpu") for _ in range(2))
+    children = []
+
+    def fork_and_stop(_number, _frame):
+        forker = threading.Thread(target=fork)  # a signal handler's own thread cannot make calls
+        forker.start()
+        forker.join()
+        raise KeyboardInterrupt
+
+    def fork():
+        if child := os.fork():
+            children.append(child)
+            return
+        try:
+            assert idle.run(X, 1)["y"][0] == 1
+            busy.run(X, 1)
+        except pumice.Error as error:
+            os._exit(0 if "in use when this process was forked" in str(error) else 1)
+        finally:
+            os._exit(1)
+
+    idle.run(X, 1)
+    with pytest.raises(KeyboardInterrupt), signal_after(0.2, handler=fork_and_stop):
+        busy.run(X, FOR_EVER)
+    assert os.waitpid(children[0], 0)[1] == 0
+    assert busy.run(X, 1)["y"][0] == 1
 
 
 def test_a_run_on_the_cpu_stops_inside_a_kernel():

@@ -7,6 +7,7 @@
 
 #include "base/check.hpp"
 #include "base/system.hpp"
+#include "hal/llvm_clash.hpp"
 #include "hal/opencl/device.hpp"
 #include "hal/options.hpp"
 #include "hal/uri.hpp"
@@ -45,6 +46,7 @@ class OpenClDriver final : public Driver {
       throw DeviceError(Reason::kMissing, fmt::format("there is no device {}", format_uri(kName, device_id)));
     }
     PhysicalDevice physical = load()[static_cast<size_t>(device_id)];
+    clash_.check(physical.info);
     physical.info.uri = format_uri(kName, device_id, options);
 
     OptionReader reader(kName, options);
@@ -61,7 +63,7 @@ class OpenClDriver final : public Driver {
     if (devices_.empty() && !failure_) {
       const DriverCall call(DriverCall::Kind::kSetUp);
       try {
-        devices_ = find_devices(open_loader());
+        devices_ = clash_.watch([] { return find_devices(open_loader()); });
       } catch (const DeviceError& error) {
         failure_ = error.what();
       }
@@ -73,6 +75,7 @@ class OpenClDriver final : public Driver {
   mutable std::mutex mutex_;
   mutable std::vector<PhysicalDevice> devices_;
   mutable std::optional<std::string> failure_;
+  mutable LlvmClash clash_;
 };
 
 }  // namespace

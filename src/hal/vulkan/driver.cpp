@@ -7,6 +7,7 @@
 #include "base/check.hpp"
 #include "base/shared_library.hpp"
 #include "base/system.hpp"
+#include "hal/llvm_clash.hpp"
 #include "hal/options.hpp"
 #include "hal/process_gate.hpp"
 #include "hal/uri.hpp"
@@ -63,6 +64,7 @@ class VulkanDriver final : public Driver {
       throw DeviceError(Reason::kMissing, fmt::format("there is no device {}", format_uri(kName, device_id)));
     }
     PhysicalDevice physical = plain_devices()[static_cast<size_t>(device_id)];
+    clash_.check(physical.info);
     Capabilities capabilities = query_capabilities(physical);
 
     OptionReader reader(kName, options);
@@ -84,7 +86,7 @@ class VulkanDriver final : public Driver {
       const DriverCall call(DriverCall::Kind::kSetUp);
       try {
         if (loader_ == nullptr) loader_ = open_loader();
-        plain_ = create_instance(loader_, false);
+        plain_ = clash_.watch([&] { return create_instance(loader_, false); });
       } catch (const DeviceError& error) {
         failure_ = error.what();
       }
@@ -106,6 +108,7 @@ class VulkanDriver final : public Driver {
   mutable PFN_vkGetInstanceProcAddr loader_;
   mutable std::vector<PhysicalDevice> plain_;
   mutable std::optional<std::string> failure_;
+  mutable LlvmClash clash_;
   std::vector<PhysicalDevice> validated_;
 };
 
