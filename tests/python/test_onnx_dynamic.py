@@ -73,7 +73,7 @@ ONE_GRAPH = {
         "int64[n,m] i",
         'y = TfIdfVectorizer <mode = "TFIDF", min_gram_length = 1, max_gram_length = 2, max_skip_count = 1, '
         "ngram_counts = [0, 2], ngram_indexes = [1, 0, 3, 2], pool_int64s = [1, 3, 0, 1, 2, 2], "
-        "weights = [0.5, 2.0, 3.0, 5.0]> (i)",
+        "weights = [0.5, 0.5, 3.0, 3.0]> (i)",
     ),
     "loop_with_scan_outputs": build(
         MATRIX,
@@ -404,3 +404,12 @@ def test_sparse_constants_are_read(device):
             helper.make_sparse_tensor(values, numpy_helper.from_array(np.array(indices)), [2, 3])
         )
     assert load(model, device).run(np.ones((2, 3)))["y"].tolist() == [[0, 6, 0], [3, 0, 0]]
+
+
+@pytest.mark.devices("cpu")
+def test_the_weights_of_grams_are_in_the_order_of_their_pool(device):
+    """As the specification says. ONNX Runtime 1.24 takes them to be in the order of the output."""
+    attributes = "min_gram_length = 1, max_gram_length = 1, max_skip_count = 0, ngram_counts = [0]"
+    pool = "pool_int64s = [7, 8], ngram_indexes = [2, 0], weights = [0.5, 3.0]"
+    model = build("int64[3] i", f'y = TfIdfVectorizer <mode = "TFIDF", {attributes}, {pool}> (i)')
+    assert pumice.load(model.SerializeToString(), device).run([7, 8, 8])["y"].tolist() == [6, 0, 0.5]

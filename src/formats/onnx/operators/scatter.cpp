@@ -102,8 +102,13 @@ Value tf_idf(const Call& call) {
   const std::string_view mode = call.choice("mode", {"TF", "IDF", "TFIDF"});
   if (mode == "IDF") counts = minimum(counts, 1);
   if (mode != "TF" && call.attribute("weights")) {
-    const std::vector<double> weights = call.reals("weights");
-    counts = counts * builder.constant(Literal::of_reals(DType::kF32, {std::ssize(weights)}, weights));
+    // Weights are in the order of the pool, and so go where their n-grams do.
+    const std::vector<double> given = call.reals("weights");
+    require<ModelError>(given.size() == places.size(), "there are {} weights for {} n-grams", given.size(),
+                        places.size());
+    const Value weights = builder.constant(Literal::of_reals(DType::kF32, {std::ssize(given)}, given));
+    counts = counts * scatter_along(broadcast_to(builder.scalar(DType::kF32, 0), {counts.size(1)}), list(places),
+                                    weights, 0, std::nullopt);
   }
   return call[0].rank() == 2 ? counts : flat(counts);
 }
