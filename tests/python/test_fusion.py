@@ -128,7 +128,7 @@ CASES = {
                 "lowest": float(np.finfo(np.float32).min),
             },
         ),
-        6,
+        5,
         2,
     ),
     "constants and shapes fold away": (

@@ -378,8 +378,11 @@ class TypedDrawing(Drawing):
 
     def may_fall_back(self, name):
         """Not every GPU has f64, and kernels compute sizes in 32 bits, where a product of a shape may need 64."""
-        is_wide_size = self.dtype(name) == np.int64 and any(node.op_type == "Shape" for node in self.nodes)
-        return is_wide_size or any(x.dtype == np.float64 for x in self.calls[0].values())
+        sizes = set()
+        for node in self.nodes:
+            if node.op_type == "Shape" or (node.op_type != "Expand" and sizes & set(node.input)):
+                sizes.update(node.output)
+        return name in sizes or any(x.dtype == np.float64 for x in self.calls[0].values())
 
 
 def check(seeds, device, options, style=Drawing):

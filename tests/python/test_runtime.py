@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pumice
-from graphs import Graph, assert_matches, reference
+from graphs import Graph, assert_matches, reference, with_options
 
 pytestmark = pytest.mark.devices("cpu", "vulkan")
 
@@ -70,19 +70,20 @@ def test_threads_get_the_serial_results(device):
 @pytest.mark.devices("vulkan")
 def test_results_that_are_made_on_the_device_reach_the_host(device):
     graph = Graph("y = MatMul(x, w) y2 = Transpose(y)", {"x": ("n", 64)}, {"w": (64, 64)})
-    direct, staged = (pumice.load(graph.model(), device=device + options) for options in ("", "?fast_readback=0"))
+    direct, staged = (pumice.load(graph.model(), with_options(device, option)) for option in ("", "fast_readback=0"))
     for rows in (32, 29, 31):
         feed = graph.feed(n=rows)
         assert_matches(staged.run(feed), reference(graph.model(), feed))
     direct.run(feed)
-    assert staged.stats()["arena_bytes"] - direct.stats()["arena_bytes"] == 2 * 32 * 64 * 4  # y and y2
+    if pumice.get_device(device).info["type"] != "discrete":  # where they are staged in any case
+        assert staged.stats()["arena_bytes"] - direct.stats()["arena_bytes"] == 2 * 32 * 64 * 4  # y and y2
 
 
 @pytest.mark.devices("vulkan")
-@pytest.mark.parametrize("options", ["", "?fast_upload=0"])
+@pytest.mark.parametrize("options", ["", "fast_upload=0"])
 def test_a_step_that_the_gpu_cannot_run_goes_to_the_cpu_and_is_reported(options, device):
     body = "a = MatMul(x, w) d = Cast <to = 11> (a) s = Softmax(d) f = Cast <to = 1> (s) y = MatMul(f, w)"
     graph = Graph(body, {"x": (3, 8)}, {"w": (8, 8)})
-    model = pumice.load(graph.model(), device=device + options)
+    model = pumice.load(graph.model(), with_options(device, options))
     assert_matches(model.run(graph.feed()), reference(graph.model(), graph.feed()))
     assert len(model.stats()["cpu_fallbacks"]) == 1
