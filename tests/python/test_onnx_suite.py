@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -56,6 +57,10 @@ def rounded_once(*inputs, name):
     return [y.astype(np.float16) for y in ReferenceEvaluator(model).run(None, wide)]
 
 
+def wrapped(x, *_like, dtype):
+    return [as_array(x).astype(np.int8).astype(dtype)]
+
+
 # Where the package's outputs are not what the specification gives, they are computed here.
 CORRECTED = {
     r"dft_inverse(_opset19)?": inverse_transform,  # They have 1.9e-7 for 0, which is beyond their own tolerance.
@@ -65,6 +70,11 @@ CORRECTED = {
     **{
         rf"logsoftmax_small_log_probability_float(32|64)_axis_{axis}_expanded.*": partial(as_spelled_out, axis=axis)
         for axis in (0, 1, -1)
+    },
+    # ONNX leaves floats out of range undefined, and what ml_dtypes makes of them depends on its version. Pumice wraps.
+    **{
+        rf"cast(like)?_FLOAT(16)?_to_{name.upper()}(_expanded)?": partial(wrapped, dtype=getattr(ml_dtypes, name))
+        for name in ("int2", "uint2", "int4", "uint4")
     },
     # They are rounded to f16 at every step, which uses up their whole tolerance.
     **{
