@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pumice
-from graphs import Graph, assert_matches, check, reference, with_options
+from graphs import Graph, assert_matches, check, is_emulated, reference, with_options
 from small_models import DIGITS, SEVEN, command
 from test_kernels import DEEPLY_TILED, DYNAMIC_CASES, MATRIX_CASES, ROW_CASES, attention, matmul, second_conv
 
@@ -83,21 +83,29 @@ def failing_check(graph, folder, *options, **environment):
     return report
 
 
+@pytest.fixture
+def floor_as_ceil(device):
+    """The environment in which PoCL builds `floor` as `ceil`."""
+    if not is_emulated(device):
+        pytest.skip("only PoCL can be made to go wrong")
+    return {"POCL_EXTRA_BUILD_FLAGS": "-D_cl_floor=_cl_ceil"}
+
+
 @pytest.mark.devices("opencl")
-def test_check_names_a_wrong_kernel(device, tmp_path):
-    """PoCL is made to build `floor` as `ceil`, in the middle of a fused kernel that a skip connection passes by."""
+def test_check_names_a_wrong_kernel(device, floor_as_ceil, tmp_path):
+    """The fault is in the middle of a fused kernel that a skip connection passes by."""
     body = """[first] h = MatMul(x, w) [relu] r = Relu(h) [culprit] f = Floor(r) [sum] s = Add(f, h)
               [second] g = MatMul(s, w) [last] y = Tanh(g)"""
     graph = Graph(body, {"x": ("n", 8)}, {"w": (8, 8)})
-    report = failing_check(graph, tmp_path, "--device", device, POCL_EXTRA_BUILD_FLAGS="-D_cl_floor=_cl_ceil")
+    report = failing_check(graph, tmp_path, "--device", device, **floor_as_ceil)
     assert (report["first_difference"]["node"], report["first_difference"]["position"]) == ("culprit", 3)
     assert report["first_difference"]["nodes"] == 6
 
 
 @pytest.mark.devices("opencl")
-def test_check_compares_the_outputs_of_a_model_whose_data_decides_its_sizes(device, tmp_path):
+def test_check_compares_the_outputs_of_a_model_whose_data_decides_its_sizes(device, floor_as_ceil, tmp_path):
     graph = Graph("f = Floor(x) y = NonZero(f)", {"x": (100,)})
-    report = failing_check(graph, tmp_path, "--device", device, POCL_EXTRA_BUILD_FLAGS="-D_cl_floor=_cl_ceil")
+    report = failing_check(graph, tmp_path, "--device", device, **floor_as_ceil)
     assert (report["agrees"], report["first_difference"]) == (False, None)
 
 

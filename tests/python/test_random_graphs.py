@@ -380,7 +380,8 @@ class TypedDrawing(Drawing):
         """Not every GPU has f64, and kernels compute sizes in 32 bits, where a product of a shape may need 64."""
         sizes = set()
         for node in self.nodes:
-            if node.op_type == "Shape" or (node.op_type != "Expand" and sizes & set(node.input)):
+            data = node.input[:1] if node.op_type == "Expand" else node.input
+            if node.op_type == "Shape" or sizes & set(data):
                 sizes.update(node.output)
         return name in sizes or any(x.dtype == np.float64 for x in self.calls[0].values())
 
@@ -421,13 +422,13 @@ def test_a_sample_of_every_type(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(1000, 3000, 50))
+@pytest.mark.parametrize("first", range(1000, 3000, 25))
 def test_many(first, device):
     """2,000 graphs in all, or one in 25 of them on a software GPU. Three parts in four have every type."""
     part = first // 50
     options = OPTIONS[part // 8 % 4] if part % 8 < 2 else ""
     style = TypedDrawing if part % 4 else Drawing
-    check(range(first, first + (2 if is_emulated(device) else 50)), device, options, style)
+    check(range(first, first + (1 if is_emulated(device) else 25)), device, options, style)
 
 
 @pytest.mark.slow
