@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import pumice
-from graphs import Graph
+from graphs import Graph, with_options
 from test_numerics import LOWEST, exactly, softmax
+from test_weak_devices import VULKAN_MINIMUM
 
 # How the scores `m` come from the products `p`, in ONNX and in NumPy. Only `seen` hides the keys that are not numbers.
 SPELLINGS = {
@@ -69,3 +70,11 @@ def test_each_spelling_keeps_its_meaning(spelling, queries, device):
 @pytest.mark.parametrize(("precision", "queries", "keys"), [(None, 1, 70), (None, 9, 37), ("f16", 20, 64)])
 def test_each_kernel_takes_a_mask_and_a_bias(precision, queries, keys, device):
     check("a bias after", device, precision, queries, keys)
+
+
+@pytest.mark.slow
+@pytest.mark.devices("vulkan", "opencl")
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize("options", [VULKAN_MINIMUM, "checked=1", "cores=64"])
+def test_a_mask_and_a_bias_on_other_kinds_of_gpu(options, queries, device):
+    check("a bias after", with_options(device, options), "f16", queries, 45)

@@ -23,8 +23,4 @@ void* SharedLibrary::address_of(const char* name) const {
   return or_throw(reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(handle_), name)), name);
 }
 
-int count_misbound_libraries(const std::vector<std::string_view>& /*file_parts*/, std::string_view /*symbol_part*/) {
-  return 0;
-}
-
 }  // namespace pumice
