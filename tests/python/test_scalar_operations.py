@@ -263,7 +263,7 @@ def cast_edges(dtype):
 
 @pytest.mark.parametrize(
     ("name", "dtype", "device"),
-    cases([("Cast", dtype) for dtype in (*NUMBERS, BOOL)], {("Cast", "float64")}),
+    cases([("Cast", dtype) for dtype in (*NUMBERS, BOOL)], {("Cast", "float64"), ("Cast", "uint32")}),
     indirect=["device"],
 )
 def test_conversions(name, dtype, device):

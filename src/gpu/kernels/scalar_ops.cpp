@@ -18,6 +18,8 @@ Expr cast(Expr x, DType from, DType to) {
   // An integer that f32 must round is beyond the range of f16.
   const bool rounds_twice = from == DType::kF64 ? is_half(to) : size_of(from) >= 4 && to == DType::kBF16;
   if (rounds_twice) return narrow(round_to_odd(x), to);
+  // SwiftShader rounds the largest of these twice. Each half converts exactly, so their sum rounds once.
+  if (from == DType::kU32 && to == DType::kF32) return convert(x >> 16, type) * 65536.0 + convert(x & 0xFFFF, type);
   if (!pumice::is_float(from) || pumice::is_float(to)) return narrow(convert(x, type), to);
 
   const Scalar lowest = Scalar::lowest(to);
