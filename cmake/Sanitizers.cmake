@@ -8,10 +8,12 @@ if(PUMICE_SANITIZE)
   add_link_options(-fsanitize=${PUMICE_SANITIZE})
 endif()
 
-# Instrumenting the same library templates in every file takes most of such a build, so each folder is compiled as one.
+option(PUMICE_UNITE_FOLDERS "Compile each folder as one file" ON)
+
+# Most of a build goes on the same library templates in every file, so each folder is compiled as one.
 # Left out are the folders that use the same local names in many files, and the files that configure a library.
 function(pumice_unite_folders target)
-  if(NOT PUMICE_SANITIZE)
+  if(NOT PUMICE_UNITE_FOLDERS)
     return()
   endif()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

@@ -12,7 +12,7 @@ from tools.workspace import ROOT, build_variant, call, environment_with, need
 # For each kind: what to build with, the programs, and the tests to run of them.
 _KINDS = {
     "address": ("address,undefined", CPP_TESTS, "*"),
-    "thread": ("thread", ["base_test", "hal_test", "runtime_test"], "*Thread*"),
+    "thread": ("thread", ["base_test", "hal_test", "model_test"], "*Thread*"),
 }
 _READERS = ("onnx", "stablehlo", "module")
 _OPTIONS = {

@@ -12,7 +12,7 @@
 
 namespace pumice {
 
-namespace runtime {
+namespace execute {
 struct ArrayStorage;
 }
 
@@ -39,7 +39,7 @@ struct Range {
 /// A row-major tensor on a device. It never changes, though the work that fills it may still be under way.
 class PUMICE_API Array {
  public:
-  explicit Array(std::shared_ptr<const runtime::ArrayStorage> storage) : storage_(std::move(storage)) {}
+  explicit Array(std::shared_ptr<const execute::ArrayStorage> storage) : impl_(std::move(storage)) {}
 
   DType dtype() const;
   const std::vector<int64_t>& shape() const;
@@ -73,12 +73,9 @@ class PUMICE_API Array {
   /// The same elements in another shape.
   Array reshape(std::vector<int64_t> shape) const;
 
-  /// Not public.
-  const runtime::ArrayStorage& storage() const { return *storage_; }
-  std::weak_ptr<const runtime::ArrayStorage> weak_storage() const { return storage_; }
-
  private:
-  std::shared_ptr<const runtime::ArrayStorage> storage_;
+  friend Internals;
+  std::shared_ptr<const execute::ArrayStorage> impl_;
 };
 
 /// Copies host memory to `device`.

@@ -15,6 +15,7 @@ namespace hal {
 class Device;
 class Driver;
 }  // namespace hal
+struct Internals;
 
 struct DeviceInfo {
   int device_id = 0;
@@ -38,7 +39,7 @@ struct MemoryStats {
 /// An open device. It stays open while any handle, model or array uses it.
 class PUMICE_API Device {
  public:
-  explicit Device(std::shared_ptr<hal::Device> device) : device_(std::move(device)) {}
+  explicit Device(std::shared_ptr<hal::Device> device) : impl_(std::move(device)) {}
 
   const DeviceInfo& info() const;
   MemoryStats memory_stats() const;
@@ -46,11 +47,10 @@ class PUMICE_API Device {
   void trim() const;
 
   bool operator==(const Device&) const = default;
-  /// Not public.
-  const std::shared_ptr<hal::Device>& hal() const { return device_; }
 
  private:
-  std::shared_ptr<hal::Device> device_;
+  friend Internals;
+  std::shared_ptr<hal::Device> impl_;
 };
 
 /// One way to reach devices. There is one of each per process.

@@ -20,7 +20,7 @@
 
 namespace pumice {
 
-namespace runtime {
+namespace model {
 class LoadedModel;
 }
 
@@ -106,7 +106,7 @@ struct ModelStats {
 /// A compiled model. Copies share it, and any number of threads may run it at once. If it has state, they take turns.
 class PUMICE_API Model {
  public:
-  explicit Model(std::shared_ptr<runtime::LoadedModel> model) : model_(std::move(model)) {}
+  explicit Model(std::shared_ptr<model::LoadedModel> model) : impl_(std::move(model)) {}
 
   Device device() const;
   const std::vector<TensorInfo>& inputs() const;
@@ -145,15 +145,10 @@ class PUMICE_API Model {
 
   /// The optimised graph and its fused steps, as text for people. Its form is not public.
   std::string dump() const;
-  /// The function as StableHLO text. Inputs with open sizes need `shapes`, which has one for each input. Not public.
-  std::string mlir(const std::vector<std::vector<int64_t>>& shapes = {}) const;
-  /// How Python nests the function's arguments and results. Not public.
-  const std::string& nesting() const;
-  /// Not public.
-  runtime::LoadedModel& loaded() const { return *model_; }
 
  private:
-  std::shared_ptr<runtime::LoadedModel> model_;
+  friend Internals;
+  std::shared_ptr<model::LoadedModel> impl_;
 };
 
 PUMICE_API Model load(const std::filesystem::path& path, const LoadOptions& options = {});

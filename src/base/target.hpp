@@ -42,7 +42,8 @@ struct Target {
   int cores = 1;  ///< Threads on the CPU; multiprocessors or compute units on a GPU, estimated where not reported.
   InstructionSet instruction_set = InstructionSet::kBaseline;  ///< On the CPU.
   FastPaths fast_paths;
-  bool is_checked = false;  ///< Fresh memory is poisoned, and kernels report any access outside their tensors.
+  bool compiles_kernels = true;  ///< A driver has to build each kernel, which is slow.
+  bool is_checked = false;       ///< Fresh memory is poisoned, and kernels report any access outside their tensors.
 
   uint64_t max_binding_bytes = UINT64_MAX;  ///< The longest range that a kernel can bind.
   uint64_t max_buffer_bytes = UINT64_MAX;   ///< The largest single allocation.

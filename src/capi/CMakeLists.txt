@@ -1,3 +1,14 @@
-pumice_layer(capi pumice_runtime)
+pumice_layer(capi pumice_diagnostics)
 set_source_files_properties(status.cpp PROPERTIES COMPILE_DEFINITIONS PUMICE_VERSION="${PROJECT_VERSION}")
-target_sources(pumice PRIVATE $<TARGET_OBJECTS:pumice_capi>)
+
+# The library that the command and the bindings share. It is never unloaded, as exit handlers point into it.
+add_library(pumice SHARED $<TARGET_OBJECTS:pumice_capi>)
+target_link_libraries(pumice PRIVATE pumice_capi)
+foreach(layer IN ITEMS graph compile execute model diagnostics) # whole, for what only its callers use
+  target_sources(pumice PRIVATE $<TARGET_OBJECTS:pumice_${layer}>)
+endforeach()
+target_include_directories(pumice PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(pumice INTERFACE cxx_std_20)
+target_link_options(pumice PRIVATE LINKER:-z,nodelete LINKER:--no-undefined
+                    LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(pumice PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python/pumice)

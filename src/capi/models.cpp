@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "capi/handles.hpp"
-#include "runtime/saving.hpp"
+#include "model/saving.hpp"
 
 namespace pumice::capi {
 namespace {
@@ -158,7 +158,7 @@ pumice_status pumice_model_load_bytes(const void* data, size_t size, const pumic
 
 pumice_status pumice_model_load_static(const void* data, size_t size, const pumice_options* options,
                                        pumice_model** model) {
-  return create(model, [&] { return runtime::load_in_place(bytes_at(data, size), or_defaults(options)); });
+  return create(model, [&] { return model::load_in_place(bytes_at(data, size), or_defaults(options)); });
 }
 
 pumice_status pumice_model_save(const pumice_model* model, const char* path, int current_state) {

@@ -13,8 +13,8 @@
 #include "cli/inputs.hpp"
 #include "cli/outputs.hpp"
 #include "cli/text.hpp"
+#include "diagnostics/comparison.hpp"
 #include "formats/tensors/files.hpp"
-#include "runtime/comparison.hpp"
 
 namespace pumice::cli {
 namespace {
@@ -62,7 +62,7 @@ Json json_of(const Tensor& tensor) {
   return {{"name", tensor.name}, {"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}};
 }
 
-Json json_of(const runtime::Difference& difference) {
+Json json_of(const diagnostics::Difference& difference) {
   return {{"name", difference.name},
           {"error", std::isinf(difference.error) ? Json("Infinity") : Json(difference.error)},
           {"agrees", difference.is_tolerated},
@@ -258,8 +258,8 @@ void check(const Arguments& arguments) {
   LoadOptions options = arguments.load;
   options.device = device;
   const auto [tolerance, outputs, parting] =
-      runtime::compare_devices(arguments.model, options, reference, as_inputs(tensors), arguments.tolerance);
-  const auto differing = std::ranges::find(outputs, false, &runtime::Difference::is_tolerated);
+      diagnostics::compare_devices(arguments.model, options, reference, as_inputs(tensors), arguments.tolerance);
+  const auto differing = std::ranges::find(outputs, false, &diagnostics::Difference::is_tolerated);
 
   if (arguments.json) {
     Json first;
@@ -278,7 +278,7 @@ void check(const Arguments& arguments) {
   } else {
     Rows rows = {{"Device", describe(device.info())}, {"Reference", describe(reference.info())}};
     for (const Tensor& tensor : tensors) rows.push_back({"Input", tensor.name + ": " + type_of(tensor)});
-    for (const runtime::Difference& output : outputs) {
+    for (const diagnostics::Difference& output : outputs) {
       rows.push_back({"Output", fmt::format("{}: {}, with an error of {:.2g}", output.name,
                                             output.is_tolerated ? "agrees" : "differs", output.error)});
     }

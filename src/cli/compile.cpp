@@ -32,7 +32,7 @@ void rehearse(const Model& model, const Arguments& arguments) {
 }
 
 void require_compiled(const Model& model, const Arguments& arguments) {
-  if (!arguments.inputs.empty() || runtime::text_of(model).empty()) rehearse(model, arguments);
+  if (!arguments.inputs.empty() || diagnostics::text_of(model).empty()) rehearse(model, arguments);
 }
 
 // By default in the current folder, and named after the model.
@@ -53,13 +53,14 @@ Paths write_text(const Model& model, const Arguments& arguments, const std::stri
 }
 
 Paths write_kernels(const Model& model, const Arguments& arguments, Target::Kind kind, std::string_view extension) {
-  const std::vector<runtime::KernelCode> kernels = runtime::kernels_of(model, input_shapes(model, arguments), kind);
+  const std::vector<diagnostics::KernelCode> kernels =
+      diagnostics::kernels_of(model, input_shapes(model, arguments), kind);
   const fs::path folder = destination(model, arguments, "", fmt::format("-{}", arguments.emit));
   std::error_code error;
   fs::create_directories(folder, error);
   require<Error>(!error, "cannot create the folder {:?}: {}", folder.string(), error.message());
   Paths paths;
-  for (const runtime::KernelCode& kernel : kernels) {
+  for (const diagnostics::KernelCode& kernel : kernels) {
     std::string name = kernel.name;
     std::ranges::replace_if(name, [](unsigned char character) { return std::isalnum(character) == 0; }, '_');
     paths.push_back(folder / fmt::format("{:03}-{:.60}.{}", paths.size(), name, extension));
@@ -75,12 +76,13 @@ Paths write_model(const Model& model, const Arguments& arguments) {
   const std::string& form = arguments.emit;
   if (form == "spirv") return write_kernels(model, arguments, Target::Kind::kVulkan, "spv");
   if (form == "opencl") return write_kernels(model, arguments, Target::Kind::kOpenCl, "cl");
-  if (form == "stablehlo") return write_text(model, arguments, model.mlir(input_shapes(model, arguments)));
+  if (form == "stablehlo")
+    return write_text(model, arguments, diagnostics::stablehlo_of(model, input_shapes(model, arguments)));
   if (form == "ir" || form == "dot") {
     require_compiled(model, arguments);
-    return write_text(
-        model, arguments,
-        form == "ir" ? printable(runtime::text_of(model), Newlines::kKeep) : to_dot(runtime::diagram_of(model)));
+    return write_text(model, arguments,
+                      form == "ir" ? printable(diagnostics::text_of(model), Newlines::kKeep)
+                                   : to_dot(diagnostics::diagram_of(model)));
   }
   if (!arguments.inputs.empty()) rehearse(model, arguments);
   if (form == "module") {
@@ -102,7 +104,7 @@ void draw(const Model& model, const Arguments& arguments) {
                       arguments.picture);
   require_writable({arguments.picture}, model, arguments);
   require_compiled(model, arguments);
-  replace_file(arguments.picture, to_svg(runtime::diagram_of(model)));
+  replace_file(arguments.picture, to_svg(diagnostics::diagram_of(model)));
 }
 
 }  // namespace pumice::cli

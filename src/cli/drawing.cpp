@@ -11,7 +11,7 @@
 namespace pumice::cli {
 namespace {
 
-using runtime::Diagram;
+using diagnostics::Diagram;
 
 // In the order of Diagram::Kind.
 constexpr std::array<std::string_view, 3> kFills = {"#e6e6e6", "#cfe2f7", "#fdf3d3"};

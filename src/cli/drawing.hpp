@@ -3,13 +3,13 @@
 
 #include <string>
 
-#include "runtime/stages.hpp"
+#include "diagnostics/dumps.hpp"
 
 namespace pumice::cli {
 
 /// For Graphviz to lay out.
-std::string to_dot(const runtime::Diagram& diagram);
+std::string to_dot(const diagnostics::Diagram& diagram);
 /// Laid out here, so that it needs nothing installed.
-std::string to_svg(const runtime::Diagram& diagram);
+std::string to_svg(const diagnostics::Diagram& diagram);
 
 }  // namespace pumice::cli

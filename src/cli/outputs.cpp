@@ -6,8 +6,8 @@
 
 #include "base/check.hpp"
 #include "cli/inputs.hpp"
+#include "diagnostics/dumps.hpp"
 #include "formats/tensors/files.hpp"
-#include "runtime/stages.hpp"
 
 namespace pumice::cli {
 namespace {
@@ -21,7 +21,7 @@ struct Source {
 
 std::vector<Source> files_read(const Model& model, const Arguments& arguments) {
   std::vector<Source> files;
-  for (const fs::path& path : runtime::files_of(model))
+  for (const fs::path& path : diagnostics::files_of(model))
     files.push_back({path, files.empty() ? "is the model itself" : "holds the model's weights"});
   const auto add_tensors = [&](const fs::path& file, std::string_view role) {
     for (const fs::path& path : formats::files_behind(file)) files.push_back({path, role});

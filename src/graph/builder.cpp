@@ -137,12 +137,15 @@ Literal Builder::require_constant(Value value) const {
   throw needs;  // NOLINT(hicpp-exception-baseclass): a request to the runtime, which must not pass for an error
 }
 
-std::vector<Size> Builder::require_sizes(Value value) const {
+std::vector<Size> Builder::require_sizes(Value value) {
   require<ModelError>(is_integer(value.dtype()), "sizes or axes are {}, but must be integers", value.type());
   if (const auto* sizes = value.as<op::Sizes>()) return sizes->values;
   try {
     return to_shape(require_constant(value).integers());
+  } catch (const NeedsHost&) {
+    return read_sizes(value);
   } catch (NeedsSpecialization& needs) {
+    if (reading_ == Reading::kAll) return read_sizes(value);
     needs.sizes_suffice = true;
     throw;
   }
@@ -166,6 +169,10 @@ Graph extract(const Graph& graph, std::span<const Ref> results, bool keep_parame
   std::vector<Ref> roots(results.begin(), results.end());
   if (keep_parameters) extracted.parameter_count = graph.parameter_count;
   for (uint32_t index = 0; index < extracted.parameter_count; ++index) roots.push_back({index, 0});
+
+  for (uint32_t index = 0; keep_parameters && index < graph.nodes.size(); ++index) {
+    if (graph.nodes[index].as<op::ReadSizes>()) roots.push_back({index, 0});
+  }
 
   HashMap<uint32_t, uint32_t> new_index;
   for (const uint32_t index : ancestors(graph, roots)) {

@@ -1,12 +1,13 @@
 // Builds graphs node by node, checking each node and folding shape arithmetic as it goes.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "graph/module.hpp"
+#include "graph/graph.hpp"
 
 namespace pumice {
 
@@ -45,6 +46,13 @@ class Value {
   Ref ref_;
 };
 
+/// Which values a builder lets decide sizes through op::ReadSizes.
+enum class Reading : uint8_t {
+  kNone,
+  kComputed,  ///< Those that only a run can tell. For those that a call can, it asks for a specialisation.
+  kAll,
+};
+
 class Builder {
  public:
   /// What is assumed about symbolic sizes is appended to `guards`.
@@ -54,6 +62,12 @@ class Builder {
 
   /// A builder for a region of one of this builder's nodes.
   Builder nested() const { return {evaluator_, guards_, this}; }
+
+  /// Symbols for what is read are numbered from `first_symbol`. A region's builder reads nothing.
+  void allow_reading(Reading reading, int first_symbol) {
+    reading_ = reading;
+    next_symbol_ = first_symbol;
+  }
 
   /// Names the nodes that are added from now on.
   void set_node_name(std::string name) { node_name_ = std::move(name); }
@@ -85,9 +99,13 @@ class Builder {
 
   /// The elements of `value`, computed now.
   Literal require_constant(Value value) const;
-  /// The elements of a small integer tensor, which may be symbolic.
-  std::vector<Size> require_sizes(Value value) const;
+  /// The elements of a small integer tensor, which may be symbolic. They are read, if that is needed and allowed.
+  std::vector<Size> require_sizes(Value value);
   static int64_t require_static(const Size& size);
+
+  /// The elements of a small integer tensor that data decides, as new symbols where they are not known already. A run
+  /// in which one is negative fails. Throws NeedsHost if the builder may not read.
+  std::vector<Size> read_sizes(Value value);
 
   bool is_region() const { return is_region_; }
 
@@ -99,12 +117,16 @@ class Builder {
       : evaluator_(evaluator), guards_(guards), is_region_(true), node_name_(parent->node_name_) {}
 
   Node typed_node(Primitive primitive, const std::vector<Value>& operands, std::vector<Graph> regions) const;
+  std::optional<Value> fold_by_reading(Value value, int depth);
   void guard(Guard guard);
   void assume_no_overflow(const Size& value, DType dtype);
 
   const Evaluator& evaluator_;
   std::vector<Guard>& guards_;
   bool is_region_ = false;
+  Reading reading_ = Reading::kNone;
+  int next_symbol_ = 0;
+  std::map<Ref, Ref> read_;  // for each value that has been read, its sizes
   std::string node_name_;
   Graph graph_;
   std::vector<bool> is_constant_;
@@ -112,7 +134,8 @@ class Builder {
 
 inline const Node& Value::node() const { return builder_->graph()[ref_]; }
 
-/// The nodes that `results` depend on, as a graph of their own. Parameters are kept only if `keep_parameters`.
+/// The nodes that `results` depend on, as a graph of their own. Only if `keep_parameters` does it keep the
+/// parameters, and the nodes that read sizes.
 Graph extract(const Graph& graph, std::span<const Ref> results, bool keep_parameters);
 
 }  // namespace pumice

@@ -13,6 +13,12 @@
 
 namespace pumice {
 
+/// A tensor that keeps its value from call to call, and that a model's functions share.
+struct Variable {
+  std::string name;
+  Literal initial_value;
+};
+
 /// What tuning has found on one kind of device. The tuner gives the words their meaning.
 struct TuningHints {
   std::string device;

@@ -9,82 +9,59 @@
 namespace pumice {
 namespace {
 
-// Drops every parameter but those `kept`, which ascend. Nothing may use the others.
-void keep_parameters(Function& function, const std::vector<int>& kept) {
-  Graph& graph = function.body;
-  const size_t before = std::exchange(graph.parameter_count, kept.size());
-  const auto renumber = [&](Ref& ref) {
-    const size_t position = std::ranges::lower_bound(kept, static_cast<int>(ref.node)) - kept.begin();
-    ref.node = static_cast<uint32_t>(ref.node < before ? position : ref.node - before + kept.size());
-  };
-  for (size_t i = 0; i < kept.size(); ++i) {
-    graph.nodes[i] = Node(graph.nodes[kept[i]]);
-    std::get<op::Parameter>(graph.nodes[i].primitive).index = static_cast<int>(i);
-  }
-  graph.nodes.erase(graph.nodes.begin() + std::ssize(kept), graph.nodes.begin() + static_cast<ptrdiff_t>(before));
-  for (Node& node : graph.nodes) std::ranges::for_each(node.operands, renumber);
-  std::ranges::for_each(graph.results, renumber);
-  function.parameters = permuted(function.parameters, kept);
-}
+using Fixed = std::map<int, Literal>;  // by position among the source's inputs
 
 class ScriptWithFixedInputs final : public Script {
  public:
-  ScriptWithFixedInputs(std::shared_ptr<Script> script, std::span<const Argument> arguments)
-      : script_(std::move(script)), arguments_(arguments) {}
+  ScriptWithFixedInputs(std::shared_ptr<Script> script, const Fixed& fixed)
+      : script_(std::move(script)), fixed_(fixed) {}
 
-  std::vector<Held> run(std::vector<Held> inputs) override {
-    for (int i = 0; i < std::ssize(arguments_); ++i) {
-      if (const std::optional<Literal>& value = arguments_[i].value) inputs.emplace(inputs.begin() + i, *value);
-    }
+  std::vector<ScriptTensor> run(std::vector<ScriptTensor> inputs) override {
+    for (const auto& [position, value] : fixed_) inputs.emplace(inputs.begin() + position, value);
     return script_->run(std::move(inputs));
   }
 
  private:
   std::shared_ptr<Script> script_;
-  std::span<const Argument> arguments_;
+  const Fixed& fixed_;
 };
 
 class FixedInputs final : public Source {
  public:
   FixedInputs(std::shared_ptr<const Source> source, const std::map<std::string, Literal>& values)
       : source_(std::move(source)) {
-    for (const TensorInfo& input : source_->inputs()) {
-      Argument& argument = arguments_.emplace_back();
-      if (const auto fixed = values.find(input.name); fixed != values.end()) {
-        argument = {{input.dtype, to_shape(fixed->second.shape())}, fixed->second};
+    for (int position = 0; const TensorInfo& input : source_->inputs()) {
+      if (const auto value = values.find(input.name); value != values.end()) {
+        fixed_.emplace(position, value->second);
       } else {
-        open_.push_back(static_cast<int>(arguments_.size() - 1));
         inputs_.push_back(input);
       }
+      ++position;
     }
   }
 
   const std::vector<TensorInfo>& inputs() const override { return inputs_; }
   const std::vector<TensorInfo>& outputs() const override { return source_->outputs(); }
+  SizePolicy size_policy() const override { return source_->size_policy(); }
   std::map<std::string, std::string> node_types() const override { return source_->node_types(); }
 
-  Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const override {
-    std::vector<Argument> all = arguments_;
-    for (size_t i = 0; i < open_.size(); ++i) all[open_[i]] = arguments[i];
-    try {
-      Module module = source_->import(all, evaluator);
-      keep_parameters(module.functions.at(0), open_);
-      return module;
-    } catch (NeedsSpecialization& needs) {
-      for (int& input : needs.values_of) input = static_cast<int>(std::ranges::find(open_, input) - open_.begin());
-      throw;
+  std::vector<Value> build(Builder& builder, const std::vector<Value>& inputs) const override {
+    std::vector<Value> all = inputs;
+    for (const auto& [position, value] : fixed_) {
+      builder.set_node_name(source_->inputs()[position].name);
+      all.insert(all.begin() + position, builder.constant(value));
     }
+    return source_->build(builder, all);
   }
 
+  bool has_script() const override { return source_->has_script(); }
   std::shared_ptr<Script> script(Host& host, std::span<const size_t> outputs) const override {
-    std::shared_ptr<Script> whole = source_->script(host, outputs);
-    return whole ? std::make_shared<ScriptWithFixedInputs>(std::move(whole), arguments_) : nullptr;
+    return std::make_shared<ScriptWithFixedInputs>(source_->script(host, outputs), fixed_);
   }
 
  private:
   std::shared_ptr<const Source> source_;
-  std::vector<Argument> arguments_;  // for each of the source's inputs; those of the open ones are blank
-  std::vector<int> open_;
+  Fixed fixed_;
   std::vector<TensorInfo> inputs_;
 };
 

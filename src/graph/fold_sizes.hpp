@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "graph/module.hpp"
+#include "graph/graph.hpp"
 
 namespace pumice {
 

@@ -81,6 +81,15 @@ struct Sizes {
   bool operator==(const Sizes&) const = default;
 };
 
+/// A size that data decides. The host waits for the operand, an integer tensor of a fixed shape, and gives its elements
+/// to the symbols from `first_symbol` on, which may be 0. The result is the operand. No region holds one, and no back
+/// end sees one: `passes::cut_at_reads` ends a subgraph there.
+struct ReadSizes {
+  static constexpr std::string_view kName = "read_sizes";
+  int first_symbol = 0;
+  bool operator==(const ReadSizes&) const = default;
+};
+
 /// 0, 1, 2, ... as a vector of i32.
 struct Iota {
   static constexpr std::string_view kName = "iota";
@@ -250,8 +259,8 @@ struct While {
 
 }  // namespace op
 
-using Primitive = std::variant<op::Parameter, op::Constant, op::Dequantize, op::Sizes, op::Iota, op::Seed,
-                               op::Elementwise, op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Pad,
+using Primitive = std::variant<op::Parameter, op::Constant, op::Dequantize, op::Sizes, op::ReadSizes, op::Iota,
+                               op::Seed, op::Elementwise, op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Pad,
                                op::Concat, op::Gather, op::Scatter, op::Scan, op::Sort, op::Reduce, op::MatMul,
                                op::Convolution, op::Pool, op::Attention, op::If, op::While>;
 

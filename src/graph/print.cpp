@@ -39,6 +39,7 @@ std::string attributes_text(const Primitive& primitive) {
       primitive,  //
       [](const op::Constant& constant) { return literal_text(constant.value); },
       [](const op::Sizes& sizes) { return fmt::format("{}", fmt::join(sizes.values, ", ")); },
+      [](const op::ReadSizes& read) { return format_as(Size::symbol_from_zero(read.first_symbol)); },
       [](const op::Transpose& transpose) { return fmt::format("{}", fmt::join(transpose.permutation, ", ")); },
       [](const op::Slice& slice) {
         return joined(slice.ranges, [](const auto& range) { return fmt::format("{}::{}", range.start, range.step); });
@@ -82,26 +83,12 @@ std::string to_string(const Primitive& primitive) {
 
 std::string to_string(const Graph& graph) { return graph_text(graph, ""); }
 
-std::string to_string(const Module& module) {
-  std::string text;
-  for (const auto& [name, value] : module.variables) {
-    text +=
-        fmt::format("variable {:?} : {}{} = {}\n", name, value.dtype(), to_string(value.shape()), literal_text(value));
-  }
-  const auto port_text = [&](const Port& port) {
-    return port.variable ? fmt::format("variable {:?}", module.variables[*port.variable].name)
-                         : fmt::format("{:?}", port.name);
-  };
-  for (const Function& function : module.functions) {
-    text += fmt::format("function {:?}({}) -> ({})\n", function.name, joined(function.parameters, port_text),
-                        joined(function.results, port_text));
-    for (const Guard& guard : function.guards) {
-      text +=
-          fmt::format("  assume {} {} {}\n", guard.left, guard.kind == Guard::Kind::kEqual ? "==" : "<=", guard.right);
-    }
-    text += graph_text(function.body, "  ");
-  }
-  return text;
+std::string to_string(const Function& function) {
+  std::string text = fmt::format("function {:?}({:?}) -> ({:?})\n", function.name,
+                                 fmt::join(function.parameter_names, ", "), fmt::join(function.result_names, ", "));
+  if (function.symbol_count > 0) text += fmt::format("  symbols {}\n", function.symbol_count);
+  for (const Guard& guard : function.guards) text += fmt::format("  assume {}\n", guard);
+  return text + graph_text(function.body, "  ");
 }
 
 }  // namespace pumice

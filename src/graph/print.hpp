@@ -3,12 +3,12 @@
 
 #include <string>
 
-#include "graph/module.hpp"
+#include "graph/graph.hpp"
 
 namespace pumice {
 
 std::string to_string(const Primitive& primitive);
 std::string to_string(const Graph& graph);
-std::string to_string(const Module& module);
+std::string to_string(const Function& function);
 
 }  // namespace pumice

@@ -85,7 +85,8 @@ Interval over_corners(Interval a, Interval b, Function function) {
 }
 
 Interval atom_bounds(const Atom& atom, std::span<const Interval> symbols) {
-  if (atom.kind == Atom::Kind::kSymbol) return symbols.empty() ? Interval{1, kMaxElements} : symbols[atom.symbol];
+  if (atom.kind == Atom::Kind::kSymbol)
+    return symbols.empty() ? Interval{atom.may_be_zero ? 0 : 1, kMaxElements} : symbols[atom.symbol];
   const Interval a = atom.left.bounds(symbols);
   const Interval b = atom.right.bounds(symbols);
   if (atom.kind == Atom::Kind::kMin) return {std::min(a.low, b.low), std::min(a.high, b.high)};
@@ -105,7 +106,7 @@ int64_t atom_value(const Atom& atom, std::span<const int64_t> symbols) {
 }
 
 std::string atom_text(const Atom& atom) {
-  if (atom.kind == Atom::Kind::kSymbol) return fmt::format("s{}", atom.symbol);
+  if (atom.kind == Atom::Kind::kSymbol) return fmt::format("{}{}", atom.may_be_zero ? 'n' : 's', atom.symbol);
   if (atom.kind == Atom::Kind::kFloorDiv) return fmt::format("floordiv({},{})", atom.left, atom.right);
   return fmt::format("{}({},{})", atom.kind == Atom::Kind::kMin ? "min" : "max", atom.left, atom.right);
 }
@@ -136,6 +137,8 @@ Size::Size(int64_t constant, std::vector<Term> terms) : constant_(constant) {
 Size::Size(Atom atom) : Size(0, {Term{1, {std::move(atom)}}}) {}
 
 Size Size::symbol(int index) { return Size(Atom{Atom::Kind::kSymbol, index, {}, {}}); }
+
+Size Size::symbol_from_zero(int index) { return Size(Atom{Atom::Kind::kSymbol, index, {}, {}, true}); }
 
 int64_t Size::constant() const {
   ensure(is_constant(), "a size is symbolic where a constant is needed");
@@ -285,6 +288,16 @@ std::strong_ordering structural_order(const Size& a, const Size& b) {
     if (order != 0) return order;
   }
   return a.constant_ <=> b.constant_;
+}
+
+void for_each_symbol(const Size& size, const std::function<void(int)>& visit) {
+  for (const Term& term : size.terms()) {
+    for (const Atom& atom : term.factors) {
+      if (atom.kind == Atom::Kind::kSymbol) visit(atom.symbol);
+      for_each_symbol(atom.left, visit);
+      for_each_symbol(atom.right, visit);
+    }
+  }
 }
 
 std::string format_as(const Size& size) {

@@ -3,6 +3,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -25,7 +26,8 @@ inline constexpr int64_t kMaxElements = INT32_MAX;
 /// through the usual rearrangements. `==` is false where equality cannot be proved.
 ///
 /// A symbol lies in [1, kMaxElements]. That it is never 0 is what folds `x[-1:]` to a length of 1; an empty input
-/// dimension is compiled as the constant 0. Arithmetic that overflows throws ModelError.
+/// dimension is compiled as the constant 0. A size that data decides cannot be treated so, and has a symbol that starts
+/// from 0. Arithmetic that overflows throws ModelError.
 class Size {
  public:
   struct Atom;
@@ -33,6 +35,7 @@ class Size {
 
   Size(int64_t constant = 0) : constant_(constant) {}  // NOLINT(google-explicit-constructor)
   static Size symbol(int index);
+  static Size symbol_from_zero(int index);
 
   bool is_constant() const { return terms_ == nullptr; }
   /// The value of a constant size.
@@ -79,6 +82,7 @@ struct Size::Atom {
   int symbol = 0;
   Size left;
   Size right;
+  bool may_be_zero = false;  ///< Of a symbol.
 };
 
 struct Size::Term {
@@ -100,7 +104,10 @@ Size max(const Size& a, const Size& b);
 /// Whether `a <= b` can be proved for all symbol values.
 bool is_at_most(const Size& a, const Size& b);
 
-/// Prints symbols as s0, s1 and so on.
+/// Calls `visit` with the index of each symbol in the size, as often as it occurs.
+void for_each_symbol(const Size& size, const std::function<void(int)>& visit);
+
+/// Prints symbols as s0, s1 and so on, and those that start from 0 as n0, n1 and so on.
 std::string format_as(const Size& size);
 
 using Shape = std::vector<Size>;

@@ -47,6 +47,12 @@ class TypeRules {
     return leaf(sizes.type);
   }
 
+  TensorType operator()(const op::ReadSizes& /*read*/) const {
+    const TensorType& x = sole_operand();
+    expect(is_integer(x.dtype) && is_static(x.shape), "{} cannot be read as sizes", x);
+    return x;
+  }
+
   TensorType operator()(const op::Elementwise& elementwise) const {
     const ScalarOpInfo& scalar = info(elementwise.op);
     expect_operands(scalar.arity);
@@ -373,18 +379,6 @@ class TypeRules {
   std::span<const Graph> regions_;
 };
 
-void verify_ports(const Module& module, const std::vector<Port>& ports, size_t count, const auto& type_of) {
-  ensure(ports.size() == count, "a function's ports do not match its body");
-  for (size_t i = 0; i < count; ++i) {
-    const std::optional<size_t> variable = ports[i].variable;
-    if (!variable) continue;
-    ensure(*variable < module.variables.size(), "a port names a variable that does not exist");
-    const Literal& value = module.variables[*variable].initial_value;
-    ensure(type_of(i).dtype == value.dtype() && type_of(i).shape.size() == value.shape().size(),
-           "a port has another type than its variable");
-  }
-}
-
 }  // namespace
 
 std::vector<TensorType> infer_types(const Primitive& primitive, std::span<const TensorType* const> operands,
@@ -428,13 +422,11 @@ void verify(const Graph& graph) {
   for (const Ref result : graph.results) ensure(exists_before(result, graph.nodes.size()), "a result is not defined");
 }
 
-void verify(const Module& module) {
-  for (const Function& function : module.functions) {
-    const Graph& body = function.body;
-    verify(body);
-    verify_ports(module, function.parameters, body.parameter_count, [&](size_t i) { return body.parameter_type(i); });
-    verify_ports(module, function.results, body.results.size(), [&](size_t i) { return body.type(body.results[i]); });
-  }
+void verify(const Function& function) {
+  verify(function.body);
+  ensure(function.parameter_names.size() == function.body.parameter_count &&
+             function.result_names.size() == function.body.results.size(),
+         "a function's names do not match its body");
 }
 
 }  // namespace pumice

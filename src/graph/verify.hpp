@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "graph/module.hpp"
+#include "graph/graph.hpp"
 
 namespace pumice {
 
@@ -14,6 +14,6 @@ std::vector<TensorType> infer_types(const Primitive& primitive, std::span<const 
 
 /// Checks structure and types. What fails here got past the builder, so it is reported as an internal error.
 void verify(const Graph& graph);
-void verify(const Module& module);
+void verify(const Function& function);
 
 }  // namespace pumice

@@ -14,6 +14,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/internals.hpp"
 #include "base/program_source.hpp"
 #include "base/target.hpp"
 #include "pumice/device.hpp"
@@ -122,3 +123,9 @@ class Driver {
 };
 
 }  // namespace pumice::hal
+
+namespace pumice {
+
+inline const std::shared_ptr<hal::Device>& hal_of(const Device& device) { return Internals::of(device); }
+
+}  // namespace pumice

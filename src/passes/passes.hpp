@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/target.hpp"
-#include "graph/module.hpp"
+#include "graph/graph.hpp"
 
 namespace pumice::passes {
 
@@ -26,7 +26,7 @@ Graph make_channels_last(Graph graph, const Context& context);
 Graph fold_into_convolutions(Graph graph, const Context& context);
 Graph split_long_reductions(Graph graph, const Context& context);
 
-/// Runs the passes that are not switched off on each function. The result is verified, and has no dead nodes.
-void optimize(Module& module, const Evaluator& evaluator, const FastPaths& fast_paths);
+/// Runs the passes that are not switched off. The result is verified, and has no dead nodes.
+void optimize(Function& function, const Evaluator& evaluator, const FastPaths& fast_paths);
 
 }  // namespace pumice::passes

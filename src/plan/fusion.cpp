@@ -295,21 +295,12 @@ class Lowering {
 };
 
 // Parameters hold every symbol, as a bare dimension.
-int64_t count_symbols(const Graph& graph) {
-  int64_t count = 0;
-  for (size_t index = 0; index < graph.parameter_count; ++index) {
-    for (const Size& size : graph.parameter_type(index).shape) {
-      if (!size.is_constant()) count = std::max<int64_t>(count, size.symbol_index() + 1);
-    }
-  }
-  return count;
-}
-
 }  // namespace
 
-Plan fuse(const Graph& graph, const Target& target, std::span<const Feedback> feedback) {
+Plan fuse(const Function& function, const Target& target, std::span<const Feedback> feedback) {
+  const Graph& graph = function.body;
   Plan plan;
-  plan.add({.role = Tensor::Role::kInput, .dtype = DType::kI64, .elements = count_symbols(graph)});
+  plan.add({.role = Tensor::Role::kInput, .dtype = DType::kI64, .elements = function.symbol_count});
   add_states(plan, graph, feedback);
 
   std::vector<Access> parameters;

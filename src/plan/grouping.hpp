@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "base/target.hpp"
-#include "graph/module.hpp"
+#include "graph/graph.hpp"
 #include "plan/step_builder.hpp"
 
 namespace pumice::plan {

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "graph/module.hpp"
+#include "graph/graph.hpp"
 #include "plan/plan.hpp"
 
 namespace pumice::plan {

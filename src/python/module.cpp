@@ -14,14 +14,16 @@
 #include <list>
 #include <numeric>
 
+#include "base/internals.hpp"
+#include "compile/content_hash.hpp"
+#include "diagnostics/dumps.hpp"
+#include "model/assembly.hpp"
+#include "model/saving.hpp"
+#include "model/variants.hpp"
 #include "pumice/pumice.hpp"
 #include "python/interpreter.hpp"
 #include "python/recipe.hpp"
 #include "python/source_handle.hpp"
-#include "runtime/assembly.hpp"
-#include "runtime/content_hash.hpp"
-#include "runtime/saving.hpp"
-#include "runtime/variants.hpp"
 
 namespace pumice::python {
 namespace {
@@ -77,13 +79,13 @@ HostView view_at(const nb::tuple& place, DType dtype) {
 }
 
 /// Takes (address, size) for each region of memory, which the caller keeps alive.
-runtime::ContentHash fingerprint(const nb::list& places) {
+compile::ContentHash fingerprint(const nb::list& places) {
   std::vector<std::span<const std::byte>> regions;
   for (const nb::handle place : places)
     regions.emplace_back(static_cast<const std::byte*>(PyLong_AsVoidPtr(nb::object(place[0]).ptr())),
                          nb::cast<size_t>(place[1]));
   const WithoutGil unlocked;
-  return runtime::hash_of_all(regions);
+  return compile::hash_of_all(regions);
 }
 
 /// Reads (name, element type, Array, buffer or place). A buffer is borrowed for as long as `buffers` lives.
@@ -168,7 +170,7 @@ Model assemble(const nb::list& functions, const nb::list& variables, const nb::l
   const std::vector<Input> initial = inputs_of(variables, buffers);
   const LoadOptions options = {.device = device, .precision = precision, .weights = inputs_of(weights, buffers)};
   const WithoutGil unlocked;
-  return runtime::assemble(std::move(parts), initial, options);
+  return model::assemble(std::move(parts), initial, options);
 }
 
 /// Reads (name, element type, sizes that may be None, or None) for each.
@@ -183,9 +185,9 @@ std::vector<TensorInfo> declarations_of(const nb::list& items) {
 
 /// The module, and the options that it leaves open.
 nb::tuple pickle(const Model& model) {
-  const runtime::Pickle pickled = [&] {
+  const model::Pickle pickled = [&] {
     const WithoutGil unlocked;
-    return runtime::pickle(model);
+    return model::pickle(model);
   }();
   const nb::bytes module(nullptr, pickled.size);
   pickled.copy_to(static_cast<std::byte*>(const_cast<void*>(module.data())));
@@ -237,7 +239,7 @@ Result unlocked(const Object& object, Result (Object::*method)() const) {
 
 void bind_devices(nb::module_& module) {
   nb::class_<Device>(module, "Device")
-      .def_prop_ro("address", [](const Device& self) { return reinterpret_cast<uintptr_t>(self.hal().get()); })
+      .def_prop_ro("address", [](const Device& self) { return reinterpret_cast<uintptr_t>(Internals::of(self).get()); })
       .def("info", [](const Device& self) { return dict_of(self.info()); })
       .def("memory_stats", [](const Device& self) { return dict_of(unlocked(self, &Device::memory_stats)); })
       .def("trim", &Device::trim, ReleasesGil());
@@ -296,13 +298,13 @@ void bind_arrays(nb::module_& module) {
 
 void bind_sources(nb::module_& module) {
   struct VariantsHandle : SourceHandle {
-    runtime::Variants* variants;
+    model::Variants* variants;
   };
   const nb::class_<SourceHandle> source(module, "Source");
   nb::class_<VariantsHandle, SourceHandle>(module, "Variants")
       .def("__init__",
            [](VariantsHandle* self, const nb::list& inputs, const nb::list& outputs) {
-             const auto variants = runtime::Variants::create(declarations_of(inputs), declarations_of(outputs));
+             const auto variants = model::Variants::create(declarations_of(inputs), declarations_of(outputs));
              new (self) VariantsHandle{{variants}, variants.get()};
            })
       .def("add", [](const VariantsHandle& self, nb::handle text, std::vector<size_t> results) {
@@ -342,7 +344,7 @@ void bind_models(nb::module_& module) {
       .def("inputs", &Model::inputs)
       .def("outputs", &Model::outputs)
       .def("start", &call<&Model::operator()>)
-      .def("start_on_loan", &call<runtime::start_on_loan>)
+      .def("start_on_loan", &call<model::start_on_loan>)
       .def("run", &run)
       .def("functions",
            [](const Model& self) {
@@ -351,8 +353,9 @@ void bind_models(nb::module_& module) {
              return names;
            })
       .def("function", [](const Model& self, const nb::bytes& name) { return self.function(string_of(name)); })
-      .def("nesting", [](const Model& self) { return nb::bytes(self.nesting().data(), self.nesting().size()); })
-      .def("mlir", &Model::mlir, ReleasesGil())
+      .def("nesting",
+           [](const Model& self) { return nb::bytes(model::nesting_of(self).data(), model::nesting_of(self).size()); })
+      .def("mlir", &diagnostics::stablehlo_of, ReleasesGil())
       .def("states", &Model::states)
       .def("state",
            [](const Model& self, const nb::bytes& encoded) {

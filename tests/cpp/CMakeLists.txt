@@ -13,6 +13,6 @@ foreach(layer IN LISTS folders)
   # GoogleTest may have been built against a newer C++ runtime, which it brings along.
   target_link_options(${layer}_test PRIVATE LINKER:--allow-shlib-undefined)
 endforeach()
-target_compile_definitions(runtime_test PRIVATE PUMICE_TEST_MODELS="${PROJECT_BINARY_DIR}/tests/models")
-add_dependencies(runtime_test test_models)
+target_compile_definitions(model_test PRIVATE PUMICE_TEST_MODELS="${PROJECT_BINARY_DIR}/tests/models")
+add_dependencies(model_test test_models)
 target_compile_definitions(formats_test PRIVATE PUMICE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

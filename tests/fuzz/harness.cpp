@@ -49,12 +49,12 @@ std::vector<Argument> arguments_for(const Source& source, bool has_symbols) {
   return arguments;
 }
 
-/// With open sizes first, and then with what the importer asks for, as the runtime does.
-void import(const Source& source, size_t seed) {
+/// With open sizes first, and then with what the importer asks for, as a loaded model does.
+void try_imports(const Source& source, size_t seed) {
   std::vector<Argument> arguments = arguments_for(source, true);
   for (int attempt = 0; attempt < 5; ++attempt) {
     try {
-      verify(source.import(arguments, MadeUpEvaluator(seed)));
+      verify(pumice::import(source, arguments, MadeUpEvaluator(seed), Reading::kComputed));
       return;
     } catch (const NeedsHost&) {
       return;
@@ -72,7 +72,7 @@ void import(const Source& source, size_t seed) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
     const pumice::Bundle bundle = pumice::open_for_fuzzing(std::as_bytes(std::span(data, size)));
-    for (const pumice::Bundle::Function& function : bundle.functions) pumice::import(*function.source, size);
+    for (const pumice::Bundle::Function& function : bundle.functions) pumice::try_imports(*function.source, size);
   } catch (const pumice::ModelError&) {
   } catch (const pumice::UnsupportedError&) {
   }

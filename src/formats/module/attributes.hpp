@@ -48,6 +48,11 @@ void describe(op::Sizes& sizes, auto& field) {
   field("values", values);
 }
 
+void describe(op::ReadSizes& read, auto& field) {
+  auto& [first_symbol] = read;
+  field("first_symbol", first_symbol);
+}
+
 void describe(op::Iota& iota, auto& field) {
   auto& [count] = iota;
   field("count", count);

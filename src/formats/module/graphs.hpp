@@ -11,10 +11,10 @@ namespace pumice::module_file {
 /// The function's guards and body. Throws UnsupportedError for one that is past the limits below.
 Json write_graph(const Function& function, ContainerWriter& container);
 
-/// Builds a stored graph for these arguments, with each of its symbols replaced by one of `symbols`. Throws ModelError
+/// Builds a stored graph on these inputs, with each of its symbols replaced by one of `symbols`. Throws ModelError
 /// if it is not valid, or if the sizes break one of its guards.
-Function read_graph(std::string_view document, const SharedBytes& data, std::span<const Argument> arguments,
-                    std::span<const Size> symbols, const Evaluator& evaluator);
+std::vector<Value> read_graph(std::string_view document, const SharedBytes& data, Builder& builder,
+                              std::span<const Value> inputs, std::span<const Size> symbols);
 
 // These bound the stack and the time that reading takes.
 

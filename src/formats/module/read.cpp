@@ -38,8 +38,8 @@ struct Case {
   std::vector<Argument> pattern;
   std::string_view graph;
 
-  /// What each of its symbols stands for, if these arguments fit.
-  std::optional<std::vector<Size>> bind(std::span<const Argument> arguments) const {
+  /// What each of its symbols stands for, if these inputs fit.
+  std::optional<std::vector<Size>> bind(std::span<const Value> inputs) const {
     std::vector<Size> symbols;
     const auto fits = [&](const Size& wanted, const Size& given) {
       if (wanted.is_constant()) return wanted == given;
@@ -47,7 +47,7 @@ struct Case {
       return given != 0 && symbols[wanted.symbol_index()] == given;
     };
     for (size_t i = 0; i < pattern.size(); ++i) {
-      if (!std::ranges::equal(pattern[i].type.shape, arguments[i].type.shape, fits)) return std::nullopt;
+      if (!std::ranges::equal(pattern[i].type.shape, inputs[i].shape(), fits)) return std::nullopt;
     }
     return symbols;
   }
@@ -90,14 +90,16 @@ class StoredFunction final : public Source {
   std::map<std::string, std::string> node_types() const override { return node_types_; }
   const std::vector<Case>& cases() const { return cases_; }
 
-  Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const override {
-    ensure(arguments.size() == inputs_.size(), "an import needs one argument for each input");
+  std::vector<Value> build(Builder& builder, const std::vector<Value>& inputs) const override {
     std::string obstacle = "it was saved with no graph for inputs of these shapes";
     for (const Case& candidate : cases_) {
-      const std::optional<std::vector<Size>> symbols = candidate.bind(arguments);
+      const std::optional<std::vector<Size>> symbols = candidate.bind(inputs);
       if (!symbols) continue;
       try {
-        return {{}, {with_ports(read_graph(candidate.graph, data_, arguments, *symbols, evaluator))}};
+        std::vector<Value> results = read_graph(candidate.graph, data_, builder, inputs, *symbols);
+        require<ModelError>(results.size() == outputs_.size(), "its graph gives {} outputs, and not {}", results.size(),
+                            outputs_.size());
+        return results;
       } catch (const ModelError& error) {
         obstacle = error.what();
       }
@@ -106,15 +108,6 @@ class StoredFunction final : public Source {
   }
 
  private:
-  Function with_ports(Function function) const {
-    require<ModelError>(function.body.results.size() == outputs_.size(), "its graph gives {} outputs, and not {}",
-                        function.body.results.size(), outputs_.size());
-    function.name = name_;
-    for (const TensorInfo& input : inputs_) function.parameters.push_back({input.name, {}});
-    for (const TensorInfo& output : outputs_) function.results.push_back({output.name, {}});
-    return function;
-  }
-
   SharedBytes data_;
   std::string name_;
   std::vector<TensorInfo> inputs_;

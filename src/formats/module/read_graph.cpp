@@ -85,10 +85,9 @@ Value conform(Value value, const TensorType& stored) {
 
 class GraphReader {
  public:
-  GraphReader(const SharedBytes& data, const Evaluator& evaluator)
-      : data_(data), builder_(evaluator, function_.guards) {}
+  GraphReader(const SharedBytes& data, Builder& builder) : data_(data), builder_(builder) {}
 
-  Function read(const Entry& document, std::span<const Argument> arguments, std::span<const Size> symbols) && {
+  std::vector<Value> read(const Entry& document, std::span<const Value> inputs, std::span<const Size> symbols) && {
     for (const Entry& entry : document["sizes"].items()) {
       sizes_.push_back(expression(entry, symbols));
       require_small(sizes_.back());
@@ -99,14 +98,7 @@ class GraphReader {
       for (const Size& size : type.shape)
         require<ModelError>(builder_.assume_at_most(0, size), "{} has a negative size", type);
     }
-    function_.body = graph(document["body"], builder_, arguments, 1);
-    require<ModelError>(function_.body.parameter_count == arguments.size(), "its graph takes {} inputs, and not {}",
-                        function_.body.parameter_count, arguments.size());
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      require<ModelError>(function_.body.parameter_type(i) == arguments[i].type, "its graph takes {}, and not {}",
-                          function_.body.parameter_type(i), arguments[i].type);
-    }
-    return std::move(function_);
+    return graph(document["body"], builder_, inputs, 1);
   }
 
  private:
@@ -202,14 +194,20 @@ class GraphReader {
     return resolved;
   }
 
-  std::vector<Value> add(const Entry& node, Builder& builder, const Values& values, int depth) {
+  std::vector<Value> add(const Entry& node, Builder& builder, std::span<const Value> inputs, const Values& values,
+                         int depth) {
     const Primitive kind = primitive(node, std::type_identity<Primitive>());
     if (const auto* parameter = std::get_if<op::Parameter>(&kind)) {
-      const size_t count = builder.graph().parameter_count;
-      require<ModelError>(count == builder.graph().nodes.size() && std::cmp_equal(parameter->index, count),
-                          "it is out of order");
+      const size_t index = values.size();
+      require<ModelError>(std::cmp_equal(parameter->index, index), "it is out of order");
+      if (!builder.is_region()) {
+        require<ModelError>(index < inputs.size() && inputs[index].type() == parameter->type, "it is no input");
+        return {inputs[index]};
+      }
+      require<ModelError>(builder.graph().parameter_count == builder.graph().nodes.size(), "it is out of order");
       return {builder.parameter(parameter->type)};
     }
+    require<ModelError>(!std::holds_alternative<op::ReadSizes>(kind), "it is no primitive of this version");
     if (const auto* sizes = std::get_if<op::Sizes>(&kind)) {
       require<ModelError>(is_static(sizes->type.shape) && is_signed_integer(sizes->type.dtype), "sizes cannot be {}",
                           sizes->type);
@@ -220,7 +218,8 @@ class GraphReader {
       require<ModelError>(std::holds_alternative<op::If>(kind) || std::holds_alternative<op::While>(kind),
                           "it can have no regions");
       Builder nested = builder.nested();
-      regions.push_back(graph(region, nested, {}, depth + 1));
+      const std::vector<Value> results = graph(region, nested, {}, depth + 1);
+      regions.push_back(std::move(nested).finish(results));
     }
     const std::vector<Value> operands = resolve(node.items_if_any("operands"), values);
     std::vector<Value> results = builder.add(kind, operands, std::move(regions));
@@ -228,7 +227,7 @@ class GraphReader {
     return results;
   }
 
-  Graph graph(const Entry& entry, Builder& builder, std::span<const Argument> arguments, int depth) {
+  std::vector<Value> graph(const Entry& entry, Builder& builder, std::span<const Value> inputs, int depth) {
     require<ModelError>(depth <= kMaxRegionDepth, "regions nest more than {} deep", kMaxRegionDepth);
     Values values;
     for (const Entry& node : entry["nodes"].items()) {
@@ -236,7 +235,7 @@ class GraphReader {
       const std::string name = node.has("name") ? node["name"].text() : "";
       builder.set_node_name(name);
       try {
-        std::vector<Value> results = add(node, builder, values, depth);
+        std::vector<Value> results = add(node, builder, inputs, values, depth);
         const auto types = as<std::vector<TensorType>>(node["types"]);
         require<ModelError>(types.size() == results.size(), "it has {} results, not {}", results.size(), types.size());
         std::ranges::transform(results, types, results.begin(), conform);
@@ -244,26 +243,21 @@ class GraphReader {
       } catch (const ModelError& error) {
         fail<ModelError>("node {:?}: {}", name, error.what());
       }
-      if (values.size() != arguments.size()) continue;
-      for (size_t i = 0; i < arguments.size(); ++i) {
-        if (arguments[i].value) values[i] = {builder.constant(*arguments[i].value)};
-      }
     }
-    return std::move(builder).finish(resolve(entry["results"].items(), values));
+    return resolve(entry["results"].items(), values);
   }
 
   const SharedBytes& data_;
-  Function function_;
-  Builder builder_;
+  Builder& builder_;
   std::vector<Size> sizes_;
   std::vector<TensorType> types_;
 };
 
 }  // namespace
 
-Function read_graph(std::string_view document, const SharedBytes& data, std::span<const Argument> arguments,
-                    std::span<const Size> symbols, const Evaluator& evaluator) {
-  return GraphReader(data, evaluator).read(Entry::parse(document), arguments, symbols);
+std::vector<Value> read_graph(std::string_view document, const SharedBytes& data, Builder& builder,
+                              std::span<const Value> inputs, std::span<const Size> symbols) {
+  return GraphReader(data, builder).read(Entry::parse(document), inputs, symbols);
 }
 
 }  // namespace pumice::module_file

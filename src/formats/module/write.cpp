@@ -33,15 +33,6 @@ Json json_shape(const Argument& argument) {
   });
 }
 
-int count_symbols(std::span<const Argument> arguments) {
-  int count = 0;
-  for (const Argument& argument : arguments) {
-    for (const Size& size : argument.type.shape)
-      count = std::max(count, size.is_constant() ? 0 : size.symbol_index() + 1);
-  }
-  return count;
-}
-
 /// One function's graphs. Each is written as soon as it is imported, since a front end may copy the weights for it.
 class Cases {
  public:
@@ -77,7 +68,7 @@ class Cases {
     if (std::ranges::count(added_, arguments) > 0) return std::nullopt;
     Function function;
     try {
-      function = std::move(source_.import(arguments, evaluator_).functions.at(0));
+      function = import(source_, arguments, evaluator_, Reading::kNone);
     } catch (const NeedsSpecialization& needs) {
       if (needs.values_of.empty()) return "it has a different graph for each size of its inputs";
       return fmt::format("the value of its input {:?} decides a shape", source_.inputs().at(needs.values_of[0]).name);

@@ -10,7 +10,7 @@
 namespace pumice::onnx {
 namespace {
 
-using Tensors = std::vector<Held>;
+using Tensors = std::vector<ScriptTensor>;
 
 bool has(const HostCall& call, size_t index) { return index < call.inputs.size() && call.inputs[index].index() != 0; }
 
@@ -19,9 +19,10 @@ const Datum& input(const HostCall& call, size_t index) {
   return call.inputs[index];
 }
 
-const Held& as_tensor(const Datum& datum) {
-  require<ModelError>(std::holds_alternative<Held>(datum), "a sequence or an empty optional is used as a tensor");
-  return std::get<Held>(datum);
+const ScriptTensor& as_tensor(const Datum& datum) {
+  require<ModelError>(std::holds_alternative<ScriptTensor>(datum),
+                      "a sequence or an empty optional is used as a tensor");
+  return std::get<ScriptTensor>(datum);
 }
 
 const Tensors& sequence(const HostCall& call, size_t index = 0) {
@@ -29,7 +30,7 @@ const Tensors& sequence(const HostCall& call, size_t index = 0) {
   return std::get<Tensors>(call.inputs[index]);
 }
 
-Held integer(int64_t value, DType dtype = DType::kI64) { return Literal(Scalar::of_integer(dtype, value)); }
+ScriptTensor integer(int64_t value, DType dtype = DType::kI64) { return Literal(Scalar::of_integer(dtype, value)); }
 
 int64_t read_integer(const HostCall& call, const Datum& datum) {
   const Literal value = call.host.read(as_tensor(datum));
@@ -38,15 +39,16 @@ int64_t read_integer(const HostCall& call, const Datum& datum) {
   return value[0].integer();
 }
 
-// The recipe must be the same each time for one job, and outlives the call.
-Tensors compute(const HostCall& call, const std::string& job, const Tensors& inputs, const Piece::Recipe& recipe) {
-  std::shared_ptr<Piece>& piece = call.pieces[job];
-  if (!piece) piece = call.host.make_piece(recipe);
-  return piece->run(inputs);
+// `build` must be the same each time for one job, and outlives the call.
+Tensors compute(const HostCall& call, const std::string& job, const Tensors& inputs, const BuildGraph& build) {
+  std::shared_ptr<LazySubgraph>& subgraph = call.subgraphs[job];
+  if (!subgraph) subgraph = call.host.make_subgraph(build);
+  return subgraph->run(inputs);
 }
 
-// Two at a time, so that one piece serves any number of parts.
-Held joined(const HostCall& call, const std::string& job, std::span<const Held> parts, int axis, bool is_new_axis) {
+// Two at a time, so that one subgraph serves any number of parts.
+ScriptTensor joined(const HostCall& call, const std::string& job, std::span<const ScriptTensor> parts, int axis,
+                    bool is_new_axis) {
   if (parts.size() > 1) {
     const Tensors halves{joined(call, job, parts.first(parts.size() / 2), axis, is_new_axis),
                          joined(call, job, parts.subspan(parts.size() / 2), axis, is_new_axis)};
@@ -59,7 +61,7 @@ Held joined(const HostCall& call, const std::string& job, std::span<const Held> 
 }
 
 // The slice at a position of the first axis.
-Held slice_at(const HostCall& call, const std::string& job, const Held& x, int64_t position) {
+ScriptTensor slice_at(const HostCall& call, const std::string& job, const ScriptTensor& x, int64_t position) {
   return compute(call, job, {x, integer(position, DType::kI32)},
                  [](Builder&, const Values& given) { return Values{gather(given[0], given[1], 0)}; })[0];
 }
@@ -141,7 +143,8 @@ Data scan(const HostCall& call) {
   Data state(call.inputs.begin(), call.inputs.begin() + axes.states());
   Columns columns(call, state.size());
   for (int64_t step = 0; step < call.host.shape(sequences[0])[0]; ++step) {
-    for (const Held& x : sequences) state.emplace_back(slice_at(call, fmt::format("input {}", state.size()), x, step));
+    for (const ScriptTensor& x : sequences)
+      state.emplace_back(slice_at(call, fmt::format("input {}", state.size()), x, step));
     state = columns.run_step(std::move(state));
   }
   if (std::optional<Data> results = columns.results_if_empty()) return std::move(*results);
@@ -194,7 +197,7 @@ int checked_axis(int64_t axis, int64_t rank) {
 }
 
 Data split_to_sequence(const HostCall& call) {
-  const Held& x = as_tensor(input(call, 0));
+  const ScriptTensor& x = as_tensor(input(call, 0));
   const Integers shape = call.host.shape(x);
   const int axis = checked_axis(call.integer("axis", 0), std::ssize(shape));
   const int64_t extent = shape[axis < 0 ? axis + shape.size() : axis];

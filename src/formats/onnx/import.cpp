@@ -127,38 +127,21 @@ class OnnxSource final : public Source {
     return types;
   }
 
-  Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const override {
-    ensure(arguments.size() == inputs().size(), "an import needs one argument for each input");
-    Module module;
-    Function& function = module.functions.emplace_back();
-    function.name = "main";
-    Builder builder(evaluator, function.guards);
-
-    Items values;
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      function.parameters.push_back({inputs()[i].name, {}});
-      builder.set_node_name(inputs()[i].name);
-      values.emplace_back(builder.parameter(arguments[i].type));
-    }
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      if (const std::optional<Literal>& known = arguments[i].value) values[i] = builder.constant(*known);
-    }
+  std::vector<Value> build(Builder& builder, const std::vector<Value>& inputs) const override {
     Scope::Counts counts;
-    values = Scope(model_, builder, counts).lower(model_.graph, values);
-
+    const Items values = Scope(model_, builder, counts).lower(model_.graph, {inputs.begin(), inputs.end()});
     std::vector<Value> results;
     for (size_t i = 0; i < values.size(); ++i) {
       const TensorInfo& declared = outputs()[i];
-      function.results.push_back({declared.name, {}});
       results.push_back(tensor_of(values[i], fmt::format("the output {:?}", declared.name)));
       require<ModelError>(results[i].dtype() == declared.dtype || model_.untyped_outputs.contains(declared.name),
                           "the output {:?} is declared as {}, but is {}", declared.name, declared.dtype,
                           results[i].type());
     }
-    function.body = std::move(builder).finish(results);
-    return module;
+    return results;
   }
 
+  bool has_script() const override { return true; }
   std::shared_ptr<Script> script(Host& host, std::span<const size_t> outputs) const override {
     return make_script(model_, host, outputs);
   }

@@ -15,9 +15,9 @@ namespace {
 // The shape is read back from the device. However small the inputs, the model is not compiled for their values.
 Value trim(const Call& call) {
   const Value shape = call[1];
-  if (!call.builder().is_constant(shape) && !shape.as<op::Sizes>() && !shape.as<op::Parameter>()) throw NeedsHost{};
   std::vector<op::Slice::Range> ranges;
-  for (const Size& size : call.sizes(1)) ranges.push_back({0, size, 1});
+  for (const Size& size : shape.as<op::Parameter>() ? call.sizes(1) : call.builder().read_sizes(shape))
+    ranges.push_back({0, size, 1});
   return slice(call[0], ranges);
 }
 

@@ -24,10 +24,10 @@ const Datum& look_up(const Names& names, std::string_view name) {
 struct Setting {
   const ModelDef& model;
   Host& host;
-  uint32_t pieces_made = 0;
+  uint32_t subgraphs_made = 0;
 };
 
-// Thrown where a piece has to end.
+// Thrown where a subgraph has to end.
 struct Cut {
   size_t before = 0;
   bool is_for_host = false;
@@ -57,7 +57,7 @@ class GraphScript {
     Names names;
     for (const std::string& name : graph_.captures) names.emplace(name, look_up(outer, name));
     for (size_t i = 0; i < inputs.size(); ++i) names.emplace(graph_.inputs[i], std::move(inputs[i]));
-    for (const auto& [name, value] : graph_.initializers) names.emplace(name, Held(value));
+    for (const auto& [name, value] : graph_.initializers) names.emplace(name, ScriptTensor(value));
     for (size_t next = 0; next < graph_.nodes.size();) {
       const size_t end = *cuts_.upper_bound(next);
       try {
@@ -76,19 +76,19 @@ class GraphScript {
   }
 
  private:
-  // Consecutive nodes that run as one piece.
+  // Consecutive nodes that run as one subgraph.
   struct Span {
     size_t first = 0;
     size_t end = 0;
-    std::vector<std::pair<std::string_view, size_t>> inputs;     // each with its first reader
-    std::vector<std::pair<std::string_view, size_t>> outputs;    // each with its maker
-    std::map<std::vector<bool>, std::shared_ptr<Piece>> pieces;  // by which inputs are present
+    std::vector<std::pair<std::string_view, size_t>> inputs;               // each with its first reader
+    std::vector<std::pair<std::string_view, size_t>> outputs;              // each with its maker
+    std::map<std::vector<bool>, std::shared_ptr<LazySubgraph>> subgraphs;  // by which inputs are present
   };
 
   struct HostNode {
     std::unique_ptr<Frame> frame;
     std::map<const GraphDef*, std::unique_ptr<GraphScript>> graphs;
-    std::map<std::string, std::shared_ptr<Piece>> pieces;
+    std::map<std::string, std::shared_ptr<LazySubgraph>> subgraphs;
   };
 
   bool is_needed_from(size_t node, std::string_view name) const {
@@ -113,50 +113,50 @@ class GraphScript {
     return span;
   }
 
-  Piece::Recipe recipe_for(const Span& span, const std::vector<bool>& is_present) {
-    return
-        [this, &span, is_present, number = ++setting_.pieces_made](Builder& builder, const std::vector<Value>& inputs) {
-          Scope::Counts counts{.nodes = 0, .streams = number << 16};
-          Scope scope(setting_.model, builder, counts, frame_);
-          auto input = inputs.begin();
-          Items items(is_present.size());
-          for (size_t i = 0; i < items.size(); ++i) {
-            if (is_present[i]) items[i] = *input++;
-            scope.define(span.inputs[i].first, items[i]);
-          }
-          for (size_t index = span.first; index < span.end; ++index) {
-            try {
-              scope.lower(graph_.nodes[index]);
-            } catch (const NeedsHost&) {
-              throw Cut{index};
-            } catch (const NeedsSpecialization& needs) {
-              if (index == span.first || can_stay_symbolic(needs, builder)) throw;
-              throw Cut{index};
-            }
-          }
-          std::vector<Value> results;
-          for (const auto& [name, maker] : span.outputs) {
-            const auto* tensor = std::get_if<Value>(&scope.find(name));
-            if (!tensor) throw Cut{maker, true};
-            results.push_back(*tensor);
-          }
-          return results;
-        };
+  BuildGraph build_for(const Span& span, const std::vector<bool>& is_present) {
+    return [this, &span, is_present, number = ++setting_.subgraphs_made](Builder& builder,
+                                                                         const std::vector<Value>& inputs) {
+      Scope::Counts counts{.nodes = 0, .streams = number << 16};
+      Scope scope(setting_.model, builder, counts, frame_);
+      auto input = inputs.begin();
+      Items items(is_present.size());
+      for (size_t i = 0; i < items.size(); ++i) {
+        if (is_present[i]) items[i] = *input++;
+        scope.define(span.inputs[i].first, items[i]);
+      }
+      for (size_t index = span.first; index < span.end; ++index) {
+        try {
+          scope.lower(graph_.nodes[index]);
+        } catch (const NeedsHost&) {
+          throw Cut{index};
+        } catch (const NeedsSpecialization& needs) {
+          if (index == span.first || can_stay_symbolic(needs, builder)) throw;
+          throw Cut{index};
+        }
+      }
+      std::vector<Value> results;
+      for (const auto& [name, maker] : span.outputs) {
+        const auto* tensor = std::get_if<Value>(&scope.find(name));
+        if (!tensor) throw Cut{maker, true};
+        results.push_back(*tensor);
+      }
+      return results;
+    };
   }
 
   void run_span(size_t first, size_t end, Names& names) {
     Span& span = span_between(first, end);
-    std::vector<Held> inputs;
+    std::vector<ScriptTensor> inputs;
     std::vector<bool> is_present;
     for (const auto& [name, reader] : span.inputs) {
       const Datum& datum = look_up(names, name);
-      if (std::holds_alternative<std::vector<Held>>(datum)) throw Cut{reader, true};
-      is_present.push_back(std::holds_alternative<Held>(datum));
-      if (is_present.back()) inputs.push_back(std::get<Held>(datum));
+      if (std::holds_alternative<std::vector<ScriptTensor>>(datum)) throw Cut{reader, true};
+      is_present.push_back(std::holds_alternative<ScriptTensor>(datum));
+      if (is_present.back()) inputs.push_back(std::get<ScriptTensor>(datum));
     }
-    std::shared_ptr<Piece>& piece = span.pieces[is_present];
-    if (!piece) piece = setting_.host.make_piece(recipe_for(span, is_present));
-    std::vector<Held> results = piece->run(inputs);
+    std::shared_ptr<LazySubgraph>& subgraph = span.subgraphs[is_present];
+    if (!subgraph) subgraph = setting_.host.make_subgraph(build_for(span, is_present));
+    std::vector<ScriptTensor> results = subgraph->run(inputs);
     for (size_t i = 0; i < results.size(); ++i) names.emplace(span.outputs[i].first, std::move(results[i]));
     for (const auto& [name, reader] : span.inputs) {
       if (!is_needed_from(end, name)) names.erase(name);
@@ -200,7 +200,7 @@ class GraphScript {
     const auto run_imported = [&] { return imported_results(index, names); };
     const int64_t opset = (frame_ ? frame_->function.opsets : setting_.model.opsets).at(node.domain);
     return run_on_host(node.operator_name(),
-                       {attributes, setting_.host, opset, std::move(inputs), run_graph, run_imported, kept.pieces});
+                       {attributes, setting_.host, opset, std::move(inputs), run_graph, run_imported, kept.subgraphs});
   }
 
   void run_host_node(size_t index, Names& names) {
@@ -227,7 +227,7 @@ class GraphScript {
   std::map<size_t, HostNode> host_nodes_;
 };
 
-// Quantisers decode all weights first. Left there, they would be passed from piece to piece as floats.
+// Quantisers decode all weights first. Left there, they would be passed from subgraph to subgraph as floats.
 void sink_work_on_constants(GraphDef& graph) {
   std::unordered_set<std::string_view> constants;
   for (const Initializer& initializer : graph.initializers) constants.insert(initializer.name);
@@ -258,12 +258,12 @@ class ModelScript final : public Script {
   ModelScript(const Setting& setting, std::span<const size_t> outputs)
       : setting_(setting), graph_(with_outputs(setting.model.graph, outputs)), script_(setting_, graph_, nullptr) {}
 
-  std::vector<Held> run(std::vector<Held> inputs) override {
-    std::vector<Held> outputs;
+  std::vector<ScriptTensor> run(std::vector<ScriptTensor> inputs) override {
+    std::vector<ScriptTensor> outputs;
     for (const Datum& output : script_.run({inputs.begin(), inputs.end()}, {})) {
-      require<ModelError>(std::holds_alternative<Held>(output), "the output {:?} is not a tensor",
+      require<ModelError>(std::holds_alternative<ScriptTensor>(output), "the output {:?} is not a tensor",
                           graph_.outputs[outputs.size()]);
-      outputs.push_back(std::get<Held>(output));
+      outputs.push_back(std::get<ScriptTensor>(output));
     }
     return outputs;
   }

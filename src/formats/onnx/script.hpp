@@ -1,6 +1,6 @@
-// Runs an ONNX model as a script: its nodes in order, cut into pieces wherever the host has to step in.
+// Runs an ONNX model as a script: its nodes in order, cut into subgraphs wherever the host has to step in.
 //
-// The cuts are found by trying. All that is left of a graph is imported as one piece, and a node that needs a value
+// The cuts are found by trying. All that is left of a graph is imported as one subgraph, and a node that needs a value
 // which only a run can tell starts the next. If it cannot be imported even there, the host runs the node itself.
 #pragma once
 
@@ -17,7 +17,7 @@ namespace pumice::onnx {
 std::shared_ptr<Script> make_script(const ModelDef& model, Host& host, std::span<const size_t> outputs);
 
 /// What a name stands for in a run, as an Item does in an import.
-using Datum = std::variant<std::monostate, Held, std::vector<Held>>;
+using Datum = std::variant<std::monostate, ScriptTensor, std::vector<ScriptTensor>>;
 using Data = std::vector<Datum>;
 
 /// One run of a node on the host.
@@ -27,10 +27,10 @@ struct HostCall : Attributes {
   Data inputs;
   /// Runs the subgraph that an attribute holds.
   std::function<Data(std::string_view attribute, Data inputs)> run_graph;
-  /// Runs the node as a piece after all, if it can be imported for these inputs.
+  /// Runs the node as a subgraph after all, if it can be imported for these inputs.
   std::function<std::optional<Data>()> run_imported;
-  /// The node's own pieces by their jobs, which last from run to run.
-  std::map<std::string, std::shared_ptr<Piece>>& pieces;
+  /// The node's own subgraphs by their jobs, which last from run to run.
+  std::map<std::string, std::shared_ptr<LazySubgraph>>& subgraphs;
 };
 
 /// Control flow, sequences and optionals. Throws UnsupportedError for any other operator.

@@ -91,25 +91,10 @@ class FunctionSource final : public Source {
   const std::vector<TensorInfo>& inputs() const override { return inputs_; }
   const std::vector<TensorInfo>& outputs() const override { return outputs_; }
 
-  Module import(std::span<const Argument> arguments, const Evaluator& evaluator) const override {
-    Module module;
-    Function& function = module.functions.emplace_back(Function{.name = function_.name});
-    Builder builder(evaluator, function.guards);
-    Values values;
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      if (!is_static(arguments[i].type.shape)) throw NeedsSpecialization{.static_sizes = true, .values_of = {}};
-      function.parameters.push_back({inputs_[i].name, {}});
-      builder.set_node_name(inputs_[i].name);
-      values.push_back(builder.parameter(arguments[i].type));
-    }
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      if (const std::optional<Literal>& known = arguments[i].value) values[i] = builder.constant(*known);
-    }
-    for (const TensorInfo& output : outputs_) function.results.push_back({output.name, {}});
+  Values build(Builder& builder, const Values& inputs) const override {
+    for (const Value input : inputs) std::ranges::for_each(input.shape(), Builder::require_static);
     Progress progress{*module_};
-    values = Scope::call(progress, builder, function_, values);
-    function.body = std::move(builder).finish(values);
-    return module;
+    return Scope::call(progress, builder, function_, inputs);
   }
 
  private:

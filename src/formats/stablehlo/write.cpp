@@ -340,11 +340,11 @@ std::string write(const Function& function) {
   for (size_t i = 0; i < graph.parameter_count; ++i) {
     const Named& parameter = parameters.emplace_back(Named{fmt::format("%arg{}", i), graph.parameter_type(i)});
     inputs.push_back(fmt::format("{}: {} {{pumice.name = {}}}", parameter.name, spelling(parameter.type),
-                                 string_literal(function.parameters[i].name)));
+                                 string_literal(function.parameter_names[i])));
   }
   for (size_t i = 0; i < graph.results.size(); ++i) {
     outputs.push_back(fmt::format("{} {{pumice.name = {}}}", spelling(graph.type(graph.results[i])),
-                                  string_literal(function.results[i].name)));
+                                  string_literal(function.result_names[i])));
   }
   Text text;
   text.line("module {");

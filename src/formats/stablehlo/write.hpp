@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "graph/module.hpp"
+#include "graph/graph.hpp"
 
 namespace pumice::stablehlo {
 

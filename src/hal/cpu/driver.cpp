@@ -202,6 +202,7 @@ class HostDriver final : public Driver, public std::enable_shared_from_this<Host
                         fmt::format("there is no device cpu://{}; the only one is cpu://0", device_id));
     }
     Target target = {.cores = available_cores(), .instruction_set = processor_.instruction_sets.back()};
+    target.compiles_kernels = false;
     OptionReader reader(name(), options);
     target.cores = static_cast<int>(reader.number("threads", 1, kMaxThreads).value_or(target.cores));
     if (const auto isa = reader.text("isa")) {

@@ -60,7 +60,7 @@ TEST_F(BuilderTest, ErrorsSayWhatWasExpectedAndFound) {
 }
 
 // total += x, while a flag says so.
-Module counter(Builder& builder) {
+Function counter(Builder& builder) {
   const Value x = builder.parameter({DType::kF32, {}});
   const Value total = builder.parameter({DType::kF32, {}});
   Builder body = builder.nested();
@@ -69,15 +69,13 @@ Module counter(Builder& builder) {
   const Value next = sum + body.parameter(x.type());
   const Value goes_on = next < 10;
   const Value result = builder.add(op::While{}, {x > 0, total, x}, {std::move(body).finish({goes_on, next})})[1];
-  return {{{"total", Literal(Scalar::of_real(DType::kF32, 0))}},
-          {{"add", {{"x"}, {"", 0}}, {{"", 0}}, {}, std::move(builder).finish({result})}}};
+  return {"add", 0, {"x", "total"}, {"total"}, {}, std::move(builder).finish({result})};
 }
 
-TEST_F(BuilderTest, PrintsVariablesFunctionsAndRegions) {
-  const Module module = counter(builder);
-  verify(module);
-  EXPECT_EQ(to_string(module), R"(variable "total" : f32[] = 0
-function "add"("x", variable "total") -> (variable "total")
+TEST_F(BuilderTest, PrintsFunctionsAndRegions) {
+  const Function function = counter(builder);
+  verify(function);
+  EXPECT_EQ(to_string(function), R"(function "add"("x", "total") -> ("total")
   %0 = parameter() : f32[]
   %1 = parameter() : f32[]
   %2 = constant{0}() : f32[]
@@ -96,19 +94,19 @@ function "add"("x", variable "total") -> (variable "total")
 )");
 }
 
-TEST_F(BuilderTest, VerifierRefusesDamagedModules) {
-  const Module intact = counter(builder);
+TEST_F(BuilderTest, VerifierRefusesDamagedFunctions) {
+  const Function intact = counter(builder);
   const std::vector<void (*)(Function&)> damages{
       [](Function& function) { function.body.nodes[3].operands[0].node = 4; },
       [](Function& function) { function.body.nodes[3].types[0].shape = {2}; },
       [](Function& function) { function.body.nodes[4].regions[0].results.push_back({9, 0}); },
       [](Function& function) { function.body.results[0].result = 0; },
-      [](Function& function) { function.results[0].variable = 1; },
+      [](Function& function) { function.result_names.clear(); },
   };
   for (const auto damage : damages) {
-    Module module = intact;
-    damage(module.functions[0]);
-    EXPECT_THROW(verify(module), Error);
+    Function function = intact;
+    damage(function);
+    EXPECT_THROW(verify(function), Error);
   }
 }
 

@@ -11,7 +11,7 @@ class Sum final : public Source {
   const std::vector<TensorInfo>& inputs() const override { return inputs_; }
   const std::vector<TensorInfo>& outputs() const override { return outputs_; }
   std::map<std::string, std::string> node_types() const override { return {{"sum", "Add"}}; }
-  Module import(std::span<const Argument> /*arguments*/, const Evaluator& /*evaluator*/) const override { return {}; }
+  std::vector<Value> build(Builder& /*builder*/, const std::vector<Value>& x) const override { return x; }
 
  private:
   std::vector<TensorInfo> inputs_{{.name = "x"}, {.name = "w"}};

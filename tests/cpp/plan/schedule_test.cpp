@@ -27,7 +27,7 @@ Schedule schedule_chains(const Target& target) {
   for (Value& end : ends) {
     for (int i = 0; i < kLength; ++i) end = matmul(end, x);
   }
-  const Plan plan = fuse(std::move(builder).finish(ends), target);
+  const Plan plan = fuse({.body = std::move(builder).finish(ends)}, target);
   return schedule(plan, {std::vector<Kernel>(plan.segments[0].size())}, {}, target);
 }
 

@@ -1,0 +1,113 @@
+// A plan's kernels and schedule for one capacity: all of a recording but its memory.
+#include "compile/kernel_set.hpp"
+
+#include <algorithm>
+#include <optional>
+
+#include "base/check.hpp"
+#include "base/log.hpp"
+#include "base/parallel.hpp"
+#include "base/timed_phase.hpp"
+
+namespace pumice::compile {
+namespace {
+
+// A step goes down this list until something can run it.
+enum class Attempt : uint8_t { kFast, kPlain, kCpu };
+
+struct Job {
+  const plan::Step* step;
+  plan::Kernel* kernel;
+  BuiltKernel* built;
+  std::string refusal;
+};
+
+// Returns the jobs that did not succeed.
+std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vector<Job> jobs, Attempt how) {
+  std::optional<TimedPhase> phase(std::in_place, "generating kernels");
+  run_in_parallel(jobs.size(), [&](size_t i) {
+    try {
+      *jobs[i].kernel = compiler.backend().compile(workload.plan, *jobs[i].step, workload.capacity,
+                                                   {.plain = how == Attempt::kPlain});
+      jobs[i].refusal.clear();
+    } catch (const UnsupportedError& error) {
+      *jobs[i].kernel = {};
+      jobs[i].refusal = error.what();
+    }
+  });
+  phase.reset();
+  if (how == Attempt::kFast) {
+    std::vector<DraftStep> drafts;
+    drafts.reserve(jobs.size());
+    for (const Job& job : jobs) drafts.push_back({job.step, job.kernel});
+    compiler.tuner().improve(workload, drafts);
+  }
+  std::vector<const ProgramSource*> sources;
+  for (const Job& job : jobs) {
+    for (const plan::Launch& launch : job.kernel->launches) sources.push_back(&launch.program);
+  }
+  const std::vector<std::shared_ptr<hal::Program>> programs = compiler.build(sources);
+  auto program = programs.begin();
+  for (Job& job : jobs) {
+    *job.built = {.is_fallback = how == Attempt::kCpu};
+    if (how == Attempt::kCpu) job.built->fallback_scratch_bytes = std::exchange(job.kernel->scratch_bytes, 0);
+    for (const plan::Launch& launch : job.kernel->launches) {
+      if (!*program) job.refusal = "the driver rejected its kernel";
+      job.built->launches.push_back({launch.program.name, *program++, launch.bindings, launch.groups});
+    }
+  }
+  std::erase_if(jobs, [](const Job& job) { return job.refusal.empty(); });
+  return jobs;
+}
+
+[[noreturn]] void refuse(const Job& job, const Compiler& compiler) {
+  fail<UnsupportedError>("node {:?} cannot run on {}: {}", job.step->name, compiler.hal().info().name, job.refusal);
+}
+
+}  // namespace
+
+hal::Dispatch BuiltLaunch::bind(const Target& target,
+                                const std::function<hal::BufferRange(plan::TensorId)>& find) const {
+  hal::Dispatch dispatch{program, {}, groups};
+  for (const plan::TensorId tensor : bindings) {
+    const hal::BufferRange whole = find(tensor);
+    const uint64_t page = whole.size > target.max_binding_bytes ? plan::page_bytes(target) : whole.size;
+    for (uint64_t start = 0; start < whole.size; start += page) {
+      dispatch.bindings.push_back({whole.buffer, whole.offset + start, std::min(page, whole.size - start)});
+    }
+  }
+  return dispatch;
+}
+
+KernelSet::KernelSet(Compiler& compiler, const Workload& given)
+    : capacity(given.capacity.begin(), given.capacity.end()),
+      refined(compiler.backend().refine(given.plan, capacity)),
+      plan(refined ? *refined : given.plan) {
+  const Workload workload{plan, capacity, given.symbols, given.weights};
+  std::vector<std::vector<plan::Kernel>> generated;
+  std::vector<Job> jobs;
+  for (const plan::Segment& segment : plan.segments) {
+    generated.emplace_back(segment.size());
+    kernels.emplace_back(segment.size());
+    for (size_t i = 0; i < segment.size(); ++i)
+      jobs.push_back({&segment[i], &generated.back()[i], &kernels.back()[i], {}});
+  }
+  jobs = attempt(compiler, workload, std::move(jobs), Attempt::kFast);
+  jobs = attempt(compiler, workload, std::move(jobs), Attempt::kPlain);
+  for (const Job& job : jobs) {
+    if (job.step->anchor) refuse(job, compiler);  // its weights are packed for the GPU
+    log_message(LogLevel::kWarning, fmt::format("node {:?} runs on the CPU: {}", job.step->name, job.refusal));
+  }
+  if (!jobs.empty()) {
+    Compiler host(get_device("cpu"));
+    for (const Job& job : attempt(host, workload, std::move(jobs), Attempt::kCpu)) refuse(job, host);
+  }
+  schedule = plan::schedule(plan, generated, capacity, compiler.target());
+}
+
+bool KernelSet::serves(std::span<const int64_t> symbols) const {
+  return std::ranges::equal(symbols, capacity,
+                            [](int64_t size, Interval range) { return range.low <= size && size <= range.high; });
+}
+
+}  // namespace pumice::compile

@@ -1,0 +1,1 @@
+pumice_layer(diagnostics pumice_model third_party::json)

@@ -1,0 +1,1 @@
+pumice_layer(execute pumice_compile)

@@ -1,0 +1,55 @@
+// The intermediate representation: functions, each a graph of primitives.
+#include "graph/graph.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/visit.hpp"
+
+namespace pumice {
+
+void for_each_size(const Node& node, const std::function<void(const Size&)>& visit) {
+  const auto visit_all = [&](std::span<const Size> sizes) { std::ranges::for_each(sizes, std::cref(visit)); };
+  const auto visit_padding = [&](const Window& window) {
+    for (const WindowAxis& axis : window) visit_all(std::array{axis.pad_before, axis.pad_after});
+  };
+  // The other attributes that are sizes stand in the node's types too.
+  match(
+      node.primitive, [&](const op::Sizes& sizes) { visit_all(sizes.values); },
+      [&](const op::Slice& slice) { std::ranges::for_each(slice.ranges, std::cref(visit), &op::Slice::Range::start); },
+      [&](const op::Pad& pad) { visit_all(pad.before); }, [&](const op::Pool& pool) { visit_padding(pool.window); },
+      [&](const op::Convolution& convolution) { visit_padding(convolution.window); }, [](const auto&) {});
+  for (const TensorType& type : node.types) visit_all(type.shape);
+  for (const Graph& region : node.regions) {
+    for (const Node& inner : region.nodes) for_each_size(inner, visit);
+  }
+}
+
+bool is_symbolic(const Node& node) {
+  bool is_found = node.as<op::Seed>() != nullptr;
+  for_each_size(node, [&](const Size& size) { is_found = is_found || !size.is_constant(); });
+  return is_found;
+}
+
+std::vector<int> Graph::use_counts() const {
+  std::vector<int> counts(nodes.size());
+  for (const Node& node : nodes) {
+    for (const Ref operand : node.operands) ++counts[operand.node];
+  }
+  for (const Ref result : results) ++counts[result.node];
+  return counts;
+}
+
+std::string format_as(const Guard& guard) {
+  return fmt::format("{} {} {}", guard.left, guard.kind == Guard::Kind::kEqual ? "==" : "<=", guard.right);
+}
+
+bool Guard::holds(std::span<const int64_t> symbols) const {
+  const int64_t a = left.evaluate(symbols);
+  const int64_t b = right.evaluate(symbols);
+  return kind == Kind::kEqual ? a == b : a <= b;
+}
+
+}  // namespace pumice

@@ -1,0 +1,91 @@
+// The intermediate representation: functions, each a graph of primitives.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "graph/primitives.hpp"
+
+namespace pumice {
+
+/// One result of one node.
+struct Ref {
+  uint32_t node = 0;
+  uint32_t result = 0;
+  auto operator<=>(const Ref&) const = default;
+};
+
+struct Graph;
+
+struct Node {
+  Primitive primitive;
+  std::vector<Ref> operands;
+  std::vector<TensorType> types;  ///< One for each result.
+  std::vector<Graph> regions;
+  std::string name;  ///< Of the source model's node that this one came from.
+
+  template <typename Kind>
+  const Kind* as() const {
+    return std::get_if<Kind>(&primitive);
+  }
+};
+
+/// Calls `visit` on each size in the node's attributes and types, and in those of its regions.
+void for_each_size(const Node& node, const std::function<void(const Size&)>& visit);
+
+/// Whether the node's own attributes or types hold what changes from call to call: a symbol, or the seed.
+bool is_symbolic(const Node& node);
+
+/// Nodes come after their operands, and the parameters come first.
+struct Graph {
+  std::deque<Node> nodes;  ///< A deque, so that references to nodes survive the adding of more.
+  size_t parameter_count = 0;
+  std::vector<Ref> results;
+
+  const Node& operator[](Ref ref) const { return nodes[ref.node]; }
+  const TensorType& type(Ref ref) const { return nodes[ref.node].types[ref.result]; }
+  const TensorType& parameter_type(size_t index) const { return nodes[index].types[0]; }
+
+  /// For each node, how many operands and graph results refer to it.
+  std::vector<int> use_counts() const;
+};
+
+/// Something that was assumed about symbolic sizes. A call that breaks it is compiled again for its exact sizes.
+struct Guard {
+  enum class Kind : uint8_t { kEqual, kAtMost };
+  Kind kind = Kind::kEqual;
+  Size left;
+  Size right;
+
+  bool holds(std::span<const int64_t> symbols) const;
+  bool operator==(const Guard&) const = default;
+};
+
+/// "s0 <= 512"
+std::string format_as(const Guard& guard);
+
+/// A graph as a call sees it.
+struct Function {
+  std::string name;
+  /// A call gives a value to each of the first so many symbols, as it does to each parameter. The types of the
+  /// parameters may be any expressions of those. Further symbols come from op::ReadSizes.
+  int symbol_count = 0;
+  std::vector<std::string> parameter_names;
+  std::vector<std::string> result_names;
+  std::vector<Guard> guards;
+  Graph body;
+};
+
+/// Runs graphs at compile time. The library has one on the CPU back end, so no operator is written twice.
+class Evaluator {
+ public:
+  virtual ~Evaluator() = default;
+  /// The results of a graph that has no parameters and no symbols.
+  virtual std::vector<Literal> evaluate(const Graph& graph) const = 0;
+};
+
+}  // namespace pumice

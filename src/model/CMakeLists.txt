@@ -1,0 +1,1 @@
+pumice_layer(model pumice_execute pumice_formats)

@@ -1,0 +1,20 @@
+// What the bindings use to make models from a framework's functions, and to call them. Not public.
+#pragma once
+
+#include <vector>
+
+#include "graph/bundle.hpp"
+
+namespace pumice::model {
+
+/// A model of these functions, with variables that start from copies of these values.
+PUMICE_API Model assemble(std::vector<Bundle::Function> functions, const std::vector<Input>& variables,
+                          const LoadOptions& options);
+
+/// How Python nests the arguments and results of the model's function.
+PUMICE_API const std::string& nesting_of(const Model& model);
+
+/// Starts the model, for results that the host is about to read and drop. See Destination::kOnLoan.
+PUMICE_API Outputs start_on_loan(const Model& model, const std::vector<Input>& inputs);
+
+}  // namespace pumice::model

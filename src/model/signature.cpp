@@ -1,0 +1,117 @@
+// A model's declared inputs, and the checking of a call against them.
+#include "model/signature.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "base/check.hpp"
+#include "base/visit.hpp"
+#include "execute/array_storage.hpp"
+#include "graph/primitives.hpp"
+
+namespace pumice {
+
+std::string describe_type(const TensorInfo& tensor) {
+  if (!tensor.shape) return fmt::format("{}[...]", tensor.dtype);
+  std::vector<std::string> sizes;
+  for (const Dimension& dimension : *tensor.shape) {
+    sizes.push_back(match(
+        dimension, [](std::monostate) { return std::string("?"); }, [](int64_t size) { return std::to_string(size); },
+        [](const std::string& name) { return name; }));
+  }
+  return fmt::format("{}[{}]", tensor.dtype, fmt::join(sizes, ","));
+}
+
+namespace model {
+void check_value(const TensorInfo& declared, const InputValue& value) {
+  const std::vector<int64_t>& shape = shape_of(value);
+  const auto reject = [&](std::string_view cause) {
+    fail<InputError>("input {:?} is {}{}, but the model takes {}: {}", declared.name, dtype_of(value), to_string(shape),
+                     describe_type(declared), cause);
+  };
+  if (const auto* view = std::get_if<HostView>(&value)) execute::check_view(*view);
+  if (dtype_of(value) != declared.dtype) reject("the element type differs");
+  if (declared.shape && declared.shape->size() != shape.size()) reject("the number of axes differs");
+  if (shape.size() > kMaxRank) reject(fmt::format("a tensor has at most {} axes", kMaxRank));
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const auto* fixed = declared.shape ? std::get_if<int64_t>(&(*declared.shape)[axis]) : nullptr;
+    if (fixed && *fixed != shape[axis]) reject(fmt::format("the shape differs on axis {}", axis));
+    if (shape[axis] > kMaxElements) reject(fmt::format("a size is at most {}", kMaxElements));
+  }
+}
+
+DType dtype_of(const InputValue& value) {
+  return match(
+      value, [](const HostView& view) { return view.dtype; }, [](const Array& array) { return array.dtype(); });
+}
+
+const std::vector<int64_t>& shape_of(const InputValue& value) {
+  const auto* view = std::get_if<HostView>(&value);
+  return view ? view->shape : std::get<Array>(value).shape();
+}
+
+Literal to_literal(const InputValue& value) {
+  std::vector<std::byte> bytes;
+  if (const auto* view = std::get_if<HostView>(&value)) {
+    bytes.assign(view->bytes.begin(), view->bytes.end());
+  } else {
+    const auto& array = std::get<Array>(value);
+    bytes.resize(array.size_bytes());
+    array.copy_to(array.dtype(), bytes);
+  }
+  return {dtype_of(value), shape_of(value), std::move(bytes)};
+}
+
+std::vector<TensorInfo> with_fixed_dims(std::vector<TensorInfo> tensors, const std::map<std::string, int64_t>& dims) {
+  for (TensorInfo& tensor : tensors) {
+    if (!tensor.shape) continue;
+    for (Dimension& dimension : *tensor.shape) {
+      const auto* name = std::get_if<std::string>(&dimension);
+      if (name && dims.contains(*name)) dimension = dims.at(*name);
+    }
+  }
+  return tensors;
+}
+
+void check_dims(std::span<const TensorInfo> inputs, const std::map<std::string, int64_t>& dims) {
+  std::set<std::string> names;
+  for (const TensorInfo& input : inputs) {
+    for (const Dimension& dimension : input.shape.value_or(std::vector<Dimension>())) {
+      if (const auto* name = std::get_if<std::string>(&dimension)) names.insert(*name);
+    }
+  }
+  for (const auto& [name, size] : dims) {
+    if (!names.contains(name)) {
+      fail<InputError>("the model's inputs have no dimension named {:?}; {}", name,
+                       names.empty() ? "none has a name" : fmt::format("they have {:?}", fmt::join(names, ", ")));
+    }
+    require<InputError>(size >= 0 && size <= kMaxElements, "dimension {:?} is {}, but must be from 0 to {}", name, size,
+                        kMaxElements);
+  }
+}
+
+std::vector<const InputValue*> match_inputs(std::span<const TensorInfo> declared, const std::vector<Input>& given) {
+  std::vector<const InputValue*> values(declared.size());
+  auto next = declared.begin();  // hundreds of weights may be inputs, and they mostly come in order
+  for (const auto& [name, value] : given) {
+    const auto input =
+        next != declared.end() && next->name == name ? next : std::ranges::find(declared, name, &TensorInfo::name);
+    if (input == declared.end())
+      fail<InputError>("the model has no input named {:?}; it takes {}", name, quoted_names(declared));
+    require<InputError>(!std::exchange(values[input - declared.begin()], &value), "input {:?} is given twice", name);
+    check_value(*input, value);
+    next = input + 1;
+  }
+  for (size_t i = 0; i < declared.size(); ++i) {
+    if (!values[i]) {
+      fail<InputError>("input {:?} ({}) is missing; the model takes {}", declared[i].name, describe_type(declared[i]),
+                       quoted_names(declared));
+    }
+  }
+  return values;
+}
+
+}  // namespace model
+}  // namespace pumice
