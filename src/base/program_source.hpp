@@ -26,7 +26,7 @@ struct SpirvKernel {
 struct OpenClKernel {
   std::string text;
   std::vector<bool> writes;  ///< For each binding, whether the kernel may write it.
-  int threads = 1;           ///< In a group, along the first axis.
+  int threads = 1;           ///< In a workgroup, along the first axis.
 };
 
 /// A kernel for the CPU, called with the address of each binding. Several calls may run at once.
@@ -39,7 +39,7 @@ struct ProgramSource {
   std::optional<std::vector<std::byte>> binary = {};
 };
 
-/// How many groups of threads run a kernel, along each axis.
+/// How many workgroups run a kernel, along each axis.
 using Grid = std::array<uint32_t, 3>;
 
 }  // namespace pumice

@@ -20,12 +20,12 @@ enum class InstructionSet : uint8_t { kBaseline, kNeon, kAvx2, kAvx2Vnni, kAvx51
 /// What a device's URI may switch off, to narrow a fault down.
 struct FastPaths {
   bool passes = true;     ///< The passes on the graph.
-  bool attention = true;  ///< Raising attention from its spelled-out forms.
+  bool attention = true;  ///< Running attention as one kernel.
   bool fusion = true;
   bool packing = true;  ///< Laying constant weights out for their kernels.
   bool winograd = true;
   bool fragment_layout = true;  ///< Using cooperative matrices in the registers where they lie.
-  bool split_k = true;          ///< Sharing the depth of one product among groups.
+  bool split_k = true;          ///< Sharing the K of one matmul among workgroups.
 };
 
 /// What a GPU's driver makes of `fma`. Vulkan lets it round the product before it adds.
@@ -54,11 +54,11 @@ struct Target {
 
   // The rest describes GPUs only.
   bool is_emulated = false;  ///< It runs on the CPU, where building a kernel takes far longer than running it.
-  int max_group_threads = 0;
+  int max_workgroup_threads = 0;
   int shared_memory_bytes = 0;
-  std::array<uint32_t, 3> max_groups = {};
+  std::array<uint32_t, 3> max_workgroups = {};
 
-  /// The size of every subgroup in every kernel whose group is a multiple of it, with shuffles among its lanes.
+  /// The size of every subgroup in every kernel whose workgroup is a multiple of it, with shuffles among its lanes.
   /// It is 1 where the device cannot promise that, and kernels then use no subgroup operation.
   int subgroup_size = 1;
   std::optional<FragmentShape> fragment;  ///< Implies a subgroup size, 16-bit storage and the Vulkan memory model.
@@ -72,7 +72,7 @@ struct Target {
   MultiplyAdd multiply_add = MultiplyAdd::kUnknown;
   /// Its compiler simplifies arithmetic on a float constant of zero as if it were on integers.
   bool misfolds_zeros = false;
-  /// Its compiler turns a group into loops over the threads, and goes wrong around barriers unless it is held back.
+  /// Its compiler turns a workgroup into loops over the threads, and goes wrong around barriers unless it is held back.
   bool has_fragile_barriers = false;
 };
 

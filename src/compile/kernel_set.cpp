@@ -53,7 +53,7 @@ std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vect
     if (how == Attempt::kCpu) job.built->fallback_scratch_bytes = std::exchange(job.kernel->scratch_bytes, 0);
     for (const plan::Launch& launch : job.kernel->launches) {
       if (!*program) job.refusal = "the driver rejected its kernel";
-      job.built->launches.push_back({launch.program.name, *program++, launch.bindings, launch.groups});
+      job.built->launches.push_back({launch.program.name, *program++, launch.bindings, launch.workgroups});
     }
   }
   std::erase_if(jobs, [](const Job& job) { return job.refusal.empty(); });

@@ -29,7 +29,7 @@ double tolerance_of(const plan::Plan& plan, const plan::Step& step) {
   double tolerance = 2e-4;
   for (const std::vector<TensorId>& tensors : {step.reads(), step.writes()}) {
     for (const TensorId tensor : tensors) {
-      const DType dtype = plan.tensors[tensor].coding ? DType::kF16 : plan.tensors[tensor].dtype;
+      const DType dtype = plan.tensors[tensor].block_format ? DType::kF16 : plan.tensors[tensor].dtype;
       if (is_half(dtype)) tolerance = std::max(tolerance, dtype == DType::kF16 ? 1e-2 : 4e-2);
     }
   }

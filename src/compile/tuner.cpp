@@ -56,8 +56,8 @@ ContentHash hash_of_kernel(const plan::Kernel& kernel) {
   std::vector<uint64_t> words;
   for (const plan::Launch& launch : kernel.launches) {
     const ContentHash code = hash_of_code(launch.program);
-    words.insert(words.end(), {code.first, code.second, launch.groups[0], launch.groups[1], launch.groups[2],
-                               launch.bindings.size()});
+    words.insert(words.end(), {code.first, code.second, launch.workgroups[0], launch.workgroups[1],
+                               launch.workgroups[2], launch.bindings.size()});
   }
   return hash_of(std::as_bytes(std::span(words)));
 }
@@ -72,7 +72,7 @@ Candidate build(hal::Device& device, const std::function<plan::Kernel()>& genera
     for (const plan::Launch& launch : kernel.launches) candidate.result.launches.push_back(launch.program.name);
     for (const plan::Launch& launch : kernel.launches)
       candidate.built.launches.push_back(
-          {launch.program.name, device.build(launch.program), launch.bindings, launch.groups});
+          {launch.program.name, device.build(launch.program), launch.bindings, launch.workgroups});
   } catch (const UnsupportedError& error) {
     candidate.result.verdict = Verdict::kRefused;
     candidate.result.note = error.what();

@@ -64,7 +64,6 @@ class Specializer {
   /// Offsets alone, with no tensor behind them.
   View view(const plan::Layout& layout);
   View view(const plan::Access& access);
-  plan::ScoreOperands score_operands(const plan::Step& step) const { return {step.anchor->operands, plan_.tensors}; }
 
  private:
   const plan::Plan& plan_;

@@ -239,7 +239,7 @@ plan::Tensor packed_tensor(const Literal& literal, const Packing& packing, const
 }
 
 plan::Tensor coded_tensor(const plan::CodedLines& lines, const Panels& panels) {
-  plan::Coding coding = lines.coding();
+  plan::BlockFormat coding = lines.block_format();
   coding.blocks = panels.padded_columns() * lines.blocks_per_line();
   coding.scales = DType::kF32;
   const plan::CodedParts parts(coding);
@@ -263,8 +263,11 @@ plan::Tensor coded_tensor(const plan::CodedLines& lines, const Panels& panels) {
     });
     lines.release_pages();
   };
-  return {
-      .role = plan::Tensor::Role::kWeight, .dtype = DType::kU8, .elements = parts.end, .pack = pack, .coding = coding};
+  return {.role = plan::Tensor::Role::kWeight,
+          .dtype = DType::kU8,
+          .elements = parts.end,
+          .pack = pack,
+          .block_format = coding};
 }
 
 void pack_literals(plan::Plan& plan, const Simd& simd, bool allows_winograd) {

@@ -69,9 +69,9 @@ class StandIn final : public hal::ForwardingDevice {
   StandIn(const pumice::Device& device, Target::Kind kind)
       : ForwardingDevice(hal_of(device)), target_{.kind = kind, .cores = 16} {
     target_.max_binding_bytes = target_.max_buffer_bytes = uint64_t{1} << 30;
-    target_.max_group_threads = 256;
+    target_.max_workgroup_threads = 256;
     target_.shared_memory_bytes = 32 << 10;
-    target_.max_groups = {65535, 65535, 65535};
+    target_.max_workgroups = {65535, 65535, 65535};
     target_.storage_8bit = target_.storage_16bit = target_.int64 = kind == Target::Kind::kOpenCl;
   }
 

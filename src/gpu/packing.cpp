@@ -45,7 +45,7 @@ Layout in_pieces(const Shape& shape) {
 }
 
 plan::Tensor coded_tensor(const plan::CodedLines& lines) {
-  const plan::Coding& coding = lines.coding();
+  const plan::BlockFormat& coding = lines.block_format();
   const plan::CodedParts parts(coding);
   const auto fill = [=](std::span<std::byte> bytes) {
     for (int64_t output = 0, place = 0; output < lines.outputs(); ++output) {
@@ -60,8 +60,11 @@ plan::Tensor coded_tensor(const plan::CodedLines& lines) {
     }
     lines.release_pages();
   };
-  return {
-      .role = plan::Tensor::Role::kWeight, .dtype = DType::kU8, .elements = parts.end, .pack = fill, .coding = coding};
+  return {.role = plan::Tensor::Role::kWeight,
+          .dtype = DType::kU8,
+          .elements = parts.end,
+          .pack = fill,
+          .block_format = coding};
 }
 
 std::optional<Access> pack_coded(plan::Plan& plan, const plan::Anchor& anchor, const plan::CodedLines& lines) {
@@ -70,7 +73,7 @@ std::optional<Access> pack_coded(plan::Plan& plan, const plan::Anchor& anchor, c
   const bool is_matmul = std::holds_alternative<op::MatMul>(anchor.op);
   Shape shape = given.shape();
   shape.insert(shape.erase(shape.begin(), shape.begin() + (is_matmul ? 1 : 0)), 1);
-  Layout layout = in_lines(shape, lines.coding().block).layout;
+  Layout layout = in_lines(shape, lines.block_format().block).layout;
   if (is_matmul) {
     layout.axes[0] = given.axes[0];
   } else {

@@ -20,7 +20,8 @@ void for_each_size(const Node& node, const std::function<void(const Size&)>& vis
       node.primitive, [&](const op::Sizes& sizes) { visit_all(sizes.values); },
       [&](const op::Slice& slice) { std::ranges::for_each(slice.ranges, std::cref(visit), &op::Slice::Range::start); },
       [&](const op::Pad& pad) { visit_all(pad.before); }, [&](const op::Pool& pool) { visit_padding(pool.window); },
-      [&](const op::Convolution& convolution) { visit_padding(convolution.window); }, [](const auto&) {});
+      [&](const op::Convolution& convolution) { visit_padding(convolution.window); },
+      [&](const op::Attention& attention) { visit(attention.offset); }, [](const auto&) {});
   for (const TensorType& type : node.types) visit_all(type.shape);
   for (const Graph& region : node.regions) {
     for (const Node& inner : region.nodes) for_each_size(inner, visit);

@@ -3,6 +3,7 @@
 
 #include <limits>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -66,7 +67,7 @@ struct Constant {
   bool operator==(const Constant&) const = default;
 };
 
-/// The elements that a quantised constant stands for. Products decode it as they read it, so it stays packed.
+/// The elements that a quantised constant stands for. Matmuls decode it as they read it, so it stays packed.
 struct Dequantize {
   static constexpr std::string_view kName = "dequantize";
   std::shared_ptr<const QuantizedLiteral> value;
@@ -207,7 +208,7 @@ struct Reduce {
 };
 
 // The remaining arithmetic takes f16, bf16 or f32, and sums in f32. MatMul and Convolution also take u8 and i8, in that
-// order, and give exact sums as i32. The depth k, or c / groups, must then be a multiple of kBytesPerWord.
+// order, and give exact sums as i32. Then k, or c / groups, must be a multiple of kBytesPerWord.
 
 /// ([batch..., m, k], [batch..., k, n]) -> [batch..., m, n]
 struct MatMul {
@@ -231,14 +232,35 @@ struct Pool {
   bool operator==(const Pool&) const = default;
 };
 
-/// softmax(select(mask, scale * q k^T, fill) + bias) v, for q [batch..., queries, d], k [batch..., keys, d] and
-/// v [batch..., keys, e]. A float bias and then a bool mask may follow, each [batch..., queries, keys] and each
-/// optional. The depths d and e are constants.
+/// softmax(scores) v, for q [batch..., queries, d], k [batch..., keys, d] and v [batch..., keys, e], where
+///
+///   scores = select(is_seen, cap(scale * q k^T), fill) + bias
+///
+/// The head sizes d and e are constants. The last batch axis counts heads. Keys and values may have fewer than the
+/// queries, and neighbouring query heads then share one. AttentionExtras lists the operands that may follow.
+///
+/// Query i stands at position p = i + offset + offsets among the keys. It sees key j if the mask is true there,
+/// p - keys_before <= j <= p + keys_after, and j < lengths. With no keys at all, the result is zeros.
 struct Attention {
   static constexpr std::string_view kName = "attention";
+  static constexpr int64_t kUnbounded = kMaxElements;
+
   float scale = 1;
   bool zero_nan_rows = false;  ///< A row whose softmax is NaN, as a fully masked one's is, gives zeros instead.
   float fill = -std::numeric_limits<float>::infinity();
+  bool bias_first = false;  ///< The bias is added before the selection, so that a hidden key's score is just `fill`.
+  float softcap = 0;        ///< If positive, cap(x) is softcap * tanh(x / softcap), and else x.
+  Size offset = 0;
+  int64_t keys_before = kUnbounded;
+  int64_t keys_after = kUnbounded;  ///< 0 makes it causal.
+  bool has_mask = false;
+  bool has_sinks = false;
+  bool has_offsets = false;
+  bool has_lengths = false;
+
+  bool has_window() const { return keys_before != kUnbounded || keys_after != kUnbounded; }
+  /// Whether positions alone hide some keys.
+  bool has_bounds() const { return has_window() || has_lengths; }
   bool operator==(const Attention&) const = default;
 };
 
@@ -263,6 +285,39 @@ using Primitive = std::variant<op::Parameter, op::Constant, op::Dequantize, op::
                                op::Seed, op::Elementwise, op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Pad,
                                op::Concat, op::Gather, op::Scatter, op::Scan, op::Sort, op::Reduce, op::MatMul,
                                op::Convolution, op::Pool, op::Attention, op::If, op::While>;
+
+/// Attention's operands after the queries, keys and values, in their order. `T` is whatever stands for an operand.
+template <typename T>
+struct AttentionExtras {
+  std::optional<T> bias = {};     ///< Floats [batch..., queries, keys].
+  std::optional<T> mask = {};     ///< bool [batch..., queries, keys].
+  std::optional<T> sinks = {};    ///< f32 [batch..., 1, 1]: one more score in each row, whose key has no value.
+  std::optional<T> offsets = {};  ///< i32 [batch..., 1, 1].
+  std::optional<T> lengths = {};  ///< i32 [batch..., 1, 1].
+
+  /// The node's flags name the last operands. A fourth one that they leave over is the bias.
+  static AttentionExtras of(const op::Attention& attention, std::span<const T> operands) {
+    AttentionExtras extras;
+    size_t count = operands.size();
+    if (attention.has_lengths) extras.lengths = operands[--count];
+    if (attention.has_offsets) extras.offsets = operands[--count];
+    if (attention.has_sinks) extras.sinks = operands[--count];
+    if (attention.has_mask) extras.mask = operands[--count];
+    if (count > 3) extras.bias = operands[3];
+    return extras;
+  }
+
+  /// The reverse: appends these to the first three operands, and sets the flags.
+  void append_to(op::Attention& attention, std::vector<T>& operands) const {
+    for (const std::optional<T>& extra : {bias, mask, sinks, offsets, lengths}) {
+      if (extra) operands.push_back(*extra);
+    }
+    attention.has_mask = mask.has_value();
+    attention.has_sinks = sinks.has_value();
+    attention.has_offsets = offsets.has_value();
+    attention.has_lengths = lengths.has_value();
+  }
+};
 
 /// The primitive's name, or for an elementwise one that of its scalar operation.
 std::string_view name_of(const Primitive& primitive);

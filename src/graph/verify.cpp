@@ -234,16 +234,39 @@ class TypeRules {
     return slide(pool.window);
   }
 
-  TensorType operator()(const op::Attention& /*attention*/) const {
-    const bool has_mask = operands_.size() > 3 && operands_.back()->dtype == DType::kBool;
-    const size_t floats = operands_.size() - (has_mask ? 1 : 0);
-    if (floats != 3 && floats != 4) expect_operands(3);
-    expect_floats(floats);
-    expect_matrices();
-    expect(columns(0) == columns(1) && rows(1) == rows(2) && columns(0).is_constant() && columns(2).is_constant(),
+  TensorType operator()(const op::Attention& attention) const {
+    const size_t named = 3 + attention.has_mask + attention.has_sinks + attention.has_offsets + attention.has_lengths;
+    if (operands_.size() != named + 1) expect_operands(named);
+    expect_floats(operands_.size() > named ? 4 : 3);
+    const Shape& queries = operand(0).shape;
+    const auto matrices = [](Shape batch, const Size& height, const Size& width) {
+      batch.end()[-2] = height;
+      batch.back() = width;
+      return batch;
+    };
+    expect(
+        queries.size() >= 2 && operand(1).shape.size() == queries.size() && operand(2).shape.size() == queries.size(),
+        "queries {}, keys {} and values {} are not batches of matrices", operand(0), operand(1), operand(2));
+    Shape shared = queries;
+    if (shared.size() > 2 && exact_div(shared.end()[-3], operand(1).shape.end()[-3]))
+      shared.end()[-3] = operand(1).shape.end()[-3];
+    expect(operand(1).shape == matrices(shared, rows(1), columns(0)) &&
+               operand(2).shape == matrices(shared, rows(1), columns(2)) && columns(0).is_constant() &&
+               columns(2).is_constant(),
            "queries {}, keys {} and values {} do not fit together", operand(0), operand(1), operand(2));
-    for (size_t i = 3; i < operands_.size(); ++i)
-      expect(rows(i) == rows(0) && columns(i) == rows(1), "the bias or mask {} does not match the scores", operand(i));
+    expect(std::min(attention.keys_before, attention.keys_after) >= 0 &&
+               std::max(attention.keys_before, attention.keys_after) <= op::Attention::kUnbounded,
+           "a window must reach from 0 to 2^31 - 1 keys to each side");
+
+    const auto [bias, mask, sinks, offsets, lengths] = AttentionExtras<const TensorType*>::of(attention, operands_);
+    const auto expect_type = [](std::optional<const TensorType*> given, const TensorType& wanted) {
+      if (given) expect(**given == wanted, "an input is {}, but must be {}", **given, wanted);
+    };
+    if (bias) expect_type(bias, {(*bias)->dtype, matrices(queries, rows(0), rows(1))});
+    expect_type(mask, {DType::kBool, matrices(queries, rows(0), rows(1))});
+    expect_type(sinks, {DType::kF32, matrices(queries, 1, 1)});
+    expect_type(offsets, {DType::kI32, matrices(queries, 1, 1)});
+    expect_type(lengths, {DType::kI32, matrices(queries, 1, 1)});
     return with_columns(columns(2));
   }
 

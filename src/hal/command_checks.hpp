@@ -29,7 +29,7 @@ inline void check_limits(const Dispatch& dispatch, std::string_view kernel, size
     expect(binding.offset % target.binding_alignment == 0, "binds a range that is not aligned");
   }
   for (size_t axis = 0; axis < dispatch.groups.size(); ++axis) {
-    expect(dispatch.groups[axis] <= target.max_groups[axis], "has more groups than the device allows");
+    expect(dispatch.groups[axis] <= target.max_workgroups[axis], "has more groups than the device allows");
   }
 }
 

@@ -40,7 +40,7 @@ void read_gpu_limits(OptionReader& options, Target& target) {
     target.max_binding_bytes = std::min(target.max_binding_bytes, *bytes);
   }
   if (const auto count = options.number("max_groups", 1, UINT32_MAX)) {
-    for (uint32_t& limit : target.max_groups) limit = std::min(limit, static_cast<uint32_t>(*count));
+    for (uint32_t& limit : target.max_workgroups) limit = std::min(limit, static_cast<uint32_t>(*count));
   }
   if (const auto count = options.number("cores", 1, UINT16_MAX)) {
     target.cores = static_cast<int>(*count);
@@ -51,7 +51,7 @@ void read_gpu_limits(OptionReader& options, Target& target) {
     limit = std::min(limit, static_cast<int>(options.number(key, lowest, INT32_MAX).value_or(INT32_MAX)));
   };
   lower("max_bindings", 4, target.max_bindings);
-  lower("max_group_threads", 128, target.max_group_threads);
+  lower("max_group_threads", 128, target.max_workgroup_threads);
   lower("max_shared_bytes", 16384, target.shared_memory_bytes);
   if (!options.flag("int64", true)) target.int64 = false;
   if (!options.flag("fma", true)) target.multiply_add = MultiplyAdd::kSplit;

@@ -220,8 +220,8 @@ Value raise(Value value) {
   scores->rearrange([&](Value x) { return in_batch(reordered(x, later), q.size(-2)); });
   if (scores->bias) operands.push_back(*scores->bias);
   if (scores->mask) operands.push_back(*scores->mask);
-  const op::Attention attention{static_cast<float>(scores->scale), guarded.has_value(),
-                                static_cast<float>(scores->fill)};
+  op::Attention attention{static_cast<float>(scores->scale), guarded.has_value(), static_cast<float>(scores->fill)};
+  attention.has_mask = scores->mask.has_value();
   return value.builder().add(attention, operands);
 }
 

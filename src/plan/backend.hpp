@@ -25,7 +25,7 @@ inline constexpr TensorId kScratch = std::numeric_limits<TensorId>::max();
 struct Launch {
   ProgramSource program;  ///< Equal GPU programs are built once.
   std::vector<TensorId> bindings;
-  Grid groups = {1, 1, 1};
+  Grid workgroups = {1, 1, 1};
   std::any draft = {};  ///< The back end's own form of the program, until it has printed that.
 };
 

@@ -61,7 +61,7 @@ std::optional<CodedLines> lines_of(const Plan& plan, const Anchor& anchor) {
 
 }  // namespace
 
-CodedParts::CodedParts(const Coding& coding)
+CodedParts::CodedParts(const BlockFormat& coding)
     : scales(coding.blocks * coding.block * coding.bits / 8),
       zero_points(scales + round_up<int64_t>(coding.blocks * static_cast<int64_t>(size_of(coding.scales)), 4)),
       end(zero_points + (coding.zero_points ? coding.blocks * static_cast<int64_t>(size_of(*coding.zero_points)) : 0)) {

@@ -13,7 +13,7 @@ namespace pumice::plan {
 
 /// Where the parts of a coded weight start, in bytes. The codes come first.
 struct CodedParts {
-  explicit CodedParts(const Coding& coding);
+  explicit CodedParts(const BlockFormat& coding);
 
   int64_t scales;
   int64_t zero_points;
@@ -26,7 +26,7 @@ class CodedLines {
   /// Nothing if the layout, whose axes are [depth..., outputs], does not see the constant as such lines.
   static std::optional<CodedLines> of(std::shared_ptr<const QuantizedLiteral> source, const Layout& layout);
 
-  const Coding& coding() const { return coding_; }
+  const BlockFormat& block_format() const { return coding_; }
   int64_t outputs() const { return std::ssize(outputs_); }
   int64_t blocks_per_line() const { return coding_.blocks / outputs(); }
   int64_t line_bytes() const { return blocks_per_line() * coding_.block * coding_.bits / 8; }
@@ -54,7 +54,7 @@ class CodedLines {
   std::vector<Move> outputs_;
   std::vector<Move> depth_;
   bool is_contiguous_ = false;  // along the depth
-  Coding coding_;
+  BlockFormat coding_;
 };
 
 /// Gives the packed weight for a matmul or convolution step, or nothing if the step has no kernel that decodes it.

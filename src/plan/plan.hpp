@@ -17,9 +17,9 @@ using TensorId = uint32_t;
 
 /// How a packed weight holds quantised numbers: an element is (code - zero point) * scale. Its bytes are the unsigned
 /// codes, then each block's scale, and then perhaps each block's zero point. Layouts count codes.
-struct Coding {
+struct BlockFormat {
   int bits = 8;
-  int64_t block = 0;  ///< Codes along the depth that share a scale. A multiple of 16.
+  int64_t block = 0;  ///< Codes along K that share a scale. A multiple of 16.
   int64_t blocks = 0;
   DType scales = DType::kF32;
   std::optional<DType> zero_points;  ///< u8 or f32.
@@ -51,8 +51,8 @@ struct Tensor {
   std::function<void(std::span<std::byte>)> pack = {};
   /// Stands in for the literal of a quantised weight, until the back end has packed its weights.
   std::shared_ptr<const QuantizedLiteral> quantized = {};
-  /// Of a u8 weight that products decode.
-  std::optional<Coding> coding = {};
+  /// Of a u8 weight that matmuls and convolutions decode.
+  std::optional<BlockFormat> block_format = {};
 };
 
 struct Access {
@@ -149,8 +149,8 @@ struct Store {
 /// space, and the body is its epilogue. Its operands are floats, or u8 and i8, and their layouts are:
 ///
 ///   MatMul       a [batch, m, k], b [batch, k, n]
-///   Attention    q [batch, queries, d], k [batch, keys, d], v [batch, keys, e], perhaps a bias and then
-///                perhaps a bool mask, each [batch, queries, keys]
+///   Attention    q [batch, queries, d], k [batch, keys, d], v [batch, keys, e], and AttentionExtras. Query
+///                heads that share keys and values are a digit of stride 0 in the batch axis of those
 ///   Convolution  x [n, spatial..., c], filter [window..., c / groups, o]
 ///   Pool         x [n, spatial..., c]
 ///
@@ -159,16 +159,9 @@ struct Store {
 struct Anchor {
   std::variant<op::MatMul, op::Convolution, op::Pool, op::Attention> op;
   std::vector<Access> operands;
-};
 
-/// The operands of an attention anchor that follow its queries, keys and values.
-struct ScoreOperands {
-  std::optional<Access> bias;
-  std::optional<Access> mask;
-
-  ScoreOperands(std::span<const Access> operands, std::span<const Tensor> tensors) {
-    for (const Access& operand : operands.subspan(3))
-      (tensors[operand.tensor].dtype == DType::kBool ? mask : bias) = operand;
+  AttentionExtras<Access> attention_extras() const {
+    return AttentionExtras<Access>::of(std::get<op::Attention>(op), operands);
   }
 };
 

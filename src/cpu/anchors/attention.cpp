@@ -95,7 +95,7 @@ class Attention final : public Routine {
         epilogue_(step, panels_[0].count, result_depth_, specializer, workspace_),
         key_offsets_(keys_.size),
         result_offsets_(result_depth_) {
-    if (const auto [bias, mask] = specializer.score_operands(step); keys_.extent > 0) {
+    if (const auto [bias, mask, sinks, offsets, lengths] = step.anchor->attention_extras(); keys_.extent > 0) {
       if (bias) bias_.emplace(simd_, specializer.view(*bias), keys_, groups_, workspace_);
       if (mask) mask_.emplace(simd_, specializer.view(*mask), keys_, groups_, workspace_);
     }

@@ -9,7 +9,7 @@
 namespace pumice::cpu {
 namespace {
 
-bool has_whole_zeros(const plan::Coding& coding) {
+bool has_whole_zeros(const plan::BlockFormat& coding) {
   return coding.zero_points ? is_integer(*coding.zero_points) : coding.zero_point == std::floor(coding.zero_point);
 }
 
@@ -161,7 +161,7 @@ std::unique_ptr<PanelSource> make_panels(const plan::Access& operand, View b, bo
 
 NarrowWeights::NarrowWeights(const plan::Access& operand, const View& b, Specializer& specializer)
     : binding_(b.binding),
-      coding_(specializer.tensor(operand.tensor).coding),
+      coding_(specializer.tensor(operand.tensor).block_format),
       bits_(coding_ ? coding_->bits : 16),
       kernels_(coding_ ? specializer.simd().find_code_kernels(bits_, has_whole_zeros(*coding_))
                        : specializer.simd().find_half_kernels(b.dtype)),

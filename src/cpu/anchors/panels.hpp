@@ -26,7 +26,7 @@ std::unique_ptr<PanelSource> make_panels(const plan::Access& operand, View b, bo
 /// A packed weight of 16-bit floats or of codes.
 class NarrowWeights {
  public:
-  static bool is_narrow(const plan::Tensor& tensor) { return tensor.coding || is_half(tensor.dtype); }
+  static bool is_narrow(const plan::Tensor& tensor) { return tensor.block_format || is_half(tensor.dtype); }
 
   NarrowWeights(const plan::Access& operand, const View& b, Specializer& specializer);
 
@@ -37,7 +37,7 @@ class NarrowWeights {
 
  private:
   size_t binding_;
-  std::optional<plan::Coding> coding_;
+  std::optional<plan::BlockFormat> coding_;
   int bits_;
   const NarrowKernels* kernels_;
   int64_t lanes_;

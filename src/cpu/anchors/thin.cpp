@@ -139,7 +139,7 @@ class ThinAttention final : public Routine {
         key_offsets_(keys_),
         work_(work_of(specializer.value(step.rows), keys_ * (panels_.extent / 4 + 8), workspace_)) {
     operands_[1].axes[1].write_offsets({0, keys_}, key_offsets_.data());
-    const auto [bias, mask] = specializer.score_operands(step);
+    const auto [bias, mask, sinks, offsets, lengths] = step.anchor->attention_extras();
     if (bias) bias_ = specializer.view(*bias);
     if (mask) mask_ = specializer.view(*mask);
   }

@@ -147,9 +147,21 @@ void describe(op::Pool& pool, auto& field) {
 }
 
 void describe(op::Attention& attention, auto& field) {
-  auto& [scale, zero_nan_rows, fill] = attention;  // Only a pass adds a mask to fill, and files come before passes.
+  auto& [scale, zero_nan_rows, fill, bias_first, softcap, offset, keys_before, keys_after, has_mask, has_sinks,
+         has_offsets, has_lengths] = attention;
   field("scale", scale);
   field("zero_nan_rows", zero_nan_rows);
+  // Version 1 has none of the rest, and means their defaults.
+  field("fill", fill);
+  field("bias_first", bias_first);
+  field("softcap", softcap);
+  field("offset", offset);
+  field("keys_before", keys_before);
+  field("keys_after", keys_after);
+  field("has_mask", has_mask);
+  field("has_sinks", has_sinks);
+  field("has_offsets", has_offsets);
+  field("has_lengths", has_lengths);
 }
 
 template <typename Kind, typename... Kinds>

@@ -68,7 +68,7 @@ void AttentionFeed::advance_values(Expr next_key) const {
 Scorer::Scorer(Context& context, const op::Attention& attention, Expr batch, Expr query)
     : context_(&context),
       attention_(attention),
-      operands_(context.job.operands(), context.job.plan.tensors),
+      operands_(context.job.step.anchor->attention_extras()),
       batch_(batch),
       query_(query) {}
 

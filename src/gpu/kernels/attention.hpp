@@ -87,7 +87,7 @@ class Scorer {
 
   Context* context_;
   op::Attention attention_;
-  plan::ScoreOperands operands_;
+  AttentionExtras<plan::Access> operands_;
   Expr batch_;
   Expr query_;
   std::vector<Element> bias_;

@@ -13,7 +13,7 @@ namespace {
 constexpr int kChunkBits = 128;
 constexpr int kFractionBits = 23;
 
-int bits_of(DType dtype, const std::optional<plan::Coding>& coding) {
+int bits_of(DType dtype, const std::optional<plan::BlockFormat>& coding) {
   return coding ? coding->bits : 8 * static_cast<int>(size_of(dtype));
 }
 
@@ -34,11 +34,11 @@ ChunkReader::ChunkReader(Context& context, plan::TensorId tensor)
     : context_(context),
       tensor_(tensor),
       dtype_(context.job.dtype(tensor)),
-      coding_(context.job.plan.tensors[tensor].coding) {}
+      coding_(context.job.plan.tensors[tensor].block_format) {}
 
 int ChunkReader::longest(const plan::Tensor& tensor) {
-  const int count = kChunkBits / bits_of(tensor.dtype, tensor.coding);
-  return tensor.coding ? longest_run(tensor.coding->block, count) : count;
+  const int count = kChunkBits / bits_of(tensor.dtype, tensor.block_format);
+  return tensor.block_format ? longest_run(tensor.block_format->block, count) : count;
 }
 
 int ChunkReader::element_words(int count) const { return ceil_div(count * bits_of(dtype_, coding_), 32); }

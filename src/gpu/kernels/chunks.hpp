@@ -38,7 +38,7 @@ class ChunkReader {
   Context& context_;
   plan::TensorId tensor_;
   DType dtype_;
-  std::optional<plan::Coding> coding_;
+  std::optional<plan::BlockFormat> coding_;
 };
 
 }  // namespace pumice::gpu

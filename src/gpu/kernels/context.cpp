@@ -30,7 +30,7 @@ int64_t Job::typical(const Size& size) const {
 }
 
 int Job::largest_group() const {
-  return static_cast<int>(std::bit_floor(static_cast<unsigned>(target.max_group_threads)));
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(target.max_workgroup_threads)));
 }
 
 int Job::count_pages(plan::TensorId tensor) const {
@@ -97,9 +97,10 @@ Expr Context::offset(const plan::Layout& layout, Expr first, Expr second) {
 }
 
 void Context::for_each_group(const Size& count, const std::function<void(Expr)>& body) {
-  const uint32_t width = std::min(kGridWidth, job.target.max_groups[0]);
+  const uint32_t width = std::min(kGridWidth, job.target.max_workgroups[0]);
   const auto most = static_cast<uint64_t>(job.most(count));
-  require<UnsupportedError>(ceil_div(most, width) <= job.target.max_groups[1], "it needs {} groups of threads", most);
+  require<UnsupportedError>(ceil_div(most, width) <= job.target.max_workgroups[1], "it needs {} groups of threads",
+                            most);
   groups_ = {static_cast<uint32_t>(std::min<uint64_t>(most, width)), static_cast<uint32_t>(ceil_div(most, width)), 1};
   if (count.is_constant() && most <= width) {
     body(k.group(0));

@@ -12,7 +12,7 @@ namespace {
 // Each thread takes `turns` runs, spread evenly over the step, and starts the loads of all before it waits for any.
 plan::Launch launch_in_turns(const Job& job, std::string name, int width, int turns, const AnchorFunction& anchor) {
   // Small groups spread a small step over more cores.
-  Context context(job, std::min(128, job.target.max_group_threads));
+  Context context(job, std::min(128, job.target.max_workgroup_threads));
   const Size runs_per_row = floor_div(job.step.columns, width);
   const Size threads = floor_div(job.step.rows * runs_per_row, turns);
   context.for_each_thread(threads, [&](Expr thread) {

@@ -105,7 +105,7 @@ std::vector<MatvecShape> rank_shapes(const Job& job, const Space& space, std::sp
       for (const int outputs : {1, 2, 4}) {
         const int lines = outputs * static_cast<int>(sources.size());
         const MatvecShape shape{threads, team, outputs, job.target.is_emulated ? 1 : std::max(1, 10 / lines)};
-        if (threads <= job.target.max_group_threads && outputs * space.held_rows <= 8)
+        if (threads <= job.target.max_workgroup_threads && outputs * space.held_rows <= 8)
           ranked.emplace_back(estimate_cycles(job, space, sources, shape), shape);
       }
     }
@@ -320,7 +320,7 @@ void multiply(Context& context, const Space& space, std::span<const Source> sour
 
 bool is_matvec(const Job& job, const plan::Step& step) {
   if (!step.anchor || !std::holds_alternative<op::MatMul>(step.anchor->op)) return false;
-  if (job.target.max_group_threads < kFewestThreads) return false;
+  if (job.target.max_workgroup_threads < kFewestThreads) return false;
   const Size rows = left_of(step).layout.extent(1);
   return job.most(rows) <= (rows.is_constant() ? kMaxRows : kMaxDynamicRows) && is_at_most(1, depth_of(step)) &&
          pumice::is_float(job.dtype(left_of(step).tensor)) && right_of(step).layout.stride(1) == 1;

@@ -20,7 +20,7 @@ using plan::Ordering;
 // A launch with a thread for each of `count` items in each row.
 plan::Launch for_each_item(const Job& job, std::string name, const Size& count, bool rows_are_neighbours,
                            const std::function<void(Context&, Expr row, Expr item)>& body) {
-  Context context(job, std::min(64, job.target.max_group_threads));
+  Context context(job, std::min(64, job.target.max_workgroup_threads));
   context.for_each_thread(job.step.rows * count, [&](Expr index) {
     const Expr inner = context.size(rows_are_neighbours ? job.step.rows : count);
     body(context, rows_are_neighbours ? index % inner : index / inner,

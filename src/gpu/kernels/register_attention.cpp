@@ -64,7 +64,7 @@ std::vector<Blocking> rank_blockings(const Job& job) {
     const int held = (blocking.key_units * unit + blocking.value_depth + blocking.depth / 2) * unit +
                      blocking.keys() * (blocking.depth + blocking.value_depth) / 2 * target.subgroup_size / threads;
     const int registers = held / target.subgroup_size + 48;
-    return threads <= std::min(512, target.max_group_threads) &&
+    return threads <= std::min(512, target.max_workgroup_threads) &&
            blocking.shared_bytes() <= target.shared_memory_bytes &&
            (target.is_emulated ? blocking.key_units == 1 : registers <= std::min(255, 65536 / threads));
   };

@@ -88,7 +88,7 @@ class Ranking {
     const ProductShape& product = tiling.product;
     const int units = product.units_down * product.units_across;
     const int threads = product.workers() * target.subgroup_size;
-    if (threads > std::min(512, target.max_group_threads) ||
+    if (threads > std::min(512, target.max_workgroup_threads) ||
         16 * tiling.shared_length(layout_, true) > target.shared_memory_bytes) {
       return;
     }

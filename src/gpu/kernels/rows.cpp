@@ -50,7 +50,7 @@ std::vector<RowShape> rank_shapes(const Job& job) {
   const int64_t runs = ceil_div(job.typical(job.step.columns), guess.width);
   std::vector<RowShape> shapes = {guess};
   const auto offer = [&](int team, int rows) {
-    if (team < 1 || rows < 1 || team >= 2 * runs || team * rows > job.target.max_group_threads) return;
+    if (team < 1 || rows < 1 || team >= 2 * runs || team * rows > job.target.max_workgroup_threads) return;
     shapes.push_back({guess.width, {team, guess.team.stride > 1 ? rows : 1}, rows});
   };
   const int team = guess.team.size;

@@ -47,7 +47,7 @@ std::vector<ThinShape> rank_shapes(const Job& job) {
   // In cycles: rounds of latency, what a core can load, and the second launch.
   std::vector<std::pair<double, ThinShape>> ranked;
   for (ThinShape shape = base; shape.splits <= (job.target.fast_paths.split_k ? 32 : 1); shape.splits *= 2) {
-    for (shape.threads = 64; shape.threads <= std::min(1024, job.target.max_group_threads); shape.threads *= 2) {
+    for (shape.threads = 64; shape.threads <= std::min(1024, job.target.max_workgroup_threads); shape.threads *= 2) {
       if (4 * (shape.teams() * pitch_of(job) + shape.threads) > job.target.shared_memory_bytes) break;
       for (shape.batch = 1; shape.batch <= (job.target.is_emulated ? 2 : 4096 / std::max(512, shape.threads));
            shape.batch *= 2) {

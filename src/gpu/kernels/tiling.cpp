@@ -53,7 +53,7 @@ bool is_usable(const Tiling& tiling, const GemmSizes& sizes, const Engine& engin
   if (sizes.gathers && units > kFewUnits) return false;
   if (sizes.is_exact && units > (engine.cooperative ? kFewUnits : 1)) return false;
   if (target.is_emulated && engine.cooperative && units * tiling.in_flight > kFewUnits) return false;
-  return tiling.threads(engine) <= target.max_group_threads &&
+  return tiling.threads(engine) <= target.max_workgroup_threads &&
          shared_bytes(tiling, engine, sizes.is_exact ? tiling.product.units_down : 1) <= target.shared_memory_bytes;
 }
 

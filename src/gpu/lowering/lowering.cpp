@@ -29,7 +29,7 @@ plan::Kernel lower(const Job& job, plan::Kernel kernel) {
 plan::Launch launch_over_chunks(const Job& job, std::string name, const std::vector<plan::TensorId>& tensors,
                                 const Size& count,
                                 const std::function<void(std::span<const Memory> arrays, Expr index)>& move) {
-  Context context(job, std::min(128, job.target.max_group_threads));
+  Context context(job, std::min(128, job.target.max_workgroup_threads));
   std::vector<Memory> arrays;
   arrays.reserve(tensors.size());
   for (const plan::TensorId tensor : tensors) arrays.push_back(context.k.buffer(context.bind(tensor), Type::kU32x4));

@@ -1,20 +1,170 @@
-// The parts of attention, spelled out.
+// Attention, which every front end reaches through `attention`, and rotary embeddings.
 #include "graph/composites/attention.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/check.hpp"
-#include "graph/composites/indexing.hpp"
+#include "graph/composites/math.hpp"
+#include "graph/composites/normalization.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice {
 namespace {
 
-Value with_heads(Value x, const Size& heads) {
-  const Size group = floor_div(heads, x.size(1));
-  require<ModelError>(x.builder().assume_equal(group * x.size(1), heads),
-                      "{} query heads cannot share {} heads of keys and values", heads, x.size(1));
-  return repeat_each(x, 1, group);
+// The attributes and operands of an op::Attention, before it is known whether kernels can take it. The extras have yet
+// to be broadcast, and the two factors keep the precision that f64 needs.
+struct AttentionParts {
+  op::Attention op;
+  double scale = 1;
+  double softcap = 0;
+  AttentionExtras<Value> extras = {};
+};
+
+Shape with_matrix(Shape shape, const Size& rows, const Size& columns) {
+  shape.end()[-2] = rows;
+  shape.back() = columns;
+  return shape;
+}
+
+// Repeats each head of keys or values for the query heads that share it.
+Value for_each_query_head(Value x, Value q) {
+  if (x.rank() < 3 || x.size(-3) == q.size(-3)) return x;
+  const Size sharing = floor_div(q.size(-3), x.size(-3));
+  require<ModelError>(x.builder().assume_equal(sharing * x.size(-3), q.size(-3)),
+                      "{} query heads cannot share {} heads of keys and values", q.size(-3), x.size(-3));
+  return repeat_each(x, -3, sharing);
+}
+
+// Gives the three one batch, but for the heads of keys and values where those divide the queries' heads.
+void conform_attention_operands(Value& q, Value& k, Value& v) {
+  Builder& builder = q.builder();
+  for (const Value x : {q, k, v}) require_float(x);
+  require<ModelError>(std::min({q.rank(), k.rank(), v.rank()}) >= 2 && builder.assume_equal(q.size(-1), k.size(-1)) &&
+                          builder.assume_equal(k.size(-2), v.size(-2)),
+                      "queries {}, keys {} and values {} do not fit together", q.type(), k.type(), v.type());
+  const int rank = std::max({q.rank(), k.rank(), v.rank()});
+  for (Value* x : {&q, &k, &v}) *x = with_rank(*x, rank);
+  const auto batch_of = [&](Value x) { return sizes_between(x, 0, rank - 2); };
+  if (rank > 2 && q.size(-3) != 1 && (k.size(-3) != v.size(-3) || !exact_div(q.size(-3), k.size(-3)))) {
+    k = for_each_query_head(k, q);
+    v = for_each_query_head(v, q);
+  }
+  Shape shared = broadcast_shapes(builder, batch_of(k), batch_of(v));
+  const bool is_grouped = rank > 2 && q.size(-3) != 1;
+  const Size shared_heads = is_grouped ? std::exchange(shared.back(), q.size(-3)) : 1;
+  const Shape batch = broadcast_shapes(builder, batch_of(q), shared);
+  shared = batch;
+  if (is_grouped) shared.back() = shared_heads;
+
+  const Size head_size = q.size(-1).is_constant() ? q.size(-1) : k.size(-1);
+  q = broadcast_to(q, joined(batch, {q.size(-2), head_size}));
+  k = broadcast_to(k, joined(shared, {k.size(-2), head_size}));
+  v = broadcast_to(v, joined(shared, {k.size(-2), v.size(-1)}));
+}
+
+// The attributes that say which keys a query sees. Bounds that cannot hide a key are left out.
+op::Attention attention_bounds(const Size& queries, const Size& keys, const AttentionOptions& options) {
+  constexpr int64_t kUnbounded = op::Attention::kUnbounded;
+  op::Attention op{.keys_before = std::min(options.keys_before.value_or(kUnbounded), kUnbounded),
+                   .keys_after = std::min(options.keys_after.value_or(kUnbounded), kUnbounded)};
+  require<ModelError>(op.keys_before >= 0 && op.keys_after >= 0, "a window of attention has a negative size");
+  if (!options.offsets) {
+    if (is_at_most(options.offset + queries - 1, op.keys_before)) op.keys_before = kUnbounded;
+    if (is_at_most(keys - 1 - options.offset, op.keys_after)) op.keys_after = kUnbounded;
+  }
+  if (op.has_window()) op.offset = options.offset;
+  return op;
+}
+
+AttentionParts attention_parts(Value q, Value k, const AttentionOptions& options) {
+  AttentionParts parts{attention_bounds(q.size(-2), k.size(-2), options)};
+  parts.scale =
+      options.scale ? *options.scale : 1 / std::sqrt(std::max<int64_t>(1, Builder::require_static(q.size(-1))));
+  parts.softcap = std::max(0.0, options.softcap);
+  parts.op.scale = static_cast<float>(parts.scale);
+  parts.op.softcap = static_cast<float>(parts.softcap);
+  const DType wide = arithmetic_type(q.dtype());
+  if (options.bias) parts.extras.bias = cast(*options.bias, wide);
+  if (options.sinks) parts.extras.sinks = cast(*options.sinks, wide);
+  if (parts.op.has_window()) parts.extras.offsets = options.offsets;
+  parts.extras.lengths = options.lengths;
+  parts.extras.mask = options.mask;
+  parts.op.bias_first = options.bias && (options.mask || options.lengths || parts.op.has_window());
+  return parts;
+}
+
+// Each query's position among the keys, as [..., queries, 1].
+Value query_positions(Value q, const AttentionParts& parts) {
+  const Value own = positions(q, -2) + index_scalar(q.builder(), parts.op.offset);
+  return parts.extras.offsets ? own + *parts.extras.offsets : own;
+}
+
+// The mask and the bounds as one mask, or nothing where all keys are seen.
+std::optional<Value> seen_keys(Value q, const Size& keys, const AttentionParts& parts) {
+  std::optional<Value> is_seen = parts.extras.mask;
+  const auto intersect = [&](Value mask) { is_seen = is_seen ? *is_seen & mask : mask; };
+  const Value key = q.builder().iota(keys);
+  if (parts.op.has_window()) {
+    const Value ahead = key - query_positions(q, parts);
+    if (parts.op.keys_before != op::Attention::kUnbounded)
+      intersect(ahead >= -static_cast<double>(parts.op.keys_before));
+    if (parts.op.keys_after != op::Attention::kUnbounded) intersect(ahead <= static_cast<double>(parts.op.keys_after));
+  }
+  if (parts.extras.lengths) intersect(key < *parts.extras.lengths);
+  return is_seen;
+}
+
+// Nothing where each query is known to see a key.
+std::optional<Value> has_keys(Value q, const Size& keys, const AttentionParts& parts) {
+  const auto& [bias, mask, sinks, offsets, lengths] = parts.extras;
+  if (bias || mask) {
+    std::optional<Value> counts = seen_keys(q, keys, parts);
+    if (bias) counts = counts ? *counts & ~equal(*bias, -INFINITY) : ~equal(*bias, -INFINITY);
+    return counts->rank() == 0 ? *counts : reduce(ScalarOp::kMax, cast(*counts, DType::kI32), {-1}) > 0;
+  }
+  // Bounds alone leave each query a range of keys, so its ends tell.
+  const op::Attention& op = parts.op;
+  if (!offsets && !lengths && op.keys_before == op::Attention::kUnbounded && is_at_most(-op.keys_after, op.offset))
+    return std::nullopt;
+  const Value all = index_scalar(q.builder(), keys);
+  const Value end = lengths ? minimum(*lengths, all) : all;
+  if (!op.has_window()) return end > 0;
+  const Value position = query_positions(q, parts);
+  return (end > 0) & (position >= -static_cast<double>(op.keys_after)) &
+         (maximum(position, 0) - static_cast<double>(op.keys_before) < end);
+}
+
+Value softmax_with_sinks(Value logits, std::optional<Value> sinks) {
+  if (!sinks) return softmax(logits, {-1});
+  const Value column = broadcast_to(*sinks, with_matrix(logits.shape(), logits.size(-2), 1));
+  return slice(softmax(concat({logits, column}, -1), {-1}), -1, {0, logits.size(-1), 1});
+}
+
+AttentionStages spell_out_attention(Value q, Value k, Value v, const AttentionParts& parts) {
+  const Value scaled = widen(matmul(q, swap_axes(for_each_query_head(k, q), -1, -2))) * parts.scale;
+  const Value capped = parts.softcap > 0 ? tanh(scaled / parts.softcap) * parts.softcap : scaled;
+  const auto biased = [&](Value x) {
+    return parts.extras.bias ? x + broadcast_to(cast(*parts.extras.bias, x.dtype()), x.shape()) : x;
+  };
+  const std::optional<Value> is_seen = seen_keys(q, k.size(-2), parts);
+  const auto selected = [&](Value x) {
+    return is_seen ? select(broadcast_to(*is_seen, x.shape()), x, parts.op.fill) : x;
+  };
+  const Value logits = parts.op.bias_first ? selected(biased(capped)) : biased(selected(capped));
+  Value weights = softmax_with_sinks(logits, parts.extras.sinks);
+  if (parts.op.zero_nan_rows) weights = select(is_nan(weights), 0, weights);
+  return {scaled, capped, logits, weights, matmul(cast(weights, v.dtype()), for_each_query_head(v, q))};
+}
+
+bool kernels_can_take(Value q, Value k, Value v) {
+  const auto fits = [](const Size& size) {
+    return size.is_constant() && size != 0 && size.constant() <= kMaxFusedHeadSize;
+  };
+  return /*TEMP*/ false && arithmetic_type(q.dtype()) == DType::kF32 && k.dtype() == q.dtype() &&
+         v.dtype() == q.dtype() && fits(q.size(-1)) && fits(v.size(-1)) && k.size(-2) != 0 &&
+         element_count(q.shape()) != 0;
 }
 
 }  // namespace
@@ -26,25 +176,46 @@ Value split_heads(Value x, const Size& heads) {
 
 Value merge_heads(Value x) { return merge_axes(swap_axes(x, 1, 2), 2, 4); }
 
-Value attention_scores(Value queries, Value keys, std::optional<double> scale) {
-  if (!scale) scale = 1 / std::sqrt(Builder::require_static(queries.size(-1)));
-  return matmul(queries, swap_axes(with_heads(keys, queries.size(1)), -1, -2)) * *scale;
+Value attention(Value q, Value k, Value v, const AttentionOptions& options) {
+  conform_attention_operands(q, k, v);
+  if (!kernels_can_take(q, k, v)) return attention_stages(q, k, v, options).result;
+  AttentionParts parts = attention_parts(q, k, options);
+  const std::optional<Value> is_kept = options.zero_masked_rows ? has_keys(q, k.size(-2), parts) : std::nullopt;
+
+  auto& [bias, mask, sinks, offsets, lengths] = parts.extras;
+  for (std::optional<Value>* extra : {&bias, &mask}) {
+    if (*extra) *extra = broadcast_to(**extra, with_matrix(q.shape(), q.size(-2), k.size(-2)));
+  }
+  for (std::optional<Value>* extra : {&sinks, &offsets, &lengths}) {
+    if (*extra) *extra = broadcast_to(**extra, with_matrix(q.shape(), 1, 1));
+  }
+  std::vector<Value> operands{q, k, v};
+  parts.extras.append_to(parts.op, operands);
+  const Value result = q.builder().add(parts.op, operands);
+  return is_kept ? select(*is_kept, result, 0) : result;
 }
 
-Value attend(Value probabilities, Value values) {
-  return matmul(probabilities, with_heads(values, probabilities.size(1)));
+AttentionStages attention_stages(Value q, Value k, Value v, const AttentionOptions& options) {
+  conform_attention_operands(q, k, v);
+  const AttentionParts parts = attention_parts(q, k, options);
+  AttentionStages stages = spell_out_attention(q, k, v, parts);
+  stages.result = cast(stages.result, q.dtype());
+  if (const std::optional<Value> is_kept = options.zero_masked_rows ? has_keys(q, k.size(-2), parts) : std::nullopt) {
+    stages.weights = select(*is_kept, stages.weights, 0);
+    stages.result = select(*is_kept, stages.result, 0);
+  }
+  return stages;
 }
 
-Value causal_mask(Value scores, const Size& past) {
-  return diagonal_offsets(scores) <= index_scalar(scores.builder(), past);
+Value sees_any_key(Value q, Value k, const AttentionOptions& options) {
+  const std::optional<Value> found = has_keys(q, k.size(-2), attention_parts(q, k, options));
+  return found ? *found : q.builder().scalar(DType::kBool, 1);
 }
 
-Value mask_scores(Value scores, Value is_seen) {
-  return select(broadcast_to(is_seen, scores.shape()), scores, -INFINITY);
-}
-
-Value sees_any_key(Value is_seen) {
-  return is_seen.rank() == 0 ? is_seen : reduce(ScalarOp::kMax, cast(is_seen, DType::kI32), {-1}) > 0;
+Value expand_attention(const op::Attention& attention, std::span<const Value> operands) {
+  const AttentionParts parts{attention, attention.scale, attention.softcap,
+                             AttentionExtras<Value>::of(attention, operands)};
+  return spell_out_attention(operands[0], operands[1], operands[2], parts).result;
 }
 
 Value rotate_pairs(Value x, Value cosines, Value sines, bool interleaved) {

@@ -1,28 +1,65 @@
-// The parts of attention, spelled out. A pass raises them to one primitive.
+// Attention, which every front end reaches through `attention`, and rotary embeddings.
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "graph/operators.hpp"
 
 namespace pumice {
 
-/// [batch, length, heads * depth] -> [batch, heads, length, depth]
+/// [batch, length, heads * head size] -> [batch, heads, length, head size]
 Value split_heads(Value x, const Size& heads);
 Value merge_heads(Value x);
 
-// Keys and values may have fewer heads than the queries. Neighbouring query heads then share one.
+/// The largest head size of op::Attention, whose kernels keep a query and its result in registers and shared memory.
+inline constexpr int64_t kMaxFusedHeadSize = 256;
 
-/// [batch, heads, queries, keys]. The default scale is 1 / sqrt(depth).
-Value attention_scores(Value queries, Value keys, std::optional<double> scale);
-Value attend(Value probabilities, Value values);
+/// The scores are cap(scale * q k^T) + bias. A key that the mask or a bound hides has no weight, whatever its score.
+struct AttentionOptions {
+  std::optional<double> scale = {};  ///< By default 1 / sqrt(head size).
+  double softcap = 0;                ///< If positive, cap(x) is softcap * tanh(x / softcap), and else x.
 
-/// For [queries, keys]: whether a key is not later than the query, when `past` keys come before the first query.
-Value causal_mask(Value scores, const Size& past);
-/// Gives the other keys no weight, whatever their scores are.
-Value mask_scores(Value scores, Value is_seen);
-/// For each row of a mask, whether it sees any key. The softmax of one that does not is NaN.
-Value sees_any_key(Value is_seen);
+  // Query i stands at position p = i + offset + offsets, and sees the keys from p - keys_before to p + keys_after.
+  std::optional<int64_t> keys_before = {};
+  std::optional<int64_t> keys_after = {};  ///< 0 makes it causal.
+  Size offset = 0;
+
+  // These broadcast to [batch..., heads, 1, 1].
+  std::optional<Value> offsets = {};  ///< i32
+  std::optional<Value> lengths = {};  ///< i32. The keys from there on are hidden.
+  std::optional<Value> sinks = {};    ///< One more score in each row, which takes its share of weight and has no value.
+
+  // These broadcast to [batch..., heads, queries, keys].
+  std::optional<Value> mask = {};  ///< bool, true for the keys that are seen.
+  std::optional<Value> bias = {};
+
+  /// A query gives zeros, and not NaN, if each key is hidden from it or has a bias of minus infinity. A NaN among the
+  /// scores of any other query still shows.
+  bool zero_masked_rows = false;
+};
+
+/// softmax(scores) v, in the type of `q`, for q [batch..., heads, queries, d], k [batch..., shared heads, keys, d] and
+/// v [batch..., shared heads, keys, e]. Neighbouring query heads share a head of keys and values, the other batch axes
+/// broadcast, and plain matrices will do too. It is one op::Attention wherever kernels can take it.
+Value attention(Value q, Value k, Value v, const AttentionOptions& options = {});
+
+/// The first four are [batch..., heads, queries, keys], and widened (see `widen`).
+struct AttentionStages {
+  Value scaled;   ///< scale * q k^T
+  Value capped;   ///< After the soft cap.
+  Value logits;   ///< With the bias added, and minus infinity for hidden keys.
+  Value weights;  ///< After the softmax.
+  Value result;
+};
+/// The same in other primitives, for a caller that needs more than the result.
+AttentionStages attention_stages(Value q, Value k, Value v, const AttentionOptions& options = {});
+
+/// Whether each query sees a key whose bias is not minus infinity. It broadcasts to [batch..., heads, queries, 1].
+Value sees_any_key(Value q, Value k, const AttentionOptions& options);
+
+/// What an op::Attention with these operands computes, in other primitives and in the type of the values.
+Value expand_attention(const op::Attention& attention, std::span<const Value> operands);
 
 /// Rotates pairs of elements on the last axis: neighbours if `interleaved`, and else one from each half of the part
 /// that is rotated. There is a cosine and a sine for each pair; elements beyond the pairs stay.

@@ -86,9 +86,9 @@ Target target_of(const PhysicalDevice& device) {
           .binding_alignment = 128,  // a GPU's cache line; kernels themselves need only 16
           .max_bindings = static_cast<int>(std::min<size_t>(bindings, 64)),
           .fast_upload_memory = true,  // kernels read the device's own copy of it
-          .max_group_threads = static_cast<int>(threads),
+          .max_workgroup_threads = static_cast<int>(threads),
           .shared_memory_bytes = static_cast<int>(shared - kSharedBytesReserved),
-          .max_groups = {kMostGroups, kMostGroups, kMostGroups},
+          .max_workgroups = {kMostGroups, kMostGroups, kMostGroups},
           .storage_8bit = true,
           .storage_16bit = true,
           .int64 = true,

@@ -182,10 +182,10 @@ void fill_limits(Target& target, const PhysicalDevice& device, const Properties&
   target.max_bindings =
       static_cast<int>(std::min({limits.maxPerStageDescriptorStorageBuffers, limits.maxPerStageResources,
                                  limits.maxDescriptorSetStorageBuffers, kMostBindings}));
-  target.max_group_threads =
+  target.max_workgroup_threads =
       static_cast<int>(std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]));
   target.shared_memory_bytes = static_cast<int>(limits.maxComputeSharedMemorySize);
-  std::ranges::copy(limits.maxComputeWorkGroupCount, target.max_groups.begin());
+  std::ranges::copy(limits.maxComputeWorkGroupCount, target.max_workgroups.begin());
 }
 
 void choose_subgroups(Capabilities& result, const Properties& properties, const Features& features) {
@@ -207,8 +207,8 @@ void choose_subgroups(Capabilities& result, const Properties& properties, const 
   } else if (can_choose && can_fill) {
     const uint32_t size = std::clamp(kPreferredSubgroupSize, sizes.minSubgroupSize, sizes.maxSubgroupSize);
     target.subgroup_size = static_cast<int>(size);
-    target.max_group_threads = static_cast<int>(
-        std::min(static_cast<uint64_t>(target.max_group_threads), uint64_t{size} * sizes.maxComputeWorkgroupSubgroups));
+    target.max_workgroup_threads = static_cast<int>(std::min(static_cast<uint64_t>(target.max_workgroup_threads),
+                                                             uint64_t{size} * sizes.maxComputeWorkgroupSubgroups));
     result.ask_full_subgroups = true;
     result.ask_subgroup_size = true;
   }

@@ -44,14 +44,14 @@ TEST_F(Vulkan, LavapipeOffersTheFastPaths) {
   EXPECT_TRUE(target.storage_8bit && target.storage_16bit && target.int64 && target.float64);
   // The least that Vulkan allows.
   EXPECT_GE(target.max_binding_bytes, 1U << 27);
-  EXPECT_GE(target.max_group_threads, 128);
+  EXPECT_GE(target.max_workgroup_threads, 128);
   EXPECT_GE(target.shared_memory_bytes, 16384);
-  EXPECT_GE(std::ranges::min(target.max_groups), 65535U);
+  EXPECT_GE(std::ranges::min(target.max_workgroups), 65535U);
 }
 
 TEST_F(Vulkan, SubgroupsAreFullAndOfTheTargetsSizeInTheLargestGroup) {
   const auto device = open_device("vulkan");
-  const auto threads = static_cast<uint32_t>(device->target().max_group_threads);
+  const auto threads = static_cast<uint32_t>(device->target().max_workgroup_threads);
   const auto size = static_cast<uint32_t>(device->target().subgroup_size);
   const BufferRange out = upload(*device, Words(2 * threads));
   run(*device, {Dispatch{device->build({"reverse", reverse_lanes_kernel(static_cast<int>(threads))}), {out}}});
@@ -91,7 +91,7 @@ TEST_F(Vulkan, OptionsEditTheTarget) {
   const Target small = target_with("fast_upload=0&fast_readback=0&max_binding_bytes=4096&max_groups=3&cores=132");
   EXPECT_FALSE(small.fast_upload_memory || small.fast_readback_memory);
   EXPECT_EQ(small.max_binding_bytes, 4096U);
-  EXPECT_EQ(small.max_groups, (Grid{3, 3, 3}));
+  EXPECT_EQ(small.max_workgroups, (Grid{3, 3, 3}));
   EXPECT_EQ(small.cores, 132);
   EXPECT_EQ(target_with("max_binding_bytes=99999999999").max_binding_bytes, no_matrices.max_binding_bytes);
   for (const char* bad : {"subgroup=0", "subgroups=no", "subgroups=2", "cores=0", "cores=-1", "max_groups=1e3"}) {

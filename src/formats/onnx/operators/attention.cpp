@@ -2,6 +2,7 @@
 #include "graph/composites/attention.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "base/check.hpp"
@@ -9,7 +10,6 @@
 #include "formats/onnx/operators/grouped_attention.hpp"
 #include "graph/composites/indexing.hpp"
 #include "graph/composites/math.hpp"
-#include "graph/composites/normalization.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice::onnx {
@@ -26,9 +26,6 @@ Value after(std::optional<Value> past, Value recent) { return past ? concat({*pa
 // A count for each sequence of the batch, in a form that broadcasts to its scores.
 Value per_sequence(Value counts) { return along_axis(cast(clamp(counts, 0, kMaxElements), DType::kI32), 0, 4); }
 
-// Narrows a mask, where none stands for all keys.
-void intersect(std::optional<Value>& is_seen, Value mask) { is_seen = is_seen ? *is_seen & mask : mask; }
-
 // A mask may be shorter than the keys, and hides those that it leaves out.
 Value covering_keys(Value mask, const Size& keys) {
   Builder& builder = mask.builder();
@@ -39,30 +36,36 @@ Value covering_keys(Value mask, const Size& keys) {
 }
 
 // How far a window reaches to one side, if it has an end there.
-std::optional<double> window_reach(const Call& call, std::string_view name) {
+std::optional<int64_t> window_reach(const Call& call, std::string_view name) {
   const int64_t size = call.integer(name, -1);
   require<ModelError>(size >= -1, "{} is {}, but must be -1 or more", name, size);
-  return size < 0 ? std::nullopt : std::optional(static_cast<double>(std::min(size, kMaxElements)));
+  return size < 0 ? std::nullopt : std::optional(size);
 }
 
-// The keys that their positions let each query see. The queries follow the past, or else end where the valid keys do.
-std::optional<Value> keys_in_reach(const Call& call, Value scores) {
-  Builder& builder = call.builder();
-  std::optional<Value> is_seen;
-  Value first_query = index_scalar(builder, call.has(4) ? call[4].size(2) : 0);
-  if (call.has(6)) {
-    const Value lengths = per_sequence(call.ranked(6, 1));
-    is_seen = positions(scores, 3) < lengths;
-    if (!call.has(4)) first_query = lengths - index_scalar(builder, scores.size(2));
+AttentionOptions attention_options(const Call& call, Value queries, Value keys) {
+  AttentionOptions options{.softcap = call.real("softcap", 0),
+                           .keys_before = window_reach(call, "left_window_size"),
+                           .keys_after = window_reach(call, "right_window_size"),
+                           .zero_masked_rows = true};
+  if (call.attribute("scale")) options.scale = call.real("scale");
+  if (call.flag("is_causal")) options.keys_after = 0;
+  if (call.has(6)) options.lengths = per_sequence(call.ranked(6, 1));
+  // The queries follow the past, or else end where the valid keys do.
+  if (call.has(4)) {
+    options.offset = call[4].size(2);
+  } else if (options.lengths) {
+    options.offset = -queries.size(2);
+    options.offsets = options.lengths;
   }
-  const Value ahead = diagonal_offsets(scores) - first_query;
-  if (call.flag("is_causal")) intersect(is_seen, ahead <= 0);
-  if (const auto left = window_reach(call, "left_window_size")) intersect(is_seen, ahead >= -*left);
-  if (const auto right = window_reach(call, "right_window_size")) intersect(is_seen, ahead <= *right);
-  return is_seen;
+  if (call.has(3) && call[3].dtype() == DType::kBool) {
+    options.mask = covering_keys(call[3], keys.size(2));
+  } else if (call.has(3)) {
+    options.bias = covering_keys(cast(call[3], queries.dtype()), keys.size(2));
+  }
+  return options;
 }
 
-Items attention(const Call& call) {
+Items standard_attention(const Call& call) {
   const bool has_heads = call[0].rank() == 4;
   const auto heads = [&](size_t index, std::string_view count) {
     return has_heads ? call.ranked(index, 4) : split_heads(call[index], call.integer(count));
@@ -72,69 +75,50 @@ Items attention(const Call& call) {
   const Value keys = after(call.optional(4), heads(1, "kv_num_heads"));
   const Value values = after(call.optional(5), heads(2, "kv_num_heads"));
 
-  const Value scores =
-      attention_scores(queries, keys, call.attribute("scale") ? std::optional(call.real("scale")) : std::nullopt);
-  const double cap = call.real("softcap", 0);
-  const Value capped = cap > 0 ? tanh(scores / cap) * cap : scores;
-  Value logits = capped;
-  std::optional<Value> is_seen = keys_in_reach(call, scores);
-  std::optional<Value> bias;
-  if (call.has(3) && call[3].dtype() == DType::kBool) {
-    intersect(is_seen, covering_keys(call[3], keys.size(2)));
-  } else if (call.has(3)) {
-    bias = covering_keys(cast(call[3], scores.dtype()), keys.size(2));
-    logits = logits + broadcast_to(*bias, scores.shape());
-  }
-  if (is_seen) logits = mask_scores(logits, *is_seen);
-  Value probabilities = softmax(logits, {-1});
-  Value y = cast(attend(cast(probabilities, values.dtype()), values), queries.dtype());
+  const AttentionOptions options = attention_options(call, queries, keys);
+  const auto as_given = [&](Value y) { return has_heads ? y : merge_heads(y); };
+  if (!call.is_used(3)) return {as_given(attention(queries, keys, values, options)), keys, values};
 
-  // A query that sees no key gives zeros. The masks tell which those are, so that a NaN among the scores still shows.
-  if (bias) intersect(is_seen, ~equal(*bias, -INFINITY));
-  if (is_seen && (call.has(3) || call.has(6) || window_reach(call, "left_window_size"))) {
-    const Value has_keys = sees_any_key(*is_seen);
-    probabilities = select(has_keys, probabilities, 0);
-    y = select(has_keys, y, 0);
-  }
-
-  Items results{has_heads ? y : merge_heads(y), keys, values};
-  if (call.is_used(3)) {
-    const int64_t stage = call.integer("qk_matmul_output_mode", 0);
-    require<ModelError>(stage >= 0 && stage <= 3, "qk_matmul_output_mode is {}, but must be 0 to 3", stage);
-    results.push_back(Items{scores, capped, logits, probabilities}[stage]);
-  }
-  return results;
+  const int64_t stage = call.integer("qk_matmul_output_mode", 0);
+  require<ModelError>(stage >= 0 && stage <= 3, "qk_matmul_output_mode is {}, but must be 0 to 3", stage);
+  const auto [scaled, capped, logits, weights, y] = attention_stages(queries, keys, values, options);
+  return {as_given(y), keys, values, cast(std::array{scaled, capped, logits, weights}[stage], queries.dtype())};
 }
 
-// A padding mask is [batch] lengths, or is 1 where a key is not padding.
-Value unpadded_keys(Value scores, Value padding) {
-  if (padding.rank() == 1 && padding.size(0) == scores.size(0)) return positions(scores, 3) < per_sequence(padding);
-  require<UnsupportedError>(padding.rank() == 2 || padding.rank() == 3,
+// A padding mask is [batch] lengths, or is 1 where a key is not padding. Microsoft's operators add a finite penalty to
+// the scores of padding. One as low as the default hides those keys, except from a query that has no others.
+void hide_padding(const Call& call, Value queries, Value keys, Value padding, AttentionOptions& options) {
+  constexpr double kDefaultPenalty = -10000;
+  const double penalty = std::max<double>(call.real("mask_filter_value", kDefaultPenalty),
+                                          queries.dtype() == DType::kF16 ? -kLargestF16 : -INFINITY);
+  const bool is_lengths = padding.rank() == 1 && padding.size(0) == queries.size(0);
+  require<UnsupportedError>(is_lengths || padding.rank() == 2 || padding.rank() == 3,
                             "a padding mask of the form {} is not supported", padding.type());
-  return unsqueeze(padding, axis_range(1, 5 - padding.rank())) > 0;
+  if (is_lengths && penalty <= kDefaultPenalty) {
+    const Value lengths = per_sequence(padding);
+    options.lengths = select(equal(lengths, 0), index_scalar(call.builder(), keys.size(2)), lengths);
+    return;
+  }
+  const Value is_real = is_lengths ? call.builder().iota(keys.size(2)) < per_sequence(padding)
+                                   : unsqueeze(padding, axis_range(1, 5 - padding.rank())) > 0;
+  if (penalty > kDefaultPenalty) {
+    const Value penalties = select(is_real, scalar_like(widen(queries), 0), penalty);
+    options.bias = options.bias ? widen(*options.bias) + penalties : penalties;
+    return;
+  }
+  AttentionOptions unpadded = options;
+  unpadded.mask = is_real;
+  unpadded.bias.reset();
+  options.mask = is_real | ~sees_any_key(queries, keys, unpadded);
 }
 
 // What Microsoft's two attention operators share.
 Value contrib_attention(const Call& call, Value queries, Value keys, Value values, std::optional<Value> padding,
                         std::optional<Value> bias) {
-  Value scores = attention_scores(queries, keys, scale(call));
-  if (bias) scores = scores + broadcast_to(*bias, scores.shape());
-  std::optional<Value> is_seen;
-  if (call.flag("unidirectional")) is_seen = causal_mask(scores, keys.size(2) - queries.size(2));
-  if (padding) {
-    // These operators add a finite number to the scores of padding. One as low as the default hides those keys, except
-    // from a query that has no others.
-    constexpr double kDefaultPenalty = -10000;
-    const double penalty = std::max<double>(call.real("mask_filter_value", kDefaultPenalty),
-                                            scores.dtype() == DType::kF16 ? -kLargestF16 : -INFINITY);
-    const Value is_real = unpadded_keys(scores, *padding);
-    if (penalty > kDefaultPenalty) {
-      scores = scores + broadcast_to(select(is_real, scalar_like(scores, 0), penalty), scores.shape());
-    } else {
-      intersect(is_seen, is_real | ~sees_any_key(is_seen ? *is_seen & is_real : is_real));
-    }
-  }
-  return merge_heads(attend(softmax(is_seen ? mask_scores(scores, *is_seen) : scores, {-1}), values));
+  AttentionOptions options{.scale = scale(call), .offset = keys.size(2) - queries.size(2), .bias = bias};
+  if (call.flag("unidirectional")) options.keys_after = 0;
+  if (padding) hide_padding(call, queries, keys, *padding, options);
+  return merge_heads(attention(queries, keys, values, options));
 }
 
 Items projected_attention(const Call& call) {
@@ -156,7 +140,7 @@ Items projected_attention(const Call& call) {
 }
 
 // Queries, keys or values. The first input may hold all three, or the second two, as [batch, length, heads, part,
-// depth].
+// head size].
 Value unpacked(const Call& call, size_t index) {
   const size_t source = !call.has(1) ? 0 : !call.has(2) ? std::min<size_t>(index, 1) : index;
   if (call[source].rank() != 5) return call[index];
@@ -217,7 +201,7 @@ Value contrib_rotary_embedding(const Call& call) {
 }
 
 constexpr Operator kOperators[] = {
-    {"Attention", 7, attention},
+    {"Attention", 7, standard_attention},
     {"RotaryEmbedding", 4, rotary_embedding},
     {"com.microsoft.Attention", 7, projected_attention,
      "no rotation or shared past buffer; a mask of lengths, or of 2 or 3 axes"},

@@ -4,12 +4,9 @@
 // where their sequence ends, so the cache is extended if it has to be, and then written by index.
 #include "formats/onnx/operators/grouped_attention.hpp"
 
-#include <algorithm>
-
 #include "base/check.hpp"
 #include "graph/composites/attention.hpp"
 #include "graph/composites/math.hpp"
-#include "graph/composites/normalization.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice::onnx {
@@ -39,18 +36,18 @@ std::vector<Value> read_projections(const Call& call) {
                       "there are {} query heads and {} heads of keys and values", heads, shared);
   if (call.has(kKey))
     return {split_heads(call[kQuery], heads), split_heads(call[kKey], shared), split_heads(call[kValue], shared)};
-  const Size depth = floor_div(call.ranked(kQuery, 3).size(2), heads + 2 * shared);
-  const std::vector<Value> parts = split(call[kQuery], 2, {heads * depth, shared * depth, shared * depth});
+  const Size head_size = floor_div(call.ranked(kQuery, 3).size(2), heads + 2 * shared);
+  const std::vector<Value> parts = split(call[kQuery], 2, {heads * head_size, shared * head_size, shared * head_size});
   return {split_heads(parts[0], heads), split_heads(parts[1], shared), split_heads(parts[2], shared)};
 }
 
-// [batch, length]: where each new token lies in its sequence. A first prompt is padded at its end, and starts at 0.
-Value find_places(const Call& call, const Size& length, const Size& total) {
+// [batch, 1]: where each sequence's new tokens start. A first prompt is padded at its end, and starts at 0.
+Value find_starts(const Call& call, const Size& length, const Size& total) {
   Builder& builder = call.builder();
   const Value last = cast(call[kLastPlaces], DType::kI32);
   const Value count = index_scalar(builder, length);
   const Value starts = select(equal(count, index_scalar(builder, total)), 0, last + 1 - count);
-  return reshape(starts, {element_count(last.shape()), 1}) + builder.iota(length);
+  return reshape(starts, {element_count(last.shape()), 1});
 }
 
 Value write_into(std::optional<Value> past, Value recent, Value places, const Size& total) {
@@ -58,15 +55,6 @@ Value write_into(std::optional<Value> past, Value recent, Value places, const Si
   added[2] = past ? max(total - past->size(2), 0) : total;
   const Value zeros = broadcast_to(scalar_like(recent, 0), added);
   return scatter(past ? concat({*past, zeros}, 2) : zeros, unsqueeze(places, {1, 3}), recent, 2);
-}
-
-// A sink is one more score in each row, which takes its share of the weight and has no value.
-Value weigh(const Call& call, Value scores) {
-  if (!call.has(kSinks) && call.integer("smooth_softmax", 0) != 1) return softmax(scores, {-1});
-  Shape column = scores.shape();
-  column.back() = 1;
-  const Value sinks = call.has(kSinks) ? along_axis(call.ranked(kSinks, 1), 1, 4) : scalar_like(scores, 0);
-  return slice(softmax(concat({scores, broadcast_to(sinks, column)}, 3), {-1}), 3, {0, scores.size(3), 1});
 }
 
 void require_supported_options(const Call& call) {
@@ -94,7 +82,8 @@ Items group_query_attention(const Call& call) {
   require<ModelError>(
       call.builder().assume_at_most(total, past_length + length) && call.builder().assume_at_most(length, total),
       "{} cached and {} new tokens cannot make a total of {}", past_length, length, total);
-  const Value places = find_places(call, length, total);
+  const Value starts = find_starts(call, length, total);
+  const Value places = starts + call.builder().iota(length);
 
   if (call.flag("do_rotary")) {
     const Value angles = call.has(kPositions) ? call.ranked(kPositions, 2) : places;
@@ -106,19 +95,20 @@ Items group_query_attention(const Call& call) {
   const Value values = write_into(past(kPastValue), parts[2], places, total);
   const auto in_use = [&](Value x, int axis) { return slice(x, axis, {0, total, 1}); };
 
-  const double scale = call.real("scale", 0);
-  Value scores = attention_scores(parts[0], in_use(keys, 2), scale == 0 ? std::nullopt : std::optional(scale));
-  if (const double cap = call.real("softcap", 0); cap > 0) scores = tanh(scores / cap) * cap;
+  AttentionOptions options{.softcap = call.real("softcap", 0), .keys_after = 0, .offsets = along_axis(starts, 0, 4)};
+  if (const double scale = call.real("scale", 0); scale != 0) options.scale = scale;
+  if (const int64_t window = call.integer("local_window_size", -1); window > 0) options.keys_before = window - 1;
   if (call.has(kBias)) {
     require<ModelError>(call.builder().assume_at_most(total, call.ranked(kBias, 4).size(3)),
                         "the bias is shorter than the keys");
-    scores = scores + in_use(call[kBias], 3);
+    options.bias = in_use(call[kBias], 3);
   }
-  const Value distances = unsqueeze(places, {1, 3}) - positions(scores, 3);
-  Value is_seen = distances >= 0;
-  if (const int64_t window = call.integer("local_window_size", -1); window > 0)
-    is_seen = is_seen & (distances < static_cast<double>(std::min(window, kMaxElements)));
-  return {merge_heads(attend(weigh(call, mask_scores(scores, is_seen)), in_use(values, 2))), keys, values};
+  if (call.has(kSinks)) {
+    options.sinks = along_axis(call.ranked(kSinks, 1), 1, 4);
+  } else if (call.integer("smooth_softmax", 0) == 1) {
+    options.sinks = scalar_like(parts[0], 0);
+  }
+  return {merge_heads(attention(parts[0], in_use(keys, 2), in_use(values, 2), options)), keys, values};
 }
 
 }  // namespace pumice::onnx
