@@ -3,6 +3,7 @@ project(Pumice VERSION 0.1.0 LANGUAGES C CXX)
 
 option(PUMICE_BUILD_PYTHON "Build the Python bindings" OFF)
 option(PUMICE_BUILD_TESTS "Build the C++ tests" OFF)
+option(PUMICE_QUICK_BUILD "Optimise only the CPU kernels fully, as ./dev does" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -14,8 +15,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-# Only the CPU kernels gain from more than -O1, and they ask for it. The rest builds far sooner without.
-set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
+if(PUMICE_QUICK_BUILD)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
+endif()
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 include(cmake/Sanitizers.cmake)
 
@@ -28,6 +30,7 @@ endif()
 
 include(cmake/Dependencies.cmake)
 include(cmake/PrecompiledHeaders.cmake)
+include(cmake/Unity.cmake)
 
 set(other_system windows)
 if(WIN32)

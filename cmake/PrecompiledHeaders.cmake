@@ -1,5 +1,5 @@
 # Most of a source file's build time goes on the same few library headers, so those are compiled once. clang-tidy reads
-# each file without them, and so notices an #include that is missing.
+# the sources without them, and so notices an #include that is missing.
 option(PUMICE_PRECOMPILE_HEADERS "Precompile the library headers that most files include" ON)
 
 set(common_headers

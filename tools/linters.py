@@ -11,7 +11,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tools.workspace import BUILD, CORES, PACKAGES, ROOT, build, need
+from tools.workspace import BUILD, CORES, PACKAGES, ROOT, build, need, sources_in
 
 _SOURCE_FOLDERS = ("bench", "examples", "include", "python", "src", "tests", "tools")
 # One empty file for each clean run of clang-tidy, named by the digest of all that the run read.
@@ -42,10 +42,10 @@ def _object_of(entry: dict[str, str]) -> str:
 
 
 def _tidy(entry: dict[str, str]) -> bool:
-    """Checks the source file of a compile command, unless it has passed with the same inputs."""
+    """Checks the source files of a compile command, unless they have passed with the same inputs."""
     listing = _ninja("-t", "deps", _object_of(entry)).splitlines()
     inputs = [(BUILD / line.strip()).resolve() for line in listing if line.startswith(" ")]
-    inputs += [Path(entry["file"]), ROOT / ".clang-tidy", need("linters") / ".installed"]
+    inputs += [ROOT / ".clang-tidy", need("linters") / ".installed"]
     key = "\n".join([entry["command"].replace(str(ROOT), ""), *map(_digest_of, inputs)])
     stamp = _PASSED / hashlib.sha256(key.encode()).hexdigest()
     if not stamp.exists() and _passes("clang-tidy", "--quiet", "-p", _COMMANDS, entry["file"]):
@@ -58,7 +58,7 @@ def _clang_tidy(files: list[Path]) -> bool:
     commands = re.sub(r"-include \S*cmake_pch\.hxx", "", (BUILD / "compile_commands.json").read_text())
     _COMMANDS.mkdir(exist_ok=True)
     (_COMMANDS / "compile_commands.json").write_text(commands)
-    entries = [entry for entry in json.loads(commands) if Path(entry["file"]) in files]
+    entries = [entry for entry in json.loads(commands) if set(files) & set(sources_in(Path(entry["file"])))]
     if entries:
         build(*map(_object_of, entries), quiet=True)  # the compiler says which headers each file reads
     _PASSED.mkdir(exist_ok=True)

@@ -1,4 +1,7 @@
-"""`./dev windows`: checks that the library's sources compile for Windows, with MinGW. Nothing is linked or run."""
+"""`./dev windows`: checks that the library's sources compile for Windows, with MinGW. Nothing is linked or run.
+
+Each file is compiled alone, so this also finds an #include that a unity build would not miss.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tools.programs import conclude, failure_of
-from tools.workspace import BUILD, CORES, ROOT, build, need
+from tools.workspace import BUILD, CORES, ROOT, build, need, sources_in
 
 _SOURCES = ROOT / "src"
 _NOT_THE_LIBRARY = ("cli", "python")
@@ -20,8 +23,9 @@ def _commands() -> dict[Path, list[str]]:
     """For each source of a Windows build, the definitions and folders that the build here gives it or its twin."""
     commands = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
-        file = Path(entry["file"])
-        if _SOURCES in file.parents and file.relative_to(_SOURCES).parts[0] not in _NOT_THE_LIBRARY:
+        for file in sources_in(Path(entry["file"])):
+            if _SOURCES not in file.parents or file.relative_to(_SOURCES).parts[0] in _NOT_THE_LIBRARY:
+                continue
             words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
             twin = file.parent.with_name("windows") / file.name if file.parent.name == "posix" else file
             commands[twin] = [word for word in words if word.startswith(("-D", "-I", "-isystem"))]

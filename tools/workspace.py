@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
@@ -74,7 +75,7 @@ def _swiftshader() -> list[Path]:
 
 def _configure(*, command_only: bool) -> None:
     tools = need("tools") / "bin"
-    options = [f"-DCMAKE_MAKE_PROGRAM={tools / 'ninja'}"]
+    options = [f"-DCMAKE_MAKE_PROGRAM={tools / 'ninja'}", "-DPUMICE_QUICK_BUILD=ON"]
     # The command alone needs no Python packages. Once they are there, one configuration serves every command.
     if command_only and not (PACKAGES / "bindings").exists():
         options += [f"-DCMAKE_PREFIX_PATH={need('libraries')}", "-DPUMICE_BUILD_PYTHON=OFF", "-DPUMICE_BUILD_TESTS=OFF"]
@@ -99,6 +100,13 @@ def build(*targets: str, quiet: bool = False) -> None:
         result = subprocess.run([*ninja, "--quiet"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
         if result.returncode != 0:
             sys.exit(result.stdout.decode(errors="replace"))
+
+
+def sources_in(unit: Path) -> list[Path]:
+    """The source files that one compile command covers: its own, or those that its unity file includes."""
+    if unit.parent.name != "Unity":
+        return [unit]
+    return [Path(name) for name in re.findall(r'^#include "(.+)"', unit.read_text(), re.MULTILINE)]
 
 
 def build_variant(name: str, options: list[str], targets: list[str]) -> Path:

@@ -1,6 +1,6 @@
 pumice_layer(cpu pumice_plan pumice_hal third_party::highway)
 # Nothing here reads errno, and a multiply and add fuse only where the code says so.
-target_compile_options(pumice_cpu PRIVATE $<$<CONFIG:Release>:-O2> -fno-math-errno -ffp-contract=off)
+target_compile_options(pumice_cpu PRIVATE $<$<BOOL:${PUMICE_QUICK_BUILD}>:-O2> -fno-math-errno -ffp-contract=off)
 if(PUMICE_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # The frames that g++ moves to the heap, to catch a use after return, are not aligned for AVX-512.
   set_source_files_properties(simd/simd.cpp PROPERTIES COMPILE_OPTIONS --param=asan-use-after-return=0
