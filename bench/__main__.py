@@ -20,7 +20,8 @@ from urllib.parse import parse_qs, urlsplit
 
 import pumice
 from bench import exports, report
-from bench.engines import PEERS, PUMICE, Engine, Setting
+from bench.engines import PEERS, PUMICE
+from bench.jobs import Engine, Setting
 from bench.measure import Result, measure
 from bench.suite import CASES, Case, Precision, filter_name
 from bench.workers import Failure, Worker

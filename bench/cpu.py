@@ -25,7 +25,8 @@ from numpy.typing import NDArray
 
 from bench import exports, report
 from bench.cpu_peers import CPU_PEERS
-from bench.engines import PEERS, PUMICE, Engine, Setting
+from bench.engines import PEERS, PUMICE
+from bench.jobs import Engine, Setting
 from bench.measure import Result, measure
 from bench.suite import CASES, Case, Inputs
 from bench.workers import Failure, Worker

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench import exports
-from bench.engines import Engine, Job, Prepared, Unavailable
+from bench.jobs import Engine, Job, Prepared, Unavailable
 from bench.suite import Inputs
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,64 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench import exports
-from bench.suite import CACHED_TOKENS, Case, Inputs, Precision, initial_cache
+from bench.jobs import VULKAN_PEER_CASES, Engine, Job, Prepared, Run, Unavailable
+from bench.suite import CACHED_TOKENS, Inputs, Precision, initial_cache
 
-VULKAN_PEER_CASES = ("resnet50", "minilm")  # those that the peers with converters of their own are set up for
-Run = Callable[[Inputs], NDArray[Any]]
 _WEBGPU = "WebGpuExecutionProvider"
-
-
-class Unavailable(Exception):
-    """The engine cannot run on this machine, which is no fault."""
-
-
-@dataclass(frozen=True)
-class Setting:
-    device: str  # Pumice's URI
-    on_gpu: bool
-    precision: Precision
-    threads: int
-    runs: int
-
-
-@dataclass(frozen=True)
-class Job:
-    case: Case
-    setting: Setting
-    # Engines load and compile side by side. Each calls this before it runs anything, since their own tuning
-    # measures time too, and from then on has the machine to itself.
-    wait_for_turn: Callable[[], None]
-
-
-@dataclass(frozen=True)
-class Prepared:
-    ways: dict[str, Run]  # where there are several, the fastest counts
-    version: str
-    details: Callable[[], Any] = field(default=lambda: None)
-    rewind: Callable[[], None] = field(default=lambda: None)  # sets a decoder's cache back
-    can_be_checked: bool = True  # false if it could not be given the real weights
-
-
-@dataclass(frozen=True)
-class Engine:
-    name: str
-    prepare: Callable[[Job], Prepared]
-    package: str
-    on_cpu: bool = False
-    on_gpu: bool = False
-    only: tuple[str, ...] = ()  # the cases that it runs, if not all
-
-    @property
-    def reads_onnx(self) -> bool:
-        return self.package not in ("torch", "ncnn")
-
-    @property
-    def is_installed(self) -> bool:
-        return importlib.util.find_spec(self.package) is not None
-
-    def precision(self, setting: Setting) -> Precision:
-        """A CPU engine beside a GPU keeps to f32, in which it is fastest."""
-        return "f32" if setting.on_gpu and not self.on_gpu else setting.precision
 
 
 def _decoding(step: Run, set_cache: Callable[[Any], None], precision: Precision, version: str) -> Prepared:
@@ -139,7 +85,7 @@ def _onnxruntime(provider: str, job: Job) -> Prepared:
 
 
 def _pytorch(job: Job, *, graphed: bool = False, compiled: bool = False) -> Prepared:
-    from bench import pytorch
+    from bench import pytorch  # which imports PyTorch
 
     return pytorch.prepare(job, graphed=graphed, compiled=compiled)
 

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench import exports
-from bench.engines import VULKAN_PEER_CASES, Job, Prepared, Unavailable
+from bench.jobs import VULKAN_PEER_CASES, Job, Prepared, Unavailable
 from bench.suite import CASES, Case, Inputs, Precision
 
 _FOLDER = Path(__file__).parent / "iree-modules"

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench import exports
-from bench.engines import Engine, Job, Prepared, Run, Setting, Unavailable
+from bench.jobs import Engine, Job, Prepared, Run, Setting, Unavailable
 from bench.suite import DECODED_TOKENS, TOLERANCES, Case, Inputs
 
 # Long enough for a GPU's clock to rise, and for a median that one disturbance does not move.

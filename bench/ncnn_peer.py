@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from bench import networks
-from bench.engines import Job, Prepared, Unavailable
+from bench.jobs import Job, Prepared, Unavailable
 from bench.suite import Inputs
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bench import decoding, networks
-from bench.engines import Job, Prepared, Run, Unavailable
+from bench.jobs import Job, Prepared, Run, Unavailable
 from bench.suite import Inputs
 
 

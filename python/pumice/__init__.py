@@ -9,7 +9,8 @@ from pumice._array import Array, asarray
 from pumice._device import Device, Driver, get_device, get_driver, get_first_device, query_available_drivers
 from pumice._errors import DeviceError, Error, InputError, ModelError, UnsupportedError
 from pumice._instruments import Profile
-from pumice._model import Model, TensorInfo, load
+from pumice._loading import load
+from pumice._model import Model, TensorInfo
 
 __version__ = _native.VERSION
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 import operator
 import os
-import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +17,10 @@ from numpy.typing import NDArray
 from pumice import _convert, _dtypes, _messages, _native
 from pumice._array import Array
 from pumice._device import Device, device_of, open_device
-from pumice._errors import DeviceError, InputError, ModelError
+from pumice._errors import DeviceError, InputError
 from pumice._instruments import Profile, TunedStep
 from pumice._nesting import Nesting
 
-_TUNED_CANDIDATES = 16
 _PRECISIONS: dict[str | None, _native.Precision] = {
     None: _native.Precision.model,
     **{name: _native.Precision[name] for name in ("f16", "bf16", "f32")},
@@ -212,7 +210,7 @@ class Model:
             runs: How many runs to average over.
         """
         positions = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
-        return Profile(self._handle.profile(self._bind(positions, {}), _checked_count(runs, "runs")))
+        return Profile(self._handle.profile(self._bind(positions, {}), checked_count(runs, "runs")))
 
     def tuning(self) -> list[TunedStep]:
         """What tuning has measured for this model so far, for each distinct step."""
@@ -259,7 +257,7 @@ def named_tensors(values: Mapping[str, Any]) -> list[_native.Argument]:
     """Each in its own element type."""
     if not isinstance(values, Mapping):
         raise InputError(f"weights maps the names of inputs to arrays, but is a {type(values).__name__}")
-    names = _encoded([*values], "weights")
+    names = encoded_names([*values], "weights")
     return [
         (encoded, *_convert.to_host(value, None, f'"{name}"'))
         for encoded, (name, value) in zip(names, values.items(), strict=True)
@@ -281,7 +279,9 @@ def _unpickle(module: bytes, uri: str, precision: Any, max_dims: dict[str, int],
             raise
         device = device_of(open_device(None))
         warnings.warn(f"the model was pickled on {uri}, which is missing here; it runs on {device.uri}", stacklevel=2)
-    model = load(module, device, precision=precision, max_dims=max_dims)
+    _messages.follow_logger_level()
+    storage = precision_named(precision)
+    model = Model(_native.load(module, False, open_device(device), storage, {}, max_dims, None, {}, 0, None, []))
     return model if model._name == function else model.functions[function]
 
 
@@ -305,79 +305,13 @@ def _describe(tensor: _native.TensorInfo) -> TensorInfo:
     return TensorInfo(tensor.name.decode(*_NAME_ENCODING), _dtypes.to_numpy(tensor.dtype), tensor.shape)
 
 
-def _encoded(names: Sequence[str], option: str) -> list[bytes]:
+def encoded_names(names: Sequence[str], option: str) -> list[bytes]:
     if isinstance(names, str) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{option} takes names, but was given {names!r}")
     return [name.encode(*_NAME_ENCODING) for name in names]
 
 
-def _checked_dims(dims: Mapping[str, int], option: str) -> dict[str, int]:
-    if not isinstance(dims, Mapping):
-        raise InputError(f"{option} maps names to sizes, but is a {type(dims).__name__}")
-    for name, size in dims.items():
-        if not (isinstance(name, str) and isinstance(size, int | np.integer) and 0 <= size < 2**63):
-            raise InputError(f"{option} maps names to sizes of 0 or more, but has {name!r}: {size!r}")
-    return {name: operator.index(size) for name, size in dims.items()}
-
-
-def _checked_count(count: int, option: str) -> int:
+def checked_count(count: int, option: str) -> int:
     if not (isinstance(count, int | np.integer) and 0 < count < 2**31):
         raise InputError(f"{option} takes a count of 1 or more, not {count!r}")
     return operator.index(count)
-
-
-def load(
-    source: str | os.PathLike[str] | bytes | bytearray | memoryview,
-    device: Device | str | None = None,
-    *,
-    precision: Literal["f16", "bf16", "f32"] | None = None,
-    dims: Mapping[str, int] | None = None,
-    max_dims: Mapping[str, int] | None = None,
-    outputs: Sequence[str] | None = None,
-    state: Mapping[str, str] | None = None,
-    function: str | None = None,
-    weights: Mapping[str, Any] | None = None,
-    tune: bool | int = False,
-) -> Model:
-    """Compiles a model from a file or from bytes.
-
-    Args:
-        source: The path of a module file, an ONNX file or StableHLO text, its contents, or PyTorch's ExportedProgram.
-        device: A URI or a Device. By default, `get_first_device()`.
-        precision: "f16" permits 16-bit storage where the device gains from it, and "f32" widens a 16-bit model.
-            "bf16" permits bf16 products on a CPU that has instructions for them. Inputs and outputs keep their types.
-        dims: Sizes for named dimensions, which are then fixed.
-        max_dims: Compiles and reserves memory now for every size of these dimensions up to the one given.
-        outputs: The outputs to give, in this order. The rest are dropped, with the work that only they need.
-        state: Outputs that stay on the device, each with the input that it becomes in the next call. A name is exact
-            or holds one `*`.
-        function: Loads only this one of the model's functions. `outputs` and `state` are for it, or else for the first.
-        weights: Inputs that are fixed at these values, and are then packed and folded as a model's own weights are.
-        tune: Times candidate kernels whenever the model is compiled for new sizes, and stores the winners, which all
-            later loads use. A number is the most candidates to try for a step.
-    """
-    storage = precision_named(precision)
-    if (torch := sys.modules.get("torch")) and isinstance(source, torch.export.ExportedProgram):
-        from pumice.torch._export import load_program
-
-        if any([dims, max_dims, outputs is not None, state, function, weights, tune]):
-            raise InputError("an ExportedProgram is loaded with no options but device and precision")
-        return load_program(source, device, precision)
-    is_path = isinstance(source, str | os.PathLike)
-    if isinstance(source, str | os.PathLike):
-        source = os.fsencode(source)
-        if b"\0" in source:
-            raise ModelError(f"the path {source[:80]!r} holds a null character; a model's contents are passed as bytes")
-    elif not isinstance(source, bytes | bytearray | memoryview):
-        raise InputError(f"a model is loaded from a path or from bytes, not from a {type(source).__name__}")
-    if not isinstance(state, Mapping | None):
-        raise InputError(f"state maps the names of outputs to those of inputs, but is a {type(state).__name__}")
-    links = dict(zip(_encoded([*(state or {})], "state"), _encoded([*(state or {}).values()], "state"), strict=True))
-    wanted = None if outputs is None else _encoded(outputs, "outputs")
-    sizes = _checked_dims(dims or {}, "dims"), _checked_dims(max_dims or {}, "max_dims")
-    candidates = _TUNED_CANDIDATES if tune is True else _checked_count(tune, "tune") if tune else 0
-    _messages.follow_logger_level()
-    target = None if device is None else open_device(device)
-    chosen = None if function is None else _encoded([function], "function")[0]
-    fixed = named_tensors(weights or {})
-    return Model(_native.load(source, is_path, target, storage, *sizes, wanted, links, candidates, chosen, fixed))

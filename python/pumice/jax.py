@@ -22,7 +22,8 @@ from pumice._array import Array, asarray
 from pumice._assembly import assemble
 from pumice._device import Device, device_of, open_device
 from pumice._errors import InputError, UnsupportedError
-from pumice._model import FrontEnd, Model, encoded_name, load
+from pumice._loading import load
+from pumice._model import FrontEnd, Model, encoded_name
 
 __all__ = ["Jitted", "jit"]
 

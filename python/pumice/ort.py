@@ -11,7 +11,8 @@ from typing import Any
 
 from pumice._device import Device, get_device, get_first_device
 from pumice._errors import Error, InputError, UnsupportedError
-from pumice._model import Model, TensorInfo, load
+from pumice._loading import load
+from pumice._model import Model, TensorInfo
 
 __all__ = [
     "ExecutionMode",

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from pumice._device import Device, get_device, get_driver, get_first_device
 from pumice._errors import InputError, UnsupportedError
-from pumice._model import Model, load
+from pumice._loading import load
+from pumice._model import Model
 
 __all__ = ["Predictor", "worker_device"]
 

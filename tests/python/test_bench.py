@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from bench import exports, report
-from bench.engines import Engine, Prepared, Setting
+from bench.jobs import Engine, Prepared, Setting
 from bench.measure import Result, measure
 from bench.suite import Case
 from bench.workers import Failure, Worker
