@@ -6,28 +6,10 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import TypedDict
 
 from pumice import _messages, _native
 from pumice._errors import InputError
-
-
-class DeviceInfo(TypedDict):
-    device_id: int
-    name: str
-    uri: str
-    type: str
-    vendor: str
-    memory_bytes: int
-    uuid: str
-
-
-class MemoryStats(TypedDict):
-    live_buffers: int
-    live_bytes: int
-    peak_bytes: int
-    reserved_bytes: int
-    budget_bytes: int
+from pumice._records import DeviceInfo, MemoryStats
 
 
 class Device:

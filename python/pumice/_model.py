@@ -9,7 +9,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from pumice._device import Device, device_of, open_device
 from pumice._errors import DeviceError, InputError
 from pumice._instruments import Profile, TunedStep
 from pumice._nesting import Nesting
+from pumice._records import ModelStats
 
 _PRECISIONS: dict[str | None, _native.Precision] = {
     None: _native.Precision.model,
@@ -41,17 +42,6 @@ class TensorInfo:
     dtype: np.dtype[Any]
     shape: tuple[int | str | None, ...] | None
     """Each dimension is fixed, named or unknown. None where even the rank is unknown."""
-
-
-class ModelStats(TypedDict):
-    dispatches: int
-    barriers: int
-    kernels_compiled: int
-    recordings: int
-    specializations: int
-    weight_bytes: int
-    arena_bytes: int
-    cpu_fallbacks: list[str]
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from pumice._device import DeviceInfo, MemoryStats
-from pumice._model import ModelStats
+from pumice._records import DeviceInfo, MemoryStats, ModelStats
 
 VERSION: str
 
