@@ -92,8 +92,9 @@ Value reshape(const Call& call) {
   Shape shape = requested;
   for (int axis = 0; axis < std::ssize(shape) && !call.flag("allowzero"); ++axis) {
     if (shape[axis] == 0) shape[axis] = x.size(axis);
-    // A symbolic size must not turn out to be the 0 that means "as before".
-    if (axis >= x.rank() || shape[axis] != x.size(axis)) std::ignore = call.builder().assume_at_most(1, shape[axis]);
+    // A symbolic size must not turn out to be the 0 that means "as before", unless the size before was 0 too.
+    const Size least = axis < x.rank() ? min(x.size(axis), 1) : 1;
+    std::ignore = call.builder().assume_at_most(least, shape[axis]);
   }
   if (const auto inferred = std::ranges::find(shape, Size(-1)); inferred != shape.end()) {
     *inferred = 1;
