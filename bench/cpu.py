@@ -38,6 +38,10 @@ _PEAK_ROUNDS = 10_000_000
 _ROUNDS = 3
 _SECONDS = 16
 _TIMEOUT = 600
+_VOICE = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+_SENTENCES = 120
+_FIRST_SENTENCES = 8
+_SHORTEST_SENTENCE = 5
 
 
 def _load(engine: str, model: Path | bytes, threads: int) -> Callable[[Inputs], Any]:
@@ -61,6 +65,10 @@ def _warm_seconds(engine: str, model: Path | bytes, inputs: Inputs, threads: int
     return statistics.median([_seconds(work) for _ in range(runs + runs // 5)][runs // 5 :])
 
 
+def _peak_resident_bytes() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 def _load_costs(engine: str, case: Case, threads: int) -> tuple[float, float]:
     """The seconds from the file to the first result, and the process's peak resident bytes after a few more."""
     importlib.import_module(engine)
@@ -71,7 +79,24 @@ def _load_costs(engine: str, case: Case, threads: int) -> tuple[float, float]:
     seconds = time.perf_counter() - start
     for _ in range(3):
         run(inputs)
-    return seconds, 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return seconds, _peak_resident_bytes()
+
+
+def _speech_costs(engine: str, voice: Path, threads: int) -> tuple[float, float, float, float]:
+    """The seconds to load, for the first sentences and for all, and the peak resident bytes."""
+    importlib.import_module(engine)
+    random = np.random.default_rng(0)
+    sentences = []
+    for phonemes in random.permutation(_SENTENCES) + _SHORTEST_SENTENCE:
+        ids = np.zeros((1, 2 * phonemes + 1), np.int64)  # Piper puts a pause around each phoneme
+        ids[0, 1::2] = random.integers(14, 38, phonemes)
+        without_noise = np.array([0, 1, 0], np.float32)  # so that each engine makes audio of the same length
+        sentences.append({"input": ids, "input_lengths": np.array([ids.size]), "scales": without_noise})
+    start = time.perf_counter()
+    run = _load(engine, voice, threads)
+    loading = time.perf_counter() - start
+    times = [_seconds(partial(run, sentence)) for sentence in sentences]
+    return loading, sum(times[:_FIRST_SENTENCES]), sum(times), _peak_resident_bytes()
 
 
 def _in_turns(*works: Callable[[], Any]) -> list[Any]:
@@ -209,13 +234,33 @@ def _loading(threads: int) -> Iterator[str]:
         )
 
 
+def _speech(threads: int) -> Iterator[str]:
+    from huggingface_hub import hf_hub_download
+
+    voice = Path(hf_hub_download(*_VOICE))
+    costs = _in_turns(*(partial(_speech_costs, engine, voice, threads) for engine in _ENGINES))
+    for engine, (loading, first, whole, peak) in zip(_ENGINES, costs, strict=True):
+        yield (
+            f"Piper, {engine}: loads in {loading:.2f} s, {_FIRST_SENTENCES} sentences in {first:.2f} s, "
+            f"{_SENTENCES} in {whole:.1f} s, peak {peak / 2**20:.0f} MiB"
+        )
+
+
 def _call(threads: int) -> Iterator[str]:
     ours, theirs = np.median(Worker(partial(_by_engine, threads), _TIMEOUT).result(), axis=0)
     yield f"one call of one node: {ours * 1e6:.2f} us (ONNX Runtime {theirs * 1e6:.2f})"
 
 
 def main() -> None:
-    parts = {"models": _models, "int8": _int8, "gemm": _gemm, "scaling": _scaling, "loading": _loading, "call": _call}
+    parts = {
+        "models": _models,
+        "int8": _int8,
+        "gemm": _gemm,
+        "scaling": _scaling,
+        "loading": _loading,
+        "speech": _speech,
+        "call": _call,
+    }
     parser = argparse.ArgumentParser(prog="./dev exec python -m bench.cpu", description=__doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="default: %(default)s")

@@ -186,7 +186,8 @@ Value gather(Value data, Value indices, int axis, op::Gather::Bounds bounds) {
     shape.insert(shape.erase(shape.begin() + axis), indices.rank(), 1);
     return reshape(slice(data, axis, {position, 1, 1}), shape);
   }
-  std::ignore = builder.assume_at_most(1, extent);
+  // An empty axis has nothing to read, which is no fault if nothing is read.
+  std::ignore = builder.assume_at_most(min(element_count(indices.shape()), 1), extent);
   return builder.add(op::Gather{axis, bounds}, {data, indices});
 }
 

@@ -92,7 +92,7 @@ ONE_GRAPH = {
     ),
 }
 
-IN_PIECES = {
+DECIDED_BY_DATA = {
     "non_zero": build(MATRIX, "p = Greater(x, half) y = NonZero(p) t = Transpose(y) y1 = GatherND(x, t)", **NUMBERS),
     "nothing_is_found": build(
         MATRIX, "p = Greater(x, far) i = NonZero(p) t = Transpose(i) y = GatherND(x, t)", far=9.0
@@ -177,9 +177,9 @@ def test_one_compilation_serves_every_size(device, name):
     assert (stats["specializations"], stats["cpu_fallbacks"]) == (1, [])
 
 
-@pytest.mark.parametrize("name", IN_PIECES)
+@pytest.mark.parametrize("name", DECIDED_BY_DATA)
 def test_what_data_decides_is_read_back(device, name):
-    stats = compare(IN_PIECES[name], device).stats()
+    stats = compare(DECIDED_BY_DATA[name], device).stats()
     assert stats["dispatches"] > 0
     assert stats["cpu_fallbacks"] == []
 
@@ -187,12 +187,54 @@ def test_what_data_decides_is_read_back(device, name):
 @pytest.mark.devices("cpu")
 @pytest.mark.parametrize("name", ["non_zero", "computed_sizes", "loop_that_grows_until_data_says", "suppression"])
 def test_new_sizes_soon_compile_nothing(device, name):
-    model = compare(IN_PIECES[name], device)
+    model = compare(DECIDED_BY_DATA[name], device)
     counts = []
     for size in range(20, 30):
-        model.run(random_inputs(IN_PIECES[name], {"n": size, "m": 9}))
+        model.run(random_inputs(DECIDED_BY_DATA[name], {"n": size, "m": 9}))
         counts.append(model.stats()["specializations"])
     assert counts[2] == counts[-1]
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("name", ["non_zero", "nothing_is_found", "compress", "unique", "suppression"])
+def test_sizes_that_data_decides_are_compiled_once_and_at_load(device, name):
+    source = DECIDED_BY_DATA[name]
+    model = load(source, device)
+    assert model.stats()["specializations"] == 1
+    for rows in (7, 1, 30, 2):
+        feed = random_inputs(source, {"n": rows, "m": 3})
+        for actual, expected in zip(model.run(feed).values(), reference(source.SerializeToString(), feed), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=1e-5, strict=True)
+    assert model.stats()["specializations"] == 1
+
+
+@pytest.mark.devices("cpu")
+def test_reads_that_do_not_depend_on_each_other_share_one_cut(device):
+    body = "p = Greater(x, half) q = Not(p) a = Compress(x, p) b = Compress(x, q) y = Concat <axis = 0> (a, b)"
+    model = load(build("float[n] x", body, **NUMBERS), device)
+    assert model.run([0, 3, -1, 2])["y"].tolist() == [3, 2, 0, -1]
+    assert model._dump().count("function ") == 2
+
+
+@pytest.mark.parametrize("start", [3, 0, -2, 500])
+def test_a_computed_size_may_break_what_the_graph_guessed(device, start):
+    """The first call fits the guess that a start is neither negative nor past the end."""
+    body = "s = ReduceSum(x) i = Cast <to = 7> (s) y = Slice(x, i, end)"
+    model = load(build("float[n] x", body, end=[2**62]), device)
+    for first in (1, start, 2):
+        x = np.float32([first, *[1, -1] * 40])
+        np.testing.assert_array_equal(model.run(x)["y"], x[first:], strict=True)
+
+
+@pytest.mark.devices("cpu")
+def test_sizes_that_are_computed_in_floats_soon_compile_nothing(device):
+    body = (
+        "s = Shape(x) f = Cast <to = 1> (s) h = Mul(f, half) c = Ceil(h) e = Cast <to = 7> (c) y = Slice(x, first, e)"
+    )
+    model = load(build("float[n] x", body, **NUMBERS), device)
+    for size in range(1, 40):
+        np.testing.assert_array_equal(model.run(np.arange(size))["y"], np.arange(-(-size // 2)))
+    assert model.stats()["specializations"] == 5
 
 
 @pytest.mark.devices("cpu")
@@ -216,7 +258,7 @@ def test_a_branch_on_a_size_soon_compiles_nothing(device):
 
 
 @pytest.mark.devices("cpu")
-def test_quantised_weights_are_not_decoded_for_a_later_piece(device):
+def test_quantised_weights_are_not_decoded_for_a_later_subgraph(device):
     body = "w = DequantizeLinear(q, half) p = Greater(s, half) rows = Compress <axis = 0> (x, p) y = MatMul(rows, w)"
     model = build("float[n,256] x, float[n] s", body, half=0.5, q=np.ones((256, 256), np.int8))
     assert compare(model, device).stats()["arena_bytes"] < 256 * 256 * np.float32().nbytes
@@ -227,7 +269,7 @@ EMPTY = ["non_zero", "compress", "unique", "unique_rows", "suppression", "runnin
 
 @pytest.mark.parametrize("name", EMPTY)
 def test_inputs_may_be_empty_or_have_one_row(device, name):
-    source = (ONE_GRAPH | IN_PIECES)[name]
+    source = (ONE_GRAPH | DECIDED_BY_DATA)[name]
     model = load(source, device)
     for rows in (0, 1):
         feed = random_inputs(source, {"n": rows, "m": 3})
@@ -301,14 +343,14 @@ def test_packed_attention_inputs_mean_what_separate_ones_do(device):
 
 
 @pytest.mark.devices("cpu")
-def test_a_profile_covers_every_piece(device):
+def test_a_profile_covers_every_subgraph(device):
     model = load(build("float[n] x", "p = Greater(x, half) kept = Compress(x, p) y = Sin(kept)", **NUMBERS), device)
     report = str(model.profile({"x": np.arange(9)}, runs=2))
     assert "Compress" in report
     assert "Sin" in report
 
 
-def test_state_and_chosen_outputs_work_in_pieces(device):
+def test_state_and_chosen_outputs_work_where_data_decides_sizes(device):
     body = "p = Greater(x, half) new = Compress(x, p) y = Concat <axis = 0> (seen, new) y1 = ReduceSum(y) y2 = Neg(x)"
     model = load(build("float[k] seen, float[n] x", body, **NUMBERS), device, state={"y": "seen"}, outputs=["y1"])
     assert [model.run(x)["y1"].item() for x in ([1, 0, 2], [0], [4, 8])] == [3, 3, 15]
