@@ -37,6 +37,7 @@ struct Range {
 };
 
 /// A row-major tensor on a device. It never changes, though the work that fills it may still be under way.
+/// Once it is donated to a call (see Input), it has only its type, shape and device.
 class PUMICE_API Array {
  public:
   explicit Array(std::shared_ptr<const execute::ArrayStorage> storage) : impl_(std::move(storage)) {}
@@ -46,6 +47,7 @@ class PUMICE_API Array {
   Device device() const;
   size_t size() const;
   size_t size_bytes() const { return size() * size_of(dtype()); }
+  bool is_donated() const;
 
   /// Waits for the work that fills the array, and throws what that work ran into.
   void wait() const;
@@ -65,12 +67,13 @@ class PUMICE_API Array {
     }
   }
 
-  /// Waits, and gives the elements of an array on the CPU in place. They live as long as the array does.
+  /// Waits, and gives the elements of an array on the CPU in place. They live as long as the array does, donated or
+  /// not.
   HostView host_view() const;
 
   /// A copy, on the same device, of one range of each axis. It does not wait, unless the ranges are very fragmented.
   Array slice(std::span<const Range> ranges) const;
-  /// The same elements in another shape.
+  /// A view of the same elements in another shape.
   Array reshape(std::vector<int64_t> shape) const;
 
  private:

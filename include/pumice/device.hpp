@@ -39,11 +39,11 @@ struct MemoryStats {
 /// An open device. It stays open while any handle, model or array uses it.
 class PUMICE_API Device {
  public:
-  explicit Device(std::shared_ptr<hal::Device> device) : impl_(std::move(device)) {}
+  explicit Device(std::shared_ptr<hal::Device> device);
 
   const DeviceInfo& info() const;
   MemoryStats memory_stats() const;
-  /// Returns unused memory to the system.
+  /// Returns unused memory to the system, with the working memory of all models that are not running.
   void trim() const;
 
   bool operator==(const Device&) const = default;

@@ -46,6 +46,9 @@ enum class Precision : uint8_t {
 struct Input {
   std::string name;
   std::variant<HostView, Array> value;
+  /// Gives the Array up to the call, which may put a result of its type and shape in its memory. Every later use of
+  /// it throws InputError. Memory that a view or a snapshot shares is never changed.
+  bool donate = false;
 };
 
 struct LoadOptions {
@@ -96,7 +99,7 @@ struct ModelStats {
   uint64_t dispatches = 0;        ///< Kernel launches recorded for the sizes used last.
   uint64_t barriers = 0;          ///< How many of them wait for earlier ones.
   uint64_t kernels_compiled = 0;  ///< Distinct kernels built since the model was loaded.
-  uint64_t recordings = 0;        ///< Times that the model was recorded, for new sizes or a concurrent call.
+  uint64_t recordings = 0;        ///< Times that the model was recorded, for new sizes or other donated inputs.
   uint64_t specializations = 0;   ///< Times that its graph was compiled.
   uint64_t weight_bytes = 0;
   uint64_t arena_bytes = 0;                ///< Working memory for the sizes used last.

@@ -32,6 +32,14 @@ class LruList {
     return item;
   }
 
+  /// Removes and gives the item that has been unused the longest, if another would not fit.
+  std::optional<Item> take_oldest_if_full() {
+    if (items_.size() < capacity_) return std::nullopt;
+    std::optional<Item> item = std::move(items_.back());
+    items_.pop_back();
+    return item;
+  }
+
   /// Drops the items beyond the capacity. Those for which `is_pinned` holds neither count nor go.
   Item& insert(Item item, const auto& is_pinned) {
     items_.push_front(std::move(item));

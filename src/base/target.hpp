@@ -45,6 +45,9 @@ struct Target {
   bool compiles_kernels = true;  ///< A driver has to build each kernel, which is slow.
   bool is_checked = false;       ///< Fresh memory is poisoned, and kernels report any access outside their tensors.
 
+  bool has_host_memory = false;  ///< Its buffers are the host's ordinary memory, which no driver stands in front of.
+  bool is_serial = false;        ///< It runs one dispatch at a time, so that sharing a barrier gains nothing.
+
   uint64_t max_binding_bytes = UINT64_MAX;  ///< The longest range that a kernel can bind.
   uint64_t max_buffer_bytes = UINT64_MAX;   ///< The largest single allocation.
   uint64_t binding_alignment = 64;          ///< Of the start of a bound range.

@@ -69,8 +69,8 @@ void for_each_follower(std::span<const Guard> guards, const auto& visit) {
 std::vector<bool> growing_symbols(const plan::Plan& plan, std::span<const Guard> guards, size_t count) {
   std::vector<bool> lengths(count);
   for (const plan::State& state : plan.states) {
-    if (state.track && !state.before.shape[state.track->axis].is_constant())
-      lengths[state.before.shape[state.track->axis].symbol_index()] = true;
+    if (state.cache && !state.before.shape[state.cache->axis].is_constant())
+      lengths[state.before.shape[state.cache->axis].symbol_index()] = true;
   }
   std::vector<bool> growing = lengths;
   for_each_follower(guards, [&](int symbol, const Size& leader) {
@@ -85,7 +85,7 @@ bool is_apart(const plan::Plan& plan, int symbol) {
   only[symbol] = true;
   return std::ranges::none_of(plan.states, [&](const plan::State& state) {
     return mentions(element_count(state.after.shape), only) || mentions(plan.tensors[state.tensor].elements, only) ||
-           (state.track && state.track->start_symbol == symbol);
+           (state.cache && state.cache->offset_symbol == symbol);
   });
 }
 
@@ -100,18 +100,19 @@ std::vector<Interval> buckets_around(const plan::Plan& plan, const SizeOutlook& 
   }
   const auto widen = [&](int symbol, int64_t top) { capacity[symbol] = {1, std::max(top, symbols[symbol])}; };
 
-  // One recording serves a state for as long as it has room.
+  // One recording serves a cache until it is full.
   for (const plan::State& state : plan.states) {
-    if (!state.track) continue;
-    const int64_t room = state.track->room().evaluate(symbols);
-    capacity[state.track->room_symbol] = {symbols[state.track->room_symbol], symbols[state.track->room_symbol]};
-    if (state.track->start_symbol) widen(*state.track->start_symbol, room);
-    if (const Size& length = state.before.shape[state.track->axis]; !length.is_constant()) {
-      widen(length.symbol_index(), room - 1);
+    if (!state.cache) continue;
+    const int64_t entries = state.cache->capacity().evaluate(symbols);
+    capacity[state.cache->capacity_symbol] = {symbols[state.cache->capacity_symbol],
+                                              symbols[state.cache->capacity_symbol]};
+    if (state.cache->offset_symbol) widen(*state.cache->offset_symbol, entries);
+    if (const Size& length = state.before.shape[state.cache->axis]; !length.is_constant()) {
+      widen(length.symbol_index(), entries - 1);
       is_wide[length.symbol_index()] = true;
       // No guard ties a mask that is only indexed. An input that is just as long as the state will be is taken for one.
       for (int symbol = 0; symbol < std::ssize(symbols); ++symbol) {
-        if (symbols[symbol] == state.track->end.evaluate(symbols) && is_apart(plan, symbol)) widen(symbol, room);
+        if (symbols[symbol] == state.cache->end.evaluate(symbols) && is_apart(plan, symbol)) widen(symbol, entries);
       }
     }
   }

@@ -117,6 +117,8 @@ Device best_device() {
 
 }  // namespace
 
+Device::Device(std::shared_ptr<hal::Device> device) : impl_(std::move(device)) {}
+
 const DeviceInfo& Device::info() const { return impl_->info(); }
 
 MemoryStats Device::memory_stats() const { return impl_->memory_stats(); }

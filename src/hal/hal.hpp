@@ -1,19 +1,24 @@
 // The device layer: drivers, devices, buffers, programs and command lists. It knows no operator.
 //
+// A command names its memory directly, or by a slot of the binding table that comes with each submit. So one list
+// serves calls on different buffers, and keeps none of them alive.
+//
 // Ownership only points down. A buffer, program, command list or fence keeps its device alive, a device its driver,
-// and a command list everything that it names; submitted work keeps its command list until it is done. So objects
-// may be released in any order. Every method may be called from any thread. Failures throw DeviceError.
+// and a command list all that it names directly; submitted work keeps its lists and its table until it is done. So
+// objects may be released in any order. Every method may be called from any thread. Failures throw DeviceError.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "base/integers.hpp"
 #include "base/internals.hpp"
 #include "base/program_source.hpp"
 #include "base/target.hpp"
@@ -39,9 +44,20 @@ struct BufferRange {
   std::shared_ptr<Buffer> buffer;
   uint64_t offset = 0;
   uint64_t size = 0;
+  /// In a recorded command, this may stand for the buffer: the range then lies in that entry of the binding table.
+  std::optional<uint32_t> slot = {};
 
   std::byte* mapped() const { return buffer->mapped() ? buffer->mapped() + offset : nullptr; }
 };
+
+/// By slot. A range that overruns its entry is cut at the entry's end, and one that starts beyond it gets the entry's
+/// first bytes, so kernels must keep within the entries that they are given. A copy from an empty entry does nothing.
+using BindingTable = std::span<const BufferRange>;
+
+/// Every buffer is padded to a whole, non-zero number of these units, and a range may take in the padding.
+inline constexpr uint64_t kPaddingUnit = 64;
+
+inline uint64_t padded_size(uint64_t size) { return size == 0 ? kPaddingUnit : round_up(size, kPaddingUnit); }
 
 class Program {
  public:
@@ -66,7 +82,7 @@ struct Barrier {};
 
 using Command = std::variant<Dispatch, Copy, Barrier>;
 
-/// Commands recorded once, to be submitted many times, though not again before the last submit is done.
+/// Commands recorded once, to be submitted many times. A submit is cheapest with a table that the list has had lately.
 class CommandList {
  public:
   virtual ~CommandList() = default;
@@ -91,6 +107,8 @@ class Device {
 
   /// The contents are undefined. A size of 0 is allowed.
   virtual std::shared_ptr<Buffer> allocate(uint64_t size, Memory memory) = 0;
+  /// Host memory as a buffer for kernels to read, or null if they cannot. It must outlive the work that reads it.
+  virtual std::shared_ptr<Buffer> borrow(std::span<const std::byte> /*bytes*/) { return nullptr; }
   virtual MemoryStats memory_stats() const = 0;
   virtual void trim() = 0;
 

@@ -10,16 +10,16 @@
 namespace pumice::model {
 namespace {
 
-using Track = plan::State::Track;
+using Cache = plan::State::Cache;
 
 // For each function: a first call, the steps after it, and a change of mode or two.
 constexpr size_t kMaxRunners = 4;
 
-// A track starts with this many places, unless they would take more than these bytes.
+// A cache starts with this many places, unless they would take more than these bytes.
 constexpr int64_t kFirstRoom = 256;
 constexpr int64_t kFirstRoomBytes = int64_t{4} << 20;
 
-// A window moves back to the start of its track when it reaches the end. With this much room, that is rare.
+// A window moves back to the start of its cache when it reaches the end. With this much room, that is rare.
 constexpr int64_t kRoomPerWindow = 4;
 
 bool is_empty(std::span<const int64_t> shape) { return std::ranges::count(shape, 0) > 0; }
@@ -134,23 +134,23 @@ void State::move_in(size_t index) {
 
 State::Housing State::choose_housing(const Interface& interface, size_t index, const plan::State& state,
                                      std::span<const int64_t> symbols) const {
-  const Track& track = *state.track;
+  const Cache& cache = *state.cache;
   const Slot& slot = slots_[index];
   const Housing& now = slot.housing;
-  const int64_t end = track.end.evaluate(symbols);
-  const bool may_stay = slot.holds == Slot::Holds::kBuffer && (track.start_symbol || now.start == 0);
-  if (may_stay && now.axis == track.axis && now.start + end <= now.room) return now;
+  const int64_t end = cache.end.evaluate(symbols);
+  const bool may_stay = slot.holds == Slot::Holds::kBuffer && (cache.offset_symbol || now.start == 0);
+  if (may_stay && now.axis == cache.axis && now.start + end <= now.room) return now;
 
-  const int64_t wanted = track.start_symbol ? kRoomPerWindow * end : end;
-  if (now.axis == track.axis && wanted <= now.room) return {track.axis, now.room, 0};
+  const int64_t wanted = cache.offset_symbol ? kRoomPerWindow * end : end;
+  if (now.axis == cache.axis && wanted <= now.room) return {cache.axis, now.room, 0};
   Shape place = state.before.shape;
-  place[track.axis] = static_cast<int64_t>(size_of(state.before.dtype));
+  place[cache.axis] = static_cast<int64_t>(size_of(state.before.dtype));
   const int64_t first =
       std::min(kFirstRoom, kFirstRoomBytes / std::max<int64_t>(1, element_count(place).evaluate(symbols)));
   int64_t reserved = 1;  // whichever of the limits are the past's and the call's own, this holds both
   for (const auto& [name, limit] : interface.max_dims) reserved += limit;
   if (wanted > reserved) reserved = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(wanted)));
-  return {track.axis, round_up(std::max(first, reserved), Track::kRoomUnit), 0};
+  return {cache.axis, round_up(std::max(first, reserved), Cache::kCapacityUnit), 0};
 }
 
 std::shared_ptr<const compile::KernelSet> State::make_room(const Interface& interface, execute::Executable& executable,
@@ -158,19 +158,19 @@ std::shared_ptr<const compile::KernelSet> State::make_room(const Interface& inte
   const plan::Plan& plan = executable.plan();
   symbols.resize(plan.tensors[plan::Plan::kSymbols].elements.constant());
   for (size_t used = 0; used < plan.states.size(); ++used) {
-    const std::optional<Track>& track = plan.states[used].track;
-    if (!track || symbols[track->room_symbol] != 0) continue;
+    const std::optional<Cache>& cache = plan.states[used].cache;
+    if (!cache || symbols[cache->capacity_symbol] != 0) continue;
     const Housing housing = choose_housing(interface, interface.slots[used], plan.states[used], symbols);
-    symbols[track->room_symbol] = housing.room / Track::kRoomUnit;
-    if (track->start_symbol) symbols[*track->start_symbol] = housing.start + 1;
+    symbols[cache->capacity_symbol] = housing.room / Cache::kCapacityUnit;
+    if (cache->offset_symbol) symbols[*cache->offset_symbol] = housing.start + 1;
   }
 
   std::shared_ptr<const compile::KernelSet> kernels = executable.graph().kernels_for(symbols, reserved);
   for (size_t used = 0; used < plan.states.size(); ++used) {
     const plan::State& state = plan.states[used];
     const size_t index = interface.slots[used];
-    const Housing housing = state.track ? Housing{state.track->axis, state.track->room().evaluate(symbols),
-                                                  state.track->start().evaluate(symbols)}
+    const Housing housing = state.cache ? Housing{state.cache->axis, state.cache->capacity().evaluate(symbols),
+                                                  state.cache->offset().evaluate(symbols)}
                                         : Housing{};
     const uint64_t bytes = plan::reserved_bytes(plan.tensors[state.tensor], kernels->capacity);
     const bool is_too_small = !buffers_[index] || buffers_[index]->size() < bytes;
@@ -240,7 +240,7 @@ std::vector<Array> State::run(const Interface& interface, const std::shared_ptr<
     }
     Slot& slot = slots_[interface.slots[used]];
     slot = {Slot::Holds::kBuffer, std::move(shape), std::nullopt, slot.housing};
-    if (states[used].track) slot.housing.start += states[used].track->dropped.evaluate(symbols);
+    if (states[used].cache) slot.housing.start += states[used].cache->dropped.evaluate(symbols);
   }
   return results;
 }

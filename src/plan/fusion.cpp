@@ -67,7 +67,7 @@ class Lowering {
     for (const State& state : states) {
       if (state.update != State::Update::kInPlace && state.update != State::Update::kScatter) continue;
       in_place_.insert(state.tensor);
-      if (state.track) growing_.push_back(state);
+      if (state.cache) growing_.push_back(state);
     }
   }
 

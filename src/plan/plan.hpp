@@ -34,7 +34,7 @@ struct Tensor {
     kWeight,
     kInput,   ///< Written by the host, as the symbols' values are too.
     kOutput,  ///< A result of the function.
-    kState,   ///< Kept from call to call.
+    kState,   ///< Both read and written where it lies: a state, or a donated input that becomes an output.
     kSignal,  ///< Read by the host while it runs the plan: a condition or a fault.
   };
 
@@ -181,7 +181,7 @@ struct Ordering {
 };
 
 /// One kernel's worth of work: an anchor and its epilogue, a row step (whose body has reductions), a map, or an
-/// ordering. It never reads a tensor that it writes.
+/// ordering. It never reads a tensor that it writes, except that a map may replace the very elements that it loads.
 struct Step {
   std::string name;  ///< Of the source node that it starts with.
   Size rows;
@@ -221,21 +221,21 @@ struct Stage {
   std::variant<Run, Branch, Loop> kind;
 };
 
-/// A parameter and a result that share one tensor. Both are dense there, unless the state has a track.
+/// A parameter and a result that share one tensor. Both are dense there, unless the state is a cache.
 struct State {
-  /// An axis along which the tensor has room to spare, so that a call can append and drop places with no copy of the
-  /// rest. Two symbols say how much room there is, and where in it the state starts.
-  struct Track {
-    static constexpr int64_t kRoomUnit = 8;  ///< So that kernels know strides to be aligned.
+  /// A state with spare capacity along one axis, so that a call can append entries and drop the oldest with no copy of
+  /// the rest. Two symbols give the capacity, and the offset of the first entry.
+  struct Cache {
+    static constexpr int64_t kCapacityUnit = 8;  ///< So that kernels know strides to be aligned.
 
     int axis = 0;
-    int room_symbol = 0;
-    std::optional<int> start_symbol;  ///< None if nothing is ever dropped.
-    Size end;                         ///< The call writes up to here, counted from the start.
-    Size dropped;                     ///< How far it then moves the start.
+    int capacity_symbol = 0;
+    std::optional<int> offset_symbol;  ///< None if nothing is ever dropped.
+    Size end;                          ///< The call writes up to here, counted from the offset.
+    Size dropped;                      ///< How far it then moves the offset.
 
-    Size room() const { return Size::symbol(room_symbol) * kRoomUnit; }
-    Size start() const { return start_symbol ? Size::symbol(*start_symbol) - 1 : 0; }
+    Size capacity() const { return Size::symbol(capacity_symbol) * kCapacityUnit; }
+    Size offset() const { return offset_symbol ? Size::symbol(*offset_symbol) - 1 : 0; }
   };
 
   enum class Update : uint8_t {
@@ -249,7 +249,7 @@ struct State {
   size_t parameter = 0;
   TensorType before;
   TensorType after;
-  std::optional<Track> track;
+  std::optional<Cache> cache;
   Update update = Update::kInPlace;
 
   bool overwrites() const { return update == Update::kScatter || update == Update::kOverwrite; }

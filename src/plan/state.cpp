@@ -40,12 +40,12 @@ std::optional<Movement> find_first_fill(const TensorType& before, const TensorTy
 }
 
 // States that move alike share their symbols, and so their kernels.
-State::Track track_for(Plan& plan, const Size& length, const Movement& movement) {
+State::Cache cache_for(Plan& plan, const Size& length, const Movement& movement) {
   const auto& [axis, end, dropped] = movement;
   for (const State& other : plan.states) {
-    const std::optional<State::Track>& track = other.track;
-    if (track && other.before.shape[track->axis] == length && track->end == end && track->dropped == dropped)
-      return {axis, track->room_symbol, track->start_symbol, end, dropped};
+    const std::optional<State::Cache>& cache = other.cache;
+    if (cache && other.before.shape[cache->axis] == length && cache->end == end && cache->dropped == dropped)
+      return {axis, cache->capacity_symbol, cache->offset_symbol, end, dropped};
   }
   Size& symbols = plan.tensors[Plan::kSymbols].elements;
   const auto next_symbol = [&] { return static_cast<int>(std::exchange(symbols, symbols + 1).constant()); };
@@ -70,9 +70,9 @@ void add_states(Plan& plan, const Graph& graph, std::span<const Feedback> feedba
       state.update = State::Update::kScatter;
     Size elements = max(element_count(state.before.shape), element_count(state.after.shape));
     if (movement) {
-      state.track = track_for(plan, state.before.shape[movement->axis], *movement);
+      state.cache = cache_for(plan, state.before.shape[movement->axis], *movement);
       Shape whole = state.before.shape;
-      whole[movement->axis] = state.track->room();
+      whole[movement->axis] = state.cache->capacity();
       elements = element_count(whole);
     }
     state.tensor = plan.add({.role = Tensor::Role::kState, .dtype = state.before.dtype, .elements = elements});
@@ -81,12 +81,12 @@ void add_states(Plan& plan, const Graph& graph, std::span<const Feedback> feedba
 }
 
 Access part_of(const State& state, const Shape& shape) {
-  if (!state.track) return {state.tensor, Layout::dense(shape)};
-  const int axis = state.track->axis;
+  if (!state.cache) return {state.tensor, Layout::dense(shape)};
+  const int axis = state.cache->axis;
   Shape strides(shape.size(), 1);
   for (int i = static_cast<int>(shape.size()) - 1; i > 0; --i)
-    strides[i - 1] = strides[i] * (i == axis ? state.track->room() : shape[i]);
-  return {state.tensor, Layout::strided(shape, strides, state.track->start() * strides[axis])};
+    strides[i - 1] = strides[i] * (i == axis ? state.cache->capacity() : shape[i]);
+  return {state.tensor, Layout::strided(shape, strides, state.cache->offset() * strides[axis])};
 }
 
 }  // namespace pumice::plan

@@ -14,10 +14,10 @@ struct Feedback {
   size_t result = 0;
 };
 
-/// Adds a state for each feedback, and the symbols of their tracks after the plan's own.
+/// Adds a state for each feedback, and the symbols of their caches after the plan's own.
 void add_states(Plan& plan, const Graph& graph, std::span<const Feedback> feedback);
 
-/// The part of the state's tensor that has this shape, from the start of its track.
+/// The part of the state's tensor that has this shape, from the offset of its cache.
 Access part_of(const State& state, const Shape& shape);
 
 }  // namespace pumice::plan
