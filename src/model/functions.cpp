@@ -22,7 +22,7 @@ Literal converted(Literal value, DType dtype) {
 
 void fix_weights(Bundle& bundle, const std::vector<Input>& weights) {
   std::map<std::string, Literal> values;
-  for (const auto& [name, value] : weights) {
+  for (const auto& [name, value, donate] : weights) {
     if (const auto* view = std::get_if<HostView>(&value)) execute::check_view(*view);
     Literal literal = to_literal(value);
     bool is_taken = false;

@@ -98,7 +98,7 @@ Model model::assemble(std::vector<Bundle::Function> functions, const std::vector
                       const LoadOptions& options) {
   const Activity activity({.what = "compiling a model", .stop = options.stop});
   Bundle bundle{std::move(functions)};
-  for (const auto& [name, value] : variables) bundle.variables.push_back({name, to_literal(value)});
+  for (const auto& [name, value, donate] : variables) bundle.variables.push_back({name, to_literal(value)});
   return Model(LoadedModel::load(std::move(bundle), options));
 }
 

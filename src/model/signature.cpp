@@ -95,7 +95,7 @@ void check_dims(std::span<const TensorInfo> inputs, const std::map<std::string, 
 std::vector<const InputValue*> match_inputs(std::span<const TensorInfo> declared, const std::vector<Input>& given) {
   std::vector<const InputValue*> values(declared.size());
   auto next = declared.begin();  // hundreds of weights may be inputs, and they mostly come in order
-  for (const auto& [name, value] : given) {
+  for (const auto& [name, value, donate] : given) {
     const auto input =
         next != declared.end() && next->name == name ? next : std::ranges::find(declared, name, &TensorInfo::name);
     if (input == declared.end())
