@@ -16,21 +16,21 @@ struct Range {
   int64_t end() const { return begin + count; }
 };
 
-/// `extent` indices in pieces of `size`, of which the last may be shorter.
+/// `extent` indices in parts of `size`, of which the last may be shorter.
 struct Cuts {
   int64_t extent = 0;
   int64_t size = 1;
 
-  /// As few pieces of at most about `limit` as can be, as equal as can be while their size is a multiple of `unit`.
+  /// As few parts of at most about `limit` as can be, as equal as can be while their size is a multiple of `unit`.
   static Cuts even(int64_t extent, int64_t limit, int64_t unit = 1) {
     const int64_t units = std::max<int64_t>(1, ceil_div(extent, unit));
-    const int64_t pieces = ceil_div(units, std::max<int64_t>(1, limit / unit));
-    return {extent, std::clamp<int64_t>(extent, 1, ceil_div(units, pieces) * unit)};
+    const int64_t parts = ceil_div(units, std::max<int64_t>(1, limit / unit));
+    return {extent, std::clamp<int64_t>(extent, 1, ceil_div(units, parts) * unit)};
   }
 
-  /// An empty extent is one empty piece.
+  /// An empty extent is one empty part.
   int64_t count() const { return std::max<int64_t>(1, ceil_div(extent, size)); }
-  Range operator[](int64_t piece) const { return {piece * size, std::min(size, extent - piece * size)}; }
+  Range operator[](int64_t part) const { return {part * size, std::min(size, extent - part * size)}; }
 };
 
 /// From an index to an offset: a plan::AxisLayout whose sizes are known.

@@ -46,25 +46,25 @@ class StepKernel {
   const std::vector<plan::TensorId>& bound() const { return bound_; }
 
   void run(Bindings bindings, ThreadPool& threads) {
-    const std::shared_ptr<const Specialization> chosen =
+    const std::shared_ptr<const SizedRoutine> chosen =
         specialize({reinterpret_cast<const int64_t*>(bindings[0]), symbol_count_});
     if (chosen->routine) chosen->routine->run(bindings, threads);
   }
 
  private:
-  struct Specialization {
+  struct SizedRoutine {
     std::unique_ptr<Routine> routine;
     Assumptions assumptions;
   };
 
-  std::shared_ptr<const Specialization> specialize(std::span<const int64_t> symbols) {
+  std::shared_ptr<const SizedRoutine> specialize(std::span<const int64_t> symbols) {
     // It never waits for the lock, whose holder a forked child may have lost.
     const std::unique_lock lock(mutex_, std::try_to_lock);
     const auto holds = [&](const auto& assumption) { return assumption.first.evaluate(symbols) == assumption.second; };
     if (lock && latest_ && std::ranges::all_of(latest_->assumptions, holds)) return latest_;
 
     Specializer specializer(plan_, bound_, symbols, simd_, threads_);
-    auto fresh = std::make_shared<Specialization>();
+    auto fresh = std::make_shared<SizedRoutine>();
     fresh->routine = make_routine(step_, specializer);
     fresh->assumptions = specializer.assumptions();
     if (lock) latest_ = fresh;
@@ -78,7 +78,7 @@ class StepKernel {
   int threads_;
   std::vector<plan::TensorId> bound_ = {plan::Plan::kSymbols};
   std::mutex mutex_;
-  std::shared_ptr<const Specialization> latest_;
+  std::shared_ptr<const SizedRoutine> latest_;
 };
 
 class CpuBackend final : public plan::Backend {

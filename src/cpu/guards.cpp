@@ -51,7 +51,7 @@ class GuardedKernel {
   GuardedKernel(HostKernel kernel, std::vector<BoundTensor> operands, size_t symbol_count)
       : kernel_(std::move(kernel)), operands_(std::move(operands)), symbol_count_(symbol_count) {}
 
-  // The symbols are bound first, and the alarm last.
+  // The symbols are bound first, and the bounds-violation flag last.
   void operator()(Bindings bindings, ThreadPool& threads) const {
     const std::span symbols(reinterpret_cast<const int64_t*>(bindings.front()), symbol_count_);
     std::vector<std::span<std::byte>> tensors;
@@ -63,15 +63,15 @@ class GuardedKernel {
     const std::vector<GuardedCopy> among_zeros = run_on_copies(tensors, std::byte{0}, threads);
     const std::vector<GuardedCopy> among_nans = run_on_copies(tensors, std::byte{0xFF}, threads);
 
-    const auto raise = [&](plan::Stray stray) { *bindings.back() |= static_cast<std::byte>(stray); };
+    const auto raise = [&](plan::BoundsViolation violation) { *bindings.back() |= static_cast<std::byte>(violation); };
     for (size_t i = 0; i < tensors.size(); ++i) {
       const std::span<const std::byte> result = among_nans[i].contents();
-      if (!among_zeros[i].has_whole_guards() || !among_nans[i].has_whole_guards()) raise(plan::Stray::kWrite);
+      if (!among_zeros[i].has_whole_guards() || !among_nans[i].has_whole_guards()) raise(plan::BoundsViolation::kWrite);
       if (operands_[i].is_written) {
-        if (!are_equal(result, among_zeros[i].contents())) raise(plan::Stray::kRead);
+        if (!are_equal(result, among_zeros[i].contents())) raise(plan::BoundsViolation::kRead);
         std::ranges::copy(result, tensors[i].begin());
       } else if (!are_equal(result, tensors[i])) {
-        raise(plan::Stray::kWrite);
+        raise(plan::BoundsViolation::kWrite);
       }
     }
   }
@@ -108,7 +108,7 @@ plan::Kernel with_guards(const plan::Plan& plan, const plan::Step& step, plan::C
     }
     auto& code = std::get<HostKernel>(launch.program.code);
     code = GuardedKernel(std::move(code), std::move(operands), capacity.size());
-    launch.bindings.push_back(plan::alarm_of(plan, step));
+    launch.bindings.push_back(plan::violation_flag_of(plan, step));
   }
   return kernel;
 }

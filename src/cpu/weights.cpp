@@ -9,7 +9,7 @@
 
 #include "cpu/anchors/anchors.hpp"
 #include "cpu/anchors/panels.hpp"
-#include "plan/coded_lines.hpp"
+#include "plan/quantized_rows.hpp"
 #include "plan/relayout.hpp"
 
 namespace pumice::cpu {
@@ -38,21 +38,21 @@ struct Panels {
   bool operator==(const Panels&) const = default;
 };
 
-Panels product_panels(const plan::Anchor& anchor, int64_t outputs, const Simd& simd) {
+Panels gemm_panels(const plan::Anchor& anchor, int64_t outputs, const Simd& simd) {
   const auto* convolution = std::get_if<op::Convolution>(&anchor.op);
   const int64_t groups = convolution != nullptr ? convolution->groups : 1;
   return {groups, outputs / groups, simd.panel_width, simd.lanes};
 }
 
-/// A constant with the axes [depth..., groups * columns], and what it becomes.
+/// A constant with the axes [K..., groups * columns], and what it becomes.
 struct Packing {
   plan::Layout from;
   Panels panels;
-  ConvolutionMethod method = ConvolutionMethod::kProduct;
+  ConvolutionMethod method = ConvolutionMethod::kGemm;
   DType dtype = DType::kF32;
 
-  int64_t depth() const { return element_count(from.shape()).constant() / (panels.groups * panels.columns); }
-  int64_t packed_depth() const { return is_half(dtype) ? round_up(depth(), kNarrowDepthUnit) : depth(); }
+  int64_t k() const { return element_count(from.shape()).constant() / (panels.groups * panels.columns); }
+  int64_t packed_k() const { return is_half(dtype) ? round_up(k(), kNarrowKUnit) : k(); }
   bool is_winograd() const {
     return method == ConvolutionMethod::kWinograd || method == ConvolutionMethod::kLeanWinograd;
   }
@@ -61,7 +61,7 @@ struct Packing {
   }
   int64_t elements() const {
     if (is_winograd()) return winograd().size();
-    return panels.padded_columns() * packed_depth() + (dtype == DType::kI8 ? panels.count() : 0);
+    return panels.padded_columns() * packed_k() + (dtype == DType::kI8 ? panels.count() : 0);
   }
   bool operator==(const Packing&) const = default;
 };
@@ -95,8 +95,8 @@ std::optional<Packing> choose_packing(const plan::Step& step, const plan::Anchor
   if (!is_static(packing.from) || element_count(packing.from.shape()) == 0) return std::nullopt;
   const int64_t outputs = step.columns.constant();
   packing.panels = packing.method == ConvolutionMethod::kDepthwise ? Panels{1, outputs, outputs, 1}
-                                                                   : product_panels(anchor, outputs, simd);
-  if (packing.method == ConvolutionMethod::kProduct) packing.dtype = dtype;
+                                                                   : gemm_panels(anchor, outputs, simd);
+  if (packing.method == ConvolutionMethod::kGemm) packing.dtype = dtype;
   return packing;
 }
 
@@ -115,8 +115,8 @@ void copy_panel(const Literal& literal, const plan::Layout& from, Range columns,
 }
 
 std::vector<float> float_panel(const Literal& literal, const plan::Layout& from, Range columns, int64_t width,
-                               int64_t depth) {
-  std::vector<float> panel(depth * width);
+                               int64_t k) {
+  std::vector<float> panel(k * width);
   copy_panel(literal, from, columns, width, DType::kF32, std::as_writable_bytes(std::span(panel)));
   return panel;
 }
@@ -161,10 +161,10 @@ void pack_winograd(const Literal& literal, const Packing& packing, const Simd& s
   packing.panels.for_each([&](Range columns, int64_t width, int64_t before) {
     const int64_t plane = filter.channels * width;
     if (!filter.is_lean) {
-      simd.winograd_filter(plane, float_panel(literal, packing.from, columns, width, packing.depth()).data(),
+      simd.winograd_filter(plane, float_panel(literal, packing.from, columns, width, packing.k()).data(),
                            packed + before * kWinogradPoints * filter.channels, plane);
     }
-    const std::span weights(packed + filter.weights() + before * packing.depth(), 3 * 3 * plane);
+    const std::span weights(packed + filter.weights() + before * packing.k(), 3 * 3 * plane);
     pack_in_channel_runs(literal, packing.from, columns, width, std::as_writable_bytes(weights));
     add_magnitudes(weights.data(), width, gains);
   });
@@ -176,42 +176,42 @@ void pack_winograd(const Literal& literal, const Packing& packing, const Simd& s
 
 void pack_byte_panels(const Literal& literal, const Packing& packing, std::span<std::byte> bytes) {
   const std::span<const plan::AxisLayout> axes = packing.from.axes;
-  AxisMap depth;
+  AxisMap k;
   for (const plan::AxisLayout& axis : axes.first(axes.size() - 1)) {
-    for (const auto& [extent, stride] : axis) depth.append(extent.constant(), stride.constant());
+    for (const auto& [extent, stride] : axis) k.append(extent.constant(), stride.constant());
   }
   const AxisMap outputs(packing.from.shape().back().constant(), packing.from.stride(axes.size() - 1).constant());
   const auto* origin = reinterpret_cast<const int8_t*>(literal.bytes().data()) + packing.from.offset.constant();
   auto is_small = bytes.last(packing.panels.count()).begin();
   packing.panels.for_each([&](Range columns, int64_t width, int64_t before) {
-    *is_small++ = std::byte{pack_bytes(origin, depth, outputs, {{0, depth.extent() / kBytesPerWord}, columns}, width,
-                                       reinterpret_cast<int8_t*>(&bytes[before * depth.extent()]))};
+    *is_small++ = std::byte{pack_bytes(origin, k, outputs, {{0, k.extent() / kBytesPerWord}, columns}, width,
+                                       reinterpret_cast<int8_t*>(&bytes[before * k.extent()]))};
   });
 }
 
-/// Every panel draws on all the rows of a row-major matrix, so a large one is packed a slab of rows at a time.
-Cuts slabs_of_rows(const Literal& literal, const Packing& packing) {
+/// Every panel draws on all the rows of a row-major matrix, so a large one is packed a K tile of rows at a time.
+Cuts k_tiles_of(const Literal& literal, const Packing& packing) {
   const plan::Layout& from = packing.from;
-  const int64_t depth = packing.depth();
-  if (from.axes.size() != 2 || from.stride(0).constant() <= std::abs(from.stride(1).constant())) return {depth, depth};
+  const int64_t k = packing.k();
+  if (from.axes.size() != 2 || from.stride(0).constant() <= std::abs(from.stride(1).constant())) return {k, k};
   const int64_t row_bytes = from.stride(0).constant() * static_cast<int64_t>(size_of(literal.dtype()));
-  return Cuts::even(depth, plan::kResidentBytes / row_bytes, kNarrowDepthUnit);
+  return Cuts::even(k, plan::kResidentBytes / row_bytes, kNarrowKUnit);
 }
 
 void pack_float_panels(const Literal& literal, const Packing& packing, std::span<std::byte> bytes) {
-  const Cuts slabs = slabs_of_rows(literal, packing);
+  const Cuts k_tiles = k_tiles_of(literal, packing);
   int64_t resident_bytes = 0;
-  for (int64_t slab = 0; slab < slabs.count(); ++slab) {
-    const Range rows = slabs[slab];
+  for (int64_t k_tile = 0; k_tile < k_tiles.count(); ++k_tile) {
+    const Range rows = k_tiles[k_tile];
     plan::Layout from = packing.from;
-    if (slabs.count() > 1) {
+    if (k_tiles.count() > 1) {
       from.offset = from.offset + from.stride(0) * rows.begin;
       from.axes[0][0].extent = rows.count;
     }
     packing.panels.for_each([&](Range columns, int64_t width, int64_t before) {
-      const auto panel = bytes.subspan((before * packing.packed_depth() + rows.begin * width) * size_of(packing.dtype));
+      const auto panel = bytes.subspan((before * packing.packed_k() + rows.begin * width) * size_of(packing.dtype));
       if (packing.dtype == DType::kBF16) {
-        pack_bf16_pairs(float_panel(literal, from, columns, width, round_up(rows.count, kNarrowDepthUnit)), width,
+        pack_bf16_pairs(float_panel(literal, from, columns, width, round_up(rows.count, kNarrowKUnit)), width,
                         reinterpret_cast<uint32_t*>(panel.data()));
       } else {
         copy_panel(literal, from, columns, width, packing.dtype, panel);
@@ -238,36 +238,36 @@ plan::Tensor packed_tensor(const Literal& literal, const Packing& packing, const
   return {.role = plan::Tensor::Role::kWeight, .dtype = packing.dtype, .elements = packing.elements(), .pack = pack};
 }
 
-plan::Tensor coded_tensor(const plan::CodedLines& lines, const Panels& panels) {
-  plan::BlockFormat coding = lines.block_format();
-  coding.blocks = panels.padded_columns() * lines.blocks_per_line();
-  coding.scales = DType::kF32;
-  const plan::CodedParts parts(coding);
+plan::Tensor quantized_tensor(const plan::QuantizedRows& rows, const Panels& panels) {
+  plan::BlockFormat format = rows.block_format();
+  format.blocks = panels.padded_columns() * rows.blocks_per_row();
+  format.scales = DType::kF32;
+  const plan::QuantizedOffsets parts(format);
   const auto pack = [=](std::span<std::byte> bytes) {
-    std::vector<uint32_t> line(lines.line_bytes() / sizeof(uint32_t));
+    std::vector<uint32_t> codes(rows.row_bytes() / sizeof(uint32_t));
     auto* words = reinterpret_cast<uint32_t*>(bytes.data());
     auto* scales = reinterpret_cast<float*>(bytes.data() + parts.scales);
     std::byte* zero_points = bytes.data() + parts.zero_points;
     panels.for_each([&](Range columns, int64_t width, int64_t before) {
       for (int64_t column = 0, output = columns.begin; column < columns.count; ++column, ++output) {
-        lines.read_codes(output, std::as_writable_bytes(std::span(line)));
-        for (int64_t word = 0; word < std::ssize(line); ++word)
-          words[before * std::ssize(line) + word * width + column] = line[word];
-        for (int64_t block = 0; block < lines.blocks_per_line(); ++block) {
-          const int64_t place = before * lines.blocks_per_line() + block * width + column;
-          scales[place] = static_cast<float>(lines.scale(output, block).real());
-          if (const std::optional<DType> dtype = coding.zero_points)
-            Scalar::of_real(*dtype, lines.zero_point(output, block)).store(zero_points + place * size_of(*dtype));
+        rows.read_codes(output, std::as_writable_bytes(std::span(codes)));
+        for (int64_t word = 0; word < std::ssize(codes); ++word)
+          words[before * std::ssize(codes) + word * width + column] = codes[word];
+        for (int64_t block = 0; block < rows.blocks_per_row(); ++block) {
+          const int64_t place = before * rows.blocks_per_row() + block * width + column;
+          scales[place] = static_cast<float>(rows.scale(output, block).real());
+          if (const std::optional<DType> dtype = format.zero_points)
+            Scalar::of_real(*dtype, rows.zero_point(output, block)).store(zero_points + place * size_of(*dtype));
         }
       }
     });
-    lines.release_pages();
+    rows.release_pages();
   };
   return {.role = plan::Tensor::Role::kWeight,
           .dtype = DType::kU8,
           .elements = parts.end,
           .pack = pack,
-          .block_format = coding};
+          .block_format = format};
 }
 
 void pack_literals(plan::Plan& plan, const Simd& simd, bool allows_winograd) {
@@ -296,19 +296,19 @@ void pack_literals(plan::Plan& plan, const Simd& simd, bool allows_winograd) {
 }  // namespace
 
 void pack_weights(plan::Plan& plan, const Simd& simd, const FastPaths& fast_paths) {
-  plan::pack_quantized_weights(
-      plan,
-      [&](const plan::Step& step, const plan::Anchor& anchor,
-          const plan::CodedLines& lines) -> std::optional<plan::Access> {
-        if (std::holds_alternative<op::Convolution>(anchor.op) &&
-            choose_method(step, /*has_constant_floats=*/false) != ConvolutionMethod::kProduct) {
-          return std::nullopt;
-        }
-        return plan::Access{plan.add(coded_tensor(lines, product_panels(anchor, lines.outputs(), simd))),
-                            anchor.operands[1].layout};
-      });
+  plan::pack_quantized_weights(plan,
+                               [&](const plan::Step& step, const plan::Anchor& anchor,
+                                   const plan::QuantizedRows& rows) -> std::optional<plan::Access> {
+                                 if (std::holds_alternative<op::Convolution>(anchor.op) &&
+                                     choose_method(step, /*has_constant_floats=*/false) != ConvolutionMethod::kGemm) {
+                                   return std::nullopt;
+                                 }
+                                 return plan::Access{
+                                     plan.add(quantized_tensor(rows, gemm_panels(anchor, rows.outputs(), simd))),
+                                     anchor.operands[1].layout};
+                               });
   if (fast_paths.packing) pack_literals(plan, simd, fast_paths.winograd);
-  // Only products read 16-bit floats, and only from panels.
+  // Only GEMMs read 16-bit floats, and only from panels.
   for (plan::Tensor& tensor : plan.tensors) {
     if (tensor.literal) tensor.dtype = arithmetic_type(tensor.dtype);
   }

@@ -8,9 +8,9 @@ namespace pumice::cpu {
 
 /// Points each anchor whose second operand is a constant at a packed copy.
 ///
-/// A product's B becomes, for each group, panels of [depth, panel width]; the last is narrower, and is padded with
+/// A GEMM's B becomes, for each group, panels of [K, panel width]; the last is narrower, and is padded with
 /// zeros to whole vectors.
-/// - Bytes come four to a word along the depth. After all panels, a byte for each says whether its bytes are small.
+/// - Bytes come four to a word along K. After all panels, a byte for each says whether its bytes are small.
 /// - 16-bit floats and codes are as NarrowPanel says. The scales of codes, and then their zero points, follow all
 ///   panels, in panels of their own.
 /// - For Winograd's method it is as WinogradFilter says.

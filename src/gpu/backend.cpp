@@ -10,7 +10,7 @@
 #include "gpu/kernels/kernels.hpp"
 #include "gpu/kernels/matvec.hpp"
 #include "gpu/kernels/ordering.hpp"
-#include "gpu/kernels/tile_product.hpp"
+#include "gpu/kernels/tile_accumulator.hpp"
 #include "gpu/lowering/lowering.hpp"
 #include "gpu/packing.hpp"
 

@@ -1,4 +1,4 @@
-// Merges steps around matrix-vector products.
+// Merges steps around mat-vecs.
 #include "gpu/inlining.hpp"
 
 #include <algorithm>
@@ -12,11 +12,11 @@ namespace {
 using plan::Step;
 using plan::TensorId;
 
-// More would take longer to compute again, in every group, than a kernel takes to start.
+// Every workgroup computes the staged elements again. With more than this, that takes longer than starting a kernel.
 constexpr int64_t kMaxStagedElements = 8192;
 constexpr size_t kMaxInlinedLoads = 2;
 
-// A kernel for any GPU can be made of it: it stores plainly, and can neither fail nor need the CPU.
+// Whether the step can run inside any kernel on any GPU: it has only plain stores, cannot fault, and needs no f64.
 bool is_plain(const Step& step) {
   const auto is_awkward = [](const plan::Instruction& one) {
     return one.as<plan::body::Lookup>() || one.dtype == DType::kF64;
@@ -51,7 +51,7 @@ class Inliner {
     for (plan::Segment& segment : plan_.segments) {
       for (Step& step : segment) {
         if (is_matvec(job_for(step), step)) try_staging(segment, step);
-        for (const TensorId tensor : step.reads()) try_product(segment, step, tensor);
+        for (const TensorId tensor : step.reads()) try_inlining_matvec(segment, step, tensor);
       }
     }
     for (plan::Segment& segment : plan_.segments) {
@@ -119,7 +119,7 @@ class Inliner {
       try_replacing(step, std::move(merged));
   }
 
-  bool is_one_row_product(const Step& step) const { return is_matvec(job_for(step), step) && equals(step.rows, 1); }
+  bool is_one_row_matvec(const Step& step) const { return is_matvec(job_for(step), step) && equals(step.rows, 1); }
 
   // Whether each column lands at its own index.
   bool is_dense_row(const plan::Layout& layout) const {
@@ -132,13 +132,13 @@ class Inliner {
     return equals(layout.offset, 0);
   }
 
-  void try_product(const plan::Segment& segment, Step& step, TensorId tensor) {
-    const auto has_product = [](const Step& one) {
+  void try_inlining_matvec(const plan::Segment& segment, Step& step, TensorId tensor) {
+    const auto has_inlined_matvec = [](const Step& one) {
       return std::ranges::any_of(one.inlined, [](const Step& inlined) { return inlined.anchor.has_value(); });
     };
-    const bool can_host = step.anchor ? is_one_row_product(step) : !step.has_reductions() && !step.ordering;
-    Step* writer = can_host && !has_product(step) ? movable_writer(segment, step, tensor) : nullptr;
-    if (!writer || !is_one_row_product(*writer) || has_product(*writer) || !writer->columns.is_constant() ||
+    const bool can_host = step.anchor ? is_one_row_matvec(step) : !step.has_reductions() && !step.ordering;
+    Step* writer = can_host && !has_inlined_matvec(step) ? movable_writer(segment, step, tensor) : nullptr;
+    if (!writer || !is_one_row_matvec(*writer) || has_inlined_matvec(*writer) || !writer->columns.is_constant() ||
         !equals(step.rows * step.columns, writer->columns.constant())) {
       return;
     }

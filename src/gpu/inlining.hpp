@@ -1,8 +1,8 @@
-// Merges steps around matrix-vector products, where the wait between two kernels is longer than either's work.
+// Merges steps around mat-vecs, where the wait between two kernels is longer than either's work.
 //
-// A small row or map step that makes a product's left operand, such as a norm, is done again by every group of the
-// product. A product of one row whose result only one step loads is computed there, element by element: that joins the
-// two halves of a gated layer, or a projection and its rotation. Whether a product has few rows depends on the
+// A small row or map step that makes a mat-vec's left operand, such as a norm, is done again by every workgroup of the
+// mat-vec. A mat-vec of one row whose result only one step loads is computed there, element by element: that joins the
+// two halves of a gated layer, or a projection and its rotation. Whether a matmul has few rows depends on the
 // capacity.
 #pragma once
 

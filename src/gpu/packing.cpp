@@ -9,7 +9,7 @@
 
 #include "gpu/kernels/kernels.hpp"
 #include "gpu/kernels/tiles.hpp"
-#include "plan/coded_lines.hpp"
+#include "plan/quantized_rows.hpp"
 #include "plan/relayout.hpp"
 
 namespace pumice::gpu {
@@ -24,62 +24,62 @@ struct Packing {
   Size elements;
 };
 
-// For [batch, depth..., outputs].
+// For [batch, K..., outputs].
 Packing in_lines(const Shape& shape, int64_t unit) {
-  const Shape depth_axes(shape.begin() + 1, shape.end() - 1);
-  const Size line = round_up(element_count(depth_axes).constant(), unit);
+  const Shape k_axes(shape.begin() + 1, shape.end() - 1);
+  const Size line = round_up(element_count(k_axes).constant(), unit);
   Layout layout = Layout::strided({shape.front(), shape.back()}, {shape.back() * line, line});
-  std::ranges::copy(Layout::dense(depth_axes).axes, std::inserter(layout.axes, layout.axes.end() - 1));
+  std::ranges::copy(Layout::dense(k_axes).axes, std::inserter(layout.axes, layout.axes.end() - 1));
   return {layout, shape.front() * shape.back() * line};
 }
 
-// What a team of the register product loads of a line at a time. It is half a cache line, and eight threads, which are
-// two teams, are served at once only if they read the same one.
-constexpr int64_t kPiece = 32;
+// The K of a weight panel: what a lane group of the register GEMM loads of a line at a time. That is half a cache line.
+// The hardware serves eight threads, or two lane groups, at once only if they read the same cache line.
+constexpr int64_t kPanelK = 32;
 
-// For [batch, depth..., piece, outputs]. The same piece of all lines lies together.
-Layout in_pieces(const Shape& shape) {
+// For [batch, K..., kPanelK, outputs]. A panel holds the same kPanelK elements of every line, side by side.
+Layout in_panels(const Shape& shape) {
   Axes order = axis_range(0, static_cast<int>(shape.size()));
   std::swap(order.end()[-2], order.back());
   return Layout::dense(permuted(shape, order)).transposed(order);
 }
 
-plan::Tensor coded_tensor(const plan::CodedLines& lines) {
-  const plan::BlockFormat& coding = lines.block_format();
-  const plan::CodedParts parts(coding);
+plan::Tensor quantized_tensor(const plan::QuantizedRows& rows) {
+  const plan::BlockFormat& format = rows.block_format();
+  const plan::QuantizedOffsets parts(format);
   const auto fill = [=](std::span<std::byte> bytes) {
-    for (int64_t output = 0, place = 0; output < lines.outputs(); ++output) {
-      lines.read_codes(output, bytes.subspan(output * lines.line_bytes(), lines.line_bytes()));
-      for (int64_t block = 0; block < lines.blocks_per_line(); ++block, ++place) {
-        lines.scale(output, block).store(&bytes[parts.scales + place * size_of(coding.scales)]);
-        if (const std::optional<DType> dtype = coding.zero_points) {
-          Scalar::of_real(*dtype, lines.zero_point(output, block))
+    for (int64_t output = 0, place = 0; output < rows.outputs(); ++output) {
+      rows.read_codes(output, bytes.subspan(output * rows.row_bytes(), rows.row_bytes()));
+      for (int64_t block = 0; block < rows.blocks_per_row(); ++block, ++place) {
+        rows.scale(output, block).store(&bytes[parts.scales + place * size_of(format.scales)]);
+        if (const std::optional<DType> dtype = format.zero_points) {
+          Scalar::of_real(*dtype, rows.zero_point(output, block))
               .store(&bytes[parts.zero_points + place * size_of(*dtype)]);
         }
       }
     }
-    lines.release_pages();
+    rows.release_pages();
   };
   return {.role = plan::Tensor::Role::kWeight,
           .dtype = DType::kU8,
           .elements = parts.end,
           .pack = fill,
-          .block_format = coding};
+          .block_format = format};
 }
 
-std::optional<Access> pack_coded(plan::Plan& plan, const plan::Anchor& anchor, const plan::CodedLines& lines) {
+std::optional<Access> pack_quantized(plan::Plan& plan, const plan::Anchor& anchor, const plan::QuantizedRows& rows) {
   if (is_depthwise(anchor)) return std::nullopt;
   const Layout& given = anchor.operands[1].layout;
   const bool is_matmul = std::holds_alternative<op::MatMul>(anchor.op);
   Shape shape = given.shape();
   shape.insert(shape.erase(shape.begin(), shape.begin() + (is_matmul ? 1 : 0)), 1);
-  Layout layout = in_lines(shape, lines.block_format().block).layout;
+  Layout layout = in_lines(shape, rows.block_format().block).layout;
   if (is_matmul) {
     layout.axes[0] = given.axes[0];
   } else {
     layout.axes.erase(layout.axes.begin());
   }
-  return Access{plan.add(coded_tensor(lines)), layout};
+  return Access{plan.add(quantized_tensor(rows)), layout};
 }
 
 std::set<plan::TensorId> find_tables(const plan::Plan& plan) {
@@ -113,9 +113,9 @@ class Packer {
     const int64_t unit = std::max(chunk_size(true), ChunkReader::longest(plan_.tensors[weights.tensor]));
     const Packing lines =
         is_depthwise(anchor) ? Packing{Layout::dense(shape), element_count(shape)} : in_lines(shape, unit);
-    std::optional<Access> pieces = is_depthwise(anchor) ? std::nullopt : pack_in_pieces(weights.tensor, from);
-    if (!pieces && lines.layout == from && lines.elements == element_count(shape)) return;
-    Access packed = pieces ? std::move(*pieces) : Access{packed_tensor(weights.tensor, from, lines), lines.layout};
+    std::optional<Access> panels = is_depthwise(anchor) ? std::nullopt : pack_in_panels(weights.tensor, from);
+    if (!panels && lines.layout == from && lines.elements == element_count(shape)) return;
+    Access packed = panels ? std::move(*panels) : Access{packed_tensor(weights.tensor, from, lines), lines.layout};
     if (!is_matmul) {
       packed.layout.axes.erase(packed.layout.axes.begin());
     } else if (is_one_matrix) {
@@ -132,22 +132,23 @@ class Packer {
     return layout.offset.is_constant() && std::ranges::all_of(layout.axes, is_known);
   }
 
-  // A model with state is taken to decode, which reads along whole lines, and an embedding that also makes the logits
-  // is worth more as one copy. Sizes have no say, so that all of a model's compilations share their weights.
-  bool suits_pieces(plan::TensorId weights) const {
+  // A model with state probably decodes, and mat-vec reads whole lines. An embedding that also makes the logits is
+  // better kept as one copy. Sizes play no part in the choice, so that all of a model's compilations share their
+  // weights.
+  bool suits_panels(plan::TensorId weights) const {
     return target_.fragment && plan_.tensors[weights].dtype == DType::kF16 && plan_.states.empty() &&
            !tables_.contains(weights);
   }
 
-  std::optional<Access> pack_in_pieces(plan::TensorId source, const Layout& from) {
+  std::optional<Access> pack_in_panels(plan::TensorId source, const Layout& from) {
     Shape shape = from.shape();
     const Size innermost = shape.end()[-2];
-    if (!suits_pieces(source) || !innermost.is_multiple_of(kPiece)) return std::nullopt;
-    shape.end()[-2] = floor_div(innermost, kPiece);
-    shape.insert(shape.end() - 1, kPiece);
+    if (!suits_panels(source) || !innermost.is_multiple_of(kPanelK)) return std::nullopt;
+    shape.end()[-2] = floor_div(innermost, kPanelK);
+    shape.insert(shape.end() - 1, kPanelK);
     const std::optional<Layout> cut = from.reshaped(shape);
     if (!cut) return std::nullopt;
-    const Layout layout = in_pieces(shape);
+    const Layout layout = in_panels(shape);
     std::vector<size_t> ends(shape.size());
     std::iota(ends.begin(), ends.end(), 1);
     ends.erase(ends.end() - 3);  // which makes one axis of the two again
@@ -178,9 +179,10 @@ class Packer {
 }  // namespace
 
 void pack_weights(plan::Plan& plan, const Target& target) {
-  plan::pack_quantized_weights(plan, [&](const plan::Step&, const plan::Anchor& anchor, const plan::CodedLines& lines) {
-    return pack_coded(plan, anchor, lines);
-  });
+  plan::pack_quantized_weights(plan,
+                               [&](const plan::Step&, const plan::Anchor& anchor, const plan::QuantizedRows& rows) {
+                                 return pack_quantized(plan, anchor, rows);
+                               });
   if (!target.fast_paths.packing) return;
   Packer packer(plan, target);
   for (plan::Segment& segment : plan.segments) {

@@ -6,8 +6,8 @@
 
 namespace pumice::gpu {
 
-/// A product's weights get one line for each output, along the depth, with zeros up to a whole chunk. For cooperative
-/// matrices the lines are cut into pieces, and the depth then has two digits. A depthwise filter gets its channels
+/// A GEMM's weights get one line for each output, along K, with zeros up to a whole chunk. For cooperative
+/// matrices the lines are cut into panels, and K then has two digits. A depthwise filter gets its channels
 /// last. Weights that lie so already are left alone, and so stay shared with a lookup.
 void pack_weights(plan::Plan& plan, const Target& target);
 

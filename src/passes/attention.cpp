@@ -1,14 +1,15 @@
-// Raises attention from the ways that models spell it: matmul(softmax(matmul(q, k^T) scaled and masked), v).
+// Raises attention from the ways that models spell it: matmul(softmax(matmul(q, k^T) scaled, capped and masked), v).
+// A front end whose operator says that it is attention has no need of this: see graph/composites/attention.hpp.
+#include "graph/composites/attention.hpp"
+
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "passes/rewriter.hpp"
 
 namespace pumice::passes {
 namespace {
-
-// Kernels keep a row of queries and of results in registers and shared memory.
-constexpr int64_t kMaxDepth = 256;
 
 bool is_float_cast(Value value) {
   return value.is(ScalarOp::kCast) && arithmetic_type(value.dtype()) == DType::kF32 &&
@@ -99,13 +100,15 @@ std::optional<Scaled> match_scaling(Value value) {
   return std::nullopt;
 }
 
-// Scores as select(mask, scale * product, fill) + bias. The mask and the bias have the shape of the matched value.
+// Scores in the form that op::Attention gives them. The mask and the bias have the shape of the matched value.
 struct Scores {
   Value product;
   double scale = 1;
+  double softcap = 0;
   std::optional<Value> mask = {};
   double fill = op::Attention{}.fill;
-  std::optional<Value> bias = {};      // in f32
+  std::optional<Value> bias = {};  // in f32
+  bool bias_first = false;
   std::vector<Value> transposes = {};  // of the product's rows
 
   // Applies a view to the mask and the bias.
@@ -116,40 +119,53 @@ struct Scores {
 
   void multiply(double factor) {
     scale *= factor;
+    softcap *= std::abs(factor);
     if (mask) fill *= factor;
     if (bias) bias = *bias * factor;
   }
 
-  void add(Value term) { bias = bias ? *bias + term : term; }
+  void move_bias_last() {
+    if (std::exchange(bias_first, false) && mask && bias) bias = select(*mask, *bias, 0);
+  }
+
+  void add(Value term) {
+    move_bias_last();
+    bias = bias ? *bias + term : term;
+  }
 
   // Replaces the scores by `number` where `is_seen` is false.
   void hide(Value is_seen, double number) {
-    if (mask && fill != number) {  // The primitive has one fill, so those that differ move into the bias.
-      add(select(*mask, product.builder().scalar(DType::kF32, 0), fill));
-      fill = 0;
-    } else {
+    if (!mask || (fill == number && (bias_first || !bias))) {
       fill = number;
+      bias_first = bias.has_value();
+    } else {
+      move_bias_last();
+      if (fill != number) {  // The primitive has one fill, so those that differ move into the bias.
+        add(select(*mask, product.builder().scalar(DType::kF32, 0), fill));
+        fill = 0;
+      }
+      if (bias) bias = select(is_seen, *bias, fill == number ? 0 : number);
     }
-    if (bias) bias = select(is_seen, *bias, fill == number ? 0 : number);
     mask = mask ? *mask & is_seen : is_seen;
   }
 };
 
-std::optional<Scores> match_scores(Value value, int depth = 0) {
+std::optional<Scores> match_scores(Value value, int nesting = 0) {
   constexpr int kMaxNesting = 12;
   if (value.as<op::MatMul>()) return Scores{value};
-  if (depth == kMaxNesting) return std::nullopt;
+  if (nesting == kMaxNesting) return std::nullopt;
   const auto match_operand = [&](size_t index) {
-    return value.operand(index).shape() == value.shape() ? match_scores(value.operand(index), depth + 1) : std::nullopt;
+    return value.operand(index).shape() == value.shape() ? match_scores(value.operand(index), nesting + 1)
+                                                         : std::nullopt;
   };
 
   if (const Value inner = strip(value); inner != value) {
-    std::optional<Scores> scores = match_scores(inner, depth + 1);
+    std::optional<Scores> scores = match_scores(inner, nesting + 1);
     if (scores) scores->rearrange([&](Value x) { return reshape(x, value.shape()); });
     return scores;
   }
   if (reorders_rows(value)) {
-    std::optional<Scores> scores = match_scores(value.operand(0), depth + 1);
+    std::optional<Scores> scores = match_scores(value.operand(0), nesting + 1);
     if (scores) scores->transposes.push_back(value);
     if (scores) scores->rearrange([&](Value x) { return reordered(x, {value}); });
     return scores;
@@ -158,11 +174,17 @@ std::optional<Scores> match_scores(Value value, int depth = 0) {
     if (swap->permutation.back() != value.rank() - 2) return std::nullopt;
     const auto transposed = [&](size_t index) { return swap_axes(value.operand(0).operand(index), -1, -2); };
     const Value product = value.builder().add(op::MatMul{}, {transposed(1), transposed(0)});
-    return match_scores(transpose(swap_axes(product, -1, -2), swap->permutation), depth + 1);
+    return match_scores(transpose(swap_axes(product, -1, -2), swap->permutation), nesting + 1);
   }
   if (const std::optional<Scaled> scaled = match_scaling(value)) {
-    std::optional<Scores> scores = match_scores(scaled->value, depth + 1);
+    std::optional<Scores> scores = match_scores(scaled->value, nesting + 1);
     if (scores) scores->multiply(scaled->factor);
+    return scores;
+  }
+  if (value.is(ScalarOp::kTanh)) {  // a soft cap of 1, which the scalings around it then change
+    std::optional<Scores> scores = match_operand(0);
+    if (!scores || scores->mask || scores->bias || scores->softcap > 0) return std::nullopt;
+    scores->softcap = 1;
     return scores;
   }
   for (size_t side = 0; value.is(ScalarOp::kAdd) && side < 2; ++side) {
@@ -205,10 +227,9 @@ Value raise(Value value) {
   const Value v = value.operand(1);
   const Value q = unscaled(scores->product.operand(0), scores->scale);
   const Value k = swap_axes(unscaled(scores->product.operand(1), scores->scale), -1, -2);
-  const auto fits = [](const Size& depth) {
-    return depth.is_constant() && depth != 0 && depth.constant() <= kMaxDepth;
-  };
-  if (!fits(q.size(-1)) || !fits(v.size(-1)) || k.size(-2) == 0 || q.dtype() != v.dtype()) return value;
+  if (!is_fusable_head_size(q.size(-1)) || !is_fusable_head_size(v.size(-1)) || k.size(-2) == 0 ||
+      q.dtype() != v.dtype())
+    return value;
 
   const auto in_batch = [&](Value matrices, const Size& rows) {
     Shape shape = v.shape();
@@ -218,10 +239,12 @@ Value raise(Value value) {
   };
   std::vector<Value> operands{in_batch(reordered(q, scores->transposes), q.size(-2)), in_batch(k, k.size(-2)), v};
   scores->rearrange([&](Value x) { return in_batch(reordered(x, later), q.size(-2)); });
-  if (scores->bias) operands.push_back(*scores->bias);
-  if (scores->mask) operands.push_back(*scores->mask);
-  op::Attention attention{static_cast<float>(scores->scale), guarded.has_value(), static_cast<float>(scores->fill)};
-  attention.has_mask = scores->mask.has_value();
+  op::Attention attention{.scale = static_cast<float>(scores->scale),
+                          .zero_nan_rows = guarded.has_value(),
+                          .fill = static_cast<float>(scores->fill),
+                          .bias_first = scores->bias_first,
+                          .softcap = static_cast<float>(scores->softcap)};
+  AttentionExtras<Value>{scores->bias, scores->mask}.append_to(attention, operands);
   return value.builder().add(attention, operands);
 }
 
@@ -229,6 +252,16 @@ Value raise(Value value) {
 
 Graph raise_attention(Graph graph, const Context& context) {
   return Rewriter(std::move(graph), context, raise_attention).run(raise);
+}
+
+Graph lower_attention(Graph graph, const Context& context) {
+  return Rewriter(std::move(graph), context, lower_attention).run([](Value value) {
+    const auto* attention = value.as<op::Attention>();
+    if (!attention) return value;
+    std::vector<Value> operands;
+    for (const Ref operand : value.node().operands) operands.emplace_back(value.builder(), operand);
+    return expand_attention(*attention, operands);
+  });
 }
 
 }  // namespace pumice::passes

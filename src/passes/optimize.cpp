@@ -36,6 +36,7 @@ constexpr auto kPipeline = std::to_array<Pass>({
     {"common subexpressions", eliminate_common_subexpressions, always},  // patterns compare values by identity
     {"concatenations", simplify_concatenations, contains<op::Concat>},
     {"attention", raise_attention, contains<op::MatMul>, &FastPaths::attention},
+    {"attention bounds", find_attention_bounds, contains<op::Attention>},
     {"unused rows", drop_unused_rows, contains<op::Slice>},
     {"channels last", make_channels_last, contains<op::Transpose>},
     {"folding into convolutions", fold_into_convolutions, contains<op::Convolution>},
@@ -48,6 +49,7 @@ constexpr auto kPipeline = std::to_array<Pass>({
 
 void optimize(Function& function, const Evaluator& evaluator, const FastPaths& fast_paths) {
   const Context context{evaluator, function.guards};
+  if (!fast_paths.attention) function.body = lower_attention(std::move(function.body), context);
   function.body = eliminate_dead_code(std::move(function.body));
   for (const Pass& pass : kPipeline) {
     if (!fast_paths.passes || !(fast_paths.*pass.is_on) || !pass.may_apply(function.body)) continue;

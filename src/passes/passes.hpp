@@ -21,6 +21,9 @@ bool has_constant_work(const Graph& graph);
 Graph shrink_uniform_operands(Graph graph, const Context& context);
 Graph simplify_concatenations(Graph graph, const Context& context);
 Graph raise_attention(Graph graph, const Context& context);
+Graph find_attention_bounds(Graph graph, const Context& context);
+/// The reverse of `raise_attention`, for a device on which the fused kernels are switched off.
+Graph lower_attention(Graph graph, const Context& context);
 Graph drop_unused_rows(Graph graph, const Context& context);
 Graph make_channels_last(Graph graph, const Context& context);
 Graph fold_into_convolutions(Graph graph, const Context& context);

@@ -1,4 +1,4 @@
-// Leaves out the rows of products that a later slice drops.
+// Leaves out the rows of matmuls and attention that a later slice drops.
 //
 // A classifier reads one token of its last layer, and a language model the last row of its logits. The slice moves up
 // through all that treats rows alike, for as long as nothing else needs the other rows.
@@ -40,7 +40,7 @@ std::optional<Cut> cut_of(const op::Slice& slice, const Shape& whole) {
   return cut;
 }
 
-bool is_product(const Node& node) { return node.as<op::MatMul>() || node.as<op::Attention>(); }
+bool is_matmul_or_attention(const Node& node) { return node.as<op::MatMul>() || node.as<op::Attention>(); }
 
 // What the node needs to give that cut of its result, or nothing if it cannot give just that.
 std::optional<Cuts> pass_up(const Graph& graph, const Node& node, const Cut& cut) {
@@ -56,14 +56,17 @@ std::optional<Cuts> pass_up(const Graph& graph, const Node& node, const Cut& cut
     return std::nullopt;
   }
   const auto* reduce = node.as<op::Reduce>();
-  const bool has_rows = is_product(node) ? cut.axis == std::ssize(shape) - 2
-                        : reduce         ? std::ranges::count(reduce->axes, cut.axis) == 0
-                                         : node.as<op::Elementwise>() || node.as<op::Broadcast>();
+  const bool has_rows = is_matmul_or_attention(node) ? cut.axis == std::ssize(shape) - 2
+                        : reduce                     ? std::ranges::count(reduce->axes, cut.axis) == 0
+                                                     : node.as<op::Elementwise>() || node.as<op::Broadcast>();
   if (!has_rows) return std::nullopt;
+  // A window needs the queries' positions to stay consecutive.
+  const auto* attention = node.as<op::Attention>();
+  if (attention && attention->has_window() && cut.periods_in(shape) != 1) return std::nullopt;
   Cuts cuts(node.operands.size());
   for (size_t i = 0; i < cuts.size(); ++i) {
     const Shape& given = graph.type(node.operands[i]).shape;
-    const bool is_right_side = is_product(node) && (i == 1 || i == 2);
+    const bool is_right_side = is_matmul_or_attention(node) && (i == 1 || i == 2);
     if (is_right_side || given.empty() || given[cut.axis] == 1) continue;
     if (given[cut.axis] != shape[cut.axis]) return std::nullopt;
     cuts[i] = cut;
@@ -76,7 +79,7 @@ struct Narrowing {
   Cuts operands;
 };
 
-// By node: those whose users all want the same cut, and that are products or pass the cut up to one.
+// By node: those whose users all want the same cut, and that are matmuls or attention, or pass the cut up to one.
 std::map<size_t, Narrowing> find_narrowings(const Graph& graph) {
   std::vector<std::optional<Cut>> wanted(graph.nodes.size());
   std::vector<bool> is_used(graph.nodes.size());
@@ -103,10 +106,17 @@ std::map<size_t, Narrowing> find_narrowings(const Graph& graph) {
   const auto is_narrowed = [&](Ref operand) { return found.contains(operand.node) && found.at(operand.node).result; };
   for (auto entry = found.begin(); entry != found.end();) {
     const Node& node = graph.nodes[entry->first];
-    const bool saves_work = is_product(node) || std::ranges::any_of(node.operands, is_narrowed);
+    const bool saves_work = is_matmul_or_attention(node) || std::ranges::any_of(node.operands, is_narrowed);
     entry = saves_work ? std::next(entry) : found.erase(entry);
   }
   return found;
+}
+
+// The primitive for that cut of its result. The queries that remain keep their positions.
+Primitive narrowed_primitive(Primitive primitive, const Cut& cut) {
+  auto* attention = std::get_if<op::Attention>(&primitive);
+  if (attention && attention->has_window()) attention->offset = attention->offset + cut.start;
+  return primitive;
 }
 
 Value take(Value whole, const Cut& cut) {
@@ -137,9 +147,11 @@ Graph drop_unused_rows(Graph graph, const Context& context) {
     }
     if (!cut) return operands[0];
     const Shape shape = cut->leaves_of(whole.shape());
-    narrowed.emplace(whole.ref(), whole.as<op::Reshape>()     ? reshape(operands[0], shape)
-                                  : whole.as<op::Broadcast>() ? broadcast_to(operands[0], shape)
-                                                              : whole.builder().add(whole.node().primitive, operands));
+    narrowed.emplace(whole.ref(),
+                     whole.as<op::Reshape>() ? reshape(operands[0], shape)
+                     : whole.as<op::Broadcast>()
+                         ? broadcast_to(operands[0], shape)
+                         : whole.builder().add(narrowed_primitive(whole.node().primitive, *cut), operands));
     return whole;
   });
 }

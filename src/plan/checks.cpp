@@ -1,4 +1,4 @@
-// The checked mode, as far as all back ends share it: poison for fresh tensors, and an alarm for each step.
+// What all back ends share of the checked mode: poison for fresh tensors, and a bounds-violation flag for each step.
 #include "plan/checks.hpp"
 
 #include <fmt/format.h>
@@ -29,13 +29,13 @@ Step poison_step(const Plan& plan, TensorId id, const std::string& name) {
 
 }  // namespace
 
-std::string_view describe_strays(uint8_t alarm) {
-  switch (static_cast<Stray>(std::bit_floor(alarm))) {
-    case Stray::kSharedRead:
+std::string_view describe_violation(uint8_t flag) {
+  switch (static_cast<BoundsViolation>(std::bit_floor(flag))) {
+    case BoundsViolation::kSharedRead:
       return "read outside its shared memory";
-    case Stray::kRead:
+    case BoundsViolation::kRead:
       return "read outside a tensor";
-    case Stray::kSharedWrite:
+    case BoundsViolation::kSharedWrite:
       return "wrote outside its shared memory";
     default:
       return "wrote outside a tensor";
@@ -60,8 +60,8 @@ void add_checks(Plan& plan) {
   }
 }
 
-// The alarms are the last faults, in the order of the steps.
-TensorId alarm_of(const Plan& plan, const Step& step) {
+// The bounds-violation flags are the last faults, in the order of the steps.
+TensorId violation_flag_of(const Plan& plan, const Step& step) {
   size_t first = plan.faults.size();
   for (const Segment& segment : plan.segments | std::views::reverse) {
     first -= segment.size();

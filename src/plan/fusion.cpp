@@ -196,8 +196,12 @@ class Lowering {
     std::vector<Access> accesses;
     for (const Ref operand : graph_[value].operands) {
       const size_t rank = graph_.type(operand).shape.size();
-      const Access access = readable(operand, rank - 2);
-      accesses.push_back({access.tensor, access.layout.merged(std::array{rank - 2, rank - 1, rank})});
+      auto [tensor, layout] = readable(operand, rank - 2);
+      // Attention's keys and values may have fewer heads than its queries. Each is then read by several of those.
+      const Size heads = rank > 2 ? graph_.type(value).shape[rank - 3] : 1;
+      const Size own_heads = rank > 2 ? graph_.type(operand).shape[rank - 3] : 1;
+      if (own_heads != heads) layout.axes[rank - 3].push_back({floor_div(heads, own_heads), 0});
+      accesses.push_back({tensor, layout.merged(std::array{rank - 2, rank - 1, rank})});
     }
     return accesses;
   }
@@ -294,7 +298,6 @@ class Lowering {
   std::vector<Stage> stages_;
 };
 
-// Parameters hold every symbol, as a bare dimension.
 }  // namespace
 
 Plan fuse(const Function& function, const Target& target, std::span<const Feedback> feedback) {

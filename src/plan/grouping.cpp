@@ -27,7 +27,7 @@ Grouping::Grouping(Plan& plan, const Graph& graph, const Target& target)
       max_bindings_(target.fast_paths.fusion ? std::min(target.max_bindings, kMaxBindings) : 0) {
   const std::vector<int> uses = graph.use_counts();
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
-    states_.emplace_back(graph.nodes[index].types.size(), State{.outside_uses = uses[index]});
+    values_.emplace_back(graph.nodes[index].types.size(), ValueInfo{.outside_uses = uses[index]});
   }
 }
 
@@ -37,11 +37,11 @@ void Grouping::start_segment(size_t segment) {
   last_row_group_.reset();
 }
 
-void Grouping::define(Ref value, Access where) { state(value).memory = std::move(where); }
+void Grouping::define(Ref value, Access where) { info_of(value).memory = std::move(where); }
 
 void Grouping::add_elementwise_or_view(Ref value) {
   const Node& node = graph_[value];
-  const int latest = state(value).latest_group = latest_group_of(node);
+  const int latest = info_of(value).latest_group = latest_group_of(node);
   if (node.as<op::Slice>()) {
     in_memory(value);
   } else if (latest < first_open_group_ || node.as<op::Gather>() || !try_join(latest, value)) {
@@ -64,11 +64,11 @@ void Grouping::add_reduction(Ref value) {
 
   // It may share the latest row group, as the next stage of a norm or as a sibling over the same rows.
   const auto can_share = [&](size_t group) {
-    const State& source = state(operand);
+    const ValueInfo& source = info_of(operand);
     const bool is_at_hand =
         std::cmp_less(source.latest_group, group) ||
         (std::cmp_equal(source.latest_group, group) && source.residence && source.residence->placement == placement);
-    return is_at_hand && groups_[group].reduced_placement == placement && has_room(group, node);
+    return is_at_hand && groups_[group].reduced_placement == placement && can_take(group, node);
   };
   if (!last_row_group_ || !can_share(*last_row_group_)) {
     last_row_group_ = open_group(node.name, placement.extent(0), placement.extent(1));
@@ -89,13 +89,13 @@ void Grouping::add_anchor(Ref value, Anchor anchor) {
 }
 
 void Grouping::add_assembled(Ref value, Access where) {
-  state(value).latest_group = latest_group_of(graph_[value]);
+  info_of(value).latest_group = latest_group_of(graph_[value]);
   define(value, std::move(where));
 }
 
 int Grouping::latest_group_of(const Node& node) {
   int latest = -1;
-  for (const Ref operand : node.operands) latest = std::max(latest, state(operand).latest_group);
+  for (const Ref operand : node.operands) latest = std::max(latest, info_of(operand).latest_group);
   return latest;
 }
 
@@ -103,7 +103,7 @@ int Grouping::latest_group_of(const Node& node) {
 std::vector<Ref> Grouping::leaves_of(const Node& node, std::optional<size_t> outside_of) {
   std::vector<Ref> leaves;
   for (const Ref operand : node.operands) {
-    const State& source = state(operand);
+    const ValueInfo& source = info_of(operand);
     if (is_lazy(operand)) {
       leaves.insert(leaves.end(), source.leaves.begin(), source.leaves.end());
     } else if (!is_immediate(operand) && !(outside_of && std::cmp_equal(source.latest_group, *outside_of))) {
@@ -121,32 +121,32 @@ size_t Grouping::open_group(const std::string& name, const Size& rows, const Siz
   return groups_.size() - 1;
 }
 
-bool Grouping::has_room(size_t group, const Node& node) {
+bool Grouping::can_take(size_t group, const Node& node) {
   constexpr int kReserved = kMaxDirectStores + 3;  // and the new member, the symbols and scratch
-  const Group& host = groups_[group];
+  const FusionGroup& host = groups_[group];
   return host.members < kMaxMembers && host.bindings + std::ssize(leaves_of(node, group)) + kReserved <= max_bindings_;
 }
 
 void Grouping::admit(size_t group, Ref value, InstructionId instruction, Layout placement) {
-  Group& host = groups_[group];
+  FusionGroup& host = groups_[group];
   const Node& node = graph_[value];
   host.members += 1;
   host.bindings += 1 + static_cast<int>(leaves_of(node, group).size());
   for (const Ref operand : node.operands) {
-    State& source = state(operand);
+    ValueInfo& source = info_of(operand);
     if (std::cmp_equal(source.latest_group, group) && --source.outside_uses == 0) host.bindings -= 1;
   }
   host.emitted.emplace(value, std::pair(placement, instruction));
-  state(value).latest_group = static_cast<int>(group);
-  state(value).residence = {instruction, std::move(placement)};
+  info_of(value).latest_group = static_cast<int>(group);
+  info_of(value).residence = {instruction, std::move(placement)};
 }
 
 bool Grouping::try_join(size_t group, Ref value) {
   const Node& node = graph_[value];
-  if (!has_room(group, node)) return false;
+  if (!can_take(group, node)) return false;
   for (const Layout& placement : candidate_placements(group, node)) {
     const auto is_in_reach = [&](Ref operand) {
-      const State& source = state(operand);
+      const ValueInfo& source = info_of(operand);
       const std::optional<Layout> wanted = operand_placement(node, operand, placement);
       return wanted && (std::cmp_less(source.latest_group, group) ||
                         (source.residence && source.residence->placement == *wanted));
@@ -165,7 +165,7 @@ std::vector<Layout> Grouping::candidate_placements(size_t group, const Node& nod
   const Shape& shape = node.types[0].shape;
   std::vector<Layout> candidates;
   for (const Ref operand : node.operands) {
-    const State& source = state(operand);
+    const ValueInfo& source = info_of(operand);
     if (!source.residence || std::cmp_not_equal(source.latest_group, group)) continue;
     if (const auto* transpose = node.as<op::Transpose>()) {
       const auto moved =
@@ -184,28 +184,28 @@ std::vector<Layout> Grouping::candidate_placements(size_t group, const Node& nod
 void Grouping::make_lazy(Ref value) {
   const Node& node = graph_[value];
   const auto* elementwise = node.as<op::Elementwise>();
-  State& lazy = state(value);
+  ValueInfo& lazy = info_of(value);
   lazy.leaves = leaves_of(node);
   if (node.as<op::Gather>()) lazy.leaves.push_back(value);  // stands for its fault signal
   lazy.cost = elementwise ? info(elementwise->op).cost : 1;
-  for (const Ref operand : node.operands) lazy.cost += is_lazy(operand) ? state(operand).cost : 0;
-  // A node has up to three operands, so the step for one past these limits still has room.
+  for (const Ref operand : node.operands) lazy.cost += is_lazy(operand) ? info_of(operand).cost : 0;
+  // A node has up to three operands, so the step for one past these limits still has enough bindings.
   if (lazy.cost > kMaxLazyCost || 3 * std::ssize(lazy.leaves) > max_bindings_ - 3) in_memory(value);
 }
 
 bool Grouping::is_stored(Ref value) {
-  while (!state(value).memory && is_view(graph_[value].primitive)) value = graph_[value].operands[0];
-  return state(value).memory.has_value();
+  while (!info_of(value).memory && is_view(graph_[value].primitive)) value = graph_[value].operands[0];
+  return info_of(value).memory.has_value();
 }
 
 Access Grouping::in_memory(Ref value) {
-  if (const std::optional<Access>& memory = state(value).memory) return *memory;
+  if (const std::optional<Access>& memory = info_of(value).memory) return *memory;
   const Node& node = graph_[value];
   if (!is_view(node.primitive)) return in_dense_copy(value);
 
   // Merging transposed axes leaves a layout that matrix kernels cannot read. If the group can write the merged
   // value in long runs, as attention can when its heads are put side by side, that costs nothing.
-  const std::optional<Residence>& residence = state(value).residence;
+  const std::optional<Residence>& residence = info_of(value).residence;
   if (residence && residence->placement.stride(1) == 1 && node.as<op::Reshape>() &&
       graph_[node.operands[0]].as<op::Transpose>()) {
     return in_dense_copy(value);
@@ -214,25 +214,25 @@ Access Grouping::in_memory(Ref value) {
   if (!source.layout.viewed(node.primitive)) source = in_dense_copy(node.operands[0]);
   const std::optional<Layout> layout = source.layout.viewed(node.primitive);
   if (!layout) internal_error("a view of a dense tensor has no layout");
-  return state(value).memory.emplace(source.tensor, *layout);
+  return info_of(value).memory.emplace(source.tensor, *layout);
 }
 
 Access Grouping::in_dense_copy(Ref value) {
   const TensorType& type = graph_.type(value);
   const Layout dense = Layout::dense(type.shape);
-  const std::optional<Access>& memory = state(value).memory;
+  const std::optional<Access>& memory = info_of(value).memory;
   if (memory && memory->layout == dense && plan_.tensors[memory->tensor].role == Tensor::Role::kTemporary)
     return *memory;
 
   Access copy = plan_.add_dense(type);
-  if (const std::optional<Residence>& residence = state(value).residence) {
+  if (const std::optional<Residence>& residence = info_of(value).residence) {
     if (element_count(type.shape) != 0) {
-      groups_[state(value).latest_group].builder.store(residence->instruction, {copy.tensor, residence->placement});
+      groups_[info_of(value).latest_group].builder.store(residence->instruction, {copy.tensor, residence->placement});
     }
   } else {
     write(value, copy);
   }
-  return state(value).memory.emplace(std::move(copy));
+  return info_of(value).memory.emplace(std::move(copy));
 }
 
 Access Grouping::in_ordered_copy(Ref value, const Axes& order) {
@@ -245,15 +245,15 @@ Access Grouping::in_ordered_copy(Ref value, const Axes& order) {
     const InstructionId instruction = emit(group, value, placement);
     groups_[group].builder.store(instruction, {copy.tensor, Layout::dense({1, count})});
   }
-  return state(value).memory.emplace(copy.tensor, copy.layout.transposed(inverse(order)));
+  return info_of(value).memory.emplace(copy.tensor, copy.layout.transposed(inverse(order)));
 }
 
 void Grouping::write(Ref value, const Access& where) {
   const Size count = element_count(where.layout.shape());
   if (count == 0) return;
   const bool is_repeated = where.layout.shape() != graph_.type(value).shape;
-  if (const std::optional<Residence>& residence = state(value).residence; residence && !is_repeated) {
-    Group& host = groups_[state(value).latest_group];
+  if (const std::optional<Residence>& residence = info_of(value).residence; residence && !is_repeated) {
+    FusionGroup& host = groups_[info_of(value).latest_group];
     const std::optional<Layout> layout = where.layout.at(residence->placement);
     if (layout && host.builder.step().stores.size() < kMaxDirectStores) {
       host.builder.store(residence->instruction, {where.tensor, *layout});
@@ -271,7 +271,7 @@ void Grouping::write(Ref value, const Access& where) {
 void Grouping::finish() && {
   std::vector<Step> steps;
   std::unordered_multimap<TensorId, size_t> writers;
-  for (Group& group : groups_) {
+  for (FusionGroup& group : groups_) {
     for (const TensorId tensor : group.builder.step().writes()) writers.emplace(tensor, steps.size());
     steps.push_back(std::move(group.builder).finish());
   }

@@ -54,7 +54,7 @@ class Grouping {
   void finish() &&;
 
  private:
-  struct Group {
+  struct FusionGroup {
     StepBuilder builder;
     size_t segment = 0;
     std::optional<Layout> reduced_placement;  ///< Of the operand of the reduction that opened it.
@@ -68,7 +68,7 @@ class Grouping {
     Layout placement;
   };
 
-  struct State {
+  struct ValueInfo {
     int latest_group = -1;               ///< The last group that the value depends on.
     std::optional<Residence> residence;  ///< If it is a member of that group.
     int outside_uses = 0;
@@ -79,8 +79,8 @@ class Grouping {
     std::optional<size_t> computed_by;
   };
 
-  State& state(Ref value) { return states_[value.node][value.result]; }
-  bool is_lazy(Ref value) { return !state(value).residence && !state(value).memory; }
+  ValueInfo& info_of(Ref value) { return values_[value.node][value.result]; }
+  bool is_lazy(Ref value) { return !info_of(value).residence && !info_of(value).memory; }
   bool is_immediate(Ref value) const {
     return graph_[value].as<op::Constant>() && element_count(graph_.type(value).shape) == 1;
   }
@@ -88,7 +88,7 @@ class Grouping {
   std::vector<Ref> leaves_of(const Node& node, std::optional<size_t> outside_of = std::nullopt);
 
   size_t open_group(const std::string& name, const Size& rows, const Size& columns, std::optional<Anchor> anchor = {});
-  bool has_room(size_t group, const Node& node);
+  bool can_take(size_t group, const Node& node);
   void admit(size_t group, Ref value, InstructionId instruction, Layout placement);
   bool try_join(size_t group, Ref value);
   std::vector<Layout> candidate_placements(size_t group, const Node& node);
@@ -105,8 +105,8 @@ class Grouping {
   Plan& plan_;
   const Graph& graph_;
   int max_bindings_;
-  std::vector<std::vector<State>> states_;
-  std::deque<Group> groups_;
+  std::vector<std::vector<ValueInfo>> values_;
+  std::deque<FusionGroup> groups_;
   size_t segment_ = 0;
   int first_open_group_ = 0;
   std::optional<size_t> last_row_group_;

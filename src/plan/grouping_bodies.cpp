@@ -32,7 +32,7 @@ bool repeats_elements(const Layout& placement) {
 }  // namespace
 
 InstructionId Grouping::emit(size_t group, Ref value, const Layout& placement) {
-  Group& host = groups_[group];
+  FusionGroup& host = groups_[group];
   for (auto [known, end] = host.emitted.equal_range(value); known != end; ++known) {
     if (known->second.first == placement) return known->second.second;
   }
@@ -51,7 +51,7 @@ InstructionId Grouping::emit(size_t group, Ref value, const Layout& placement) {
 }
 
 bool Grouping::is_worth_recomputing(size_t group, Ref value, const Layout& placement) {
-  State& lazy = state(value);
+  ValueInfo& lazy = info_of(value);
   if (is_immediate(value)) return true;
   if (!is_lazy(value))
     return !lazy.memory && is_better_made_by_reader(graph_, value, groups_[group].reduced_placement.has_value());

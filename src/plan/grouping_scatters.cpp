@@ -15,7 +15,7 @@ void Grouping::add_scatter(Ref value, Access where) {
   const Ref indices = node.operands[1];
   const Ref updates = node.operands[2];
   const Shape& shape = graph_.type(updates).shape;
-  State& result = state(value);
+  ValueInfo& result = info_of(value);
   result.memory = where;
   result.latest_group = latest_group_of(node);
   if (element_count(shape) == 0) return;
@@ -37,10 +37,10 @@ void Grouping::add_scatter(Ref value, Access where) {
   };
 
   // The step that computes the updates stores them too, if all else is ready before it.
-  const State& source = state(updates);
+  const ValueInfo& source = info_of(updates);
   if (source.residence && source.latest_group >= first_open_group_ &&
-      std::max(state(node.operands[0]).latest_group, state(indices).latest_group) < source.latest_group &&
-      has_room(source.latest_group, node)) {
+      std::max(info_of(node.operands[0]).latest_group, info_of(indices).latest_group) < source.latest_group &&
+      can_take(source.latest_group, node)) {
     const std::optional<Layout> to = still.at(source.residence->placement);
     const std::optional<Layout> index_placement = spread.at(source.residence->placement);
     if (to && index_placement) {
@@ -77,7 +77,7 @@ void Grouping::add_ordering(Ref value) {
 
   const size_t group = open_group(node.name, space[0], space[1]);
   if (element_count(type.shape) != 0) groups_[group].builder.set_ordering(std::move(ordering));
-  state(value).latest_group = static_cast<int>(group);
+  info_of(value).latest_group = static_cast<int>(group);
   define(value, where);
 }
 

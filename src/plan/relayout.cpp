@@ -120,13 +120,13 @@ void relayout(const Literal& source, const Layout& from, std::span<std::byte> de
   const int64_t bytes = element_count(from.shape()).constant() * static_cast<int64_t>(size_of(source.dtype()));
   if (bytes == 0) return;
   std::vector<Walk> walks = order_walks(from, to);
-  // A large source is read in slabs along its coarsest axis.
+  // A large source is read in slices along its coarsest axis.
   Walk& coarsest = *std::ranges::max_element(
       walks, {}, [](const Walk& walk) { return walk.extent > 1 ? std::abs(walk.from_stride) : -1; });
   const int64_t extent = coarsest.extent;
-  const int64_t slab = ceil_div(extent, ceil_div(bytes, kResidentBytes));
-  for (int64_t begin = 0; begin < extent; begin += slab) {
-    coarsest.extent = std::min(slab, extent - begin);
+  const int64_t slice = ceil_div(extent, ceil_div(bytes, kResidentBytes));
+  for (int64_t begin = 0; begin < extent; begin += slice) {
+    coarsest.extent = std::min(slice, extent - begin);
     copy_walks(walks, source, from.offset.constant() + begin * coarsest.from_stride, destination, dtype,
                to.offset.constant() + begin * coarsest.to_stride);
     if (bytes > kResidentBytes) source.release_pages();

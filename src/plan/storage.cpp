@@ -1,7 +1,7 @@
 // Precision: chooses the float type that each tensor is stored in.
 #include "plan/storage.hpp"
 
-#include "plan/coded_lines.hpp"
+#include "plan/quantized_rows.hpp"
 
 namespace pumice::plan {
 namespace {
@@ -34,8 +34,8 @@ void narrow_operands(Plan& plan, const Step& step) {
   }
 }
 
-// The CPU's products widen such weights as they read them, or multiply bf16 as it is.
-void narrow_product_weights(Plan& plan, const Step& step, DType dtype) {
+// The CPU's GEMMs widen such weights as they read them, or multiply bf16 as it is.
+void narrow_matmul_weights(Plan& plan, const Step& step, DType dtype) {
   if (!step.anchor) return;
   const bool is_convolution = std::holds_alternative<op::Convolution>(step.anchor->op);
   if (!std::holds_alternative<op::MatMul>(step.anchor->op) && !(is_convolution && dtype == DType::kBF16)) return;
@@ -78,11 +78,11 @@ void choose_storage(Plan& plan, Precision precision, const Target& target) {
   for (const Segment& segment : plan.segments) {
     for (const Step& step : segment) {
       if (precision == Precision::kF16 && is_cpu) {
-        narrow_product_weights(plan, step, DType::kF16);
+        narrow_matmul_weights(plan, step, DType::kF16);
       } else if (precision == Precision::kF16 && target.storage_16bit) {
         narrow_operands(plan, step);
       } else if (precision == Precision::kBF16 && target.instruction_set == InstructionSet::kAvx512Bf16) {
-        narrow_product_weights(plan, step, DType::kBF16);
+        narrow_matmul_weights(plan, step, DType::kBF16);
       }
     }
   }

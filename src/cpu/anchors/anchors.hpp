@@ -6,7 +6,7 @@
 namespace pumice::cpu {
 
 enum class ConvolutionMethod : uint8_t {
-  kProduct,
+  kGemm,
   kDepthwise,
   kWinograd,      ///< With the filter transformed at load, to four times its size.
   kLeanWinograd,  ///< With the filter transformed as it is used, kWinogradChannels at a time.
@@ -41,9 +41,7 @@ std::unique_ptr<Routine> make_winograd(const plan::Step& step, bool is_lean, Spe
 std::unique_ptr<Routine> make_sliding_window(const plan::Step& step, Specializer& specializer);
 std::unique_ptr<Routine> make_attention(const plan::Step& step, Specializer& specializer);
 
-// These put the depth in the lanes, for want of anything else to fill them. They give null for a step that they do not
-// suit.
-std::unique_ptr<Routine> make_thin_matmul(const plan::Step& step, Specializer& specializer);
-std::unique_ptr<Routine> make_thin_attention(const plan::Step& step, Specializer& specializer);
+/// For very few rows or columns. Gives null for a step that it does not suit.
+std::unique_ptr<Routine> make_matvec(const plan::Step& step, Specializer& specializer);
 
 }  // namespace pumice::cpu

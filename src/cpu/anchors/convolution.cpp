@@ -1,7 +1,12 @@
-// Convolution as a matrix product, whose rows are the window's positions.
+// Convolution as an implicit GEMM, whose rows are the window's positions. Where im2col would copy each pixel once for
+// every tap, this copies it once for each row of the filter, into strips in which the windows overlap:
+//
+//    strip of filter row 0   | p0 p1 p2 p3 p4 ...   each pixel with its channels
+//                              [ row 0  ]
+//                                 [ row 1  ]        the rows of A, for a filter 3 wide
 #include "cpu/anchors/anchors.hpp"
+#include "cpu/anchors/gemm.hpp"
 #include "cpu/anchors/geometry.hpp"
-#include "cpu/anchors/product.hpp"
 #include "cpu/copy.hpp"
 
 namespace pumice::cpu {
@@ -14,7 +19,7 @@ constexpr int64_t kFewestRows = 9 * kTileRows;
 
 /// Copies the strips of the input that a block of positions reads into the cache, padded and channels-last. Along
 /// the last axis a window is then one run of memory, which overlaps its neighbours'. Each tap of the other axes has
-/// its own strip, and is one segment of the depth. So has each tap of the last, if windows there have gaps.
+/// its own strip, and is one segment of K. If windows on the last axis have gaps, each tap there has its own too.
 class Strips final : public RowSource {
  public:
   Strips(Geometry geometry, int64_t group_channels, const Simd& simd)
@@ -27,7 +32,7 @@ class Strips final : public RowSource {
         step_pixels_(overlaps_ ? last_.stride : 1) {}
 
   int64_t segments() const { return geometry_.taps() / window_pixels_; }
-  int64_t depth() const { return window_pixels_ * channels_; }
+  int64_t k() const { return window_pixels_ * channels_; }
 
   int64_t most_rows() const override {
     return std::max(kFewestRows, kStripElements / std::max<int64_t>(1, segments() * step_pixels_ * channels_));
@@ -52,7 +57,7 @@ class Strips final : public RowSource {
     }
   }
 
-  PanelProduct operand(int64_t /*group*/, Bindings /*bindings*/, std::byte* workspace) const override {
+  PanelGemm operand(int64_t /*group*/, Bindings /*bindings*/, std::byte* workspace) const override {
     return {.a = strips_.in(workspace), .segment_stride = strip_elements_};
   }
 
@@ -136,13 +141,13 @@ bool suits_winograd(const plan::Step& step, const op::Convolution& convolution) 
 ConvolutionMethod choose_method(const plan::Step& step, bool has_constant_floats) {
   const auto& convolution = std::get<op::Convolution>(step.anchor->op);
   const Shape filter = step.anchor->operands[1].layout.shape();
-  // A group with more results fills enough of a product's lanes.
+  // A group with more results fills enough of a GEMM's lanes.
   constexpr int64_t kLargestMultiplier = 7;
   if (convolution.groups > 1 && filter[filter.size() - 2] == 1 &&
       is_at_most(filter.back(), convolution.groups * kLargestMultiplier)) {
     return ConvolutionMethod::kDepthwise;
   }
-  if (!has_constant_floats || !suits_winograd(step, convolution)) return ConvolutionMethod::kProduct;
+  if (!has_constant_floats || !suits_winograd(step, convolution)) return ConvolutionMethod::kGemm;
   // A larger transformed filter would come from main memory, which takes as long as transforming it again.
   constexpr int64_t kLargestKeptFilter = 128 * 128;
   return is_at_most(filter[2] * filter[3], kLargestKeptFilter) ? ConvolutionMethod::kWinograd
@@ -154,30 +159,27 @@ std::unique_ptr<Routine> make_convolution(const plan::Step& step, Specializer& s
   const plan::Tensor& weights = specializer.tensor(anchor.operands[1].tensor);
   const ConvolutionMethod method = choose_method(step, weights.pack && weights.dtype == DType::kF32);
   if (method == ConvolutionMethod::kDepthwise) return make_sliding_window(step, specializer);
-  if (method != ConvolutionMethod::kProduct)
+  if (method != ConvolutionMethod::kGemm)
     return make_winograd(step, method == ConvolutionMethod::kLeanWinograd, specializer);
 
   Geometry geometry(anchor, specializer);
   const int64_t groups = std::get<op::Convolution>(anchor.op).groups, channels = geometry.channels().extent() / groups;
   View filter = specializer.view(anchor.operands[1]);
   const int64_t columns = filter.axes.back().extent() / groups, stride = filter.axes.back().stride();
-  filter.axes = {{groups, columns * stride}, filter_depth(filter), {columns, stride}};
+  filter.axes = {{groups, columns * stride}, filter_k_axis(filter), {columns, stride}};
 
-  ProductShape shape = {.batches = groups,
-                        .rows = specializer.value(step.rows),
-                        .columns = columns,
-                        .depth = channels,
-                        .side_by_side = true};
+  GemmShape shape = {
+      .batches = groups, .rows = specializer.value(step.rows), .columns = columns, .k = channels, .side_by_side = true};
   std::unique_ptr<RowSource> rows;
   if (is_pointwise(geometry)) {
     rows = rows_in_place(as_matrix(geometry, groups, channels));
   } else {
     auto strips = std::make_unique<Strips>(std::move(geometry), channels, specializer.simd());
     shape.segments = strips->segments();
-    shape.depth = strips->depth();
+    shape.k = strips->k();
     rows = std::move(strips);
   }
-  return make_product(step, shape, std::move(rows), std::move(filter), specializer);
+  return make_gemm(step, shape, std::move(rows), std::move(filter), specializer);
 }
 
 }  // namespace pumice::cpu

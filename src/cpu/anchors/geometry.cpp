@@ -1,7 +1,7 @@
 // Where a sliding window is at each of its positions.
 #include "cpu/anchors/geometry.hpp"
 
-#include "cpu/anchors/product.hpp"
+#include "cpu/anchors/gemm.hpp"
 
 namespace pumice::cpu {
 
@@ -39,10 +39,10 @@ Geometry::Geometry(const plan::Anchor& anchor, Specializer& specializer)
   }
 }
 
-AxisMap filter_depth(const View& filter) {
-  AxisMap depth;
-  for (size_t axis = 0; axis + 1 < filter.axes.size(); ++axis) depth.append(filter.axes[axis]);
-  return depth;
+AxisMap filter_k_axis(const View& filter) {
+  AxisMap k;
+  for (size_t axis = 0; axis + 1 < filter.axes.size(); ++axis) k.append(filter.axes[axis]);
+  return k;
 }
 
 }  // namespace pumice::cpu

@@ -50,6 +50,6 @@ struct Geometry {
 };
 
 /// A filter's axes but the last, as one.
-AxisMap filter_depth(const View& filter);
+AxisMap filter_k_axis(const View& filter);
 
 }  // namespace pumice::cpu

@@ -1,35 +1,35 @@
-// The right operand of a product, as panels that its kernels can read.
+// The right operand of a GEMM, as panels that its kernels can read.
 #include "cpu/anchors/panels.hpp"
 
 #include <cmath>
 #include <cstdlib>
 
-#include "plan/coded_lines.hpp"
+#include "plan/quantized_rows.hpp"
 
 namespace pumice::cpu {
 namespace {
 
-bool has_whole_zeros(const plan::BlockFormat& coding) {
-  return coding.zero_points ? is_integer(*coding.zero_points) : coding.zero_point == std::floor(coding.zero_point);
+bool has_whole_zeros(const plan::BlockFormat& format) {
+  return format.zero_points ? is_integer(*format.zero_points) : format.zero_point == std::floor(format.zero_point);
 }
 
 /// Finds the parts of a packed constant whose elements are floats or words.
 class PackedWords {
  public:
-  PackedWords(const View& b, int64_t depth, const Simd& simd)
+  PackedWords(const View& b, int64_t k, const Simd& simd)
       : binding_(b.binding),
         lanes_(simd.lanes),
-        depth_(depth),
-        matrix_(depth * round_up(b.axes[2].extent(), simd.lanes)),
+        k_(k),
+        matrix_(k * round_up(b.axes[2].extent(), simd.lanes)),
         end_(b.axes[0].extent() * matrix_) {}
 
-  void point(int64_t batch, const Block& part, Bindings bindings, PanelProduct& product) const {
+  void point(int64_t batch, const Block& part, Bindings bindings, PanelGemm& gemm) const {
     const int64_t width = round_up(part.columns.count, lanes_), count = part.lines.count * width;
-    const int64_t start = batch * matrix_ + part.columns.begin * depth_ + part.lines.begin * width;
-    product.b = reinterpret_cast<const float*>(bindings[binding_]) + start;
-    product.b_stride = width;
-    product.upcoming = product.b + count;
-    product.upcoming_bytes = std::min(count, end_ - start - count) * int64_t{sizeof(float)};
+    const int64_t start = batch * matrix_ + part.columns.begin * k_ + part.lines.begin * width;
+    gemm.b = reinterpret_cast<const float*>(bindings[binding_]) + start;
+    gemm.b_stride = width;
+    gemm.upcoming = gemm.b + count;
+    gemm.upcoming_bytes = std::min(count, end_ - start - count) * int64_t{sizeof(float)};
   }
 
   const std::byte* end(Bindings bindings) const { return bindings[binding_] + end_ * sizeof(float); }
@@ -37,7 +37,7 @@ class PackedWords {
  private:
   size_t binding_;
   int64_t lanes_;
-  int64_t depth_;
+  int64_t k_;
   int64_t matrix_;
   int64_t end_;
 };
@@ -47,9 +47,9 @@ class PackedPanels final : public PanelSource {
   PackedPanels(const PackedWords& words, Multiply kernel) : words_(words), kernel_(kernel) {}
 
   void multiply(int64_t batch, const Block& part, Bindings bindings, std::byte* /*workspace*/,
-                PanelProduct product) const override {
-    words_.point(batch, part, bindings, product);
-    kernel_(product);
+                PanelGemm gemm) const override {
+    words_.point(batch, part, bindings, gemm);
+    kernel_(gemm);
   }
 
  private:
@@ -65,10 +65,10 @@ class PackedBytePanels final : public PanelSource {
         panels_(ceil_div(b.axes[2].extent(), simd.panel_width)) {}
 
   void multiply(int64_t batch, const Block& part, Bindings bindings, std::byte* /*workspace*/,
-                PanelProduct product) const override {
-    words_.point(batch, part, bindings, product);
+                PanelGemm gemm) const override {
+    words_.point(batch, part, bindings, gemm);
     const std::byte is_small = words_.end(bindings)[batch * panels_ + part.columns.begin / simd_.panel_width];
-    (is_small != std::byte{0} ? simd_.multiply_small_bytes : simd_.multiply_bytes)(product);
+    (is_small != std::byte{0} ? simd_.multiply_small_bytes : simd_.multiply_bytes)(gemm);
   }
 
  private:
@@ -83,33 +83,33 @@ class GatheredPanels final : public PanelSource {
   GatheredPanels(View b, const Simd& simd) : simd_(simd), b_(std::move(b)) {}
 
   bool packs() const override { return true; }
-  void reserve(int64_t depth, WorkspaceLayout& workspace) override {
-    panel_ = workspace.reserve<float>(depth * simd_.panel_width);
+  void reserve(int64_t k, WorkspaceLayout& workspace) override {
+    panel_ = workspace.reserve<float>(k * simd_.panel_width);
   }
 
   void multiply(int64_t batch, const Block& part, Bindings bindings, std::byte* workspace,
-                PanelProduct product) const override {
-    const AxisMap &depth = b_.axes[1], &columns = b_.axes[2];
+                PanelGemm gemm) const override {
+    const AxisMap &k_axis = b_.axes[1], &columns = b_.axes[2];
     const int64_t width = round_up(part.columns.count, simd_.lanes);
     float* panel = panel_.in(workspace);
-    product.b = panel;
-    product.b_stride = width;
+    gemm.b = panel;
+    gemm.b_stride = width;
     if (b_.dtype == DType::kI8) {
       const bool is_small =
-          pack_bytes(b_.at<int8_t>(batch, bindings), depth, columns, part, width, reinterpret_cast<int8_t*>(panel));
-      (is_small ? simd_.multiply_small_bytes : simd_.multiply_bytes)(product);
+          pack_bytes(b_.at<int8_t>(batch, bindings), k_axis, columns, part, width, reinterpret_cast<int8_t*>(panel));
+      (is_small ? simd_.multiply_small_bytes : simd_.multiply_bytes)(gemm);
       return;
     }
     const float* origin = b_.at<float>(batch, bindings);
     // What is read only once or twice is not worth a copy.
-    if (product.rows <= 2 * kTileRows && columns.stride() == 1 && depth.is_strided() && width == part.columns.count) {
-      product.b = origin + depth.offset(part.lines.begin) + part.columns.begin;
-      product.b_stride = depth.stride();
+    if (gemm.rows <= 2 * kTileRows && columns.stride() == 1 && k_axis.is_strided() && width == part.columns.count) {
+      gemm.b = origin + k_axis.offset(part.lines.begin) + part.columns.begin;
+      gemm.b_stride = k_axis.stride();
     } else {
       if (width > part.columns.count) std::fill_n(panel, part.lines.count * width, 0.0f);
-      gather_block(simd_, sizeof(float), origin, depth, columns, part, panel, width);
+      gather_block(simd_, sizeof(float), origin, k_axis, columns, part, panel, width);
     }
-    simd_.multiply(product);
+    simd_.multiply(gemm);
   }
 
  private:
@@ -123,21 +123,21 @@ class WidenedPanels final : public PanelSource {
  public:
   WidenedPanels(const NarrowWeights& weights, const Simd& simd) : simd_(simd), weights_(weights) {}
 
-  void reserve(int64_t depth, WorkspaceLayout& workspace) override {
-    panel_ = workspace.reserve<float>((depth + 2 * kNarrowDepthUnit) * simd_.panel_width);
+  void reserve(int64_t k, WorkspaceLayout& workspace) override {
+    panel_ = workspace.reserve<float>((k + 2 * kNarrowKUnit) * simd_.panel_width);
   }
 
   void multiply(int64_t batch, const Block& part, Bindings bindings, std::byte* workspace,
-                PanelProduct product) const override {
+                PanelGemm gemm) const override {
     const NarrowPanel narrow = weights_.panel(batch, part.columns, bindings);
-    const int64_t skipped = part.lines.begin % kNarrowDepthUnit;
-    const int64_t begin = part.lines.begin - skipped, end = round_up(part.lines.end(), kNarrowDepthUnit);
+    const int64_t skipped = part.lines.begin % kNarrowKUnit;
+    const int64_t begin = part.lines.begin - skipped, end = round_up(part.lines.end(), kNarrowKUnit);
     weights_.kernels().widen(narrow, begin, end, panel_.in(workspace));
-    product.b = panel_.in(workspace) + skipped * narrow.width;
-    product.b_stride = narrow.width;
-    product.upcoming = narrow.words + weights_.words_above(end, narrow.width);
-    product.upcoming_bytes = weights_.words_above(end - begin, narrow.width) * int64_t{sizeof(uint32_t)};
-    simd_.multiply(product);
+    gemm.b = panel_.in(workspace) + skipped * narrow.width;
+    gemm.b_stride = narrow.width;
+    gemm.upcoming = narrow.words + weights_.words_above(end, narrow.width);
+    gemm.upcoming_bytes = weights_.words_above(end - begin, narrow.width) * int64_t{sizeof(uint32_t)};
+    simd_.multiply(gemm);
   }
 
  private:
@@ -150,51 +150,50 @@ class WidenedPanels final : public PanelSource {
 
 std::unique_ptr<PanelSource> make_panels(const plan::Access& operand, View b, bool in_pairs, Specializer& specializer) {
   const Simd& simd = specializer.simd();
-  const int64_t depth = b.axes[1].extent();
+  const int64_t k = b.axes[1].extent();
   if (!specializer.is_packed(operand)) return std::make_unique<GatheredPanels>(std::move(b), simd);
   if (b.dtype == DType::kI8) return std::make_unique<PackedBytePanels>(b, simd);
-  if (b.dtype == DType::kF32) return std::make_unique<PackedPanels>(PackedWords(b, depth, simd), simd.multiply);
+  if (b.dtype == DType::kF32) return std::make_unique<PackedPanels>(PackedWords(b, k, simd), simd.multiply);
   if (!in_pairs) return std::make_unique<WidenedPanels>(NarrowWeights(operand, b, specializer), simd);
-  return std::make_unique<PackedPanels>(PackedWords(b, round_up(depth, kNarrowDepthUnit) / 2, simd),
-                                        simd.multiply_bf16);
+  return std::make_unique<PackedPanels>(PackedWords(b, round_up(k, kNarrowKUnit) / 2, simd), simd.multiply_bf16);
 }
 
 NarrowWeights::NarrowWeights(const plan::Access& operand, const View& b, Specializer& specializer)
     : binding_(b.binding),
-      coding_(specializer.tensor(operand.tensor).block_format),
-      bits_(coding_ ? coding_->bits : 16),
-      kernels_(coding_ ? specializer.simd().find_code_kernels(bits_, has_whole_zeros(*coding_))
+      format_(specializer.tensor(operand.tensor).block_format),
+      bits_(format_ ? format_->bits : 16),
+      kernels_(format_ ? specializer.simd().find_code_kernels(bits_, has_whole_zeros(*format_))
                        : specializer.simd().find_half_kernels(b.dtype)),
       lanes_(specializer.simd().lanes),
       padded_columns_(round_up(b.axes[2].extent(), lanes_)),
-      padded_depth_(round_up(b.axes[1].extent(), coding_ ? coding_->block : kNarrowDepthUnit)) {}
+      padded_k_(round_up(b.axes[1].extent(), format_ ? format_->block : kNarrowKUnit)) {}
 
 NarrowPanel NarrowWeights::panel(int64_t batch, Range columns, Bindings bindings) const {
   const std::byte* bytes = bindings[binding_];
   const int64_t earlier_columns = batch * padded_columns_ + columns.begin;
-  NarrowPanel panel = {.words = reinterpret_cast<const uint32_t*>(bytes) + words_above(padded_depth_, earlier_columns),
+  NarrowPanel panel = {.words = reinterpret_cast<const uint32_t*>(bytes) + words_above(padded_k_, earlier_columns),
                        .width = round_up(columns.count, lanes_),
-                       .block = coding_ ? coding_->block : padded_depth_};
-  if (!coding_) return panel;
-  const plan::CodedParts parts(*coding_);
-  const int64_t first = earlier_columns * (padded_depth_ / panel.block);
+                       .block = format_ ? format_->block : padded_k_};
+  if (!format_) return panel;
+  const plan::QuantizedOffsets parts(*format_);
+  const int64_t first = earlier_columns * (padded_k_ / panel.block);
   panel.scales = reinterpret_cast<const float*>(bytes + parts.scales) + first;
-  panel.zero_point = coding_->zero_point;
-  if (coding_->zero_points == DType::kU8)
+  panel.zero_point = format_->zero_point;
+  if (format_->zero_points == DType::kU8)
     panel.byte_zero_points = reinterpret_cast<const uint8_t*>(bytes + parts.zero_points) + first;
-  if (coding_->zero_points == DType::kF32)
+  if (format_->zero_points == DType::kF32)
     panel.float_zero_points = reinterpret_cast<const float*>(bytes + parts.zero_points) + first;
   return panel;
 }
 
-bool pack_bytes(const int8_t* origin, const AxisMap& depth, const AxisMap& columns, const Block& part, int64_t width,
+bool pack_bytes(const int8_t* origin, const AxisMap& k_axis, const AxisMap& columns, const Block& part, int64_t width,
                 int8_t* panel) {
   const int64_t count = part.columns.count, step = columns.stride();
   origin += part.columns.begin * step;
   int largest_pair = 0;
   for (int64_t word = part.lines.begin; word < part.lines.end(); ++word, panel += width * kBytesPerWord) {
     std::array<int64_t, kBytesPerWord> offsets = {};
-    depth.write_offsets({word * kBytesPerWord, kBytesPerWord}, offsets.data());
+    k_axis.write_offsets({word * kBytesPerWord, kBytesPerWord}, offsets.data());
     for (int64_t column = 0; column < count; ++column) {
       const int8_t* from = origin + column * step;
       const std::array bytes = {from[offsets[0]], from[offsets[1]], from[offsets[2]], from[offsets[3]]};

@@ -1,4 +1,4 @@
-// The right operand of a product, as panels that its kernels can read. weights.hpp says how constants are packed.
+// The right operand of a GEMM, as panels that its kernels can read. weights.hpp says how constants are packed.
 #pragma once
 
 #include "cpu/copy.hpp"
@@ -12,15 +12,15 @@ class PanelSource {
 
   /// Whether each reading of a panel has to pack it first.
   virtual bool packs() const { return false; }
-  /// Called once, with the most depth that will be asked for at a time.
-  virtual void reserve(int64_t /*depth*/, WorkspaceLayout& /*workspace*/) {}
-  /// Points the product at a part of B, whose lines are depth, and runs it.
+  /// Called once, with the longest K tile that will be asked for at a time.
+  virtual void reserve(int64_t /*k*/, WorkspaceLayout& /*workspace*/) {}
+  /// Points the GEMM at a part of B, whose lines run along K, and runs it.
   virtual void multiply(int64_t batch, const Block& part, Bindings bindings, std::byte* workspace,
-                        PanelProduct product) const = 0;
+                        PanelGemm gemm) const = 0;
 };
 
-/// `b` is the operand's view with the axes [batch, depth, columns]. Of a packed one, only their extents count. The
-/// depth of bytes, and of bf16 `in_pairs`, is then asked for in words.
+/// `b` is the operand's view with the axes [batch, K, columns]. Of a packed one, only their extents count. The
+/// K of bytes, and of bf16 `in_pairs`, is then asked for in words.
 std::unique_ptr<PanelSource> make_panels(const plan::Access& operand, View b, bool in_pairs, Specializer& specializer);
 
 /// A packed weight of 16-bit floats or of codes.
@@ -33,21 +33,21 @@ class NarrowWeights {
   const NarrowKernels& kernels() const { return *kernels_; }
   NarrowPanel panel(int64_t batch, Range columns, Bindings bindings) const;
   /// In a panel of `width` columns.
-  int64_t words_above(int64_t depth, int64_t width) const { return depth * bits_ / 32 * width; }
+  int64_t words_above(int64_t k, int64_t width) const { return k * bits_ / 32 * width; }
 
  private:
   size_t binding_;
-  std::optional<plan::BlockFormat> coding_;
+  std::optional<plan::BlockFormat> format_;
   int bits_;
   const NarrowKernels* kernels_;
   int64_t lanes_;
   int64_t padded_columns_;
-  int64_t padded_depth_;
+  int64_t padded_k_;
 };
 
-/// Writes words of four bytes along the depth, `width` to a row. `part` counts words too. Says whether the panel suits
+/// Writes words of four bytes along K, `width` to a row. `part` counts words too. Says whether the panel suits
 /// `Simd::multiply_small_bytes`.
-bool pack_bytes(const int8_t* origin, const AxisMap& depth, const AxisMap& columns, const Block& part, int64_t width,
+bool pack_bytes(const int8_t* origin, const AxisMap& k_axis, const AxisMap& columns, const Block& part, int64_t width,
                 int8_t* panel);
 
 }  // namespace pumice::cpu

@@ -19,14 +19,14 @@ class SlidingWindow final : public Routine {
         channels_(specializer.value(step.columns)),
         input_channels_(geometry_.channels()),
         interior_(geometry_.axes[2].interior()),
-        pieces_(Cuts::even(geometry_.axes[2].positions, std::max(kTileElements / channels_, 4 * kPositionsAtOnce),
-                           kPositionsAtOnce)),
-        epilogue_(step, pieces_.size, channels_, specializer, workspace_) {
+        stretches_(Cuts::even(geometry_.axes[2].positions, std::max(kTileElements / channels_, 4 * kPositionsAtOnce),
+                              kPositionsAtOnce)),
+        epilogue_(step, stretches_.size, channels_, specializer, workspace_) {
     if (const auto* pool = std::get_if<op::Pool>(&step.anchor->op)) {
       kind_ = pool->op == ScalarOp::kMax ? WindowRun::Kind::kMax : WindowRun::Kind::kSum;
     } else {
       filter_ = specializer.view(step.anchor->operands[1]);
-      filter_.axes = {filter_depth(filter_), filter_.axes.back()};
+      filter_.axes = {filter_k_axis(filter_), filter_.axes.back()};
       if (!specializer.is_packed(step.anchor->operands[1]))
         weights_ = workspace_.reserve<float>(geometry_.taps() * channels_);
     }
@@ -36,22 +36,22 @@ class SlidingWindow final : public Routine {
     taps_ = workspace_.reserve<Tap>(most_taps);
     input_channels_.append(channels_ / input_channels_.extent(), 0);
     if (channels_ > 1 && (input_channels_.stride() != 1 || !input_channels_.is_strided())) {
-      const int64_t pixels = last.input_index(pieces_.size - 1, last.size - 1) - last.input_index(0, 0) + 1;
+      const int64_t pixels = last.input_index(stretches_.size - 1, last.size - 1) - last.input_index(0, 0) + 1;
       staged_ = workspace_.reserve<float>(most_lines * std::min(pixels, last.extent) * channels_);
       pixels_ = {last.extent, last.element_stride};
     }
-    const int64_t cycles = pieces_.size * ceil_div(channels_, simd_.lanes) * most_taps * 2;
-    work_ =
-        work_of(geometry_.lines() * pieces_.count(), cycles + epilogue_.cycles(pieces_.size * channels_), workspace_);
+    const int64_t cycles = stretches_.size * ceil_div(channels_, simd_.lanes) * most_taps * 2;
+    work_ = work_of(geometry_.lines() * stretches_.count(), cycles + epilogue_.cycles(stretches_.size * channels_),
+                    workspace_);
   }
 
   void run(Bindings bindings, ThreadPool& threads) const override {
     threads.parallel_for(work_, [&](const ThreadPool::Item& item) {
-      const int64_t line_index = item.index / pieces_.count();
-      const Range piece = pieces_[item.index % pieces_.count()];
-      const Block tile = {{line_index * pieces_.extent + piece.begin, piece.count}, {0, channels_}};
+      const int64_t line_index = item.index / stretches_.count();
+      const Range stretch = stretches_[item.index % stretches_.count()];
+      const Block tile = {{line_index * stretches_.extent + stretch.begin, stretch.count}, {0, channels_}};
       const Output output = epilogue_.output(tile.lines.begin, 0, bindings, item.workspace);
-      const Patch patch = find_patch(geometry_.line(line_index), piece, bindings, item.workspace);
+      const Patch patch = find_patch(geometry_.line(line_index), stretch, bindings, item.workspace);
       Tap* taps = taps_.in(item.workspace);
       WindowRun run = {.kind = kind_,
                        .channels = channels_,
@@ -59,11 +59,11 @@ class SlidingWindow final : public Routine {
                        .input = patch.data,
                        .position_stride = geometry_.axes[2].stride * patch.x_stride,
                        .weights = weights(bindings, item)};
-      for (int64_t position = piece.begin; position < piece.end(); position += run.positions) {
+      for (int64_t position = stretch.begin; position < stretch.end(); position += run.positions) {
         const bool is_interior = position >= interior_.begin && position < interior_.end();
-        run.positions = is_interior ? std::min(interior_.end(), piece.end()) - position : 1;
+        run.positions = is_interior ? std::min(interior_.end(), stretch.end()) - position : 1;
         run.tap_count = list_taps(patch, position, taps);
-        run.out = output.at(position - piece.begin, 0);
+        run.out = output.at(position - stretch.begin, 0);
         simd_.slide_window(run);
       }
       epilogue_.complete(tile, output, bindings, item.workspace);
@@ -81,8 +81,8 @@ class SlidingWindow final : public Routine {
     return weights_->in(item.workspace);
   }
 
-  /// The lines of the input that a piece reads. Pixel x of the line for taps z and y is at `offset(z, y) + x *
-  /// x_stride`.
+  /// The lines of the input that a stretch of positions reads. Pixel x of the line for taps z and y is at `offset(z, y)
+  /// + x * x_stride`.
   struct Patch {
     Range zs, ys;  ///< The taps that are inside the input.
     const float* data;
@@ -93,7 +93,7 @@ class SlidingWindow final : public Routine {
     }
   };
 
-  Patch find_patch(const Geometry::Line& line, Range piece, Bindings bindings, std::byte* workspace) const {
+  Patch find_patch(const Geometry::Line& line, Range stretch, Bindings bindings, std::byte* workspace) const {
     const auto& [outer, middle, last] = geometry_.axes;
     const Range zs = outer.taps_inside(line.position[0]), ys = middle.taps_inside(line.position[1]);
     const Patch in_place = {zs,
@@ -106,8 +106,8 @@ class SlidingWindow final : public Routine {
                             last.element_stride};
     if (!staged_) return in_place;
 
-    const int64_t first = last.input_index(piece.begin, 0);
-    Range xs = last.inside(first, 1, last.input_index(piece.end() - 1, last.size - 1) - first + 1);
+    const int64_t first = last.input_index(stretch.begin, 0);
+    Range xs = last.inside(first, 1, last.input_index(stretch.end() - 1, last.size - 1) - first + 1);
     xs.begin += first;
     float* copy = staged_->in(workspace);
     const int64_t line_elements = xs.count * channels_;
@@ -142,7 +142,7 @@ class SlidingWindow final : public Routine {
   AxisMap input_channels_;  // the one that each of those reads
   AxisMap pixels_;
   Range interior_;
-  Cuts pieces_;  // of a line
+  Cuts stretches_;  // of a line
   WorkspaceLayout workspace_;
   Epilogue epilogue_;
   WindowRun::Kind kind_ = WindowRun::Kind::kDepthwise;

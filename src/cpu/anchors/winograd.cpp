@@ -1,4 +1,5 @@
-// 3 x 3 convolution by Winograd's method, which takes a quarter of the multiplications.
+// 3 x 3 convolution by Winograd's F(4 x 4, 3 x 3), which takes a quarter of the multiplications.
+//    6 x 6 pixels --transform--> 36 points --a GEMM over the channels at each--> 36 points --transform--> 4 x 4 results
 //
 // It computes 4 x 4 results from a square of 6 x 6 pixels, and each result gets rounding errors in proportion to the
 // whole square, not to its own window. So a square in which some window is far weaker than the rest, or which holds an
@@ -13,7 +14,7 @@
 namespace pumice::cpu {
 namespace {
 
-// The points of a block of squares, before and after the products, should stay in the second-level cache.
+// The points of a block of squares, before and after the GEMMs, should stay in the second-level cache.
 constexpr int64_t kBlockElements = 176 << 10;
 // But each block reads the whole filter, which is four times its usual size.
 constexpr int64_t kFewestSquares = 3 * kTileRows;
@@ -152,7 +153,7 @@ class Winograd final : public Routine {
       const int64_t plane = runs[run].count * columns.count;
       const float* points = std::exchange(next, next + planes * plane);
       if (parts_.is_lean) simd_.winograd_filter(plane, points, filter_points_.in(workspace), filter_stride_);
-      // Each product draws in what a later one will read: the next point, or a share of the next run.
+      // Each GEMM prefetches what a later one will read: the next point, or a share of the next run.
       const int64_t share = planes * plane / kWinogradPoints;
       const float* upcoming = parts_.is_lean ? next : points + plane;
       for (int64_t point = 0; point < kWinogradPoints; ++point, upcoming += share) {
@@ -161,7 +162,7 @@ class Winograd final : public Routine {
         simd_.multiply(
             {.rows = squares,
              .columns = columns.count,
-             .depth = runs[run].count,
+             .k = runs[run].count,
              .a = inputs_.in(workspace) + point * input_stride_ + runs[run].begin,
              .row_offsets = square_offsets_.data(),
              .b = parts_.is_lean ? filter_points_.in(workspace) + point * filter_stride_ : points + point * plane,
@@ -206,7 +207,7 @@ class Winograd final : public Routine {
     for (float* next = pixels; const float* pixel : pixels_of(place, bindings))
       next = std::copy_n(pixel, channels_, next);
 
-    // One product for each run of channels and each row of the filter, whose three taps are its segments.
+    // One GEMM for each run of channels and each row of the filter, whose three taps are its segments.
     const float* weights = filter(bindings) + parts_.weights() + 3 * 3 * channels_ * columns.begin;
     const Cuts runs = {channels_, kWinogradChannels};
     for (int64_t part = 0; part < 3 * runs.count(); ++part) {
@@ -214,7 +215,7 @@ class Winograd final : public Routine {
       simd_.multiply({.rows = place.y.count * kWinogradResults,
                       .columns = columns.count,
                       .segments = 3,
-                      .depth = run.count,
+                      .k = run.count,
                       .a = pixels + part % 3 * kWinogradSide * channels_ + run.begin,
                       .row_offsets = window_offsets_.data(),
                       .segment_stride = channels_,

@@ -36,7 +36,7 @@ class Program::Interpreter {
 
  private:
   /// Memory for a value's part of the block.
-  struct Room {
+  struct BlockMemory {
     std::byte* data = nullptr;
     int64_t stride = 0;
   };
@@ -48,14 +48,14 @@ class Program::Interpreter {
     return {variation.by_line ? block_.lines : Range{0, 1}, variation.by_column ? block_.columns : Range{0, 1}};
   }
 
-  Room slot_of(const Operation& operation) const {
+  BlockMemory buffer_of(const Operation& operation) const {
     const Value& value = result_of(operation);
-    return {program_.slots_[value.slot].place.in(workspace_), part_for(value.variation).columns.count};
+    return {program_.buffers_[value.buffer].place.in(workspace_), part_for(value.variation).columns.count};
   }
 
-  void note(const Operation& operation, Room room) {
+  void note(const Operation& operation, BlockMemory memory) {
     const Variation variation = result_of(operation).variation;
-    found_[operation.result] = {room.data, variation.by_line ? room.stride : 0, !variation.by_column};
+    found_[operation.result] = {memory.data, variation.by_line ? memory.stride : 0, !variation.by_column};
   }
 
   std::byte* origin_of(const Operation& operation) const {
@@ -63,7 +63,7 @@ class Program::Interpreter {
   }
 
   /// The operation's view of the block, if loops can use it where it lies.
-  std::optional<Room> in_place(const Operation& operation) const {
+  std::optional<BlockMemory> in_place(const Operation& operation) const {
     const AxisMap &outer = operation.view->axes[0], &inner = operation.view->axes[1];
     const auto [lines, columns] = part_for(result_of(operation).variation);
     const bool is_contiguous = columns.count > 1 ? inner.stride() == 1 : lines.count == 1 || outer.stride() == 1;
@@ -72,7 +72,7 @@ class Program::Interpreter {
       return std::nullopt;
     }
     const int64_t offset = outer.offset(lines.begin) + inner.offset(columns.begin);
-    return Room{origin_of(operation) + offset * result_of(operation).element_bytes, outer.stride()};
+    return BlockMemory{origin_of(operation) + offset * result_of(operation).element_bytes, outer.stride()};
   }
 
   static Strided<const void> strided(const Operand& operand) {
@@ -93,36 +93,36 @@ class Program::Interpreter {
 
   template <typename Integer>
   void count(const Operation& operation) {
-    const Room room = slot_of(operation);
+    const BlockMemory memory = buffer_of(operation);
     const int64_t first = operation.view->offset, step = operation.view->axes[1].stride();
     for_each_stretch(operation, [&](int64_t line, Range columns, int64_t offset) {
-      auto* out = reinterpret_cast<Integer*>(room.data) + line * room.stride + columns.begin;
+      auto* out = reinterpret_cast<Integer*>(memory.data) + line * memory.stride + columns.begin;
       int64_t position = first + offset;
 #pragma GCC unroll 4
       for (int64_t column = 0; column < columns.count; ++column, position += step)
         out[column] = static_cast<Integer>(position);
     });
-    note(operation, room);
+    note(operation, memory);
   }
 
   void load(const Operation& operation) {
-    if (const std::optional<Room> room = in_place(operation)) return note(operation, *room);
+    if (const std::optional<BlockMemory> memory = in_place(operation)) return note(operation, *memory);
     const Value& value = result_of(operation);
-    const Room room = slot_of(operation);
+    const BlockMemory memory = buffer_of(operation);
     gather_block(program_.simd_, value.element_bytes, origin_of(operation), operation.view->axes[0],
-                 operation.view->axes[1], part_for(value.variation), room.data, room.stride);
-    note(operation, room);
+                 operation.view->axes[1], part_for(value.variation), memory.data, memory.stride);
+    note(operation, memory);
   }
 
   void resolve(const Operation& operation) {
-    const Room room = slot_of(operation);
+    const BlockMemory memory = buffer_of(operation);
     const Operation::Table table = operation.table;
     const Block part = part_for(result_of(operation).variation);
     const int64_t wrap = table.fault_binding ? table.extent : 0, width = part.columns.count;
     bool is_outside = false;
     for (int64_t line = 0; line < part.lines.count; ++line) {
       const auto* indices = found_[operation.operands[0]].line<int64_t>(line);
-      auto* offsets = reinterpret_cast<int64_t*>(room.data) + line * room.stride;
+      auto* offsets = reinterpret_cast<int64_t*>(memory.data) + line * memory.stride;
       for (int64_t column = 0; column < width; ++column) {
         const int64_t index = indices[column] + (indices[column] < 0 ? wrap : 0);
         const int64_t clamped = std::min(std::max<int64_t>(index, 0), table.extent - 1);
@@ -131,7 +131,7 @@ class Program::Interpreter {
       }
     }
     if (is_outside || table.extent == 0) raise_fault(table);
-    note(operation, room);
+    note(operation, memory);
   }
 
   void raise_fault(const Operation::Table& table) const {
@@ -140,13 +140,13 @@ class Program::Interpreter {
   }
 
   template <int64_t Bytes>
-  void look_up_elements(const Operation& operation, Room room) {
+  void look_up_elements(const Operation& operation, BlockMemory memory) {
     const Operand& entries = found_[operation.operands[0]];
     for_each_stretch(operation, [&](int64_t line, Range columns, int64_t offset) {
       const int64_t step = operation.view->axes[1].stride();
       const std::byte* table = origin_of(operation) + offset * Bytes;
       const auto* entry = entries.line<int64_t>(line);
-      std::byte* out = room.data + (line * room.stride + columns.begin) * Bytes;
+      std::byte* out = memory.data + (line * memory.stride + columns.begin) * Bytes;
       if (entries.is_splat)
         return copy_block(program_.simd_, Bytes, 1, columns.count, {table + *entry * Bytes, 0, step}, {out});
 #pragma GCC unroll 4
@@ -157,13 +157,13 @@ class Program::Interpreter {
   }
 
   void look_up(const Operation& operation) {
-    const Room room = slot_of(operation);
+    const BlockMemory memory = buffer_of(operation);
     const int64_t bytes = result_of(operation).element_bytes;
-    if (bytes == 1) look_up_elements<1>(operation, room);
-    if (bytes == 2) look_up_elements<2>(operation, room);
-    if (bytes == 4) look_up_elements<4>(operation, room);
-    if (bytes == 8) look_up_elements<8>(operation, room);
-    note(operation, room);
+    if (bytes == 1) look_up_elements<1>(operation, memory);
+    if (bytes == 2) look_up_elements<2>(operation, memory);
+    if (bytes == 4) look_up_elements<4>(operation, memory);
+    if (bytes == 8) look_up_elements<8>(operation, memory);
+    note(operation, memory);
   }
 
   /// Makes one long line of a call's lines, where each carries on from the last.
@@ -179,31 +179,32 @@ class Program::Interpreter {
   }
 
   void apply(const Operation& operation) {
-    const std::optional<Room> destination = operation.view ? in_place(operation) : std::nullopt;
-    const Room room = destination ? *destination : slot_of(operation);
+    const std::optional<BlockMemory> destination = operation.view ? in_place(operation) : std::nullopt;
+    const BlockMemory memory = destination ? *destination : buffer_of(operation);
     const auto [lines, columns] = part_for(result_of(operation).variation);
     const auto operand = [&](size_t index) {
       return found_[operation.operands[index < operation.operands.size() ? index : 0]];
     };
-    LoopCall call = {lines.count, columns.count, {operand(0), operand(1), operand(2)}, room.data, room.stride};
+    LoopCall call = {lines.count, columns.count, {operand(0), operand(1), operand(2)}, memory.data, memory.stride};
     join_lines(call);
     operation.loop(call);
-    note(operation, room);
+    note(operation, memory);
   }
 
   void reduce(const Operation& operation) {
-    const Room room = slot_of(operation);
-    operation.loop({block_.lines.count, block_.columns.count, {found_[operation.operands[0]]}, room.data, room.stride});
-    note(operation, room);
+    const BlockMemory memory = buffer_of(operation);
+    operation.loop(
+        {block_.lines.count, block_.columns.count, {found_[operation.operands[0]]}, memory.data, memory.stride});
+    note(operation, memory);
   }
 
   void broadcast(const Operation& operation) {
     const Value& value = result_of(operation);
-    const Room room = slot_of(operation);
+    const BlockMemory memory = buffer_of(operation);
     const auto [lines, columns] = part_for(value.variation);
     copy_block(program_.simd_, value.element_bytes, lines.count, columns.count, strided(found_[operation.operands[0]]),
-               {room.data, room.stride});
-    note(operation, room);
+               {memory.data, memory.stride});
+    note(operation, memory);
   }
 
   void store(const Operation& operation) {

@@ -1,4 +1,4 @@
-// Lowers a step's body to operations on blocks, and finds room for their values.
+// Lowers a step's body to operations on blocks, and finds memory for their values.
 #include "cpu/body/program.hpp"
 
 #include <limits>
@@ -156,7 +156,7 @@ class Program::Builder {
         [&](const body::Position&) {
           return emit({.kind = Kind::kPosition, .view = view}, dtype == DType::kI32 ? dtype : DType::kI64);
         },
-        [&](const body::Load&) { return emit({.kind = Kind::kLoad, .view = view}, view->dtype); },
+        [&](const body::Load& load) { return read(load, *view); },
         [&](const body::Lookup& lookup) { return look_up(lookup, *view); },
         [&](const body::Reduce& reduction) {
           return has_columns() ? reduce(reduction) : constant(identity_of(reduction.op, dtype));
@@ -211,6 +211,14 @@ class Program::Builder {
     if (dtype_of(value) == to) return value;
     const Loop loop = find_conversion(program_.simd_, dtype_of(value), to);
     return loop != nullptr ? emit({.operands = {value}, .loop = loop}, to) : convert(convert(value, DType::kF32), to);
+  }
+
+  /// A load mostly leaves its elements where they lie. Those that the step replaces are copied, to outlast the store.
+  ValueId read(const body::Load& load, const View& view) {
+    const ValueId value = emit({.kind = Kind::kLoad, .view = view}, view.dtype);
+    const auto replaces = [&](const plan::Store& store) { return store.to.tensor == load.from.tensor; };
+    if (std::ranges::none_of(step_.stores, replaces)) return value;
+    return emit({.kind = Kind::kBroadcast, .operands = {value}}, view.dtype);
   }
 
   ValueId look_up(const body::Lookup& lookup, const View& view) {
@@ -279,11 +287,11 @@ class Program::Builder {
 Program::Program(const plan::Step& step, const Space& space, const Options& options, Specializer& specializer)
     : simd_(specializer.simd()) {
   Builder(*this, step, space, options, specializer).build();
-  assign_slots();
+  assign_buffers();
 }
 
-void Program::assign_slots() {
-  // A value that crosses from one phase to another keeps its slot for good.
+void Program::assign_buffers() {
+  // A value that crosses from one phase to another keeps its buffer to the end.
   std::vector<const Phase*> home(values_.size());
   std::vector<const Operation*> last_user(values_.size());
   for (const Phase& phase : phases_) {
@@ -300,18 +308,18 @@ void Program::assign_slots() {
     for (const ValueId operand : operation.operands) {
       if (last_user[operand] != &operation) continue;
       last_user[operand] = nullptr;
-      vacant.push_back(values_[operand].slot);
+      vacant.push_back(values_[operand].buffer);
     }
   };
   const auto place = [&](Value& value) {
-    const auto found = std::find_if(vacant.rbegin(), vacant.rend(), [&](size_t slot) {
-      return slots_[slot].variation == value.variation && slots_[slot].element_bytes == value.element_bytes;
+    const auto found = std::find_if(vacant.rbegin(), vacant.rend(), [&](size_t buffer) {
+      return buffers_[buffer].variation == value.variation && buffers_[buffer].element_bytes == value.element_bytes;
     });
     if (found == vacant.rend()) {
-      value.slot = slots_.size();
-      slots_.push_back({value.variation, value.element_bytes});
+      value.buffer = buffers_.size();
+      buffers_.push_back({value.variation, value.element_bytes});
     } else {
-      value.slot = *found;
+      value.buffer = *found;
       vacant.erase(std::next(found).base());
     }
   };
@@ -327,15 +335,15 @@ void Program::assign_slots() {
 
 int64_t Program::block_elements() const {
   int64_t bytes = 0;
-  for (const Slot& slot : slots_) bytes += slot.variation.by_column ? slot.element_bytes : 0;
+  for (const BlockBuffer& buffer : buffers_) bytes += buffer.variation.by_column ? buffer.element_bytes : 0;
   return std::clamp<int64_t>(kCacheBytes / std::max<int64_t>(bytes, 1), 1024, 2048);
 }
 
 void Program::reserve(int64_t lines, int64_t width, WorkspaceLayout& workspace) {
   whereabouts_ = workspace.reserve<Operand>(std::ssize(values_));
-  for (Slot& slot : slots_) {
-    const int64_t elements = (slot.variation.by_line ? lines : 1) * (slot.variation.by_column ? width : 1);
-    slot.place = workspace.reserve<std::byte>(elements * slot.element_bytes);
+  for (BlockBuffer& buffer : buffers_) {
+    const int64_t elements = (buffer.variation.by_line ? lines : 1) * (buffer.variation.by_column ? width : 1);
+    buffer.place = workspace.reserve<std::byte>(elements * buffer.element_bytes);
   }
 }
 

@@ -25,7 +25,7 @@ struct Value {
   DType dtype = DType::kF32;
   Variation variation;
   int64_t element_bytes = 0;
-  size_t slot = 0;  ///< Where it is computed to. It may also be found in a tensor, or be computed straight into one.
+  size_t buffer = 0;  ///< Where it is computed to. It may also be found in a tensor, or be computed straight into one.
 };
 
 struct Operation {
@@ -81,7 +81,7 @@ class Program {
   /// Roughly, the cycles that it takes for `elements`.
   int64_t cycles(int64_t elements) const { return (elements / simd_.lanes + 8) * cost_; }
 
-  /// Makes room for blocks of up to this size. It must be called before `run`.
+  /// Reserves memory for blocks of up to this size. It must be called before `run`.
   void reserve(int64_t lines, int64_t width, WorkspaceLayout& workspace);
 
   void run(const Phase& phase, const Block& block, Bindings bindings, std::byte* workspace,
@@ -91,19 +91,19 @@ class Program {
   class Builder;
   class Interpreter;
 
-  /// Room for one value at a time.
-  struct Slot {
+  /// Holds one value of a block at a time, as a register would.
+  struct BlockBuffer {
     Variation variation;
     int64_t element_bytes = 0;
     Place<std::byte> place;
   };
 
-  void assign_slots();
+  void assign_buffers();
 
   const Simd& simd_;
   std::vector<Value> values_;
   std::vector<Phase> phases_;
-  std::vector<Slot> slots_;
+  std::vector<BlockBuffer> buffers_;
   Place<Operand> whereabouts_;  // of each value
   int64_t cost_ = 0;
 };

@@ -15,21 +15,21 @@ constexpr int64_t kNarrowWidth = 64;
 // Cutting at the end of every run saves copies, but is not worth blocks with fewer elements than this.
 constexpr int64_t kSmallestBlock = 128;
 
-/// An axis as equal runs, each of which is cut into pieces.
-struct Pieces {
+/// An axis as equal runs, each of which is cut into parts.
+struct AxisCuts {
   Cuts of_run;
   int64_t runs = 1;
 
   int64_t count() const { return runs * of_run.count(); }
-  Range operator[](int64_t piece) const {
-    if (runs == 1) return of_run[piece];
-    const Range range = of_run[piece % of_run.count()];
-    return {piece / of_run.count() * of_run.extent + range.begin, range.count};
+  Range operator[](int64_t part) const {
+    if (runs == 1) return of_run[part];
+    const Range range = of_run[part % of_run.count()];
+    return {part / of_run.count() * of_run.extent + range.begin, range.count};
   }
 };
 
-/// Pieces of at most `limit`, which stay within the runs of all views unless those are shorter than `shortest`.
-Pieces cut_axis(Space& space, int axis, int64_t limit, int64_t shortest, int64_t unit) {
+/// Parts of at most `limit`, which stay within the runs of all views unless those are shorter than `shortest`.
+AxisCuts cut_axis(Space& space, int axis, int64_t limit, int64_t shortest, int64_t unit) {
   const int64_t extent = axis == 0 ? space.lines : space.width;
   int64_t run = extent;
   for (const View* view : space.views())
@@ -82,7 +82,7 @@ class Sweep final : public Routine {
   }
 
  private:
-  static Pieces whole(int64_t extent) { return {Cuts::even(extent, extent)}; }
+  static AxisCuts whole(int64_t extent) { return {Cuts::even(extent, extent)}; }
 
   /// Blocks are numbered along the step's rows.
   Block block(int64_t index) const {
@@ -92,8 +92,8 @@ class Sweep final : public Routine {
 
   bool is_along_;
   Program program_;
-  Pieces lines_;
-  Pieces columns_;
+  AxisCuts lines_;
+  AxisCuts columns_;
   int64_t blocks_per_item_ = 1;
   ThreadPool::Work work_;
 };

@@ -1,4 +1,4 @@
-// Dot products, with the depth in the lanes. Part of simd.cpp.
+// Dot products, with K in the lanes. Part of simd.cpp.
 
 namespace pumice::cpu::HWY_NAMESPACE {
 
@@ -19,8 +19,8 @@ HWY_INLINE void dot_rows(const DotProducts& products, int64_t& first) {
 #pragma GCC unroll 4
     for (int row = 0; row < Rows; ++row) sums[row] = hn::Zero(kFloats);
     int64_t index = 0;
-    for (; index + kLanes <= products.depth; index += kLanes) add_products<Rows>(products, first, index, kLanes, sums);
-    if (index < products.depth) add_products<Rows>(products, first, index, products.depth - index, sums);
+    for (; index + kLanes <= products.k; index += kLanes) add_products<Rows>(products, first, index, kLanes, sums);
+    if (index < products.k) add_products<Rows>(products, first, index, products.k - index, sums);
 #pragma GCC unroll 4
     for (int row = 0; row < Rows; ++row)
       products.out[(first + row) * products.out_stride] = hn::ReduceSum(kFloats, sums[row]);

@@ -1,4 +1,4 @@
-// The matrix product's inner kernel. A is broadcast from where it lies, and B streams in from a panel. Part of
+// The GEMM's micro-kernel. A is broadcast from where it lies, and B streams in from a panel. Part of
 // simd.cpp.
 
 namespace pumice::cpu::HWY_NAMESPACE {
@@ -8,13 +8,13 @@ struct Prefetcher {
   uintptr_t address = 0;
   uintptr_t step = 0;
 
-  /// Spreads what is upcoming over the steps of a product whose tiles have `rows`.
-  static HWY_INLINE Prefetcher over(const PanelProduct& product, int64_t rows) {
-    const int64_t steps = (product.rows + rows - 1) / rows * product.segments * product.depth;
-    if (product.upcoming_bytes <= 0 || steps == 0) return {.address = reinterpret_cast<uintptr_t>(product.b)};
+  /// Spreads what is upcoming over the steps of a GEMM whose tiles have `rows`.
+  static HWY_INLINE Prefetcher over(const PanelGemm& gemm, int64_t rows) {
+    const int64_t steps = (gemm.rows + rows - 1) / rows * gemm.segments * gemm.k;
+    if (gemm.upcoming_bytes <= 0 || steps == 0) return {.address = reinterpret_cast<uintptr_t>(gemm.b)};
     // A step of more than a cache line would leave gaps.
-    return {.address = reinterpret_cast<uintptr_t>(product.upcoming),
-            .step = std::min<uintptr_t>((product.upcoming_bytes + steps - 1) / steps, 64)};
+    return {.address = reinterpret_cast<uintptr_t>(gemm.upcoming),
+            .step = std::min<uintptr_t>((gemm.upcoming_bytes + steps - 1) / steps, 64)};
   }
 
   HWY_INLINE void advance() {
@@ -23,7 +23,7 @@ struct Prefetcher {
   }
 };
 
-/// The arithmetic of a product. Those of words-inl.hpp are the others.
+/// The arithmetic of a GEMM. words-inl.hpp has that of bytes and of bf16.
 struct Floats {
   static constexpr bool kIsInteger = false;
   static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) { return hn::MulAdd(a, b, sum); }
@@ -95,24 +95,23 @@ struct Tile {
   }
 };
 
-/// Works out rows [first, first + Rows) of the product, and writes whole vectors to `out`, which starts at `first`.
+/// Works out rows [first, first + Rows) of the GEMM, and writes whole vectors to `out`, which starts at `first`.
 template <int Rows, int Vectors, typename Arithmetic = Floats>
-HWY_NOINLINE void multiply_tile(const PanelProduct& product, int64_t first, const Output& out, Prefetcher& upcoming) {
+HWY_NOINLINE void multiply_tile(const PanelGemm& gemm, int64_t first, const Output& out, Prefetcher& upcoming) {
   Tile<Rows, Vectors> tile;
   tile.clear();
-  if (Arithmetic::kIsInteger && product.partial != nullptr)
-    tile.read(product.partial + first * kPanelWidth, kPanelWidth);
+  if (Arithmetic::kIsInteger && gemm.partial != nullptr) tile.read(gemm.partial + first * kPanelWidth, kPanelWidth);
   // Counting from the first row leaves one more register, and the inner loop needs them all.
   std::array<int64_t, Rows> row_offsets;
 #pragma GCC unroll 6
-  for (int row = 0; row < Rows; ++row) row_offsets[row] = product.row_offsets[first + row] - product.row_offsets[first];
+  for (int row = 0; row < Rows; ++row) row_offsets[row] = gemm.row_offsets[first + row] - gemm.row_offsets[first];
 
   Prefetcher prefetcher = upcoming;
-  const float* b = product.b;
-  const int64_t a_step = product.depth_stride, b_step = product.b_stride;
-  for (int64_t segment = 0; segment < product.segments; ++segment) {
-    const float* a = product.a + product.row_offsets[first] + segment * product.segment_stride;
-    for (int64_t left = product.depth; left > 0; --left, a += a_step, b += b_step) {
+  const float* b = gemm.b;
+  const int64_t a_step = gemm.k_stride, b_step = gemm.b_stride;
+  for (int64_t segment = 0; segment < gemm.segments; ++segment) {
+    const float* a = gemm.a + gemm.row_offsets[first] + segment * gemm.segment_stride;
+    for (int64_t left = gemm.k; left > 0; --left, a += a_step, b += b_step) {
       prefetcher.advance();
       tile.template add_product<Arithmetic>(a, row_offsets, b);
     }
@@ -120,13 +119,13 @@ HWY_NOINLINE void multiply_tile(const PanelProduct& product, int64_t first, cons
   upcoming.address = prefetcher.address;
 
   if constexpr (!Arithmetic::kIsInteger) {
-    if (product.partial != nullptr) tile.add(product.partial + first * kPanelWidth, kPanelWidth);
+    if (gemm.partial != nullptr) tile.add(gemm.partial + first * kPanelWidth, kPanelWidth);
     tile.finish(out.finish);
   }
   tile.write(out.data, out.stride);
 }
 
-using TileKernel = void (*)(const PanelProduct&, int64_t, const Output&, Prefetcher&);
+using TileKernel = void (*)(const PanelGemm&, int64_t, const Output&, Prefetcher&);
 
 template <int Vectors>
 constexpr std::array<TileKernel, kTileRows> kKernelsByRows = {multiply_tile<1, Vectors>, multiply_tile<2, Vectors>,
@@ -136,19 +135,19 @@ constexpr std::array<TileKernel, kTileRows> kKernelsByRows = {multiply_tile<1, V
 constexpr std::array kTileKernels = {kKernelsByRows<1>, kKernelsByRows<2>, kKernelsByRows<std::min(3, kPanelVectors)>,
                                      kKernelsByRows<kPanelVectors>};
 
-inline void multiply(const PanelProduct& product) {
-  const auto& kernels = kTileKernels[(product.columns - 1) / kLanes];
-  Prefetcher upcoming = Prefetcher::over(product, kTileRows);
-  for (int64_t first = 0; first < product.rows;) {
+inline void multiply(const PanelGemm& gemm) {
+  const auto& kernels = kTileKernels[(gemm.columns - 1) / kLanes];
+  Prefetcher upcoming = Prefetcher::over(gemm, kTileRows);
+  for (int64_t first = 0; first < gemm.rows;) {
     // A tile of one or two rows would wait on loads, so the last two share their rows evenly.
-    const int64_t left = product.rows - first;
+    const int64_t left = gemm.rows - first;
     const int64_t rows = left <= kTileRows ? left : std::min(kTileRows, (left + 1) / 2);
-    if (product.columns % kLanes == 0) {
-      kernels[rows - 1](product, first, product.out.at(first, 0), upcoming);
+    if (gemm.columns % kLanes == 0) {
+      kernels[rows - 1](gemm, first, gemm.out.at(first, 0), upcoming);
     } else {
       HWY_ALIGN float sums[kTileRows * kPanelWidth];
-      kernels[rows - 1](product, first, {.data = sums, .stride = kPanelWidth}, upcoming);
-      finish_rows(rows, product.columns, sums, kPanelWidth, product.out.at(first, 0));
+      kernels[rows - 1](gemm, first, {.data = sums, .stride = kPanelWidth}, upcoming);
+      finish_rows(rows, gemm.columns, sums, kPanelWidth, gemm.out.at(first, 0));
     }
     first += rows;
   }

@@ -6,11 +6,11 @@ namespace pumice::cpu::HWY_NAMESPACE {
 // How far ahead of the loads memory is asked for: about what arrives in the time that one request takes, several times.
 constexpr int64_t kStreamAheadBytes = 4096;
 
-// Each format reads one vector of columns in one block. `get` gives one of the kDepth rows in a row of words.
+// Each format reads one vector of columns in one block. `get` gives one of the kRowsPerWord rows in a row of words.
 
 template <int Bits, bool HasWholeZeros>
 struct Codes {
-  static constexpr int kDepth = 32 / Bits;
+  static constexpr int kRowsPerWord = 32 / Bits;
   static constexpr bool kIsScaled = true;
   // A byte of codes is shifted to the top of a float's fraction, and each is masked out under an exponent that makes
   // its last bit worth 1. The rest of that float goes away with the zero point, unless that has digits to lose.
@@ -39,7 +39,7 @@ struct Codes {
 };
 
 struct Halves {
-  static constexpr int kDepth = 2;
+  static constexpr int kRowsPerWord = 2;
   static constexpr bool kIsScaled = false;
   HWY_INLINE void start(const NarrowPanel& /*panel*/, int64_t /*parameter*/) {}
 };
@@ -68,15 +68,15 @@ void widen_panel(const NarrowPanel& arguments, int64_t begin, int64_t end, float
       Format format;
       format.start(panel, block * panel.width + column);
       const Vector scale = Format::kIsScaled ? load(panel.scales + block * panel.width + column) : splat(1);
-      for (int64_t depth = first; depth < last; depth += Format::kDepth) {
-        Vector rows[Format::kDepth];
+      for (int64_t k = first; k < last; k += Format::kRowsPerWord) {
+        Vector rows[Format::kRowsPerWord];
 #pragma GCC unroll 16
-        for (int row = 0; row < Format::kDepth; ++row)
-          rows[row] = format.get(panel.words + depth / Format::kDepth * panel.width, panel.width, column, row);
+        for (int row = 0; row < Format::kRowsPerWord; ++row)
+          rows[row] = format.get(panel.words + k / Format::kRowsPerWord * panel.width, panel.width, column, row);
 #pragma GCC unroll 16
-        for (int row = 0; row < Format::kDepth; ++row) {
+        for (int row = 0; row < Format::kRowsPerWord; ++row) {
           store(Format::kIsScaled ? hn::Mul(rows[row], scale) : rows[row],
-                out + (depth - begin + row) * panel.width + column);
+                out + (k - begin + row) * panel.width + column);
         }
       }
     }
@@ -85,8 +85,8 @@ void widen_panel(const NarrowPanel& arguments, int64_t begin, int64_t end, float
 }
 
 template <typename Format, int Vectors>
-HWY_NOINLINE void multiply_narrow_columns(const NarrowPanel& arguments, int64_t column, const float* vector,
-                                          int64_t depth, float* out) {
+HWY_NOINLINE void multiply_narrow_columns(const NarrowPanel& arguments, int64_t column, const float* vector, int64_t k,
+                                          float* out) {
   // With few vectors, two sums for each keep the multipliers busy.
   constexpr int kTurns = Vectors < 4 ? 2 : 1;
   const NarrowPanel panel = arguments;
@@ -94,21 +94,21 @@ HWY_NOINLINE void multiply_narrow_columns(const NarrowPanel& arguments, int64_t 
   const uint32_t* words = panel.words;
   Tile<1, Vectors> totals;
   totals.clear();
-  for (int64_t first = 0, parameter = column; first < depth; first += panel.block, parameter += width) {
+  for (int64_t first = 0, parameter = column; first < k; first += panel.block, parameter += width) {
     Format formats[Vectors];
 #pragma GCC unroll 4
     for (int index = 0; index < Vectors; ++index) formats[index].start(panel, parameter + index * kLanes);
     Tile<kTurns, Vectors> block;
     block.clear();
-    const float* end = vector + std::min(depth, first + panel.block);
-    for (const float* factors = vector + first; factors < end; factors += Format::kDepth, words += width) {
+    const float* end = vector + std::min(k, first + panel.block);
+    for (const float* factors = vector + first; factors < end; factors += Format::kRowsPerWord, words += width) {
 #pragma GCC unroll 4
       for (int line = 0; line < Vectors * kLanes; line += 16)
         __builtin_prefetch(words + line + kStreamAheadBytes / 4, 0, 2);
 #pragma GCC unroll 4
       for (int index = 0; index < Vectors; ++index) {
 #pragma GCC unroll 16
-        for (int row = 0; row < Format::kDepth; ++row) {
+        for (int row = 0; row < Format::kRowsPerWord; ++row) {
           Vector& sum = block.sums[row % kTurns * Vectors + index];
           sum = hn::MulAdd(splat(factors[row]), formats[index].get(words, width, column + index * kLanes, row), sum);
         }
@@ -126,13 +126,13 @@ HWY_NOINLINE void multiply_narrow_columns(const NarrowPanel& arguments, int64_t 
 }
 
 template <typename Format>
-void multiply_narrow(const NarrowPanel& panel, const float* vector, int64_t depth, float* out) {
+void multiply_narrow(const NarrowPanel& panel, const float* vector, int64_t k, float* out) {
   if (panel.width == kPanelWidth) {
-    multiply_narrow_columns<Format, kPanelVectors>(panel, 0, vector, depth, out);
+    multiply_narrow_columns<Format, kPanelVectors>(panel, 0, vector, k, out);
     return;
   }
   for (int64_t column = 0; column < panel.width; column += kLanes)
-    multiply_narrow_columns<Format, 1>(panel, column, vector, depth, out);
+    multiply_narrow_columns<Format, 1>(panel, column, vector, k, out);
 }
 
 template <typename Format>

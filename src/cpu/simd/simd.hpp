@@ -73,24 +73,24 @@ struct Output {
   }
 };
 
-/// The rows of a matrix product that are held in registers at once.
+/// The rows of a GEMM that are held in registers at once.
 inline constexpr int64_t kTileRows = 6;
 
-/// Any number of rows of A, times one panel of B. The depth comes in segments, which B holds one after the other.
-struct PanelProduct {
+/// Any number of rows of A, times one panel of B. K comes in segments, which B holds one after the other.
+struct PanelGemm {
   int64_t rows = 0;
   int64_t columns = 0;  ///< At most a panel's width. B and `partial` are read in whole vectors.
   int64_t segments = 1;
-  int64_t depth = 0;  ///< Of each segment.
+  int64_t k = 0;  ///< Of each segment.
 
   const float* a = nullptr;
   const int64_t* row_offsets = nullptr;
   int64_t segment_stride = 0;
-  int64_t depth_stride = 1;
+  int64_t k_stride = 1;
 
   const float* b = nullptr;
   int64_t b_stride = 0;
-  /// Memory that is wanted next, and is drawn into the cache a little at a time while the product is worked out.
+  /// Memory that is wanted next, and is prefetched a little at a time while this GEMM runs.
   const void* upcoming = nullptr;
   int64_t upcoming_bytes = 0;
 
@@ -98,17 +98,17 @@ struct PanelProduct {
   Output out;
 };
 
-using Multiply = void (*)(const PanelProduct&);
+using Multiply = void (*)(const PanelGemm&);
 
-/// Narrow panels are padded to a multiple of this depth, and are read in such steps.
-inline constexpr int64_t kNarrowDepthUnit = 16;
+/// Narrow panels are padded along K to a multiple of this, and are read in such steps.
+inline constexpr int64_t kNarrowKUnit = 16;
 
-/// A panel of weights that are narrower than f32. A word holds neighbours along the depth, the first in its low bits,
+/// A panel of weights that are narrower than f32. A word holds neighbours along K, the first in its low bits,
 /// except that f16 comes in plain rows.
 struct NarrowPanel {
   const uint32_t* words = nullptr;
   int64_t width = 0;  ///< Whole vectors.
-  int64_t block = 0;  ///< The depth that shares a row of scales and of zero points.
+  int64_t block = 0;  ///< How many rows along K share one row of scales and of zero points.
 
   // Of codes.
   const float* scales = nullptr;
@@ -121,7 +121,7 @@ struct NarrowKernels {
   /// Writes the rows from `begin` up to `end` as floats.
   void (*widen)(const NarrowPanel& panel, int64_t begin, int64_t end, float* rows);
   /// Writes the `width` sums of a vector times the panel.
-  void (*multiply)(const NarrowPanel& panel, const float* vector, int64_t depth, float* sums);
+  void (*multiply)(const NarrowPanel& panel, const float* vector, int64_t k, float* sums);
 };
 
 /// One position in a window: where its input is, and where its weights are.
@@ -145,13 +145,13 @@ struct WindowRun {
   Output out;
 };
 
-// Winograd's F(4,3) turns a 3 x 3 convolution of a square of 6 x 6 pixels, which has 4 x 4 results, into a product
+// Winograd's F(4,3) turns a 3 x 3 convolution of a square of 6 x 6 pixels, which has 4 x 4 results, into a GEMM
 // over the channels at each of 36 points. Channels come in whole vectors.
 inline constexpr int64_t kWinogradResults = 4;
 inline constexpr int64_t kWinogradSide = 6;
 inline constexpr int64_t kWinogradPoints = kWinogradSide * kWinogradSide;
 
-/// The products of squares that stand side by side, and where their results go.
+/// The GEMM results of squares that stand side by side, and where their results go.
 struct WinogradResults {
   const float* products = nullptr;  ///< [point, square, a panel's width]
   int64_t point_stride = 0;
@@ -164,7 +164,7 @@ struct WinogradResults {
 /// The dot products of one vector with the rows of a matrix.
 struct DotProducts {
   int64_t rows = 0;
-  int64_t depth = 0;
+  int64_t k = 0;
   const float* vector = nullptr;
   const float* matrix = nullptr;
   const int64_t* row_offsets = nullptr;
@@ -172,16 +172,22 @@ struct DotProducts {
   int64_t out_stride = 1;
 };
 
-/// A step of a running softmax, for a panel of queries. Every array has a query in each column, a panel's width of
+/// A step of an online softmax, for a panel of queries. Every array has a query in each column, a panel's width of
 /// them in a row, and is read and written in whole vectors.
 struct SoftmaxStep {
   int64_t keys = 0;
   int64_t queries = 0;
   float* scores = nullptr;  ///< One row for each key. They become exp(score - maximum), once scaled, masked and biased.
   float scale = 1;
+  float softcap = 0;
   Operand bias;  ///< One line for each key.
   Operand mask;  ///< Likewise, of bools. Without data it hides nothing.
-  float fill = 0;
+  /// If set, each query sees only the keys from its first up to its end. The first row of scores is key `block_start`.
+  const int32_t* first_keys = nullptr;
+  const int32_t* key_ends = nullptr;
+  int64_t block_start = 0;
+  float fill = 0;  ///< This, `softcap` and `bias_first` are as in op::Attention.
+  bool bias_first = false;
 
   float* maxima = nullptr;
   float* sums = nullptr;
@@ -191,7 +197,7 @@ struct SoftmaxStep {
 
 struct Simd {
   int64_t lanes;        ///< The floats in a vector.
-  int64_t panel_width;  ///< The columns of a matrix product that are held in registers at once.
+  int64_t panel_width;  ///< The columns of a GEMM that are held in registers at once.
 
   // These give null where there is no vector loop.
   Loop (*find_loop)(ScalarOp op, DType dtype);

@@ -1,4 +1,4 @@
-// Attention's running softmax. Each query has a lane, so nothing is summed across a vector. Part of simd.cpp.
+// Attention's online softmax. Each query has a lane, so nothing is summed across a vector. Part of simd.cpp.
 
 namespace pumice::cpu::HWY_NAMESPACE {
 
@@ -15,25 +15,57 @@ HWY_INLINE VectorOf<T> for_queries(const Operand& operand, int64_t key, int64_t 
   return operand.is_splat ? hn::Set(kLanesOf<T>, *line) : load(line + query);
 }
 
-HWY_INLINE Vector score_of(const SoftmaxStep& step, Vector product, int64_t key, int64_t query) {
-  const Vector bias = for_queries<float>(step.bias, key, query);
-  if (step.mask.data == nullptr) return hn::MulAdd(product, splat(step.scale), bias);
-  const Vector scaled = hn::Mul(product, splat(step.scale));
-  return hn::Add(select(for_queries<uint8_t>(step.mask, key, query), scaled, splat(step.fill)), bias);
+/// The score where the mask or the bounds may hide the key.
+HWY_INLINE Vector selected_score(const SoftmaxStep& step, Vector product, int64_t key, int64_t query) {
+  const Vector bias = for_queries<float>(step.bias, key, query), fill = splat(step.fill);
+  Vector score = hn::Mul(product, splat(step.scale));
+  if (step.bias_first) score = hn::Add(score, bias);
+  if (step.mask.data != nullptr) score = select(for_queries<uint8_t>(step.mask, key, query), score, fill);
+  if (step.first_keys != nullptr) {
+    const auto index = hn::Set(kInts, static_cast<int32_t>(step.block_start + key));
+    const auto is_seen =
+        hn::AndNot(hn::Lt(index, load(step.first_keys + query)), hn::Lt(index, load(step.key_ends + query)));
+    score = hn::IfThenElse(hn::RebindMask(kFloats, is_seen), score, fill);
+  }
+  return step.bias_first ? score : hn::Add(score, bias);
+}
+
+/// Turns the products of one vector of queries into scores, and gives the largest of those and `largest`. That may miss
+/// a NaN, which reaches the sum all the same.
+template <bool Selects>
+HWY_INLINE Vector write_scores(const SoftmaxStep& step, int64_t query, Vector largest) {
+  for (int64_t key = 0; key < step.keys; ++key) {
+    float* place = step.scores + key * kPanelWidth + query;
+    const Vector score = Selects
+                             ? selected_score(step, load(place), key, query)
+                             : hn::MulAdd(load(place), splat(step.scale), for_queries<float>(step.bias, key, query));
+    store(score, place);
+    largest = hn::Max(score, largest);
+  }
+  return largest;
+}
+
+/// Does all of the soft cap but its last multiplication, which takes the place of the scale.
+inline HWY_NOINLINE void apply_soft_cap(const SoftmaxStep& step) {
+  const Vector factor = splat(step.scale / step.softcap);
+  for (int64_t key = 0; key < step.keys; ++key) {
+    float* row = step.scores + key * kPanelWidth;
+    for (int64_t query = 0; query < step.queries; query += kLanes)
+      store(tanh(hn::Mul(load(row + query), factor)), row + query);
+  }
 }
 
 inline void softmax_step(const SoftmaxStep& arguments) {
-  const SoftmaxStep step = arguments;
+  SoftmaxStep step = arguments;
+  if (step.softcap > 0) {
+    apply_soft_cap(arguments);
+    step.scale = step.softcap;
+  }
+  const bool selects = step.mask.data != nullptr || step.first_keys != nullptr;
   for (int64_t query = 0; query < step.queries; query += kLanes) {
-    // The maximum may miss a NaN, which reaches the sum all the same.
     const Vector earlier = load(step.maxima + query);
-    Vector largest = earlier;
-    for (int64_t key = 0; key < step.keys; ++key) {
-      float* place = step.scores + key * kPanelWidth + query;
-      const Vector score = score_of(step, load(place), key, query);
-      store(score, place);
-      largest = hn::Max(score, largest);
-    }
+    const Vector largest =
+        selects ? write_scores<true>(step, query, earlier) : write_scores<false>(step, query, earlier);
     store(largest, step.maxima + query);
 
     Vector sum = hn::Zero(kFloats);

@@ -1,5 +1,5 @@
-// Products of operands that hold several numbers along the depth in each 32-bit word: four bytes, or two bf16. They
-// run in the tiles of the f32 product, whose floats then only carry the bits. Part of simd.cpp.
+// GEMMs of operands that hold several numbers along K in each 32-bit word: four bytes, or two bf16. They
+// run in the tiles of the f32 GEMM, whose floats then only carry the bits. Part of simd.cpp.
 //
 // The newest instructions are written in assembly, which spares compiling all of simd.cpp for two more targets.
 
@@ -28,7 +28,7 @@ struct SmallBytes {
     const auto pairs =
         hn::SatWidenMulPairwiseAdd(kShorts, hn::BitCast(kUnsignedBytes, a), hn::BitCast(kSignedBytes, b));
     auto total = hn::Add(hn::BitCast(kInts, sum), hn::WidenMulPairwiseAdd(kInts, pairs, hn::Set(kShorts, 1)));
-    asm("" : "+v"(total.raw));  // or the compiler starts all products at once, and runs out of registers
+    asm("" : "+v"(total.raw));  // or the compiler starts all multiplies at once, and runs out of registers
     return hn::BitCast(kFloats, total);
   }
 };
@@ -73,22 +73,22 @@ inline void round_to_bf16_pairs(const float* numbers, int64_t count, float* pair
 
 /// Takes `Vectors` of the columns from `column` on. There are kernels for fewer shapes than in f32, to save build time.
 template <typename Arithmetic, int Vectors>
-HWY_INLINE void multiply_word_columns(PanelProduct product, int64_t column, Prefetcher& upcoming) {
-  const int64_t columns = std::min(Vectors * kLanes, product.columns - column);
-  product.b += column;
-  if (product.partial != nullptr) product.partial += column;
-  for (int64_t first = 0; first < product.rows;) {
-    const int64_t left = product.rows - first;
+HWY_INLINE void multiply_word_columns(PanelGemm gemm, int64_t column, Prefetcher& upcoming) {
+  const int64_t columns = std::min(Vectors * kLanes, gemm.columns - column);
+  gemm.b += column;
+  if (gemm.partial != nullptr) gemm.partial += column;
+  for (int64_t first = 0; first < gemm.rows;) {
+    const int64_t left = gemm.rows - first;
     const int64_t rows = left >= Arithmetic::kRows ? Arithmetic::kRows : std::min<int64_t>(left, 2);
     const TileKernel kernel = rows == 1   ? multiply_tile<1, Vectors, Arithmetic>
                               : rows == 2 ? multiply_tile<2, Vectors, Arithmetic>
                                           : multiply_tile<Arithmetic::kRows, Vectors, Arithmetic>;
-    const Output out = product.out.at(first, column);
+    const Output out = gemm.out.at(first, column);
     if (columns == Vectors * kLanes) {
-      kernel(product, first, out, upcoming);
+      kernel(gemm, first, out, upcoming);
     } else {
       HWY_ALIGN float sums[kTileRows * kPanelWidth];
-      kernel(product, first, {.data = sums, .stride = kPanelWidth}, upcoming);
+      kernel(gemm, first, {.data = sums, .stride = kPanelWidth}, upcoming);
       if constexpr (Arithmetic::kIsInteger) {
         copy(rows, columns, sums, kPanelWidth, out.data, out.stride);
       } else {
@@ -100,14 +100,14 @@ HWY_INLINE void multiply_word_columns(PanelProduct product, int64_t column, Pref
 }
 
 template <typename Arithmetic>
-void multiply_words(const PanelProduct& product) {
-  Prefetcher upcoming = Prefetcher::over(product, Arithmetic::kRows);
-  if (product.columns > kPanelWidth - kLanes) {
-    multiply_word_columns<Arithmetic, kPanelVectors>(product, 0, upcoming);
+void multiply_words(const PanelGemm& gemm) {
+  Prefetcher upcoming = Prefetcher::over(gemm, Arithmetic::kRows);
+  if (gemm.columns > kPanelWidth - kLanes) {
+    multiply_word_columns<Arithmetic, kPanelVectors>(gemm, 0, upcoming);
     return;
   }
-  for (int64_t column = 0; column < product.columns; column += kLanes)
-    multiply_word_columns<Arithmetic, 1>(product, column, upcoming);
+  for (int64_t column = 0; column < gemm.columns; column += kLanes)
+    multiply_word_columns<Arithmetic, 1>(gemm, column, upcoming);
 }
 
 }  // namespace pumice::cpu::HWY_NAMESPACE

@@ -8,6 +8,7 @@
 #include "base/check.hpp"
 #include "base/visit.hpp"
 #include "formats/stablehlo/text.hpp"
+#include "graph/composites/attention.hpp"
 #include "graph/quantized.hpp"
 
 namespace pumice::stablehlo {
@@ -69,6 +70,14 @@ struct Measures {
   std::vector<int64_t> strides;
   std::vector<int64_t> dilations;
   std::vector<std::array<int64_t, 2>> padding;
+};
+
+// For building graphs that ask for no constant's value.
+class NoEvaluator final : public Evaluator {
+ public:
+  std::vector<Literal> evaluate(const Graph& /*graph*/) const override {
+    internal_error("the writer evaluates nothing");
+  }
 };
 
 class Writer {
@@ -288,20 +297,16 @@ class Writer {
     return text_.apply_generic("stablehlo.convolution", operands, {type}, attributes)[0];
   }
 
+  // StableHLO has no attention, so it is written in the other primitives. The scores are f32, as they are in kernels.
   Named attend(const op::Attention& op, const Names& in) {
-    using enum ScalarOp;
-    const int last = in[0].type.rank() - 1;
-    Named scores = product(in[0], in[1], last, DType::kF32);
-    const TensorType type = scores.type;
-    scores = text_.map("multiply", {scores, text_.filled_like(scores, op.scale)});
-    const bool has_mask = in.back().type.dtype == DType::kBool;
-    if (has_mask) scores = map(kSelect, {in.back(), scores, text_.filled_like(scores, op.fill)}, type);
-    if (in.size() > (has_mask ? 4 : 3)) scores = map(kAdd, {scores, text_.convert(in[3], DType::kF32)}, type);
-    scores = map(kExp, {map(kSub, {scores, reduce(kMax, scores, {last})}, type)}, type);
-    scores = map(kDiv, {scores, reduce(kAdd, scores, {last})}, type);
-    if (op.zero_nan_rows)
-      scores = text_.map("select", {text_.compare("EQ", scores, scores), scores, text_.filled_like(scores, 0)});
-    return product(text_.convert(scores, in[2].type.dtype), in[2], last - 1, in[2].type.dtype);
+    const NoEvaluator evaluator;
+    std::vector<Guard> guards;
+    Builder builder(evaluator, guards);
+    std::vector<Value> operands;
+    for (const Named& operand : in) operands.push_back(builder.parameter(operand.type));
+    for (const size_t i : {0, 1}) operands[i] = cast(operands[i], DType::kF32);
+    const Value result = expand_attention(op, operands);
+    return write(std::move(builder).finish({result}), in)[0];
   }
 
   Names branch(const Node& node, const Names& in) {

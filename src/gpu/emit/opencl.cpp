@@ -49,7 +49,7 @@ struct Spelling {
 // Indices are signed: where a loop steps an unsigned one backwards, NVIDIA's compiler reads outside the buffer.
 constexpr auto kSpellings = std::to_array<Spelling>({
     {Op::kThread, "(uint)get_local_id(0)"},
-    {Op::kGroup, "(uint)get_group_id({immediate})"},
+    {Op::kWorkgroup, "(uint)get_group_id({immediate})"},
     {Op::kAdd, "{0} + {1}"},
     {Op::kSub, "{0} - {1}"},
     {Op::kMul, "{0} * {1}"},
@@ -167,15 +167,15 @@ class Emitter {
   }
 
   void line(std::string_view text) {
-    if (text.starts_with('}')) --depth_;
-    body_.append(2 * depth_, ' ').append(text) += '\n';
-    if (text.ends_with('{')) ++depth_;
+    if (text.starts_with('}')) --indent_;
+    body_.append(2 * indent_, ' ').append(text) += '\n';
+    if (text.ends_with('{')) ++indent_;
   }
 
   void declare(const ArrayDeclaration& array, size_t id) {
     const std::string_view element = name_of(array.element);
     if (!array.binding) {
-      // Or PoCL moves a load past the barriers to where its value is used, and reads what was stored since.
+      // Without this, PoCL moves a load past the barriers to where its value is used, and reads what was stored since.
       line(fmt::format("{}__local {} a{}[{}];", target_.has_fragile_barriers ? "volatile " : "", element, id,
                        array.length));
       return;
@@ -237,7 +237,7 @@ class Emitter {
   const Target& target_;
   std::vector<std::string> names_;  // by instruction
   std::string body_;
-  size_t depth_ = 1;
+  size_t indent_ = 1;
   bool uses_f64_ = false;
 };
 

@@ -222,7 +222,7 @@ class Emitter {
     return module_.compute(type, OpLoad, {entry->second});
   }
 
-  // Vulkan does not say how subgroups lie in a group, so a kernel that uses them counts its threads by them.
+  // Vulkan does not say how subgroups lie in a workgroup, so a kernel that uses them counts its threads by them.
   uint32_t thread_index() {
     const uint32_t u32 = type_of(Type::kU32);
     if (!uses_subgroups_) return builtin(spv::BuiltIn::LocalInvocationIndex, u32);
@@ -367,7 +367,7 @@ class Emitter {
         return constant(instruction.type, instruction.immediate);
       case Op::kThread:
         return thread_index();
-      case Op::kGroup:
+      case Op::kWorkgroup:
         return component(builtin(spv::BuiltIn::WorkgroupId, vector_of(Type::kU32, 3)));
       case Op::kConvert:
         return convert(operands[0], operand_type, instruction.type);

@@ -1,5 +1,5 @@
-// What the attention kernels share. Each walks the keys with a running maximum and sum for each query, so that no more
-// scores than one block's ever exist.
+// What the attention kernels share. Each walks the keys with a running maximum and sum for each query (online
+// softmax), so that only one block of scores exists at a time.
 #pragma once
 
 #include <optional>
@@ -17,14 +17,14 @@ inline constexpr double kNoMaximum = -0x1.fffffep127;
 struct PartialAttention {
   Expr maximum;
   Expr total;
-  Lanes values;
+  Exprs values;
 
   static PartialAttention merge(std::span<const PartialAttention> parts);
-  /// The results, once all keys are in.
-  Lanes results(Context& context, const op::Attention& attention) const;
+  /// The results for a row of the step, once all keys are in. The sink joins the sum here.
+  Exprs results(Context& context, const op::Attention& attention, Expr row) const;
 };
 
-/// One batch's operands. The values are transposed, as their product sums over the keys.
+/// One batch's operands. The values are transposed, as their matmul sums over the keys.
 struct AttentionSources {
   MatrixSource queries;
   MatrixSource keys;
@@ -33,7 +33,7 @@ struct AttentionSources {
   static AttentionSources of(Context& context, Expr batch, bool cooperative);
 };
 
-/// Feeds a group's tiles. Each block of keys and values is fetched while the one before it is multiplied.
+/// Feeds a workgroup's tiles. Each block of keys and values is fetched while the one before it is multiplied.
 class AttentionFeed {
  public:
   struct Tiles {
@@ -58,23 +58,32 @@ class AttentionFeed {
   TileLoader query_loader_;
   TileLoader first_keys_;
   TileLoader value_loader_;
-  TileLoader::Slab query_slab_ = query_loader_.make_slab();
-  TileLoader::Slab key_slab_ = first_keys_.make_slab();
-  TileLoader::Slab value_slab_ = value_loader_.make_slab();
+  TileLoader::Registers query_registers_ = query_loader_.make_registers();
+  TileLoader::Registers key_registers_ = first_keys_.make_registers();
+  TileLoader::Registers value_registers_ = value_loader_.make_registers();
+};
+
+/// The keys that the window and the length let one query see: `count` from `first` on.
+struct KeyRange {
+  Expr first;
+  Expr count;
+
+  /// Nothing if the attention has no bounds.
+  static std::optional<KeyRange> of(Context& context, const op::Attention& attention, Expr batch, Expr query);
 };
 
 /// Turns one query's products with some keys into scores. The bias and the mask are fetched ahead of the products.
 class Scorer {
  public:
-  Scorer(Context& context, const op::Attention& attention, Expr batch, Expr query);
+  Scorer(Context& context, const op::Attention& attention, Expr batch, Expr query, std::optional<KeyRange> range);
 
   /// Adds `count` keys from a multiple of `count`. Those past the last key get any score.
   void fetch(Expr first_key, int count);
   /// The score of the key that was added at place `index`.
-  Expr score(size_t index, Expr product) const;
+  Expr score(size_t index, Expr partition) const;
 
  private:
-  /// A key's element, still in the words that were loaded: to look at those would be to wait for them.
+  /// A key's element, still in the words that were loaded, since decoding them now would wait for the load.
   struct Element {
     DType dtype;
     std::vector<Expr> words;
@@ -90,6 +99,8 @@ class Scorer {
   AttentionExtras<plan::Access> operands_;
   Expr batch_;
   Expr query_;
+  std::optional<KeyRange> range_;
+  Exprs keys_in_range_;  // counted from the start of the range, so that an earlier key wraps to a large number
   std::vector<Element> bias_;
   std::vector<Element> mask_;
 };
@@ -97,10 +108,10 @@ class Scorer {
 // These give nothing for a step that they do not suit.
 
 /// For one query or a very few, as in decoding.
-std::optional<plan::Kernel> generate_thin_attention(const Job& job, const op::Attention& attention);
+std::optional<plan::Kernel> generate_decode_attention(const Job& job, const op::Attention& attention);
 /// For devices whose fragment layout is known.
 std::optional<plan::Kernel> generate_register_attention(const Job& job, const op::Attention& attention);
 
-plan::Kernel generate_tiled_attention(const Job& job, const op::Attention& attention);
+plan::Kernel generate_flash_attention(const Job& job, const op::Attention& attention);
 
 }  // namespace pumice::gpu

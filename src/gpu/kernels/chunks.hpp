@@ -1,8 +1,8 @@
-// Reading a product's operand as f32, a chunk at a time, however it is stored: as floats, as bytes, or as quantised
+// Reading a GEMM's operand as f32, a chunk at a time, however it is stored: as floats, as bytes, or as quantised
 // codes. Loading and decoding are apart, so that many loads can be in flight before the first is waited for.
 //
-// Offsets are those of the operand's layout. A packed weight has a line along the depth for each output, which starts
-// on a whole chunk. Its last chunk may run past the depth, and has finite values there.
+// Offsets are those of the operand's layout. A packed weight has a line along K for each output, which starts
+// on a whole chunk. Its last chunk may run past K, and has finite values there.
 #pragma once
 
 #include "gpu/kernels/context.hpp"
@@ -25,12 +25,12 @@ class ChunkReader {
   size_t words(int count) const;
 
   /// The elements.
-  Lanes decode(const Chunk& chunk, int count) const;
+  Exprs decode(const Chunk& chunk, int count) const;
   /// The same in two parts, so that a dot product can be scaled once. The scale of plain elements folds away.
-  Lanes unscaled(const Chunk& chunk, int count) const;
+  Exprs unscaled(const Chunk& chunk, int count) const;
   Expr scale(const Chunk& chunk, int count) const;
 
-  bool may_exceed_f16() const { return coding_ ? coding_->may_exceed_f16 : is_float(dtype_) && dtype_ != DType::kF16; }
+  bool may_exceed_f16() const { return format_ ? format_->may_exceed_f16 : is_float(dtype_) && dtype_ != DType::kF16; }
 
  private:
   int element_words(int count) const;
@@ -38,7 +38,7 @@ class ChunkReader {
   Context& context_;
   plan::TensorId tensor_;
   DType dtype_;
-  std::optional<plan::BlockFormat> coding_;
+  std::optional<plan::BlockFormat> format_;
 };
 
 }  // namespace pumice::gpu

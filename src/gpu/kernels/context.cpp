@@ -24,12 +24,13 @@ int64_t Job::typical(const Size& size) const {
   const int64_t top = most(size);
   if (size.is_constant() || top <= 1) return top;
   if (top <= 128) return top <= 32 ? 32 : 128;
-  // It is the batch that doubles, and not the pixels of all its images: their count decides how tiles fill the cores.
+  // In a size such as batch * pixels only the symbol is rounded up, since the exact factor decides how tiles fill
+  // cores.
   const int64_t unit = size.addend() == 0 && size.terms().size() == 1 ? std::abs(size.terms()[0].coefficient) : 1;
   return unit * static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(ceil_div(top, unit))));
 }
 
-int Job::largest_group() const {
+int Job::largest_workgroup() const {
   return static_cast<int>(std::bit_floor(static_cast<unsigned>(target.max_workgroup_threads)));
 }
 
@@ -50,7 +51,7 @@ std::vector<Page> Job::pages_of(std::span<const plan::TensorId> tensors) const {
 Context::Context(const Job& job, int threads, std::vector<ArrayDeclaration> arrays)
     : job(job), k(threads, std::move(arrays)) {
   // Loaded here, where they are in scope for the whole kernel. The driver drops those that are not used.
-  // A size of 1 is a class of its own, and much arithmetic folds with it.
+  // A symbol that can only be 1 becomes a constant, with which much index arithmetic folds.
   for (size_t i = 0; i < job.capacity.size(); ++i)
     symbols_.push_back(job.capacity[i] == Interval{1, 1} ? 1 : read(plan::Plan::kSymbols, Type::kU32, 2 * i));
 }
@@ -96,23 +97,23 @@ Expr Context::offset(const plan::Layout& layout, Expr first, Expr second) {
   return size(layout.offset) + offset(layout.axes[0], first) + offset(layout.axes[1], second);
 }
 
-void Context::for_each_group(const Size& count, const std::function<void(Expr)>& body) {
+void Context::for_each_workgroup(const Size& count, const std::function<void(Expr)>& body) {
   const uint32_t width = std::min(kGridWidth, job.target.max_workgroups[0]);
   const auto most = static_cast<uint64_t>(job.most(count));
-  require<UnsupportedError>(ceil_div(most, width) <= job.target.max_workgroups[1], "it needs {} groups of threads",
-                            most);
-  groups_ = {static_cast<uint32_t>(std::min<uint64_t>(most, width)), static_cast<uint32_t>(ceil_div(most, width)), 1};
+  require<UnsupportedError>(ceil_div(most, width) <= job.target.max_workgroups[1], "it needs {} workgroups", most);
+  workgroups_ = {static_cast<uint32_t>(std::min<uint64_t>(most, width)), static_cast<uint32_t>(ceil_div(most, width)),
+                 1};
   if (count.is_constant() && most <= width) {
-    body(k.group(0));
+    body(k.workgroup(0));
     return;
   }
-  const Expr index = k.group(1) * width + k.group(0);
+  const Expr index = k.workgroup(1) * width + k.workgroup(0);
   k.when(index < size(count), [&] { body(index); });
 }
 
 void Context::for_each_thread(const Size& count, const std::function<void(Expr)>& body) {
-  for_each_group(ceil_div(count, k.threads()), [&](Expr group) {
-    const Expr index = group * k.threads() + k.thread();
+  for_each_workgroup(ceil_div(count, k.threads()), [&](Expr workgroup) {
+    const Expr index = workgroup * k.threads() + k.thread();
     k.when(index < size(count), [&] { body(index); });
   });
 }
@@ -157,33 +158,34 @@ std::vector<Expr> Context::fetch(plan::TensorId tensor, Expr offset, int count) 
             ((1 << (8 * bytes)) - 1)};
   }
   const int width = std::min(bytes / 4, 4);
-  const int pieces = bytes / 4 / width;
+  const int vectors = bytes / 4 / width;
   std::vector<Expr> words;
-  for (int piece = 0; piece < pieces; ++piece) {
-    const Expr loaded = read(tensor, words_type(width), run * pieces + piece);
+  for (int vector = 0; vector < vectors; ++vector) {
+    const Expr loaded = read(tensor, words_type(width), run * vectors + vector);
     for (int i = 0; i < width; ++i) words.push_back(width == 1 ? loaded : extract(loaded, i));
   }
   return words;
 }
 
-Lanes Context::load(plan::TensorId tensor, Expr offset, int count) {
+Exprs Context::load(plan::TensorId tensor, Expr offset, int count) {
   return decode(job.dtype(tensor), fetch(tensor, offset, count), count);
 }
 
-void Context::store(plan::TensorId tensor, Expr offset, const Lanes& lanes) {
+void Context::store(plan::TensorId tensor, Expr offset, const Exprs& components) {
   const bool saturates = tensor != plan::kScratch && job.plan.tensors[tensor].saturates;
-  const std::vector<Expr> words = encode(job.dtype(tensor), saturates ? saturate_to_f16(lanes) : lanes, job.target);
-  const int bytes = static_cast<int>(lanes.size() * size_of(job.dtype(tensor)));
-  const Expr run = offset / lanes.size();
+  const std::vector<Expr> words =
+      encode(job.dtype(tensor), saturates ? saturate_to_f16(components) : components, job.target);
+  const int bytes = static_cast<int>(components.size() * size_of(job.dtype(tensor)));
+  const Expr run = offset / components.size();
   const auto write = [&](Op op, Type element, Expr index, Expr value) {
     in_page(tensor, element, index, [&](Memory page, Expr place) { page.update(op, place, value); });
   };
   if (bytes >= 4) {
     const int width = std::min(bytes / 4, 4);
-    const int pieces = bytes / 4 / width;
-    for (int piece = 0; piece < pieces; ++piece) {
-      const std::span<const Expr> part = std::span(words).subspan(static_cast<size_t>(piece) * width, width);
-      write(Op::kStore, words_type(width), run * pieces + piece,
+    const int vectors = bytes / 4 / width;
+    for (int vector = 0; vector < vectors; ++vector) {
+      const std::span<const Expr> part = std::span(words).subspan(static_cast<size_t>(vector) * width, width);
+      write(Op::kStore, words_type(width), run * vectors + vector,
             width == 1 ? part[0] : k.add(Op::kCompose, words_type(width), part));
     }
   } else if (const std::optional<Type> type = narrow_type(bytes)) {
@@ -201,7 +203,9 @@ Memory Context::exchange(Type element) {
   return exchanges_.at(element);
 }
 
-plan::Launch Context::finish(std::string name) const { return {{.name = std::move(name)}, bindings_, groups_, k.ir()}; }
+plan::Launch Context::finish(std::string name) const {
+  return {{.name = std::move(name)}, bindings_, workgroups_, k.ir()};
+}
 
 bool has_runs(const plan::Layout& layout, size_t axis, int count) {
   if (count == 1) return true;

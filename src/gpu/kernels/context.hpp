@@ -13,7 +13,7 @@
 namespace pumice::gpu {
 
 /// The values of consecutive elements.
-using Lanes = std::vector<Expr>;
+using Exprs = std::vector<Expr>;
 
 /// What one binding holds: a tensor, or a part of one that is longer than the device can bind.
 struct Page {
@@ -60,11 +60,11 @@ struct Job {
   }
 
   int64_t most(const Size& size) const { return size.bounds(capacity).high; }
-  /// What to choose a configuration by: the size if it is constant, and else the top of its class. Classes are few
-  /// and wide, since each may cost a compilation.
+  /// The size by which to choose a configuration: itself if it is constant, and else the top of its class. Classes are
+  /// few and wide, since each may cost a compilation.
   int64_t typical(const Size& size) const;
-  /// The largest power of two of threads that a group may have.
-  int largest_group() const;
+  /// The largest power of two of threads that a workgroup may have.
+  int largest_workgroup() const;
   /// Of the step's anchor.
   std::span<const plan::Access> operands() const {
     return step.anchor ? step.anchor->operands : std::span<const plan::Access>();
@@ -96,8 +96,8 @@ class Context {
   /// Where these indices on the layout's first two axes lie, with 0 on any others.
   Expr offset(const plan::Layout& layout, Expr first, Expr second);
 
-  /// Runs `body` with the group's index, in the first `count` groups. The grid is sized for the capacity.
-  void for_each_group(const Size& count, const std::function<void(Expr)>& body);
+  /// Runs `body` with the workgroup's index, in the first `count` workgroups. The grid is sized for the capacity.
+  void for_each_workgroup(const Size& count, const std::function<void(Expr)>& body);
   /// The same for threads that work alone, with the thread's index in the grid.
   void for_each_thread(const Size& count, const std::function<void(Expr)>& body);
 
@@ -105,10 +105,10 @@ class Context {
 
   /// A run's bytes as 32-bit words. A run of under four bytes fills the low end of one.
   std::vector<Expr> fetch(plan::TensorId tensor, Expr offset, int count);
-  Lanes load(plan::TensorId tensor, Expr offset, int count);
-  void store(plan::TensorId tensor, Expr offset, const Lanes& lanes);
+  Exprs load(plan::TensorId tensor, Expr offset, int count);
+  void store(plan::TensorId tensor, Expr offset, const Exprs& components);
 
-  /// An element for each thread in shared memory, which whoever uses must leave behind a barrier.
+  /// An element for each thread in shared memory. All users share it, so each must end with a barrier.
   Memory exchange(Type element);
 
   /// The binding of the tensor's first page.
@@ -127,7 +127,7 @@ class Context {
   std::vector<plan::TensorId> bindings_;
   std::vector<Expr> symbols_;
   std::map<Type, Memory> exchanges_;
-  Grid groups_ = {1, 1, 1};
+  Grid workgroups_ = {1, 1, 1};
 };
 
 /// Whether `count` elements along `axis`, from any multiple of `count`, are a run that `Context` can move at once.

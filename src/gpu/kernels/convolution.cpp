@@ -1,5 +1,10 @@
-// Convolution as a matrix product whose left operand gathers its windows as it is loaded. Rows are output pixels,
-// the depth runs over taps and then channels, and the groups are the batch.
+// Convolution as an implicit GEMM: the left operand gathers its windows as its tiles are loaded, so no im2col buffer
+// exists. A convolution's groups are the batch.
+//
+//                       K = taps x channels           outputs
+//                    +-------+-------+-------+       +--------+
+//    output pixels   | tap 0 | tap 1 |  ...  |   x   | filter | K
+//                    +-------+-------+-------+       +--------+
 #include "gpu/kernels/gemm.hpp"
 #include "gpu/kernels/kernels.hpp"
 
@@ -12,7 +17,7 @@ plan::Kernel generate_convolution(const Job& job, const op::Convolution& convolu
   const size_t last = window.size() + 1;
   const int64_t channels = filter.layout.extent(last - 1).constant();
   const int64_t outputs = filter.layout.extent(last).constant() / convolution.groups;
-  const int64_t depth = count_taps(window) * channels;
+  const int64_t k_extent = count_taps(window) * channels;
 
   const auto has_chunks = [&](bool cooperative) {
     const int chunk = chunk_size(cooperative);
@@ -21,14 +26,14 @@ plan::Kernel generate_convolution(const Job& job, const op::Convolution& convolu
   const auto windows = [&](Context& context, Expr group, bool cooperative) {
     const auto line = [&, group](Expr pixel) -> MatrixSource::Line {
       return [&, group, at = WindowAt(context, input.layout, window, pixel)](Expr position) {
-        const Expr tap = depth == channels ? 0 : position / channels;
+        const Expr tap = k_extent == channels ? 0 : position / channels;
         const Location start = at[tap];
         return Location{
             start.offset + context.offset(input.layout.axes[last], group * channels + position - tap * channels),
             start.exists};
       };
     };
-    return MatrixSource{input.tensor, job.step.rows, depth, true, has_chunks(cooperative), line};
+    return MatrixSource{input.tensor, job.step.rows, k_extent, true, has_chunks(cooperative), line};
   };
 
   const Size output_stride = filter.layout.stride(last);
@@ -38,8 +43,8 @@ plan::Kernel generate_convolution(const Job& job, const op::Convolution& convolu
   const auto filters = [&](Context& context, Expr group, bool cooperative) {
     return strided_source(context, {filter.tensor, matrices}, group, cooperative);
   };
-  return generate_gemm(job, {convolution.groups, job.step.rows, outputs, depth, true,
-                             lies_along_depth(job, {filter.tensor, matrices}), windows, filters, !has_chunks(true)});
+  return generate_gemm(job, {convolution.groups, job.step.rows, outputs, k_extent, true,
+                             lies_along_k(job, {filter.tensor, matrices}), windows, filters, !has_chunks(true)});
 }
 
 }  // namespace pumice::gpu

@@ -51,24 +51,24 @@ KernelIr make_probe(int size, int threads) {
   return k.ir();
 }
 
-// Reads the places off the first thread, and checks them against all.
+// Whether the layout explains the report. It fills `places` from the first thread's part, and checks every thread's.
 bool explain(const FragmentLayout& layout, std::span<const uint32_t> report,
              std::vector<FragmentLayout::Place>& places) {
   const int share = layout.lines() * layout.items();
   for (int element = 0; element < share; ++element) {
     const int number = static_cast<int>(report[1 + element] % (layout.size * layout.size));
     const int along = number % layout.size;
-    places.push_back(
-        {number / layout.size / layout.teams, along % layout.run + along / (layout.run * layout.members) * layout.run});
+    places.push_back({number / layout.size / layout.lane_groups,
+                      along % layout.run + along / (layout.run * layout.lanes) * layout.run});
   }
   std::vector<bool> seen(static_cast<size_t>(layout.size) * layout.size);
-  for (int thread = 0; thread < layout.teams * layout.members; ++thread, report = report.subspan(share + 1)) {
+  for (int thread = 0; thread < layout.lane_groups * layout.lanes; ++thread, report = report.subspan(share + 1)) {
     if (std::cmp_not_equal(report[0], share)) return false;
     for (int element = 0; element < share; ++element) {
       const auto [line, item] = places[element];
       const uint32_t number = report[1 + element];
       const Expr expected =
-          layout.across(thread / layout.members, line) * layout.size + layout.along(thread % layout.members, item);
+          layout.across(thread / layout.lanes, line) * layout.size + layout.along(thread % layout.lanes, item);
       if (expected.known() != number || number >= seen.size() || seen[number]) return false;
       seen[number] = true;
     }
@@ -117,10 +117,10 @@ std::optional<FragmentLayout> find_fragment_layout(hal::Device& device) {
     return std::nullopt;
   }
   const size_t each = report.size() / kFragmentTypes.size();
-  // A member's items must fit a chunk of eight.
-  for (int members = std::max(size / 8, threads / size); members <= std::min(size, threads); members *= 2) {
-    for (int run = 1; run * members <= size; run *= 2) {
-      FragmentLayout layout{size, threads / members, members, run};
+  // A lane's items must fit a chunk of eight.
+  for (int lanes = std::max(size / 8, threads / size); lanes <= std::min(size, threads); lanes *= 2) {
+    for (int run = 1; run * lanes <= size; run *= 2) {
+      FragmentLayout layout{size, threads / lanes, lanes, run};
       const std::span<const uint32_t> all(report);
       if (explain(layout, all, layout.left) && explain(layout, all.subspan(each), layout.right) &&
           explain(layout, all.subspan(2 * each), layout.sum)) {

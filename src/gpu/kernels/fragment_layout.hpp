@@ -1,10 +1,15 @@
 // Which thread of a subgroup holds which element of a cooperative-matrix fragment.
 //
 // Vulkan leaves that to the driver, so a kernel asks the device. Where the answer has the form below, kernels build
-// fragments from what each thread loaded, and use sums where they lie, with no trip through shared memory.
+// fragments from what each thread loaded, and use sums where they lie, with no detour through shared memory.
 //
-// A fragment has *lines*: the rows of a left one and of a sum, and the columns of a right one. A *team* of neighbouring
-// threads shares some lines, and each of its *members* has some *items* of each.
+// A fragment has *lines*: the rows of a left one and of a sum, and the columns of a right one. A *lane group*, some
+// neighbouring threads of the subgroup, shares some lines, and each of its lanes holds some *items* of each. NVIDIA's
+// 16 x 16 fragments have 8 lane groups of 4 lanes, and runs of 2. The lane that holds each element is:
+//
+//    column   0 1 2 3 4 5 6 7 8 9 ...
+//    line 0   0 0 1 1 2 2 3 3 0 0 ...   of lane group 0, which has line 8 too
+//    line 1   0 0 1 1 2 2 3 3 0 0 ...   of lane group 1
 #pragma once
 
 #include <optional>
@@ -24,20 +29,20 @@ struct FragmentLayout {
   };
 
   int size = 0;  ///< Of each side of every fragment.
-  int teams = 0;
-  int members = 0;
-  int run = 0;              ///< So many items lie side by side.
-  std::vector<Place> left;  ///< By element.
+  int lane_groups = 0;
+  int lanes = 0;
+  int run = 0;              ///< How many of a lane's items lie side by side.
+  std::vector<Place> left;  ///< The place of each of a thread's elements, in the driver's order.
   std::vector<Place> right;
   std::vector<Place> sum;
 
-  int lines() const { return size / teams; }
-  int items() const { return size / members; }
+  int lines() const { return size / lane_groups; }
+  int items() const { return size / lanes; }
 
-  /// Which line of the fragment a team's own `line` is.
-  Expr across(Expr team, Expr line) const { return team + teams * line; }
-  /// How far along its line a member's item lies.
-  Expr along(Expr member, Expr item) const { return item % run + run * (member + members * (item / run)); }
+  /// Which line of the fragment a lane group's own `line` is.
+  Expr across(Expr lane_group, Expr line) const { return lane_group + lane_groups * line; }
+  /// How far along its line a lane's item lies.
+  Expr along(Expr lane, Expr item) const { return item % run + run * (lane + lanes * (item / run)); }
 
   /// This thread's element of a sum.
   Expr element(Expr fragment, Place place) const;

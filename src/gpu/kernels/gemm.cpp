@@ -1,4 +1,4 @@
-// Chooses the kernel for a matrix product.
+// Chooses the kernel for a GEMM.
 #include "gpu/kernels/gemm.hpp"
 
 #include <algorithm>
@@ -32,16 +32,15 @@ bool prefers_registers(const Job& job, const GemmSizes& sizes, const Engine& eng
 
 plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem) {
   const Engine engine = Engine::for_job(job, 2);
-  const GemmSizes sizes{job.typical(problem.batch), job.typical(problem.rows), job.typical(problem.columns),
-                        job.typical(problem.depth), problem.is_convolution,    problem.gathers_singly,
-                        multiplies_bytes(job),      count_max_splits(job)};
+  const GemmSizes sizes{job.typical(problem.batch),    job.typical(problem.rows), job.typical(problem.columns),
+                        job.typical(problem.k_extent), problem.is_convolution,    problem.gathers_singly,
+                        multiplies_bytes(job),         count_max_splits(job)};
   const std::vector<Tiling> tiled = rank_tilings(sizes, engine, job.target);
-  const bool can_use_registers =
-      job.fragment_layout && engine.cooperative && problem.lies_along_depth && !sizes.is_exact;
+  const bool can_use_registers = job.fragment_layout && engine.cooperative && problem.lies_along_k && !sizes.is_exact;
   const std::vector<RegisterTiling> in_registers =
       can_use_registers ? rank_register_tilings(job, sizes) : std::vector<RegisterTiling>();
 
-  // The two kinds take turns, so that tuning tries both.
+  // The two kinds alternate in the list, so that the tuner tries both.
   std::vector<std::variant<Tiling, RegisterTiling>> ranked;
   for (size_t i = 0; i < std::max(tiled.size(), in_registers.size()); ++i) {
     if (i < tiled.size()) ranked.emplace_back(tiled[i]);
@@ -63,7 +62,7 @@ plan::Kernel generate_matmul(const Job& job) {
     };
   };
   return generate_gemm(job, {a.layout.extent(0), a.layout.extent(1), b.layout.extent(1), a.layout.extent(2), false,
-                             lies_along_depth(job, a) && lies_along_depth(job, b), source(a), source(b)});
+                             lies_along_k(job, a) && lies_along_k(job, b), source(a), source(b)});
 }
 
 }  // namespace pumice::gpu

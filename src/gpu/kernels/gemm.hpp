@@ -1,7 +1,7 @@
-// The matrix product, which matmul and convolution give their operands to.
+// A GEMM as its generators see it. Matmul and convolution each describe their operands this way.
 #pragma once
 
-#include "gpu/kernels/tile_product.hpp"
+#include "gpu/kernels/tile_accumulator.hpp"
 
 namespace pumice::gpu {
 
@@ -9,10 +9,11 @@ struct GemmProblem {
   Size batch;
   Size rows;
   Size columns;
-  Size depth;
-  /// Its batch is its groups, whose results lie side by side in the step's space, and not one below another.
+  Size k_extent;
+  /// A convolution's batch is its groups, whose results lie side by side in the step's space, and not one below
+  /// another.
   bool is_convolution = false;
-  bool lies_along_depth = false;  ///< Both operands do.
+  bool lies_along_k = false;  ///< Both operands are contiguous along K.
 
   using Operand = std::function<MatrixSource(Context& context, Expr batch, bool cooperative)>;
   Operand left;

@@ -1,4 +1,4 @@
-// Where one group's tile of a matrix product lies, which part of the depth it sums, and where its results go.
+// Where one workgroup's tile of a GEMM lies, which part of K it sums, and where its results go.
 #include "gpu/kernels/gemm_tile.hpp"
 
 #include <fmt/format.h>
@@ -12,11 +12,11 @@ plan::Launch sum_splits(const Job& job, int splits) {
   return launch_pointwise(
       job, "sum of splits", longest_run(job.step.columns, 4), [&](Context& context, Expr row, Expr column, int width) {
         const Expr start = row * context.size(job.step.columns) + column;
-        Lanes sums = context.load(plan::kScratch, start, width);
+        Exprs sums = context.load(plan::kScratch, start, width);
         for (int split = 1; split < splits; ++split) {
-          const Lanes part =
+          const Exprs part =
               context.load(plan::kScratch, start + split * context.size(job.step.rows * job.step.columns), width);
-          for (int lane = 0; lane < width; ++lane) sums[lane] = sums[lane] + part[lane];
+          for (int component = 0; component < width; ++component) sums[component] = sums[component] + part[component];
         }
         return sums;
       });
@@ -24,25 +24,25 @@ plan::Launch sum_splits(const Job& job, int splits) {
 
 }  // namespace
 
-DepthShare::DepthShare(Context& context, const Size& depth, int slab, Expr part, const Size& parts)
-    : most(ceil_div(ceil_div(depth, slab), max(parts, 1))),
-      is_even(most * parts == ceil_div(depth, slab)),
+KShare::KShare(Context& context, const Size& k_extent, int tile_k, Expr part, const Size& parts)
+    : most(ceil_div(ceil_div(k_extent, tile_k), max(parts, 1))),
+      is_even(most * parts == ceil_div(k_extent, tile_k)),
       first(part * context.size(most)),
       count(is_even ? context.size(most)
-                    : min(context.size(most),
-                          context.size(ceil_div(depth, slab)) - min(first, context.size(ceil_div(depth, slab))))) {}
+                    : min(context.size(most), context.size(ceil_div(k_extent, tile_k)) -
+                                                  min(first, context.size(ceil_div(k_extent, tile_k))))) {}
 
-TilePlace::TilePlace(Context& context, const GemmProblem& problem, const TileSize& size, Expr group)
+TilePlace::TilePlace(Context& context, const GemmProblem& problem, const TileSize& size, Expr workgroup)
     : context_(context), problem_(problem), size_(size) {
   const auto next_index = [&](const Size& count) {
-    const Expr index = group % context.size(count);
-    group = group / context.size(count);
+    const Expr index = workgroup % context.size(count);
+    workgroup = workgroup / context.size(count);
     return index;
   };
   first_column = next_index(ceil_div(problem.columns, size.columns)) * size.columns;
   first_row = next_index(ceil_div(problem.rows, size.rows)) * size.rows;
   batch = next_index(problem.batch);
-  split = size.splits == 1 ? 0 : group;
+  split = size.splits == 1 ? 0 : workgroup;
 }
 
 TilePlace::Exit TilePlace::exit(Expr tile_row, Expr tile_column, int run, Expr is_wanted) const {
@@ -59,16 +59,16 @@ TilePlace::Exit TilePlace::exit(Expr tile_row, Expr tile_column, int run, Expr i
   if (size_.splits == 1) {
     const bool may_overhang = !problem_.columns.is_multiple_of(size_.columns);
     return [outlet = Outlet(context_, step_row, is_wanted, matrix_start, column, run, problem_.columns, may_overhang)](
-               const Lanes& sums) mutable { outlet.finish(sums); };
+               const Exprs& sums) mutable { outlet.finish(sums); };
   }
-  // Each part has its own copy of the step's space.
+  // Each split stores its partial sums in a copy of the step's space of its own.
   const plan::Step& step = context_.job.step;
   const Expr start =
       (split * context_.size(step.rows) + step_row) * context_.size(step.columns) + matrix_start + column;
-  return [=, &context = context_, width = longest_run(problem_.columns, run)](const Lanes& sums) {
-    for (int lane = 0; lane < run; lane += width) {
-      context.k.when(is_wanted & (column + lane < columns), [&] {
-        context.store(plan::kScratch, start + lane, {sums.begin() + lane, sums.begin() + lane + width});
+  return [=, &context = context_, width = longest_run(problem_.columns, run)](const Exprs& sums) {
+    for (int component = 0; component < run; component += width) {
+      context.k.when(is_wanted & (column + component < columns), [&] {
+        context.store(plan::kScratch, start + component, {sums.begin() + component, sums.begin() + component + width});
       });
     }
   };
@@ -78,11 +78,11 @@ plan::Kernel launch_tiles(const Job& job, const GemmProblem& problem, const Tile
                           std::string_view tiling, const std::function<void(Context&, const TilePlace&)>& sum_tile) {
   Context context(job, threads);
   const Size tiles = ceil_div(problem.rows, size.rows) * ceil_div(problem.columns, size.columns);
-  context.for_each_group(tiles * problem.batch * size.splits,
-                         [&](Expr group) { sum_tile(context, TilePlace(context, problem, size, group)); });
+  context.for_each_workgroup(tiles * problem.batch * size.splits,
+                             [&](Expr workgroup) { sum_tile(context, TilePlace(context, problem, size, workgroup)); });
   const plan::Launch launch = context.finish(
       fmt::format("{} {}x{}x{}x{} {}", problem.is_convolution ? "convolution" : "matmul", job.typical(problem.batch),
-                  job.typical(problem.rows), job.typical(problem.columns), job.typical(problem.depth), tiling));
+                  job.typical(problem.rows), job.typical(problem.columns), job.typical(problem.k_extent), tiling));
   if (size.splits == 1) return {{launch}};
   return {{launch, sum_splits(job, size.splits)},
           job.most(job.step.rows * job.step.columns) * sizeof(float) * size.splits};

@@ -1,4 +1,4 @@
-// Where one group's tile of a matrix product lies, which part of the depth it sums, and where its results go.
+// Where one workgroup's tile of a GEMM lies, which part of K it sums, and where its results go.
 #pragma once
 
 #include "gpu/kernels/gemm.hpp"
@@ -8,14 +8,14 @@ namespace pumice::gpu {
 struct TileSize {
   int rows = 0;
   int columns = 0;
-  int splits = 1;  ///< Groups that share a tile's depth. A second launch adds their sums.
+  int splits = 1;  ///< Workgroups that share a tile's K (split-K). A second launch adds their sums.
 };
 
-/// One of `parts` even shares of the depth, in slabs.
-struct DepthShare {
-  DepthShare(Context& context, const Size& depth, int slab, Expr part, const Size& parts);
+/// One of `parts` even shares of K, in K tiles.
+struct KShare {
+  KShare(Context& context, const Size& k_extent, int tile_k, Expr part, const Size& parts);
 
-  Size most;  ///< The slabs of a full share.
+  Size most;  ///< The K tiles of a full share.
   bool is_even;
   Expr first;
   Expr count;
@@ -23,10 +23,10 @@ struct DepthShare {
 
 class TilePlace {
  public:
-  /// Takes a run of results through the epilogue, or for a part of the depth, into scratch memory.
-  using Exit = std::function<void(const Lanes&)>;
+  /// Takes a run of results through the epilogue. With split-K, it stores them in scratch memory instead.
+  using Exit = std::function<void(const Exprs&)>;
 
-  TilePlace(Context& context, const GemmProblem& problem, const TileSize& size, Expr group);
+  TilePlace(Context& context, const GemmProblem& problem, const TileSize& size, Expr workgroup);
 
   /// For `run` results from this row and column of the tile. It starts the epilogue's loads.
   Exit exit(Expr tile_row, Expr tile_column, int run, Expr is_wanted) const;
@@ -42,7 +42,7 @@ class TilePlace {
   TileSize size_;
 };
 
-/// A kernel with a group for each tile and split.
+/// A kernel with a workgroup for each tile and split.
 plan::Kernel launch_tiles(const Job& job, const GemmProblem& problem, const TileSize& size, int threads,
                           std::string_view tiling, const std::function<void(Context&, const TilePlace&)>& sum_tile);
 

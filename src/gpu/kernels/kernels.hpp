@@ -18,7 +18,7 @@ plan::Kernel generate_attention(const Job& job, const op::Attention& attention);
 bool is_depthwise(const plan::Anchor& anchor);
 
 /// Computes the anchor's results for `width` columns of a row.
-using AnchorFunction = std::function<Lanes(Context& context, Expr row, Expr column, int width)>;
+using AnchorFunction = std::function<Exprs(Context& context, Expr row, Expr column, int width)>;
 
 /// A launch in which each thread computes a few columns by itself, and takes them through the step's body.
 plan::Launch launch_pointwise(const Job& job, std::string name, int width, const AnchorFunction& anchor);

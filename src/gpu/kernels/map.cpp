@@ -11,7 +11,7 @@ namespace {
 
 // Each thread takes `turns` runs, spread evenly over the step, and starts the loads of all before it waits for any.
 plan::Launch launch_in_turns(const Job& job, std::string name, int width, int turns, const AnchorFunction& anchor) {
-  // Small groups spread a small step over more cores.
+  // Small workgroups spread a small step over more cores.
   Context context(job, std::min(128, job.target.max_workgroup_threads));
   const Size runs_per_row = floor_div(job.step.columns, width);
   const Size threads = floor_div(job.step.rows * runs_per_row, turns);
@@ -28,7 +28,7 @@ plan::Launch launch_in_turns(const Job& job, std::string name, int width, int tu
   return context.finish(std::move(name));
 }
 
-// With one run a thread, a core gets through the groups of a cheap step faster than the device starts them.
+// With one run a thread, a core gets through the workgroups of a cheap step faster than the device starts them.
 int count_turns(const Job& job, int width) {
   constexpr int64_t kManyRunsPerCore = 8192;
   constexpr size_t kShortBody = 16;
@@ -47,7 +47,7 @@ plan::Launch launch_pointwise(const Job& job, std::string name, int width, const
 plan::Kernel generate_map(const Job& job) {
   const int width = natural_width(job);
   const int turns = count_turns(job, width);
-  const auto no_anchor = [](Context&, Expr, Expr, int) { return Lanes(); };
+  const auto no_anchor = [](Context&, Expr, Expr, int) { return Exprs(); };
   return {{launch_in_turns(job, turns == 1 ? "map" : fmt::format("map by {}", turns), width, turns, no_anchor)}};
 }
 

@@ -1,4 +1,4 @@
-// Matrix-vector products: those with so few rows that the work is to read the weights.
+// Mat-vec: a matmul with so few rows that its time goes to reading the weights.
 #pragma once
 
 #include "gpu/kernels/context.hpp"
@@ -10,7 +10,7 @@ inline constexpr int kStagedRun = 4;
 
 bool is_matvec(const Job& job, const plan::Step& step);
 
-/// For such a step, and for any that has inlined steps.
+/// For a step that `is_matvec` accepts, and for any that has inlined steps.
 plan::Kernel generate_matvec(const Job& job);
 
 }  // namespace pumice::gpu

@@ -20,22 +20,22 @@ void for_each_tap(Kernel& k, const Window& window, const std::function<void(Expr
 }
 
 // The elements for `width` output channels, each input channel serving `repeats` of them.
-Lanes load_channels(Context& context, const plan::Access& from, Expr base, Expr column, int width,
+Exprs load_channels(Context& context, const plan::Access& from, Expr base, Expr column, int width,
                     int64_t repeats = 1) {
   const size_t axis = from.layout.axes.size() - 1;
   if (repeats == 1 && has_runs(from.layout, axis, width)) {
     return context.load(from.tensor, base + context.offset(from.layout.axes[axis], column), width);
   }
-  Lanes lanes;
-  for (int lane = 0; lane < width; ++lane) {
-    lanes.push_back(
-        context.load(from.tensor, base + context.offset(from.layout.axes[axis], (column + lane) / repeats), 1)[0]);
+  Exprs components;
+  for (int component = 0; component < width; ++component) {
+    components.push_back(
+        context.load(from.tensor, base + context.offset(from.layout.axes[axis], (column + component) / repeats), 1)[0]);
   }
-  return lanes;
+  return components;
 }
 
 // Folds each tap's elements into running totals, with `padding` for those outside the input.
-using Fold = std::function<Lanes(Context& context, Expr tap, Expr column, Lanes totals, const Lanes& elements)>;
+using Fold = std::function<Exprs(Context& context, Expr tap, Expr column, Exprs totals, const Exprs& elements)>;
 
 plan::Kernel slide(const Job& job, const plan::Access& input, const Window& window, int64_t repeats, double padding,
                    std::string name, const Fold& fold) {
@@ -43,16 +43,16 @@ plan::Kernel slide(const Job& job, const plan::Access& input, const Window& wind
     const WindowAt at(context, input.layout, window, pixel);
     std::vector<Var> totals;
     totals.reserve(width);
-    for (int lane = 0; lane < width; ++lane) totals.push_back(context.k.var(padding));
+    for (int component = 0; component < width; ++component) totals.push_back(context.k.var(padding));
     for_each_tap(context.k, window, [&](Expr tap) {
       const Location location = at[tap];
       const Expr base = select(location.exists, location.offset, context.size(input.layout.offset));
-      Lanes elements = load_channels(context, input, base, column, width, repeats);
+      Exprs elements = load_channels(context, input, base, column, width, repeats);
       for (Expr& element : elements) element = select(location.exists, element, padding);
-      const Lanes next = fold(context, tap, column, {totals.begin(), totals.end()}, elements);
-      for (int lane = 0; lane < width; ++lane) totals[lane] = next[lane];
+      const Exprs next = fold(context, tap, column, {totals.begin(), totals.end()}, elements);
+      for (int component = 0; component < width; ++component) totals[component] = next[component];
     });
-    return Lanes(totals.begin(), totals.end());
+    return Exprs(totals.begin(), totals.end());
   };
   return {{launch_pointwise(job, std::move(name), natural_width(job), anchor)}};
 }
@@ -67,10 +67,11 @@ bool is_depthwise(const plan::Anchor& anchor) {
 plan::Kernel generate_depthwise(const Job& job, const op::Convolution& convolution) {
   const plan::Access& filter = job.operand(1);
   const plan::AxisLayout taps = filter.layout.merged(std::array{convolution.window.size()}).axes[0];
-  const auto multiply_add = [&](Context& context, Expr tap, Expr column, Lanes sums, const Lanes& elements) {
+  const auto multiply_add = [&](Context& context, Expr tap, Expr column, Exprs sums, const Exprs& elements) {
     const Expr base = context.size(filter.layout.offset) + context.offset(taps, tap);
-    const Lanes weights = load_channels(context, filter, base, column, static_cast<int>(sums.size()));
-    for (size_t lane = 0; lane < sums.size(); ++lane) sums[lane] = fma(elements[lane], weights[lane], sums[lane]);
+    const Exprs weights = load_channels(context, filter, base, column, static_cast<int>(sums.size()));
+    for (size_t component = 0; component < sums.size(); ++component)
+      sums[component] = fma(elements[component], weights[component], sums[component]);
     return sums;
   };
   return slide(job, job.operand(0), convolution.window, job.step.columns.constant() / convolution.groups, 0,
@@ -78,9 +79,9 @@ plan::Kernel generate_depthwise(const Job& job, const op::Convolution& convoluti
 }
 
 plan::Kernel generate_pool(const Job& job, const op::Pool& pool) {
-  const auto merge = [&](Context&, Expr, Expr, Lanes totals, const Lanes& elements) {
-    for (size_t lane = 0; lane < totals.size(); ++lane)
-      totals[lane] = combine(pool.op, totals[lane], elements[lane], DType::kF32);
+  const auto merge = [&](Context&, Expr, Expr, Exprs totals, const Exprs& elements) {
+    for (size_t component = 0; component < totals.size(); ++component)
+      totals[component] = combine(pool.op, totals[component], elements[component], DType::kF32);
     return totals;
   };
   return slide(job, job.operand(0), pool.window, 1, identity_of(pool.op, DType::kF32).real(), "pool", merge);

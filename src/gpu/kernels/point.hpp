@@ -15,33 +15,33 @@ class Point {
   Point(Context& context, const plan::Step& step, Expr row, Expr column, int width);
   Point(Context& context, Expr row, Expr column, int width) : Point(context, context.job.step, row, column, width) {}
 
-  /// One lane if all would be the same, and else `width`.
-  const Lanes& operator[](plan::InstructionId id);
+  /// One component if all would be the same, and else `width`.
+  const Exprs& operator[](plan::InstructionId id);
   /// Supplies what only the kernel can: the result of a reduction.
-  void set(plan::InstructionId id, Lanes lanes) { values_[id] = std::move(lanes); }
-  void set_anchor(Lanes lanes);
-  Expr offset(const plan::Layout& layout, int lane = 0);
+  void set(plan::InstructionId id, Exprs components) { values_[id] = std::move(components); }
+  void set_anchor(Exprs components);
+  Expr offset(const plan::Layout& layout, int component = 0);
 
   /// Starts the body's loads, so that their latency passes while the kernel does something else.
   void prefetch();
   /// Does those of the step's stores that are, or are not, once per row.
   void store(Expr is_wanted, bool once_per_row = false);
   /// Runs the epilogue on the anchor's results.
-  void finish(Lanes anchored, Expr is_wanted);
+  void finish(Exprs anchored, Expr is_wanted);
 
  private:
   bool is_uniform(const plan::Layout& layout) const;
-  Lanes compute(const plan::Instruction& instruction);
-  Lanes load(const plan::Access& from, const Lanes& shifts, bool shifts_keep_runs);
-  Lanes look_up(const plan::body::Lookup& lookup);
-  void scatter(const plan::Access& to, const plan::Store::Index& index, const Lanes& value, Expr is_wanted);
+  Exprs compute(const plan::Instruction& instruction);
+  Exprs load(const plan::Access& from, const Exprs& shifts, bool shifts_keep_runs);
+  Exprs look_up(const plan::body::Lookup& lookup);
+  void scatter(const plan::Access& to, const plan::Store::Index& index, const Exprs& value, Expr is_wanted);
 
   Context* context_;
   const plan::Step* step_;
   Expr row_;
   Expr column_;
   int width_;
-  std::vector<std::optional<Lanes>> values_;
+  std::vector<std::optional<Exprs>> values_;
 };
 
 /// The width that moves 16 bytes of the step's narrowest float tensor, if its columns allow.
@@ -55,7 +55,7 @@ class Outlet {
   Outlet(Context& context, Expr row, Expr is_wanted, Expr first_column, Expr column, int count, const Size& end,
          bool may_overhang = true);
 
-  void finish(const Lanes& results);
+  void finish(const Exprs& results);
 
  private:
   int width_;

@@ -1,4 +1,4 @@
-// Brings one operand of the register product to a worker's registers, straight or through shared memory.
+// Brings one operand of the register GEMM to a subgroup's registers, straight or through shared memory.
 #include "gpu/kernels/register_feed.hpp"
 
 namespace pumice::gpu {
@@ -21,33 +21,33 @@ UnitWords deinterleaved(const UnitWords& chunks) {
 }  // namespace
 
 Feed::Feed(Context& context, const MatrixSource& source, const TileShape& shape, Expr first_outer,
-           std::vector<Lanes> lines, Expr chunk, int steps, std::optional<Staging> staging)
-    : k_(context.k), shape_(shape), used_{std::move(lines), chunk}, staging_(staging), slabs_(staging ? 1 : steps) {
-  loaded_ = staging ? share_of_slab(*context.job.fragment_layout) : used_;
-  for (const Lanes& unit : loaded_.lines)
+           std::vector<Exprs> lines, Expr chunk, int steps, std::optional<Staging> staging)
+    : k_(context.k), shape_(shape), used_{std::move(lines), chunk}, staging_(staging), registers_(staging ? 1 : steps) {
+  loaded_ = staging ? share_of_k_tile(*context.job.fragment_layout) : used_;
+  for (const Exprs& unit : loaded_.lines)
     loaders_.emplace_back(context, source, shape, first_outer, unit, loaded_.chunk);
-  for (std::vector<TileLoader::Slab>& slabs : slabs_) {
-    for (const TileLoader& loader : loaders_) slabs.push_back(loader.make_slab());
+  for (std::vector<TileLoader::Registers>& of_step : registers_) {
+    for (const TileLoader& loader : loaders_) of_step.push_back(loader.make_registers());
   }
 }
 
-void Feed::fetch_slab(Expr first_depth) const {
+void Feed::fetch_k_tile(Expr first_k) const {
   for (size_t unit = 0; unit < loaders_.size(); ++unit) {
-    for (int step = 0; step < std::ssize(slabs_); ++step) fetch(unit, step, first_depth);
+    for (int step = 0; step < std::ssize(registers_); ++step) fetch(unit, step, first_k);
   }
 }
 
-void Feed::fetch_step(int step, Expr first_depth) const {
-  for (size_t unit = 0; unit < loaders_.size(); ++unit) fetch(unit, step, first_depth);
+void Feed::fetch_step(int step, Expr first_k) const {
+  for (size_t unit = 0; unit < loaders_.size(); ++unit) fetch(unit, step, first_k);
 }
 
-void Feed::fetch(size_t unit, int step, Expr first_depth) const {
-  loaders_[unit].fetch(slabs_[step][unit], first_depth + step * shape_.team * chunk_size(true));
+void Feed::fetch(size_t unit, int step, Expr first_k) const {
+  loaders_[unit].fetch(registers_[step][unit], first_k + step * shape_.lanes * chunk_size(true));
 }
 
-void Feed::stash_slab(Expr slab) const {
+void Feed::stash_k_tile(Expr k_tile) const {
   if (!staging_) return;
-  const SharedTile tile = tile_of(*staging_, slab);
+  const SharedTile tile = tile_of(*staging_, k_tile);
   for (size_t unit = 0; unit < loaders_.size(); ++unit) {
     const UnitWords chunks = staging_->interleaves ? interleaved(fetched(unit, 0)) : fetched(unit, 0);
     for (size_t i = 0; i < chunks.size(); ++i)
@@ -55,31 +55,32 @@ void Feed::stash_slab(Expr slab) const {
   }
 }
 
-std::vector<UnitWords> Feed::read(Expr slab, int step) const {
+std::vector<UnitWords> Feed::read(Expr k_tile, int step) const {
   std::vector<UnitWords> units;
   for (size_t unit = 0; unit < used_.lines.size(); ++unit)
-    units.push_back(staging_ ? staged(*staging_, unit, slab, step) : fetched(unit, step));
+    units.push_back(staging_ ? staged(*staging_, unit, k_tile, step) : fetched(unit, step));
   return units;
 }
 
 // Neighbouring threads load a whole line.
-Feed::Share Feed::share_of_slab(const FragmentLayout& layout) const {
+Feed::Share Feed::share_of_k_tile(const FragmentLayout& layout) const {
   const int per_line = shape_.chunks_per_line();
   Share share{{}, k_.thread() % per_line};
   for (int first = 0; first < shape_.outer / layout.lines(); first += k_.threads() / per_line) {
-    const Expr team = first + k_.thread() / per_line;
-    Lanes& unit = share.lines.emplace_back();
+    const Expr lane_group = first + k_.thread() / per_line;
+    Exprs& unit = share.lines.emplace_back();
     for (int line = 0; line < layout.lines(); ++line)
-      unit.push_back(team / layout.teams * layout.size + layout.across(team % layout.teams, line));
+      unit.push_back(lane_group / layout.lane_groups * layout.size +
+                     layout.across(lane_group % layout.lane_groups, line));
   }
   return share;
 }
 
-UnitWords Feed::staged(const Staging& staging, size_t unit, Expr slab, int step) const {
-  const SharedTile tile = tile_of(staging, slab);
+UnitWords Feed::staged(const Staging& staging, size_t unit, Expr k_tile, int step) const {
+  const SharedTile tile = tile_of(staging, k_tile);
   UnitWords chunks;
   for (const Expr line : used_.lines[unit]) {
-    const Expr chunk = tile.memory[tile.at(line, used_.chunk + step * shape_.team)];
+    const Expr chunk = tile.memory[tile.at(line, used_.chunk + step * shape_.lanes)];
     chunks.push_back({extract(chunk, 0), extract(chunk, 1), extract(chunk, 2), extract(chunk, 3)});
   }
   return staging.interleaves ? deinterleaved(chunks) : chunks;
@@ -88,12 +89,12 @@ UnitWords Feed::staged(const Staging& staging, size_t unit, Expr slab, int step)
 UnitWords Feed::fetched(size_t unit, int step) const {
   UnitWords words;
   for (size_t line = 0; line < loaded_.lines[unit].size(); ++line)
-    words.push_back(loaders_[unit].words(slabs_[step][unit], line));
+    words.push_back(loaders_[unit].words(registers_[step][unit], line));
   return words;
 }
 
-SharedTile Feed::tile_of(const Staging& staging, Expr slab) const {
-  return {shape_, staging.memory, staging.base + slab % 2 * staging.stage_length};
+SharedTile Feed::tile_of(const Staging& staging, Expr k_tile) const {
+  return {shape_, staging.memory, staging.base + k_tile % 2 * staging.stage_length};
 }
 
 }  // namespace pumice::gpu

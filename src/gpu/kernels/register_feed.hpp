@@ -1,4 +1,4 @@
-// Brings one operand of the register product to a worker's registers, straight or through shared memory.
+// Brings one operand of the register GEMM to a subgroup's registers, straight or through shared memory.
 #pragma once
 
 #include <optional>
@@ -21,41 +21,41 @@ class Feed {
     bool interleaves = false;
   };
 
-  /// `lines` are this thread's within the tile, by unit. `chunk` is its first within a slab.
-  Feed(Context& context, const MatrixSource& source, const TileShape& shape, Expr first_outer, std::vector<Lanes> lines,
+  /// `lines` are this thread's within the tile, by unit. `chunk` is its first within a K tile.
+  Feed(Context& context, const MatrixSource& source, const TileShape& shape, Expr first_outer, std::vector<Exprs> lines,
        Expr chunk, int steps, std::optional<Staging> staging);
 
   bool is_staged() const { return staging_.has_value(); }
 
-  // These start loads from the slab at `first_depth`. A staged operand loads only whole slabs.
-  void fetch_slab(Expr first_depth) const;
-  void fetch_step(int step, Expr first_depth) const;
-  void fetch(size_t unit, int step, Expr first_depth) const;
+  // These start loads from the K tile at `first_k`. A staged operand loads only whole K tiles.
+  void fetch_k_tile(Expr first_k) const;
+  void fetch_step(int step, Expr first_k) const;
+  void fetch(size_t unit, int step, Expr first_k) const;
 
   /// Moves what a staged operand has fetched into shared memory.
-  void stash_slab(Expr slab) const;
+  void stash_k_tile(Expr k_tile) const;
   /// By unit.
-  std::vector<UnitWords> read(Expr slab, int step) const;
+  std::vector<UnitWords> read(Expr k_tile, int step) const;
 
  private:
-  /// One chunk of a team's lines, in each of some units.
+  /// One chunk of a lane group's lines, in each of some units.
   struct Share {
-    std::vector<Lanes> lines;
+    std::vector<Exprs> lines;
     Expr chunk = 0;
   };
 
-  Share share_of_slab(const FragmentLayout& layout) const;
-  UnitWords staged(const Staging& staging, size_t unit, Expr slab, int step) const;
+  Share share_of_k_tile(const FragmentLayout& layout) const;
+  UnitWords staged(const Staging& staging, size_t unit, Expr k_tile, int step) const;
   UnitWords fetched(size_t unit, int step) const;
-  SharedTile tile_of(const Staging& staging, Expr slab) const;
+  SharedTile tile_of(const Staging& staging, Expr k_tile) const;
 
   Kernel& k_;
   TileShape shape_;
   Share used_;
   Share loaded_;
   std::optional<Staging> staging_;
-  std::vector<TileLoader> loaders_;                   // by unit
-  std::vector<std::vector<TileLoader::Slab>> slabs_;  // by step, and by unit
+  std::vector<TileLoader> loaders_;                            // by unit
+  std::vector<std::vector<TileLoader::Registers>> registers_;  // by step, and by unit
 };
 
 }  // namespace pumice::gpu

@@ -1,8 +1,21 @@
-// The matrix product for devices whose fragment layout is known.
+// GEMM with register-resident fragments, for devices whose fragment layout is known. It is a software-pipelined GEMM
+// whose operands are permuted, so that a plain 16-byte load gives a thread its own items of a fragment.
 //
-// The order in which a product walks its depth is free, and so is the order of a tile's columns. Both are chosen here
-// to suit memory: a thread loads a chunk of a line and uses it as its items of several fragments, and its sums are runs
-// of a row, which it stores itself. An operand passes through shared memory only where that saves loading it twice.
+//                                     B, loaded straight into fragments
+//                                   +------+------+------+------+
+//                                   |      |      |      |      |  K tile
+//       A, staged in shared memory  +------+------+------+------+
+//                       +--------+  +------+------+------+------+
+//                       |        |  | sub- | sub- | sub- | sub- |
+//                  rows |        |  | group| group| group| group|  each holds a grid of sum fragments
+//                       |        |  |   0  |   1  |   2  |   3  |
+//                       +--------+  +------+------+------+------+
+//                         K tile
+//
+// The order in which a GEMM walks K is free, and so is the order of a tile's columns. Both are chosen here to suit
+// memory: a thread loads a chunk of a line and uses it as its items of several fragments, and its sums are runs of a
+// row, which it stores itself. An operand is staged, in two buffers, only where several subgroups read it: A as drawn,
+// or B, or neither.
 #include <algorithm>
 
 #include "gpu/kernels/gemm_tile.hpp"
@@ -16,7 +29,7 @@ constexpr int kChunk = chunk_size(true);
 
 using StepWords = std::array<std::vector<UnitWords>, 2>;  // by side and unit
 
-// One group's work.
+// One workgroup's work.
 class RegisterTile {
  public:
   RegisterTile(Context& context, const GemmProblem& problem, const RegisterTiling& tiling, const TilePlace& place)
@@ -31,18 +44,18 @@ class RegisterTile {
     const std::array feeds{make_feed(0, shared), make_feed(1, shared)};
     k_.when(0 < share_.count, [&] {
       for (const Feed& feed : feeds) {
-        if (feed.is_staged()) feed.fetch_slab(depth_of(0));
+        if (feed.is_staged()) feed.fetch_k_tile(start_of(0));
       }
       for (int step = 0; step < tiling_.steps; ++step) {
-        for (const int side : {1, 0}) {  // weights come from furthest away
-          if (!feeds.at(side).is_staged()) feeds.at(side).fetch_step(step, depth_of(0));
+        for (const int side : {1, 0}) {  // weights are least likely to be cached, so they go first
+          if (!feeds.at(side).is_staged()) feeds.at(side).fetch_step(step, start_of(0));
         }
       }
     });
 
-    // Making an exit starts the epilogue's loads. A small tile has the registers to do that before the product.
+    // Making an exit starts the epilogue's loads. A small tile has the registers to do that before the K loop.
     constexpr int kMaxEarlyElements = 16;
-    const int turns = ceil_div(runs_per_band_ * shape_.units_down, shape_.workers_deep);
+    const int turns = ceil_div(runs_per_band_ * shape_.units_down, shape_.k_slices);
     std::vector<TilePlace::Exit> exits;
     const auto make_exits = [&](int count) {
       while (std::ssize(exits) < std::min(count, turns)) exits.push_back(exit_of_turn(static_cast<int>(exits.size())));
@@ -52,13 +65,13 @@ class RegisterTile {
     if (is_staged_) {
       walk_staged(feeds);
     } else {
-      k_.loop(0, share_.count, 1, [&](Expr slab) { multiply_direct(feeds, slab); });
+      k_.loop(0, share_.count, 1, [&](Expr k_tile) { multiply_direct(feeds, k_tile); });
     }
 
     if (tiling_.rolls_epilogue) return finish_by_bands();
     const int turns_ahead = count_turns_ahead();
     make_exits(turns_ahead);
-    const bool is_spilled = shared && shape_.workers_deep > 1;
+    const bool is_spilled = shared && shape_.k_slices > 1;
     if (is_spilled) spill(*shared);
     for (int turn = 0; turn < turns; ++turn) {
       make_exits(turn + turns_ahead);
@@ -75,18 +88,17 @@ class RegisterTile {
   }
 
   Expr row_of(Expr unit, Expr line) const {
-    return (unit * shape_.workers_down + down_) * layout_.size + layout_.across(team_, line);
+    return (unit * shape_.subtiles_down + down_) * layout_.size + layout_.across(lane_group_, line);
   }
-  // The column of a member's `index`th result in a row, counted over all its units.
-  Expr column_of(Expr member, Expr index) const {
-    return across_ * shape_.units_across * layout_.size + (index / run_ * layout_.members + member) * run_ +
-           index % run_;
+  // The column of a lane's `index`th result in a row, counted over all its units.
+  Expr column_of(Expr lane, Expr index) const {
+    return across_ * shape_.units_across * layout_.size + (index / run_ * layout_.lanes + lane) * run_ + index % run_;
   }
-  // The column that a line of a right fragment must hold for that to be so.
+  // The column of B that a line of a right fragment must hold, so that the results come out in that order.
   Expr column_to_load(int unit, int line) const {
-    const Expr along = layout_.across(team_, line);
-    const Expr item = along % layout_.run + along / (layout_.run * layout_.members) * layout_.run;
-    return column_of(along / layout_.run % layout_.members, unit * layout_.items() + item);
+    const Expr along = layout_.across(lane_group_, line);
+    const Expr item = along % layout_.run + along / (layout_.run * layout_.lanes) * layout_.run;
+    return column_of(along / layout_.run % layout_.lanes, unit * layout_.items() + item);
   }
 
   Feed make_feed(int side, const std::optional<Memory>& shared) const {
@@ -103,78 +115,78 @@ class RegisterTile {
             tiling_.tile(layout_, side),
             side == 0 ? place_.first_row : place_.first_column,
             std::move(lines),
-            deep_ * tiling_.steps * layout_.members + member_,
+            k_slice_ * tiling_.steps * layout_.lanes + lane_,
             tiling_.steps,
             staging};
   }
 
-  Expr depth_of(Expr slab) const { return (share_.first + slab) * tiling_.depth(layout_); }
+  Expr start_of(Expr k_tile) const { return (share_.first + k_tile) * tiling_.tile_k(layout_); }
 
-  // Past the end, the last slab is loaded again. A branch would cost more, as no product can move across it.
-  Expr depth_after(Expr slab) const { return depth_of(min(slab + 1, share_.count - 1)); }
-  bool may_follow(Expr slab) const { return share_.most != 1 && (slab + 1 < share_.count).known() != 0; }
+  // Past the end, the last K tile is loaded again. A branch would cost more, as no multiply can move across it.
+  Expr start_after(Expr k_tile) const { return start_of(min(k_tile + 1, share_.count - 1)); }
+  bool may_follow(Expr k_tile) const { return share_.most != 1 && (k_tile + 1 < share_.count).known() != 0; }
 
-  // Each unit's registers are loaded again as soon as their last product has read them.
-  void multiply_direct(const std::array<Feed, 2>& feeds, Expr slab) const {
-    const Expr next_depth = depth_after(slab);
+  // Each unit's registers are loaded again as soon as their last multiply has read them.
+  void multiply_direct(const std::array<Feed, 2>& feeds, Expr k_tile) const {
+    const Expr next_k = start_after(k_tile);
     for (int step = 0; step < tiling_.steps; ++step) {
-      const auto [rows, columns] = fragments({feeds[0].read(slab, step), feeds[1].read(slab, step)});
-      for (size_t deep = 0; deep < columns[0].size(); ++deep) {
+      const auto [rows, columns] = fragments({feeds[0].read(k_tile, step), feeds[1].read(k_tile, step)});
+      for (size_t k_unit = 0; k_unit < columns[0].size(); ++k_unit) {
         for (int across = 0; across < shape_.units_across; ++across) {
           for (int down = 0; down < shape_.units_down; ++down)
-            add(down, across, rows[down][deep], columns[across][deep]);
-          if (deep + 1 == columns[0].size() && may_follow(slab)) feeds[1].fetch(across, step, next_depth);
+            add(down, across, rows[down][k_unit], columns[across][k_unit]);
+          if (k_unit + 1 == columns[0].size() && may_follow(k_tile)) feeds[1].fetch(across, step, next_k);
         }
       }
-      for (int down = 0; down < shape_.units_down && may_follow(slab); ++down) feeds[0].fetch(down, step, next_depth);
+      for (int down = 0; down < shape_.units_down && may_follow(k_tile); ++down) feeds[0].fetch(down, step, next_k);
     }
   }
 
   void walk_staged(const std::array<Feed, 2>& feeds) const {
     k_.when(0 < share_.count, [&] {
-      for (const Feed& feed : feeds) feed.stash_slab(0);
+      for (const Feed& feed : feeds) feed.stash_k_tile(0);
       for (const Feed& feed : feeds) {
-        if (feed.is_staged() && may_follow(0)) feed.fetch_slab(depth_after(0));
+        if (feed.is_staged() && may_follow(0)) feed.fetch_k_tile(start_after(0));
       }
     });
     k_.barrier();
-    const int each = tiling_.slabs_per_trip;
-    const auto trip = [&](Expr index) {
+    const int each = tiling_.k_tiles_per_iteration;
+    const auto iteration = [&](Expr index) {
       for (int i = 0; i < each; ++i) multiply_staged(feeds, each * index + i, may_follow(each * index + i));
     };
-    k_.loop(0, share_.count / each, 1, trip, Unrolling::kNone);
+    k_.loop(0, share_.count / each, 1, iteration, Unrolling::kNone);
     k_.when(share_.count % each == 1, [&] { multiply_staged(feeds, share_.count - 1, false); });
   }
 
-  // NVIDIA's compiler counts a loop's loads together, so that to wait for one is to wait for all. So every load of a
-  // slab starts right after the one wait for those before, and has all of a slab's products to arrive in.
-  void multiply_staged(const std::array<Feed, 2>& feeds, Expr slab, bool has_more) const {
+  // NVIDIA's compiler tracks all of a loop's loads with one counter, so waiting for one waits for all. So each
+  // iteration waits once, and then starts all the loads of the next K tile, which arrive while this one is multiplied.
+  void multiply_staged(const std::array<Feed, 2>& feeds, Expr k_tile, bool has_more) const {
     std::vector<StepWords> words(tiling_.steps);
     const auto read = [&](int step, bool is_staged) {
       for (const int side : {0, 1}) {
-        if (feeds.at(side).is_staged() == is_staged) words[step].at(side) = feeds.at(side).read(slab, step);
+        if (feeds.at(side).is_staged() == is_staged) words[step].at(side) = feeds.at(side).read(k_tile, step);
       }
     };
     for (int step = 0; step < tiling_.steps; ++step) read(step, false);
     for (const Feed& feed : feeds) {
-      if (has_more) feed.stash_slab(slab + 1);
+      if (has_more) feed.stash_k_tile(k_tile + 1);
     }
     read(0, true);
     for (const Feed& feed : feeds) {
-      const Expr held = feed.is_staged() ? slab + 1 : slab;
-      if (has_more && may_follow(held)) feed.fetch_slab(depth_after(held));
+      const Expr held = feed.is_staged() ? k_tile + 1 : k_tile;
+      if (has_more && may_follow(held)) feed.fetch_k_tile(start_after(held));
     }
     for (int step = 0; step < tiling_.steps; ++step) {
       if (step > 0) read(step, true);
       const auto [rows, columns] = fragments(words[step]);
-      for (size_t deep = 0; deep < columns[0].size(); ++deep) {
+      for (size_t k_unit = 0; k_unit < columns[0].size(); ++k_unit) {
         for (int down = 0; down < shape_.units_down; ++down) {
           for (int across = 0; across < shape_.units_across; ++across)
-            add(down, across, rows[down][deep], columns[across][deep]);
+            add(down, across, rows[down][k_unit], columns[across][k_unit]);
         }
       }
     }
-    if (has_more || shape_.workers_deep > 1) k_.barrier();
+    if (has_more || shape_.k_slices > 1) k_.barrier();
   }
 
   void add(int down, int across, Expr left, Expr right) const {
@@ -182,15 +194,15 @@ class RegisterTile {
     total = k_.add(Op::kMultiplyFragments, Type::kSumFragment, {left, right, total});
   }
 
-  std::array<std::vector<Lanes>, 2> fragments(const StepWords& words) const {
+  std::array<std::vector<Exprs>, 2> fragments(const StepWords& words) const {
     return {fragments(Type::kLeftFragment, words[0]), fragments(Type::kRightFragment, words[1])};
   }
 
-  // By unit, and along the depth.
-  std::vector<Lanes> fragments(Type type, const std::vector<UnitWords>& units) const {
-    std::vector<Lanes> all;
+  // By unit, and along K.
+  std::vector<Exprs> fragments(Type type, const std::vector<UnitWords>& units) const {
+    std::vector<Exprs> all;
     for (const UnitWords& words : units) {
-      Lanes& unit = all.emplace_back();
+      Exprs& unit = all.emplace_back();
       for (int first = 0; first < kChunk; first += layout_.items()) {
         std::vector<Half> elements;
         for (const auto [line, item] : type == Type::kLeftFragment ? layout_.left : layout_.right)
@@ -204,35 +216,36 @@ class RegisterTile {
   const Var& sum(int down, int across) const { return sums_[down * shape_.units_across + across]; }
 
   // A thread's runs are numbered by band, line and column.
-  Lanes results(int index) const {
+  Exprs results(int index) const {
     const int line = index / runs_per_line_ % layout_.lines();
-    Lanes lanes;
-    for (int i = index % runs_per_line_ * run_; std::ssize(lanes) < run_; ++i)
-      lanes.push_back(layout_.element(sum(index / runs_per_band_, i / layout_.items()), {line, i % layout_.items()}));
-    return lanes;
+    Exprs components;
+    for (int i = index % runs_per_line_ * run_; std::ssize(components) < run_; ++i)
+      components.push_back(
+          layout_.element(sum(index / runs_per_band_, i / layout_.items()), {line, i % layout_.items()}));
+    return components;
   }
 
   TilePlace::Exit exit_of(Expr band, Expr index, Expr is_wanted) const {
-    return place_.exit(row_of(band, index / runs_per_line_), column_of(member_, index % runs_per_line_ * run_), run_,
+    return place_.exit(row_of(band, index / runs_per_line_), column_of(lane_, index % runs_per_line_ * run_), run_,
                        is_wanted);
   }
 
-  // Workers that share the depth share the runs too.
+  // Subgroups that hold slices of K for the same results take turns with the epilogue.
   Expr run_of_turn(int turn) const {
     const int runs = runs_per_band_ * shape_.units_down;
-    const Expr index = turn * shape_.workers_deep + deep_;
-    return (turn + 1) * shape_.workers_deep <= runs ? index : min(index, runs - 1);
+    const Expr index = turn * shape_.k_slices + k_slice_;
+    return (turn + 1) * shape_.k_slices <= runs ? index : min(index, runs - 1);
   }
   TilePlace::Exit exit_of_turn(int turn) const {
     const Expr index = run_of_turn(turn);
-    const bool is_whole = (turn + 1) * shape_.workers_deep <= runs_per_band_ * shape_.units_down;
+    const bool is_whole = (turn + 1) * shape_.k_slices <= runs_per_band_ * shape_.units_down;
     return exit_of(index / runs_per_band_, index % runs_per_band_,
-                   is_whole ? Expr(true) : index == turn * shape_.workers_deep + deep_);
+                   is_whole ? Expr(true) : index == turn * shape_.k_slices + k_slice_);
   }
 
   void spill(Memory shared) const {
     for (int index = 0; index < runs_per_band_ * shape_.units_down; ++index) {
-      Lanes words = results(index);
+      Exprs words = results(index);
       for (Expr& word : words) word = bitcast(word, Type::kU32);
       words.resize(4, 0);
       shared.store(index * k_.threads() + k_.thread(), k_.add(Op::kCompose, Type::kU32x4, words));
@@ -240,14 +253,14 @@ class RegisterTile {
     k_.barrier();
   }
 
-  Lanes sum_spilled(Memory shared, Expr index) const {
-    const int layer = k_.threads() / shape_.workers_deep;
-    Lanes totals(run_, 0);
-    for (int deep = 0; deep < shape_.workers_deep; ++deep) {
-      const Expr chunk = shared[index * k_.threads() + k_.thread() % layer + deep * layer];
+  Exprs sum_spilled(Memory shared, Expr index) const {
+    const int layer = k_.threads() / shape_.k_slices;
+    Exprs totals(run_, 0);
+    for (int k_slice = 0; k_slice < shape_.k_slices; ++k_slice) {
+      const Expr chunk = shared[index * k_.threads() + k_.thread() % layer + k_slice * layer];
       for (int i = 0; i < run_; ++i) {
         const Expr part = bitcast(extract(chunk, i), Type::kF32);
-        totals[i] = deep == 0 ? part : totals[i] + part;
+        totals[i] = k_slice == 0 ? part : totals[i] + part;
       }
     }
     return totals;
@@ -259,7 +272,7 @@ class RegisterTile {
     k_.loop(0, shape_.units_down, 1, [&](Expr band) {
       std::vector<TilePlace::Exit> exits;
       for (int index = 0; index < runs_per_band_; ++index) exits.push_back(exit_of(band, index, true));
-      for (int down = 0; down < shape_.units_down; ++down) {  // registers have no index
+      for (int down = 0; down < shape_.units_down; ++down) {  // registers cannot be indexed at run time
         k_.when(band == down, [&] {
           auto next = held.begin();
           for (int index = 0; index < runs_per_band_; ++index) {
@@ -280,18 +293,18 @@ class RegisterTile {
   const RegisterTiling& tiling_;
   const TilePlace& place_;
   const FragmentLayout& layout_ = *context_.job.fragment_layout;
-  const ProductShape& shape_ = tiling_.product;
+  const TilePartition& shape_ = tiling_.partition;
   const bool is_staged_ = tiling_.is_staged[0] || tiling_.is_staged[1];
-  const DepthShare share_{context_, problem_.depth, tiling_.depth(layout_), 0, 1};
+  const KShare share_{context_, problem_.k_extent, tiling_.tile_k(layout_), 0, 1};
   const int run_ = tiling_.run(layout_);
   const int runs_per_line_ = shape_.units_across * layout_.items() / run_;
   const int runs_per_band_ = layout_.lines() * runs_per_line_;
-  const Expr member_ = k_.thread() % layout_.members;
-  const Expr team_ = k_.thread() / layout_.members % layout_.teams;
-  const Expr worker_ = k_.thread() / (layout_.members * layout_.teams);
-  const Expr across_ = worker_ % shape_.workers_across;
-  const Expr down_ = worker_ / shape_.workers_across % shape_.workers_down;
-  const Expr deep_ = worker_ / (shape_.workers_across * shape_.workers_down) % shape_.workers_deep;
+  const Expr lane_ = k_.thread() % layout_.lanes;
+  const Expr lane_group_ = k_.thread() / layout_.lanes % layout_.lane_groups;
+  const Expr subgroup_ = k_.thread() / (layout_.lanes * layout_.lane_groups);
+  const Expr across_ = subgroup_ % shape_.subtiles_across;
+  const Expr down_ = subgroup_ / shape_.subtiles_across % shape_.subtiles_down;
+  const Expr k_slice_ = subgroup_ / (shape_.subtiles_across * shape_.subtiles_down) % shape_.k_slices;
   std::vector<Var> sums_;
 };
 
@@ -301,7 +314,7 @@ plan::Kernel generate_register_gemm(const Job& job, const GemmProblem& problem, 
   const FragmentLayout& layout = *job.fragment_layout;
   return launch_tiles(
       job, problem, {tiling.tile(layout, 0).outer, tiling.tile(layout, 1).outer},
-      tiling.product.workers() * job.target.subgroup_size, tiling.describe(layout),
+      tiling.partition.subtiles() * job.target.subgroup_size, tiling.describe(layout),
       [&](Context& context, const TilePlace& place) { RegisterTile(context, problem, tiling, place).run(); });
 }
 

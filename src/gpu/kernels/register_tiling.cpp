@@ -1,4 +1,4 @@
-// How the register product is cut up, and the choice of that from its sizes and the device's.
+// How the register GEMM is cut up, and the choice of that from its sizes and the device's.
 #include "gpu/kernels/register_tiling.hpp"
 
 #include <fmt/format.h>
@@ -14,8 +14,8 @@ constexpr std::array kNeither{false, false};
 constexpr std::array kLeft{true, false};
 constexpr std::array kRight{false, true};
 
-// {units down, across; workers down, across, deep}, what is staged, steps. They are the best few of some 30 that were
-// timed on Hopper GPUs, over the products of common networks.
+// {units down, across; subtiles down, across; K slices}, what is staged, steps. They are the best few of some 30 that
+// were timed on Hopper GPUs, over the GEMMs of common networks.
 constexpr auto kStagedTilings = std::to_array<RegisterTiling>({
     {{4, 4, 1, 4, 1}, kLeft, 1},
     {{4, 3, 1, 4, 1}, kLeft, 2},
@@ -27,14 +27,14 @@ constexpr auto kStagedTilings = std::to_array<RegisterTiling>({
     {{2, 4, 4, 1, 1}, kRight, 2},
 });
 
-// An emulator takes minutes to build those, and seconds for any of more than a unit or two.
+// An emulator takes minutes to build those, and seconds for any tiling of more than two units, so it gets these.
 constexpr auto kSmallStagedTilings = std::to_array<RegisterTiling>({
     {{2, 1, 1, 2, 1}, kLeft},
-    {{1, 2, 2, 1, 1}, kRight, 1, /*slabs_per_trip=*/1},
+    {{1, 2, 2, 1, 1}, kRight, 1, /*k_tiles_per_iteration=*/1},
 });
 
-// Their workers along the depth and their steps are fitted to the product.
-constexpr auto kDirectShapes = std::to_array<ProductShape>({
+// These stage nothing. Their K slices and steps are chosen for each GEMM.
+constexpr auto kDirectShapes = std::to_array<TilePartition>({
     {1, 1, 1, 1},
     {1, 2, 1, 1},
     {2, 2, 1, 1},
@@ -59,13 +59,13 @@ class Ranking {
   std::vector<RegisterTiling> run() && {
     const bool is_emulated = job_.target.is_emulated;
     for (RegisterTiling tiling : is_emulated ? std::span<const RegisterTiling>(kSmallStagedTilings) : kStagedTilings) {
-      while (tiling.steps > count_steps(tiling.product.workers_deep)) tiling.steps /= 2;
+      while (tiling.steps > count_steps(tiling.partition.k_slices)) tiling.steps /= 2;
       consider(tiling);
     }
-    for (ProductShape shape : kDirectShapes) {
-      for (shape.workers_deep = 1; shape.workers_deep <= count_steps(1); shape.workers_deep *= 2) {
+    for (TilePartition shape : kDirectShapes) {
+      for (shape.k_slices = 1; shape.k_slices <= count_steps(1); shape.k_slices *= 2) {
         // As few rounds as the registers allow, and no more steps than those need.
-        const int64_t steps = count_steps(shape.workers_deep);
+        const int64_t steps = count_steps(shape.k_slices);
         const int units = shape.units_down * shape.units_across;
         if (is_emulated && units > 1) break;
         const int most = is_emulated ? 1 : (20 - units) / (shape.units_down + shape.units_across);
@@ -79,15 +79,15 @@ class Ranking {
  private:
   using Rated = std::pair<double, RegisterTiling>;
 
-  int64_t count_steps(int workers) const {
-    return std::max<int64_t>(1, ceil_div(sizes_.depth, layout_.members * chunk_size(true) * workers));
+  int64_t count_steps(int subgroups) const {
+    return std::max<int64_t>(1, ceil_div(sizes_.k_extent, layout_.lanes * chunk_size(true) * subgroups));
   }
 
   void consider(RegisterTiling tiling) {
     const Target& target = job_.target;
-    const ProductShape& product = tiling.product;
-    const int units = product.units_down * product.units_across;
-    const int threads = product.workers() * target.subgroup_size;
+    const TilePartition& partition = tiling.partition;
+    const int units = partition.units_down * partition.units_across;
+    const int threads = partition.subtiles() * target.subgroup_size;
     if (threads > std::min(512, target.max_workgroup_threads) ||
         16 * tiling.shared_length(layout_, true) > target.shared_memory_bytes) {
       return;
@@ -99,11 +99,11 @@ class Ranking {
         return;
       }
     }
-    // A shallow product with a residual mostly moves memory, which takes many small groups on each core.
+    // A GEMM with a short K and a residual mostly moves memory, which takes many small workgroups on each core.
     const int results = units * layout_.lines() * layout_.items();  // of a thread
-    if (results > 32 && sizes_.depth <= 256 && count_residuals(job_.step) > 0) return;
+    if (results > 32 && sizes_.k_extent <= 256 && count_residuals(job_.step) > 0) return;
     constexpr int kMaxUnrolledCost = 1000;
-    tiling.rolls_epilogue = product.workers_deep == 1 && product.units_down > 1 && results > 16 &&
+    tiling.rolls_epilogue = partition.k_slices == 1 && partition.units_down > 1 && results > 16 &&
                             results * epilogue_cost(job_.step) > kMaxUnrolledCost;
     if (std::ranges::count(ranked_, tiling, &Rated::second) == 0)
       ranked_.emplace_back(estimate_cycles(tiling, sizes_, job_), tiling);
@@ -119,23 +119,23 @@ class Ranking {
 
 TileShape RegisterTiling::tile(const FragmentLayout& layout, int side) const {
   const int units =
-      side == 0 ? product.units_down * product.workers_down : product.units_across * product.workers_across;
-  return {units * layout.size, depth(layout), true, true, layout.members};
+      side == 0 ? partition.units_down * partition.subtiles_down : partition.units_across * partition.subtiles_across;
+  return {units * layout.size, tile_k(layout), true, true, layout.lanes};
 }
 
 int RegisterTiling::run(const FragmentLayout& layout) const {
-  return longest_run(product.units_across * layout.items(), product.workers_deep > 1 ? 4 : 8);
+  return longest_run(partition.units_across * layout.items(), partition.k_slices > 1 ? 4 : 8);
 }
 
-int RegisterTiling::shared_length(const FragmentLayout& layout, bool has_several_slabs) const {
-  const int sums = tile(layout, 0).outer * tile(layout, 1).outer * product.workers_deep;
-  return std::max(stage_length(layout) * (has_several_slabs ? 2 : 1),
-                  product.workers_deep > 1 ? sums / run(layout) : 0);
+int RegisterTiling::shared_length(const FragmentLayout& layout, bool has_several_k_tiles) const {
+  const int sums = tile(layout, 0).outer * tile(layout, 1).outer * partition.k_slices;
+  return std::max(stage_length(layout) * (has_several_k_tiles ? 2 : 1),
+                  partition.k_slices > 1 ? sums / run(layout) : 0);
 }
 
 std::string RegisterTiling::describe(const FragmentLayout& layout) const {
   return fmt::format("registers {}x{}x{} by {}x{}x{} {}{}{}", tile(layout, 0).outer, tile(layout, 1).outer,
-                     depth(layout), product.workers_down, product.workers_across, product.workers_deep,
+                     tile_k(layout), partition.subtiles_down, partition.subtiles_across, partition.k_slices,
                      is_staged[0] ? 's' : 'd', is_staged[1] ? 's' : 'd', rolls_epilogue ? " rolled" : "");
 }
 
@@ -146,41 +146,42 @@ int count_residuals(const plan::Step& step) {
   }));
 }
 
-// A core's time blends the work of all its groups with the latency of each round of as many as fit on it at once. The
-// constants are cycles, fitted to timings on Hopper GPUs, plus the wait for weights that are not in the cache.
+// A core's time blends the work of all its workgroups with the latency of each round of as many as fit on it at once.
+// The constants are cycles, fitted to timings on Hopper GPUs, plus the wait for weights that are not in the cache.
 double estimate_cycles(const RegisterTiling& tiling, const GemmSizes& sizes, const Job& job) {
   const FragmentLayout& layout = *job.fragment_layout;
-  const ProductShape& product = tiling.product;
+  const TilePartition& partition = tiling.partition;
   const double rows = tiling.tile(layout, 0).outer;
   const double columns = tiling.tile(layout, 1).outer;
-  const double depth = tiling.depth(layout);
-  const double workers = product.workers();
+  const double tile_k = tiling.tile_k(layout);
+  const double subgroups = partition.subtiles();
   const auto parts = [](int64_t size, double part) { return std::ceil(static_cast<double>(size) / part); };
   const double tiles = static_cast<double>(sizes.batch) * parts(sizes.rows, rows) * parts(sizes.columns, columns);
-  const double groups_per_core = std::ceil(tiles / job.target.cores);
-  const double slabs = parts(sizes.depth, depth);
+  const double workgroups_per_core = std::ceil(tiles / job.target.cores);
+  const double k_tiles = parts(sizes.k_extent, tile_k);
 
-  double step = 4.0 * product.units_down * product.units_across;  // in instructions of one worker
+  double step = 4.0 * partition.units_down * partition.units_across;  // in instructions of one subgroup
   double registers = 60 + 2 * step;
-  double bytes_per_slab = 0;  // through the first-level cache
+  double bytes_per_k_tile = 0;  // through the first-level cache
   for (const int side : {0, 1}) {
     const double lines = side == 0 ? rows : columns;
-    const int readers = side == 0 ? product.workers_across : product.workers_down;
+    const int readers = side == 0 ? partition.subtiles_across : partition.subtiles_down;
     const bool is_staged = tiling.is_staged.at(side);
-    const double loads = lines * product.workers_deep * (is_staged ? 1 : readers) / (8 * workers);
+    const double loads = lines * partition.k_slices * (is_staged ? 1 : readers) / (8 * subgroups);
     step += loads * (side == 0 && sizes.gathers ? 22 : 8.3);
     registers += 4 * loads * tiling.steps;
-    bytes_per_slab += 2 * lines * depth * (readers + (is_staged ? 6 : 0));
+    bytes_per_k_tile += 2 * lines * tile_k * (readers + (is_staged ? 6 : 0));
   }
   const double epilogue =
-      rows * columns / (32 * workers) * (0.15 * epilogue_cost(job.step) + 0.17 * product.workers_deep);
-  const double instructions = slabs * tiling.steps * step + epilogue;
-  const double work = slabs * (rows * columns * depth / 3000 + (rows + columns) * depth / 38 + bytes_per_slab / 290) +
-                      instructions * workers / 49 + rows * columns / 13 + 120 * workers;
-  const double latency = 3.6 * instructions + slabs * 440 + 210 * product.units_down;
-  const double resident = std::max(1.0, std::floor(2048 / std::min(255.0, registers) / workers));
+      rows * columns / (32 * subgroups) * (0.15 * epilogue_cost(job.step) + 0.17 * partition.k_slices);
+  const double instructions = k_tiles * tiling.steps * step + epilogue;
+  const double work =
+      k_tiles * (rows * columns * tile_k / 3000 + (rows + columns) * tile_k / 38 + bytes_per_k_tile / 290) +
+      instructions * subgroups / 49 + rows * columns / 13 + 120 * subgroups;
+  const double latency = 3.6 * instructions + k_tiles * 440 + 210 * partition.units_down;
+  const double resident = std::max(1.0, std::floor(2048 / std::min(255.0, registers) / subgroups));
   return 2.4 * (tiling.steps * step + epilogue) +
-         std::hypot(groups_per_core * work, std::ceil(groups_per_core / resident) * latency);
+         std::hypot(workgroups_per_core * work, std::ceil(workgroups_per_core / resident) * latency);
 }
 
 std::vector<RegisterTiling> rank_register_tilings(const Job& job, const GemmSizes& sizes) {

@@ -1,4 +1,4 @@
-// How the register product is cut up, and the choice of that from its sizes and the device's.
+// How the register GEMM is cut up, and the choice of that from its sizes and the device's.
 #pragma once
 
 #include <array>
@@ -11,17 +11,19 @@
 
 namespace pumice::gpu {
 
-/// A *step* is the depth that a team loads at once, a chunk for each member. Side 0 is the left operand.
+/// A *step* is the stretch of K that a lane group loads at once, a chunk for each lane. Each subtile is a subgroup.
+/// Side 0 is the left operand.
 struct RegisterTiling {
-  ProductShape product;
+  TilePartition partition;
   std::array<bool, 2> is_staged = {};  ///< Whether a side passes through shared memory.
-  int steps = 1;                       ///< Of each worker in a slab.
-  /// Of a staged product's loop. With two, the registers that load and those that multiply change roles with no moves.
-  int slabs_per_trip = 2;
-  bool rolls_epilogue = false;  ///< It is a loop over the units down, to fit the instruction cache.
+  int steps = 1;                       ///< Of each subgroup in a K tile.
+  /// How far a staged K loop is unrolled. With two, the registers that load and those that multiply swap roles for
+  /// free.
+  int k_tiles_per_iteration = 2;
+  bool rolls_epilogue = false;  ///< The epilogue is a loop over the bands, so that it fits the instruction cache.
 
-  int depth(const FragmentLayout& layout) const {
-    return steps * product.workers_deep * layout.members * chunk_size(true);
+  int tile_k(const FragmentLayout& layout) const {
+    return steps * partition.k_slices * layout.lanes * chunk_size(true);
   }
   TileShape tile(const FragmentLayout& layout, int side) const;
   /// Results that a thread has side by side.
@@ -32,7 +34,7 @@ struct RegisterTiling {
     return is_staged.at(side) ? tile(layout, side).length() : 0;
   }
   int stage_length(const FragmentLayout& layout) const { return staged_length(layout, 0) + staged_length(layout, 1); }
-  int shared_length(const FragmentLayout& layout, bool has_several_slabs) const;
+  int shared_length(const FragmentLayout& layout, bool has_several_k_tiles) const;
 
   std::string describe(const FragmentLayout& layout) const;
   bool operator==(const RegisterTiling&) const = default;
@@ -46,7 +48,7 @@ double estimate_cycles(const RegisterTiling& tiling, const GemmSizes& sizes, con
 /// The best first. There are none if the device is too small.
 std::vector<RegisterTiling> rank_register_tilings(const Job& job, const GemmSizes& sizes);
 
-/// Both operands must lie along the depth.
+/// Both operands must lie along K.
 plan::Kernel generate_register_gemm(const Job& job, const GemmProblem& problem, const RegisterTiling& tiling);
 
 }  // namespace pumice::gpu

@@ -6,8 +6,8 @@
 
 namespace pumice::gpu {
 
-RowWalk::RowWalk(Context& context, const plan::Step& step, const RowShape& shape, Expr row, Expr member)
-    : context_(context), step_(step), shape_(shape), row_(row), first_column_(member * shape.width) {
+RowWalk::RowWalk(Context& context, const plan::Step& step, const RowShape& shape, Expr row, Expr lane)
+    : context_(context), step_(step), shape_(shape), row_(row), first_column_(lane * shape.width) {
   const int64_t runs = ceil_div(context.job.typical(step.columns), stride());
   const bool may_be_empty = step.columns.bounds(context.job.capacity).low <= 0;
   const Expr columns = context.size(step.columns);
@@ -40,14 +40,14 @@ void RowWalk::reduce(plan::InstructionId id, const plan::body::Reduce& reduction
   const auto merge = [&](Expr a, Expr b) { return combine(reduction.op, a, b, dtype); };
   const Var total = context_.k.var(constant(context_.k, identity_of(reduction.op, dtype)));
   for_each_run([&](Point& point, Expr is_inside) {
-    Lanes lanes = point[reduction.operand];
-    lanes.resize(shape_.width, Expr(lanes[0]));
-    for (size_t half = lanes.size() / 2; half > 0; half /= 2) {
-      for (size_t i = 0; i < half; ++i) lanes[i] = merge(lanes[i], lanes[i + half]);
+    Exprs components = point[reduction.operand];
+    components.resize(shape_.width, Expr(components[0]));
+    for (size_t half = components.size() / 2; half > 0; half /= 2) {
+      for (size_t i = 0; i < half; ++i) components[i] = merge(components[i], components[i + half]);
     }
-    total = select(is_inside, merge(total, lanes[0]), total);
+    total = select(is_inside, merge(total, components[0]), total);
   });
-  totals_.emplace_back(id, reduce_across(context_, shape_.team, total, merge));
+  totals_.emplace_back(id, reduce_across(context_, shape_.lane_group, total, merge));
 }
 
 }  // namespace pumice::gpu

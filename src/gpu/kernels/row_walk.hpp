@@ -1,11 +1,11 @@
 // One thread's share of one row of a step: its reductions, and then its columns.
 //
-// A team of threads shares a row. If it is short enough, each thread keeps its part in registers and memory is read
+// A lane group shares a row. If it is short enough, each thread keeps its part in registers and memory is read
 // once. If not, each reduction is a loop over the row that computes again what it needs.
 #pragma once
 
+#include "gpu/kernels/lane_group.hpp"
 #include "gpu/kernels/point.hpp"
-#include "gpu/kernels/team.hpp"
 
 namespace pumice::gpu {
 
@@ -14,25 +14,25 @@ struct RowShape {
   static constexpr int kMaxHeldElements = 32;
 
   int width = 1;
-  Team team;
-  int rows_per_group = 1;
+  LaneGroup lane_group;
+  int rows_per_workgroup = 1;
 
-  int threads() const { return team.size * rows_per_group; }
+  int threads() const { return lane_group.size * rows_per_workgroup; }
 };
 
 class RowWalk {
  public:
   using Visit = std::function<void(Point& point, Expr is_inside)>;
 
-  /// Does the step's reductions. The whole group must get here.
-  RowWalk(Context& context, const plan::Step& step, const RowShape& shape, Expr row, Expr member);
+  /// Does the step's reductions. They may hold barriers, so every thread of the workgroup must call this.
+  RowWalk(Context& context, const plan::Step& step, const RowShape& shape, Expr row, Expr lane);
 
   void for_each_run(const Visit& visit);
   /// Gives the point the results of the reductions.
   Point& with_totals(Point& point) const;
 
  private:
-  int stride() const { return shape_.team.size * shape_.width; }
+  int stride() const { return shape_.lane_group.size * shape_.width; }
   void reduce(plan::InstructionId id, const plan::body::Reduce& reduction, DType dtype);
 
   Context& context_;

@@ -1,5 +1,17 @@
-// The matrix product for any device and operands. A group takes a tile of the result, and walks the depth slab by slab
-// through shared memory.
+// GEMM for any device and operands: the classic shared-memory tiling, with register prefetch, optional double
+// buffering, and split-K. A workgroup takes one tile of the result, and loops over the K tiles.
+//
+//                            B  +---------+
+//                               |#########|  K tile
+//                               |         |
+//                               +---------+
+//          A                       columns
+//          +---+-----------+    +---------+
+//     rows |###|  -->      |    |  sums   |  in registers: see tile_accumulator.hpp
+//          +---+-----------+    +---------+
+//          K tile
+//
+// Each K tile (#) goes from device memory to registers, some iterations ahead, and from there to shared memory.
 #include <algorithm>
 
 #include "gpu/kernels/gemm_tile.hpp"
@@ -8,7 +20,7 @@
 namespace pumice::gpu {
 namespace {
 
-// One group's work.
+// One workgroup's work.
 class GemmTile {
  public:
   GemmTile(Context& context, const GemmProblem& problem, const Engine& engine, const Tiling& tiling,
@@ -18,13 +30,13 @@ class GemmTile {
   void run() {
     const MatrixSource left = problem_.left(context_, place_.batch, engine_.cooperative);
     const MatrixSource right = problem_.right(context_, place_.batch, engine_.cooperative);
-    const TileShape left_shape{rows_, depth_, left.along_depth, engine_.cooperative};
-    const TileShape right_shape{columns_, depth_, right.along_depth, engine_.cooperative};
+    const TileShape left_shape{rows_, tile_k_, left.along_k, engine_.cooperative};
+    const TileShape right_shape{columns_, tile_k_, right.along_k, engine_.cooperative};
     const int stage_length = left_shape.length() + right_shape.length();
 
-    // The results leave through the memory that the operands came through, in as few turns as that allows. The largest
+    // The results reuse the shared memory of the operands, in as few rounds as its size allows. The largest
     // tiles go band by band, since an epilogue for all their elements would not fit the instruction cache.
-    const ProductShape& shape = tiling_.product;
+    const TilePartition& shape = tiling_.partition;
     const bool is_exact = multiplies_bytes(context_.job);
     const int length =
         std::max(tiling_.stages * stage_length, shape.spill_length(engine_, is_exact ? shape.units_down : 1));
@@ -44,20 +56,20 @@ class GemmTile {
       sum_exactly(loaders, tiles_at, shared);
       return;
     }
-    TileProduct product(context_, engine_, shape);
+    TileAccumulator accumulator(context_, engine_, shape);
     // A small tile has registers to spare, and latency to hide: its epilogue's loads start before all else.
     const bool is_small = bands == shape.units_down && elements_each <= kMaxEarlyElements;
     std::vector<Exit> exits = is_small ? prepare_exits(0, bands) : std::vector<Exit>();
-    walk_depth(loaders, tiles_at, product, place_.split, tiling_.splits);
+    walk_k(loaders, tiles_at, accumulator, place_.split, tiling_.splits);
 
     k_.loop(0, shape.units_down, bands, [&](Expr band) {
       if (!is_small) exits = prepare_exits(band, bands);
       if (bands < shape.units_down || tiling_.stages > 1) k_.barrier();
-      for (int first = 0; first < shape.units_down; first += bands) {  // registers have no index
-        k_.when(band == first, [&] { product.spill(shared, 0, first, bands); });
+      for (int first = 0; first < shape.units_down; first += bands) {  // registers cannot be indexed at run time
+        k_.when(band == first, [&] { accumulator.spill(shared, 0, first, bands); });
       }
       k_.barrier();
-      for (const Exit& exit : exits) exit.finish(product.read(exit.row, exit.column, run_));
+      for (const Exit& exit : exits) exit.finish(accumulator.read(exit.row, exit.column, run_));
     });
   }
 
@@ -74,25 +86,26 @@ class GemmTile {
 
   using TilesAt = std::function<std::array<SharedTile, 2>(Expr stage)>;
 
-  // Bytes are exact in f16, and sums of their products in f32 for this long: 512 * 255 * 128 is below 2^24.
-  static constexpr int kExactDepth = 512;
+  // Bytes are exact in f16, and sums of this many of their products are exact in f32: 512 * 255 * 128 is below 2^24.
+  static constexpr int kExactK = 512;
 
-  // Each part of the depth is a product of floats, and the parts are added as integers.
+  // Each part of K is a GEMM of floats, and the parts are added as integers.
   void sum_exactly(const std::array<TileLoader, 2>& loaders, const TilesAt& tiles_at, Memory shared) {
-    const int bands = tiling_.product.units_down;
+    const int bands = tiling_.partition.units_down;
     const std::vector<Exit> exits = prepare_exits(0, bands);
     std::vector<Var> totals;
     while (totals.size() < exits.size() * run_) totals.push_back(k_.var(k_.constant(Type::kI32, 0)));
-    const Size parts = ceil_div(ceil_div(problem_.depth, depth_), kExactDepth / depth_);
+    const Size parts = ceil_div(ceil_div(problem_.k_extent, tile_k_), kExactK / tile_k_);
     k_.loop(0, context_.size(parts), 1, [&](Expr part) {
-      TileProduct product(context_, engine_, tiling_.product);
-      walk_depth(loaders, tiles_at, product, part, parts);
+      TileAccumulator accumulator(context_, engine_, tiling_.partition);
+      walk_k(loaders, tiles_at, accumulator, part, parts);
       k_.barrier();
-      product.spill(shared, 0, 0, bands);
+      accumulator.spill(shared, 0, 0, bands);
       k_.barrier();
       auto total = totals.begin();
       for (const Exit& exit : exits) {
-        for (const Expr sum : product.read(exit.row, exit.column, run_)) *total++ += convert(round(sum), Type::kI32);
+        for (const Expr sum : accumulator.read(exit.row, exit.column, run_))
+          *total++ += convert(round(sum), Type::kI32);
       }
       if (parts != 1) k_.barrier();
     });
@@ -102,46 +115,47 @@ class GemmTile {
     }
   }
 
-  // Takes one of `parts` even shares of the depth.
-  void walk_depth(const std::array<TileLoader, 2>& loaders, const TilesAt& tiles_at, TileProduct& product, Expr part,
-                  const Size& parts) {
-    const DepthShare share(context_, problem_.depth, depth_, part, parts);
+  // Takes one of `parts` even shares of K.
+  void walk_k(const std::array<TileLoader, 2>& loaders, const TilesAt& tiles_at, TileAccumulator& accumulator,
+              Expr part, const Size& parts) {
+    const KShare share(context_, problem_.k_extent, tile_k_, part, parts);
     const Expr first = share.first;
     const Expr count = share.count;
     const int in_flight = tiling_.in_flight;
-    std::vector<std::array<TileLoader::Slab, 2>> slabs;
-    const auto fetch = [&](int slot, Expr slab) {
-      k_.when(slab < count, [&] {
-        for (size_t side = 0; side < 2; ++side) loaders.at(side).fetch(slabs[slot].at(side), (first + slab) * depth_);
+    std::vector<std::array<TileLoader::Registers, 2>> registers;
+    const auto fetch = [&](int buffer, Expr k_tile) {
+      k_.when(k_tile < count, [&] {
+        for (size_t side = 0; side < 2; ++side)
+          loaders.at(side).fetch(registers[buffer].at(side), (first + k_tile) * tile_k_);
       });
     };
-    const auto multiply = [&](int slot, Expr slab) {
+    const auto multiply = [&](int buffer, Expr k_tile) {
       const std::array<SharedTile, 2> tiles =
-          tiles_at(in_flight % tiling_.stages == 0 ? slot % tiling_.stages : slab % tiling_.stages);
-      for (size_t side = 0; side < 2; ++side) loaders.at(side).stash(slabs[slot].at(side), tiles.at(side));
-      fetch(slot, slab + in_flight);
+          tiles_at(in_flight % tiling_.stages == 0 ? buffer % tiling_.stages : k_tile % tiling_.stages);
+      for (size_t side = 0; side < 2; ++side) loaders.at(side).stash(registers[buffer].at(side), tiles.at(side));
+      fetch(buffer, k_tile + in_flight);
       k_.barrier();
-      product.accumulate(tiles[0], tiles[1]);
+      accumulator.accumulate(tiles[0], tiles[1]);
       if (tiling_.stages == 1) k_.barrier();
     };
-    for (int slot = 0; slot < in_flight; ++slot) {
-      slabs.push_back({loaders[0].make_slab(), loaders[1].make_slab()});
-      fetch(slot, slot);
+    for (int buffer = 0; buffer < in_flight; ++buffer) {
+      registers.push_back({loaders[0].make_registers(), loaders[1].make_registers()});
+      fetch(buffer, buffer);
     }
     const bool has_whole_rounds = share.is_even && share.most.is_multiple_of(in_flight);
     const auto walk_round = [&](Expr round) {
-      for (int slot = 0; slot < in_flight; ++slot) {
-        k_.when(slot == 0 || has_whole_rounds ? Expr(true) : round + slot < count,
-                [&] { multiply(slot, round + slot); });
+      for (int buffer = 0; buffer < in_flight; ++buffer) {
+        k_.when(buffer == 0 || has_whole_rounds ? Expr(true) : round + buffer < count,
+                [&] { multiply(buffer, round + buffer); });
       }
     };
-    // Gathering single elements makes a body that takes longer to fetch than to run.
+    // Gathering single elements makes the loop so long that fetching unrolled code would cost more than it saves.
     const bool is_long = problem_.gathers_singly && in_flight == 1;
     k_.loop(0, count, in_flight, walk_round, is_long ? Unrolling::kNone : Unrolling::kAny);
   }
 
   std::vector<Exit> prepare_exits(Expr first_band, int bands) {
-    const int band_rows = tiling_.product.band_rows(engine_);
+    const int band_rows = tiling_.partition.band_rows(engine_);
     const int runs_per_row = columns_ / run_;
     const int runs = bands * band_rows * runs_per_row;
     std::vector<Exit> exits;
@@ -164,9 +178,9 @@ class GemmTile {
   const Engine& engine_;
   const Tiling& tiling_;
   const TilePlace& place_;
-  const int rows_ = tiling_.product.rows(engine_);
-  const int columns_ = tiling_.product.columns(engine_);
-  const int depth_ = tiling_.depth(engine_);
+  const int rows_ = tiling_.partition.rows(engine_);
+  const int columns_ = tiling_.partition.columns(engine_);
+  const int tile_k_ = tiling_.tile_k(engine_);
   // Results a thread takes at once: 16 bytes of f16 where every thread gets some.
   const int run_ = engine_.cooperative && rows_ * columns_ >= 8 * k_.threads() ? 8 : 4;
 };
@@ -175,7 +189,7 @@ class GemmTile {
 
 plan::Kernel generate_tiled_gemm(const Job& job, const GemmProblem& problem, const Engine& engine,
                                  const Tiling& tiling) {
-  return launch_tiles(job, problem, {tiling.product.rows(engine), tiling.product.columns(engine), tiling.splits},
+  return launch_tiles(job, problem, {tiling.partition.rows(engine), tiling.partition.columns(engine), tiling.splits},
                       tiling.threads(engine), describe(tiling, engine), [&](Context& context, const TilePlace& place) {
                         GemmTile(context, problem, engine, tiling, place).run();
                       });

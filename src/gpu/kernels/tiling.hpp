@@ -1,4 +1,4 @@
-// Choosing how a matrix product is cut up, from its sizes and the device's.
+// Choosing how a GEMM is cut up, from its sizes and the device's.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ struct GemmSizes {
   int64_t batch = 1;
   int64_t rows = 1;
   int64_t columns = 1;
-  int64_t depth = 1;
+  int64_t k_extent = 1;
   bool gathers = false;  ///< The left operand is a convolution's windows.
   bool gathers_singly = false;
   bool is_exact = false;  ///< The operands are bytes, and each thread keeps all its results as integers.
@@ -21,14 +21,14 @@ struct GemmSizes {
 };
 
 struct Tiling {
-  ProductShape product;
-  int units_deep = 1;  ///< The depth of a slab.
-  int stages = 1;      ///< Slabs in shared memory. A second saves one of the two barriers for each slab.
-  int in_flight = 1;   ///< Slabs on their way to registers. More hide more latency.
-  int splits = 1;      ///< Groups that share a tile's depth. A second launch adds their sums.
+  TilePartition partition;
+  int k_units = 1;    ///< The length of a K tile, in units.
+  int stages = 1;     ///< K tiles in shared memory. A second saves one of the two barriers for each K tile.
+  int in_flight = 1;  ///< K tiles whose loads have started. More of them hide more latency.
+  int splits = 1;     ///< Workgroups that share a tile's K (split-K). A second launch adds their sums.
 
-  int depth(const Engine& engine) const { return units_deep * engine.unit.k; }
-  int threads(const Engine& engine) const { return product.workers() * engine.worker_threads; }
+  int tile_k(const Engine& engine) const { return k_units * engine.unit.k; }
+  int threads(const Engine& engine) const { return partition.subtiles() * engine.subtile_threads; }
 };
 
 double estimate_cycles(const Tiling& tiling, const GemmSizes& sizes, const Engine& engine, const Target& target);

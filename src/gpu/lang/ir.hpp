@@ -49,9 +49,9 @@ constexpr int bytes_of(Type element) {
 
 /// Each float operation rounds once, as written: emitters may not contract or reorder them.
 enum class Op : uint8_t {
-  kConstant,  ///< immediate: the bits. A fragment is filled with them.
-  kThread,    ///< The index within the group. Subgroups are runs of consecutive threads.
-  kGroup,     ///< immediate: the axis
+  kConstant,   ///< immediate: the bits. A fragment is filled with them.
+  kThread,     ///< The index within the workgroup. Subgroups are runs of consecutive threads.
+  kWorkgroup,  ///< immediate: the axis
 
   // Of one type, and meaning what suits it.
   kAdd,
@@ -106,7 +106,7 @@ enum class Op : uint8_t {
   kMultiplyFragments,  ///< (left, right, sum)
   kFragmentLength,     ///< How many elements of it each thread has.
   kShuffleXor,         ///< (value, mask)
-  kBarrier,            ///< For the group and its shared memory.
+  kBarrier,            ///< For the workgroup and its shared memory.
 
   kIf,
   kEndIf,

@@ -38,12 +38,12 @@ bool Expr::is_constant(float number) const {
   return maker.op == Op::kConstant && maker.immediate == std::bit_cast<uint32_t>(number);
 }
 
-Var::operator Expr() const { return kernel_->add(Op::kRead, slot_.type(), {slot_}); }
+Var::operator Expr() const { return kernel_->add(Op::kRead, variable_.type(), {variable_}); }
 void Var::operator+=(Expr value) const { *this = *this + value; }
 
 // NOLINTNEXTLINE(misc-unconventional-assign-operator)
 void Var::operator=(Expr value) const {
-  kernel_->add(Op::kWrite, Type::kVoid, {slot_, kernel_->value(value, slot_.type())});
+  kernel_->add(Op::kWrite, Type::kVoid, {variable_, kernel_->value(value, variable_.type())});
 }
 
 Expr Memory::operator[](Expr index) const {
@@ -101,7 +101,7 @@ void Kernel::when(Expr condition, const std::function<void()>& body) {
 }
 
 void Kernel::loop(Expr first, Expr end, Expr step, const std::function<void(Expr)>& body, Unrolling unrolling) {
-  if (first.known() && end.known() && step.known() && is(end <= first + step, 1)) {  // once at most
+  if (first.known() && end.known() && step.known() && is(end <= first + step, 1)) {  // the loop runs at most once
     when(first < end, [&] { body(first); });
     return;
   }

@@ -51,10 +51,10 @@ class Var {
 
  private:
   friend class Kernel;
-  Var(Kernel& kernel, Expr slot) : kernel_(&kernel), slot_(slot) {}
+  Var(Kernel& kernel, Expr variable) : kernel_(&kernel), variable_(variable) {}
 
   Kernel* kernel_;
-  Expr slot_;
+  Expr variable_;
 };
 
 /// An array in a buffer or in shared memory.
@@ -84,7 +84,7 @@ class Kernel {
 
   int threads() const { return ir_.threads; }
   Expr thread() { return add(Op::kThread, Type::kU32, {}); }
-  Expr group(int axis) { return add(Op::kGroup, Type::kU32, {}, axis); }
+  Expr workgroup(int axis) { return add(Op::kWorkgroup, Type::kU32, {}, axis); }
 
   Expr constant(Type type, uint64_t bits) { return add(Op::kConstant, type, {}, bits); }
   /// `value` as a value of this kernel, which a plain number becomes in `type`.

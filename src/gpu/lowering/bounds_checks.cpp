@@ -1,7 +1,7 @@
 // The checked mode on a GPU: every access to a tensor, to scratch memory or to shared memory checks its index.
 //
-// A tensor ends at its size in this call, and not at the room that it was given. A thread notes what went astray in a
-// variable, and raises the alarm once, as it ends.
+// A tensor ends at its size in this call, and not at the capacity that was reserved for it. A thread notes its
+// out-of-bounds accesses in a variable, and sets the step's bounds-violation flag once, as it ends.
 #include "gpu/lowering/lowering.hpp"
 #include "gpu/lowering/rewrite.hpp"
 #include "plan/checks.hpp"
@@ -18,7 +18,7 @@ class BoundsChecker {
         scratch_bytes_(scratch_bytes),
         context_(job, source_.threads, source_.arrays) {}
 
-  void run(plan::TensorId alarm) && {
+  void run(plan::TensorId flag) && {
     const std::vector<Page> pages = job_.pages_of(launch_.bindings);
     for (const ArrayDeclaration& array : source_.arrays) {
       ends_.push_back(array.binding ? end_of(pages[*array.binding], array.element) : End{array.length, array.length});
@@ -27,8 +27,8 @@ class BoundsChecker {
       return accesses_array(instruction.op) ? std::optional(check(instruction, operands)) : std::nullopt;
     });
     const Memory word = k_.buffer(static_cast<int>(pages.size()), Type::kU32);
-    k_.when(strays_ != 0, [&] { word.update(Op::kAtomicOr, 0, strays_); });
-    launch_.bindings.push_back(alarm);
+    k_.when(violations_ != 0, [&] { word.update(Op::kAtomicOr, 0, violations_); });
+    launch_.bindings.push_back(flag);
     launch_.draft = k_.ir();
   }
 
@@ -55,10 +55,10 @@ class BoundsChecker {
 
   // The elements of the array from the first that a fragment touches to the last.
   Expr span_of_fragment(const Instruction& access, Expr pitch) const {
-    const auto [m, n, depth] = job_.target.fragment.value_or(FragmentShape{});
+    const auto [m, n, k] = job_.target.fragment.value_or(FragmentShape{});
     const Type type = access.op == Op::kLoadFragment ? access.type : Type::kSumFragment;
-    int lines = type == Type::kRightFragment ? depth : m;
-    int along = type == Type::kLeftFragment ? depth : n;
+    int lines = type == Type::kRightFragment ? k : m;
+    int along = type == Type::kLeftFragment ? k : n;
     if (access.op == Op::kLoadFragment && source_.instructions[access.operands[2]].immediate != 0) {
       std::swap(lines, along);
     }
@@ -77,10 +77,11 @@ class BoundsChecker {
     Expr is_inside = index < end;
     if (is_fragment) is_inside = is_inside & (span_of_fragment(access, operands[1]) <= end - index);
 
-    const plan::Stray in_tensor = is_read ? plan::Stray::kRead : plan::Stray::kWrite;
-    const plan::Stray in_shared = is_read ? plan::Stray::kSharedRead : plan::Stray::kSharedWrite;
-    strays_ = strays_ | select(is_inside, 0, static_cast<uint32_t>(array.binding ? in_tensor : in_shared));
-    // What gives a value, or needs its whole subgroup, still happens: at the start of the array, which is always there.
+    const plan::BoundsViolation in_tensor = is_read ? plan::BoundsViolation::kRead : plan::BoundsViolation::kWrite;
+    const plan::BoundsViolation in_shared =
+        is_read ? plan::BoundsViolation::kSharedRead : plan::BoundsViolation::kSharedWrite;
+    violations_ = violations_ | select(is_inside, 0, static_cast<uint32_t>(array.binding ? in_tensor : in_shared));
+    // A load must give a value, and a fragment needs its whole subgroup, so those go to element 0, which always exists.
     if (access.type != Type::kVoid || is_fragment) return access_at(k_, access, operands, select(is_inside, index, 0));
     k_.when(is_inside, [&] { access_at(k_, access, operands, index); });
     return 0;
@@ -92,7 +93,7 @@ class BoundsChecker {
   uint64_t scratch_bytes_;
   Context context_;
   Kernel& k_ = context_.k;
-  const Var strays_ = k_.var(0);
+  const Var violations_ = k_.var(0);
   std::vector<End> ends_;  // by array
 };
 
@@ -107,8 +108,8 @@ plan::Launch poison_scratch(const Job& job, uint64_t bytes) {
 }  // namespace
 
 void check_bounds(const Job& job, plan::Kernel& kernel) {
-  const plan::TensorId alarm = plan::alarm_of(job.plan, job.step);
-  for (plan::Launch& launch : kernel.launches) BoundsChecker(job, kernel.scratch_bytes, launch).run(alarm);
+  const plan::TensorId flag = plan::violation_flag_of(job.plan, job.step);
+  for (plan::Launch& launch : kernel.launches) BoundsChecker(job, kernel.scratch_bytes, launch).run(flag);
   if (kernel.scratch_bytes > 0)
     kernel.launches.insert(kernel.launches.begin(), poison_scratch(job, kernel.scratch_bytes));
 }

@@ -19,7 +19,7 @@ using plan::TensorId;
 // Where each bundled tensor starts in scratch memory, in bytes.
 using Bundle = std::map<TensorId, uint64_t>;
 
-// Takes tensors out of `bindings` until the rest fit, and makes room for them from `end` on.
+// Takes tensors out of `bindings` until the rest fit, and places them in scratch memory from `end` on.
 Bundle choose_bundle(const Job& job, std::vector<TensorId>& bindings, uint64_t& end) {
   const int needed = job.count_bindings(bindings);
   const auto bytes = [&](TensorId tensor) { return plan::reserved_bytes(job.plan.tensors[tensor], job.capacity); };

@@ -23,7 +23,7 @@ Expr residual_without_fma(Expr a, Expr quotient, Expr b) {
 }
 
 // The same value, but of unknown origin to the driver, which cannot know that grids have no third axis.
-Expr opaque(Expr x) { return select(Kernel::of({x}).group(2) == 0, x, 1.0); }
+Expr opaque(Expr x) { return select(Kernel::of({x}).workgroup(2) == 0, x, 1.0); }
 
 std::optional<Expr> tighten(const Target& target, const Instruction& instruction, std::span<const Expr> x) {
   const auto divide = [&](Expr a, Expr b) { return target.misfolds_zeros ? opaque(a) / opaque(b) : a / b; };

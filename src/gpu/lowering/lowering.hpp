@@ -10,7 +10,7 @@ namespace pumice::gpu {
 /// Runs the passes that the job's target needs, and prints each launch's program.
 plan::Kernel lower(const Job& job, plan::Kernel kernel);
 
-/// Makes each access to memory check its index, and raise the step's alarm rather than go astray.
+/// Makes each access to memory check its index, and set the step's bounds-violation flag if that is out of bounds.
 void check_bounds(const Job& job, plan::Kernel& kernel);
 
 /// Where a launch has more operands than the device binds, some travel through the kernel's scratch memory.

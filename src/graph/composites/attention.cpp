@@ -159,11 +159,8 @@ AttentionStages spell_out_attention(Value q, Value k, Value v, const AttentionPa
 }
 
 bool kernels_can_take(Value q, Value k, Value v) {
-  const auto fits = [](const Size& size) {
-    return size.is_constant() && size != 0 && size.constant() <= kMaxFusedHeadSize;
-  };
-  return /*TEMP*/ false && arithmetic_type(q.dtype()) == DType::kF32 && k.dtype() == q.dtype() &&
-         v.dtype() == q.dtype() && fits(q.size(-1)) && fits(v.size(-1)) && k.size(-2) != 0 &&
+  return arithmetic_type(q.dtype()) == DType::kF32 && k.dtype() == q.dtype() && v.dtype() == q.dtype() &&
+         is_fusable_head_size(q.size(-1)) && is_fusable_head_size(v.size(-1)) && k.size(-2) != 0 &&
          element_count(q.shape()) != 0;
 }
 

@@ -12,8 +12,12 @@ namespace pumice {
 Value split_heads(Value x, const Size& heads);
 Value merge_heads(Value x);
 
-/// The largest head size of op::Attention, whose kernels keep a query and its result in registers and shared memory.
-inline constexpr int64_t kMaxFusedHeadSize = 256;
+/// Whether op::Attention's kernels take this head size. They keep a query and its result in registers and shared
+/// memory.
+inline bool is_fusable_head_size(const Size& size) {
+  constexpr int64_t kLargest = 256;
+  return size.is_constant() && size != 0 && size.constant() <= kLargest;
+}
 
 /// The scores are cap(scale * q k^T) + bias. A key that the mask or a bound hides has no weight, whatever its score.
 struct AttentionOptions {

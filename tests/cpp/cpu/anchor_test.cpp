@@ -1,4 +1,4 @@
-// Matrix products, convolutions, pooling and attention, with their epilogues.
+// Matmuls, convolutions, pooling and attention, with their epilogues.
 #include <cmath>
 
 #include "step_case.hpp"
@@ -47,12 +47,12 @@ struct MatMulCase {
 TEST(MatMul, MatchesTheReference) {
   const std::vector<MatMulCase> cases = {
       {"one element", 1, 1, 1, 1},
-      {"no depth", 1, 5, 0, 7},
+      {"a K of 0", 1, 5, 0, 7},
       {"no rows", 1, 0, 3, 7},
       {"no columns", 2, 3, 3, 0},
       {"ragged tiles", 1, 37, 29, 83},
       {"whole tiles", 1, 24, 16, 128},
-      {"several slices of depth", 1, 14, 1100, 70},
+      {"several K tiles", 1, 14, 1100, 70},
       {"several blocks of rows", 1, 1100, 8, 17},
       {"large transposed weights", 1, 15, 300, 230, {0, 1, 2}, {0, 2, 1}},
       {"a row times a matrix", 1, 1, 530, 160},
@@ -218,7 +218,7 @@ TEST(Pool, MatchesTheReference) {
 
 struct AttentionCase {
   const char* name;
-  int64_t heads, queries, keys, depth, result_depth;
+  int64_t heads, queries, keys, head_size, value_size;
   Shape bias_strides = {};
   Axes order = {1, 0, 2};
   Shape mask_strides = {};
@@ -242,10 +242,10 @@ TEST(Attention, MatchesTheReference) {
       {"decoding with both", 4, 1, 300, 64, 64, {0, 0, 1}, {0, 1, 2}, {300, 0, 1}},
   };
   for_each_case(cases, [](const AttentionCase& test, bool zero_nan_rows, Ending ending) {
-    StepCase c(test.heads * test.queries, test.result_depth);
-    std::vector operands = {c.random(stored_as({test.heads, test.queries, test.depth}, test.order)),
-                            c.random(stored_as({test.heads, test.keys, test.depth}, test.order)),
-                            c.random(stored_as({test.heads, test.keys, test.result_depth}, test.order))};
+    StepCase c(test.heads * test.queries, test.value_size);
+    std::vector operands = {c.random(stored_as({test.heads, test.queries, test.head_size}, test.order)),
+                            c.random(stored_as({test.heads, test.keys, test.head_size}, test.order)),
+                            c.random(stored_as({test.heads, test.keys, test.value_size}, test.order))};
     if (!test.bias_strides.empty()) {
       operands.push_back(c.random(Layout::strided({test.heads, test.queries, test.keys}, test.bias_strides)));
       for (int64_t key = 0; key < test.keys * 3 / 4; ++key) c.set(operands[3].tensor, key, -INFINITY);
@@ -253,9 +253,38 @@ TEST(Attention, MatchesTheReference) {
     if (!test.mask_strides.empty())
       operands.push_back(
           c.random(Layout::strided({test.heads, test.queries, test.keys}, test.mask_strides), DType::kBool));
-    end_with(c, c.anchor({op::Attention{1.5f, zero_nan_rows, -2}, operands}), ending);
+    const op::Attention options{
+        .scale = 1.5f, .zero_nan_rows = zero_nan_rows, .fill = -2, .has_mask = !test.mask_strides.empty()};
+    end_with(c, c.anchor({options, operands}), ending);
     c.check(kSums);
   });
+}
+
+TEST(Attention, AppliesBoundsCapAndSinks) {
+  const std::vector<op::Attention> cases = {
+      {.offset = 60, .keys_after = 0},
+      {.softcap = 0.5f, .offset = -3, .keys_before = 20, .keys_after = 4, .has_sinks = true},
+      {.fill = -2, .bias_first = true, .offset = 130, .keys_before = 9, .has_mask = true, .has_offsets = true},
+      {.zero_nan_rows = true, .has_lengths = true},
+  };
+  for (op::Attention options : cases) {
+    for (const int64_t queries : {2, 70}) {
+      constexpr int64_t kHeads = 3, kKeys = 150;
+      StepCase c(kHeads * queries, 16);
+      const auto operand = [&](int64_t rows, int64_t columns, DType dtype = DType::kF32) {
+        return c.random(Layout::dense({kHeads, rows, columns}), dtype);
+      };
+      std::vector operands = {operand(queries, 16), operand(kKeys, 16), operand(kKeys, 16)};
+      AttentionExtras<plan::Access> extras{.bias = operand(queries, kKeys)};
+      if (options.has_mask) extras.mask = operand(queries, kKeys, DType::kBool);
+      if (options.has_sinks) extras.sinks = operand(1, 1);
+      if (options.has_offsets) extras.offsets = operand(1, 1, DType::kI32);
+      if (options.has_lengths) extras.lengths = operand(1, 1, DType::kI32);
+      extras.append_to(options, operands);
+      c.store(c.anchor({options, operands}));
+      c.check(kSums);
+    }
+  }
 }
 
 TEST(Attention, RowsWithoutASoftmaxAreNaNOrZero) {

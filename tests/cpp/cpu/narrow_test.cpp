@@ -1,4 +1,4 @@
-// Products of bytes, and products with weights that are narrower than f32.
+// Matmuls of bytes, and matmuls with weights that are narrower than f32.
 #include "graph/quantized.hpp"
 #include "step_case.hpp"
 
@@ -6,7 +6,7 @@ namespace pumice::cpu::testing {
 namespace {
 
 struct Sizes {
-  int64_t rows, depth, columns;
+  int64_t rows, k, columns;
 };
 constexpr auto kSizes = std::to_array<Sizes>({{1, 96, 150}, {2, 32, 16}, {7, 224, 70}, {13, 1120, 65}});
 
@@ -20,16 +20,16 @@ Literal scrambled(DType dtype, int64_t count, double step, int64_t modulus = 256
   return Literal::of_reals(dtype, {count}, values);
 }
 
-TEST(ProductsOfBytes, AreExact) {
-  for (const auto [rows, depth, columns] : kSizes) {
+TEST(MatmulsOfBytes, AreExact) {
+  for (const auto [rows, k, columns] : kSizes) {
     for (const bool is_constant : {true, false}) {
       for (const int64_t divisor : {1, 2}) {  // Small weights have a kernel of their own.
         SCOPED_TRACE(::testing::Message() << rows << " rows, constant " << is_constant << ", divisor " << divisor);
         StepCase c(rows, columns);
-        const plan::Access a = c.random(Layout::dense({1, rows, 4 * depth}), DType::kU8);
-        const plan::Access b = c.random(Layout::dense({1, 4 * depth, columns}), DType::kI8);
-        for (int64_t i = 0; i < rows * 4 * depth; ++i) c.set(a.tensor, i, static_cast<double>(scrambled(i)));
-        for (int64_t i = 0; i < 4 * depth * columns; ++i) {
+        const plan::Access a = c.random(Layout::dense({1, rows, 4 * k}), DType::kU8);
+        const plan::Access b = c.random(Layout::dense({1, 4 * k, columns}), DType::kI8);
+        for (int64_t i = 0; i < rows * 4 * k; ++i) c.set(a.tensor, i, static_cast<double>(scrambled(i)));
+        for (int64_t i = 0; i < 4 * k * columns; ++i) {
           const int64_t weight = (scrambled(i) - 128) / divisor;
           c.set(b.tensor, i, static_cast<double>(weight));
         }
@@ -44,12 +44,12 @@ TEST(ProductsOfBytes, AreExact) {
 }
 
 // The reference reads the weights in full, and the back end is given `describe`'s form of them.
-void check_product(const Sizes& sizes, const Literal& weights, const std::function<void(plan::Tensor&)>& describe) {
+void check_matmul(const Sizes& sizes, const Literal& weights, const std::function<void(plan::Tensor&)>& describe) {
   SCOPED_TRACE(::testing::Message() << sizes.rows << " rows");
   StepCase c(sizes.rows, sizes.columns);
-  const plan::Access a = c.random(Layout::dense({1, sizes.rows, sizes.depth}));
-  const plan::Access b = c.random(stored_as({1, sizes.depth, sizes.columns}, {0, 2, 1}));
-  for (int64_t i = 0; i < sizes.depth * sizes.columns; ++i) c.set(b.tensor, i, weights[i].real());
+  const plan::Access a = c.random(Layout::dense({1, sizes.rows, sizes.k}));
+  const plan::Access b = c.random(stored_as({1, sizes.k, sizes.columns}, {0, 2, 1}));
+  for (int64_t i = 0; i < sizes.k * sizes.columns; ++i) c.set(b.tensor, i, weights[i].real());
   c.plan.tensors[b.tensor].role = plan::Tensor::Role::kWeight;
   describe(c.plan.tensors[b.tensor]);
   c.store(c.apply(ScalarOp::kAdd, {c.anchor({op::MatMul{}, {a, b}}), c.load(c.per_column())}));
@@ -59,9 +59,9 @@ void check_product(const Sizes& sizes, const Literal& weights, const std::functi
 TEST(NarrowWeights, OfSixteenBitsAreWidenedAsTheyAreRead) {
   for (const DType dtype : {DType::kF16, DType::kBF16}) {
     for (Sizes sizes : kSizes) {
-      sizes.depth += 3;
-      const Literal weights = scrambled(dtype, sizes.depth * sizes.columns, -0.01);
-      check_product(sizes, weights, [&](plan::Tensor& tensor) { tensor.literal = weights; });
+      sizes.k += 3;
+      const Literal weights = scrambled(dtype, sizes.k * sizes.columns, -0.01);
+      check_matmul(sizes, weights, [&](plan::Tensor& tensor) { tensor.literal = weights; });
     }
   }
 }
@@ -71,16 +71,16 @@ TEST(NarrowWeights, OfCodesAreDecodedAsTheyAreRead) {
   for (const DType code : {DType::kU2, DType::kI4, DType::kU4, DType::kI8, DType::kU8}) {
     for (const Sizes& sizes : kSizes) {
       SCOPED_TRACE(name_of(code));
-      const int64_t count = sizes.depth * sizes.columns, blocks = count / kBlock;
+      const int64_t count = sizes.k * sizes.columns, blocks = count / kBlock;
       const Literal zero_points = sizes.rows == 7 ? scrambled(DType::kF32, blocks, 0.3, 8)
                                                   : scrambled(held_type(code), sizes.rows == 2 ? 1 : blocks, 1, 2);
       const auto packed = std::make_shared<const QuantizedLiteral>(
           QuantizedLiteral{code,
-                           {sizes.columns, sizes.depth},
+                           {sizes.columns, sizes.k},
                            scrambled(DType::kU8, packed_bytes(code, count), 1),
                            {{{1, kBlock}, scrambled(DType::kF32, blocks, 1e-3), zero_points}},
                            DType::kF32});
-      check_product(sizes, packed->expand(), [&](plan::Tensor& tensor) { tensor.quantized = packed; });
+      check_matmul(sizes, packed->expand(), [&](plan::Tensor& tensor) { tensor.quantized = packed; });
     }
   }
 }

@@ -98,34 +98,44 @@ struct Dense {
 };
 
 std::vector<double> matmul(const Dense& a, const Dense& b) {
-  const int64_t rows = a.shape[1], depth = a.shape[2], columns = b.shape[2];
+  const int64_t rows = a.shape[1], k_extent = a.shape[2], columns = b.shape[2];
   std::vector<double> result(a.shape[0] * rows * columns);
   for (int64_t row = 0; row < a.shape[0] * rows; ++row) {
     double* out = result.data() + row * columns;
-    for (int64_t k = 0; k < depth; ++k) {
-      const double factor = a.values[row * depth + k], *line = b.values.data() + (row / rows * depth + k) * columns;
+    for (int64_t k = 0; k < k_extent; ++k) {
+      const double factor = a.values[row * k_extent + k],
+                   *line = b.values.data() + (row / rows * k_extent + k) * columns;
       for (int64_t column = 0; column < columns; ++column) out[column] += factor * line[column];
     }
   }
   return result;
 }
 
-std::vector<double> attention(const op::Attention& options, const std::vector<Dense>& operands, bool has_mask) {
+std::vector<double> attention(const op::Attention& options, int64_t offset, const std::vector<Dense>& operands) {
   const Dense &q = operands[0], &k = operands[1];
-  const int64_t queries = q.shape[1], keys = k.shape[1], depth = q.shape[2];
+  const auto [bias, mask, sinks, offsets, lengths] = AttentionExtras<Dense>::of(options, operands);
+  const int64_t queries = q.shape[1], keys = k.shape[1], head_size = q.shape[2];
   Dense weights = {{q.shape[0], queries, keys}, std::vector<double>(q.shape[0] * queries * keys)};
   for (int64_t row = 0; row < q.shape[0] * queries; ++row) {
     const std::span scores(weights.values.data() + row * keys, keys);
-    double largest = -INFINITY, sum = 0;
+    const int64_t batch = row / queries;
+    const int64_t position = row % queries + offset + (offsets ? std::llround(offsets->values[batch]) : 0);
+    const double sink = sinks ? sinks->values[batch] : -INFINITY;
+    double largest = sink;
     for (int64_t key = 0; key < keys; ++key) {
-      const double *query = q.values.data() + row * depth,
-                   *other = k.values.data() + (row / queries * keys + key) * depth;
-      for (int64_t index = 0; index < depth; ++index) scores[key] += query[index] * other[index];
-      const int64_t place = row * keys + key;
-      scores[key] = has_mask && operands.back().values[place] == 0 ? options.fill : scores[key] * options.scale;
-      if (operands.size() > (has_mask ? 4 : 3)) scores[key] += operands[3].values[place];
+      const double *query = q.values.data() + row * head_size,
+                   *other = k.values.data() + (batch * keys + key) * head_size;
+      double score = 0;
+      for (int64_t index = 0; index < head_size; ++index) score += query[index] * other[index] * options.scale;
+      if (options.softcap > 0) score = options.softcap * std::tanh(score / options.softcap);
+      const bool is_seen = (!mask || mask->values[row * keys + key] != 0) && position - key <= options.keys_before &&
+                           key - position <= options.keys_after &&
+                           (!lengths || key < std::llround(lengths->values[batch]));
+      const double addend = bias ? bias->values[row * keys + key] : 0;
+      scores[key] = is_seen ? score + addend : options.fill + (options.bias_first ? 0 : addend);
       largest = std::max(largest, scores[key]);
     }
+    double sum = std::exp(sink - largest);
     for (double& score : scores) sum += score = std::exp(score - largest);
     for (double& score : scores) score = options.zero_nan_rows && std::isnan(sum) ? 0 : score / sum;
   }
@@ -298,9 +308,7 @@ class Reference {
     };
     return match(
         anchor.op, convolve, pool, [&](const op::MatMul&) { return matmul(operands[0], operands[1]); },
-        [&](const op::Attention& options) {
-          return attention(options, operands, plan_.tensors[anchor.operands.back().tensor].dtype == DType::kBool);
-        });
+        [&](const op::Attention& options) { return attention(options, value(options.offset), operands); });
   }
 
   const plan::Plan& plan_;

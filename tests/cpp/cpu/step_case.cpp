@@ -12,7 +12,7 @@
 namespace pumice::cpu::testing {
 namespace {
 
-// Every tensor is followed by this many bytes, which catch a stray write. As floats they are NaNs.
+// Every tensor is followed by this many bytes, which catch an out-of-bounds write. As floats they are NaNs.
 constexpr size_t kGuardBytes = 256;
 constexpr std::byte kUnwritten{0xFF};
 

@@ -1,11 +1,17 @@
-// Attention, one panel of queries and one block of keys at a time.
+// Flash attention: an online softmax over one panel of queries and one block of keys at a time.
 //
-// Everything is transposed, with a query in each lane: scores = K Q^T, and results = V^T weights. K and V are then
-// the left operands of products, which need no packing, and the softmax needs no sum across a vector.
+// Everything is transposed, with a query in each lane. K and V are then the left operands of the two GEMMs, which need
+// no packing, and the softmax needs no sum across a vector.
+//
+//                     queries     queries                             queries     queries
+//           +---+     +-----+    +------+                 +-----+    +-------+   +-------+
+//    block  | K |  x  | Q^T |  = |scores|  --softmax-->   | V^T |  x |weights| = |results|
+//    of keys+---+     +-----+    +------+                 +-----+    +-------+   +-------+
 #include <limits>
 #include <numeric>
 
 #include "cpu/anchors/anchors.hpp"
+#include "cpu/anchors/attention.hpp"
 #include "cpu/body/epilogue.hpp"
 
 namespace pumice::cpu {
@@ -13,7 +19,7 @@ namespace {
 
 // A block's scores are about the size of the first-level cache. Each block rescales the results, so few are better.
 constexpr int64_t kMostKeys = 132;
-// These share the cost of fetching a block.
+// The queries of one item of work, which share the cost of fetching each block of keys.
 constexpr int64_t kMostQueries = 256;
 // The bytes of a transposed bias or mask that can wait in the second-level cache for the next head.
 constexpr int64_t kMostKeptBytes = 256 << 10;
@@ -21,15 +27,15 @@ constexpr int64_t kMostKeptBytes = 256 << 10;
 constexpr float kZero = 0;
 constexpr Operand kNoBias = {.data = &kZero, .is_splat = true};
 
-/// Groups of panels with up to kMostQueries, or with fewer if that leaves no thread idle at the end.
-Cuts group_panels(const Cuts& panels, int64_t batches, int threads) {
+/// Sets of panels with up to kMostQueries, or with fewer if that leaves no thread idle at the end.
+Cuts cut_into_sets(const Cuts& panels, int64_t batches, int threads) {
   constexpr int64_t kQueriesPerFetch = 8;  // that take as long
-  const auto time = [&](const Cuts& groups) {
-    return ceil_div(batches * groups.count(), threads) * (groups.size * panels.size + kQueriesPerFetch);
+  const auto time = [&](const Cuts& panel_sets) {
+    return ceil_div(batches * panel_sets.count(), threads) * (panel_sets.size * panels.size + kQueriesPerFetch);
   };
   Cuts best = Cuts::even(panels.count(), kMostQueries / panels.size);
   for (int64_t most = best.size - 1; most > 0; --most) {
-    if (const Cuts groups = Cuts::even(panels.count(), most); time(groups) < time(best)) best = groups;
+    if (const Cuts panel_sets = Cuts::even(panels.count(), most); time(panel_sets) < time(best)) best = panel_sets;
   }
   return best;
 }
@@ -45,18 +51,18 @@ void transpose_into_panel(const Simd& simd, const View& view, const T* matrix, R
 template <typename T>
 class ScoreOperand {
  public:
-  ScoreOperand(const Simd& simd, View view, const Cuts& keys, const Cuts& groups, WorkspaceLayout& workspace)
+  ScoreOperand(const Simd& simd, View view, const Cuts& keys, const Cuts& panel_sets, WorkspaceLayout& workspace)
       : simd_(simd),
         view_(std::move(view)),
-        groups_(groups.count()),
-        is_kept_(keys.extent * groups.size * simd.panel_width * int64_t{sizeof(T)} <= kMostKeptBytes) {
-    for (int64_t panel = 0; panel < groups.size; ++panel)
+        panel_sets_(panel_sets.count()),
+        is_kept_(keys.extent * panel_sets.size * simd.panel_width * int64_t{sizeof(T)} <= kMostKeptBytes) {
+    for (int64_t panel = 0; panel < panel_sets.size; ++panel)
       places_.push_back(workspace.reserve<T>((is_kept_ ? keys.extent : keys.size) * simd.panel_width));
   }
 
-  /// The part for some keys, and for the queries of one panel of the item's group.
+  /// The part for some keys, and for the queries of one panel of the item's set.
   Operand lines(Range keys, Range queries, int64_t panel, const ThreadPool::Item& item, Bindings bindings) const {
-    const T* matrix = view_.at<T>(item.index / groups_, bindings);
+    const T* matrix = view_.at<T>(item.index / panel_sets_, bindings);
     const AxisMap& by_key = view_.axes[2];
     if (view_.axes[1].is_uniform()) return {matrix + by_key.offset(keys.begin), by_key.stride(), true};
     T* transposed = places_[panel].in(item.workspace) + (is_kept_ ? keys.begin * simd_.panel_width : 0);
@@ -67,64 +73,68 @@ class ScoreOperand {
  private:
   /// Heads often share their mask, and then the thread's last item has left it in the workspace.
   bool is_in_place(const ThreadPool::Item& item) const {
-    return is_kept_ && item.previous >= 0 && item.previous % groups_ == item.index % groups_ &&
-           view_.axes[0].offset(item.previous / groups_) == view_.axes[0].offset(item.index / groups_);
+    return is_kept_ && item.previous >= 0 && item.previous % panel_sets_ == item.index % panel_sets_ &&
+           view_.axes[0].offset(item.previous / panel_sets_) == view_.axes[0].offset(item.index / panel_sets_);
   }
 
   const Simd& simd_;
   View view_;
-  int64_t groups_;
+  int64_t panel_sets_;
   bool is_kept_;                  // for all keys, and not one block at a time
-  std::vector<Place<T>> places_;  // for each panel of a group
+  std::vector<Place<T>> places_;  // for each panel of a set
 };
 
-/// An item of work is a group of panels, which take each block of keys in turn while it is in the cache.
-class Attention final : public Routine {
+/// An item of work is a set of panels, which take each block of keys in turn while it is in the cache.
+class FlashAttention final : public Routine {
  public:
-  Attention(const plan::Step& step, Specializer& specializer)
+  FlashAttention(const plan::Step& step, Specializer& specializer)
       : simd_(specializer.simd()),
         options_(std::get<op::Attention>(step.anchor->op)),
         q_(specializer.view(step.anchor->operands[0])),
         k_(specializer.view(step.anchor->operands[1])),
         v_(specializer.view(step.anchor->operands[2])),
-        depth_(q_.axes[2].extent()),
-        result_depth_(v_.axes[2].extent()),
+        bounds_(*step.anchor, specializer),
+        head_size_(q_.axes[2].extent()),
+        value_size_(v_.axes[2].extent()),
         panels_{q_.axes[1].extent(), simd_.panel_width},
-        groups_(group_panels(panels_, q_.axes[0].extent(), specializer.threads())),
+        panel_sets_(cut_into_sets(panels_, q_.axes[0].extent(), specializer.threads())),
         keys_(Cuts::even(k_.axes[1].extent(), kMostKeys, kTileRows)),
-        epilogue_(step, panels_[0].count, result_depth_, specializer, workspace_),
+        epilogue_(step, panels_[0].count, value_size_, specializer, workspace_),
         key_offsets_(keys_.size),
-        result_offsets_(result_depth_) {
-    if (const auto [bias, mask, sinks, offsets, lengths] = step.anchor->attention_extras(); keys_.extent > 0) {
-      if (bias) bias_.emplace(simd_, specializer.view(*bias), keys_, groups_, workspace_);
-      if (mask) mask_.emplace(simd_, specializer.view(*mask), keys_, groups_, workspace_);
+        result_offsets_(value_size_) {
+    if (const AttentionExtras<plan::Access> extras = step.anchor->attention_extras(); keys_.extent > 0) {
+      if (extras.bias) bias_.emplace(simd_, specializer.view(*extras.bias), keys_, panel_sets_, workspace_);
+      if (extras.mask) mask_.emplace(simd_, specializer.view(*extras.mask), keys_, panel_sets_, workspace_);
     }
-    AxisMap(keys_.size, depth_).write_offsets({0, keys_.size}, key_offsets_.data());
+    AxisMap(keys_.size, head_size_).write_offsets({0, keys_.size}, key_offsets_.data());
     std::iota(result_offsets_.begin(), result_offsets_.end(), 0);
 
     const auto reserve_panel = [&](int64_t rows) { return workspace_.reserve<float>(rows * simd_.panel_width); };
-    for (int64_t panel = 0; panel < groups_.size; ++panel)
-      places_.push_back({reserve_panel(depth_), reserve_panel(result_depth_), reserve_panel(1), reserve_panel(1)});
-    scores_ = reserve_panel(std::max(keys_.size, result_depth_));
-    key_block_ = workspace_.reserve<float>(keys_.size * depth_);
-    value_block_ = workspace_.reserve<float>(keys_.size * result_depth_);
-    const int64_t vectors = groups_.size * ceil_div(panels_[0].count, simd_.lanes);
-    work_ = work_of(q_.axes[0].extent() * groups_.count(), vectors * (keys_.extent + 4) * (depth_ + result_depth_ + 20),
-                    workspace_);
+    const auto reserve_keys = [&] { return workspace_.reserve<int32_t>(simd_.panel_width); };
+    for (int64_t panel = 0; panel < panel_sets_.size; ++panel) {
+      places_.push_back({reserve_panel(head_size_), reserve_panel(value_size_), reserve_panel(1), reserve_panel(1),
+                         reserve_keys(), reserve_keys()});
+    }
+    scores_ = reserve_panel(std::max(keys_.size, value_size_));
+    key_block_ = workspace_.reserve<float>(keys_.size * head_size_);
+    value_block_ = workspace_.reserve<float>(keys_.size * value_size_);
+    const int64_t vectors = panel_sets_.size * ceil_div(panels_[0].count, simd_.lanes);
+    work_ = work_of(q_.axes[0].extent() * panel_sets_.count(),
+                    vectors * (keys_.extent + 4) * (head_size_ + value_size_ + 20), workspace_);
   }
 
   void run(Bindings bindings, ThreadPool& threads) const override {
     threads.parallel_for(work_, [&](const ThreadPool::Item& item) {
-      const Call call = {item.index / groups_.count(), &item, bindings, item.workspace};
-      const Range group = groups_[item.index % groups_.count()];
+      const Task task = {item.index / panel_sets_.count(), &item, bindings, item.workspace};
+      const Range panel_set = panel_sets_[item.index % panel_sets_.count()];
       const auto for_each_panel = [&](const auto& visit) {
-        for (int64_t index = 0; index < group.count; ++index)
-          visit(Panel{call, places_[index], index, panels_[group.begin + index]});
+        for (int64_t index = 0; index < panel_set.count; ++index)
+          visit(Panel{task, places_[index], index, panels_[panel_set.begin + index]});
       };
       for_each_panel([&](const Panel& panel) { start(panel); });
       for (int64_t block = 0; block < keys_.count(); ++block) {
-        copy_rows(k_, keys_[block], key_block_, call);
-        copy_rows(v_, keys_[block], value_block_, call);
+        copy_rows(k_, keys_[block], key_block_, task);
+        copy_rows(v_, keys_[block], value_block_, task);
         for_each_panel([&](const Panel& panel) { attend(panel, keys_[block]); });
       }
       for_each_panel([&](const Panel& panel) { write_results(panel); });
@@ -132,7 +142,7 @@ class Attention final : public Routine {
   }
 
  private:
-  struct Call {
+  struct Task {
     int64_t batch;
     const ThreadPool::Item* item;
     Bindings bindings;
@@ -144,25 +154,35 @@ class Attention final : public Routine {
   /// Each has a column for every query of a panel.
   struct Places {
     Place<float> factors, results, maxima, sums;
+    Place<int32_t> first_keys, key_ends;
   };
 
-  struct Panel : Call, Places {
-    int64_t index;  ///< In its group.
+  struct Panel : Task, Places {
+    int64_t index;  ///< In its set.
     Range queries;
   };
 
   /// A head's rows usually lie far apart, at a stride that maps them all to a few sets of the cache.
-  void copy_rows(const View& view, Range rows, Place<float> to, const Call& call) const {
+  void copy_rows(const View& view, Range rows, Place<float> to, const Task& task) const {
     const int64_t width = view.axes[2].extent();
-    gather_block(simd_, sizeof(float), call.matrix(view), view.axes[1], view.axes[2], {rows, {0, width}},
-                 to.in(call.workspace), width);
+    gather_block(simd_, sizeof(float), task.matrix(view), view.axes[1], view.axes[2], {rows, {0, width}},
+                 to.in(task.workspace), width);
   }
 
   void start(const Panel& panel) const {
-    transpose_into_panel(simd_, q_, panel.matrix(q_), {0, depth_}, panel.queries, panel.factors.in(panel.workspace));
-    // With a finite maximum, a block of minus infinities gives weights of 0 and not NaN.
-    std::fill_n(panel.maxima.in(panel.workspace), simd_.panel_width, std::numeric_limits<float>::lowest());
-    std::fill_n(panel.sums.in(panel.workspace), simd_.panel_width, 0.0f);
+    transpose_into_panel(simd_, q_, panel.matrix(q_), {0, head_size_}, panel.queries,
+                         panel.factors.in(panel.workspace));
+    // The sink is the first score of each row. With a finite maximum, a block of minus infinities gives weights of 0
+    // and not NaN.
+    const float sink = bounds_.sink(panel.batch, panel.bindings);
+    const float maximum = std::max(std::numeric_limits<float>::lowest(), sink);
+    std::fill_n(panel.maxima.in(panel.workspace), simd_.panel_width, maximum);
+    std::fill_n(panel.sums.in(panel.workspace), simd_.panel_width, std::exp(sink - maximum));
+    for (int64_t lane = 0; options_.has_bounds() && lane < simd_.panel_width; ++lane) {
+      const Range seen = bounds_.seen_keys(panel.batch, panel.queries.begin + lane, panel.bindings);
+      panel.first_keys.in(panel.workspace)[lane] = static_cast<int32_t>(seen.begin);
+      panel.key_ends.in(panel.workspace)[lane] = static_cast<int32_t>(seen.end());
+    }
   }
 
   void attend(const Panel& panel, Range keys) const {
@@ -175,7 +195,7 @@ class Attention final : public Routine {
     };
     simd_.multiply({.rows = keys.count,
                     .columns = width,
-                    .depth = depth_,
+                    .k = head_size_,
                     .a = key_block_.in(panel.workspace),
                     .row_offsets = key_offsets_.data(),
                     .b = panel.factors.in(panel.workspace),
@@ -185,19 +205,24 @@ class Attention final : public Routine {
                         .queries = width,
                         .scores = scores,
                         .scale = options_.scale,
+                        .softcap = options_.softcap,
                         .bias = bias_ ? lines(*bias_) : kNoBias,
                         .mask = mask_ ? lines(*mask_) : Operand{},
+                        .first_keys = options_.has_bounds() ? panel.first_keys.in(panel.workspace) : nullptr,
+                        .key_ends = panel.key_ends.in(panel.workspace),
+                        .block_start = keys.begin,
                         .fill = options_.fill,
+                        .bias_first = options_.bias_first,
                         .maxima = panel.maxima.in(panel.workspace),
                         .sums = panel.sums.in(panel.workspace),
                         .results = results,
-                        .result_rows = is_first ? 0 : result_depth_});
-    simd_.multiply({.rows = result_depth_,
+                        .result_rows = is_first ? 0 : value_size_});
+    simd_.multiply({.rows = value_size_,
                     .columns = width,
-                    .depth = keys.count,
+                    .k = keys.count,
                     .a = value_block_.in(panel.workspace),
                     .row_offsets = result_offsets_.data(),
-                    .depth_stride = result_depth_,
+                    .k_stride = value_size_,
                     .b = scores,
                     .b_stride = stride,
                     .partial = is_first ? nullptr : results,
@@ -211,33 +236,34 @@ class Attention final : public Routine {
     // A sum is at least 1, unless all scores are minus infinity, one is NaN, or there are no keys.
     for (int64_t query = 0; query < count; ++query) {
       const bool gives_zeros = !(sums[query] > 0) && (options_.zero_nan_rows || keys_.extent == 0);
-      for (int64_t row = 0; gives_zeros && row < result_depth_; ++row) results[row * stride + query] = 0;
+      for (int64_t row = 0; gives_zeros && row < value_size_; ++row) results[row * stride + query] = 0;
       sums[query] = gives_zeros ? 0 : 1 / sums[query];
     }
     simd_.find_loop(ScalarOp::kMul,
-                    DType::kF32)({result_depth_, count, {Operand{results, stride}, Operand{sums}}, results, stride});
+                    DType::kF32)({value_size_, count, {Operand{results, stride}, Operand{sums}}, results, stride});
 
     float* upright = scores_.in(panel.workspace);
-    simd_.transpose(result_depth_, count, results, stride, upright, result_depth_);
-    const Block tile = {{panel.batch * panels_.extent + panel.queries.begin, count}, {0, result_depth_}};
+    simd_.transpose(value_size_, count, results, stride, upright, value_size_);
+    const Block tile = {{panel.batch * panels_.extent + panel.queries.begin, count}, {0, value_size_}};
     epilogue_.run(tile, upright, panel.bindings, panel.workspace);
   }
 
   const Simd& simd_;
   op::Attention options_;
   View q_, k_, v_;
+  QueryBounds bounds_;
   std::optional<ScoreOperand<float>> bias_;
   std::optional<ScoreOperand<uint8_t>> mask_;
-  int64_t depth_;
-  int64_t result_depth_;
-  Cuts panels_;  // of the queries
-  Cuts groups_;  // of the panels
+  int64_t head_size_;
+  int64_t value_size_;
+  Cuts panels_;      // of the queries
+  Cuts panel_sets_;  // of the panels
   Cuts keys_;
   WorkspaceLayout workspace_;
   Epilogue epilogue_;
   std::vector<int64_t> key_offsets_;
   std::vector<int64_t> result_offsets_;
-  std::vector<Places> places_;  // for each panel of a group
+  std::vector<Places> places_;  // for each panel of a set
   Place<float> scores_, key_block_, value_block_;
   ThreadPool::Work work_;
 };
@@ -245,8 +271,8 @@ class Attention final : public Routine {
 }  // namespace
 
 std::unique_ptr<Routine> make_attention(const plan::Step& step, Specializer& specializer) {
-  if (std::unique_ptr<Routine> thin = make_thin_attention(step, specializer)) return thin;
-  return std::make_unique<Attention>(step, specializer);
+  if (std::unique_ptr<Routine> decode = make_decode_attention(step, specializer)) return decode;
+  return std::make_unique<FlashAttention>(step, specializer);
 }
 
 }  // namespace pumice::cpu

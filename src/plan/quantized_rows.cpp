@@ -1,5 +1,5 @@
-// Quantised weights as products read them, which is what back ends pack them from.
-#include "plan/coded_lines.hpp"
+// A quantised constant seen as block-quantised rows, one for each output. Back ends pack their weights from these.
+#include "plan/quantized_rows.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -14,8 +14,8 @@ namespace {
 
 // Shorter blocks would be mostly scales. At two bits, this is one word.
 constexpr int64_t kBlockUnit = 16;
-// A line that is one block is padded to a multiple of this many bits, the longest load of a GPU.
-constexpr int64_t kLineBits = 128;
+// A row that is one block is padded to a multiple of this many bits, the longest load of a GPU.
+constexpr int64_t kRowBits = 128;
 
 const QuantizedLiteral::Scaling& scaling_of(const QuantizedLiteral& source) {
   if (!source.scaling) internal_error("a weight has no scales");
@@ -48,34 +48,34 @@ std::optional<std::vector<int64_t>> offsets_along(const AxisLayout& axis, int64_
   return offsets;
 }
 
-// For [batch, depth, outputs] or [window..., channels, outputs].
-std::optional<CodedLines> lines_of(const Plan& plan, const Anchor& anchor) {
+// For [batch, K, outputs] or [window..., channels, outputs].
+std::optional<QuantizedRows> rows_of(const Plan& plan, const Anchor& anchor) {
   const bool is_matmul = std::holds_alternative<op::MatMul>(anchor.op);
   if (!is_matmul && !std::holds_alternative<op::Convolution>(anchor.op)) return std::nullopt;
   const std::shared_ptr<const QuantizedLiteral>& source = plan.tensors[anchor.operands[1].tensor].quantized;
   Layout layout = anchor.operands[1].layout;
   if (!source || !source->scaling || (is_matmul && !layout.is_uniform(0))) return std::nullopt;
   if (is_matmul) layout.axes.erase(layout.axes.begin());
-  return CodedLines::of(source, layout);
+  return QuantizedRows::of(source, layout);
 }
 
 }  // namespace
 
-CodedParts::CodedParts(const BlockFormat& coding)
-    : scales(coding.blocks * coding.block * coding.bits / 8),
-      zero_points(scales + round_up<int64_t>(coding.blocks * static_cast<int64_t>(size_of(coding.scales)), 4)),
-      end(zero_points + (coding.zero_points ? coding.blocks * static_cast<int64_t>(size_of(*coding.zero_points)) : 0)) {
+QuantizedOffsets::QuantizedOffsets(const BlockFormat& format)
+    : scales(format.blocks * format.block * format.bits / 8),
+      zero_points(scales + round_up<int64_t>(format.blocks * static_cast<int64_t>(size_of(format.scales)), 4)),
+      end(zero_points + (format.zero_points ? format.blocks * static_cast<int64_t>(size_of(*format.zero_points)) : 0)) {
 }
 
-std::optional<CodedLines> CodedLines::of(std::shared_ptr<const QuantizedLiteral> source, const Layout& layout) {
+std::optional<QuantizedRows> QuantizedRows::of(std::shared_ptr<const QuantizedLiteral> source, const Layout& layout) {
   if (!layout.offset.is_constant()) return std::nullopt;
   const Layout matrix = layout.merged(std::array{layout.axes.size() - 1, layout.axes.size()});
-  const auto depth = offsets_along(matrix.axes[0], 0);
+  const auto k_offsets = offsets_along(matrix.axes[0], 0);
   const auto outputs = offsets_along(matrix.axes[1], layout.offset.constant());
-  if (!depth || !outputs) return std::nullopt;
+  if (!k_offsets || !outputs) return std::nullopt;
 
-  // The two moves add up if no sum of their coordinates carries into the next axis of the source, and if each axis of
-  // longer boxes is left to one of them.
+  // An element's code and scale are found by adding a move along K to a move along the outputs. That is right if no
+  // sum of their coordinates carries into the source's next axis, and no axis that is cut into blocks varies with both.
   const std::vector<int64_t>& shape = source->shape;
   const std::vector<int64_t>& block = scaling_of(*source).block;
   const auto find_moves = [&](const std::vector<int64_t>& offsets, std::vector<Move>& moves) {
@@ -91,77 +91,78 @@ std::optional<CodedLines> CodedLines::of(std::shared_ptr<const QuantizedLiteral>
     }
     return reach;
   };
-  CodedLines lines;
-  const std::vector<int64_t> deepest = find_moves(*depth, lines.depth_);
-  const std::vector<int64_t> widest = find_moves(*outputs, lines.outputs_);
+  QuantizedRows rows;
+  const std::vector<int64_t> reach_of_k = find_moves(*k_offsets, rows.k_moves_);
+  const std::vector<int64_t> reach_of_outputs = find_moves(*outputs, rows.outputs_);
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     const bool is_blocked = block[axis] > 1 && block[axis] < shape[axis];
-    if (deepest[axis] + widest[axis] >= shape[axis] || (is_blocked && deepest[axis] > 0 && widest[axis] > 0))
+    if (reach_of_k[axis] + reach_of_outputs[axis] >= shape[axis] ||
+        (is_blocked && reach_of_k[axis] > 0 && reach_of_outputs[axis] > 0))
       return std::nullopt;
   }
-  lines.is_contiguous_ = matrix.is_strided(0) && matrix.stride(0) == 1;
-  lines.source_ = std::move(source);
-  lines.choose_coding();
-  return lines.coding_.block % kBlockUnit == 0 ? std::optional(std::move(lines)) : std::nullopt;
+  rows.is_contiguous_ = matrix.is_strided(0) && matrix.stride(0) == 1;
+  rows.source_ = std::move(source);
+  rows.choose_format();
+  return rows.format_.block % kBlockUnit == 0 ? std::optional(std::move(rows)) : std::nullopt;
 }
 
-void CodedLines::choose_coding() {
+void QuantizedRows::choose_format() {
   const auto& [_, scales, zero_points] = scaling_of(*source_);
-  coding_.bits = small_type(source_->code).bits;
-  coding_.block = 0;
-  for (int64_t k = 1; k < std::ssize(depth_); ++k) {
-    if (depth_[k].box != depth_[k - 1].box) coding_.block = std::gcd(coding_.block, k);
+  format_.bits = small_type(source_->code).bits;
+  format_.block = 0;
+  for (int64_t k = 1; k < std::ssize(k_moves_); ++k) {
+    if (k_moves_[k].box != k_moves_[k - 1].box) format_.block = std::gcd(format_.block, k);
   }
-  if (coding_.block == 0) coding_.block = round_up<int64_t>(std::ssize(depth_), kLineBits / coding_.bits);
-  coding_.blocks = outputs() * ceil_div<int64_t>(std::ssize(depth_), coding_.block);
-  coding_.scales = is_half(scales.dtype()) ? scales.dtype() : DType::kF32;
+  if (format_.block == 0) format_.block = round_up<int64_t>(std::ssize(k_moves_), kRowBits / format_.bits);
+  format_.blocks = outputs() * ceil_div<int64_t>(std::ssize(k_moves_), format_.block);
+  format_.scales = is_half(scales.dtype()) ? scales.dtype() : DType::kF32;
 
   const Scalar first = zero_points[0];
-  coding_.zero_point = static_cast<float>(first.real() + offset());
-  for (size_t i = 1; i < zero_points.size() && !coding_.zero_points; ++i) {
-    if (zero_points[i] != first) coding_.zero_points = size_of(first.dtype()) == 1 ? DType::kU8 : DType::kF32;
+  format_.zero_point = static_cast<float>(first.real() + offset());
+  for (size_t i = 1; i < zero_points.size() && !format_.zero_points; ++i) {
+    if (zero_points[i] != first) format_.zero_points = size_of(first.dtype()) == 1 ? DType::kU8 : DType::kF32;
   }
   const bool has_byte_zero_points = size_of(first.dtype()) == 1;
-  coding_.may_exceed_f16 = scales.dtype() != DType::kF16 &&
-                           (!has_byte_zero_points || !are_at_most(scales, kLargestF16 / (1 << coding_.bits)));
+  format_.may_exceed_f16 = scales.dtype() != DType::kF16 &&
+                           (!has_byte_zero_points || !are_at_most(scales, kLargestF16 / (1 << format_.bits)));
 }
 
-void CodedLines::read_codes(int64_t output, std::span<std::byte> line) const {
-  const int bits = coding_.bits;
+void QuantizedRows::read_codes(int64_t output, std::span<std::byte> row) const {
+  const int bits = format_.bits;
   const int64_t first = outputs_[output].code;
   const std::span<const std::byte> codes = source_->codes.bytes();
-  std::ranges::fill(line, std::byte{0});
+  std::ranges::fill(row, std::byte{0});
   if (is_contiguous_ && first * bits % 8 == 0) {
-    std::ranges::copy(codes.subspan(first * bits / 8, packed_bytes(source_->code, std::ssize(depth_))), line.begin());
+    std::ranges::copy(codes.subspan(first * bits / 8, packed_bytes(source_->code, std::ssize(k_moves_))), row.begin());
   } else if (bits == 8) {
-    std::ranges::transform(depth_, line.begin(), [&](const Move& move) { return codes[first + move.code]; });
+    std::ranges::transform(k_moves_, row.begin(), [&](const Move& move) { return codes[first + move.code]; });
   } else {
     const auto mask = static_cast<std::byte>((1 << bits) - 1);
-    for (size_t k = 0; k < depth_.size(); ++k) {
-      const size_t from = (first + depth_[k].code) * bits;
-      line[k * bits / 8] |= (codes[from / 8] >> from % 8 & mask) << k * bits % 8;
+    for (size_t k = 0; k < k_moves_.size(); ++k) {
+      const size_t from = (first + k_moves_[k].code) * bits;
+      row[k * bits / 8] |= (codes[from / 8] >> from % 8 & mask) << k * bits % 8;
     }
   }
   const auto signs = static_cast<std::byte>(UINT8_MAX / ((1 << bits) - 1) * offset());
-  if (signs != std::byte{0}) std::ranges::for_each(line, [signs](std::byte& byte) { byte ^= signs; });
+  if (signs != std::byte{0}) std::ranges::for_each(row, [signs](std::byte& byte) { byte ^= signs; });
 }
 
-Scalar CodedLines::scale(int64_t output, int64_t block) const {
+Scalar QuantizedRows::scale(int64_t output, int64_t block) const {
   const Scalar scale = scaling_of(*source_).scales[box(output, block)];
-  return scale.dtype() == coding_.scales ? scale : Scalar::of_real(coding_.scales, scale.real());
+  return scale.dtype() == format_.scales ? scale : Scalar::of_real(format_.scales, scale.real());
 }
 
-float CodedLines::zero_point(int64_t output, int64_t block) const {
-  if (!coding_.zero_points) return coding_.zero_point;
+float QuantizedRows::zero_point(int64_t output, int64_t block) const {
+  if (!format_.zero_points) return format_.zero_point;
   return static_cast<float>(scaling_of(*source_).zero_points[box(output, block)].real() + offset());
 }
 
-void CodedLines::release_pages() const {
+void QuantizedRows::release_pages() const {
   source_->codes.release_pages();
   scaling_of(*source_).scales.release_pages();
 }
 
-void pack_quantized_weights(Plan& plan, const CodedPacker& pack) {
+void pack_quantized_weights(Plan& plan, const QuantizedPacker& pack) {
   // Unrolled loops read one weight in many steps.
   struct Packed {
     Anchor user;
@@ -173,8 +174,8 @@ void pack_quantized_weights(Plan& plan, const CodedPacker& pack) {
     for (const auto& [user, weights] : earlier) {
       if (user.op == anchor.op && user.operands[1] == anchor.operands[1]) return weights;
     }
-    const std::optional<CodedLines> lines = lines_of(plan, anchor);
-    std::optional<Access> weights = lines ? pack(step, anchor, *lines) : std::nullopt;
+    const std::optional<QuantizedRows> rows = rows_of(plan, anchor);
+    std::optional<Access> weights = rows ? pack(step, anchor, *rows) : std::nullopt;
     if (weights) earlier.push_back({anchor, *weights});
     return weights;
   };

@@ -1,5 +1,5 @@
 // Reducing across the threads that share a row.
-#include "gpu/kernels/team.hpp"
+#include "gpu/kernels/lane_group.hpp"
 
 #include <algorithm>
 
@@ -11,11 +11,11 @@ constexpr int kFanIn = 16;
 
 }  // namespace
 
-Expr reduce_across(Context& context, Team team, Expr value, const std::function<Expr(Expr, Expr)>& combine) {
+Expr reduce_across(Context& context, LaneGroup lane_group, Expr value, const std::function<Expr(Expr, Expr)>& combine) {
   Kernel& k = context.k;
-  const int end = team.stride * team.size;
+  const int end = lane_group.stride * lane_group.size;
   const int subgroup = context.job.target.subgroup_size;
-  int distance = team.stride;
+  int distance = lane_group.stride;
   if (!is_64_bit(value.type()) && k.threads() % subgroup == 0) {  // shuffling wider values is a feature of its own
     for (; distance < std::min(end, subgroup); distance *= 2) value = combine(value, shuffle_xor(value, distance));
   }

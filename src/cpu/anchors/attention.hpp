@@ -1,0 +1,51 @@
+// What the CPU's two attention routines share.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "cpu/routine.hpp"
+
+namespace pumice::cpu {
+
+/// Attention's operands that have one number for each batch, and what follows from them for a query.
+class QueryBounds {
+ public:
+  QueryBounds(const plan::Anchor& anchor, Specializer& specializer)
+      : options_(std::get<op::Attention>(anchor.op)),
+        keys_(specializer.value(anchor.operands[1].layout.extent(1))),
+        offset_(specializer.value(options_.offset)) {
+    const AttentionExtras<plan::Access> extras = anchor.attention_extras();
+    if (extras.sinks) sinks_ = specializer.view(*extras.sinks);
+    if (extras.offsets) offsets_ = specializer.view(*extras.offsets);
+    if (extras.lengths) lengths_ = specializer.view(*extras.lengths);
+  }
+
+  /// The keys that the window and the length let the query see.
+  Range seen_keys(int64_t batch, int64_t query, Bindings bindings) const {
+    constexpr int64_t kUnbounded = op::Attention::kUnbounded;
+    const int64_t position = query + offset_ + (offsets_ ? *offsets_->at<int32_t>(batch, bindings) : 0);
+    const int64_t first =
+        options_.keys_before == kUnbounded ? 0 : std::clamp<int64_t>(position - options_.keys_before, 0, keys_);
+    int64_t end = options_.keys_after == kUnbounded ? keys_ : std::min(keys_, position + options_.keys_after + 1);
+    if (lengths_) end = std::min<int64_t>(end, *lengths_->at<int32_t>(batch, bindings));
+    return {first, std::max<int64_t>(end - first, 0)};
+  }
+
+  /// Minus infinity, which takes no weight, if there are no sinks.
+  float sink(int64_t batch, Bindings bindings) const {
+    return sinks_ ? *sinks_->at<float>(batch, bindings) : -INFINITY;
+  }
+
+ private:
+  op::Attention options_;
+  int64_t keys_;
+  int64_t offset_;
+  std::optional<View> sinks_, offsets_, lengths_;
+};
+
+/// For very few queries. Gives null for a step that it does not suit.
+std::unique_ptr<Routine> make_decode_attention(const plan::Step& step, Specializer& specializer);
+
+}  // namespace pumice::cpu

@@ -1,0 +1,154 @@
+// Mat-vec (GEMV): a matmul with too few rows or columns to fill a GEMM's tile.
+//
+//    f32: dot products, with K in the lanes      narrow weights: a panel's columns in the lanes, decoded as they stream
+//    +--------------+   +-+                      +---------+   +-------+
+//    | row  ------> | x | |                      | vector  | x | panel | |
+//    | row  ------> |   | |                      +---------+   |       | v
+//    +--------------+   +-+                                    +-------+
+
+#include "cpu/anchors/anchors.hpp"
+#include "cpu/anchors/panels.hpp"
+#include "cpu/body/epilogue.hpp"
+
+namespace pumice::cpu {
+namespace {
+
+// With more vectors than this, or a shorter K, it pays to transpose them into a panel.
+constexpr int64_t kMostVectors = 3;
+constexpr int64_t kLeastK = 16;
+// The rows of the matrix in one item of work.
+constexpr int64_t kBlockRows = 64;
+
+bool has_long_rows(const View& view) { return view.axes[2].stride() == 1 && view.axes[2].extent() >= kLeastK; }
+
+/// Both views have the axes [batch, rows, K]. The result has a row for each row of A, which may be either.
+class MatVec final : public Routine {
+ public:
+  MatVec(const plan::Step& step, View matrix, View vectors, bool matrix_is_a, Specializer& specializer)
+      : simd_(specializer.simd()),
+        matrix_(std::move(matrix)),
+        vectors_(std::move(vectors)),
+        matrix_is_a_(matrix_is_a),
+        count_(vectors_.axes[1].extent()),
+        k_(vectors_.axes[2].extent()),
+        blocks_{matrix_.axes[1].extent(), kBlockRows},
+        epilogue_(step, matrix_is_a ? kBlockRows : count_, matrix_is_a ? count_ : kBlockRows, specializer, workspace_),
+        copies_(workspace_.reserve<float>(count_ * k_)),
+        work_(
+            work_of(matrix_.axes[0].extent() * blocks_.count(), blocks_[0].count * count_ * (k_ / 4 + 8), workspace_)) {
+    matrix_.axes[1].write_offsets({0, kBlockRows}, row_offsets_.data());
+  }
+
+  void run(Bindings bindings, ThreadPool& threads) const override {
+    threads.parallel_for(work_, [&](const ThreadPool::Item& item) {
+      const int64_t batch = item.index / blocks_.count();
+      const Range rows = blocks_[item.index % blocks_.count()];
+      float* copies = copies_.in(item.workspace);
+      if (item.previous < 0 || item.previous / blocks_.count() != batch) {
+        gather_block(simd_, sizeof(float), vectors_.at<float>(batch, bindings), vectors_.axes[1], vectors_.axes[2],
+                     {{0, count_}, {0, k_}}, copies, k_);
+      }
+      std::array<float, kBlockRows * kMostVectors> sums;
+      for (int64_t vector = 0; vector < count_; ++vector) {
+        simd_.dot_products({.rows = rows.count,
+                            .k = k_,
+                            .vector = copies + vector * k_,
+                            .matrix = matrix_.at<float>(batch, bindings) + matrix_.axes[1].offset(rows.begin),
+                            .row_offsets = row_offsets_.data(),
+                            .out = &sums[matrix_is_a_ ? vector : vector * rows.count],
+                            .out_stride = matrix_is_a_ ? count_ : 1});
+      }
+      const Block tile = matrix_is_a_ ? Block{{batch * blocks_.extent + rows.begin, rows.count}, {0, count_}}
+                                      : Block{{batch * count_, count_}, rows};
+      epilogue_.run(tile, sums.data(), bindings, item.workspace);
+    });
+  }
+
+ private:
+  const Simd& simd_;
+  View matrix_;
+  View vectors_;
+  bool matrix_is_a_;
+  int64_t count_;  // of the vectors
+  int64_t k_;
+  Cuts blocks_;
+  WorkspaceLayout workspace_;
+  Epilogue epilogue_;
+  Place<float> copies_;
+  std::array<int64_t, kBlockRows> row_offsets_ = {};
+  ThreadPool::Work work_;
+};
+
+/// A row or two times weights that are narrower than f32. An item of work is one panel.
+class NarrowMatVec final : public Routine {
+ public:
+  static constexpr int64_t kMostRows = 2;
+
+  NarrowMatVec(const plan::Step& step, View a, const View& b, Specializer& specializer)
+      : simd_(specializer.simd()),
+        a_(std::move(a)),
+        weights_(step.anchor->operands[1], b, specializer),
+        count_(specializer.value(step.rows)),
+        k_(round_up(a_.axes[2].extent(), kNarrowKUnit)),
+        panels_{b.axes[2].extent(), simd_.panel_width},
+        epilogue_(step, count_, simd_.panel_width, specializer, workspace_),
+        copies_(workspace_.reserve<float>(count_ * k_)),
+        sums_(workspace_.reserve<float>(count_ * simd_.panel_width)),
+        work_(work_of(panels_.count(), count_ * k_ * 2 * simd_.panel_width / simd_.lanes, workspace_)) {
+    a_.axes[0].append(a_.axes[1]);
+  }
+
+  void run(Bindings bindings, ThreadPool& threads) const override {
+    threads.parallel_for(work_, [&](const ThreadPool::Item& item) {
+      float* copies = copies_.in(item.workspace);
+      if (item.previous < 0) {
+        std::fill_n(copies, count_ * k_, 0.0f);
+        gather_block(simd_, sizeof(float), a_.origin<float>(bindings), a_.axes[0], a_.axes[2],
+                     {{0, count_}, {0, a_.axes[2].extent()}}, copies, k_);
+      }
+      const Range columns = panels_[item.index];
+      const NarrowPanel panel = weights_.panel(0, columns, bindings);
+      float* sums = sums_.in(item.workspace);
+      for (int64_t row = 0; row < count_; ++row)
+        weights_.kernels().multiply(panel, copies + row * k_, k_, sums + row * columns.count);
+      epilogue_.run({{0, count_}, columns}, sums, bindings, item.workspace);
+    });
+  }
+
+ private:
+  const Simd& simd_;
+  View a_;
+  NarrowWeights weights_;
+  int64_t count_;
+  int64_t k_;
+  Cuts panels_;
+  WorkspaceLayout workspace_;
+  Epilogue epilogue_;
+  Place<float> copies_, sums_;
+  ThreadPool::Work work_;
+};
+
+}  // namespace
+
+bool has_few_columns(const plan::Anchor& anchor) {
+  return is_at_most(anchor.operands[1].layout.extent(2), kMostVectors);
+}
+
+std::unique_ptr<Routine> make_matvec(const plan::Step& step, Specializer& specializer) {
+  View a = specializer.view(step.anchor->operands[0]);
+  View b = specializer.view(step.anchor->operands[1]);
+  const plan::Tensor& weights = specializer.tensor(step.anchor->operands[1].tensor);
+  if (NarrowWeights::is_narrow(weights) && specializer.value(step.rows) <= NarrowMatVec::kMostRows)
+    return std::make_unique<NarrowMatVec>(step, std::move(a), b, specializer);
+  if (weights.pack || !is_float(b.dtype)) return nullptr;
+  std::swap(b.axes[1], b.axes[2]);
+  if (b.axes[1].extent() <= kMostVectors && has_long_rows(a)) {
+    return std::make_unique<MatVec>(step, std::move(a), std::move(b), true, specializer);
+  }
+  if (a.axes[1].extent() <= kMostVectors && has_long_rows(b)) {
+    return std::make_unique<MatVec>(step, std::move(b), std::move(a), false, specializer);
+  }
+  return nullptr;
+}
+
+}  // namespace pumice::cpu

@@ -1,0 +1,18 @@
+// Reducing across the threads that share a row.
+#pragma once
+
+#include "gpu/kernels/context.hpp"
+
+namespace pumice::gpu {
+
+/// The threads that share a row: `size` lanes, `stride` threads apart in their workgroup. Both are powers of two.
+struct LaneGroup {
+  int size = 1;
+  int stride = 1;
+};
+
+/// Combines a value from each lane of a lane group, and gives all of them the same total. It may hold
+/// barriers, so every thread of the workgroup must call it.
+Expr reduce_across(Context& context, LaneGroup lane_group, Expr value, const std::function<Expr(Expr, Expr)>& combine);
+
+}  // namespace pumice::gpu
