@@ -80,8 +80,10 @@ Node Builder::typed_node(Primitive primitive, const std::vector<Value>& operands
 
 Value Builder::adopt(Node node) {
   if (auto folded = fold_sizes(graph_, node)) {
-    for (const Size& value : *folded) assume_no_overflow(value, node.types[0].dtype);
-    return sizes(node.types[0], std::move(*folded));
+    const bool only_moves = !node.as<op::Elementwise>() && !node.as<op::Reduce>() && !node.as<op::Scan>();
+    const auto fits = [&](const Size& value) { return guess_no_overflow(value, node.types[0].dtype); };
+    if ((only_moves && guessing_ != Guessing::kAll) || std::ranges::all_of(*folded, fits))
+      return sizes(node.types[0], std::move(*folded));
   }
   if (node.as<op::Parameter>()) ++graph_.parameter_count;
   is_constant_.push_back(!node.as<op::Parameter>() && std::ranges::all_of(node.operands, [&](Ref operand) {
@@ -89,34 +91,6 @@ Value Builder::adopt(Node node) {
   }) && !is_symbolic(node));
   graph_.nodes.push_back(std::move(node));
   return {*this, {static_cast<uint32_t>(graph_.nodes.size() - 1), 0}};
-}
-
-void Builder::guard(Guard guard) {
-  if (std::ranges::find(guards_, guard) == guards_.end()) guards_.push_back(std::move(guard));
-}
-
-// A tensor's elements wrap, but a size's value saturates at 64 bits. So the very ends of the type count as overflow.
-void Builder::assume_no_overflow(const Size& value, DType dtype) {
-  if (value.is_constant()) return;
-  const Interval range = value.bounds();
-  const int64_t lowest = Scalar::lowest(dtype).integer();
-  const int64_t highest = Scalar::highest(dtype).integer();
-  if (range.low < lowest || range.low == INT64_MIN) guard({Guard::Kind::kAtMost, lowest + 1, value});
-  if (range.high > highest || range.high == INT64_MAX) guard({Guard::Kind::kAtMost, value, highest - 1});
-}
-
-bool Builder::assume_equal(const Size& a, const Size& b) {
-  if (a == b) return true;
-  if (is_at_most(a + 1, b) || is_at_most(b + 1, a)) return false;
-  guard(structural_order(a, b) < 0 ? Guard{Guard::Kind::kEqual, a, b} : Guard{Guard::Kind::kEqual, b, a});
-  return true;
-}
-
-bool Builder::assume_at_most(const Size& a, const Size& b) {
-  if (is_at_most(a, b)) return true;
-  if (is_at_most(b + 1, a)) return false;
-  guard({Guard::Kind::kAtMost, a, b});
-  return true;
 }
 
 Literal Builder::require_constant(Value value) const {
@@ -131,6 +105,9 @@ Literal Builder::require_constant(Value value) const {
     const bool is_data = !is_constant_[index] && !value.as<op::Parameter>() &&
                          !is_at_most(element_count(node.types[0].shape), kMaxSpecializedElements);
     if (is_data || node.as<op::Seed>() || (parameter && is_region_)) throw NeedsHost{};
+    for_each_size(node, [&](const Size& size) {
+      if (is_read(size)) throw NeedsHost{};
+    });
     needs.static_sizes |= is_symbolic(node);
     if (parameter) needs.values_of.push_back(parameter->index);
   }
@@ -143,9 +120,9 @@ std::vector<Size> Builder::require_sizes(Value value) {
   try {
     return to_shape(require_constant(value).integers());
   } catch (const NeedsHost&) {
-    return read_sizes(value);
+    return read(value, true);
   } catch (NeedsSpecialization& needs) {
-    if (reading_ == Reading::kAll) return read_sizes(value);
+    if (reading_ == Reading::kAll) return read(value, true);
     needs.sizes_suffice = true;
     throw;
   }

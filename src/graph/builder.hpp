@@ -53,6 +53,17 @@ enum class Reading : uint8_t {
   kAll,
 };
 
+/// Which sizes a builder may guess at.
+///
+/// Much about an operator hangs on its sizes: whether a slice is clamped, or whether two axes are equal or one of them
+/// broadcasts. Taking the likely answer under a guard gives the simplest graph, but only a caller that can compile
+/// again when the guard fails can afford to.
+enum class Guessing : uint8_t {
+  kAll,
+  kCallSizes,  ///< Not those that data decides, which get forms that are slower but always right.
+  kNone,       ///< The graph is made to be stored, and cannot run. It keeps each question open, as a Choice or a node.
+};
+
 class Builder {
  public:
   /// What is assumed about symbolic sizes is appended to `guards`.
@@ -66,8 +77,14 @@ class Builder {
   /// Symbols for what is read are numbered from `first_symbol`. A region's builder reads nothing.
   void allow_reading(Reading reading, int first_symbol) {
     reading_ = reading;
-    next_symbol_ = first_symbol;
+    first_read_symbol_ = next_symbol_ = first_symbol;
   }
+  /// With Guessing::kNone, the questions that stay open are appended to `choices`.
+  void limit_guessing(Guessing guessing, std::vector<Choice>& choices) {
+    guessing_ = guessing;
+    choices_ = &choices;
+  }
+  Guessing guessing() const { return guessing_; }
 
   /// Names the nodes that are added from now on.
   void set_node_name(std::string name) { node_name_ = std::move(name); }
@@ -88,9 +105,29 @@ class Builder {
   /// The same for a node that has its types and name, and operands in this graph. Gives its first result.
   Value adopt(Node node);
 
-  /// Whether the sizes can be equal. If that depends on the call, it is assumed, under a guard.
+  // Requirements: each says whether the sizes can be so. If that depends on the call, it is assumed, under a guard.
+  // Use them only where sizes that are not so are an error, since a saved module refuses such calls.
+
   [[nodiscard]] bool assume_equal(const Size& a, const Size& b);
   [[nodiscard]] bool assume_at_most(const Size& a, const Size& b);
+  /// That `from` is 1, or equal to `to`.
+  [[nodiscard]] bool assume_broadcasts(const Size& from, const Size& to);
+  [[nodiscard]] bool assume(const Guard& guard);
+
+  // Guesses, for where the model serves either answer.
+
+  /// True if the sizes are so, or are now guessed to be. False proves nothing, so what follows must suit all sizes.
+  [[nodiscard]] bool guess_equal(const Size& a, const Size& b);
+  [[nodiscard]] bool guess_at_most(const Size& a, const Size& b);
+  /// `likely` if a <= b, and else `otherwise`.
+  Size choose(const Size& a, const Size& b, const Size& likely, const Size& otherwise);
+  /// The lesser or the greater of the two, which is expected to be the first.
+  Size likely_min(const Size& likely, const Size& other);
+  Size likely_max(const Size& likely, const Size& other);
+  /// The size that both broadcast to, if there is one. They are expected to be equal.
+  Size broadcast_size(const Size& a, const Size& b);
+  /// Whether a <= b, where each answer gives another graph. Throws NeedsHost if it may not guess and cannot tell.
+  bool decide_at_most(const Size& a, const Size& b);
 
   /// Whether the value depends on no parameter and no symbol.
   bool is_constant(Value value) const { return is_constant_[value.ref().node]; }
@@ -114,23 +151,42 @@ class Builder {
 
  private:
   Builder(const Evaluator& evaluator, std::vector<Guard>& guards, const Builder* parent)
-      : evaluator_(evaluator), guards_(guards), is_region_(true), node_name_(parent->node_name_) {}
+      : evaluator_(evaluator),
+        guards_(guards),
+        is_region_(true),
+        guessing_(parent->guessing_),
+        choices_(parent->choices_),
+        first_read_symbol_(parent->first_read_symbol_),
+        node_name_(parent->node_name_) {}
 
   Node typed_node(Primitive primitive, const std::vector<Value>& operands, std::vector<Graph> regions) const;
-  std::optional<Value> fold_by_reading(Value value, int depth);
+  std::vector<Size> read(Value value, bool may_be_negative);
+  std::optional<Value> fold_by_reading(Value value, bool may_be_negative, int depth);
+  std::vector<Size> new_symbols_for(Value value, bool may_be_negative);
+  bool is_read(const Size& size) const;
   void guard(Guard guard);
-  void assume_no_overflow(const Size& value, DType dtype);
+  bool may_guess(const Size& a, const Size& b) const;
+  bool guess_no_overflow(const Size& value, DType dtype);
+  Size keep_open(Choice choice);
+  Size abbreviate(const Size& size);
 
   const Evaluator& evaluator_;
   std::vector<Guard>& guards_;
   bool is_region_ = false;
   Reading reading_ = Reading::kNone;
+  Guessing guessing_ = Guessing::kAll;
+  std::vector<Choice>* choices_ = nullptr;
+  int first_read_symbol_ = INT32_MAX;
   int next_symbol_ = 0;
-  std::map<Ref, Ref> read_;  // for each value that has been read, its sizes
+  std::vector<std::pair<Size, Size>> abbreviations_;  // long expressions, and the symbols that stand for them
+  std::map<Ref, Ref> read_;                           // for each value that has been read, its sizes
   std::string node_name_;
   Graph graph_;
   std::vector<bool> is_constant_;
 };
+
+/// Of two sizes that are assumed equal, the one that kernels gain most from.
+const Size& simpler(const Size& a, const Size& b);
 
 inline const Node& Value::node() const { return builder_->graph()[ref_]; }
 

@@ -40,6 +40,11 @@ class FixedInputs final : public Source {
     }
   }
 
+  const Source& whole(std::map<std::string, Literal>& values) const {
+    for (const auto& [position, value] : fixed_) values.emplace(source_->inputs()[position].name, value);
+    return without_fixed_inputs(*source_, values);
+  }
+
   const std::vector<TensorInfo>& inputs() const override { return inputs_; }
   const std::vector<TensorInfo>& outputs() const override { return source_->outputs(); }
   SizePolicy size_policy() const override { return source_->size_policy(); }
@@ -52,6 +57,15 @@ class FixedInputs final : public Source {
       all.insert(all.begin() + position, builder.constant(value));
     }
     return source_->build(builder, all);
+  }
+
+  std::vector<std::vector<Argument>> cases() const override {
+    std::vector<std::vector<Argument>> cases = source_->cases();
+    for (std::vector<Argument>& arguments : cases) {
+      for (auto fixed = fixed_.rbegin(); fixed != fixed_.rend(); ++fixed)
+        arguments.erase(arguments.begin() + fixed->first);
+    }
+    return cases;
   }
 
   bool has_script() const override { return source_->has_script(); }
@@ -72,6 +86,11 @@ std::shared_ptr<const Source> with_fixed_inputs(std::shared_ptr<const Source> so
   const auto is_fixed = [&](const TensorInfo& input) { return values.contains(input.name); };
   if (std::ranges::none_of(source->inputs(), is_fixed)) return source;
   return std::make_shared<FixedInputs>(std::move(source), values);
+}
+
+const Source& without_fixed_inputs(const Source& source, std::map<std::string, Literal>& values) {
+  const auto* fixed = dynamic_cast<const FixedInputs*>(&source);
+  return fixed ? fixed->whole(values) : source;
 }
 
 }  // namespace pumice

@@ -44,13 +44,25 @@ std::vector<int> Graph::use_counts() const {
 }
 
 std::string format_as(const Guard& guard) {
+  if (guard.kind == Guard::Kind::kBroadcasts) return fmt::format("{} broadcasts to {}", guard.left, guard.right);
   return fmt::format("{} {} {}", guard.left, guard.kind == Guard::Kind::kEqual ? "==" : "<=", guard.right);
 }
 
 bool Guard::holds(std::span<const int64_t> symbols) const {
   const int64_t a = left.evaluate(symbols);
   const int64_t b = right.evaluate(symbols);
+  if (kind == Kind::kBroadcasts) return a == 1 || a == b;
   return kind == Kind::kEqual ? a == b : a <= b;
+}
+
+Size Choice::symbol(size_t position) const {
+  const bool is_broadcast = kind == Kind::kBroadcast;
+  const Interval a = (is_broadcast ? left : likely).bounds();
+  const Interval b = (is_broadcast ? right : otherwise).bounds();
+  Interval range{std::min(a.low, b.low), std::max(a.high, b.high)};
+  if (!is_broadcast && likely == left && otherwise == right) range.high = std::min(a.high, b.high);  // a minimum
+  if (!is_broadcast && likely == right && otherwise == left) range.low = std::max(a.low, b.low);     // a maximum
+  return Size::symbol_in(-1 - static_cast<int>(position), range);
 }
 
 }  // namespace pumice

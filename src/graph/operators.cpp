@@ -8,15 +8,6 @@
 namespace pumice {
 namespace {
 
-// Of two sizes that are assumed equal, the one that kernels gain most from.
-const Size& simpler(const Size& a, const Size& b) {
-  if (a.is_constant() || b.is_constant()) return a.is_constant() ? a : b;
-  // A cache's length is a sum and its mask's a bare symbol. It is the mask that can take another size at no cost.
-  const auto is_sum = [](const Size& size) { return size.terms().size() > 1 || size.addend() > 0; };
-  if (is_sum(a) != is_sum(b)) return is_sum(a) ? a : b;
-  return format_as(b).size() < format_as(a).size() ? b : a;
-}
-
 // Gives `axis` the size `size` if a guard can make it so. If not, the primitive's own rules will complain.
 Value conform(Value x, int axis, const Size& size) {
   if (x.shape()[axis] == size || !x.builder().assume_equal(x.shape()[axis], size)) return x;
@@ -25,12 +16,21 @@ Value conform(Value x, int axis, const Size& size) {
   return x.builder().add(op::Reshape{shape}, {x});
 }
 
+// Gives `axis` the size `size`, or else size 1, from which it broadcasts.
+Value stretch(Value x, int axis, const Size& size) {
+  Builder& builder = x.builder();
+  const Size& extent = x.shape()[axis];
+  if (extent == 1 || extent == size || !builder.assume_broadcasts(extent, size)) return x;
+  if (builder.guess_equal(extent, size) || extent == 0 || is_at_most(2, extent)) return conform(x, axis, size);
+  if (size == 1 || is_at_most(extent + 1, size) || is_at_most(size + 1, extent)) return conform(x, axis, 1);
+  if (builder.guessing() == Guessing::kNone) return builder.add(op::Stretch{axis, size}, {x});
+  return builder.add(op::Gather{axis, op::Gather::Bounds::kClamped}, {x, builder.iota(size)});
+}
+
 // Gives `x` the rank of `shape`, and its sizes on every axis that does not broadcast.
 Value align(Value x, const Shape& shape) {
   x = with_rank(x, static_cast<int>(shape.size()));
-  for (int axis = 0; axis < std::ssize(shape); ++axis) {
-    if (x.shape()[axis] != 1) x = conform(x, axis, shape[axis]);
-  }
+  for (int axis = 0; axis < std::ssize(shape); ++axis) x = stretch(x, axis, shape[axis]);
   return x;
 }
 
@@ -121,15 +121,10 @@ Shape broadcast_shapes(Builder& builder, const Shape& a, const Shape& b) {
   for (size_t i = 1; i <= shorter.size(); ++i) {
     Size& size = result[result.size() - i];
     const Size& other = shorter[shorter.size() - i];
-    if (other == 1 || other == size) continue;
-    if (size != 1 && !builder.assume_equal(size, other)) {
-      // A symbolic size may yet be 1.
-      const Size& flexible = size.is_constant() ? other : size;
-      if (!builder.assume_equal(flexible, 1))
-        fail<ModelError>("shapes {} and {} do not broadcast", to_string(a), to_string(b));
-      Builder::require_static(flexible);
-    }
-    size = size == 1 ? other : simpler(size, other);
+    const Size both = builder.broadcast_size(size, other);
+    if (!builder.assume_broadcasts(size, both) || !builder.assume_broadcasts(other, both))
+      fail<ModelError>("shapes {} and {} do not broadcast", to_string(a), to_string(b));
+    size = both;
   }
   return result;
 }
@@ -186,9 +181,10 @@ Value gather(Value data, Value indices, int axis, op::Gather::Bounds bounds) {
     shape.insert(shape.erase(shape.begin() + axis), indices.rank(), 1);
     return reshape(slice(data, axis, {position, 1, 1}), shape);
   }
+  const Value result = builder.add(op::Gather{axis, bounds}, {data, indices});
   // An empty axis has nothing to read, which is no fault if nothing is read.
-  std::ignore = builder.assume_at_most(min(element_count(indices.shape()), 1), extent);
-  return builder.add(op::Gather{axis, bounds}, {data, indices});
+  if (!is_at_most(1, extent)) std::ignore = builder.assume_at_most(min(element_count(result.shape()), 1), extent);
+  return result;
 }
 
 Value scatter(Value data, Value indices, Value updates, int axis) {
@@ -206,7 +202,13 @@ Value elementwise(ScalarOp op, std::vector<Value> operands) {
   return apply(op, dtype, std::move(operands));
 }
 
-Value cast(Value x, DType dtype) { return x.dtype() == dtype ? x : apply(ScalarOp::kCast, dtype, {x}); }
+Value cast(Value x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  // Positions are i32, and frameworks hand them around as i64, which then need never be stored.
+  if (dtype == DType::kI32 && x.dtype() == DType::kI64 && x.is(ScalarOp::kCast) && x.operand(0).dtype() == dtype)
+    return x.operand(0);
+  return apply(ScalarOp::kCast, dtype, {x});
+}
 
 Value bitcast(Value x, DType dtype) {
   require<ModelError>(size_of(dtype) == size_of(x.dtype()), "{} and {} differ in width", x.dtype(), dtype);

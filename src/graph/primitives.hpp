@@ -88,6 +88,8 @@ struct Sizes {
 struct ReadSizes {
   static constexpr std::string_view kName = "read_sizes";
   int first_symbol = 0;
+  /// Only in a graph that is made to be stored: the elements are any integers, such as the bounds of a slice.
+  bool may_be_negative = false;
   bool operator==(const ReadSizes&) const = default;
 };
 
@@ -131,6 +133,15 @@ struct Broadcast {
   static constexpr std::string_view kName = "broadcast";
   Shape shape;
   bool operator==(const Broadcast&) const = default;
+};
+
+/// Gives `axis` the size `size`: a broadcast if the axis has size 1, and no change if it has that size already. Only a
+/// graph that is made to be stored leaves this open. It is settled when that graph is built again for a call.
+struct Stretch {
+  static constexpr std::string_view kName = "stretch";
+  int axis = 0;
+  Size size;
+  bool operator==(const Stretch&) const = default;
 };
 
 /// Along each axis, element `i` of the result is element `start + i * step` of the operand, which must exist.
@@ -282,9 +293,9 @@ struct While {
 }  // namespace op
 
 using Primitive = std::variant<op::Parameter, op::Constant, op::Dequantize, op::Sizes, op::ReadSizes, op::Iota,
-                               op::Seed, op::Elementwise, op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Pad,
-                               op::Concat, op::Gather, op::Scatter, op::Scan, op::Sort, op::Reduce, op::MatMul,
-                               op::Convolution, op::Pool, op::Attention, op::If, op::While>;
+                               op::Seed, op::Elementwise, op::Reshape, op::Transpose, op::Broadcast, op::Stretch,
+                               op::Slice, op::Pad, op::Concat, op::Gather, op::Scatter, op::Scan, op::Sort, op::Reduce,
+                               op::MatMul, op::Convolution, op::Pool, op::Attention, op::If, op::While>;
 
 /// Attention's operands after the queries, keys and values, in their order. `T` is whatever stands for an operand.
 template <typename T>

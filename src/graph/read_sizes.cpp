@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "base/visit.hpp"
-#include "graph/builder.hpp"
+#include "graph/operators.hpp"
 #include "graph/source.hpp"
 
 namespace pumice {
@@ -35,7 +35,7 @@ bool is_folded(Value value) { return value.as<op::Sizes>() != nullptr || value.a
 }  // namespace
 
 // Gives the value as sizes or as a constant, or nothing for a bool that the sizes do not decide.
-std::optional<Value> Builder::fold_by_reading(Value value, int depth) {
+std::optional<Value> Builder::fold_by_reading(Value value, bool may_be_negative, int depth) {
   if (is_folded(value)) return value;
   if (is_constant(value)) return constant(require_constant(value));
   if (const auto known = read_.find(value.ref()); known != read_.end()) return Value(*this, known->second);
@@ -43,7 +43,7 @@ std::optional<Value> Builder::fold_by_reading(Value value, int depth) {
 
   Node node = value.node();
   const auto fold_operand = [&](Ref& operand) {
-    const std::optional<Value> folded = fold_by_reading({*this, operand}, depth + 1);
+    const std::optional<Value> folded = fold_by_reading({*this, operand}, may_be_negative, depth + 1);
     if (folded) operand = folded->ref();
     return folded.has_value();
   };
@@ -55,18 +55,37 @@ std::optional<Value> Builder::fold_by_reading(Value value, int depth) {
   }
   if (value.dtype() == DType::kBool) return std::nullopt;
 
-  add(op::ReadSizes{next_symbol_}, {value});
+  return remember(sizes(value.type(), new_symbols_for(value, may_be_negative)));
+}
+
+std::vector<Size> Builder::new_symbols_for(Value value, bool may_be_negative) {
+  if (may_be_negative && guessing_ == Guessing::kCallSizes) {  // as the difference of two sizes, of which one is 0
+    const Value above = maximum(value, 0);
+    std::vector<Size> values = new_symbols_for(above, false);
+    const std::vector<Size> below = new_symbols_for(maximum(-value, 0), false);
+    std::ranges::transform(values, below, values.begin(), std::minus());
+    return values;
+  }
+  may_be_negative = may_be_negative && guessing_ == Guessing::kNone;
+  add(op::ReadSizes{next_symbol_, may_be_negative}, {value});
   std::vector<Size> symbols(element_count(value.shape()).constant());
-  for (Size& symbol : symbols) symbol = Size::symbol_from_zero(next_symbol_++);
-  return remember(sizes(value.type(), std::move(symbols)));
+  for (Size& symbol : symbols)
+    symbol =
+        Size::symbol_in(next_symbol_++, may_be_negative ? Interval{INT64_MIN, INT64_MAX} : Interval{0, kMaxElements});
+  return symbols;
+}
+
+std::vector<Size> Builder::read(Value value, bool may_be_negative) {
+  // To look through the arithmetic behind a size is to guess that its operands are not negative either.
+  const int depth = may_be_negative || guessing_ == Guessing::kAll ? 0 : kMaxDepth;
+  const bool can_read = reading_ != Reading::kNone && is_short_list(value.type());
+  const std::optional<Value> folded = can_read ? fold_by_reading(value, may_be_negative, depth) : std::nullopt;
+  if (!folded) throw NeedsHost{};
+  return require_sizes(*folded);
 }
 
 std::vector<Size> Builder::read_sizes(Value value) {
-  if (is_folded(value) || is_constant(value)) return require_sizes(value);
-  const bool can_read = reading_ != Reading::kNone && is_short_list(value.type());
-  const std::optional<Value> folded = can_read ? fold_by_reading(value, 0) : std::nullopt;
-  if (!folded) throw NeedsHost{};
-  return require_sizes(*folded);
+  return is_folded(value) || is_constant(value) ? require_sizes(value) : read(value, false);
 }
 
 }  // namespace pumice

@@ -13,8 +13,12 @@ namespace {
 using Atom = Size::Atom;
 using Term = Size::Term;
 
-// Bounds the time that a hostile chain of products can take.
-constexpr size_t kMaxTerms = 256;
+// These bound the time and the stack that a hostile chain of operations can take. A sum grows only as fast as the model
+// does, so it may be long. A product of two sums multiplies their lengths, and nesting may double one at each step.
+constexpr int64_t kMaxLength = 65536;
+constexpr int64_t kMaxNestedLength = 8192;
+constexpr size_t kMaxProductTerms = 8192;
+constexpr size_t kMaxFactorsInTerm = 256;
 
 int64_t checked_add(int64_t a, int64_t b) {
   int64_t sum = 0;
@@ -47,7 +51,8 @@ int64_t floor_quotient(int64_t a, int64_t b) {
 }
 
 std::strong_ordering atom_order(const Atom& a, const Atom& b) {
-  if (const auto order = std::tie(a.kind, a.symbol) <=> std::tie(b.kind, b.symbol); order != 0) return order;
+  if (a.kind != b.kind) return a.kind <=> b.kind;
+  if (a.kind == Atom::Kind::kSymbol) return a.symbol <=> b.symbol;
   if (const auto order = structural_order(a.left, b.left); order != 0) return order;
   return structural_order(a.right, b.right);
 }
@@ -61,12 +66,24 @@ std::strong_ordering factor_order(const Term& a, const Term& b) {
                                                 atom_order);
 }
 
+bool term_less(const Term& a, const Term& b) { return factor_order(a, b) < 0; }
+
 // The terms, with the addend as one that has no factors.
 std::vector<Term> all_terms(const Size& size) {
   std::vector<Term> terms;
   if (size.addend() != 0) terms.push_back({size.addend(), {}});
   terms.insert(terms.end(), size.terms().begin(), size.terms().end());
   return terms;
+}
+
+std::optional<Term> term_quotient(const Term& a, const Term& b) {
+  Term quotient{floor_quotient(a.coefficient, b.coefficient), {}};
+  if (saturating_multiply(quotient.coefficient, b.coefficient) != a.coefficient ||
+      !std::ranges::includes(a.factors, b.factors, atom_less)) {
+    return std::nullopt;
+  }
+  std::ranges::set_difference(a.factors, b.factors, std::back_inserter(quotient.factors), atom_less);
+  return quotient;
 }
 
 // The atom that is the size's only term, apart from its addend.
@@ -85,8 +102,7 @@ Interval over_corners(Interval a, Interval b, Function function) {
 }
 
 Interval atom_bounds(const Atom& atom, std::span<const Interval> symbols) {
-  if (atom.kind == Atom::Kind::kSymbol)
-    return symbols.empty() ? Interval{atom.may_be_zero ? 0 : 1, kMaxElements} : symbols[atom.symbol];
+  if (atom.kind == Atom::Kind::kSymbol) return symbols.empty() ? atom.range : symbols[atom.symbol];
   const Interval a = atom.left.bounds(symbols);
   const Interval b = atom.right.bounds(symbols);
   if (atom.kind == Atom::Kind::kMin) return {std::min(a.low, b.low), std::min(a.high, b.high)};
@@ -106,7 +122,10 @@ int64_t atom_value(const Atom& atom, std::span<const int64_t> symbols) {
 }
 
 std::string atom_text(const Atom& atom) {
-  if (atom.kind == Atom::Kind::kSymbol) return fmt::format("{}{}", atom.may_be_zero ? 'n' : 's', atom.symbol);
+  if (atom.kind == Atom::Kind::kSymbol) {
+    if (atom.symbol < 0) return fmt::format("c{}", -1 - atom.symbol);
+    return fmt::format("{}{}", atom.range.low < 0 ? 'v' : (atom.range.low == 0 ? 'n' : 's'), atom.symbol);
+  }
   if (atom.kind == Atom::Kind::kFloorDiv) return fmt::format("floordiv({},{})", atom.left, atom.right);
   return fmt::format("{}({},{})", atom.kind == Atom::Kind::kMin ? "min" : "max", atom.left, atom.right);
 }
@@ -118,8 +137,9 @@ Atom commutative_atom(Atom::Kind kind, const Size& a, const Size& b) {
 }  // namespace
 
 Size::Size(int64_t constant, std::vector<Term> terms) : constant_(constant) {
-  std::ranges::sort(terms, [](const Term& a, const Term& b) { return factor_order(a, b) < 0; });
+  if (!std::ranges::is_sorted(terms, term_less)) std::ranges::sort(terms, term_less);
   std::vector<Term> merged;
+  merged.reserve(terms.size());
   for (Term& term : terms) {
     if (term.factors.empty()) {
       constant_ = checked_add(constant_, term.coefficient);
@@ -130,15 +150,27 @@ Size::Size(int64_t constant, std::vector<Term> terms) : constant_(constant) {
     }
   }
   std::erase_if(merged, [](const Term& term) { return term.coefficient == 0; });
-  require<UnsupportedError>(merged.size() <= kMaxTerms, "a size expression has more than {} terms", kMaxTerms);
   if (!merged.empty()) terms_ = std::make_shared<const std::vector<Term>>(std::move(merged));
+  require<UnsupportedError>(length() <= kMaxLength, "a size expression has more than {} factors", kMaxLength);
 }
 
-Size::Size(Atom atom) : Size(0, {Term{1, {std::move(atom)}}}) {}
+Size::Size(Atom atom) : constant_(0) {
+  atom.range = atom_bounds(atom, {});
+  atom.length = 1 + atom.left.length() + atom.right.length();
+  require<UnsupportedError>(atom.length <= kMaxNestedLength, "a size expression nests more than {} factors",
+                            kMaxNestedLength);
+  terms_ = std::make_shared<const std::vector<Term>>(1, Term{1, {std::move(atom)}});
+}
 
-Size Size::symbol(int index) { return Size(Atom{Atom::Kind::kSymbol, index, {}, {}}); }
+Size Size::symbol_in(int index, Interval range) { return Size(Atom{Atom::Kind::kSymbol, index, {}, {}, range}); }
 
-Size Size::symbol_from_zero(int index) { return Size(Atom{Atom::Kind::kSymbol, index, {}, {}, true}); }
+int64_t Size::length() const {
+  int64_t total = 0;
+  for (const Term& term : terms()) {
+    for (const Atom& atom : term.factors) total += atom.length;
+  }
+  return total;
+}
 
 int64_t Size::constant() const {
   ensure(is_constant(), "a size is symbolic where a constant is needed");
@@ -168,7 +200,7 @@ Interval Size::bounds(std::span<const Interval> symbols) const {
   for (const Term& term : terms()) {
     Interval product{term.coefficient, term.coefficient};
     for (const Atom& atom : term.factors)
-      product = over_corners(product, atom_bounds(atom, symbols), saturating_multiply);
+      product = over_corners(product, symbols.empty() ? atom.range : atom_bounds(atom, symbols), saturating_multiply);
     sum = {saturating_add(sum.low, product.low), saturating_add(sum.high, product.high)};
   }
   return sum;
@@ -181,8 +213,9 @@ bool Size::is_multiple_of(int64_t divisor) const {
 
 Size operator+(const Size& a, const Size& b) {
   if (!a.is_constant() && !b.is_constant()) {
-    std::vector<Term> terms = *a.terms_;
-    terms.insert(terms.end(), b.terms_->begin(), b.terms_->end());
+    std::vector<Term> terms;
+    terms.reserve(a.terms_->size() + b.terms_->size());
+    std::ranges::merge(*a.terms_, *b.terms_, std::back_inserter(terms), term_less);
     return {checked_add(a.constant_, b.constant_), std::move(terms)};
   }
   Size sum = a.is_constant() ? b : a;
@@ -190,17 +223,34 @@ Size operator+(const Size& a, const Size& b) {
   return sum;
 }
 
+Size sum_of(std::span<const Size> sizes) {
+  int64_t constant = 0;
+  std::vector<Term> terms;
+  for (const Size& size : sizes) {
+    constant = checked_add(constant, size.constant_);
+    terms.insert(terms.end(), size.terms().begin(), size.terms().end());
+    if (std::ssize(terms) <= 2 * kMaxLength) continue;
+    const Size merged(0, std::move(terms));  // which refuses a sum that is really so long
+    terms.assign(merged.terms().begin(), merged.terms().end());
+  }
+  return {constant, std::move(terms)};
+}
+
 Size operator*(const Size& a, const Size& b) {
   if (a.is_constant() && b.is_constant()) return checked_multiply(a.constant_, b.constant_);
   if (a == 1) return b;
   if (b == 1) return a;
+  const auto [fewer, more] = std::minmax({a.terms().size(), b.terms().size()});
+  require<UnsupportedError>(fewer <= 1 || fewer * more <= kMaxProductTerms, "a product of sizes has more than {} terms",
+                            kMaxProductTerms);
   std::vector<Term> products;
   const std::vector<Term> right_terms = all_terms(b);
   for (const Term& left : all_terms(a)) {
     for (const Term& right : right_terms) {
       Term& product = products.emplace_back(checked_multiply(left.coefficient, right.coefficient));
       std::ranges::merge(left.factors, right.factors, std::back_inserter(product.factors), atom_less);
-      require<UnsupportedError>(product.factors.size() <= kMaxTerms, "a size has more than {} factors", kMaxTerms);
+      require<UnsupportedError>(product.factors.size() <= kMaxFactorsInTerm, "a size has more than {} factors",
+                                kMaxFactorsInTerm);
     }
   }
   return {0, std::move(products)};
@@ -213,17 +263,21 @@ std::optional<Size> exact_div(const Size& a, const Size& b) {
   if (a.is_constant() && b.is_constant()) {
     return a.constant_ % b.constant_ == 0 ? std::optional<Size>(a.constant_ / b.constant_) : std::nullopt;
   }
-  const Term divisor = all_terms(b).back();
+  const std::vector<Term> divisors = all_terms(b);
+  if (divisors.size() == 1) {  // term by term, which unlike long division takes no quadratic time
+    std::vector<Term> parts;
+    for (const Term& term : all_terms(a)) {
+      std::optional<Term> part = term_quotient(term, divisors[0]);
+      if (!part) return std::nullopt;
+      parts.push_back(std::move(*part));
+    }
+    return Size(0, std::move(parts));
+  }
   Size quotient;
   for (Size rest = a; rest != 0;) {
-    const Term leading = all_terms(rest).back();
-    Term part{floor_quotient(leading.coefficient, divisor.coefficient), {}};
-    if (saturating_multiply(part.coefficient, divisor.coefficient) != leading.coefficient ||
-        !std::ranges::includes(leading.factors, divisor.factors, atom_less)) {
-      return std::nullopt;
-    }
-    std::ranges::set_difference(leading.factors, divisor.factors, std::back_inserter(part.factors), atom_less);
-    const Size step(0, {std::move(part)});
+    std::optional<Term> part = rest.is_constant() ? std::nullopt : term_quotient(rest.terms().back(), divisors.back());
+    if (!part) return std::nullopt;
+    const Size step(0, {std::move(*part)});
     quotient = quotient + step;
     rest = rest - step * b;
   }
@@ -235,7 +289,7 @@ Size floor_div(const Size& a, const Size& b) {
   if (!b.is_constant() || b.constant_ < 0) {
     // Cancelling a divisor that may be 0 would change what x / 0 gives.
     const auto quotient = b.is_constant() || b.bounds().low > 0 ? exact_div(a, b) : std::nullopt;
-    return quotient.value_or(Size(Atom{Atom::Kind::kFloorDiv, 0, a, b}));
+    return quotient ? *quotient : Size(Atom{Atom::Kind::kFloorDiv, 0, a, b});
   }
   // floor((d q + r) / d) = q + floor(r / d)
   const int64_t divisor = b.constant_;
@@ -256,7 +310,7 @@ Size floor_div(const Size& a, const Size& b) {
 bool is_at_most(const Size& a, const Size& b) {
   const Interval left = a.bounds();
   const Interval right = b.bounds();
-  if (left.high <= right.low) return true;
+  if (left.high <= right.low || a == b) return true;
   if (left.low > right.high) return false;
   if ((b - a).bounds().low >= 0) return true;
   if (const Atom* least = sole_atom(a, Atom::Kind::kMin)) {

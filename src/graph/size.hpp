@@ -27,15 +27,17 @@ inline constexpr int64_t kMaxElements = INT32_MAX;
 ///
 /// A symbol lies in [1, kMaxElements]. That it is never 0 is what folds `x[-1:]` to a length of 1; an empty input
 /// dimension is compiled as the constant 0. A size that data decides cannot be treated so, and has a symbol that starts
-/// from 0. Arithmetic that overflows throws ModelError.
+/// from 0. Arithmetic that overflows throws ModelError, and UnsupportedError if the expression grows too long.
 class Size {
  public:
   struct Atom;
   struct Term;
 
   Size(int64_t constant = 0) : constant_(constant) {}  // NOLINT(google-explicit-constructor)
-  static Size symbol(int index);
-  static Size symbol_from_zero(int index);
+  static Size symbol(int index) { return symbol_in(index, {1, kMaxElements}); }
+  static Size symbol_from_zero(int index) { return symbol_in(index, {0, kMaxElements}); }
+  /// A symbol must have the same range wherever it appears.
+  static Size symbol_in(int index, Interval range);
 
   bool is_constant() const { return terms_ == nullptr; }
   /// The value of a constant size.
@@ -54,7 +56,11 @@ class Size {
 
   bool is_multiple_of(int64_t divisor) const;
 
+  /// How many symbols and operations it takes to write the size out.
+  int64_t length() const;
+
   friend Size operator+(const Size& a, const Size& b);
+  friend Size sum_of(std::span<const Size> sizes);
   friend Size operator*(const Size& a, const Size& b);
   friend Size floor_div(const Size& a, const Size& b);
   friend Size min(const Size& a, const Size& b);
@@ -82,7 +88,9 @@ struct Size::Atom {
   int symbol = 0;
   Size left;
   Size right;
-  bool may_be_zero = false;  ///< Of a symbol.
+  /// Kept here so that no question about a size has to walk the expressions inside its atoms.
+  Interval range = {};
+  int64_t length = 1;
 };
 
 struct Size::Term {
@@ -92,6 +100,9 @@ struct Size::Term {
 
 inline Size operator-(const Size& a) { return a * -1; }
 inline Size operator-(const Size& a, const Size& b) { return a + -b; }
+
+/// Takes far less time than adding many sizes one by one.
+Size sum_of(std::span<const Size> sizes);
 
 /// Rounds towards minus infinity. Division by zero gives 0.
 Size floor_div(const Size& a, const Size& b);
@@ -107,7 +118,7 @@ bool is_at_most(const Size& a, const Size& b);
 /// Calls `visit` with the index of each symbol in the size, as often as it occurs.
 void for_each_symbol(const Size& size, const std::function<void(int)>& visit);
 
-/// Prints symbols as s0, s1 and so on, and those that start from 0 as n0, n1 and so on.
+/// A symbol's letter tells its range: s0 starts from 1, n0 from 0, and v0 is any integer. c0 is the first Choice.
 std::string format_as(const Size& size);
 
 using Shape = std::vector<Size>;

@@ -51,11 +51,12 @@ int count_symbols(std::span<const Argument> arguments) {
   return count;
 }
 
-Function import(const Source& source, std::span<const Argument> arguments, const Evaluator& evaluator,
-                Reading reading) {
+Function import(const Source& source, std::span<const Argument> arguments, const Evaluator& evaluator, Reading reading,
+                Guessing guessing) {
   Function function{"main", count_symbols(arguments), names_of(source.inputs(), arguments.size())};
   Builder builder(evaluator, function.guards);
   builder.allow_reading(reading, function.symbol_count);
+  builder.limit_guessing(guessing, function.choices);
   std::vector<Value> inputs;
   for (size_t i = 0; i < arguments.size(); ++i) {
     builder.set_node_name(function.parameter_names[i]);

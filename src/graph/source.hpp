@@ -69,6 +69,9 @@ class PUMICE_API Source {
   /// Computes the outputs from the inputs. It runs again for each call that earlier compilations do not cover.
   virtual std::vector<Value> build(Builder& builder, const std::vector<Value>& inputs) const = 0;
 
+  /// If it has graphs only for certain shapes, as a module of version 1 does: the arguments of each.
+  virtual std::vector<std::vector<Argument>> cases() const { return {}; }
+
   virtual bool has_script() const { return false; }
   /// If it has one: a script that computes the outputs at these positions. The source outlives it.
   virtual std::shared_ptr<Script> script(Host& /*host*/, std::span<const size_t> /*outputs*/) const { return nullptr; }
@@ -84,6 +87,7 @@ PUMICE_API std::shared_ptr<const Source> make_source(std::vector<TensorInfo> inp
 int count_symbols(std::span<const Argument> arguments);
 
 /// Builds the source's function for one argument per input.
-Function import(const Source& source, std::span<const Argument> arguments, const Evaluator& evaluator, Reading reading);
+Function import(const Source& source, std::span<const Argument> arguments, const Evaluator& evaluator, Reading reading,
+                Guessing guessing = Guessing::kAll);
 
 }  // namespace pumice

@@ -103,6 +103,13 @@ class TypeRules {
     return result;
   }
 
+  TensorType operator()(const op::Stretch& stretch) const {
+    TensorType result = sole_operand();
+    expect_axis(stretch.axis, result);
+    result.shape[stretch.axis] = stretch.size;
+    return result;
+  }
+
   TensorType operator()(const op::Slice& slice) const {
     const TensorType& x = sole_operand();
     expect(slice.ranges.size() == x.shape.size(), "{} ranges cannot slice {}", slice.ranges.size(), x);
@@ -134,13 +141,15 @@ class TypeRules {
     expect(!operands_.empty(), "there is nothing to concatenate");
     expect_axis(concat.axis, operand(0));
     TensorType result{common_dtype(), operand(0).shape};
-    for (size_t i = 1; i < operands_.size(); ++i) {
+    std::vector<Size> lengths;
+    for (size_t i = 0; i < operands_.size(); ++i) {
       Shape expected = operand(0).shape;
       if (operand(i).rank() == result.rank()) expected[concat.axis] = operand(i).shape[concat.axis];
       expect(operand(i).shape == expected, "input {} is {}, but input 0 is {}; they may differ only on axis {}", i,
              operand(i), operand(0), concat.axis);
-      result.shape[concat.axis] = result.shape[concat.axis] + expected[concat.axis];
+      lengths.push_back(expected[concat.axis]);
     }
+    result.shape[concat.axis] = sum_of(lengths);
     return result;
   }
 

@@ -1,8 +1,7 @@
-// Turning a loaded model into a module file: which calls it keeps graphs for, and what it keeps of state and tuning.
+// Turning a loaded model into a module file: what it keeps of its signature, its state and its tuning.
 #include "model/saving.hpp"
 
 #include <algorithm>
-#include <set>
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
@@ -15,60 +14,12 @@ namespace pumice {
 namespace model {
 namespace {
 
-using module_file::Coverage;
-
-// Each costs up to two more imports and graphs.
-constexpr size_t kMaxSpecialDimensions = 8;
-
-// As the cache tries them: with one symbol for each name, and with one for each axis, as a name may stand for two
-// sizes.
-Coverage::Calls spellings_of(std::span<const TensorInfo> inputs) {
-  return {declared_arguments(inputs, {}, true), declared_arguments(inputs, {}, false)};
-}
-
-// Axes with no name count as one dimension if they are at the same place in tensors of one rank, as a cache's layers
-// are.
-std::optional<std::string> open_dimension(const std::vector<Dimension>& shape, size_t axis) {
-  if (std::holds_alternative<int64_t>(shape[axis])) return std::nullopt;
-  const auto* name = std::get_if<std::string>(&shape[axis]);
-  return name ? *name : fmt::format("axis {} of {}", axis, shape.size());
-}
-
-std::vector<TensorInfo> with_size(std::vector<TensorInfo> inputs, const std::string& dimension, int64_t size) {
-  for (TensorInfo& input : inputs) {
-    for (size_t axis = 0; axis < input.shape->size(); ++axis) {
-      if (open_dimension(*input.shape, axis) == dimension) (*input.shape)[axis] = size;
-    }
-  }
-  return inputs;
-}
-
-// A front end builds another graph where a size is 0, which no symbol stands for, and may where it is 1 and broadcasts.
-Coverage coverage_of(const LoadedFunction& function) {
-  const Interface& interface = function.interface;
-  Coverage coverage;
+module_file::Signature signature_of(const LoadedFunction& function) {
+  module_file::Signature signature{.inputs = function.interface.parameters};
   for (size_t output = 0; output < function.source.outputs().size(); ++output) {
-    if (std::ranges::count(interface.results, output) > 0) coverage.outputs.push_back(output);
+    if (std::ranges::count(function.interface.results, output) > 0) signature.outputs.push_back(output);
   }
-  const std::vector<TensorInfo>& inputs = interface.parameters;
-  if (!std::ranges::all_of(inputs, [](const TensorInfo& input) { return input.shape.has_value(); })) return coverage;
-
-  coverage.general = spellings_of(inputs);
-  coverage.special.push_back(spellings_of(interface.parameters_at_first()));
-  std::set<std::string> dimensions;
-  for (const TensorInfo& input : inputs) {
-    for (size_t axis = 0; axis < input.shape->size() && dimensions.size() < kMaxSpecialDimensions; ++axis) {
-      const std::optional<std::string> dimension = open_dimension(*input.shape, axis);
-      if (!dimension || !dimensions.insert(*dimension).second) continue;
-      coverage.special.push_back(spellings_of(with_size(inputs, *dimension, 0)));
-      coverage.if_guarded.push_back(spellings_of(with_size(inputs, *dimension, 1)));
-    }
-  }
-  const auto is_by_type = [](const Argument& argument) { return !argument.value && !argument.sizes; };
-  for (const auto& compiled : function.cache.kept()) {
-    if (std::ranges::all_of(compiled->arguments, is_by_type)) coverage.exact.push_back(compiled->arguments);
-  }
-  return coverage;
+  return signature;
 }
 
 module_file::Image image_of(LoadedModel& model, bool current_state, module_file::Form form) {
@@ -85,9 +36,9 @@ module_file::Image image_of(LoadedModel& model, bool current_state, module_file:
     std::erase_if(bundle.saved.tuning, [&](const TuningHints& old) { return old.device == hints.device; });
     bundle.saved.tuning.push_back(std::move(hints));
   }
-  std::vector<Coverage> coverages;
-  for (const LoadedFunction& function : model.functions().loaded) coverages.push_back(coverage_of(function));
-  return module_file::write(bundle, coverages, form, execute::CpuEvaluator());
+  std::vector<module_file::Signature> signatures;
+  for (const LoadedFunction& function : model.functions().loaded) signatures.push_back(signature_of(function));
+  return module_file::write(bundle, signatures, form, execute::CpuEvaluator());
 }
 
 std::vector<std::span<const std::byte>> parts_of(const module_file::Image& image) {

@@ -135,10 +135,17 @@ void SpecializationCache::escalate_if_thrashing() {
   }
 }
 
+void SpecializationCache::stop_guessing_at_data() {
+  const std::scoped_lock compiling(compile_mutex_);
+  if (!guesses_at_data()) return;
+  clear();
+  guessing_ = Guessing::kCallSizes;
+}
+
 Function SpecializationCache::import_for(std::span<const Argument> arguments, Reading reading) const {
   check_cancelled();
   const TimedPhase phase("importing");
-  Function function = import(source_, arguments, execute::CpuEvaluator(), reading);
+  Function function = import(source_, arguments, execute::CpuEvaluator(), reading, guessing_);
   if (interface_) select_results(function, *interface_);
   return function;
 }

@@ -5,6 +5,7 @@
 // right answer or an error with real numbers in it. All compilations share weights and kernels through their Compiler.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -36,6 +37,11 @@ class SpecializationCache {
   /// NeedsHost if the source has a script that must serve instead.
   Binding find_or_compile(std::span<CallInput> inputs, const std::function<Literal(size_t input)>& read);
 
+  /// Whether its graphs guess at the sizes that data decides, and so may refuse a call that the model can serve.
+  bool guesses_at_data() const { return guessing_ == Guessing::kAll; }
+  /// Drops the graphs that do.
+  void stop_guessing_at_data();
+
   /// The function for these arguments, with the results that the interface asks for.
   Function import_for(std::span<const Argument> arguments, Reading reading) const;
 
@@ -60,6 +66,7 @@ class SpecializationCache {
   std::mutex compile_mutex_;  // for these two
   Generalizer generalizer_;
   Reading reading_;
+  std::atomic<Guessing> guessing_ = Guessing::kAll;  // which changes only under that mutex
 
   mutable std::mutex mutex_;  // for the rest
   LruList<std::shared_ptr<const Specialization>> specializations_;

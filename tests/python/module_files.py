@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 
+import pumice
 from small_models import ROOT
 
 MAGIC = b"\x89PUMICE\n"
@@ -70,3 +71,15 @@ def without_frameworks(path, calls):
         model = pumice.load(sys.argv[1], "cpu")
         print(json.dumps({calls}, default=lambda array: np.asarray(array).tolist()))"""
     return json.loads(subprocess.check_output([sys.executable, "-c", script, path]))
+
+
+def is_stored_as_graphs(path):
+    return all("onnx" not in function for function in Parts(path.read_bytes()).manifest["functions"])
+
+
+def outcome(model, feed):
+    """A call's results, or None if the model refuses it."""
+    try:
+        return dict(model.run(feed))
+    except pumice.InputError:
+        return None

@@ -13,13 +13,11 @@ import numpy as np
 import onnx
 import pytest
 
-import architectures
 import pumice
 import test_onnx_suite as suite
 from graphs import Graph, assert_matches, reference
 from module_files import Parts, nodes_in, without_frameworks
 from small_models import ARITHMETIC, DIGITS, SEVEN, A, B, identity, model_bytes
-from test_architectures import FEEDS
 from test_state import CACHE, CACHE_STATE, COUNTER, frames
 
 pytestmark = pytest.mark.devices("cpu", "vulkan")
@@ -73,14 +71,6 @@ def test_the_onnx_suite_passes_from_module_files(case, path, monkeypatch):
     suite.check(case, "cpu")
 
 
-@pytest.mark.parametrize("name", FEEDS)
-def test_whole_architectures_keep_their_open_sizes(name, path):
-    original, saved = pumice.load(architectures.tiny(name), "cpu"), reloaded(architectures.tiny(name), path)
-    for size in (13, 17):
-        feed = FEEDS[name](np.random.default_rng(0), size)
-        assert_same(saved.run(feed), original.run(feed))
-
-
 @pytest.mark.parametrize(
     ("first", "second", "sizes"),
     [
@@ -100,30 +90,24 @@ def test_one_name_may_stand_for_two_sizes(path):
     assert reloaded(joined, path).run([1], [2, 3])["y"].tolist() == [1, 2, 3]
 
 
-def test_a_call_that_no_stored_graph_serves_is_refused_unless_it_was_made_before_saving(path):
-    source = Graph("y = Concat<axis=0>(a, b, c)", {"a": ("k",), "b": ("m",), "c": ("n",)}).model()
-    with pytest.raises(pumice.InputError, match=r'"a" is f32\[0\].*no graph for inputs of these shapes'):
-        reloaded(source, path).run([], [], [1])
-    model = pumice.load(source, "cpu")
-    model.run([], [], [1])
-    model.save(path)
-    assert reloaded(path, path).run([], [], [1, 2])["y"].tolist() == [1, 2]  # and saving again keeps it
-
-
 def test_inputs_that_do_not_fit_get_an_error_with_their_sizes(path):
-    with pytest.raises(pumice.InputError, match=r'"a" is f32\[2,3\], "b" is f32\[3,3\].*a size of \d to be \d'):
+    with pytest.raises(
+        pumice.InputError, match=r'"a" is f32\[2,3\], "b" is f32\[3,3\].*"quotient": .* cannot be broadcast'
+    ):
         reloaded(ARITHMETIC, path).run(A, np.ones((3, 3)))
 
 
-RESHAPE = model_bytes("g (float[6] x, int64[2] shape) => (float[?,?] y) { y = Reshape(x, shape) }")
 NONZERO = model_bytes("g (float[n] x) => (int64[1,?] y) { y = NonZero(x) }")
+SQUEEZE = model_bytes("g (float[n,m] x, float[1] w) => (float[?] y) { sum = Add(x, w) y = Squeeze(sum) }")
+SEQUENCE = model_bytes("""g (float[n] x) => (float[?] y) {
+    parts = SplitToSequence(x) y = ConcatFromSequence<axis=0>(parts) }""")
 
 
 @pytest.mark.parametrize(
     ("source", "inputs", "expected"),
     [
-        pytest.param(RESHAPE, [range(6), [3, 2]], [[0, 1], [2, 3], [4, 5]], id="an input decides a shape"),
-        pytest.param(NONZERO, [[0, 5, 0, 7]], [[1, 3]], id="data decides a size"),
+        pytest.param(SQUEEZE, [[[1, 2]], [1]], [2, 3], id="sizes decide a rank"),
+        pytest.param(SEQUENCE, [[1, 2, 3]], [1, 2, 3], id="a sequence"),
         pytest.param(identity(np.float32), [[[1, 2]]], [[1, 2]], id="any rank"),
     ],
 )
@@ -133,12 +117,10 @@ def test_an_onnx_model_that_is_no_one_graph_is_kept_as_it_came(source, inputs, e
     assert parts.section(parts.manifest["functions"][0]["onnx"]["model"]) == source
 
 
-def test_any_other_such_function_cannot_be_saved(path):
-    path.write_bytes(b"old")
-    model = pumice.load(RESHAPE, "cpu", weights={"x": np.arange(6, dtype=np.float32)})
-    with pytest.raises(pumice.UnsupportedError, match=r'"main" cannot be saved.*input "shape" decides a shape'):
-        model.save(path)
-    assert path.read_bytes() == b"old"
+def test_such_a_model_keeps_the_inputs_that_were_fixed_as_weights(path):
+    saved = reloaded(SQUEEZE, path, weights={"w": np.float32([10])})
+    assert [info.name for info in saved.inputs] == ["x"]
+    assert reloaded(path, path).run([[1], [2]])["y"].tolist() == [11, 12]
 
 
 @pytest.mark.parametrize("body", ["y = Mul(x, w)", "product = Mul(x, w) y = NonZero(product)"])
@@ -159,7 +141,6 @@ def test_weights_are_stored_once_aligned_and_as_they_came(path):
     stored = {bytes(parts.data[offset:][:size]): parts.data_offset + offset for offset, size in extents}
     large, small = (tensor.raw_data for tensor in onnx.load_from_string(source).graph.initializer)
     assert (stored[large] % 4096, stored[small] % 64) == (0, 0)
-    assert len(parts.cases()) > 1
     assert path.stat().st_size < len(source) + 16384
 
 

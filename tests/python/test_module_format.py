@@ -86,9 +86,9 @@ def test_a_file_that_is_cut_short_or_too_long_is_refused(small, tmp_path):
 
 def test_a_newer_file_asks_for_a_newer_release(small):
     parts = Parts(small)
-    assert parts.version == 1
-    parts.version = 2
-    assert "format version 2, and needs a newer Pumice" in refusal(parts.sealed())
+    assert parts.version == 2
+    parts.version = 3
+    assert "format version 3, and needs a newer Pumice" in refusal(parts.sealed())
 
 
 @pytest.mark.parametrize("hints", [5, [{"device": "unheard of", "winners": [[1, 2, 3, 4, 5]]}], [{"winners": [[-1]]}]])

@@ -14,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 import pumice
 from graphs import is_emulated, with_options
+from module_files import is_stored_as_graphs, outcome
 
 OPSET = 21
 CALLS = ({"n": 5, "m": 7}, {"n": 1, "m": 2}, {"n": 34, "m": 1})
@@ -395,6 +396,38 @@ def check(seeds, device, options, style=Drawing):
             for name, result in model.run({"x": values["x"]}).items():
                 drawing.assert_matches(result, name, values)
         assert [name for name in model.stats()["cpu_fallbacks"] if not drawing.may_fall_back(name)] == []
+
+
+def check_module(seed, path):
+    """At sizes that the graph was not drawn for, so that slices are clamped, axes broadcast and tensors are empty."""
+    drawing = (Drawing, ImageDrawing, TypedDrawing)[seed % 3](seed)
+    print(f"{type(drawing).__name__}({seed})")
+    source = pumice.load(drawing.model(steps=14), "cpu")
+    source.save(path)
+    assert is_stored_as_graphs(path)
+    module = pumice.load(path, "cpu")
+    declared = [size.dim_param or size.dim_value for size in drawing.input.type.tensor_type.shape.dim]
+    lengths = [[0, 1, 2, 3, 5, 9] if isinstance(size, str) else [size] for size in declared]
+    served = 0
+    for shape in itertools.product(*lengths):
+        x = drawing.numbers(shape, drawing.dtype("x")) if seed % 3 == 2 else drawing.normal(shape)
+        expected, results = outcome(source, {"x": x}), outcome(module, {"x": x})
+        if expected is None:
+            continue
+        served += 1
+        assert results is not None, f"the module refuses {shape}"
+        for name, result in results.items():
+            tolerance = {"rtol": 1e-4, "atol": 1e-4} if result.dtype == np.float32 else None
+            if tolerance:
+                np.testing.assert_allclose(result, expected[name], **tolerance, strict=True, err_msg=f"{shape} {name}")
+            else:
+                np.testing.assert_array_equal(result, expected[name], strict=True, err_msg=f"{shape} {name}")
+    return served
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(30, 1560, 30))])
+def test_a_module_serves_every_size_that_its_source_does(first, tmp_path):
+    assert sum(check_module(seed, tmp_path / "m.pumice") for seed in range(first, first + 30)) > 100
 
 
 OPTIONS = ["", "passes=0", "passes=0&fusion=0&packing=0", "checked=1"]

@@ -97,7 +97,7 @@ Container Container::open(const SharedBytes& file) {
   require<ModelError>(header.body_checksum == checksum_of({&body, 1}),
                       "it is damaged: its contents do not match their checksum");
   return {formats::as_text(section_of(body, {0, header.manifest_bytes}).bytes),
-          section_of(file, {header.data_offset, size - header.data_offset})};
+          section_of(file, {header.data_offset, size - header.data_offset}), header.version};
 }
 
 Extent ContainerWriter::add(const SharedBytes& section) {

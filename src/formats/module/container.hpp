@@ -13,7 +13,7 @@ namespace pumice::module_file {
 
 using formats::SharedBytes;
 
-inline constexpr uint32_t kVersion = 1;
+inline constexpr uint32_t kVersion = 2;
 
 /// A section's place, counted from the start of the data.
 struct Extent {
@@ -24,6 +24,7 @@ struct Extent {
 struct Container {
   std::string_view manifest;  ///< It lives as long as `data` does.
   SharedBytes data;
+  uint32_t version = kVersion;
 
   /// Reads every byte once, for the checksum. Throws ModelError for a file that is damaged or of a later version.
   static Container open(const SharedBytes& file);

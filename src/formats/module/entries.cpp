@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/check.hpp"
-#include "graph/quantized.hpp"
+#include "graph/attributes.hpp"
 
 namespace pumice::module_file {
 
@@ -64,9 +64,7 @@ std::string Entry::text() const {
 
 DType Entry::dtype() const {
   const std::string name = text();
-  for (int code = 0; code <= static_cast<int>(DType::kF8E8M0); ++code) {
-    if (name_of(static_cast<DType>(code)) == name) return static_cast<DType>(code);
-  }
+  if (const std::optional<DType> named = dtype_named(name)) return *named;
   refuse(fmt::format("an element type, not {:?}", name));
 }
 

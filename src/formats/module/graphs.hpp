@@ -8,18 +8,18 @@
 
 namespace pumice::module_file {
 
-/// The function's guards and body. Throws UnsupportedError for one that is past the limits below.
+/// Bounds the stack that reading takes.
+inline constexpr int kMaxRegionDepth = 256;
+
+/// In the order of Guard::Kind.
+inline constexpr std::array<std::string_view, 3> kGuardNames = {"equal", "at_most", "broadcasts"};
+
+/// The function's guards and body. Throws UnsupportedError if its regions nest too deep.
 Json write_graph(const Function& function, ContainerWriter& container);
 
 /// Builds a stored graph on these inputs, with each of its symbols replaced by one of `symbols`. Throws ModelError
 /// if it is not valid, or if the sizes break one of its guards.
-std::vector<Value> read_graph(std::string_view document, const SharedBytes& data, Builder& builder,
-                              std::span<const Value> inputs, std::span<const Size> symbols);
-
-// These bound the stack and the time that reading takes.
-
-inline constexpr int kMaxRegionDepth = 256;
-/// Throws UnsupportedError for a size of over 4096 factors in all.
-void require_small(const Size& size);
+std::vector<Value> read_graph(std::string_view document, const Container& file, Builder& builder,
+                              std::span<const Value> inputs, std::vector<Size> symbols);
 
 }  // namespace pumice::module_file

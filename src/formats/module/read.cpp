@@ -8,6 +8,7 @@
 #include "formats/module/module_file.hpp"
 #include "formats/onnx/import.hpp"
 #include "formats/tensors/bytes.hpp"
+#include "graph/fixed_inputs.hpp"
 
 namespace pumice::module_file {
 namespace {
@@ -39,64 +40,112 @@ struct Case {
   std::string_view graph;
 
   /// What each of its symbols stands for, if these inputs fit.
-  std::optional<std::vector<Size>> bind(std::span<const Value> inputs) const {
-    std::vector<Size> symbols;
+  std::optional<std::vector<Size>> bind(Builder& builder, std::span<const Value> inputs) const {
+    std::vector<Size> symbols(count_symbols(pattern), 1);
+    std::vector<bool> is_bound(symbols.size());
     const auto fits = [&](const Size& wanted, const Size& given) {
       if (wanted.is_constant()) return wanted == given;
-      if (wanted.symbol_index() == std::ssize(symbols)) symbols.push_back(given);
-      return given != 0 && symbols[wanted.symbol_index()] == given;
+      const int index = wanted.symbol_index();
+      if (!is_bound[index]) symbols[index] = given;
+      is_bound[index] = true;
+      return symbols[index] == given && builder.assume_at_most(wanted.bounds().low, given);
     };
+    const auto is_size = [&](const Size& value) { return builder.assume_at_most(value, kMaxElements); };
     for (size_t i = 0; i < pattern.size(); ++i) {
       if (!std::ranges::equal(pattern[i].type.shape, inputs[i].shape(), fits)) return std::nullopt;
+      if (!pattern[i].sizes) continue;
+      const std::vector<Size> values = builder.require_sizes(inputs[i]);
+      if (!std::ranges::equal(*pattern[i].sizes, values, fits) || !std::ranges::all_of(values, is_size))
+        return std::nullopt;
     }
     return symbols;
   }
 };
 
-Case read_case(const Entry& entry, std::span<const TensorInfo> inputs, const SharedBytes& data) {
+std::vector<Size> read_pattern(const Entry& list) {
+  constexpr int64_t kMaxSymbol = 1 << 20;
+  std::vector<Size> sizes;
+  for (const Entry& size : list.items()) {
+    if (size.is_integer()) {
+      sizes.emplace_back(size.integer(0));
+      continue;
+    }
+    const auto symbol = static_cast<int>(size["symbol"].integer(0, kMaxSymbol));
+    sizes.push_back(size.has("from_zero") && size["from_zero"].flag() ? Size::symbol_from_zero(symbol)
+                                                                      : Size::symbol(symbol));
+  }
+  return sizes;
+}
+
+Case read_case(const Entry& entry, std::span<const TensorInfo> inputs, const SizePolicy& policy,
+               const SharedBytes& data) {
   Case result{{}, formats::as_text(section_of(data, entry["graph"].extent()).bytes)};
   const std::vector<Entry> shapes = entry["shapes"].items();
+  const std::vector<Entry> values = entry.items_if_any("values");
   if (shapes.size() != inputs.size()) entry["shapes"].refuse("as many as the inputs");
-  int64_t symbols = 0;
   for (size_t i = 0; i < shapes.size(); ++i) {
-    Shape& shape = result.pattern.emplace_back(Argument{{inputs[i].dtype, {}}, std::nullopt}).type.shape;
-    for (const Entry& size : shapes[i].items()) {
-      if (size.is_integer()) {
-        shape.emplace_back(size.integer(0));
-      } else {
-        const int64_t symbol = size["symbol"].integer(0, symbols);  // they are numbered as they first appear
-        symbols = std::max(symbols, symbol + 1);
-        shape.push_back(Size::symbol(static_cast<int>(symbol)));
-      }
-    }
+    Argument& argument = result.pattern.emplace_back(Argument{{inputs[i].dtype, read_pattern(shapes[i])}});
+    if (!policy.size_inputs.contains(inputs[i].name)) continue;
+    if (values.size() != inputs.size()) entry["values"].refuse("as many as the inputs");
+    if (!is_static(argument.type.shape)) entry["shapes"].refuse("fixed for an input of sizes");
+    argument.sizes = read_pattern(values[i]);
   }
   return result;
 }
 
+SizePolicy read_policy(const Entry& function, std::span<const TensorInfo> inputs) {
+  const auto is_short = [](const Dimension& dimension) {
+    const auto* size = std::get_if<int64_t>(&dimension);
+    return size && *size <= 4 * kMaxRank;
+  };
+  SizePolicy policy;
+  for (const Entry& name : function.items_if_any("size_inputs")) {
+    const auto input = std::ranges::find(inputs, name.text(), &TensorInfo::name);
+    if (input == inputs.end()) continue;  // it has been fixed as a weight
+    if (input->dtype != DType::kI64 || !input->shape || input->shape->size() > 1 ||
+        !std::ranges::all_of(*input->shape, is_short))
+      name.refuse("inputs that are i64 scalars or short vectors");
+    policy.size_inputs.insert(input->name);
+  }
+  return policy;
+}
+
 class StoredFunction final : public Source {
  public:
-  StoredFunction(const Entry& entry, SharedBytes data)
-      : data_(std::move(data)),
+  StoredFunction(const Entry& entry, Container file)
+      : file_(std::move(file)),
         name_(entry["name"].text()),
         inputs_(read_tensors(entry["inputs"])),
-        outputs_(read_tensors(entry["outputs"])) {
+        outputs_(read_tensors(entry["outputs"])),
+        policy_(read_policy(entry, inputs_)) {
     require_distinct_names(inputs_, "inputs");
-    for (const Entry& item : entry["cases"].items()) cases_.push_back(read_case(item, inputs_, data_));
+    for (const Entry& item : entry["cases"].items()) cases_.push_back(read_case(item, inputs_, policy_, file_.data));
     for (const Entry& node : entry.items_if_any("source_nodes")) node_types_[node["name"].text()] = node["type"].text();
   }
 
   const std::vector<TensorInfo>& inputs() const override { return inputs_; }
   const std::vector<TensorInfo>& outputs() const override { return outputs_; }
   std::map<std::string, std::string> node_types() const override { return node_types_; }
-  const std::vector<Case>& cases() const { return cases_; }
+  SizePolicy size_policy() const override { return policy_; }
+
+  std::vector<std::vector<Argument>> cases() const override {
+    const auto is_general = [](const Argument& argument) {
+      return std::ranges::all_of(argument.type.shape,
+                                 [](const Size& size) { return size.is_constant() || size.bounds().low == 0; });
+    };
+    if (cases_.size() == 1 && std::ranges::all_of(cases_[0].pattern, is_general)) return {};
+    std::vector<std::vector<Argument>> patterns;
+    for (const Case& known : cases_) patterns.push_back(known.pattern);
+    return patterns;
+  }
 
   std::vector<Value> build(Builder& builder, const std::vector<Value>& inputs) const override {
     std::string obstacle = "it was saved with no graph for inputs of these shapes";
     for (const Case& candidate : cases_) {
-      const std::optional<std::vector<Size>> symbols = candidate.bind(inputs);
+      std::optional<std::vector<Size>> symbols = candidate.bind(builder, inputs);
       if (!symbols) continue;
       try {
-        std::vector<Value> results = read_graph(candidate.graph, data_, builder, inputs, *symbols);
+        std::vector<Value> results = read_graph(candidate.graph, file_, builder, inputs, std::move(*symbols));
         require<ModelError>(results.size() == outputs_.size(), "its graph gives {} outputs, and not {}", results.size(),
                             outputs_.size());
         return results;
@@ -108,20 +157,32 @@ class StoredFunction final : public Source {
   }
 
  private:
-  SharedBytes data_;
+  Container file_;
   std::string name_;
   std::vector<TensorInfo> inputs_;
   std::vector<TensorInfo> outputs_;
+  SizePolicy policy_;
   std::vector<Case> cases_;
   std::map<std::string, std::string> node_types_;
 };
 
-std::shared_ptr<const Source> read_source(const Entry& function, const SharedBytes& data) {
-  if (!function.has("onnx")) return std::make_shared<StoredFunction>(function, data);
+std::shared_ptr<const Source> read_source(const Entry& function, const Container& container) {
+  if (!function.has("onnx")) return std::make_shared<StoredFunction>(function, container);
+  const SharedBytes& data = container.data;
   std::map<std::string, SharedBytes> files;
   for (const Entry& file : function["onnx"]["files"].items())
     files[file["location"].text()] = section_of(data, file["data"].extent());
-  return onnx::open(formats::Storage::part(section_of(data, function["onnx"]["model"].extent()), std::move(files)));
+  const std::shared_ptr<const Source> source =
+      onnx::open(formats::Storage::part(section_of(data, function["onnx"]["model"].extent()), std::move(files)));
+  std::map<std::string, Literal> weights;
+  for (const Entry& weight : function["onnx"].items_if_any("weights")) {
+    const Literal value = weight["value"].literal(data);
+    const auto input = std::ranges::find(source->inputs(), weight["name"].text(), &TensorInfo::name);
+    if (input == source->inputs().end() || input->dtype != value.dtype())
+      weight.refuse("values for the model's inputs");
+    weights.emplace(input->name, value);
+  }
+  return with_fixed_inputs(source, weights);
 }
 
 std::vector<Variable> read_variables(const Entry& list, const SharedBytes& data) {
@@ -151,12 +212,13 @@ std::vector<TuningHints> read_tuning(const Entry& manifest) try {
 }  // namespace
 
 Bundle read(const formats::Storage& storage) try {
-  const auto [document, data] = Container::open(storage.model());
-  const Entry manifest = Entry::parse(document);
+  const Container container = Container::open(storage.model());
+  const SharedBytes& data = container.data;
+  const Entry manifest = Entry::parse(container.manifest);
   Bundle bundle;
   Bundle::Saved& saved = bundle.saved;
   for (const Entry& function : manifest["functions"].items()) {
-    bundle.functions.push_back({function["name"].text(), read_source(function, data),
+    bundle.functions.push_back({function["name"].text(), read_source(function, container),
                                 function.has("nesting") ? function["nesting"].text() : ""});
   }
   require<ModelError>(!bundle.functions.empty(), "it has no functions");
@@ -171,14 +233,6 @@ Bundle read(const formats::Storage& storage) try {
   return bundle;
 } catch (const ModelError& error) {
   fail<ModelError>("cannot load {} as a module: {}", storage.description(), error.what());
-}
-
-Coverage::Calls stored_calls(const Source& source) {
-  Coverage::Calls calls;
-  if (const auto* stored = dynamic_cast<const StoredFunction*>(&source)) {
-    for (const Case& known : stored->cases()) calls.push_back(known.pattern);
-  }
-  return calls;
 }
 
 }  // namespace pumice::module_file

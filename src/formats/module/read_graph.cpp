@@ -1,51 +1,19 @@
-// Builds a graph that a module file stores. The builder checks each node, and folds what the given sizes allow.
+// Builds a graph that a module file stores. The builder checks each node, folds what the given sizes allow, and answers
+// the questions that the graph left open, just as it would for the model's own front end.
 #include <algorithm>
 #include <bit>
+#include <map>
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
-#include "base/integers.hpp"
 #include "base/visit.hpp"
-#include "formats/module/attributes.hpp"
 #include "formats/module/graphs.hpp"
-#include "graph/builder.hpp"
+#include "graph/attributes.hpp"
+#include "graph/operators.hpp"
+#include "graph/verify.hpp"
 
 namespace pumice::module_file {
 namespace {
-
-// What a record is read into. Those that hold a literal have no default.
-template <typename Record>
-Record blank() {
-  const auto zero = [] { return Literal(Scalar::of_integer(DType::kU8, 0)); };
-  if constexpr (std::is_same_v<Record, op::Constant>) {
-    return {zero()};
-  } else if constexpr (std::is_same_v<Record, QuantizedLiteral>) {
-    return {.codes = zero()};
-  } else if constexpr (std::is_same_v<Record, QuantizedLiteral::Scaling>) {
-    return {{}, zero(), zero()};
-  } else {
-    return {};
-  }
-}
-
-bool is_consistent(const QuantizedLiteral& literal) {
-  const auto& [code, shape, codes, scaling, dtype] = literal;
-  const bool is_byte = code == DType::kU8 || code == DType::kI8;
-  if (!(is_small(code) || is_byte) || shape.empty() || shape.size() > kMaxRank || size_of(codes.dtype()) != 1)
-    return false;
-  if (std::ranges::any_of(shape, [](int64_t size) { return size <= 0; })) return false;
-  if (std::ssize(codes.bytes()) != packed_bytes(code, element_count(to_shape(shape)).constant())) return false;
-  if (!scaling) return dtype == code || dtype == held_type(code) || is_float(dtype);
-
-  if (!is_integer(held_type(code)) || arithmetic_type(dtype) != DType::kF32) return false;
-  if (scaling->block.size() != shape.size() || !is_float(scaling->scales.dtype())) return false;
-  size_t boxes = 1;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (scaling->block[axis] <= 0 || scaling->block[axis] > kWholeAxis) return false;
-    boxes *= ceil_div(shape[axis], scaling->block[axis]);
-  }
-  return scaling->scales.size() == boxes && (scaling->zero_points.size() == 1 || scaling->zero_points.size() == boxes);
-}
 
 // The type rules take symbolic sizes on trust. A file gets none: whatever keeps an access in bounds becomes a guard.
 bool assume_in_bounds(Builder& builder, const Primitive& primitive, const std::vector<Value>& operands) {
@@ -59,8 +27,8 @@ bool assume_in_bounds(Builder& builder, const Primitive& primitive, const std::v
         return std::ranges::equal(slice.ranges, operands[0].shape(), [&](const auto& range, const Size& extent) {
           const Size last = range.start + (range.count - 1) * range.step;
           const auto& [low, high] = range.step > 0 ? std::pair(range.start, last) : std::pair(last, range.start);
-          return range.count == 0 || (is_natural(low) && is_natural(extent - 1 - high)) ||
-                 builder.assume_equal(range.count, 0);
+          const Size has_some = min(range.count, 1);  // where an empty range starts does not matter
+          return is_natural(range.count) && is_natural(low * has_some) && is_natural((extent - 1 - high) * has_some);
         });
       },
       [&](const op::Pad& pad) {
@@ -68,7 +36,9 @@ bool assume_in_bounds(Builder& builder, const Primitive& primitive, const std::v
       },
       [&](const op::Gather& gather) {
         const Size& extent = operands[0].shape()[gather.axis];
-        return extent.is_constant() || builder.assume_at_most(1, extent);
+        Shape others = operands[0].shape();
+        others[gather.axis] = element_count(operands[1].shape());
+        return is_at_most(1, extent) || builder.assume_at_most(min(element_count(others), 1), extent);
       },
       [](const auto&) { return true; });
 }
@@ -83,22 +53,50 @@ Value conform(Value value, const TensorType& stored) {
   return builder.add(op::Reshape{stored.shape}, {value});
 }
 
+// The operators drop what these sizes make needless, such as a slice that takes everything.
+Value simplified(Builder& builder, const Primitive& primitive, const std::vector<Value>& in) {
+  return match(
+      primitive, [&](const op::Reshape& op) { return reshape(in[0], op.shape); },
+      [&](const op::Broadcast& op) { return broadcast_to(in[0], op.shape); },
+      [&](const op::Stretch& op) {
+        Shape shape = in[0].shape();
+        shape[op.axis] = op.size;
+        return broadcast_to(in[0], shape);
+      },
+      [&](op::Slice op) {
+        for (op::Slice::Range& range : op.ranges) {
+          if (range.count == 0) range.start = 0;
+          if (range.count == 0 || range.count == 1) range.step = 1;
+        }
+        return slice(in[0], std::move(op.ranges));
+      },
+      [&](const op::Pad& op) { return pad(in[0], op.before, op.after, in[1]); },
+      [&](const op::Reduce& op) { return reduce(op.op, in[0], op.axes); },
+      [&](const op::Elementwise& op) {
+        if (op.op == ScalarOp::kCast) return cast(in[0], op.dtype);
+        return op.op == ScalarOp::kBitcast ? bitcast(in[0], op.dtype) : elementwise(op.op, in);
+      },
+      [&](const auto&) { return builder.add(primitive, in); });
+}
+
 class GraphReader {
  public:
-  GraphReader(const SharedBytes& data, Builder& builder) : data_(data), builder_(builder) {}
+  GraphReader(const Entry& document, const Container& file, Builder& builder, std::vector<Size> symbols)
+      : document_(document),
+        file_(file),
+        builder_(builder),
+        size_entries_(document["sizes"].items()),
+        type_entries_(document["types"].items()),
+        types_(type_entries_.size()) {
+    for (size_t index = 0; index < symbols.size(); ++index)
+      symbols_[static_cast<int64_t>(index)] = std::move(symbols[index]);
+  }
 
-  std::vector<Value> read(const Entry& document, std::span<const Value> inputs, std::span<const Size> symbols) && {
-    for (const Entry& entry : document["sizes"].items()) {
-      sizes_.push_back(expression(entry, symbols));
-      require_small(sizes_.back());
-    }
-    for (const Entry& guard : document["guards"].items()) assume(guard);
-    for (const Entry& entry : document["types"].items()) {
-      const TensorType& type = types_.emplace_back(entry["dtype"].dtype(), as<Shape>(entry["shape"]));
-      for (const Size& size : type.shape)
-        require<ModelError>(builder_.assume_at_most(0, size), "{} has a negative size", type);
-    }
-    return graph(document["body"], builder_, inputs, 1);
+  std::vector<Value> read(std::span<const Value> inputs) && {
+    require_guards(document_["guards"].items(), builder_);
+    std::vector<Value> results = graph(document_["body"], builder_, inputs, 1);
+    require_guards(document_.items_if_any("later_guards"), builder_);
+    return results;
   }
 
  private:
@@ -112,70 +110,111 @@ class GraphReader {
     number = std::bit_cast<float>(static_cast<uint32_t>(entry.integer(0, UINT32_MAX)));
   }
   static void read(const Entry& entry, ScalarOp& op) {
-    const std::string name = entry.text();
-    for (op = {}; info(op).name != name; op = static_cast<ScalarOp>(static_cast<int>(op) + 1)) {
-      if (op == ScalarOp::kSelect) entry.refuse(fmt::format("a scalar function, not {:?}", name));
-    }
+    const std::optional<ScalarOp> named = scalar_op_named(entry.text());
+    if (!named) entry.refuse(fmt::format("a scalar function, not {:?}", entry.text()));
+    op = *named;
   }
   static void read(const Entry& entry, op::Gather::Bounds& bounds) {
     const auto* name = std::ranges::find(kBoundsNames, entry.text());
     if (name == kBoundsNames.end()) entry.refuse("checked or clamped");
     bounds = static_cast<op::Gather::Bounds>(name - kBoundsNames.begin());
   }
-  void read(const Entry& entry, Literal& literal) const { literal = entry.literal(data_); }
-  void read(const Entry& entry, TensorType& type) const { type = types_[entry.index(types_.size())]; }
-  void read(const Entry& entry, Size& size) const {
-    size = entry.is_integer() ? entry.integer() : sizes_[entry["size"].index(sizes_.size())];
+  void read(const Entry& entry, Literal& literal) { literal = entry.literal(file_.data); }
+  void read(const Entry& entry, TensorType& type) {
+    const size_t index = entry.index(types_.size());
+    std::optional<TensorType>& known = types_[index];
+    if (!known) known = TensorType{type_entries_[index]["dtype"].dtype(), as<Shape>(type_entries_[index]["shape"])};
+    type = *known;
   }
-  void read(const Entry& entry, std::shared_ptr<const QuantizedLiteral>& literal) const {
+  // An expression may name a symbol that an earlier node reads, so the table is worked out only as far as is needed.
+  void read(const Entry& entry, Size& size) {
+    if (entry.is_integer()) {
+      size = entry.integer();
+      return;
+    }
+    const size_t index = entry["size"].index(size_entries_.size());
+    while (sizes_.size() <= index) {
+      check_cancelled();
+      sizes_.push_back(expression(size_entries_[sizes_.size()]));
+    }
+    size = sizes_[index];
+  }
+  void read(const Entry& entry, std::shared_ptr<const QuantizedLiteral>& literal) {
     literal = std::make_shared<const QuantizedLiteral>(as<QuantizedLiteral>(entry));
     if (!is_consistent(*literal)) entry.refuse("a quantised constant whose parts fit together");
   }
+  void read(const Entry& entry, op::Attention& attention) {
+    const auto field = [&](const char* key, auto& value) {
+      const std::string_view name = key;
+      if (file_.version > 1 || name == "scale" || name == "zero_nan_rows") read(entry[key], value);
+    };
+    describe(attention, field);
+  }
   template <typename T>
-  void read(const Entry& entry, std::optional<T>& value) const {
+  void read(const Entry& entry, std::optional<T>& value) {
     if (!entry.is_null()) value = as<T>(entry);
   }
   template <typename T>
-  void read(const Entry& entry, std::vector<T>& items) const {
+  void read(const Entry& entry, std::vector<T>& items) {
     for (const Entry& item : entry.items()) items.push_back(as<T>(item));
   }
   template <typename Record>
-  void read(const Entry& entry, Record& record) const {
+  void read(const Entry& entry, Record& record) {
     const auto field = [&](const char* key, auto& value) { read(entry[key], value); };
     describe(record, field);
   }
 
   template <typename T>
-  T as(const Entry& entry) const {
+  T as(const Entry& entry) {
     T value = blank<T>();
     read(entry, value);
     return value;
   }
 
-  Size expression(const Entry& entry, std::span<const Size> symbols) const {
+  Size expression(const Entry& entry) {
     const std::string op = entry["op"].text();
-    if (op == "symbol") return symbols[entry["index"].index(symbols.size())];
-    const auto left = as<Size>(entry["left"]);
-    const auto right = as<Size>(entry["right"]);
+    if (op == "symbol") {
+      const auto symbol = symbols_.find(entry["index"].integer());
+      if (symbol == symbols_.end()) entry["index"].refuse("a symbol of the inputs, or one that has been read");
+      return symbol->second;
+    }
+    const auto operand = [&](const char* key) {
+      const Entry size = entry[key];
+      return size.is_integer() ? Size(size.integer()) : sizes_[size["size"].index(sizes_.size())];
+    };
+    const Size left = operand("left");
+    const Size right = operand("right");
     if (op == "add") return left + right;
     if (op == "mul") return left * right;
     if (op == "floor_div") return floor_div(left, right);
     if (op == "min") return min(left, right);
     if (op == "max") return max(left, right);
-    entry.refuse(fmt::format("arithmetic on sizes, not {:?}", op));
+    if (op == "broadcast") return builder_.broadcast_size(left, right);
+    if (op != "choose") entry.refuse(fmt::format("arithmetic on sizes, not {:?}", op));
+    const Size likely = operand("likely");
+    const Size otherwise = operand("otherwise");
+    if (likely == left && otherwise == right) return builder_.likely_min(likely, otherwise);
+    if (likely == right && otherwise == left) return builder_.likely_max(likely, otherwise);
+    return builder_.choose(left, right, likely, otherwise);
   }
 
-  void assume(const Entry& guard) {
-    const std::string op = guard["op"].text();
-    const auto left = as<Size>(guard["left"]);
-    const auto right = as<Size>(guard["right"]);
-    if (op != "equal" && op != "at_most") guard.refuse("equal or at_most");
-    require<ModelError>(op == "equal" ? builder_.assume_equal(left, right) : builder_.assume_at_most(left, right),
-                        "it needs a size of {} to be {}{}", left, op == "equal" ? "" : "at most ", right);
+  void read(const Entry& entry, Guard& guard) {
+    const auto* name = std::ranges::find(kGuardNames, entry["op"].text());
+    if (name == kGuardNames.end()) entry.refuse("equal, at_most or broadcasts");
+    guard = {static_cast<Guard::Kind>(name - kGuardNames.begin()), as<Size>(entry["left"]), as<Size>(entry["right"])};
+  }
+
+  void require_guards(const std::vector<Entry>& guards, Builder& builder) {
+    constexpr std::array<std::string_view, 3> kWords = {"", "at most ", "1 or "};
+    for (const Entry& entry : guards) {
+      const auto guard = as<Guard>(entry);
+      require<ModelError>(builder.assume(guard), "it needs a size of {} to be {}{}", guard.left,
+                          kWords.at(static_cast<size_t>(guard.kind)), guard.right);
+    }
   }
 
   template <typename... Kinds>
-  Primitive primitive(const Entry& node, std::type_identity<std::variant<Kinds...>> /*kinds*/) const {
+  Primitive primitive(const Entry& node, std::type_identity<std::variant<Kinds...>> /*kinds*/) {
     const std::string name = node["op"].text();
     Primitive found;
     const bool is_known = (... || (name == Kinds::kName && (found = as<Kinds>(node), true)));
@@ -194,37 +233,102 @@ class GraphReader {
     return resolved;
   }
 
+  Value read_sizes(const op::ReadSizes& read, Value value) {
+    require<ModelError>(!value.builder().is_region(), "sizes cannot be read in a region");
+    std::vector<Size> sizes;
+    try {
+      sizes = read.may_be_negative ? builder_.require_sizes(value) : builder_.read_sizes(value);
+    } catch (const NeedsHost&) {
+      fail<ModelError>("{} cannot be read as sizes", value.type());
+    }
+    for (int64_t symbol = read.first_symbol; Size& size : sizes) {
+      require<ModelError>(read.may_be_negative || builder_.assume_at_most(0, size), "it makes a size of {}", size);
+      require<ModelError>(symbols_.emplace(symbol++, std::move(size)).second, "it reads a symbol that has a value");
+    }
+    return value;
+  }
+
+  // Whether the sizes can be those that a region needs.
+  bool fits(const Entry& region, Builder& builder) {
+    Builder trial = builder.nested();
+    return std::ranges::all_of(region.items_if_any("guards"),
+                               [&](const Entry& guard) { return trial.assume(as<Guard>(guard)); });
+  }
+
+  // The condition of a branch or a loop, if that is known now. If the sizes rule out one way, the run must take the
+  // other.
+  std::optional<bool> known_condition(Value condition, const std::vector<Entry>& regions) {
+    Builder& builder = condition.builder();
+    if (builder.is_constant(condition)) return builder.require_constant(condition)[0].integer() != 0;
+    for (size_t way = 0; way < regions.size() && !builder.is_region(); ++way) {
+      if (fits(regions[way], builder)) continue;
+      const bool is_true = way == 1;
+      require<ModelError>(builder.assume_equal(builder.read_sizes(cast(condition, DType::kI32))[0], is_true ? 1 : 0),
+                          "the sizes do not fit its region");
+      return is_true;
+    }
+    return std::nullopt;
+  }
+
+  std::vector<Value> control_flow(const Primitive& kind, const std::vector<Entry>& entries,
+                                  const std::vector<Value>& operands, int depth) {
+    const bool is_loop = std::holds_alternative<op::While>(kind);
+    require<ModelError>(entries.size() == (is_loop ? 1 : 2), "it has {} regions", entries.size());
+    require<ModelError>(!operands.empty() && operands[0].type() == TensorType{DType::kBool, {}},
+                        "the condition must be a bool scalar");
+    Builder& builder = operands[0].builder();
+    const std::optional<bool> condition = known_condition(operands[0], entries);
+    if (condition && !is_loop) {
+      const Entry& taken = entries[*condition ? 0 : 1];
+      require_guards(taken.items_if_any("guards"), builder);
+      return graph(taken, builder, std::span(operands).subspan(1), depth + 1);
+    }
+    if (condition == false) {
+      const size_t carried = std::min(entries[0]["results"].items().size(), operands.size());
+      return {operands.begin(), operands.begin() + static_cast<int64_t>(carried)};
+    }
+    std::vector<Graph> regions;
+    for (const Entry& region : entries) {
+      Builder nested = builder.nested();
+      std::vector<Value> parameters;
+      for (const Value operand : std::span(operands).subspan(is_loop ? 0 : 1))
+        parameters.push_back(nested.parameter(operand.type()));
+      require_guards(region.items_if_any("guards"), nested);
+      const std::vector<Value> results = graph(region, nested, parameters, depth + 1);
+      regions.push_back(std::move(nested).finish(results));
+    }
+    return builder.add(kind, operands, std::move(regions));
+  }
+
   std::vector<Value> add(const Entry& node, Builder& builder, std::span<const Value> inputs, const Values& values,
                          int depth) {
     const Primitive kind = primitive(node, std::type_identity<Primitive>());
     if (const auto* parameter = std::get_if<op::Parameter>(&kind)) {
       const size_t index = values.size();
       require<ModelError>(std::cmp_equal(parameter->index, index), "it is out of order");
-      if (!builder.is_region()) {
-        require<ModelError>(index < inputs.size() && inputs[index].type() == parameter->type, "it is no input");
-        return {inputs[index]};
-      }
-      require<ModelError>(builder.graph().parameter_count == builder.graph().nodes.size(), "it is out of order");
-      return {builder.parameter(parameter->type)};
+      require<ModelError>(index < inputs.size() && inputs[index].type() == parameter->type, "it is no input");
+      return {inputs[index]};
     }
-    require<ModelError>(!std::holds_alternative<op::ReadSizes>(kind), "it is no primitive of this version");
     if (const auto* sizes = std::get_if<op::Sizes>(&kind)) {
       require<ModelError>(is_static(sizes->type.shape) && is_signed_integer(sizes->type.dtype), "sizes cannot be {}",
                           sizes->type);
       return {builder.sizes(sizes->type, sizes->values)};
     }
-    std::vector<Graph> regions;
-    for (const Entry& region : node.items_if_any("regions")) {
-      require<ModelError>(std::holds_alternative<op::If>(kind) || std::holds_alternative<op::While>(kind),
-                          "it can have no regions");
-      Builder nested = builder.nested();
-      const std::vector<Value> results = graph(region, nested, {}, depth + 1);
-      regions.push_back(std::move(nested).finish(results));
-    }
     const std::vector<Value> operands = resolve(node.items_if_any("operands"), values);
-    std::vector<Value> results = builder.add(kind, operands, std::move(regions));
+    const std::vector<Entry> regions = node.items_if_any("regions");
+    if (std::holds_alternative<op::If>(kind) || std::holds_alternative<op::While>(kind))
+      return control_flow(kind, regions, operands, depth);
+    require<ModelError>(regions.empty(), "it can have no regions");
+
+    std::vector<const TensorType*> types;
+    types.reserve(operands.size());
+    for (const Value operand : operands) types.push_back(&operand.type());
+    const std::vector<TensorType> results = infer_types(kind, types, {});  // which checks the node as it is stored
+    for (const Size& size : results[0].shape)
+      require<ModelError>(builder.assume_at_most(0, size), "{} has a negative size", results[0]);
     require<ModelError>(assume_in_bounds(builder, kind, operands), "it leaves the bounds of its operand");
-    return results;
+    if (const auto* read = std::get_if<op::ReadSizes>(&kind)) return {read_sizes(*read, operands[0])};
+    return {simplified(builder, kind, operands)};
   }
 
   std::vector<Value> graph(const Entry& entry, Builder& builder, std::span<const Value> inputs, int depth) {
@@ -247,17 +351,22 @@ class GraphReader {
     return resolve(entry["results"].items(), values);
   }
 
-  const SharedBytes& data_;
+  const Entry& document_;
+  const Container& file_;
   Builder& builder_;
+  std::vector<Entry> size_entries_;
+  std::vector<Entry> type_entries_;
+  std::map<int64_t, Size> symbols_;
   std::vector<Size> sizes_;
-  std::vector<TensorType> types_;
+  std::vector<std::optional<TensorType>> types_;
 };
 
 }  // namespace
 
-std::vector<Value> read_graph(std::string_view document, const SharedBytes& data, Builder& builder,
-                              std::span<const Value> inputs, std::span<const Size> symbols) {
-  return GraphReader(data, builder).read(Entry::parse(document), inputs, symbols);
+std::vector<Value> read_graph(std::string_view document, const Container& file, Builder& builder,
+                              std::span<const Value> inputs, std::vector<Size> symbols) {
+  const Entry root = Entry::parse(document);
+  return GraphReader(root, file, builder, std::move(symbols)).read(inputs);
 }
 
 }  // namespace pumice::module_file

@@ -3,23 +3,11 @@
 #include <map>
 
 #include "base/check.hpp"
-#include "formats/module/attributes.hpp"
 #include "formats/module/graphs.hpp"
+#include "graph/attributes.hpp"
 
 namespace pumice::module_file {
 namespace {
-
-constexpr int kMaxFactors = 4096;
-
-void count_factors(const Size& size, int& count) {
-  for (const Size::Term& term : size.terms()) {
-    for (const Size::Atom& atom : term.factors) {
-      require<UnsupportedError>(++count <= kMaxFactors, "a size has more than {} factors", kMaxFactors);
-      count_factors(atom.left, count);
-      count_factors(atom.right, count);
-    }
-  }
-}
 
 /// A list in which nothing repeats.
 class Table {
@@ -38,15 +26,30 @@ class Table {
 
 class GraphWriter {
  public:
-  explicit GraphWriter(ContainerWriter& container) : container_(container) {}
+  GraphWriter(const Function& function, ContainerWriter& container) : function_(function), container_(container) {}
 
-  Json document(const Function& function) {
-    const Json guards = write(function.guards);
-    const Json body = write(function.body);
-    return json_object({{"sizes", sizes_.finish()}, {"types", types_.finish()}, {"guards", guards}, {"body", body}});
+  // The reader works out the sizes in the order of their table, each when it is first needed. So they are listed in the
+  // order of their use, and a guard that must wait for a size to be read comes after the body.
+  Json document() {
+    std::vector<Guard> early;
+    std::vector<Guard> late;
+    for (const Guard& guard : function_.guards)
+      (is_of_the_call(guard.left) && is_of_the_call(guard.right) ? early : late).push_back(guard);
+    Members members = {{"guards", write(early)}};
+    members.emplace_back("body", json_object(members_of_body(function_.body)));
+    members.emplace_back("later_guards", write(late));
+    members.emplace_back("sizes", sizes_.finish());
+    members.emplace_back("types", types_.finish());
+    return json_object(members);
   }
 
  private:
+  bool is_of_the_call(const Size& size) const {
+    bool is_so = true;
+    for_each_symbol(size, [&](int symbol) { is_so = is_so && symbol >= 0 && symbol < function_.symbol_count; });
+    return is_so;
+  }
+
   static Json write(int number) { return std::to_string(number); }
   static Json write(int64_t number) { return std::to_string(number); }
   static Json write(bool flag) { return flag ? "true" : "false"; }
@@ -84,27 +87,44 @@ class GraphWriter {
     return expression({{"op", json_text(op)}, {"left", left}, {"right", right}});
   }
 
+  // Writes all the choices up to this one, in order, so that a long chain of them takes no deep recursion.
+  Json choice(size_t position) {
+    while (choices_.size() <= position) {
+      const auto& [kind, left, right, likely, otherwise] = function_.choices[choices_.size()];
+      const bool is_broadcast = kind == Choice::Kind::kBroadcast;
+      Members members = {
+          {"op", json_text(is_broadcast ? "broadcast" : "choose")}, {"left", write(left)}, {"right", write(right)}};
+      if (!is_broadcast) members.insert(members.end(), {{"likely", write(likely)}, {"otherwise", write(otherwise)}});
+      choices_.push_back(expression(members));
+    }
+    return choices_[position];
+  }
+
   Json write(const Size::Atom& atom) {
     using Kind = Size::Atom::Kind;
+    if (atom.kind == Kind::kSymbol && atom.symbol < 0) return choice(-1 - atom.symbol);
     if (atom.kind == Kind::kSymbol) return expression({{"op", json_text("symbol")}, {"index", write(atom.symbol)}});
     const Json left = write(atom.left);
     const Json right = write(atom.right);
     return apply(atom.kind == Kind::kFloorDiv ? "floor_div" : (atom.kind == Kind::kMin ? "min" : "max"), left, right);
   }
 
+  // Halving keeps the partial sums, which a reader must hold, from taking quadratic room.
+  Json sum(std::span<const Size::Term> terms) {
+    if (terms.size() > 1) {
+      const Json left = sum(terms.first(terms.size() / 2));
+      return apply("add", left, sum(terms.subspan(terms.size() / 2)));
+    }
+    Json product = write(terms[0].coefficient);
+    for (const Size::Atom& atom : terms[0].factors)
+      product = product == "1" ? write(atom) : apply("mul", product, write(atom));
+    return product;
+  }
+
   // As operations on two sizes, so that the normal form stays free to change.
   Json write(const Size& size) {
-    require_small(size);
-    const auto join = [&](std::string_view op, int64_t identity, const Json& left, const Json& right) {
-      return left == write(identity) ? right : apply(op, left, right);
-    };
-    Json sum = write(size.addend());
-    for (const Size::Term& term : size.terms()) {
-      Json product = write(term.coefficient);
-      for (const Size::Atom& atom : term.factors) product = join("mul", 1, product, write(atom));
-      sum = join("add", 0, sum, product);
-    }
-    return sum;
+    if (size.is_constant()) return write(size.constant());
+    return size.addend() == 0 ? sum(size.terms()) : apply("add", write(size.addend()), sum(size.terms()));
   }
 
   Json write(const TensorType& type) {
@@ -112,7 +132,7 @@ class GraphWriter {
   }
 
   Json write(const Guard& guard) {
-    return json_object({{"op", json_text(guard.kind == Guard::Kind::kEqual ? "equal" : "at_most")},
+    return json_object({{"op", json_text(kGuardNames.at(static_cast<size_t>(guard.kind)))},
                         {"left", write(guard.left)},
                         {"right", write(guard.right)}});
   }
@@ -132,14 +152,23 @@ class GraphWriter {
     return json_object(members);
   }
 
-  Json write(const Graph& graph) {
+  Members members_of_body(const Graph& graph) {
     require<UnsupportedError>(++depth_ <= kMaxRegionDepth, "regions nest more than {} deep", kMaxRegionDepth);
     const Json nodes = json_array(graph.nodes, [&](const Node& node) { return write(node); });
     --depth_;
-    return json_object({{"nodes", nodes}, {"results", write(graph.results)}});
+    return {{"nodes", nodes}, {"results", write(graph.results)}};
   }
 
+  Json write(const Graph& region) {
+    const Json guards = write(region.guards);
+    Members members = members_of_body(region);
+    if (!region.guards.empty()) members.emplace_back("guards", guards);
+    return json_object(members);
+  }
+
+  const Function& function_;
   ContainerWriter& container_;
+  std::vector<Json> choices_;
   Table sizes_;
   Table types_;
   int depth_ = 0;
@@ -147,13 +176,8 @@ class GraphWriter {
 
 }  // namespace
 
-void require_small(const Size& size) {
-  int count = 0;
-  count_factors(size, count);
-}
-
 Json write_graph(const Function& function, ContainerWriter& container) {
-  return GraphWriter(container).document(function);
+  return GraphWriter(function, container).document();
 }
 
 }  // namespace pumice::module_file

@@ -28,6 +28,7 @@ Values inlined(Builder& builder, const Graph& graph, const Values& arguments) {
     for (const Ref ref : refs) values.push_back(copies[ref.node][ref.result]);
     return values;
   };
+  for (const Guard& guard : graph.guards) std::ignore = builder.assume(guard);
   for (const Node& node : graph.nodes) {
     builder.set_node_name(node.name);
     copies.push_back(copies.size() < arguments.size()

@@ -47,7 +47,7 @@ Coordinates evenly_spaced(Builder& builder, const Size& count, const Size& slope
   // Shifted by whole elements, so that no numerator is negative.
   const Size shift = ceil_div(max(-offset, 0), divisor);
   const Size start = offset + shift * divisor;
-  const DType dtype = builder.assume_at_most(count * slope + start + divisor, kMaxElements) ? DType::kI32 : DType::kI64;
+  const DType dtype = builder.guess_at_most(count * slope + start + divisor, kMaxElements) ? DType::kI32 : DType::kI64;
   const Value numerators =
       cast(builder.iota(count), dtype) * builder.size_scalar(dtype, slope) + builder.size_scalar(dtype, start);
   const Value unit = builder.size_scalar(dtype, divisor);

@@ -20,8 +20,9 @@ Selection true_positions(Value mask) {
   if (mask.size(0) == 0) return {all, zero};
   const Value totals = scan(ScalarOp::kAdd, cast(mask, DType::kI32), 0);
   const Value last = index_scalar(mask.builder(), mask.size(0) - 1);
-  return {scatter(broadcast_to(zero, mask.shape()), select(mask, totals - 1, op::Scatter::kNowhere), all, 0),
-          gather(totals, last, 0, op::Gather::Bounds::kClamped)};
+  const Value count = is_at_most(1, mask.size(0)) ? gather(totals, last, 0, op::Gather::Bounds::kClamped)
+                                                  : reshape(reduce(ScalarOp::kAdd, cast(mask, DType::kI32), {0}), {});
+  return {scatter(broadcast_to(zero, mask.shape()), select(mask, totals - 1, op::Scatter::kNowhere), all, 0), count};
 }
 
 std::vector<Value> unravel(Value positions, const Shape& shape) {

@@ -10,28 +10,25 @@
 namespace pumice {
 namespace {
 
-// A slice bound this near to an end of a symbolic axis is assumed to lie inside it, which keeps sizes simple. One that
+// A slice bound this near to an end of a symbolic axis is guessed to lie inside it, which keeps sizes simple. One that
 // is further in, such as the length of a sliding window, would often break that guard.
 constexpr int64_t kMaxAssumedOffset = 8;
 
-// Whether a size is negative. If only a call can tell, the likelier answer is assumed.
-bool assume_negative(Builder& builder, const Size& size) {
-  return size.bounds().high <= 0 ? builder.assume_at_most(size, -1) : !builder.assume_at_most(0, size);
-}
-
 // Takes from an amount of padding the part that crops, and leaves the part that pads.
 Size take_cropped(Builder& builder, Size& amount) {
-  return is_at_most(amount, 0) || !builder.assume_at_most(0, amount) ? -std::exchange(amount, 0) : Size(0);
+  const Size given = std::exchange(amount, builder.likely_max(amount, 0));
+  return amount - given;
 }
 
 // A bound of a slice, counted from the start and clamped to [low, high].
 Size resolve_bound(Builder& builder, const Size& bound, const Size& extent, const Size& low, const Size& high) {
   if (is_at_most(kMaxElements, bound)) return high;
-  if (is_at_most(bound, -kMaxElements - 1)) return low;
-  const Size position = assume_negative(builder, bound) ? bound + extent : bound;
+  if (is_at_most(bound, -kMaxElements - 1)) return min(low, high);
+  const bool looks_negative = bound.bounds().high <= 0;
+  const Size position =
+      bound + (looks_negative ? builder.choose(bound, -1, extent, 0) : builder.choose(0, bound, 0, extent));
   if (bound.is_constant() && std::abs(bound.constant()) > kMaxAssumedOffset) return min(max(position, low), high);
-  if (!builder.assume_at_most(position, high)) return high;
-  return builder.assume_at_most(low, position) ? position : low;
+  return builder.likely_min(builder.likely_max(position, low), high);
 }
 
 }  // namespace
@@ -96,9 +93,7 @@ Value positions(Value x, int axis) { return along_axis(x.builder().iota(x.size(a
 Value take(Value x, int axis, const Size& index) { return squeeze(slice(x, axis, {index, 1, 1}), {x.axis(axis)}); }
 
 Size count_steps(Builder& builder, const Size& distance, const Size& step) {
-  // Both are tested, as either may be the one that is plainly not positive.
-  const Size count = ceil_div(distance, step);
-  return !is_at_most(distance, 0) && !is_at_most(count, 0) && builder.assume_at_most(0, count) ? count : 0;
+  return is_at_most(distance, 0) ? 0 : builder.likely_max(ceil_div(distance, step), 0);
 }
 
 Value slice_between(Value x, int axis, const Size& start, const Size& end, int64_t step) {
@@ -120,8 +115,7 @@ Value reverse(Value x, int axis) {
 }
 
 std::vector<Value> split(Value x, int axis, const std::vector<Size>& sizes) {
-  Size total = 0;
-  for (const Size& size : sizes) total = total + size;
+  const Size total = sum_of(sizes);
   const auto is_size = [&](const Size& size) { return x.builder().assume_at_most(0, size); };
   if (!std::ranges::all_of(sizes, is_size) || !x.builder().assume_equal(total, x.size(axis))) {
     fail<ModelError>("axis {} of {} cannot be split into {}", axis, x.type(), to_string(sizes));
@@ -170,7 +164,7 @@ Value spread(Value x, int axis, int64_t step, Value scalar) {
   Shape after(x.rank() + 1);
   after[axis + 1] = step - 1;
   const Value spaced = merge_axes(pad(unsqueeze(x, {axis + 1}), Shape(after.size()), after, scalar), axis, axis + 2);
-  return pad_or_crop(spaced, axis, 0, 1 - step);
+  return pad_or_crop(spaced, axis, 0, (1 - step) * x.builder().likely_min(1, x.size(axis)));
 }
 
 Value pad_or_crop(Value x, std::vector<Size> before, std::vector<Size> after, Value scalar) {
@@ -181,11 +175,16 @@ Value pad_or_crop(Value x, std::vector<Size> before, std::vector<Size> after, Va
   for (int axis = 0; axis < x.rank(); ++axis) {
     shape.push_back(before.at(axis) + x.size(axis) + after.at(axis));
     const Size start = take_cropped(builder, before[axis]);
-    kept.push_back({start, x.size(axis) - start - take_cropped(builder, after[axis]), 1});
-    if (builder.assume_at_most(0, kept.back().count)) continue;
-    keeps_some = false;  // One end is cropped so far that it reaches into the other end's padding.
+    const Size rest = x.size(axis) - start - take_cropped(builder, after[axis]);
+    const Size count = builder.likely_max(rest, 0);
+    kept.push_back({start, count, 1});
+    if (count == rest) continue;
+    // One end may be cropped so far that it reaches into the other end's padding.
     require<ModelError>(builder.assume_at_most(0, shape.back()), "more is cropped than axis {} of {} has", axis,
                         x.type());
+    keeps_some = keeps_some && count != 0;
+    before[axis] = builder.likely_min(before[axis], shape.back());
+    after[axis] = shape.back() - before[axis] - count;
   }
   if (!keeps_some) return broadcast_to(scalar, shape);
   return pad(slice(x, kept), std::move(before), std::move(after), scalar);

@@ -114,19 +114,19 @@ std::optional<Value> on_sizes(const Call& call, DType result,
 }
 
 std::optional<Size> quotient(Builder& builder, const Size& a, const Size& b) {
-  if (!builder.assume_at_most(1, b)) return std::nullopt;
+  if (!builder.guess_at_most(1, b)) return std::nullopt;
   if (std::optional<Size> exact = exact_div(a, b)) return exact;
-  return builder.assume_at_most(0, a) ? std::optional(floor_div(a, b)) : std::nullopt;
+  return builder.guess_at_most(0, a) ? std::optional(floor_div(a, b)) : std::nullopt;
 }
 
 std::optional<Size> modulus(Builder& builder, const Size& a, const Size& b) {
-  return builder.assume_at_most(1, b) ? std::optional(a - floor_div(a, b) * b) : std::nullopt;
+  return builder.guess_at_most(1, b) ? std::optional(a - floor_div(a, b) * b) : std::nullopt;
 }
 
 // Exporters compare a shape with -1 before they expand to it.
 std::optional<Size> equality(Builder& builder, const Size& a, const Size& b) {
   if (a == b) return 1;
-  return b == -1 && builder.assume_at_most(0, a) ? std::optional<Size>(0) : std::nullopt;
+  return b == -1 && builder.guess_at_most(0, a) ? std::optional<Size>(0) : std::nullopt;
 }
 
 Value divide(const Call& call) {

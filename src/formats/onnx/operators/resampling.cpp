@@ -108,9 +108,10 @@ Coordinates source_coordinates(Builder& builder, std::string_view mode, const Si
   if (mode == "asymmetric") return evenly_spaced(builder, size, q, 0, p);
   if (mode == "tf_half_pixel_for_nn") return evenly_spaced(builder, size, 2 * q, q, 2 * p);
   if (mode == "half_pixel_symmetric") return evenly_spaced(builder, size, 2 * q, q - p + extent * p - size * q, 2 * p);
-  if (mode != "half_pixel" && !builder.assume_at_most(2, size)) return evenly_spaced(builder, size, 0, 0, 1);
-  if (mode != "align_corners") return evenly_spaced(builder, size, 2 * q, q - p, 2 * p);
-  return evenly_spaced(builder, size, extent - 1, 0, size - 1);
+  if (mode == "half_pixel") return evenly_spaced(builder, size, 2 * q, q - p, 2 * p);
+  // The other modes put a sole element at 0.
+  if (mode != "align_corners") return evenly_spaced(builder, size, 2 * q, builder.choose(2, size, q - p, 0), 2 * p);
+  return evenly_spaced(builder, size, extent - 1, 0, builder.likely_max(size - 1, 1));
 }
 
 // Whether nearest-neighbour resizing by a whole factor repeats each element that often.
@@ -127,12 +128,15 @@ Value cropped_coordinates(const Call& call, const Scaling& scaling, int64_t inde
   const Value start = take(take(region, 0, 0), 0, index);
   const Value end = take(take(region, 0, 1), 0, index);
   const Value last = builder.size_scalar(DType::kF32, call[0].size(scaling.axis) - 1);
-  if (!builder.assume_at_most(2, scaling.size)) return broadcast_to((start + end) * 0.5 * last, {scaling.size});
+  const Value middle = (start + end) * 0.5 * last;
+  if (is_at_most(scaling.size, 1)) return broadcast_to(middle, {scaling.size});
   // The ends are exact, so that a region which reaches the border does not leave it.
   const Value step = builder.iota(scaling.size);
   const Value inner = start * last + cast(step, DType::kF32) * (end - start) * last /
                                          builder.size_scalar(DType::kF32, scaling.size - 1);
-  return select(equal(step, index_scalar(builder, scaling.size - 1)), end * last, inner);
+  const Value spaced = select(equal(step, index_scalar(builder, scaling.size - 1)), end * last, inner);
+  return builder.guess_at_most(2, scaling.size) ? spaced
+                                                : select(index_scalar(builder, scaling.size) < 2, middle, spaced);
 }
 
 Value resize(const Call& call) {

@@ -62,8 +62,8 @@ Value count_grams(Value tokens, Value grams, int64_t most_skipped) {
   const int64_t length = grams.size(1).constant();
   Value total = broadcast_to(tokens.builder().scalar(DType::kF32, 0), {tokens.size(0), grams.size(0)});
   for (int64_t gap = 1; gap <= (length == 1 ? 1 : most_skipped + 1); ++gap) {
-    const Size starts = tokens.size(1) - gap * (length - 1);
-    if (!tokens.builder().assume_at_most(1, starts)) break;
+    const Size starts = tokens.builder().likely_max(tokens.size(1) - gap * (length - 1), 0);
+    if (starts == 0) break;
     Value matches = tokens.builder().scalar(DType::kBool, 1);
     for (int64_t i = 0; i < length; ++i)
       matches = matches & equal(unsqueeze(slice(tokens, 1, {i * gap, starts, 1}), {1}), slice(grams, 1, {i, 1, 1}));

@@ -86,26 +86,40 @@ Value shape(const Call& call) {
   return call.builder().sizes({DType::kI64, {end - start}}, sizes_between(call[0], start, end));
 }
 
+// A size of 0 means "as before", and one of -1 "whatever is left". A symbolic size may turn out to be either.
 Value reshape(const Call& call) {
+  Builder& builder = call.builder();
   const Value x = call[0];
   const Shape requested = call.sizes(1);
+  const auto require_fit = [&](bool fits) {
+    if (!fits) fail<ModelError>("{} cannot be reshaped to {}", x.type(), to_string(requested));
+  };
   Shape shape = requested;
-  for (int axis = 0; axis < std::ssize(shape) && !call.flag("allowzero"); ++axis) {
-    if (shape[axis] == 0) shape[axis] = x.size(axis);
-    // A symbolic size must not turn out to be the 0 that means "as before", unless the size before was 0 too.
-    const Size least = axis < x.rank() ? min(x.size(axis), 1) : 1;
-    std::ignore = call.builder().assume_at_most(least, shape[axis]);
-  }
-  if (const auto inferred = std::ranges::find(shape, Size(-1)); inferred != shape.end()) {
-    *inferred = 1;
-    const Size total = element_count(x.shape());
-    const Size others = element_count(shape);
-    *inferred = exact_div(total, others).value_or(floor_div(total, others));
-    if (std::ranges::count(requested, Size(-1)) > 1 || others == 0 ||
-        !call.builder().assume_equal(*inferred * others, total)) {
-      fail<ModelError>("{} cannot be reshaped to {}", x.type(), to_string(requested));
+  Size inferred_count = 0;
+  Size others = 1;
+  for (int axis = 0; axis < std::ssize(shape); ++axis) {
+    Size& size = shape[axis];
+    require_fit(builder.assume_at_most(-1, size));
+    const Size is_inferred = builder.choose(0, size, 0, 1);
+    if (!call.flag("allowzero")) {
+      const Size magnitude = size + 2 * is_inferred;
+      if (axis >= x.rank()) {
+        require_fit(builder.assume_at_most(1, magnitude));
+      } else {  // where the size before was 0 too, both readings agree
+        size = size == 0 ? x.size(axis) : builder.choose(min(x.size(axis), 1), magnitude, size, x.size(axis));
+      }
     }
+    inferred_count = inferred_count + is_inferred;
+    others = others * builder.choose(is_inferred, 0, size, 1);
   }
+  if (inferred_count == 0) return pumice::reshape(x, shape);
+
+  require_fit(builder.assume_at_most(inferred_count, 1) && builder.assume_at_most(inferred_count, others));
+  const Size total = element_count(x.shape());
+  const Size inferred = exact_div(total, others).value_or(floor_div(total, others));
+  for (size_t axis = 0; axis < shape.size(); ++axis)
+    shape[axis] = builder.choose(0, requested[axis], shape[axis], inferred);
+  require_fit(builder.assume_equal(element_count(shape), total));
   return pumice::reshape(x, shape);
 }
 
@@ -122,7 +136,7 @@ Value squeeze(const Call& call) {
     return pumice::squeeze(x, checked_axes(*axes, x.rank()));
   Shape shape;
   for (const Size& size : x.shape()) {
-    if (size == 0 || call.builder().assume_at_most(2, size)) shape.push_back(size);
+    if (size == 0 || call.builder().decide_at_most(2, size)) shape.push_back(size);
   }
   return pumice::reshape(x, shape);
 }

@@ -1,12 +1,14 @@
-// What a module file stores of each primitive, and under which keys. The writer and the reader both follow this list.
+// The attributes of each primitive, and their names. The printer, the parser and module files all follow this list.
 //
-// A primitive that is missing here fails to compile, and so does one that gains or loses a member. Files that are out
-// there must still open after such a change: docs/module-format.md has the rules.
+// A primitive that is missing here fails to compile, and so does one that gains or loses a member. Module files that
+// are out there must still open after such a change: docs/module-format.md has the rules.
 #pragma once
+
+#include <array>
 
 #include "graph/quantized.hpp"
 
-namespace pumice::module_file {
+namespace pumice {
 
 // Each calls `field(key, member)` for all the members.
 
@@ -49,8 +51,9 @@ void describe(op::Sizes& sizes, auto& field) {
 }
 
 void describe(op::ReadSizes& read, auto& field) {
-  auto& [first_symbol] = read;
+  auto& [first_symbol, may_be_negative] = read;
   field("first_symbol", first_symbol);
+  field("may_be_negative", may_be_negative);
 }
 
 void describe(op::Iota& iota, auto& field) {
@@ -77,6 +80,12 @@ void describe(op::Transpose& transpose, auto& field) {
 void describe(op::Broadcast& broadcast, auto& field) {
   auto& [shape] = broadcast;
   field("shape", shape);
+}
+
+void describe(op::Stretch& stretch, auto& field) {
+  auto& [axis, size] = stretch;
+  field("axis", axis);
+  field("size", size);
 }
 
 void describe(op::Slice::Range& range, auto& field) {
@@ -151,7 +160,7 @@ void describe(op::Attention& attention, auto& field) {
          has_offsets, has_lengths] = attention;
   field("scale", scale);
   field("zero_nan_rows", zero_nan_rows);
-  // Version 1 has none of the rest, and means their defaults.
+  // A module file of version 1 has none of the rest, and means their defaults.
   field("fill", fill);
   field("bias_first", bias_first);
   field("softcap", softcap);
@@ -172,7 +181,28 @@ void describe(Kind& /*primitive*/, auto& /*field*/) {
   static_assert(std::is_empty_v<Kind>);
 }
 
+/// What a record is read into. Those that hold a literal have no default.
+template <typename Record>
+Record blank() {
+  const auto zero = [] { return Literal(Scalar::of_integer(DType::kU8, 0)); };
+  if constexpr (std::is_same_v<Record, op::Constant>) {
+    return {zero()};
+  } else if constexpr (std::is_same_v<Record, QuantizedLiteral>) {
+    return {.codes = zero()};
+  } else if constexpr (std::is_same_v<Record, QuantizedLiteral::Scaling>) {
+    return {{}, zero(), zero()};
+  } else {
+    return {};
+  }
+}
+
+/// Whether the parts of a quantised constant that has been read fit together.
+bool is_consistent(const QuantizedLiteral& literal);
+
+std::optional<DType> dtype_named(std::string_view name);
+std::optional<ScalarOp> scalar_op_named(std::string_view name);
+
 /// In the order of op::Gather::Bounds.
 inline constexpr std::array<std::string_view, 2> kBoundsNames = {"checked", "clamped"};
 
-}  // namespace pumice::module_file
+}  // namespace pumice
