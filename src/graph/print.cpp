@@ -1,18 +1,19 @@
-// The intermediate representation as text, for people and tests.
+// The intermediate representation as text, for people and tests. parse.hpp describes the syntax.
 #include "graph/print.hpp"
 
 #include <fmt/ranges.h>
 
-#include "base/visit.hpp"
+#include "graph/attributes.hpp"
+#include "graph/parse.hpp"
 
 namespace pumice {
 namespace {
 
 constexpr size_t kMaxPrintedElements = 8;
 
-std::string joined(const auto& items, const auto& to_text) {
+std::string listed(const auto& items, const auto& to_text, std::string_view separator = ", ") {
   std::string text;
-  for (const auto& item : items) text.append(text.empty() ? "" : ", ").append(to_text(item));
+  for (const auto& item : items) text.append(text.empty() ? "" : separator).append(to_text(item));
   return text;
 }
 
@@ -20,64 +21,105 @@ std::string ref_text(Ref ref) {
   return ref.result == 0 ? fmt::format("%{}", ref.node) : fmt::format("%{}.{}", ref.node, ref.result);
 }
 
-std::string window_text(const Window& window) {
-  return joined(window, [](const WindowAxis& axis) {
-    return fmt::format("{} stride {} dilation {} pad {}:{}", axis.size, axis.stride, axis.dilation, axis.pad_before,
-                       axis.pad_after);
-  });
+// With the fewest digits that read back as the same number.
+std::string scalar_text(Scalar scalar) {
+  if (scalar.dtype() == DType::kF64) return fmt::format("{}", scalar.real());
+  if (is_float(scalar.dtype()) || is_small(scalar.dtype())) return fmt::format("{}", static_cast<float>(scalar.real()));
+  return scalar.dtype() == DType::kU64 ? std::to_string(scalar.bits()) : std::to_string(scalar.integer());
 }
 
-std::string literal_text(const Literal& literal) {
+std::string elements_text(const Literal& literal) {
   if (literal.size() > kMaxPrintedElements) return "...";
-  if (is_float(literal.dtype())) return fmt::format("{:g}", fmt::join(literal.reals(), ", "));
-  return fmt::format("{}", fmt::join(literal.integers(), ", "));
+  return listed(axis_range(0, static_cast<int>(literal.size())),
+                [&](int index) { return scalar_text(literal[index]); });
 }
 
-// What the result type does not already show.
-std::string attributes_text(const Primitive& primitive) {
-  return match(
-      primitive,  //
-      [](const op::Constant& constant) { return literal_text(constant.value); },
-      [](const op::Sizes& sizes) { return fmt::format("{}", fmt::join(sizes.values, ", ")); },
-      [](const op::ReadSizes& read) { return format_as(Size::symbol_from_zero(read.first_symbol)); },
-      [](const op::Transpose& transpose) { return fmt::format("{}", fmt::join(transpose.permutation, ", ")); },
-      [](const op::Slice& slice) {
-        return joined(slice.ranges, [](const auto& range) { return fmt::format("{}::{}", range.start, range.step); });
-      },
-      [](const op::Pad& pad) { return "before " + to_string(pad.before); },
-      [](const op::Concat& concat) { return fmt::format("axis {}", concat.axis); },
-      [](const op::Gather& gather) {
-        return fmt::format("axis {}{}", gather.axis, gather.bounds == op::Gather::Bounds::kClamped ? ", clamped" : "");
-      },
-      [](const op::Scatter& scatter) { return fmt::format("axis {}", scatter.axis); },
-      [](const op::Scan& scan) { return fmt::format("{} along {}", scan.op, scan.axis); },
-      [](const op::Reduce& reduce) { return fmt::format("{} over {}", reduce.op, fmt::join(reduce.axes, ", ")); },
-      [](const op::Convolution& conv) { return fmt::format("{}, groups {}", window_text(conv.window), conv.groups); },
-      [](const op::Pool& pool) { return fmt::format("{} over {}", pool.op, window_text(pool.window)); },
-      [](const op::Attention& attention) {
-        return fmt::format("scale {:g}, fill {:g}{}", attention.scale, attention.fill,
-                           attention.zero_nan_rows ? ", zero NaN rows" : "");
-      },
-      [](const auto&) { return std::string(); });
+class AttributePrinter {
+ public:
+  template <typename Kind>
+  static std::string attributes(const Kind& primitive) {
+    return members(primitive, true);
+  }
+  static std::string attributes(const op::Constant& constant) { return elements_text(constant.value); }
+  static std::string attributes(const op::Dequantize& constant) { return attributes(*constant.value); }
+  static std::string attributes(const op::Sizes& sizes) { return fmt::format("{}", fmt::join(sizes.values, ", ")); }
+  static std::string attributes(const op::Elementwise& /*elementwise*/) { return ""; }
+
+ private:
+  template <typename Record>
+  static std::string members(Record record, bool has_result_type) {
+    std::vector<std::string> defaults;
+    const auto note_default = [&](const char* /*key*/, const auto& member) { defaults.push_back(text(member)); };
+    auto empty = blank<Record>();
+    describe(empty, note_default);
+
+    std::vector<std::string> printed;
+    auto next_default = defaults.begin();
+    const auto print = [&](std::string_view key, const auto& member) {
+      const std::string& usual = *next_default++;
+      if (has_result_type && is_shown_by_type(key)) return;
+      const std::string value = text(member);
+      if (value != usual || key == "function" || key == "axis") printed.push_back(fmt::format("{}={}", key, value));
+    };
+    describe(record, print);
+    return fmt::format("{}", fmt::join(printed, ", "));
+  }
+
+  template <typename T>
+  static std::string text(const T& value) {
+    if constexpr (fmt::is_formattable<T>::value) {
+      return fmt::format("{}", value);
+    } else {
+      return '{' + members(value, false) + '}';
+    }
+  }
+  static std::string text(op::Gather::Bounds bounds) {
+    return std::string(kBoundsNames.at(static_cast<size_t>(bounds)));
+  }
+  static std::string text(const Literal& literal) {
+    return fmt::format("{}{}{{{}}}", literal.dtype(), to_string(literal.shape()), elements_text(literal));
+  }
+  template <typename T>
+  static std::string text(const std::optional<T>& value) {
+    return value ? text(*value) : "";
+  }
+  template <typename T>
+  static std::string text(const std::vector<T>& items) {
+    return '[' +
+           listed(
+               items, [](const T& item) { return text(item); },
+               std::is_class_v<T> && !std::is_same_v<T, Size> ? ", " : ",") +
+           ']';
+  }
+};
+
+std::string guards_text(std::span<const Guard> guards, const std::string& indent) {
+  return listed(guards, [&](const Guard& guard) { return fmt::format("{}assume {}\n", indent, guard); }, "");
+}
+
+std::string choice_text(const Choice& choice) {
+  if (choice.kind == Choice::Kind::kBroadcast) return fmt::format("broadcast({}, {})", choice.left, choice.right);
+  return fmt::format("choose({} <= {}, {}, {})", choice.left, choice.right, choice.likely, choice.otherwise);
 }
 
 std::string graph_text(const Graph& graph, const std::string& indent) {
-  std::string text;
+  std::string text = guards_text(graph.guards, indent);
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
     text += fmt::format("{}%{} = {}({}) : {}", indent, index, to_string(node.primitive),
-                        joined(node.operands, ref_text), fmt::join(node.types, ", "));
+                        listed(node.operands, ref_text), fmt::join(node.types, ", "));
     text += node.name.empty() ? "\n" : fmt::format("  # {:?}\n", node.name);
     for (const Graph& region : node.regions)
       text += fmt::format("{0}{{\n{1}{0}}}\n", indent, graph_text(region, indent + "  "));
   }
-  return text + fmt::format("{}return {}\n", indent, joined(graph.results, ref_text));
+  return text + fmt::format("{}return {}\n", indent, listed(graph.results, ref_text));
 }
 
 }  // namespace
 
 std::string to_string(const Primitive& primitive) {
-  const std::string attributes = attributes_text(primitive);
+  const std::string attributes =
+      std::visit([](const auto& kind) { return AttributePrinter::attributes(kind); }, primitive);
   return attributes.empty() ? std::string(name_of(primitive)) : fmt::format("{}{{{}}}", name_of(primitive), attributes);
 }
 
@@ -87,8 +129,9 @@ std::string to_string(const Function& function) {
   std::string text = fmt::format("function {:?}({:?}) -> ({:?})\n", function.name,
                                  fmt::join(function.parameter_names, ", "), fmt::join(function.result_names, ", "));
   if (function.symbol_count > 0) text += fmt::format("  symbols {}\n", function.symbol_count);
-  for (const Guard& guard : function.guards) text += fmt::format("  assume {}\n", guard);
-  return text + graph_text(function.body, "  ");
+  for (size_t position = 0; position < function.choices.size(); ++position)
+    text += fmt::format("  let c{} = {}\n", position, choice_text(function.choices[position]));
+  return text + guards_text(function.guards, "  ") + graph_text(function.body, "  ");
 }
 
 }  // namespace pumice
