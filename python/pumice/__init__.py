@@ -5,7 +5,7 @@ import os
 from types import ModuleType
 
 from pumice import _native
-from pumice._array import Array, asarray
+from pumice._array import Array, asarray, donate
 from pumice._device import Device, Driver, get_device, get_driver, get_first_device, query_available_drivers
 from pumice._errors import DeviceError, Error, InputError, ModelError, UnsupportedError
 from pumice._instruments import Profile
@@ -27,6 +27,7 @@ __all__ = [
     "TensorInfo",
     "UnsupportedError",
     "asarray",
+    "donate",
     "get_device",
     "get_driver",
     "get_first_device",

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from pumice import _convert, _dtypes, _native
 from pumice._device import Device, device_of, open_device
+from pumice._errors import InputError
 
 _DLPACK_CPU = (1, 0)
 
@@ -41,6 +42,11 @@ class Array:
     @property
     def device(self) -> Device:
         return device_of(self._handle.device())
+
+    @property
+    def is_donated(self) -> bool:
+        """Whether it was given up to a call, after which it has only its shape, type and device."""
+        return self._handle.is_donated()
 
     def wait(self) -> Array:
         """Waits for the work that fills the array, and raises what that work ran into."""
@@ -144,8 +150,25 @@ class Array:
     def _view(self, error: type[Exception]) -> NDArray[Any]:
         if self.device.info["type"] != "cpu":
             raise error(f"an array on {self.device.uri} cannot be read without a copy")
-        self.wait()
-        return np.ndarray(self.shape, self.dtype, memoryview(self._handle).toreadonly())
+        view = self.wait()._handle.view()  # which shares the memory for just as long as NumPy needs it
+        return np.ndarray(self.shape, self.dtype, memoryview(view).toreadonly())
+
+
+class Donated(Array):
+    """An Array that is marked by `donate`."""
+
+    __slots__ = ()
+
+
+def donate(array: Array) -> Array:
+    """Marks an argument of a model as given up: `weights = step(pumice.donate(weights), batch)`.
+
+    The call may put a result of the same type and shape in its memory, and frees it otherwise. Every later use of the
+    array raises InputError. Memory that a view, a snapshot of state or a DLPack export shares is never changed.
+    """
+    if not isinstance(array, Array):
+        raise InputError(f"only an Array can be donated, not a {type(array).__name__}")
+    return Donated(array._handle)
 
 
 def asarray(value: Any, device: Device | str | None = None) -> Array:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice import _convert, _dtypes, _messages, _native
-from pumice._array import Array
+from pumice._array import Array, Donated
 from pumice._device import Device, device_of, open_device
 from pumice._errors import DeviceError, InputError
 from pumice._instruments import Profile, TunedStep
@@ -49,7 +49,6 @@ class FrontEnd:
     """What a framework's front end keeps beside a function."""
 
     nesting: Nesting
-    before_call: Callable[[Sequence[_native.Argument]], None] | None = None
     rebuild: Callable[[list[Array]], Any] | None = None
     """Nests the results instead of `nesting`, in classes that only the framework has."""
 
@@ -222,10 +221,7 @@ class Model:
     def _bind(self, positions: tuple[Any, ...], keywords: dict[str, Any]) -> list[_native.Argument]:
         """The library's arguments for a call. It finds the missing, unknown and repeated names, and wrong shapes."""
         if front_end := self._front_end:
-            arguments = [_argument(self._expected, *pair) for pair in front_end.nesting.bind(positions, keywords)]
-            if front_end.before_call:
-                front_end.before_call(arguments)
-            return arguments
+            return [_argument(self._expected, *pair) for pair in front_end.nesting.bind(positions, keywords)]
         if len(positions) == 1 and (type(positions[0]) is dict or isinstance(positions[0], Mapping)):
             given: Iterable[tuple[str, Any]] = positions[0].items()
         elif len(positions) <= len(self._expected):
@@ -287,7 +283,7 @@ def _argument(expected: _Expectations, name: str, value: Any) -> _native.Argumen
         if value.dtype == numpy_dtype and (flags := value.flags).c_contiguous and flags.aligned:
             return encoded, dtype, value
     elif isinstance(value, Array) and value._handle.dtype is dtype:
-        return encoded, dtype, value._handle
+        return (encoded, dtype, value._handle, True) if type(value) is Donated else (encoded, dtype, value._handle)
     return encoded, *_convert.to_host(value, dtype, f'input "{name}"')
 
 

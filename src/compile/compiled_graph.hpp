@@ -1,13 +1,11 @@
-// One subgraph as the pipeline leaves it for one device: its plan, its weights, and the kernels that calls have needed.
+// One subgraph as the pipeline leaves it for one device: its plan and its weights.
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "base/lru_list.hpp"
 #include "compile/buckets.hpp"
 #include "compile/kernel_set.hpp"
 #include "passes/cut_at_reads.hpp"
@@ -19,8 +17,9 @@ class CompiledGraph {
  public:
   CompiledGraph(Compiler& compiler, passes::Subgraph subgraph);
 
-  /// The kernels for these sizes, built if they are new. Those that are built to be `reserved` are never dropped.
-  std::shared_ptr<const KernelSet> kernels_for(std::span<const int64_t> symbols, bool reserved = false);
+  /// Builds the kernels for the bucket of these sizes, unless they are `static_kernels`.
+  std::shared_ptr<const KernelSet> kernels_for(std::span<const int64_t> symbols,
+                                               std::vector<size_t> donated = {}) const;
 
   Compiler& compiler;
   /// Its body is dropped when the weights are uploaded, since it holds the host's copy of those that were folded.
@@ -30,11 +29,8 @@ class CompiledGraph {
   std::vector<std::optional<Literal>> constant_results;
   SizeOutlook outlook;
   plan::Plan plan;
-  std::vector<hal::BufferRange> weights;  ///< By tensor.
-
- private:
-  std::mutex mutex_;
-  LruList<std::shared_ptr<const KernelSet>> kernel_sets_;
+  std::vector<hal::BufferRange> weights;            ///< By tensor.
+  std::shared_ptr<const KernelSet> static_kernels;  ///< If they were built while the weights were uploaded.
 };
 
 }  // namespace pumice::compile

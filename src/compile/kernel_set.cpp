@@ -1,4 +1,4 @@
-// A plan's kernels and schedule for one capacity: all of a recording but its memory.
+// A plan's kernels and schedule for one capacity, and one choice of donated inputs.
 #include "compile/kernel_set.hpp"
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 #include "base/log.hpp"
 #include "base/parallel.hpp"
 #include "base/timed_phase.hpp"
+#include "plan/donation.hpp"
 
 namespace pumice::compile {
 namespace {
@@ -60,6 +61,15 @@ std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vect
   return jobs;
 }
 
+// The checked mode poisons each output before it is written, and names steps by their places in the plan.
+std::optional<plan::Plan> refine(const Compiler& compiler, const Workload& given, std::span<const size_t> donated) {
+  std::optional<plan::Plan> refined = compiler.backend().refine(given.plan, given.capacity);
+  if (donated.empty() || compiler.target().is_checked) return refined;
+  if (!refined) refined = given.plan;
+  plan::alias_donated_inputs(*refined, donated);
+  return refined;
+}
+
 [[noreturn]] void refuse(const Job& job, const Compiler& compiler) {
   fail<UnsupportedError>("node {:?} cannot run on {}: {}", job.step->name, compiler.hal().info().name, job.refusal);
 }
@@ -68,22 +78,25 @@ std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vect
 
 hal::Dispatch BuiltLaunch::bind(const Target& target,
                                 const std::function<hal::BufferRange(plan::TensorId)>& find) const {
-  hal::Dispatch dispatch{program, {}, groups};
+  hal::Dispatch dispatch{program, {}, workgroups};
   for (const plan::TensorId tensor : bindings) {
     const hal::BufferRange whole = find(tensor);
     const uint64_t page = whole.size > target.max_binding_bytes ? plan::page_bytes(target) : whole.size;
     for (uint64_t start = 0; start < whole.size; start += page) {
-      dispatch.bindings.push_back({whole.buffer, whole.offset + start, std::min(page, whole.size - start)});
+      dispatch.bindings.push_back({whole.buffer, whole.offset + start, std::min(page, whole.size - start), whole.slot});
     }
   }
   return dispatch;
 }
 
-KernelSet::KernelSet(Compiler& compiler, const Workload& given)
+KernelSet::KernelSet(Compiler& compiler, const Workload& given, std::vector<size_t> donated_inputs)
     : capacity(given.capacity.begin(), given.capacity.end()),
-      refined(compiler.backend().refine(given.plan, capacity)),
+      donated(std::move(donated_inputs)),
+      refined(refine(compiler, given, donated)),
       plan(refined ? *refined : given.plan) {
-  const Workload workload{plan, capacity, given.symbols, given.weights};
+  std::vector<hal::BufferRange> weights(given.weights.begin(), given.weights.end());
+  weights.resize(plan.tensors.size());
+  const Workload workload{plan, capacity, given.symbols, weights};
   std::vector<std::vector<plan::Kernel>> generated;
   std::vector<Job> jobs;
   for (const plan::Segment& segment : plan.segments) {
@@ -105,9 +118,9 @@ KernelSet::KernelSet(Compiler& compiler, const Workload& given)
   schedule = plan::schedule(plan, generated, capacity, compiler.target());
 }
 
-bool KernelSet::serves(std::span<const int64_t> symbols) const {
-  return std::ranges::equal(symbols, capacity,
-                            [](int64_t size, Interval range) { return range.low <= size && size <= range.high; });
+bool KernelSet::serves(std::span<const int64_t> symbols, std::span<const size_t> donated_inputs) const {
+  const auto is_within = [](int64_t size, Interval range) { return range.low <= size && size <= range.high; };
+  return std::ranges::equal(symbols, capacity, is_within) && std::ranges::equal(donated_inputs, donated);
 }
 
 }  // namespace pumice::compile

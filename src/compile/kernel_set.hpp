@@ -1,4 +1,4 @@
-// A plan's kernels and schedule for one capacity: all of a recording but its memory.
+// A plan's kernels and schedule for one capacity, and one choice of donated inputs.
 #pragma once
 
 #include <functional>
@@ -15,7 +15,7 @@ struct BuiltLaunch {
   std::string name;
   std::shared_ptr<hal::Program> program;
   std::vector<plan::TensorId> bindings;
-  Grid groups;
+  Grid workgroups;
 
   /// `find` gives the memory of a tensor, or of plan::kScratch.
   hal::Dispatch bind(const Target& target, const std::function<hal::BufferRange(plan::TensorId)>& find) const;
@@ -28,18 +28,19 @@ struct BuiltKernel {
 };
 
 struct KernelSet {
-  KernelSet(Compiler& compiler, const Workload& given);
+  /// `donated` has positions among the plan's inputs, in order.
+  KernelSet(Compiler& compiler, const Workload& given, std::vector<size_t> donated = {});
   KernelSet(const KernelSet&) = delete;
   KernelSet& operator=(const KernelSet&) = delete;
 
-  bool serves(std::span<const int64_t> symbols) const;
+  bool serves(std::span<const int64_t> symbols, std::span<const size_t> donated_inputs) const;
 
   std::vector<Interval> capacity;
-  std::optional<plan::Plan> refined;  ///< The back end's better plan for this capacity, if it has one.
+  std::vector<size_t> donated;
+  std::optional<plan::Plan> refined;  ///< Set if the back end or donation has changed the plan.
   const plan::Plan& plan;
   std::vector<std::vector<BuiltKernel>> kernels;  ///< By segment and step.
   plan::Schedule schedule;
-  bool is_reserved = false;  ///< It was promised at load, so neither it nor its recordings are dropped.
 };
 
 }  // namespace pumice::compile

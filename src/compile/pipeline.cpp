@@ -37,7 +37,7 @@ void upload_weights(CompiledGraph& graph) {
   const auto upload = [&] { compiler.weights().upload(weights, graph.weights); };
   const bool is_static = graph.plan.tensors[plan::Plan::kSymbols].elements == 0;
   if (is_static && compiler.target().compiles_kernels && !compiler.tuner().measures()) {
-    run_side_by_side([&] { graph.kernels_for({}); }, upload);
+    run_side_by_side([&] { graph.static_kernels = graph.kernels_for({}); }, upload);
   } else {
     upload();
   }

@@ -210,7 +210,7 @@ void Tuner::take_hints(std::span<const TuningHints> all) {
 }
 
 void Tuner::improve(const Workload& workload, std::span<const DraftStep> steps) {
-  if (device_.target().kind == Target::Kind::kCpu) return;
+  if (!device_.target().compiles_kernels) return;
   std::unique_lock turn(tuning_, std::defer_lock);
   if (options_) turn.lock();
 

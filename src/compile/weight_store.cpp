@@ -16,7 +16,7 @@ namespace {
 
 // Weights lie together in buffers of this size, and up to twice it for the last. A driver takes long over each
 // allocation, and an allocator's blocks would end in slack.
-constexpr uint64_t kSlabBytes = uint64_t{64} << 20;
+constexpr uint64_t kBufferBytes = uint64_t{64} << 20;
 // Rows that are aligned within a weight are then aligned to the memory system's transactions too.
 constexpr uint64_t kAlignment = 256;
 // From this size, a weight that needs no packing goes from the file to the device with no copy in between.
@@ -52,25 +52,25 @@ void read_through(const Literal& literal, const std::function<void(uint64_t, std
 /// The memory for one upload, whose weights come largest first.
 class WeightStore::Batch {
  public:
-  /// Without `is_first`, most weights are on the device already, so no room is set aside for any.
+  /// Without `is_first`, most weights are on the device already, so no memory is set aside for any.
   Batch(hal::Device& device, const std::map<plan::TensorId, plan::Tensor>& weights, bool is_first)
       : device_(device), alignment_(std::max(kAlignment, device.target().binding_alignment)) {
     for (const auto& [id, weight] : weights) unplaced_ += is_first ? round_up(bytes_of(weight), alignment_) : 0;
   }
 
   hal::BufferRange place(uint64_t size) {
-    const uint64_t room = round_up(size, alignment_);
+    const uint64_t padded = round_up(size, alignment_);
     const std::scoped_lock lock(mutex_);
-    auto free = std::ranges::find_if(free_, [&](const hal::BufferRange& range) { return range.size >= room; });
+    auto free = std::ranges::find_if(free_, [&](const hal::BufferRange& range) { return range.size >= padded; });
     if (free == free_.end()) {
-      const uint64_t wanted = unplaced_ > 2 * kSlabBytes ? kSlabBytes : unplaced_;
-      const uint64_t slab = std::max(size, std::min(wanted, device_.target().max_buffer_bytes));
-      free = free_.insert(free_.end(), {device_.allocate(slab, hal::Memory::kDevice), 0, slab});
+      const uint64_t wanted = unplaced_ > 2 * kBufferBytes ? kBufferBytes : unplaced_;
+      const uint64_t bytes = std::max(size, std::min(wanted, device_.target().max_buffer_bytes));
+      free = free_.insert(free_.end(), {device_.allocate(bytes, hal::Memory::kDevice), 0, bytes});
     }
     hal::BufferRange range{free->buffer, free->offset, size};
-    free->offset += room;
-    free->size -= std::min(room, free->size);
-    unplaced_ -= std::min(room, unplaced_);
+    free->offset += padded;
+    free->size -= std::min(padded, free->size);
+    unplaced_ -= std::min(padded, unplaced_);
     return range;
   }
 
@@ -98,7 +98,7 @@ class WeightStore::Batch {
   uint64_t alignment_;
   std::mutex mutex_;
   uint64_t unplaced_ = 0;
-  std::vector<hal::BufferRange> free_;  // the end of each slab
+  std::vector<hal::BufferRange> free_;  // the end of each buffer
   std::vector<Scratch> scratch_;
 };
 
@@ -181,7 +181,7 @@ void WeightStore::upload(const std::map<plan::TensorId, plan::Tensor>& weights, 
   run_in_parallel(order.size(), [&](size_t i) {
     const auto& [id, weight] = order[i];
     const uint64_t size = bytes_of(*weight);
-    if (device_.target().kind == Target::Kind::kCpu) {
+    if (device_.target().has_host_memory) {
       places[id] = fill_in_place(*weight);
     } else if (!weight->pack && weight->literal && weight->literal->dtype() == weight->dtype &&
                size >= kWorthSkippingCopy) {

@@ -180,6 +180,6 @@ std::string pumice::Model::dump() const {
   const ForkCheck::Use use = impl_->use();
   std::string text = diagnostics::text_of(*this);
   if (text.empty()) return "The model is compiled when it is first called.\n";
-  impl_->with_latest_recordings([&](const execute::Recording& recording) { text += recording.list_launches(); });
+  for (const auto& subgraph : impl_->latest_subgraphs()) text += subgraph->list_launches();
   return text;
 }

@@ -1,6 +1,7 @@
 // Arrays: immutable tensors on a device.
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "base/activity.hpp"
 #include "base/canonical.hpp"
@@ -8,6 +9,7 @@
 #include "base/dtype.hpp"
 #include "execute/strided_copy.hpp"
 #include "graph/size.hpp"
+#include "hal/process_gate.hpp"
 
 namespace pumice {
 namespace execute {
@@ -21,10 +23,52 @@ uint64_t byte_count(DType dtype, const std::vector<int64_t>& shape) {
   return bytes;
 }
 
-ArrayStorage allocate_array(const Device& device, DType dtype, std::vector<int64_t> shape) {
+ArrayStorage::ArrayStorage(Device device, DType dtype, std::vector<int64_t> given, Lease memory,
+                           std::shared_ptr<Completion> completion)
+    : device(std::move(device)),
+      dtype(dtype),
+      shape(std::move(given)),
+      bytes(byte_count(dtype, shape)),
+      completion(std::move(completion)),
+      memory_(std::move(memory)) {}
+
+Lease ArrayStorage::memory() const {
+  if (const auto lock = hal::lock_process_tables(); memory_) return memory_;
+  fail<InputError>("the array ({}{}) was donated to a call, and can no longer be used", dtype, to_string(shape));
+}
+
+Lease ArrayStorage::expose() const {
+  Lease exposed = memory();
+  const auto lock = hal::lock_process_tables();
+  exposed_ = exposed;
+  return exposed;
+}
+
+bool ArrayStorage::is_shared() const {
+  const auto lock = hal::lock_process_tables();
+  return !is_sole_owner(memory_);
+}
+
+void ArrayStorage::donate() const {
+  Lease released;  // outlives the lock, which the pool takes too
+  const auto lock = hal::lock_process_tables();
+  is_donated_ = true;
+  released.swap(memory_);
+}
+
+Array make_array(Device device, DType dtype, std::vector<int64_t> shape, Lease memory,
+                 std::shared_ptr<Completion> completion) {
+  return Array(std::make_shared<const ArrayStorage>(std::move(device), dtype, std::move(shape), std::move(memory),
+                                                    std::move(completion)));
+}
+
+Lease allocate_array(const Device& device, uint64_t bytes) {
   const Activity activity({.what = "an array"});
-  const uint64_t bytes = byte_count(dtype, shape);
-  return {device, dtype, std::move(shape), {hal_of(device)->allocate(bytes, hal::Memory::kDevice), 0, bytes}, nullptr};
+  return pool_of(device).lease_for_array(bytes);
+}
+
+bool may_overwrite(const Device& device, const Lease& memory) {
+  return is_sole_owner(memory) && (hal_of(device)->target().has_host_memory || memory->mapped() == nullptr);
 }
 
 void check_view(const HostView& view) {
@@ -40,9 +84,11 @@ void check_view(const HostView& view) {
 DType Array::dtype() const { return impl_->dtype; }
 const std::vector<int64_t>& Array::shape() const { return impl_->shape; }
 Device Array::device() const { return impl_->device; }
-size_t Array::size() const { return impl_->range.size / size_of(dtype()); }
+size_t Array::size() const { return impl_->bytes / size_of(dtype()); }
+bool Array::is_donated() const { return impl_->is_donated(); }
 
 void Array::wait() const {
+  if (is_donated()) impl_->memory();  // which says so
   if (impl_->completion) impl_->completion->wait();
 }
 
@@ -51,30 +97,32 @@ void Array::copy_to(DType dtype, std::span<std::byte> destination) const {
   require<InputError>(destination.size() == size_bytes(), "the array has {} bytes, not {}", size_bytes(),
                       destination.size());
   hal::Device& device = *hal_of(impl_->device);
-  hal::BufferRange source = impl_->range;
+  execute::Lease source = impl_->memory();
   // A copy that queues behind the call saves a round trip to the device after it.
   constexpr uint64_t kMaxQueuedBytes = uint64_t{4} << 20;
-  const bool is_short_copy = source.size > 0 && source.size <= kMaxQueuedBytes && source.mapped() == nullptr;
+  const uint64_t bytes = destination.size();
+  const bool is_short_copy = bytes > 0 && bytes <= kMaxQueuedBytes && source->mapped() == nullptr;
   if (is_short_copy && impl_->completion && !impl_->completion->is_done()) {
-    const hal::Copy copy{source, {device.allocate(source.size, hal::Memory::kReadback), 0, source.size}};
-    device.submit(std::array{device.record({copy})})->wait();
-    source = copy.to;
+    execute::Lease staging = execute::pool_of(impl_->device).lease_for_array(bytes, hal::Memory::kReadback);
+    device.submit(std::array{device.record({hal::Copy{{source->buffer, source->offset, bytes}, *staging}})})->wait();
+    source = std::move(staging);
   }
-  wait();
-  if (!destination.empty()) device.read(source, destination);
+  if (impl_->completion) impl_->completion->wait();
+  if (bytes > 0) device.read(*source, destination);
 }
 
 HostView Array::host_view() const {
-  require<InputError>(hal_of(impl_->device)->target().kind == Target::Kind::kCpu, "the array is on {}, not on the CPU",
+  require<InputError>(hal_of(impl_->device)->target().has_host_memory, "the array is on {}, not on the CPU",
                       impl_->device.info().uri);
   wait();
-  return {dtype(), shape(), {impl_->range.mapped(), size_bytes()}};
+  return {dtype(), shape(), {impl_->expose()->mapped(), size_bytes()}};
 }
 
 Array Array::slice(std::span<const Range> ranges) const {
   require<InputError>(ranges.size() == shape().size(), "the array has {} axes, but {} ranges were given",
                       shape().size(), ranges.size());
-  execute::Strided source = execute::Strided::dense(impl_->range, shape());
+  const execute::Lease memory = impl_->memory();
+  execute::Strided source = execute::Strided::dense(*memory, shape());
   std::vector<int64_t> counts;
   for (const auto& [start, count, step] : ranges) {
     const size_t axis = counts.size();
@@ -93,22 +141,20 @@ Array Array::slice(std::span<const Range> ranges) const {
 Array Array::reshape(std::vector<int64_t> shape) const {
   require<InputError>(execute::byte_count(dtype(), shape) == size_bytes(),
                       "an array of shape {} cannot have the shape {}", to_string(this->shape()), to_string(shape));
-  auto storage = std::make_shared<execute::ArrayStorage>(*impl_);
-  storage->shape = std::move(shape);
-  return Array(std::move(storage));
+  return execute::make_array(device(), dtype(), std::move(shape), impl_->memory(), impl_->completion);
 }
 
 Array asarray(const HostView& view, const Device& device) {
   execute::check_view(view);
-  auto storage = std::make_shared<execute::ArrayStorage>(execute::allocate_array(device, view.dtype, view.shape));
+  execute::Lease memory = execute::allocate_array(device, view.bytes.size());
   if (!is_canonical(view.dtype, view.bytes)) {
     std::vector<std::byte> canonical(view.bytes.size());
     copy_canonical(view.dtype, view.bytes, canonical.data());
-    hal_of(device)->write(storage->range, canonical);
+    hal_of(device)->write(*memory, canonical);
   } else if (!view.bytes.empty()) {
-    hal_of(device)->write(storage->range, view.bytes);
+    hal_of(device)->write(*memory, view.bytes);
   }
-  return Array(std::move(storage));
+  return execute::make_array(device, view.dtype, view.shape, std::move(memory));
 }
 
 Array asarray(const Array& array, const Device& device) {

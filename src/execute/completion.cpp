@@ -27,10 +27,10 @@ std::exception_ptr Completion::settle() {
   try {
     if (fence_) fence_->wait();
     for (const auto& earlier : upstream_) earlier->wait();
-    for (const auto& [word, message] : *faults_) {
-      const auto signal = std::to_integer<uint8_t>(*word.mapped());
+    for (const auto& [offset, message] : *faults_) {
+      const auto signal = std::to_integer<uint8_t>(signals_->mapped()[offset]);
       if (signal == 1) throw InputError(message);
-      if (signal != 0) fail<Error>("{} {}", message, plan::describe_strays(signal));
+      if (signal != 0) fail<Error>("{} {}", message, plan::describe_violation(signal));
     }
   } catch (const Cancelled&) {
     throw;  // only the wait was given up
@@ -38,6 +38,7 @@ std::exception_ptr Completion::settle() {
     failure_ = std::current_exception();
   }
   fence_.reset();
+  signals_.reset();
   faults_.reset();
   upstream_.clear();
   return failure_;

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "graph/graph.hpp"
+#include "pumice/export.hpp"
 
 namespace pumice::execute {
 
-class CpuEvaluator final : public Evaluator {
+class PUMICE_API CpuEvaluator final : public Evaluator {
  public:
   std::vector<Literal> evaluate(const Graph& graph) const override;
 };

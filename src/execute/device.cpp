@@ -8,7 +8,7 @@
 
 #include "base/check.hpp"
 #include "base/log.hpp"
-#include "hal/hal.hpp"
+#include "execute/pooled_device.hpp"
 #include "hal/leak_report.hpp"
 #include "hal/options.hpp"
 #include "hal/process_gate.hpp"
@@ -57,8 +57,13 @@ int require_device_id(const hal::Driver& driver, const hal::DeviceUri& uri) {
   fail_missing(fmt::format("there is no device {}://{}", uri.driver, uri.device), uri.driver);
 }
 
+std::shared_ptr<hal::Device> with_pool(std::shared_ptr<hal::Device> device) {
+  if (dynamic_cast<const execute::PooledDevice*>(device.get()) != nullptr) return device;
+  return std::make_shared<execute::PooledDevice>(std::move(device));
+}
+
 std::shared_ptr<hal::Device> open(hal::Driver& driver, int device_id, const hal::DeviceOptions& options) {
-  return hal::with_leak_report(driver.open(device_id, options));
+  return with_pool(hal::with_leak_report(driver.open(device_id, options)));
 }
 
 /// The devices that `get_device` shares, by the one spelling of their URIs. Guarded by `lock_process_tables`.
@@ -117,7 +122,7 @@ Device best_device() {
 
 }  // namespace
 
-Device::Device(std::shared_ptr<hal::Device> device) : impl_(std::move(device)) {}
+Device::Device(std::shared_ptr<hal::Device> device) : impl_(with_pool(std::move(device))) {}
 
 const DeviceInfo& Device::info() const { return impl_->info(); }
 

@@ -24,10 +24,14 @@ void for_each_index(std::span<const int64_t> shape, const Strided& from, const S
   for (int64_t left = product_of(shape); left > 0; --left) {
     visit(source, destination);
     for (size_t axis = shape.size(); axis-- > 0;) {
-      const int64_t moved = ++index[axis] < shape[axis] ? 1 : 1 - std::exchange(index[axis], 0);
-      source += moved * from.strides[axis];
-      destination += moved * to.strides[axis];
-      if (index[axis] != 0) break;
+      if (++index[axis] < shape[axis]) {
+        source += from.strides[axis];
+        destination += to.strides[axis];
+        break;
+      }
+      index[axis] = 0;
+      source -= (shape[axis] - 1) * from.strides[axis];
+      destination -= (shape[axis] - 1) * to.strides[axis];
     }
   }
 }
@@ -71,10 +75,11 @@ std::shared_ptr<hal::Fence> copy_elements(hal::Device& device, DType dtype, std:
 
 Array copy_to_array(const Device& device, DType dtype, std::vector<int64_t> shape, const Strided& from,
                     const std::shared_ptr<Completion>& source) {
-  auto array = std::make_shared<ArrayStorage>(allocate_array(device, dtype, std::move(shape)));
-  array->completion = std::make_shared<Completion>(
-      copy_elements(*hal_of(device), dtype, array->shape, from, Strided::dense(array->range, array->shape)), source);
-  return Array(std::move(array));
+  Lease memory = allocate_array(device, byte_count(dtype, shape));
+  std::shared_ptr<hal::Fence> fence =
+      copy_elements(*hal_of(device), dtype, shape, from, Strided::dense(*memory, shape));
+  return make_array(device, dtype, std::move(shape), std::move(memory),
+                    std::make_shared<Completion>(std::move(fence), source));
 }
 
 }  // namespace pumice::execute

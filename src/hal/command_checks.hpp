@@ -14,7 +14,8 @@ const OwnBuffer& checked_buffer(const BufferRange& range, const Context& context
   const auto* buffer = dynamic_cast<const OwnBuffer*>(range.buffer.get());
   if (buffer == nullptr || !buffer->belongs_to(context))
     internal_error("a buffer is used on a device other than its own");
-  ensure(range.offset <= buffer->size() && range.size <= buffer->size() - range.offset, "a range overruns its buffer");
+  const uint64_t size = padded_size(buffer->size());
+  ensure(range.offset <= size && range.size <= size - range.offset, "a range overruns its buffer");
   return *buffer;
 }
 
@@ -28,8 +29,8 @@ inline void check_limits(const Dispatch& dispatch, std::string_view kernel, size
     expect(binding.size <= target.max_binding_bytes, "binds a longer range than the device allows");
     expect(binding.offset % target.binding_alignment == 0, "binds a range that is not aligned");
   }
-  for (size_t axis = 0; axis < dispatch.groups.size(); ++axis) {
-    expect(dispatch.groups[axis] <= target.max_workgroups[axis], "has more groups than the device allows");
+  for (size_t axis = 0; axis < dispatch.workgroups.size(); ++axis) {
+    expect(dispatch.workgroups[axis] <= target.max_workgroups[axis], "has more groups than the device allows");
   }
 }
 

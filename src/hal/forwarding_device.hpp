@@ -15,6 +15,7 @@ class ForwardingDevice : public Device {
   const Target& target() const override { return inner_->target(); }
   bool is_lost() const override { return inner_->is_lost(); }
   std::shared_ptr<Buffer> allocate(uint64_t size, Memory memory) override { return inner_->allocate(size, memory); }
+  std::shared_ptr<Buffer> borrow(std::span<const std::byte> bytes) override { return inner_->borrow(bytes); }
   MemoryStats memory_stats() const override { return inner_->memory_stats(); }
   void trim() override { inner_->trim(); }
   void write(const BufferRange& to, std::span<const std::byte> bytes) override { inner_->write(to, bytes); }
@@ -23,8 +24,8 @@ class ForwardingDevice : public Device {
   std::shared_ptr<CommandList> record(std::vector<Command> commands) override {
     return inner_->record(std::move(commands));
   }
-  std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<CommandList>> lists) override {
-    return inner_->submit(lists);
+  std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<CommandList>> lists, BindingTable table) override {
+    return inner_->submit(lists, table);
   }
   std::vector<double> time_dispatches(const std::vector<Command>& commands) override {
     return inner_->time_dispatches(commands);

@@ -69,7 +69,7 @@ class Program {
 struct Dispatch {
   std::shared_ptr<Program> program;
   std::vector<BufferRange> bindings;  ///< Not empty, and aligned as the target says.
-  Grid groups = {1, 1, 1};            ///< Host kernels ignore it.
+  Grid workgroups = {1, 1, 1};        ///< Host kernels ignore it.
 };
 
 struct Copy {
@@ -121,9 +121,10 @@ class Device {
 
   virtual std::shared_ptr<CommandList> record(std::vector<Command> commands) = 0;
   /// Runs the lists in order, each after all that was submitted before it. The CPU runs them before it returns.
-  virtual std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<CommandList>> lists) = 0;
+  virtual std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<CommandList>> lists,
+                                        BindingTable table = {}) = 0;
 
-  /// Runs `commands` with a barrier after each dispatch, and gives the seconds that each dispatch took.
+  /// Runs `commands`, which name no slots, with a barrier after each dispatch. Gives the seconds that each took.
   virtual std::vector<double> time_dispatches(const std::vector<Command>& commands) = 0;
 };
 

@@ -69,6 +69,12 @@ class TrackedDevice final : public ForwardingDevice {
     }
     return ForwardingDevice::record(std::move(commands));
   }
+
+  std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<CommandList>> lists, BindingTable table) override {
+    std::vector<BufferRange> entries(table.begin(), table.end());
+    for (BufferRange& entry : entries) leave_ledger(entry);
+    return ForwardingDevice::submit(lists, entries);
+  }
 };
 
 /// Runs after the program's exit handlers and static destructors, when no log callback can be trusted any more.
@@ -84,8 +90,10 @@ class TrackedDevice final : public ForwardingDevice {
 
 }  // namespace
 
+bool is_reporting_leaks() { return environment_variable("PUMICE_LEAK_REPORT") == "1"; }
+
 std::shared_ptr<Device> with_leak_report(std::shared_ptr<Device> device) {
-  if (environment_variable("PUMICE_LEAK_REPORT") != "1") return device;
+  if (!is_reporting_leaks()) return device;
   return std::make_shared<TrackedDevice>(std::move(device));
 }
 

@@ -7,7 +7,10 @@
 
 namespace pumice::hal {
 
-/// `device` itself, or if PUMICE_LEAK_REPORT=1 asks for the report, one that keeps track of its buffers.
+/// Whether PUMICE_LEAK_REPORT=1 asks for the report.
+bool is_reporting_leaks();
+
+/// `device` itself, or if the report is asked for, one that keeps track of its buffers.
 std::shared_ptr<Device> with_leak_report(std::shared_ptr<Device> device);
 
 }  // namespace pumice::hal

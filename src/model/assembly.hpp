@@ -14,7 +14,7 @@ PUMICE_API Model assemble(std::vector<Bundle::Function> functions, const std::ve
 /// How Python nests the arguments and results of the model's function.
 PUMICE_API const std::string& nesting_of(const Model& model);
 
-/// Starts the model, for results that the host is about to read and drop. See Destination::kOnLoan.
-PUMICE_API Outputs start_on_loan(const Model& model, const std::vector<Input>& inputs);
+/// Starts the model, for results that the host is about to read and drop. See Destination::kMapped.
+PUMICE_API Outputs start_mapped(const Model& model, const std::vector<Input>& inputs);
 
 }  // namespace pumice::model

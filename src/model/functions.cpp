@@ -116,8 +116,8 @@ Functions::Functions(Bundle whole, const LoadOptions& options)
     const std::shared_ptr<const Source>& source = bundle.functions[index].source;
     Interface interface(*source, bundle.variables, options_for(bundle, index, options));
     for (const TensorInfo& state : interface.states) {
-      interface.slots.push_back(std::ranges::find(states, state.name, &TensorInfo::name) - states.begin());
-      if (interface.slots.back() == states.size()) states.push_back(state);
+      interface.state_indices.push_back(std::ranges::find(states, state.name, &TensorInfo::name) - states.begin());
+      if (interface.state_indices.back() == states.size()) states.push_back(state);
     }
     loaded.emplace_back(*source, std::move(interface), compiler, precision);
   }

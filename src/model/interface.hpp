@@ -25,7 +25,7 @@ struct Interface {
   /// For each state.
   std::vector<plan::Feedback> feedback;
   /// For each state, its place among those of all the model's functions.
-  std::vector<size_t> slots;
+  std::vector<size_t> state_indices;
   std::map<std::string, int64_t> max_dims;
 
   /// `parameters` in a first call, when a state is empty along each open axis that no input shares.

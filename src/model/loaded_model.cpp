@@ -8,6 +8,8 @@
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
+#include "base/log.hpp"
+#include "execute/profiler.hpp"
 
 namespace pumice::model {
 namespace {
@@ -44,9 +46,10 @@ void LoadedModel::compile_ahead() try {
   for (const std::shared_ptr<const Specialization>& compiled : function().cache.compile_ahead()) {
     const std::shared_ptr<execute::Executable>& first = compiled->subgraphs[0];
     if (!compiled->symbol_places.empty() && interface().max_dims.empty()) continue;  // the first call will tell
-    for (const std::vector<int64_t>& symbols : compile::sizes_to_prepare(first->plan(), first->graph().outlook)) {
+    for (std::vector<int64_t>& symbols : compile::sizes_to_prepare(first->plan(), first->graph().outlook)) {
       check_cancelled();
-      first->plan().states.empty() ? first->prepare(symbols) : state_.prepare(interface(), first, symbols);
+      if (!first->plan().states.empty()) state_.reserve(interface(), first->plan(), symbols);
+      first->prepare(symbols);
     }
   }
 } catch (const NeedsHost&) {
@@ -76,7 +79,7 @@ std::vector<CallInput> LoadedModel::describe(std::span<const InputValue* const> 
   described.reserve(interface().parameters.size());
   for (size_t states = 0; const TensorInfo& parameter : interface().parameters) {
     const bool is_state = states < feedback.size() && feedback[states].parameter == described.size();
-    described.push_back({parameter.dtype, is_state ? &state_.shape(interface().slots[states++])
+    described.push_back({parameter.dtype, is_state ? &state_.shape(interface().state_indices[states++])
                                                    : &shape_of(*inputs[described.size() - states])});
   }
   return described;
@@ -88,7 +91,7 @@ SpecializationCache::Binding LoadedModel::specialize(std::span<const InputValue*
     const auto state = std::ranges::lower_bound(feedback, parameter, {}, &plan::Feedback::parameter);
     const size_t states = state - feedback.begin();
     if (state != feedback.end() && state->parameter == parameter)
-      return to_literal(state_.read(interface().slots[states]));
+      return to_literal(state_.read(interface().state_indices[states]));
     return to_literal(*inputs[parameter - states]);
   };
   std::vector<CallInput> described = describe(inputs);
@@ -113,8 +116,14 @@ Outputs LoadedModel::run(const std::vector<Input>& inputs, execute::Destination 
   for (const InputValue*& value : values) {
     const auto* array = std::get_if<Array>(value);
     if (!array || array->device() == device()) continue;
-    const bool is_on_host = hal_of(array->device())->target().kind == Target::Kind::kCpu;
+    const bool is_on_host = hal_of(array->device())->target().has_host_memory;
+    // Through a view, as an array whose address has been handed out keeps its memory even if it is donated.
+    if (is_on_host) array = &std::get<Array>(moved.emplace_back(array->reshape(array->shape())));
     value = &moved.emplace_back(is_on_host ? InputValue(array->host_view()) : asarray(*array, device()));
+  }
+  std::vector<const InputValue*> donated;
+  for (const Input& input : inputs) {
+    if (input.donate && std::holds_alternative<Array>(input.value)) donated.push_back(&input.value);
   }
 
   std::unique_lock turn(turn_, std::defer_lock);
@@ -122,10 +131,11 @@ Outputs LoadedModel::run(const std::vector<Input>& inputs, execute::Destination 
     turn.lock();
     state_.begin_call(interface(), values);
   }
-  execute::Call call{values, {}, destination};
+  execute::Call call{values, {}, destination, donated};
   call.serial = calls_++;
   call.profiler = profiler;
   std::vector<Array> arrays = dispatch(call);
+  for (const InputValue* value : donated) execute::storage_of(std::get<Array>(*value)).donate();
 
   std::vector<Output> named;
   named.reserve(arrays.size());
@@ -136,20 +146,41 @@ Outputs LoadedModel::run(const std::vector<Input>& inputs, execute::Destination 
 std::vector<Array> LoadedModel::dispatch(execute::Call call) {
   ScriptRunner& script = function().script;
   if (script.is_active()) return run_with_state_as_arrays(call, std::bind_front(&ScriptRunner::run, &script));
+  const bool guesses_at_data = function().cache.guesses_at_data();
   try {
     const auto [compiled, symbols] = specialize(call.inputs);
     call.symbols = symbols;
     if (!has_state()) return run_subgraphs(*compiled, call);
-    if (compiled->subgraphs.size() == 1) return state_.run(interface(), compiled->subgraphs[0], call);
+    if (compiled->subgraphs.size() == 1) return run_with_state(*compiled->subgraphs[0], call);
     return run_with_state_as_arrays(call, std::bind_front(run_subgraphs, std::cref(*compiled)));
   } catch (const NeedsHost&) {
     turn_to_script();
-  } catch (const SizesRefused&) {  // the graph guessed at sizes, where a script knows them
-    if (!function().source.has_script()) throw;
-    turn_to_script();
+  } catch (const SizesRefused& refusal) {  // the graph guessed at sizes, where a script knows them
+    if (function().source.has_script()) {
+      log_message(LogLevel::kDebug, fmt::format("the model now runs as a script: {}", refusal.what()));
+      turn_to_script();
+    } else {
+      if (!guesses_at_data) throw;
+      function().cache.stop_guessing_at_data();
+    }
   }
   call.symbols = {};
   return dispatch(call);
+}
+
+std::vector<Array> LoadedModel::run_with_state(execute::Executable& executable, execute::Call call) {
+  std::vector<int64_t> symbols(call.symbols.begin(), call.symbols.end());
+  call.state = &state_.donate(interface(), executable.plan(), symbols);
+  call.symbols = symbols;
+  std::vector<Array> results;
+  try {
+    results = executable.run(call);
+  } catch (const Error& error) {
+    state_.note_failure(executable.plan(), error);
+    throw;
+  }
+  state_.note_success(interface(), executable.plan(), call);
+  return results;
 }
 
 // State goes in and comes out as any other array does, and changes only if the call succeeds.
@@ -159,7 +190,7 @@ std::vector<Array> LoadedModel::run_with_state_as_arrays(
   std::list<InputValue> states;
   for (const plan::Feedback& link : interface().feedback)
     values.insert(values.begin() + static_cast<int64_t>(link.parameter),
-                  &states.emplace_back(state_.read(interface().slots[states.size()])));
+                  &states.emplace_back(state_.read(interface().state_indices[states.size()])));
   const std::span<const InputValue* const> fed = std::exchange(call.inputs, values);
   const bool is_for_host =
       std::exchange(call.destination, execute::Destination::kDevice) == execute::Destination::kHost;
@@ -172,12 +203,16 @@ std::vector<Array> LoadedModel::run_with_state_as_arrays(
   }
   for (size_t i = 0; i < outputs && is_for_host; ++i) {
     results[i].wait();
-    if (hal_of(device())->target().kind != Target::Kind::kCpu) results[i] = asarray(results[i], get_device("cpu"));
+    if (!hal_of(device())->target().has_host_memory) {
+      results[i] = asarray(results[i], get_device("cpu"));
+    } else if (execute::storage_of(results[i]).is_shared()) {  // Python hands these out as the caller's to change
+      results[i] = asarray(results[i].host_view(), device());
+    }
   }
   for (size_t i = 0; i < states.size(); ++i) {
     const Array& next = results[outputs + i];
-    const size_t slot = interface().slots[i];
-    next.size() > 0 ? state_.write(slot, next) : state_.write_empty(interface(), slot, next.shape(), fed);
+    const size_t index = interface().state_indices[i];
+    next.size() > 0 ? state_.write(index, next) : state_.write_empty(interface(), index, next.shape(), fed);
   }
   results.erase(results.begin() + static_cast<int64_t>(outputs), results.end());
   return results;
@@ -197,7 +232,7 @@ Profile LoadedModel::profile(const std::vector<Input>& inputs, int runs) {
   };
   run_once();  // which may compile
   const Target& target = hal_of(device())->target();
-  if (target.kind != Target::Kind::kCpu && !target.is_emulated) {
+  if (!target.has_host_memory && !target.is_emulated) {
     for (const auto end = std::chrono::steady_clock::now() + kWarmUp; std::chrono::steady_clock::now() < end;)
       run_once();
   }
@@ -259,23 +294,12 @@ std::vector<std::shared_ptr<execute::Executable>> LoadedModel::latest_subgraphs(
   return subgraphs;
 }
 
-void LoadedModel::with_latest_recordings(const std::function<void(const execute::Recording&)>& visit) {
-  for (const std::shared_ptr<execute::Executable>& subgraph : latest_subgraphs()) {
-    if (subgraph->plan().states.empty()) {
-      subgraph->pool().with_latest(visit);
-    } else {
-      const std::scoped_lock lock(turn_);
-      state_.with_latest(interface(), visit);
-    }
-  }
-}
-
 ModelStats LoadedModel::stats() {
   const compile::Compiler& compiler = functions_->compiler;
   ModelStats stats{.kernels_compiled = compiler.programs_built(), .weight_bytes = compiler.weight_bytes()};
   function().cache.count(stats);
   function().script.for_each_cache([&](const SpecializationCache& cache) { cache.count(stats); });
-  with_latest_recordings([&](const execute::Recording& recording) { recording.describe(stats); });
+  for (const std::shared_ptr<execute::Executable>& subgraph : latest_subgraphs()) subgraph->describe(stats);
   return stats;
 }
 

@@ -14,7 +14,7 @@ class LoadedModel {
   struct Shared {
     explicit Shared(const Functions& functions);
     std::mutex turn;  // guards the state
-    State state;
+    StateStore state;
   };
 
  public:
@@ -50,8 +50,6 @@ class LoadedModel {
   ModelStats stats();
   /// The subgraphs of the compilation that was used last, or of each that a script used last.
   std::vector<std::shared_ptr<execute::Executable>> latest_subgraphs() const;
-  /// Visits the recording that each of those used last.
-  void with_latest_recordings(const std::function<void(const execute::Recording&)>& visit);
   /// The arguments of a call with a shape for each input, and the state as it is now.
   std::vector<Argument> exact_arguments(const std::vector<std::vector<int64_t>>& shapes);
 
@@ -62,6 +60,7 @@ class LoadedModel {
   std::vector<CallInput> describe(std::span<const InputValue* const> inputs) const;
   SpecializationCache::Binding specialize(std::span<const InputValue* const> inputs);
   std::vector<Array> dispatch(execute::Call call);
+  std::vector<Array> run_with_state(execute::Executable& executable, execute::Call call);
   std::vector<Array> run_with_state_as_arrays(execute::Call call,
                                               const std::function<std::vector<Array>(const execute::Call&)>& run);
   size_t find_state(std::string_view name) const;
@@ -70,7 +69,7 @@ class LoadedModel {
   size_t index_;
   std::shared_ptr<Shared> shared_;
   std::mutex& turn_;
-  State& state_;
+  StateStore& state_;
   std::atomic<uint64_t> calls_ = 0;
 };
 

@@ -56,9 +56,9 @@ Outputs Model::operator()(const std::vector<Input>& inputs) const {
   return InUse(*impl_)->run(inputs, execute::Destination::kDevice);
 }
 
-Outputs model::start_on_loan(const Model& model, const std::vector<Input>& inputs) {
+Outputs model::start_mapped(const Model& model, const std::vector<Input>& inputs) {
   const Activity activity({.what = "running a model"});
-  return InUse(loaded(model))->run(inputs, execute::Destination::kOnLoan);
+  return InUse(loaded(model))->run(inputs, execute::Destination::kMapped);
 }
 
 Profile Model::profile(const std::vector<Input>& inputs, int runs, const std::stop_token& stop) const {

@@ -45,6 +45,7 @@ class ScriptRunner::CachedSubgraph final : public LazySubgraph {
     call.inputs = pointers;
     call.symbols = symbols;
     call.destination = execute::Destination::kDevice;
+    call.donated = {};
     call.serial = ++runner_.call_.serial;
     const std::vector<Array> arrays =
         graph.plan.outputs.empty() ? std::vector<Array>() : run_subgraphs(*compiled, call);
@@ -108,7 +109,8 @@ std::vector<Array> ScriptRunner::run(const execute::Call& call) {
   try {
     for (const ScriptTensor& result : script_->run(std::move(inputs))) {
       const auto* literal = std::get_if<Literal>(&result);
-      results.push_back(literal ? asarray(view_of(*literal), device) : std::get<Array>(result));
+      // A result may be an input, or another result. It is given as a view, so that each can be donated alone.
+      results.push_back(literal ? asarray(view_of(*literal), device) : std::get<Array>(result).reshape(shape(result)));
     }
   } catch (const SourceChanged&) {
     throw;

@@ -32,6 +32,8 @@ void check_value(const TensorInfo& declared, const InputValue& value) {
                      describe_type(declared), cause);
   };
   if (const auto* view = std::get_if<HostView>(&value)) execute::check_view(*view);
+  if (const auto* array = std::get_if<Array>(&value); array && array->is_donated())
+    fail<InputError>("input {:?} was donated to an earlier call, and can no longer be used", declared.name);
   if (dtype_of(value) != declared.dtype) reject("the element type differs");
   if (declared.shape && declared.shape->size() != shape.size()) reject("the number of axes differs");
   if (shape.size() > kMaxRank) reject(fmt::format("a tensor has at most {} axes", kMaxRank));

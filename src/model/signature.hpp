@@ -5,12 +5,13 @@
 #include <span>
 #include <vector>
 
+#include "execute/call.hpp"
 #include "graph/literal.hpp"
 #include "pumice/model.hpp"
 
 namespace pumice::model {
 
-using InputValue = std::variant<HostView, Array>;
+using execute::InputValue;
 
 DType dtype_of(const InputValue& value);
 const std::vector<int64_t>& shape_of(const InputValue& value);

@@ -96,6 +96,7 @@ std::vector<Array> run_subgraphs(const Specialization& compiled, const execute::
     if (is_last) return executable.run(part);
 
     part.destination = execute::Destination::kDevice;
+    part.donated = {};  // a later subgraph may still read them
     std::vector<Array> results = executable.run(part);
     read_symbols(subgraph, results.back(), symbols);
     check_cancelled();

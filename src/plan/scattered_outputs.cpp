@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kFewElements = 1024;
 constexpr int64_t kLongRun = 64;
 
-// An anchor's threads store the pieces of a tile that they happen to hold, whatever the layout.
+// An anchor's threads store the parts of a tile that they happen to hold, whatever the layout.
 bool writes_long_runs(const Step& step, const Store& store, Capacity capacity) {
   const AxisLayout& columns = store.to.layout.axes[1];
   if (step.anchor || store.index || store.once_per_row || columns.empty()) return false;

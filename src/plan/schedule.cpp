@@ -11,8 +11,8 @@ namespace pumice::plan {
 namespace {
 
 // Each step goes into the first wave after all that write what it touches, or read what it writes. Steps that fill
-// parts of one tensor take turns too, as their ranges interleave. The CPU runs one step at a time, and the model's
-// order suits its caches.
+// parts of one tensor take turns too, as their ranges interleave. A serial device keeps the model's order,
+// which suits its caches.
 std::vector<Wave> order(const Segment& segment, const Target& target) {
   std::vector<Wave> waves;
   HashMap<TensorId, size_t> ready_at;
@@ -20,7 +20,7 @@ std::vector<Wave> order(const Segment& segment, const Target& target) {
   for (size_t index = 0; index < segment.size(); ++index) {
     const std::vector<TensorId> reads = segment[index].reads();
     const std::vector<TensorId> writes = segment[index].writes();
-    size_t wave = target.kind == Target::Kind::kCpu ? index : 0;
+    size_t wave = target.is_serial ? index : 0;
     for (const TensorId tensor : reads) wave = std::max(wave, ready_at[tensor]);
     for (const TensorId tensor : writes) wave = std::max({wave, ready_at[tensor], free_at[tensor]});
     for (const TensorId tensor : reads) free_at[tensor] = std::max(free_at[tensor], wave + 1);
@@ -37,24 +37,24 @@ class Allocator {
   explicit Allocator(const Target& target)
       : alignment_(target.binding_alignment), arena_limit_(target.max_buffer_bytes) {}
 
-  Slot allocate(uint64_t size) {
+  ArenaRange allocate(uint64_t size) {
     const uint64_t padded = round_up(size, alignment_);
-    std::optional<Slot> best;
-    for (size_t arena = 0; arena < arenas_.size(); ++arena) {
+    std::optional<ArenaRange> best;
+    for (uint32_t arena = 0; arena < arenas_.size(); ++arena) {
       for (const auto& [offset, length] : arenas_[arena].gaps) {
-        if (length >= padded && (!best || length < best->size)) best = Slot{arena, offset, length};
+        if (length >= padded && (!best || length < best->size)) best = ArenaRange{arena, offset, length};
       }
     }
-    const Slot gap = best ? *best : grow(padded);
+    const ArenaRange gap = best ? *best : grow(padded);
     Gaps& gaps = arenas_[gap.arena].gaps;
     gaps.erase(gap.offset);
     if (gap.size > padded) gaps[gap.offset + padded] = gap.size - padded;
     return {gap.arena, gap.offset, size};
   }
 
-  void release(const Slot& slot) {
-    Gaps& gaps = arenas_[slot.arena].gaps;
-    const auto gap = gaps.emplace(slot.offset, round_up(slot.size, alignment_)).first;
+  void release(const ArenaRange& range) {
+    Gaps& gaps = arenas_[range.arena].gaps;
+    const auto gap = gaps.emplace(range.offset, round_up(range.size, alignment_)).first;
     const auto join_next = [&](Gaps::iterator left) {
       const auto right = std::next(left);
       if (right == gaps.end() || left->first + left->second != right->first) return;
@@ -83,11 +83,11 @@ class Allocator {
     }
   };
 
-  Slot grow(uint64_t size) {
+  ArenaRange grow(uint64_t size) {
     if (arenas_.empty() || arenas_.back().used_end() + size > arena_limit_) arenas_.emplace_back();
     const uint64_t offset = arenas_.back().used_end();
     arenas_.back().size = offset + size;
-    return {arenas_.size() - 1, offset, size};
+    return {static_cast<uint32_t>(arenas_.size() - 1), offset, size};
   }
 
   uint64_t alignment_;
@@ -155,7 +155,7 @@ Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kern
     }
   }
   for (size_t segment = 0; segment < plan.segments.size(); ++segment) {
-    std::vector<Slot>& scratch = result.scratch[segment];
+    std::vector<ArenaRange>& scratch = result.scratch[segment];
     for (size_t wave = 0; wave < result.waves[segment].size(); ++wave) {
       Wave with_scratch = result.waves[segment][wave];
       std::erase_if(with_scratch, [&](size_t step) { return kernels[segment][step].scratch_bytes == 0; });

@@ -12,17 +12,17 @@ namespace pumice::plan {
 /// Steps of one segment, by index, none of which touches what another writes. Barriers go between waves.
 using Wave = std::vector<size_t>;
 
-struct Slot {
-  size_t arena = 0;
+struct ArenaRange {
+  uint32_t arena = 0;
   uint64_t offset = 0;
   uint64_t size = 0;
 };
 
 struct Schedule {
-  std::vector<std::vector<Wave>> waves;    ///< By segment.
-  std::vector<uint64_t> arenas;            ///< Their sizes. There are several where one buffer cannot be that large.
-  std::vector<Slot> temporaries;           ///< By tensor, and empty for one of another role.
-  std::vector<std::vector<Slot>> scratch;  ///< By segment and step.
+  std::vector<std::vector<Wave>> waves;  ///< By segment.
+  std::vector<uint64_t> arenas;          ///< Their sizes. There are several where one buffer cannot be that large.
+  std::vector<ArenaRange> temporaries;   ///< By tensor, and empty for one of another role.
+  std::vector<std::vector<ArenaRange>> scratch;  ///< By segment and step.
 };
 
 /// `kernels` are by segment and step.

@@ -19,10 +19,9 @@
 #include "diagnostics/dumps.hpp"
 #include "model/assembly.hpp"
 #include "model/saving.hpp"
-#include "model/variants.hpp"
 #include "pumice/pumice.hpp"
+#include "python/graph.hpp"
 #include "python/interpreter.hpp"
-#include "python/recipe.hpp"
 #include "python/source_handle.hpp"
 
 namespace pumice::python {
@@ -88,12 +87,13 @@ compile::ContentHash fingerprint(const nb::list& places) {
   return compile::hash_of_all(regions);
 }
 
-/// Reads (name, element type, Array, buffer or place). A buffer is borrowed for as long as `buffers` lives.
+/// Reads (name, element type, Array, buffer or place), and a fourth item if the Array is donated. A buffer is borrowed
+/// for as long as `buffers` lives.
 Input input_of(nb::handle item, std::list<Buffer>& buffers) {
   const auto argument = nb::cast<nb::tuple>(item);
   std::string name = string_of(nb::cast<nb::bytes>(argument[0]));
   const nb::object value = argument[2];
-  if (nb::isinstance<Array>(value)) return {.name = std::move(name), .value = nb::cast<Array>(value)};
+  if (nb::isinstance<Array>(value)) return {.name = std::move(name), .value = nb::cast<Array>(value), .donate = argument.size() > 3};
   const auto dtype = nb::cast<DType>(argument[1]);
   if (nb::isinstance<nb::tuple>(value))
     return {.name = std::move(name), .value = view_at(nb::borrow<nb::tuple>(value), dtype)};
@@ -171,16 +171,6 @@ Model assemble(const nb::list& functions, const nb::list& variables, const nb::l
   const LoadOptions options = {.device = device, .precision = precision, .weights = inputs_of(weights, buffers)};
   const WithoutGil unlocked;
   return model::assemble(std::move(parts), initial, options);
-}
-
-/// Reads (name, element type, sizes that may be None, or None) for each.
-std::vector<TensorInfo> declarations_of(const nb::list& items) {
-  std::vector<TensorInfo> tensors;
-  for (const nb::handle item : items) {
-    tensors.push_back({string_of(nb::cast<nb::bytes>(item[0])), nb::cast<DType>(item[1]),
-                       nb::cast<std::optional<std::vector<Dimension>>>(item[2])});
-  }
-  return tensors;
 }
 
 /// The module, and the options that it leaves open.
@@ -271,6 +261,8 @@ void bind_arrays(nb::module_& module) {
       .def_prop_ro("dtype", &Array::dtype)
       .def_prop_ro("shape", &Array::shape)
       .def("device", &Array::device)
+      .def("is_donated", &Array::is_donated)
+      .def("view", [](const Array& self) { return self.reshape(self.shape()); })
       .def("wait", &Array::wait, ReleasesGil())
       .def(
           "part",
@@ -297,21 +289,7 @@ void bind_arrays(nb::module_& module) {
 }
 
 void bind_sources(nb::module_& module) {
-  struct VariantsHandle : SourceHandle {
-    model::Variants* variants;
-  };
   const nb::class_<SourceHandle> source(module, "Source");
-  nb::class_<VariantsHandle, SourceHandle>(module, "Variants")
-      .def("__init__",
-           [](VariantsHandle* self, const nb::list& inputs, const nb::list& outputs) {
-             const auto variants = model::Variants::create(declarations_of(inputs), declarations_of(outputs));
-             new (self) VariantsHandle{{variants}, variants.get()};
-           })
-      .def("add", [](const VariantsHandle& self, nb::handle text, std::vector<size_t> results) {
-        const Buffer buffer(text);
-        const WithoutGil unlocked;
-        self.variants->add(buffer.bytes(), std::move(results));
-      });
   module.def("assemble", &assemble, nb::arg("functions"), nb::arg("variables"), nb::arg("weights"),
              nb::arg("device").none(), nb::arg("precision"));
 }
@@ -344,7 +322,7 @@ void bind_models(nb::module_& module) {
       .def("inputs", &Model::inputs)
       .def("outputs", &Model::outputs)
       .def("start", &call<&Model::operator()>)
-      .def("start_on_loan", &call<model::start_on_loan>)
+      .def("start_mapped", &call<model::start_mapped>)
       .def("run", &run)
       .def("functions",
            [](const Model& self) {
@@ -411,5 +389,5 @@ NB_MODULE(_native, module) {
   bind_arrays(module);
   bind_models(module);
   bind_sources(module);
-  bind_recipes(module);
+  bind_graph();
 }

@@ -114,12 +114,12 @@ def test_arrays_and_host_inputs_may_take_turns(device):
             del first
 
 
-def test_results_on_loan_last_until_they_are_dropped(device):
+def test_mapped_results_last_until_they_are_dropped(device):
     model = pumice.load(ARITHMETIC, device)
     place = [output.name for output in model.outputs].index("difference")
 
     def borrow(a):
-        return model._handle.start_on_loan(model._bind((a, B), {}))[place]
+        return model._handle.start_mapped(model._bind((a, B), {}))[place]
 
     def read(array):
         array.copy_to(values := np.empty(array.shape, A.dtype))
@@ -187,13 +187,12 @@ def test_the_process_exits_cleanly_while_daemon_threads_run_a_model(device):
 def test_a_slow_front_end_in_python_can_fold_constants():
     script = """if True:
         import time
-        from pumice import _native
-        def build(draft, parameters):
+        from pumice import _graph, _native
+        def build(builder, parameters):
             time.sleep(0.3)  # by when the call around it is due to look for signals
-            places = draft.call("iota", (4,))
-            return [draft.call("scatter_along", (parameters[0], places, parameters[0], 0, "add"))]
+            return [_graph.scatter_along(parameters[0], builder.iota(4), parameters[0], 0, _graph.Combine.add)]
         x, y = ((name, _native.DType.f32, [4]) for name in "xy")
-        functions = [(b"main", _native.open_recipe([x], [y], build), "")]
+        functions = [(b"main", _graph.make_source([x], [y], build, False, []), "")]
         _native.assemble(functions, [], [], _native.get_device("cpu", True), _native.Precision.model)
     """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

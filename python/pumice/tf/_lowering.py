@@ -1,120 +1,108 @@
-"""Has XLA lower one traced function to StableHLO, for each set of sizes that it is called with."""
+"""Makes one traced function a source of graphs: by XLA if its sizes are fixed, and else by our own translation."""
 
 from __future__ import annotations
 
-import re
-import threading
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
-import numpy as np
 import tensorflow as tf
 
-from pumice import _dtypes, _native, _nesting
-from pumice._errors import InputError, UnsupportedError
-from pumice._model import FrontEnd, encoded_name
+from pumice import _graph, _native, _nesting
+from pumice._errors import UnsupportedError
+from pumice._graph import Builder, Value
+from pumice._model import FrontEnd
 from pumice.tf._captures import Captures, is_inlined
 from pumice.tf._functions import Traced
+from pumice.tf._operators import control_flow, elementwise, indexing, layers, reductions, shapes  # noqa: F401
+from pumice.tf._translation import Library, Operand, Resource, constant, element_type
+from pumice.tf._xla import Lowered, lower
 
-_Shapes = tuple[tuple[int, ...], ...]
-
-# In the first line of HLO text: "{4}: (3, {}, may-alias)" says that result 4 is the new value of parameter 3.
-_UPDATE = re.compile(r"\{(\d*)\}: \((\d+), \{\}")
-_REJECTION = re.compile("unsupported operations|No registered|compile-time constant|not supported|unimplemented", re.I)
+_Build: TypeAlias = Callable[[Builder, list[Value]], tuple[list[Value], list[Value]]]
+"""Gives the function's results in TensorFlow's order, and its inputs as it leaves them."""
 
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, tf.Tensor | tf.TensorSpec)
 
 
-def _declared(name: str, tensor: Any) -> _native.OpenTensor:
-    is_number = tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool
-    dtype = _dtypes.from_numpy(np.dtype(tensor.dtype.as_numpy_dtype)) if is_number else None
+def _declared(name: str, tensor: Any) -> tuple[str, _native.DType, list[int | None] | None]:
+    dtype = element_type(tensor.dtype)
     if dtype is None:
         raise UnsupportedError(f'"{name}" is {tensor.dtype.name}, but a model takes and gives only real numbers')
-    return encoded_name(name), dtype, None if tensor.shape.rank is None else tensor.shape.as_list()
+    return name, dtype, None if tensor.shape.rank is None else tensor.shape.as_list()
 
 
-class Lowering:
-    def __init__(self, name: str, traced: Traced, captures: Captures) -> None:
+def source_of(name: str, traced: Traced, captures: Captures) -> tuple[_native.Source, FrontEnd]:
+    """Its inputs are the arguments and what is captured. Its outputs are the results and the variables it writes."""
+    concrete = traced.concrete
+    values = {**captures.variables, **captures.weights}
+    nesting, arguments, results = _describe(traced, set(values))
+    captured = [each for each in concrete.captured_inputs if not is_inlined(each)]
+    is_written = {id(each): captures.is_written_by(concrete, each) for each in captured}
+    held = [(key, tf.TensorSpec(values[key].shape, values[key].dtype)) for key in map(captures.name_of, captured)]
+    inputs, specs = arguments + held, [spec for _, spec in arguments]
+    written = [place for place, each in enumerate(captured, len(arguments)) if is_written[id(each)]]
+
+    if all(spec.shape.is_fully_defined() for spec in specs):
+        plain = [tf.TensorSpec(spec.shape, spec.dtype) for spec in specs]
+        build: _Build = lower(name, concrete, plain, is_written, is_fixed=True).build
+    else:
+        build = _OpenSizes(name, concrete, specs, is_written).build
+
+    counter = itertools.count()
+    numbered: _nesting.Pairs = []
+    numbers = tf.nest.map_structure(
+        lambda each: next(counter) if _is_tensor(each) else each, concrete.structured_outputs
+    )
+    nesting.results.flatten(numbers, "", numbered)
+
+    def build_outputs(builder: Builder, given: list[Value]) -> list[Value]:
+        computed, left = build(builder, given)
+        if len(computed) != len(numbered):
+            raise UnsupportedError(f'"{name}" was lowered with {len(computed)} results, but has {len(numbered)}')
+        return [computed[number] for _, number in numbered] + [left[place] for place in written]
+
+    outputs = results + [inputs[place] for place in written]
+    declared = [_declared(*pair) for pair in inputs], [_declared(*pair) for pair in outputs]
+    return _graph.make_source(*declared, build_outputs, starts_exact=False, size_inputs=[]), FrontEnd(nesting)
+
+
+class _OpenSizes:
+    """Builds a function whose signature has open sizes. One that has no translation goes to XLA for each set."""
+
+    def __init__(self, name: str, concrete: Any, specs: list[Any], is_written: dict[int, bool]) -> None:
         self._name = name
-        self._concrete = concrete = traced.concrete
+        self._concrete = concrete
         self._variables = concrete.variables  # it refers to them only weakly, and may be lowered again
-        self._lock = threading.Lock()
-        self._lowered: set[_Shapes] = set()
+        self._specs = specs
+        self._is_written = is_written
+        self._library = Library(concrete)
 
-        values = {**captures.variables, **captures.weights}
-        captured = [each for each in concrete.captured_inputs if not is_inlined(each)]
-        self._captured = {id(each): captures.name_of(each) for each in captured}
-        self._nesting, self._arguments, results = _describe(traced, set(values))
-        held = [(name, tf.TensorSpec(values[name].shape, values[name].dtype)) for name in self._captured.values()]
-        written = {captures.name_of(each) for each in captured if captures.is_written_by(concrete, each)}
-        inputs, outputs = self._arguments + held, results + [pair for pair in held if pair[0] in written]
-        self._result_count = len(results)
-        self._output_of = {name: index for index, (name, _) in enumerate(outputs) if name in written}
-
-        self._is_fixed = all(spec.shape.is_fully_defined() for _, spec in self._arguments)
-        shapes = tuple(tuple(spec.shape) for _, spec in self._arguments) if self._is_fixed else None
-        lowered = None if shapes is None else self._lower(shapes)  # first, since XLA's errors name the operator
-        self.source = _native.Variants([_declared(*pair) for pair in inputs], [_declared(*pair) for pair in outputs])
-        if lowered:
-            self.source.add(*lowered)
-
-    def front_end(self) -> FrontEnd:
-        return FrontEnd(self._nesting, None if self._is_fixed else self._lower_for)
-
-    def _lower_for(self, arguments: Sequence[_native.Argument]) -> None:
-        given = {name: tuple(getattr(value, "shape", ())) for name, _, value in arguments}
-        if given.keys() != {encoded_name(name) for name, _ in self._arguments}:
-            return  # the library says what is wrong with such a call
-        shapes = tuple(given[encoded_name(name)] for name, _ in self._arguments)
-        with self._lock:
-            if shapes not in self._lowered and all(
-                spec.shape.is_compatible_with(shape) for (_, spec), shape in zip(self._arguments, shapes, strict=True)
-            ):
-                self.source.add(*self._lower(shapes))
-                self._lowered.add(shapes)
-
-    def _lower(self, shapes: _Shapes) -> tuple[bytes, list[int]]:
-        """The text, and the output that each of its results is."""
-        concrete = self._concrete
-
-        @tf.function(jit_compile=True, autograph=False)  # type: ignore[untyped-decorator]
-        def flat(*tensors: Any) -> list[Any]:
-            captured = [
-                tf.constant(each.numpy(), each.dtype) if is_inlined(each) else each for each in concrete.captured_inputs
-            ]
-            pairs: _nesting.Pairs = []
-            self._nesting.results.flatten(concrete._call_flat(list(tensors), captured), "", pairs)
-            return [tensor for _, tensor in pairs]
-
-        specs = [tf.TensorSpec(shape, spec.dtype) for (_, spec), shape in zip(self._arguments, shapes, strict=True)]
+    def build(self, builder: Builder, inputs: list[Value]) -> tuple[list[Value], list[Value]]:
         try:
-            at_stage = flat.experimental_get_compiler_ir(*specs)
-            text = at_stage(stage="stablehlo")
-            header = at_stage(stage="hlo").partition("\n")[0] if self._output_of else ""
-        except (ValueError, tf.errors.OpError) as error:
-            raise self._explained(error, shapes) from None
-        parameters = [self._captured.get(id(each)) for each in flat.get_concrete_function(*specs).captured_inputs]
-        updates = sorted(
-            (int(result or 0), int(parameter) - len(specs)) for result, parameter in _UPDATE.findall(header)
-        )
-        if parameters != list(self._captured.values()) or any(parameters[i] not in self._output_of for _, i in updates):
-            raise UnsupportedError(f'XLA uses the variables of "{self._name}" in another way than its graph says')
-        return text.encode(), [*range(self._result_count), *(self._output_of[str(parameters[i])] for _, i in updates)]
+            return self._translate(builder, inputs)
+        except UnsupportedError as error:
+            _graph.require_exact_sizes(inputs, str(error))
+        return self._lower_for(inputs).build(builder, inputs)
 
-    def _explained(self, error: Exception, shapes: _Shapes) -> Exception:
-        cause = re.split(r"\n(?:The op is created at|\s*File \")", str(error))[0].strip()
-        operations = self._concrete.graph.get_operations()
-        of_text = {each.type for each in operations if any(tensor.dtype == tf.string for tensor in each.outputs)}
-        if of_text := of_text - {"Const", "Identity"}:  # XLA may only have named the result that is a string
-            cause = f"{', '.join(sorted(of_text))} gives strings. {cause}"
-        if self._is_fixed or _REJECTION.search(cause):
-            return UnsupportedError(f'XLA cannot compile "{self._name}": {cause}')
-        sizes = ", ".join(
-            f'"{name}" is {list(shape)}' for (name, _), shape in zip(self._arguments, shapes, strict=True)
-        )
-        return InputError(f"the inputs do not fit the model ({sizes}): {cause}")
+    def _translate(self, builder: Builder, inputs: list[Value]) -> tuple[list[Value], list[Value]]:
+        count = len(self._specs)
+        held: dict[int, Value | Resource] = dict(zip(self._is_written, inputs[count:], strict=True))
+        operands: list[Operand] = list(inputs[:count])
+        for each in self._concrete.captured_inputs:
+            if each.dtype == tf.resource and isinstance(value := held[id(each)], Value):
+                held[id(each)] = Resource(value)
+            operands.append(constant(builder, each.numpy()) if is_inlined(each) else held[id(each)])
+        results = self._library.call(builder, self._library.main, operands)
+        tensors = [each for each in results if isinstance(each, Value)]
+        if len(tensors) != len(results):
+            raise UnsupportedError("one of its results is lowered only for fixed sizes")
+        return tensors, inputs[:count] + [each.value if isinstance(each, Resource) else each for each in held.values()]
+
+    def _lower_for(self, inputs: list[Value]) -> Lowered:
+        specs = [tf.TensorSpec(value.shape, spec.dtype) for value, spec in zip(inputs, self._specs, strict=False)]
+        return lower(self._name, self._concrete, specs, self._is_written, is_fixed=False)
 
 
 def _describe(traced: Traced, taken: set[str]) -> tuple[_nesting.Nesting, _nesting.Pairs, _nesting.Pairs]:

@@ -16,6 +16,7 @@
 #include "base/parallel.hpp"
 #include "base/system.hpp"
 #include "base/thread_pool.hpp"
+#include "hal/binding_table.hpp"
 #include "hal/options.hpp"
 #include "hal/uri.hpp"
 
@@ -39,15 +40,34 @@ struct HostProgram final : Program {
   HostKernel kernel;
 };
 
-/// Commands run one after the other, so barriers drop out. Addresses are looked up late, as the runtime moves some.
-void execute(const Command& command, std::vector<std::byte*>& addresses, ThreadPool& threads) {
+class BorrowedBuffer final : public Buffer {
+ public:
+  explicit BorrowedBuffer(std::span<const std::byte> bytes) : bytes_(bytes) {}
+
+  uint64_t size() const override { return bytes_.size(); }
+  std::byte* mapped() const override { return const_cast<std::byte*>(bytes_.data()); }  // kernels only read it
+
+ private:
+  std::span<const std::byte> bytes_;
+};
+
+/// As `resolve`, but it counts no references, which threads that share a buffer would contend for.
+std::byte* address_of(const BufferRange& range, BindingTable table) {
+  if (!range.slot) return range.mapped();
+  const BufferRange& entry = entry_of(table, *range.slot);
+  return entry.mapped() + (range.offset < entry.size ? range.offset : 0);
+}
+
+/// Commands run one after the other, so barriers drop out.
+void execute(const Command& command, BindingTable table, std::vector<std::byte*>& addresses, ThreadPool& threads) {
   if (const auto* dispatch = std::get_if<Dispatch>(&command)) {
-    addresses.clear();
-    for (const BufferRange& binding : dispatch->bindings) addresses.push_back(binding.mapped());
+    addresses.resize(dispatch->bindings.size());
+    for (size_t i = 0; i < addresses.size(); ++i) addresses[i] = address_of(dispatch->bindings[i], table);
     dynamic_cast<const HostProgram&>(*dispatch->program).kernel(addresses, threads);
   } else if (const auto* copy = std::get_if<Copy>(&command)) {
-    ensure(copy->from.size <= copy->to.size, "a copy is longer than its destination");
-    copy_bytes(copy->to.mapped(), copy->from.mapped(), copy->from.size);
+    const auto [from, to] = resolve(*copy, table);
+    ensure(from.size <= to.size, "a copy is longer than its destination");
+    if (from.size > 0) copy_bytes(to.mapped(), from.mapped(), from.size);
   }
 }
 
@@ -57,7 +77,6 @@ struct HostCommandList final : CommandList {
 
   std::shared_ptr<Device> device;
   std::vector<Command> commands;
-  std::vector<std::byte*> addresses;  ///< Kept, so that a warm submit allocates nothing.
 };
 
 class FinishedFence final : public Fence {
@@ -84,6 +103,10 @@ class HostDevice final : public Device, public std::enable_shared_from_this<Host
                                     size, used, info_.memory_bytes));
     }
     return std::make_shared<HostBuffer>(shared_from_this(), size);
+  }
+
+  std::shared_ptr<Buffer> borrow(std::span<const std::byte> bytes) override {
+    return bytes.size() == padded_size(bytes.size()) ? std::make_shared<BorrowedBuffer>(bytes) : nullptr;
   }
 
   MemoryStats memory_stats() const override {
@@ -117,10 +140,12 @@ class HostDevice final : public Device, public std::enable_shared_from_this<Host
     return std::make_shared<HostCommandList>(shared_from_this(), std::move(commands));
   }
 
-  std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<CommandList>> lists) override {
+  std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<CommandList>> lists, BindingTable table) override {
+    std::vector<std::byte*> addresses;
+    addresses.reserve(target_.max_bindings);
     for (const auto& list : lists) {
-      auto& own = dynamic_cast<HostCommandList&>(*list);
-      for (const Command& command : own.commands) execute(command, own.addresses, threads_);
+      for (const Command& command : dynamic_cast<HostCommandList&>(*list).commands)
+        execute(command, table, addresses, threads_);
     }
     return {shared_from_this(), &finished_};
   }
@@ -130,7 +155,7 @@ class HostDevice final : public Device, public std::enable_shared_from_this<Host
     std::vector<std::byte*> addresses;
     for (const Command& command : commands) {
       const auto start = std::chrono::steady_clock::now();
-      execute(command, addresses, threads_);
+      execute(command, {}, addresses, threads_);
       const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
       if (std::holds_alternative<Dispatch>(command)) seconds.push_back(taken.count());
     }

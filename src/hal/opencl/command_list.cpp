@@ -1,4 +1,4 @@
-// Commands with their arguments set once. OpenCL 1.2 records nothing, so each submit enqueues them anew.
+// Commands with their arguments set. OpenCL 1.2 records nothing, so each submit enqueues them anew.
 #include "hal/opencl/command_list.hpp"
 
 #include <algorithm>
@@ -10,19 +10,48 @@
 namespace pumice::hal::opencl {
 
 CommandList::CommandList(std::shared_ptr<Context> context, std::vector<Command> commands)
-    : context_(std::move(context)), commands_(std::move(commands)) {
+    : context_(std::move(context)), commands_(std::move(commands)), table_(commands_) {
+  for (const Command& command : commands_) {
+    if (const auto* dispatch = std::get_if<Dispatch>(&command))
+      kernels_.push_back(Program::of(*dispatch, *context_).create_kernel());
+  }
+  if (!table_.names_slots()) bind({});
+}
+
+// A launch takes its arguments as it is enqueued, so they may change while earlier launches are pending.
+void CommandList::bind(BindingTable table) {
+  if (is_bound_ && table_.matches(table)) return;
+  const bool was_bound = std::exchange(is_bound_, false);  // so that a failure halfway leaves nothing to trust
+  const std::vector<bool> changed = table_.update(table);
+  auto kernel = kernels_.begin();
+  for (const Command& command : commands_) {
+    const auto* dispatch = std::get_if<Dispatch>(&command);
+    if (dispatch == nullptr) continue;
+    if (!was_bound || names_any(command, changed))
+      Program::of(*dispatch, *context_).set_arguments(kernel->get(), resolve(*dispatch, table));
+    ++kernel;
+  }
+  find_shadows(table);
+  is_bound_ = true;
+}
+
+void CommandList::find_shadows(BindingTable table) {
+  used_ = written_ = {};
   for (const Command& command : commands_) {
     if (const auto* dispatch = std::get_if<Dispatch>(&command)) {
-      const Program& program = Program::of(*dispatch, *context_);
-      kernels_.push_back(program.bind(*dispatch));
       for (size_t i = 0; i < dispatch->bindings.size(); ++i) {
-        used_.add(dispatch->bindings[i], *context_);  // even if it is only written, since that may be in part
-        if (program.writes(i)) written_.add(dispatch->bindings[i], *context_);
+        const BufferRange& binding = dispatch->bindings[i];
+        if ((binding.slot ? table[*binding.slot] : binding).mapped() == nullptr) continue;
+        const BufferRange range = resolve(binding, table);
+        used_.add(range, *context_);  // even if it is only written, since that may be in part
+        if (Program::of(*dispatch, *context_).writes(i)) written_.add(range, *context_);
       }
     } else if (const auto* copy = std::get_if<Copy>(&command)) {
-      ensure(copy->from.size <= copy->to.size, "a copy is longer than its destination");
-      used_.add(copy->from, *context_);
-      written_.add({copy->to.buffer, copy->to.offset, copy->from.size}, *context_);
+      const auto [from, to] = resolve(*copy, table);
+      ensure(from.size <= to.size, "a copy is longer than its destination");
+      if (from.size == 0) continue;
+      used_.add(from, *context_);
+      written_.add({to.buffer, to.offset, from.size}, *context_);
     }
   }
 }
@@ -36,23 +65,24 @@ CommandList& CommandList::of(hal::CommandList* list, const Context& context) {
 }
 
 // The queue runs its commands one after the other, so barriers drop out.
-void CommandList::enqueue(cl_command_queue queue, std::vector<Owned<cl_event>>* launches) const {
+void CommandList::enqueue(cl_command_queue queue, BindingTable table, std::vector<Owned<cl_event>>* launches) const {
   auto kernel = kernels_.begin();
   for (const Command& command : commands_) {
     if (const auto* dispatch = std::get_if<Dispatch>(&command)) {
       Owned<cl_event> launch = enqueue(queue, *dispatch, (kernel++)->get(), launches != nullptr);
       if (launches != nullptr) launches->push_back(std::move(launch));
     } else if (const auto* copy = std::get_if<Copy>(&command)) {
-      enqueue(queue, *copy);
+      enqueue(queue, resolve(*copy, table));
     }
   }
 }
 
 Owned<cl_event> CommandList::enqueue(cl_command_queue queue, const Dispatch& dispatch, cl_kernel kernel,
                                      bool is_timed) const {
-  if (std::ranges::min(dispatch.groups) == 0) return nullptr;  // an error in OpenCL 1.2
+  if (std::ranges::min(dispatch.workgroups) == 0) return nullptr;  // an error in OpenCL 1.2
   const std::array<size_t, 3> group = {Program::of(dispatch, *context_).threads(), 1, 1};
-  const std::array<size_t, 3> threads = {dispatch.groups[0] * group[0], dispatch.groups[1], dispatch.groups[2]};
+  const std::array<size_t, 3> threads = {dispatch.workgroups[0] * group[0], dispatch.workgroups[1],
+                                         dispatch.workgroups[2]};
   cl_event event = nullptr;
   context_->check(context_->api().enqueue_kernel(queue, kernel, group.size(), nullptr, threads.data(), group.data(), 0,
                                                  nullptr, is_timed ? &event : nullptr),

@@ -37,7 +37,6 @@ class OpenClDevice final : public Device {
   void trim() override {
     const DriverCall call;
     queue_->retire();
-    allocator_->trim();
   }
 
   void write(const BufferRange& destination, std::span<const std::byte> bytes) override {
@@ -78,14 +77,14 @@ class OpenClDevice final : public Device {
     return std::make_shared<CommandList>(context_, std::move(commands));
   }
 
-  std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<hal::CommandList>> lists) override {
+  std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<hal::CommandList>> lists, BindingTable table) override {
     const DriverCall call = start_work();
     const auto own = [&](const auto& list) -> CommandList& { return CommandList::of(list.get(), *context_); };
-    if (std::ranges::all_of(lists, &CommandList::is_warm, own)) return fence_of(queue_->submit(lists));
+    if (std::ranges::all_of(lists, &CommandList::is_warm, own)) return fence_of(queue_->submit(lists, table));
 
     // The driver may compile now, on a thread of its own, and register exit handlers that ours must precede.
     const DriverCall first_launch(DriverCall::Kind::kSetUp);
-    const uint64_t serial = queue_->submit(lists);
+    const uint64_t serial = queue_->submit(lists, table);
     queue_->wait(serial);
     for (const auto& list : lists) own(list).note_run();
     return fence_of(serial);

@@ -1,4 +1,4 @@
-// Buffers, and the allocator that keeps a few released ones for reuse.
+// Buffers, and the allocator that counts them.
 #include "hal/opencl/memory.hpp"
 
 #include <algorithm>
@@ -7,13 +7,6 @@
 #include "base/integers.hpp"
 
 namespace pumice::hal::opencl {
-namespace {
-
-// A call's outputs are new buffers, and a driver may stall the device to make or free one.
-constexpr size_t kMostSpares = 256;
-constexpr uint64_t kMostSpareBytes = uint64_t{64} << 20;
-
-}  // namespace
 
 Block::Block(Context& context, uint64_t size, bool has_shadow) : size_(size) {
   const Api& api = context.api();
@@ -58,19 +51,8 @@ std::unique_ptr<Block> Allocator::acquire(uint64_t size, bool has_shadow) {
 
   const uint64_t padded =
       std::min(round_up(std::max<uint64_t>(size, 1), target.binding_alignment), target.max_buffer_bytes);
-  const auto spare = std::ranges::find_if(spares_, [&](const std::unique_ptr<Block>& block) {
-    return block->size() >= padded && block->size() - padded <= padded / 8 &&
-           (block->shadow() != nullptr) == has_shadow;
-  });
-  std::unique_ptr<Block> block;
-  if (spare == spares_.end()) {
-    block = std::make_unique<Block>(*context_, padded, has_shadow);
-    stats_.reserved_bytes += block->reserved_bytes();
-  } else {
-    block = std::move(*spare);
-    spares_.erase(spare);
-    spare_bytes_ -= block->reserved_bytes();
-  }
+  auto block = std::make_unique<Block>(*context_, padded, has_shadow);
+  stats_.reserved_bytes += block->reserved_bytes();
   ++stats_.live_buffers;
   stats_.live_bytes += size;
   stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.live_bytes);
@@ -81,21 +63,8 @@ void Allocator::release(uint64_t size, std::unique_ptr<Block> block) {
   const std::scoped_lock lock(mutex_);
   --stats_.live_buffers;
   stats_.live_bytes -= size;
-  const uint64_t bytes = block->reserved_bytes();
-  spare_bytes_ += bytes;
-  spares_.insert(bytes > kMostSpareBytes ? spares_.end() : spares_.begin(), std::move(block));
-  while (spares_.size() > kMostSpares || spare_bytes_ > kMostSpareBytes) drop_oldest_spare();
-}
-
-void Allocator::drop_oldest_spare() {
-  spare_bytes_ -= spares_.back()->reserved_bytes();
-  stats_.reserved_bytes -= spares_.back()->reserved_bytes();
-  spares_.pop_back();
-}
-
-void Allocator::trim() {
-  const std::scoped_lock lock(mutex_);
-  while (!spares_.empty()) drop_oldest_spare();
+  stats_.reserved_bytes -= block->reserved_bytes();
+  block.reset();  // now, while the caller holds the gate
 }
 
 MemoryStats Allocator::stats() const {

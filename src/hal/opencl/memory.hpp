@@ -1,7 +1,6 @@
-// Buffers, and the allocator that keeps a few released ones for reuse.
+// Buffers, and the allocator that counts them.
 #pragma once
 
-#include <list>
 #include <memory>
 #include <mutex>
 
@@ -40,21 +39,17 @@ class Allocator {
       : context_(std::move(context)), limit_bytes_(limit_bytes) {}
 
   MemoryStats stats() const;
-  void trim();
 
  private:
   friend class Buffer;
 
   std::unique_ptr<Block> acquire(uint64_t size, bool has_shadow);
   void release(uint64_t size, std::unique_ptr<Block> block);
-  void drop_oldest_spare();
 
   std::shared_ptr<Context> context_;
   uint64_t limit_bytes_;
   mutable std::mutex mutex_;
   MemoryStats stats_;
-  std::list<std::unique_ptr<Block>> spares_;  // newest first
-  uint64_t spare_bytes_ = 0;
 };
 
 class Buffer final : public hal::Buffer {

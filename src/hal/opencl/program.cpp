@@ -68,17 +68,15 @@ const Program& Program::of(const Dispatch& dispatch, const Context& context) {
 }
 
 // Ranges are passed as offsets, since sub-buffers that overlap have no defined view of each other's writes.
-Owned<cl_kernel> Program::bind(const Dispatch& dispatch) const {
+void Program::set_arguments(cl_kernel kernel, const Dispatch& dispatch) const {
   check_limits(dispatch, name_, writes_.size(), context_->target());
-  Owned<cl_kernel> kernel = create_kernel();
   cl_uint argument = 0;
   for (const BufferRange& binding : dispatch.bindings) {
     cl_mem buffer = Buffer::of(binding, *context_).block().handle();
     const cl_ulong offset = binding.offset;
-    check_build(context_->api().set_argument(kernel.get(), argument++, sizeof(cl_mem), &buffer));
-    check_build(context_->api().set_argument(kernel.get(), argument++, sizeof offset, &offset));
+    check_build(context_->api().set_argument(kernel, argument++, sizeof(cl_mem), &buffer));
+    check_build(context_->api().set_argument(kernel, argument++, sizeof offset, &offset));
   }
-  return kernel;
 }
 
 Owned<cl_kernel> Program::create_kernel() const {

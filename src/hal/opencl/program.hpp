@@ -23,11 +23,12 @@ class Program final : public hal::Program {
   size_t threads() const { return threads_; }
   bool writes(size_t binding) const { return writes_[binding]; }
 
-  /// A kernel object with the dispatch's arguments. Each dispatch has its own, because setting them is not thread-safe.
-  Owned<cl_kernel> bind(const Dispatch& dispatch) const;
+  /// A kernel object holds arguments, so each dispatch has its own.
+  Owned<cl_kernel> create_kernel() const;
+  /// The dispatch must name its buffers directly.
+  void set_arguments(cl_kernel kernel, const Dispatch& dispatch) const;
 
  private:
-  Owned<cl_kernel> create_kernel() const;
   std::vector<std::byte> read_binary() const;
   std::string build_log() const;
   void check_build(cl_int result) const;

@@ -10,24 +10,26 @@ Queue::~Queue() {
   if (const DriverRelease release; release) context_->drain();
 }
 
-uint64_t Queue::submit(std::span<const std::shared_ptr<hal::CommandList>> lists) {
+uint64_t Queue::submit(std::span<const std::shared_ptr<hal::CommandList>> lists, BindingTable table) {
   const Api& api = context_->api();
   cl_command_queue queue = context_->main_queue();
   Submits released;  // outlives the lock, here and below: releasing is slow
-  Submit work{.lists = {lists.begin(), lists.end()}};
-  ShadowRanges stale;
-  for (const auto& list : lists) {
-    stale.add(CommandList::of(list.get(), *context_).used());
-    work.written.add(CommandList::of(list.get(), *context_).written());
-  }
+  Submit work{.lists = {lists.begin(), lists.end()}, .table = {table.begin(), table.end()}};
 
   const std::scoped_lock lock(mutex_);
   released = collect();
   context_->require_not_lost();
+  ShadowRanges stale;
+  for (const auto& erased : lists) {
+    CommandList& list = CommandList::of(erased.get(), *context_);
+    list.bind(table);
+    stale.add(list.used());
+    work.written.add(list.written());
+  }
   // Where unfinished work writes, the device is ahead of the shadow, and the host cannot have written since.
   for (const Submit& earlier : pending_) stale.remove(earlier.written);
   stale.upload(*context_, queue);
-  for (const auto& list : lists) CommandList::of(list.get(), *context_).enqueue(queue);
+  for (const auto& list : lists) CommandList::of(list.get(), *context_).enqueue(queue, table);
   work.written.download(*context_, queue);
 
   cl_event end = nullptr;
@@ -48,7 +50,7 @@ std::vector<double> Queue::time(const CommandList& list) {
   drain();
   std::vector<Owned<cl_event>> launches;
   list.used().upload(*context_, context_->side_queue());
-  list.enqueue(context_->side_queue(), &launches);
+  list.enqueue(context_->side_queue(), {}, &launches);
   list.written().download(*context_, context_->side_queue());
   drain();
 

@@ -22,7 +22,7 @@ class Queue {
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
 
-  uint64_t submit(std::span<const std::shared_ptr<hal::CommandList>> lists);
+  uint64_t submit(std::span<const std::shared_ptr<hal::CommandList>> lists, BindingTable table);
   /// Runs the list after all submitted work, and gives the seconds that each dispatch took.
   std::vector<double> time(const CommandList& list);
 
@@ -40,6 +40,7 @@ class Queue {
   struct Submit {
     uint64_t serial = 0;
     std::vector<std::shared_ptr<hal::CommandList>> lists;
+    std::vector<BufferRange> table;
     ShadowRanges written;
     std::shared_ptr<std::remove_pointer_t<cl_event>> end;  // shared with the threads that wait for it
   };

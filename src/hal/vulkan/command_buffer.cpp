@@ -57,24 +57,24 @@ void CommandBuffer::begin() {
   context_->check(api.begin_command_buffer(handle_, &info), "begin a command buffer");
 }
 
-void CommandBuffer::add(const Dispatch& dispatch, VkDescriptorSet set) {
+void CommandBuffer::add(const Dispatch& dispatch, const Bindings& bindings) {
   const DeviceApi& api = context_->api();
   const Program& program = Program::of(dispatch, *context_);
-  for (const BufferRange& binding : dispatch.bindings) progress_.touches_mapped_memory |= binding.mapped() != nullptr;
+  progress_.touches_mapped_memory |= bindings.has_mapped_memory;
   enter(kCompute);
   if (std::exchange(progress_.pipeline, program.pipeline()) != program.pipeline()) {
     api.bind_pipeline(handle_, VK_PIPELINE_BIND_POINT_COMPUTE, program.pipeline());
   }
-  api.bind_sets(handle_, VK_PIPELINE_BIND_POINT_COMPUTE, program.layout(), 0, 1, &set, 0, nullptr);
-  api.dispatch(handle_, dispatch.groups[0], dispatch.groups[1], dispatch.groups[2]);
+  api.bind_sets(handle_, VK_PIPELINE_BIND_POINT_COMPUTE, program.layout(), 0, 1, &bindings.set, 0, nullptr);
+  api.dispatch(handle_, dispatch.workgroups[0], dispatch.workgroups[1], dispatch.workgroups[2]);
 }
 
 void CommandBuffer::add(const Copy& copy) {
+  if (copy.from.size == 0) return;
   const Buffer& from = Buffer::of(copy.from, *context_);
   const Buffer& to = Buffer::of(copy.to, *context_);
   const VkBufferCopy region{.srcOffset = copy.from.offset, .dstOffset = copy.to.offset, .size = copy.from.size};
   ensure(region.size <= copy.to.size, "a copy is longer than its destination");
-  if (region.size == 0) return;
   ensure(&from != &to || region.srcOffset + region.size <= region.dstOffset ||
              region.dstOffset + region.size <= region.srcOffset,
          "a copy overlaps itself");

@@ -20,12 +20,18 @@ VkPipelineStageFlags stage_of(const Command& command);
 /// It has a pool of its own, so threads record without a lock. It keeps nothing alive that its commands name.
 class CommandBuffer {
  public:
+  /// The memory of one dispatch.
+  struct Bindings {
+    VkDescriptorSet set = VK_NULL_HANDLE;
+    bool has_mapped_memory = false;
+  };
+
   explicit CommandBuffer(std::shared_ptr<Context> context);
 
   /// Starts over. What was recorded before must not be pending.
   void begin();
-  /// `set` must hold the dispatch's bindings.
-  void add(const Dispatch& dispatch, VkDescriptorSet set);
+  void add(const Dispatch& dispatch, const Bindings& bindings);
+  /// The copy must name its buffers directly.
   void add(const Copy& copy);
   /// `following` are the commands still to be added. A barrier with nothing on one side is left out.
   void add_barrier(std::span<const Command> following);
@@ -50,7 +56,7 @@ class CommandBuffer {
   Progress progress_;
 };
 
-/// Keeps a few command buffers for reuse. A call whose arrays stay on the device records a short list each time, and a
+/// Keeps a few command buffers for reuse. Copies are recorded as they are needed, in short lists, and a
 /// new command buffer takes memory from the driver.
 class SpareCommandBuffers : public std::enable_shared_from_this<SpareCommandBuffers> {
  public:

@@ -1,20 +1,33 @@
-// Commands recorded once, with their descriptor sets.
+// Recorded commands, with their encodings for the binding tables that they have had lately.
 #include "hal/vulkan/command_list.hpp"
 
+#include <optional>
+
 #include "base/check.hpp"
-#include "hal/command_checks.hpp"
-#include "hal/vulkan/memory.hpp"
 #include "hal/vulkan/program.hpp"
 
 namespace pumice::hal::vulkan {
+namespace {
 
-CommandList::CommandList(std::shared_ptr<Context> context, std::shared_ptr<CommandBuffer> buffer,
+// A loop that feeds results back comes round to the same table within a few calls: two are in flight, each with upload
+// memory of its own, and its arrays take turns in two or three buffers.
+constexpr size_t kMaxEncodings = 6;
+
+}  // namespace
+
+CommandList::CommandList(std::shared_ptr<Context> context, std::shared_ptr<SpareCommandBuffers> spares,
                          std::vector<Command> commands, Timing timing)
-    : context_(std::move(context)), commands_(std::move(commands)), buffer_(std::move(buffer)) {
+    : context_(std::move(context)),
+      spares_(std::move(spares)),
+      commands_(std::move(commands)),
+      names_slots_(BoundTable(commands_).names_slots()),
+      encodings_(kMaxEncodings) {
   if (timing == Timing::kOn) {
     std::erase_if(commands_, [](const Command& command) { return stage_of(command) == 0; });
+    create_timestamps();
   }
-  record(write_descriptor_sets(), timing);
+  if (names_slots_) return;
+  encodings_.insert(std::make_shared<Encoding>(context_, commands_, timestamps_.get()))->bind({}, *spares_);
 }
 
 CommandList& CommandList::of(hal::CommandList* list, const Context& context) {
@@ -25,79 +38,39 @@ CommandList& CommandList::of(hal::CommandList* list, const Context& context) {
   return *own;
 }
 
-std::vector<VkDescriptorSet> CommandList::write_descriptor_sets() {
-  std::vector<VkDescriptorSetLayout> layouts;
-  std::vector<VkDescriptorBufferInfo> ranges;
-  for (const Command& command : commands_) {
-    const auto* dispatch = std::get_if<Dispatch>(&command);
-    if (dispatch == nullptr) continue;
-    const Program& program = Program::of(*dispatch, *context_);
-    check_limits(*dispatch, program.name(), program.bindings(), context_->target());
-    layouts.push_back(program.set_layout());
-    for (const BufferRange& binding : dispatch->bindings) {
-      ranges.push_back(
-          {.buffer = Buffer::of(binding, *context_).handle(), .offset = binding.offset, .range = binding.size});
-    }
-  }
-  if (layouts.empty()) return {};
+std::shared_ptr<Encoding> CommandList::take_encoding(BindingTable table, Queue& queue) {
+  const auto is_idle = [&](const auto& encoding) { return queue.is_known_done(encoding->last_submit()); };
+  const auto is_ready = [&](const auto& encoding) { return is_idle(encoding) && encoding->table().matches(table); };
+  std::unique_lock lock(mutex_);
+  if (auto ready = encodings_.take(is_ready)) return *std::move(ready);
 
-  const DeviceApi& api = context_->api();
-  const VkDescriptorPoolSize size{.type = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
-                                  .descriptorCount = static_cast<uint32_t>(ranges.size())};
-  const VkDescriptorPoolCreateInfo pool_info{.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
-                                             .maxSets = static_cast<uint32_t>(layouts.size()),
-                                             .poolSizeCount = 1,
-                                             .pPoolSizes = &size};
-  descriptors_ =
-      context_->create(api.create_descriptor_pool, api.destroy_descriptor_pool, pool_info, "create a descriptor pool");
-  const VkDescriptorSetAllocateInfo info{.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO,
-                                         .descriptorPool = descriptors_.get(),
-                                         .descriptorSetCount = pool_info.maxSets,
-                                         .pSetLayouts = layouts.data()};
-  std::vector<VkDescriptorSet> sets(layouts.size());
-  context_->check(api.allocate_sets(api.device, &info, sets.data()), "allocate descriptor sets");
+  lock.unlock();
+  queue.retire();  // which finds out what has finished
+  lock.lock();
+  if (auto ready = encodings_.take(is_ready)) return *std::move(ready);
+  std::optional<std::shared_ptr<Encoding>> spare =
+      encodings_.take([&](const auto& encoding) { return is_idle(encoding) && encoding->table().is_stale(); });
+  if (!spare) spare = encodings_.take_oldest_if_full();
+  lock.unlock();
 
-  std::vector<VkWriteDescriptorSet> writes;
-  auto set = sets.begin();
-  for (const Command& command : commands_) {
-    const auto* dispatch = std::get_if<Dispatch>(&command);
-    if (dispatch == nullptr) continue;
-    for (uint32_t binding = 0; binding < dispatch->bindings.size(); ++binding) {
-      writes.push_back({.sType = VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
-                        .dstSet = *set,
-                        .dstBinding = binding,
-                        .descriptorCount = 1,
-                        .descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
-                        .pBufferInfo = &ranges[writes.size()]});
-    }
-    ++set;
-  }
-  api.update_sets(api.device, static_cast<uint32_t>(writes.size()), writes.data(), 0, nullptr);
-  return sets;
+  std::shared_ptr<Encoding> encoding =
+      spare ? *std::move(spare) : std::make_shared<Encoding>(context_, commands_, timestamps_.get());
+  queue.wait(encoding->last_submit());
+  encoding->bind(table, *spares_);
+  return encoding;
 }
 
-void CommandList::record(const std::vector<VkDescriptorSet>& sets, Timing timing) {
-  buffer_->begin();
-  if (timing == Timing::kOn) start_timing();
-  auto set = sets.begin();
-  for (size_t index = 0; index < commands_.size(); ++index) {
-    const std::span<const Command> following = std::span(commands_).subspan(index + 1);
-    if (const auto* dispatch = std::get_if<Dispatch>(&commands_[index])) {
-      buffer_->add(*dispatch, *set++);
-    } else if (const auto* copy = std::get_if<Copy>(&commands_[index])) {
-      buffer_->add(*copy);
-    } else {
-      buffer_->add_barrier(following);
-    }
-    if (timing == Timing::kOn) {
-      stamp(index + 1);
-      buffer_->add_barrier(following.first(following.empty() ? 0 : 1));
-    }
-  }
-  buffer_->end();
+void CommandList::put_back(std::shared_ptr<Encoding> encoding) {
+  const std::scoped_lock lock(mutex_);
+  encodings_.insert(std::move(encoding));
 }
 
-void CommandList::start_timing() {
+void CommandList::drop_encodings() {
+  const std::scoped_lock lock(mutex_);
+  encodings_.clear();
+}
+
+void CommandList::create_timestamps() {
   const PhysicalDevice& physical = context_->physical();
   require<UnsupportedError>(physical.timestamp_bits > 0, "{} ({}) has no timestamps", physical.info.uri,
                             physical.info.name);
@@ -106,13 +79,6 @@ void CommandList::start_timing() {
                                    .queryType = VK_QUERY_TYPE_TIMESTAMP,
                                    .queryCount = static_cast<uint32_t>(commands_.size() + 1)};
   timestamps_ = context_->create(api.create_query_pool, api.destroy_query_pool, info, "create timestamps");
-  api.reset_queries(handle(), timestamps_.get(), 0, info.queryCount);
-  stamp(0);
-}
-
-void CommandList::stamp(size_t query) {
-  context_->api().write_timestamp(handle(), VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps_.get(),
-                                  static_cast<uint32_t>(query));
 }
 
 std::vector<double> CommandList::dispatch_seconds() const {

@@ -2,6 +2,7 @@
 #include "hal/vulkan/device.hpp"
 
 #include <algorithm>
+#include <mutex>
 #include <optional>
 
 #include "base/check.hpp"
@@ -54,6 +55,7 @@ class VulkanDevice final : public Device {
   void trim() override {
     const DriverCall call;
     queue_->retire();
+    drop_encodings();
     spares_->trim();
     staging_.trim();
     allocator_->trim();
@@ -90,23 +92,36 @@ class VulkanDevice final : public Device {
 
   std::shared_ptr<hal::CommandList> record(std::vector<Command> commands) override {
     const Work work(*context_);
-    return std::make_shared<CommandList>(context_, spares_->take(), std::move(commands));
+    auto list = std::make_shared<CommandList>(context_, spares_, std::move(commands));
+    if (list->names_slots()) {
+      const std::scoped_lock lock(mutex_);
+      std::erase_if(lists_with_slots_, [](const auto& known) { return known.expired(); });
+      lists_with_slots_.push_back(list);
+    }
+    return list;
   }
 
-  std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<hal::CommandList>> lists) override {
+  std::shared_ptr<Fence> submit(std::span<const std::shared_ptr<hal::CommandList>> lists, BindingTable table) override {
     const Work work(*context_);
+    std::vector<std::shared_ptr<Encoding>> encodings;
     std::vector<VkCommandBuffer> handles;
     std::optional<DriverCall> first_launch;
-    for (const auto& erased : lists) {
-      CommandList& list = own(erased);
-      // A command buffer that is pending twice is undefined behaviour, which costs little to rule out.
-      ensure(std::ranges::find(handles, list.handle()) == handles.end(), "a submit names a command list twice");
-      queue_->wait(list.last_submit());
-      handles.push_back(list.handle());
-      if (!first_launch && !list.is_warm()) first_launch.emplace(DriverCall::Kind::kSetUp);
+    for (const auto& list : lists) {
+      encodings.emplace_back(own(list).take_encoding(table, *queue_))->append_handles(handles);
+      if (!first_launch && !own(list).is_warm()) first_launch.emplace(DriverCall::Kind::kSetUp);
     }
-    const uint64_t serial = queue_->submit(handles, {lists.begin(), lists.end()});
-    for (const auto& list : lists) own(list).note_submit(serial);
+    Queue::Owners owners;
+    owners.reserve(2 * lists.size() + table.size());
+    owners.insert(owners.end(), encodings.begin(), encodings.end());
+    owners.insert(owners.end(), lists.begin(), lists.end());
+    for (const BufferRange& entry : table) {
+      if (entry.buffer) owners.push_back(entry.buffer);
+    }
+    const uint64_t serial = queue_->submit(handles, std::move(owners));
+    for (size_t index = 0; index < lists.size(); ++index) {
+      encodings[index]->note_submit(serial);
+      own(lists[index]).put_back(std::move(encodings[index]));
+    }
     if (first_launch) {
       // The driver may compile now, on a thread of its own, and register exit handlers that ours must precede.
       queue_->wait(serial);
@@ -117,8 +132,8 @@ class VulkanDevice final : public Device {
 
   std::vector<double> time_dispatches(const std::vector<Command>& commands) override {
     const Work work(*context_);
-    const auto list = std::make_shared<CommandList>(context_, spares_->take(), commands, CommandList::Timing::kOn);
-    submit(std::array<std::shared_ptr<hal::CommandList>, 1>{list})->wait();
+    const auto list = std::make_shared<CommandList>(context_, spares_, commands, CommandList::Timing::kOn);
+    submit(std::array<std::shared_ptr<hal::CommandList>, 1>{list}, {})->wait();
     return list->dispatch_seconds();
   }
 
@@ -127,11 +142,21 @@ class VulkanDevice final : public Device {
     return CommandList::of(list.get(), *context_);
   }
 
+  // Their descriptor sets and command buffers take memory too, and most name buffers that a trim has just freed.
+  void drop_encodings() {
+    const std::scoped_lock lock(mutex_);
+    for (const std::weak_ptr<CommandList>& known : lists_with_slots_) {
+      if (const std::shared_ptr<CommandList> list = known.lock()) list->drop_encodings();
+    }
+  }
+
   std::shared_ptr<Context> context_;
   std::shared_ptr<Allocator> allocator_;
   std::shared_ptr<Queue> queue_;
   std::shared_ptr<SpareCommandBuffers> spares_;
   Staging staging_;
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<CommandList>> lists_with_slots_;
 };
 
 }  // namespace

@@ -11,7 +11,7 @@ namespace pumice::hal::vulkan {
 namespace {
 
 // VMA starts at an eighth of this and doubles, and gives a buffer of over half of it an allocation of its own. Memory
-// that the host maps holds just the inputs and outputs of recordings.
+// that the host maps holds just the inputs and outputs of calls.
 constexpr VkDeviceSize largest_block_bytes(Memory memory) {
   return VkDeviceSize{memory == Memory::kDevice ? 64U : 16U} << 20;
 }

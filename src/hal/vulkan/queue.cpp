@@ -29,13 +29,13 @@ Queue::~Queue() {
   if (const DriverRelease release; release) context_->api().queue_wait_idle(handle_);
 }
 
-Queue::Slots::iterator Queue::free_slot() {
+Queue::Submits::iterator Queue::reuse_or_create_fence() {
   const DeviceApi& api = context_->api();
-  const auto slot = std::ranges::find(idle_, 0, &Slot::waiters);
-  if (slot != idle_.end()) {
-    VkFence fence = slot->fence.get();
+  const auto work = std::ranges::find(idle_, 0, &Submit::waiters);
+  if (work != idle_.end()) {
+    VkFence fence = work->fence.get();
     context_->check(api.reset_fences(api.device, 1, &fence), "reset a fence");
-    return slot;
+    return work;
   }
   const VkFenceCreateInfo info{.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
   idle_.push_front({.fence = context_->create(api.create_fence, api.destroy_fence, info, "create a fence")});
@@ -47,29 +47,29 @@ uint64_t Queue::submit(std::span<const VkCommandBuffer> commands, Owners owners)
   const std::scoped_lock lock(mutex_);
   collect(released);
   context_->require_not_lost();
-  const auto slot = free_slot();
+  const auto work = reuse_or_create_fence();
   const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
                           .commandBufferCount = static_cast<uint32_t>(commands.size()),
                           .pCommandBuffers = commands.data()};
-  const VkResult result = context_->api().queue_submit(handle_, 1, &info, slot->fence.get());
+  const VkResult result = context_->api().queue_submit(handle_, 1, &info, work->fence.get());
   // A submit that runs out of memory has changed nothing, but one that loses the device may have started.
   if (is_out_of_memory(result)) context_->check(result, "submit work");
   context_->note(result);
-  slot->serial = ++submitted_;
-  slot->owners = std::move(owners);
-  pending_.splice(pending_.end(), idle_, slot);
+  work->serial = ++submitted_;
+  work->owners = std::move(owners);
+  pending_.splice(pending_.end(), idle_, work);
   context_->require_not_lost();
-  return slot->serial;
+  return work->serial;
 }
 
 void Queue::collect(Owners& released) {
   const DeviceApi& api = context_->api();
-  for (const Slot& slot : pending_) {
-    if (is_known_done(slot.serial)) continue;
-    const VkResult status = context_->is_lost() ? VK_NOT_READY : api.get_fence_status(api.device, slot.fence.get());
+  for (const Submit& work : pending_) {
+    if (is_known_done(work.serial)) continue;
+    const VkResult status = context_->is_lost() ? VK_NOT_READY : api.get_fence_status(api.device, work.fence.get());
     context_->note(status);
     if (status != VK_SUCCESS) break;
-    finished_ = slot.serial;
+    finished_ = work.serial;
   }
   // Even on a lost device, memory may be freed only after a wait, which is then sure to end.
   const bool abandon = context_->is_lost() && !pending_.empty();
@@ -113,9 +113,9 @@ bool Queue::wait_for(uint64_t serial, std::chrono::nanoseconds patience) {
   Owners released;
   std::unique_lock lock(mutex_);
   VkResult result = VK_SUCCESS;
-  const auto slot = std::ranges::find(pending_, serial, &Slot::serial);
-  if (slot != pending_.end() && !context_->is_lost()) {
-    Slot& awaited = *slot;
+  const auto work = std::ranges::find(pending_, serial, &Submit::serial);
+  if (work != pending_.end() && !context_->is_lost()) {
+    Submit& awaited = *work;
     ++awaited.waiters;
     lock.unlock();
     result = block_on(awaited.fence.get(), patience);

@@ -41,15 +41,15 @@ class Queue {
 
  private:
   /// Fences are used again and again, so that a warm submit creates nothing.
-  struct Slot {
+  struct Submit {
     Owned<VkFence> fence;
     uint64_t serial = 0;
     int waiters = 0;  // they use the fence without the lock, so it is not reset until they have left
     Owners owners;
   };
-  using Slots = std::list<Slot>;
+  using Submits = std::list<Submit>;
 
-  Slots::iterator free_slot();
+  Submits::iterator reuse_or_create_fence();
   VkResult block_on(VkFence fence, std::chrono::nanoseconds patience) const;
   void collect(Owners& released);
 
@@ -59,8 +59,8 @@ class Queue {
   bool polls_;
 
   std::mutex mutex_;  // also serves as the lock that Vulkan wants on a queue
-  Slots pending_;
-  Slots idle_;
+  Submits pending_;
+  Submits idle_;
   std::atomic<uint64_t> submitted_ = 0;
   std::atomic<uint64_t> finished_ = 0;
 };

@@ -12,7 +12,7 @@
 
 namespace pumice::hal::vulkan {
 
-/// Each transfer has a lane to itself, so that threads copy side by side. A lane holds two pieces: the host works on
+/// Each transfer has a lane to itself, so that threads copy side by side. A lane holds two chunks: the host works on
 /// one while the device works on the other.
 class Staging {
  public:
@@ -25,17 +25,17 @@ class Staging {
   void trim();
 
  private:
-  struct Piece;
+  struct Chunk;
   struct Lane {
     std::mutex mutex;
-    std::array<std::shared_ptr<Piece>, 2> pieces;  // made on demand
+    std::array<std::shared_ptr<Chunk>, 2> chunks;  // made on demand
   };
 
   /// Gives it locked.
   Lane& take_lane();
-  /// The piece for the bytes at `offset` of a transfer, once its last copy is done.
-  const std::shared_ptr<Piece>& idle_piece(Lane& lane, uint64_t offset);
-  void start_copy(const std::shared_ptr<Piece>& piece, const Copy& copy);
+  /// The chunk for the bytes at `offset` of a transfer, once its last copy is done.
+  const std::shared_ptr<Chunk>& idle_chunk(Lane& lane, uint64_t offset);
+  void start_copy(const std::shared_ptr<Chunk>& chunk, const Copy& copy);
 
   std::shared_ptr<Context> context_;
   std::shared_ptr<Allocator> allocator_;

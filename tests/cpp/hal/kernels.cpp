@@ -233,7 +233,7 @@ Adder::Adder(Device& device, size_t count)
 Dispatch Adder::operator()(BufferRange left, BufferRange right, BufferRange out) const {
   return {.program = program_,
           .bindings = {std::move(left), std::move(right), std::move(out)},
-          .groups = {static_cast<uint32_t>(count_ / kGroupThreads), 1, 1}};
+          .workgroups = {static_cast<uint32_t>(count_ / kGroupThreads), 1, 1}};
 }
 
 SpirvKernel reverse_lanes_kernel(int threads) {

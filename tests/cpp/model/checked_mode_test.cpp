@@ -4,9 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/thread_pool.hpp"
 #include "execute/cpu_evaluator.hpp"
-#include "execute/recording.hpp"
+#include "execute/executable.hpp"
 #include "graph/operators.hpp"
 #include "plan/checks.hpp"
 #include "plan/fusion.hpp"
@@ -16,9 +15,9 @@
 namespace pumice::model {
 namespace {
 
-// The call is shorter than the room that its tensors are given, so the strays land in memory that is theirs.
+// The call is shorter than the capacity of its tensors, so the out-of-bounds accesses land in their own memory.
 constexpr int64_t kLength = 5;
-constexpr Interval kCapacity{1, 64};
+constexpr int64_t kCapacity = 32;
 
 class CheckedMode : public testing::OnEachDriver {
  protected:
@@ -35,17 +34,14 @@ class CheckedMode : public testing::OnEachDriver {
 
     const std::string uri = device().info().uri;
     compile::Compiler compiler(get_device(uri.substr(0, uri.find('?')) + "?checked=1&fusion=0"));
-    plan::Plan plan = plan::fuse({.symbol_count = 1, .body = std::move(builder).finish({negated})}, compiler.target());
-    plant(plan.segments[0][0]);
-    plan::add_checks(plan);
-    ThreadPool copiers(1);
-    const std::vector<hal::BufferRange> weights(plan.tensors.size());
-    const auto kernels = std::make_shared<compile::KernelSet>(
-        compiler, compile::Workload{plan, {&kCapacity, 1}, {&kLength, 1}, weights});
-    execute::Recording recording(compiler.device(), plan, weights, kernels, execute::Destination::kHost, copiers);
+    const auto graph = std::make_shared<compile::CompiledGraph>(compiler, passes::Subgraph{});
+    graph->plan = plan::fuse({.symbol_count = 1, .body = std::move(builder).finish({negated})}, compiler.target());
+    graph->outlook.limits = {kCapacity};
+    plant(graph->plan.segments[0][0]);
+    plan::add_checks(graph->plan);
     const std::vector<float> numbers{1, -2, 3, -4, 5};
     const std::variant<HostView, Array> input = HostView(std::span(numbers), {kLength});
-    return recording.run({std::array{&input}, std::array{kLength}}).at(0).to_vector<float>();
+    return execute::Executable(graph).run({std::array{&input}, std::array{kLength}}).at(0).to_vector<float>();
   }
 
   std::string complaint_about(const std::function<void(plan::Step&)>& plant) {
@@ -62,14 +58,14 @@ TEST_P(CheckedMode, LetsASoundPlanRun) {
   EXPECT_EQ(run([](plan::Step&) {}), (std::vector<float>{-1, -2, -3, -4, -5}));
 }
 
-TEST_P(CheckedMode, NamesTheNodeThatWritesAstray) {
+TEST_P(CheckedMode, NamesTheNodeThatWritesOutOfBounds) {
   for (const int shift : {1, -1}) {
     EXPECT_EQ(complaint_about([&](plan::Step& step) { step.stores[0].to.layout.offset = shift; }),
               "node \"culprit\" wrote outside a tensor");
   }
 }
 
-TEST_P(CheckedMode, NamesTheNodeThatReadsAstray) {
+TEST_P(CheckedMode, NamesTheNodeThatReadsOutOfBounds) {
   const auto shift_load = [](plan::Step& step) {
     std::get<plan::body::Load>(step.body[0].kind).from.layout.offset = 1;
   };

@@ -44,9 +44,10 @@ class FaultyDevice final : public hal::ForwardingDevice {
     pass(DeviceCall::kRecord);
     return ForwardingDevice::record(std::move(commands));
   }
-  std::shared_ptr<hal::Fence> submit(std::span<const std::shared_ptr<hal::CommandList>> lists) override {
+  std::shared_ptr<hal::Fence> submit(std::span<const std::shared_ptr<hal::CommandList>> lists,
+                                     hal::BindingTable table) override {
     pass(DeviceCall::kSubmit);
-    return ForwardingDevice::submit(lists);
+    return ForwardingDevice::submit(lists, table);
   }
 
   /// Keeps the shaders, since the same few are asked for hundreds of times.

@@ -1,0 +1,284 @@
+// Donation: results that take the memory of the inputs that their caller gives up.
+#include "plan/donation.hpp"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "base/check.hpp"
+#include "base/dtype.hpp"
+
+namespace pumice::plan {
+namespace {
+
+bool lists(std::span<const TensorId> tensors, TensorId tensor) { return std::ranges::count(tensors, tensor) > 0; }
+
+void replace_tensor(Step& step, TensorId from, TensorId to) {
+  const auto replace = [&](Access& access) {
+    if (access.tensor == from) access.tensor = to;
+  };
+  if (step.anchor) std::ranges::for_each(step.anchor->operands, replace);
+  if (step.ordering) {
+    std::ranges::for_each(step.ordering->operands, replace);
+    replace(step.ordering->result);
+  }
+  for (Instruction& instruction : step.body) {
+    if (auto* load = std::get_if<body::Load>(&instruction.kind)) replace(load->from);
+    if (auto* lookup = std::get_if<body::Lookup>(&instruction.kind)) replace(lookup->from);
+  }
+  for (Store& store : step.stores) replace(store.to);
+  for (Step& inlined : step.inlined) replace_tensor(inlined, from, to);
+}
+
+bool is_map(const Step& step) {
+  return !step.anchor && !step.ordering && step.inlined.empty() && !step.has_reductions();
+}
+
+// The tensor that the step copies, if all it does is store each element at the offset that it was loaded from.
+std::optional<TensorId> copied_tensor(const Step& step) {
+  if (!is_map(step) || step.body.size() != 1 || step.stores.size() != 1 || step.stores[0].index) return std::nullopt;
+  const auto* load = step.body[0].as<body::Load>();
+  return load && load->from.layout == step.stores[0].to.layout ? std::optional(load->from.tensor) : std::nullopt;
+}
+
+// The loads that a value is computed from, the nearest first.
+std::vector<const Access*> loads_behind(const Step& step, InstructionId value) {
+  std::vector<const Access*> loads;
+  std::vector<bool> is_seen(step.body.size());
+  std::vector<InstructionId> queue{value};
+  for (size_t next = 0; next < queue.size(); ++next) {
+    const Instruction& instruction = step.body[queue[next]];
+    if (const auto* load = instruction.as<body::Load>()) loads.push_back(&load->from);
+    for (const InstructionId operand : instruction.operands()) {
+      if (!is_seen[operand]) queue.push_back(operand);
+      is_seen[operand] = true;
+    }
+  }
+  return loads;
+}
+
+// Whether the body touches the two tensors only to compute each element of `output` from that of `input` at the same
+// offset. One thread then loads an element before it stores it, and no other thread wants it.
+bool replaces_elements(const Step& step, TensorId input, TensorId output) {
+  const auto is_to_output = [&](const Store& store) { return store.to.tensor == output; };
+  const auto reads_input = [&](const Instruction& instruction) {
+    const auto* load = instruction.as<body::Load>();
+    const auto* lookup = instruction.as<body::Lookup>();
+    return (load && load->from.tensor == input) || (lookup && lookup->from.tensor == input);
+  };
+  if (step.ordering || !step.inlined.empty() || step.has_reductions()) return false;
+  if (step.anchor && std::ranges::count(step.anchor->operands, input, &Access::tensor) > 0) return false;
+  if (std::ranges::count_if(step.stores, is_to_output) != 1 || std::ranges::count_if(step.body, reads_input) != 1)
+    return false;
+  const Store& store = *std::ranges::find_if(step.stores, is_to_output);
+  const auto repeats = [](const AxisLayout& axis) { return std::ranges::count(axis, Size(0), &Digit::stride) > 0; };
+  const auto is_same_place = [&](const Access* load) { return *load == Access{input, store.to.layout}; };
+  return !store.index && !store.once_per_row && std::ranges::none_of(store.to.layout.axes, repeats) &&
+         std::ranges::any_of(loads_behind(step, store.value), is_same_place);
+}
+
+class Aliasing {
+ public:
+  Aliasing(Plan& plan, std::span<const size_t> donated) : plan_(plan) {
+    for (const size_t input : donated) free_inputs_.push_back(plan.inputs[input]);
+    for (size_t segment = 0; segment < plan.segments.size(); ++segment) {
+      for (Step& step : std::exchange(plan.segments[segment], {})) steps_.emplace_back(segment, std::move(step));
+    }
+    for (const Stage& stage : plan.stages) {
+      if (const auto* run = std::get_if<Stage::Run>(&stage.kind)) runs_once_.insert(run->segment);
+    }
+  }
+
+  void run() && {
+    for (Plan::Port& output : plan_.outputs) {
+      if (!first_free_input(output)) continue;
+      drop_final_copy(output.tensor);
+      for (const TensorId input : free_inputs_behind(output)) {
+        if (try_to_alias(input, output)) break;
+      }
+    }
+    for (Plan::Port& output : plan_.outputs) {
+      if (plan_.tensors[output.tensor].role != Tensor::Role::kOutput) continue;
+      if (const std::optional<TensorId> input = first_free_input(output)) try_to_alias(*input, output);
+    }
+    for (Entry& entry : steps_) plan_.segments[entry.segment].push_back(std::move(entry.step));
+  }
+
+ private:
+  struct Entry {
+    Entry(size_t segment, Step given) : segment(segment), step(std::move(given)) { refresh(); }
+    void refresh() {
+      reads = step.reads();
+      writes = step.writes();
+    }
+
+    size_t segment;
+    Step step;
+    std::vector<TensorId> reads;
+    std::vector<TensorId> writes;
+  };
+  using Position = std::vector<Entry>::iterator;
+
+  std::optional<TensorId> first_free_input(const Plan::Port& output) const {
+    const auto input = std::ranges::find(free_inputs_, output.type, &Plan::Port::type);
+    return input == free_inputs_.end() ? std::nullopt : std::optional(input->tensor);
+  }
+
+  Position first_writer(TensorId tensor) {
+    return std::ranges::find_if(steps_, [&](const Entry& entry) { return lists(entry.writes, tensor); });
+  }
+
+  std::vector<TensorId> free_inputs_behind(const Plan::Port& output) {
+    std::vector<TensorId> inputs;
+    const auto writer = first_writer(output.tensor);
+    if (writer == steps_.end()) return inputs;
+    for (const Store& store : writer->step.stores) {
+      if (store.to.tensor != output.tensor) continue;
+      for (const Access* load : loads_behind(writer->step, store.value)) {
+        const auto input = std::ranges::find(free_inputs_, load->tensor, &Plan::Port::tensor);
+        if (input != free_inputs_.end() && input->type == output.type) inputs.push_back(input->tensor);
+      }
+    }
+    return inputs;
+  }
+
+  void replace(TensorId from, TensorId to) {
+    for (Entry& entry : steps_) {
+      if (!lists(entry.reads, from) && !lists(entry.writes, from)) continue;
+      replace_tensor(entry.step, from, to);
+      entry.refresh();
+      ensure(!lists(entry.reads, from) && !lists(entry.writes, from), "a step names a tensor in an unknown way");
+    }
+    std::erase_if(steps_,
+                  [&](const Entry& entry) { return lists(entry.writes, to) && copied_tensor(entry.step) == to; });
+  }
+
+  // A scatter, a concatenation or a loop works in a temporary, which is then copied. It can work in the output instead.
+  void drop_final_copy(TensorId output) {
+    const auto writer = first_writer(output);
+    const std::optional<TensorId> source = writer == steps_.end() ? std::nullopt : copied_tensor(writer->step);
+    if (!source) return;
+    const Tensor& from = plan_.tensors[*source];
+    const Tensor& to = plan_.tensors[output];
+    if (from.role == Tensor::Role::kTemporary && from.dtype == to.dtype && from.elements == to.elements &&
+        writer->step.rows * writer->step.columns == to.elements)
+      replace(*source, output);
+  }
+
+  // A temporary that holds a value of the step, with nothing rounded off.
+  Access add_temporary(const Step& step, InstructionId value, const Size& columns) {
+    return plan_.add_dense({arithmetic_type(step.body[value].dtype), {step.rows, columns}});
+  }
+
+  // Leaves the step its anchor alone, and gives the epilogue as a map. Kernels may evaluate an epilogue more than once.
+  Step split_off_epilogue(Step& step) {
+    Step map{step.name, step.rows, step.columns, std::nullopt, std::move(step.body), std::move(step.stores)};
+    const auto anchored =
+        std::ranges::find_if(map.body, [](const auto& one) { return one.template as<body::Anchored>(); });
+    ensure(anchored != map.body.end(), "an epilogue does not use its anchor");
+    const Access temporary = add_temporary(map, anchored - map.body.begin(), map.columns);
+    step.body = {*anchored};
+    step.stores = {{0, temporary}};
+    anchored->kind = body::Load{temporary};
+    return map;
+  }
+
+  // Points the store at temporaries, and gives a map that makes the real store from those.
+  Step defer_store(Step& step, size_t position) {
+    Store real = step.stores[position];
+    step.stores.erase(step.stores.begin() + static_cast<ptrdiff_t>(position));
+    Step map{step.name, step.rows, real.once_per_row ? 1 : step.columns};
+    const auto pass_on = [&](InstructionId& value) {
+      const Access temporary = add_temporary(step, value, map.columns);
+      Access to = temporary;
+      if (real.once_per_row) to.layout.axes[1] = real.to.layout.axes[1];
+      step.stores.push_back({value, to, real.once_per_row});
+      map.body.push_back({body::Load{temporary}, step.body[value].dtype});
+      value = static_cast<InstructionId>(map.body.size() - 1);
+    };
+    pass_on(real.value);
+    if (real.index) pass_on(real.index->value);
+    if (std::exchange(real.once_per_row, false)) real.to.layout.axes[1].clear();
+    map.stores = {std::move(real)};
+    return map;
+  }
+
+  // Splits the steps that could not safely both read `input` and write `output`, were they one tensor.
+  void separate(TensorId input, TensorId output) {
+    for (size_t position = 0; position < steps_.size(); ++position) {
+      Entry& entry = steps_[position];
+      if (!lists(entry.reads, input) || !lists(entry.writes, output) || entry.step.ordering) continue;
+      const bool is_elementwise = replaces_elements(entry.step, input, output);
+      if (is_elementwise && is_map(entry.step)) continue;
+      std::vector<Entry> later;
+      if (is_elementwise) later.emplace_back(entry.segment, split_off_epilogue(entry.step));
+      for (size_t store = entry.step.stores.size(); store-- > 0;) {
+        if (entry.step.stores[store].to.tensor == output)
+          later.emplace_back(entry.segment, defer_store(entry.step, store));
+      }
+      entry.refresh();
+      steps_.insert(steps_.begin() + static_cast<ptrdiff_t>(position) + 1, later.begin(), later.end());
+    }
+  }
+
+  // Moves `writer`, and all that must follow it, past the other steps that read `input`. False if one must follow it.
+  bool sink_below_readers(Position writer, TensorId input) {
+    auto end = steps_.end();
+    while (end - 1 != writer && !lists(end[-1].reads, input)) --end;
+    if (end[-1].segment != writer->segment) return false;
+
+    std::set<TensorId> read;
+    std::set<TensorId> written;
+    const auto has_any = [](const std::set<TensorId>& set, std::span<const TensorId> tensors) {
+      return std::ranges::any_of(tensors, [&](TensorId tensor) { return set.contains(tensor); });
+    };
+    std::vector<bool> sinks;
+    for (auto next = writer; next != end; ++next) {
+      sinks.push_back(next == writer || has_any(written, next->reads) || has_any(written, next->writes) ||
+                      has_any(read, next->writes));
+      if (!sinks.back()) continue;
+      if (next != writer && lists(next->reads, input)) return false;
+      read.insert(next->reads.begin(), next->reads.end());
+      written.insert(next->writes.begin(), next->writes.end());
+    }
+    std::vector<Entry> sunk;
+    auto kept_end = writer;
+    for (auto next = writer; next != end; ++next) {
+      if (sinks[next - writer]) {
+        sunk.push_back(std::move(*next));
+      } else {
+        *kept_end++ = std::move(*next);
+      }
+    }
+    std::ranges::move(sunk, kept_end);
+    return true;
+  }
+
+  bool try_to_alias(TensorId input, Plan::Port& output) {
+    const auto first = first_writer(output.tensor);
+    if (first == steps_.end() || !runs_once_.contains(first->segment)) return false;
+    if (first->step.ordering && lists(first->reads, input)) return false;
+    const auto reads_later = [&](const Entry& entry) {
+      return entry.segment > first->segment && lists(entry.reads, input);
+    };
+    if (std::ranges::any_of(steps_, reads_later)) return false;
+    separate(input, output.tensor);
+    if (!sink_below_readers(first_writer(output.tensor), input)) return false;
+
+    replace(std::exchange(output.tensor, input), input);
+    plan_.tensors[input].role = Tensor::Role::kState;
+    std::erase_if(free_inputs_, [&](const Plan::Port& port) { return port.tensor == input; });
+    return true;
+  }
+
+  Plan& plan_;
+  std::vector<Plan::Port> free_inputs_;
+  std::vector<Entry> steps_;    // in the order that they run
+  std::set<size_t> runs_once_;  // the segments outside all branches and loops
+};
+
+}  // namespace
+
+void alias_donated_inputs(Plan& plan, std::span<const size_t> donated) { Aliasing(plan, donated).run(); }
+
+}  // namespace pumice::plan
