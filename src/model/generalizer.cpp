@@ -103,7 +103,7 @@ std::vector<Argument> Generalizer::arguments_for(std::span<const CallInput> inpu
     const auto& [dtype, shape, value] = inputs[i];
     Argument& argument = arguments.emplace_back(Argument{{dtype, to_shape(*shape)}});
     const bool is_needed = std::ranges::count(needs_.values_of, i) > 0;
-    if (value && is_needed && !exact && !needs_exact_values_ && (is_size_input(i) || can_be_sizes(*value))) {
+    if (value && is_needed && (is_size_input(i) || (!exact && !needs_exact_values_ && can_be_sizes(*value)))) {
       argument.sizes = to_shape(value->integers());
     } else if (is_needed || (declared_.empty() && is_constant(i, inputs[i]))) {
       argument.value = value;
@@ -117,7 +117,9 @@ std::vector<Argument> Generalizer::arguments_for(std::span<const CallInput> inpu
   }
   generalize_by_history(learnt, arguments);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (arguments[i].sizes && is_static(*arguments[i].sizes)) arguments[i] = {arguments[i].type, inputs[i].value};
+    // A size input may be long, and long literals are not compared by value.
+    if (arguments[i].sizes && is_static(*arguments[i].sizes) && !is_size_input(i))
+      arguments[i] = {arguments[i].type, inputs[i].value};
   }
   return arguments;
 }
@@ -161,8 +163,8 @@ bool Generalizer::learn(const NeedsSpecialization& needs, std::span<const Argume
   }
   if (!needs.static_sizes || count_symbols(arguments) == 0) return is_new;
   // The importer does not say which symbol is in its way. Values change less often than shapes do, so they go first.
-  const bool has_symbolic_values =
-      std::ranges::any_of(arguments, [](const Argument& given) { return given.sizes.has_value(); });
+  bool has_symbolic_values = false;
+  for (size_t i = 0; i < arguments.size(); ++i) has_symbolic_values |= arguments[i].sizes && !is_size_input(i);
   (has_symbolic_values ? needs_exact_values_ : needs_.static_sizes) = true;
   return true;
 }

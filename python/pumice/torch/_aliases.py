@@ -1,6 +1,6 @@
 """Keeps a graph's views what they are in eager mode, wherever the memory behind them can be observed.
 
-A segment gives each tensor dense, in memory of its own. So such views are taken again, on the host, from their bases.
+A partition gives each tensor dense, in memory of its own. So such views are taken again, on the host, from their bases.
 """
 
 from __future__ import annotations

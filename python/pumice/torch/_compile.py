@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -20,7 +21,8 @@ from pumice.torch import _fx, _tensors
 from pumice.torch._aliases import repeat_views
 from pumice.torch._counters import counters
 from pumice.torch._lowering import decompositions
-from pumice.torch._segment import Piece, Segment, Settings, Values
+from pumice.torch._partition import CallValues, Partition, PartitionRunner, Settings
+from pumice.torch._tracing import true_types
 
 aten = torch.ops.aten
 _Kind = Literal["inference", "forward", "backward"]
@@ -29,7 +31,7 @@ _HOST_WORK = (operator.getitem, aten._local_scalar_dense.default, aten._assert_a
 
 
 class _Graph:
-    """One ATen graph as compiled segments, with the operators that cannot be lowered between them."""
+    """One ATen graph as compiled partitions, with the operators that cannot be lowered between them."""
 
     def __init__(self, module: GraphModule, settings: Settings, weights: set[Node], kind: _Kind) -> None:
         self._boxed_call = True  # AOTAutograd then passes one list
@@ -37,7 +39,7 @@ class _Graph:
         self._output = module.graph.output_node()
         self._known: set[Any] = set()
         self._bindings = self._bindings_from(list(self._places))
-        self._stages: list[Callable[[Values, dict[Any, Any]], None]] = []
+        self._stages: list[Callable[[CallValues, dict[Any, Any]], None]] = []
 
         # What a forward graph gives beyond the user's results is only saved for the backward one.
         count = 0 if kind == "backward" else _facts().num_forward_returns
@@ -54,25 +56,29 @@ class _Graph:
         )
         seen = {node.args[0] for node, lowered in is_lowered.items() if not lowered and _fx.depends_on_strides(node)}
         seen.update(self._output.args[0][:count])
-        segments: list[tuple[Piece, Segment]] = []
-        for lowered, group in itertools.groupby(ordered, is_lowered.__getitem__):
+        runners: list[PartitionRunner] = []
+        for lowered, nodes in _runs_of(ordered, is_lowered):
             if not lowered:
-                self._stages += map(self._eager_stage, group)
-            elif (piece := self._piece(list(group), weights, is_lowered)).outputs:
-                segments.append((piece, Segment(piece, self._places, settings, kind == "inference")))
-                self._stages.append(segments[-1][1].run)
-                # A segment gives dense tensors. Some operators that are no views give others, as empty_strided does.
-                self._stages += [_restriding(it) for it in piece.outputs if it in seen and not _fx.has_dense_layout(it)]
+                self._stages += map(self._eager_stage, nodes)
+            elif (partition := self._partition(nodes, weights, is_lowered)).outputs:
+                runners.append(PartitionRunner(partition, self._places, settings, kind == "inference"))
+                self._stages.append(runners[-1].run)
+                if bindings := self._bindings_from([*filter(_has_new_size, partition.outputs)]):
+                    self._stages.append(functools.partial(_bind, bindings))
+                # A partition gives dense tensors. Some operators that are no views give others, as empty_strided does.
+                gapped = [it for it in partition.outputs if it in seen and not _fx.has_dense_layout(it)]
+                self._stages += map(_restriding, gapped)
         counters.traced_ops += len(ordered)
         self.has_eager_operators = not all(lowered or node in self._views for node, lowered in is_lowered.items())
-        self.entry = self._shortcut(*segments[0]) if len(self._stages) == len(segments) == 1 else self.run
+        self.entry = self._shortcut(runners[0]) if len(self._stages) == len(runners) == 1 else self.run
 
-    def _shortcut(self, piece: Piece, segment: Segment) -> Callable[..., list[Any]]:
-        """A graph that is one segment of fixed sizes needs no table of values, which a short call would notice."""
-        if piece.symbols or piece.outputs != [*self._output.args[0]] or not self._places.keys() >= {*piece.inputs}:
+    def _shortcut(self, runner: PartitionRunner) -> Callable[..., list[Any]]:
+        """A graph that is one partition of its arguments needs no table of values, which a short call would notice."""
+        it = runner.partition
+        if it.numbers or it.outputs != [*self._output.args[0]] or not self._places.keys() >= {*it.inputs}:
             return self.run
-        places = [self._places[node] for node in piece.inputs]
-        return lambda *arguments: segment.compute([arguments[place] for place in places], arguments, {})
+        places = [self._places[node] for node in it.inputs]
+        return lambda *arguments: runner.compute([arguments[place] for place in places], arguments, {})
 
     def _bindings_from(self, nodes: Sequence[Node]) -> list[tuple[Any, Node, int | None]]:
         """Where among these nodes' values each new expression can be read."""
@@ -84,7 +90,7 @@ class _Graph:
                     found[expression] = (expression, node, axis)
         return list(found.values())
 
-    def _piece(self, nodes: list[Node], weights: set[Node], is_lowered: Mapping[Node, bool]) -> Piece:
+    def _partition(self, nodes: list[Node], weights: set[Node], is_lowered: Mapping[Node, bool]) -> Partition:
         inside = set(nodes)
         read = dict.fromkeys(x for node in nodes for x in _fx.operands(node) if x not in inside and x.op != "get_attr")
         needed = {
@@ -93,8 +99,8 @@ class _Graph:
             if node not in inside
             for x in (_fx.operands(node) if lowered else node.all_input_nodes)
         }
-        needed.update(self._output.all_input_nodes)
-        outputs = [node for node in nodes if node in needed and _fx.example(node) is not None]
+        needed.update(self._output.all_input_nodes, filter(_has_new_size, nodes))
+        outputs = [node for node in nodes if node in needed and torch.is_tensor(_fx.example(node))]
         mentioned = [*read, *nodes, *(x for node in nodes for x in node.all_input_nodes)]
         symbols = {
             part
@@ -103,13 +109,21 @@ class _Graph:
             for part in self._known
             if expression.has(part)
         }
-        return Piece(
+        inputs = [node for node in read if node not in weights]
+        dimensions = {
+            expression: (node, axis)
+            for node in inputs
+            for expression, axis in _fx.expressions(_fx.example(node))
+            if expression in symbols and axis is not None
+        }
+        return Partition(
             nodes,
-            [node for node in read if node not in weights],
+            inputs,
             [node for node in read if node in weights],
             outputs,
             [_tensors.memory_order(*_fx.layout(node)) for node in outputs],
-            sorted(symbols, key=str),
+            dimensions,
+            sorted(symbols - dimensions.keys(), key=str),
             sum(map(_fx.is_random, nodes)),
         )
 
@@ -131,7 +145,7 @@ class _Graph:
         return self.entry(*taken)
 
     def run(self, *arguments: Any) -> list[Any]:
-        values = Values(self._places, arguments)
+        values = CallValues(self._places, arguments)
         known: dict[Any, Any] = {}
         _bind(self._bindings, values, known)
         for stage in self._stages:
@@ -141,10 +155,30 @@ class _Graph:
         ]
 
 
-def _restriding(node: Node) -> Callable[[Values, dict[Any, Any]], None]:
+def _has_new_size(node: Node) -> bool:
+    return _fx.makes_size(node.args[0] if node.target is operator.getitem else node)
+
+
+def _runs_of(nodes: Sequence[Node], is_lowered: Mapping[Node, bool]) -> Iterator[tuple[bool, list[Node]]]:
+    """Runs of nodes that all can be lowered, or all cannot.
+
+    A run also ends where data decides a size. The next one then gets that as an input, and so may be compiled for its
+    exact value if a lowering needs that.
+    """
+    for lowered, group in itertools.groupby(nodes, is_lowered.__getitem__):
+        run: list[Node] = []
+        for node in group:
+            if run and _has_new_size(run[-1]) and node.target is not operator.getitem:
+                yield lowered, run
+                run = []
+            run.append(node)
+        yield lowered, run
+
+
+def _restriding(node: Node) -> Callable[[CallValues, dict[Any, Any]], None]:
     example = _fx.example(node)
 
-    def run(values: Values, known: dict[Any, Any]) -> None:
+    def run(values: CallValues, known: dict[Any, Any]) -> None:
         *strides, offset = (_fx.resolve(number, known) for number in (*example.stride(), example.storage_offset()))
         values[node] = _tensors.restrided(values[node], strides, offset)
 
@@ -221,7 +255,8 @@ def backend(
             bare.append(compiled)
         return compiled
 
-    wrapped = aot_autograd(
-        fw_compiler=forward, bw_compiler=backward, inference_compiler=inference, decompositions=decompositions()
-    )(module, examples)
+    with true_types():
+        wrapped = aot_autograd(
+            fw_compiler=forward, bw_compiler=backward, inference_compiler=inference, decompositions=decompositions()
+        )(module, examples)
     return bare[0].entry if bare else wrapped

@@ -12,8 +12,10 @@ import torch
 from torch.fx import Node
 
 from pumice._errors import ModelError, UnsupportedError
-from pumice.torch import _fx
-from pumice.torch._builder import Builder, Size, Symbolic, Value
+from pumice._graph import Builder, Symbolic, Value, greatest, is_at_most, least
+from pumice._native import DType
+from pumice.torch._builder import Size, only_if, read_size
+from pumice.torch._fx_lowering import FxLowering
 
 aten = torch.ops.aten
 
@@ -43,11 +45,14 @@ _ON_NUMBERS: dict[type, Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_ON_VALUES: dict[Any, Callable[..., Value]] = {
-    **{it: it for it in (operator.add, operator.sub, operator.mul, operator.and_, operator.or_)},
-    **{it: it for it in (operator.lt, operator.le, operator.gt, operator.ge)},
-    operator.eq: Value.equals,
-    operator.ne: lambda a, b: ~a.equals(b),
+# Each comparison of two sizes as pairs, in which the first is at most the second.
+_BOUNDS: dict[Any, Callable[[Size, Size], list[tuple[Size, Size]]]] = {
+    operator.eq: lambda a, b: [(a, b), (b, a)],
+    operator.ne: lambda a, b: [(1, greatest(a - b, b - a))],
+    operator.lt: lambda a, b: [(a + 1, b)],
+    operator.le: lambda a, b: [(a, b)],
+    operator.gt: lambda a, b: [(b + 1, a)],
+    operator.ge: lambda a, b: [(b, a)],
 }
 
 
@@ -70,23 +75,13 @@ class Guards:
             case ast.Compare(left, [relation], [right]):
                 a, b = self._evaluate(left), self._evaluate(right)
                 if all(isinstance(it, Symbolic) or (type(it) is int and abs(it) < 2**31) for it in (a, b)):
-                    for low, high in self._as_bounds(a, relation, b):
+                    for low, high in _BOUNDS[_ON_NUMBERS[type(relation)]](a, b):
                         self._builder.require_at_most(low, high, complaint)
                     return
                 holds = _ON_NUMBERS[type(relation)](_beside(a, b), _beside(b, a))
             case _:
                 holds = self._evaluate(condition)
         self._builder.require_at_most(1, int(bool(holds)), complaint)
-
-    def _as_bounds(self, a: Size, relation: ast.cmpop, b: Size) -> list[tuple[Size, Size]]:
-        match relation:
-            case ast.Eq():
-                return [(a, b), (b, a)]
-            case ast.NotEq():
-                return [(1, _fx.greatest(a - b, b - a))]
-            case ast.Lt() | ast.LtE():
-                return [(a + int(isinstance(relation, ast.Lt)), b)]
-        return [(b + int(isinstance(relation, ast.Gt)), a)]
 
     def _evaluate(self, node: ast.expr) -> Any:
         match node:
@@ -101,7 +96,7 @@ class Guards:
             case ast.BoolOp(operation, parts):
                 return self._apply(operation, parts, node)
             case ast.Call(ast.Name("min" | "max" as name), parts):
-                return functools.reduce(_fx.least if name == "min" else _fx.greatest, map(self._evaluate, parts))
+                return functools.reduce(least if name == "min" else greatest, map(self._evaluate, parts))
         raise _unreadable(node)
 
     def _apply(self, operation: ast.AST, operands: Sequence[ast.expr], whole: ast.expr) -> Any:
@@ -142,28 +137,19 @@ def _beside(number: Any, other: Any) -> Any:
     return 0 if isinstance(number, Symbolic) and type(other) is int else _exact(number)
 
 
-def assert_before(result: Value, assertion: Node, values: Mapping[Node, Any], known: Mapping[Any, Any]) -> Value:
-    """The result, which now cannot be computed unless the assertion holds."""
-    builder = result.builder
-
-    def value_of(operand: Any) -> Value:
-        if not isinstance(operand, Node):
-            return builder.value(operand, torch.float64 if isinstance(operand, float) else torch.int64)
-        if operand in values:
-            value: Value = values[operand].reshape([])
-            return value
-        if operand.target is aten._local_scalar_dense.default:
-            return value_of(operand.args[0])
-        if operand.target in _ON_VALUES:
-            parts = [*map(value_of, operand.args)]
-            dtype = torch.float64 if any(it.dtype.is_floating_point for it in parts) else torch.int64
-            return _ON_VALUES[operand.target](*(it.to(dtype) for it in parts))
-        if all(it.free_symbols <= known.keys() for it, _ in _fx.expressions(_fx.example(operand))):
-            return value_of(_fx.resolve(_fx.example(operand), known))
-        raise UnsupportedError(f"the program has an assertion with {operand.target}, which cannot be lowered")
-
-    holds = value_of(assertion.args[0]).to(torch.bool)
-    # An index out of range is the one way in which a graph can fail.
-    builder.call("name_nodes", f"assertion: {assertion.args[-1]}")
-    zero = builder.iota(1).call("gather", (~holds).to(torch.int32), 0)
-    return zero.equals(0).select(result, 0)
+def check_assertion(lowering: FxLowering, assertion: Node, results: list[Value]) -> None:
+    """Makes the run fail unless the assertion holds: by a guard if it compares sizes, and else through a result."""
+    builder, condition, complaint = lowering.builder, assertion.args[0], f"assertion: {assertion.args[-1]}"
+    builder.set_node_name(complaint)
+    if isinstance(condition, Node) and condition.target in _BOUNDS:
+        sides: list[Any] = [*map(lowering.number, condition.args)]
+        if all(isinstance(it, Symbolic) or (type(it) is int and abs(it) < 2**62) for it in sides):
+            for low, high in _BOUNDS[condition.target](*sides):
+                builder.require_at_most(low, high, complaint)
+            return
+    holds = builder.value(lowering.number(condition), DType.bool)
+    for place, result in enumerate(results):
+        if is_at_most(1, result.count):  # an empty result would never look at the check
+            results[place] = only_if(holds, result)
+            return
+    builder.require_at_most(1, read_size(holds.to(DType.i32)), complaint)

@@ -17,12 +17,15 @@ from pumice import _nesting
 from pumice._assembly import assemble
 from pumice._device import Device
 from pumice._errors import UnsupportedError
+from pumice._graph import Builder, Value
 from pumice._model import FrontEnd, Model
 from pumice.torch import _fx
-from pumice.torch._builder import Builder, Size, Value
-from pumice.torch._conditions import ASSERTIONS, Guards, Path, assert_before
-from pumice.torch._lowering import decompositions
-from pumice.torch._recipes import Port, source_of
+from pumice.torch._builder import Size, native
+from pumice.torch._conditions import ASSERTIONS, Guards, Path, check_assertion
+from pumice.torch._fx_lowering import FxLowering
+from pumice.torch._lowering import LOWERINGS, decompositions
+from pumice.torch._sources import Port, source_of
+from pumice.torch._tracing import true_types
 
 aten = torch.ops.aten
 
@@ -43,22 +46,29 @@ def export(
     The model is called as the module is, and gives the same nesting. It has a copy of the weights, and the buffers
     that the module changes are its state.
     """
-    program = torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+    with true_types():
+        program = torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
     return load_program(program, device, precision)
+
+
+def _has_lowering(node: Node) -> bool:
+    if node.target in (operator.getitem, aten._local_scalar_dense.default):
+        return True
+    # A trial needs sizes that fit together, and the trace has none for those that data decides.
+    return (
+        node.target in LOWERINGS
+        if any(map(_fx.data_symbols, [node, *node.all_input_nodes]))
+        else _fx.is_lowerable(node)
+    )
 
 
 def _nodes_to_lower(program: ExportedProgram, assertions: Sequence[Node]) -> list[Node]:
     needed = {operand for node in (program.graph.output_node(), *assertions) for operand in node.all_input_nodes}
-    results = set(program.graph.output_node().all_input_nodes)
     for node in reversed(program.graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
-        if node in results:
-            results.update(node.all_input_nodes)
-    # A number that only an assertion takes from a tensor stays in that tensor.
-    needed -= {node for node in needed - results if node.target is aten._local_scalar_dense.default}
     nodes = [node for node in program.graph.nodes if node in needed and not _fx.is_idle(node)]
-    if missing := {str(n.target) for n in nodes if n.target is not operator.getitem and not _fx.is_lowerable(n)}:
+    if missing := {str(node.target) for node in nodes if not _has_lowering(node)}:
         raise UnsupportedError(
             f"the program needs {', '.join(sorted(missing))}, which cannot be lowered; "
             "torch.compile and the device run such operators on the CPU"
@@ -85,10 +95,7 @@ def _bind_sizes(builder: Builder, ranges: Mapping[Any, Any], given: Mapping[Node
     ]
     known: dict[Any, Size] = {}
     for expression, size in sorted(dimensions, key=lambda dimension: not dimension[0].is_Symbol):
-        if len(unknown := expression.free_symbols - known.keys()) == 1:  # a derived dimension is linear
-            (symbol,) = unknown
-            slope = expression.coeff(symbol)
-            known[symbol] = (size - _fx.evaluate(expression - slope * symbol, known)) // int(slope)
+        _fx.solve(expression, size, known)  # a derived dimension is linear
         wanted, complaint = _fx.evaluate(expression, known), f"a size does not fit the dimension {expression}"
         builder.require_at_most(size, wanted, complaint)
         builder.require_at_most(wanted, size, complaint)
@@ -126,10 +133,10 @@ def _dimension_names(program: ExportedProgram, nodes: Sequence[Node]) -> dict[st
 def load_program(program: ExportedProgram, device: Device | str | None, precision: str | None) -> Model:
     positions = program.module_call_graph[0].signature.forward_arg_names or []
     guards = program._guards_code
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), true_types():
         warnings.filterwarnings("ignore", ".*LeafSpec.*")  # PyTorch's warning about its own code
         program = program.run_decompositions(decompositions(with_composites=True))
-    assertions = [node for node in program.graph.nodes if node.target in ASSERTIONS]
+    assertions = [node for node in program.graph.nodes if node.target in ASSERTIONS and not _fx.is_idle(node)]
     signature, nodes = program.graph_signature, _nodes_to_lower(program, assertions)
     tensors = {**program.state_dict, **program.constants}
 
@@ -164,7 +171,8 @@ def load_program(program: ExportedProgram, device: Device | str | None, precisio
     def port(name: str, node: Node) -> Port:
         value = _fx.example(node)
         if not torch.is_tensor(value):
-            return Port(name, torch.tensor(_fx.hinted(value)).dtype, [])
+            plain = value.node.pytype() if isinstance(value, _fx.SYMBOLIC) else value
+            return Port(name, torch.tensor(plain).dtype, [])
         return Port(
             name,
             value.dtype,
@@ -178,13 +186,14 @@ def load_program(program: ExportedProgram, device: Device | str | None, precisio
             values[node] = values[node].reshape([_fx.resolve(size, known) for size in _fx.example(node).shape])
         for guard in guards:
             Guards(builder, {path: values[node].shape for path, node in paths.items()}).require(guard)
-        _fx.lower(builder, nodes, values, known, None)
+        lowering = FxLowering(builder, values, known)
+        lowering.lower(nodes)
         results = [
-            builder.value(values[node] if node in values else _fx.resolve(_fx.example(node), known), declared.dtype)
+            builder.value(lowering.number(node) if _fx.is_number(node) else values[node], native(declared.dtype))
             for (_, node), declared in zip(made, output_ports, strict=True)
         ]
-        for assertion in assertions if results else ():
-            results[0] = assert_before(results[0], assertion, values, known)
+        for assertion in assertions:
+            check_assertion(lowering, assertion, results)
         return results
 
     output_ports = [port(name, node) for name, node in made]

@@ -1,12 +1,8 @@
-"""Lowers the nodes of a functional FX graph.
-
-Nodes that compute sizes are never run. PyTorch has an expression for each, which is evaluated where it is used.
-"""
+"""What the nodes of a functional FX graph say about themselves: their examples, sizes, views and operands."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -15,9 +11,10 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from pumice.torch import _strides
-from pumice.torch._builder import Builder, Size, Symbolic, Value
-from pumice.torch._lowering import LOWERINGS, Result, Site, Trait, apply, bind, can_lower, traits
+from pumice._errors import UnsupportedError
+from pumice._graph import Symbolic, greatest, least
+from pumice.torch._builder import Size
+from pumice.torch._lowering import LOWERINGS, Trait, bind, can_lower, traits
 from pumice.torch._tensors import NATIVE, is_dense
 
 aten = torch.ops.aten
@@ -25,17 +22,6 @@ aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # What the tracing has made sure of already.
 _TRACED_CHECKS = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
-
-
-def _extreme(plain: Callable[..., int], name: str) -> Callable[[Size, Size], Size]:
-    def choose(a: Size, b: Size) -> Size:
-        symbolic = a if isinstance(a, Symbolic) else b
-        return symbolic.builder.call(name, a, b) if isinstance(symbolic, Symbolic) else plain(a, b)
-
-    return choose
-
-
-least, greatest = _extreme(min, "least_size"), _extreme(max, "greatest_size")
 
 # By the names of their classes in SymPy and PyTorch.
 _SIZE_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -61,6 +47,8 @@ def evaluate(expression: Any, known: Mapping[Any, Any]) -> Any:
         return functools.reduce(_SIZE_OPERATIONS[name], [evaluate(part, known) for part in expression.args])
     if name == "Pow" and expression.exp.is_Integer and expression.exp > 0:
         return functools.reduce(operator.mul, [evaluate(expression.base, known)] * int(expression.exp))
+    if missing := expression.free_symbols - known.keys():
+        raise UnsupportedError(f"the size {expression} depends on {missing.pop()}, which no tensor's shape tells")
     exact = {s: int(known[s]) if isinstance(known[s], Symbolic) else known[s] for s in expression.free_symbols}
     number = expression.subs(exact)
     return bool(number) if number.is_Boolean else int(number) if number.is_Integer else float(number)
@@ -68,6 +56,14 @@ def evaluate(expression: Any, known: Mapping[Any, Any]) -> Any:
 
 def resolve(number: Any, known: Mapping[Any, Any]) -> Any:
     return evaluate(number.node.expr, known) if isinstance(number, SYMBOLIC) else number
+
+
+def solve(expression: Any, size: Size, known: dict[Any, Any]) -> None:
+    """If the expression is linear in its only unknown symbol, adds the value for it that gives `size`."""
+    if len(unknown := expression.free_symbols - known.keys()) == 1:
+        (symbol,) = unknown
+        if (slope := expression.coeff(symbol)).is_Integer and slope:
+            known[symbol] = (size - evaluate(expression - slope * symbol, known)) // int(slope)
 
 
 def example(node: Node) -> Any:
@@ -81,10 +77,17 @@ def is_number(node: Node) -> bool:
     return isinstance(example(node), (*SYMBOLIC, int, float))
 
 
+def _tests_layout(node: Node) -> bool:
+    """Whether it is computed from a stride or an offset, which describe PyTorch's memory and not the result."""
+    numbers = filter(is_number, node.all_input_nodes)
+    return node.target in (aten.sym_storage_offset.default, aten.sym_stride.int) or any(map(_tests_layout, numbers))
+
+
 def is_idle(node: Node) -> bool:
     """Whether there is nothing to run for it."""
     is_computed = is_number(node) and node.target is not aten._local_scalar_dense.default
-    return node.op != "call_function" or is_computed or node.target in _TRACED_CHECKS
+    is_moot = node.target in _TRACED_CHECKS or (node.target is aten._assert_scalar.default and _tests_layout(node))
+    return node.op != "call_function" or is_computed or is_moot
 
 
 def is_random(node: Node) -> bool:
@@ -99,6 +102,22 @@ def expressions(value: Any) -> Iterator[tuple[Any, int | None]]:
     return (
         (size.node.expr, axis) for axis, size in sizes if isinstance(size, SYMBOLIC) and size.node.expr.free_symbols
     )
+
+
+def is_data_symbol(symbol: Any) -> bool:
+    """Whether data decides it. PyTorch calls such a symbol unbacked, and marks it by its name."""
+    return symbol.name.startswith(("u", "zuf"))
+
+
+def data_symbols(node: Node) -> set[Any]:
+    """Those in the node's number, or in the shapes of its tensors."""
+    parts = [expression for result in results(node) for expression, _ in expressions(result)]
+    return {symbol for part in parts for symbol in part.free_symbols if is_data_symbol(symbol)}
+
+
+def makes_size(node: Node) -> bool:
+    """Whether its result has a size that data decides, which none of its arguments has."""
+    return bool(data_symbols(node).difference(*map(data_symbols, node.all_input_nodes)))
 
 
 def declared_shape(tensor: torch.Tensor) -> list[int | str]:
@@ -148,7 +167,7 @@ def operands(node: Node) -> list[Node]:
     return [operand for operand in node.all_input_nodes if not is_number(operand)]
 
 
-def _results(node: Node) -> list[Any]:
+def results(node: Node) -> list[Any]:
     return list(example(node)) if isinstance(example(node), list | tuple) else [example(node)]
 
 
@@ -173,49 +192,9 @@ def is_lowerable(node: Node) -> bool:
     if node.target not in LOWERINGS:
         return False
     arguments = map_aggregate(map_arg(bind(node.target, node.args, node.kwargs), example), _stand_in)
-    return can_lower(node.target, _plain(arguments), [*map(_stand_in, _results(node))])
+    return can_lower(node.target, as_lists(arguments), [*map(_stand_in, results(node))])
 
 
-def _plain(arguments: Any) -> Any:
-    return [_plain(item) for item in arguments] if isinstance(arguments, list | tuple) else arguments
-
-
-def _name_of(node: Node) -> str:
-    """An error about an index should name what the user called, and not only what that was decomposed into."""
-    if Trait.CHECKS_INDICES in traits(node.target):
-        called = (node.meta.get("source_fn_stack") or [(None, node.meta.get("original_aten"))])[-1][1]
-        if (name := getattr(called, "__name__", called)) not in (None, node.name):
-            return f"{node.name} in {name}"
-    return str(node.name)
-
-
-def lower(
-    builder: Builder, nodes: Iterable[Node], values: dict[Node, Any], known: Mapping[Any, Any], keys: Value | None
-) -> None:
-    """Adds the nodes' results to `values`. `known` has the symbols, and `keys` a row for each random node."""
-    rows = itertools.count()
-
-    def argument(node: Node) -> Any:
-        if node.op == "get_attr" and node not in values:
-            with torch._subclasses.fake_tensor.unset_fake_temporarily():
-                values[node] = builder.constant(example(node))
-        return resolve(example(node), known) if is_number(node) else values[node]
-
-    def exact(numbers: Iterable[Any]) -> list[int]:
-        return [int(resolve(number, known)) for number in numbers]
-
-    for place, node in enumerate(nodes):
-        builder.call("name_nodes", _name_of(node))
-        if node.target is operator.getitem:
-            values[node] = values[node.args[0]][node.args[1]]
-        elif node.target is aten.as_strided.default:
-            base, part = example(base_of(node)), example(node)
-            layouts = map(exact, (base.shape, base.stride(), part.shape, part.stride()))
-            view = _strides.view_of(*layouts, *exact([part.storage_offset()]))  # type: ignore[arg-type]
-            values[node] = _strides.read(Site(builder, part.dtype), argument(base_of(node)), view)
-        else:
-            arguments = _plain(map_arg(bind(node.target, node.args, node.kwargs), argument))
-            key = keys.narrow(0, next(rows), 1).reshape([4]) if keys is not None and is_random(node) else None
-            results = [*map(Result.like, _results(node))]
-            made = apply(builder, node.target, arguments, results, key, place if key is None else 0)
-            values[node] = made if isinstance(example(node), list | tuple) else made[0]
+def as_lists(arguments: Any) -> Any:
+    """With plain lists in place of FX's immutable ones."""
+    return [as_lists(item) for item in arguments] if isinstance(arguments, list | tuple) else arguments

@@ -10,9 +10,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
-from pumice.torch._builder import Size, Value
+from pumice import _graph
+from pumice._graph import Value
+from pumice._native import DType
+from pumice.torch._builder import Size
 from pumice.torch._lowering import Site
 from pumice.torch._lowering.shapes import overwrite
 from pumice.torch._tensors import inverse, memory_order
@@ -73,7 +74,7 @@ def view_of(
 
 
 def _offsets(site: Site, view: View) -> Value:
-    offsets = site.builder.full([1] * len(view.shape), view.strides[-1], torch.int32)
+    offsets = site.builder.full([1] * len(view.shape), view.strides[-1], DType.i32)
     for axis, (size, stride) in enumerate(zip(view.distinct, view.strides, strict=False)):
         offsets = offsets + (site.builder.iota(size) * stride).along(axis, offsets.rank)
     return offsets
@@ -86,19 +87,18 @@ def _all_axes(view: View, cut: Cut) -> tuple[int, ...]:
 def read(site: Site, base: Value, view: View) -> Value:
     base = base.permute(view.base_order)
     if view.cut is None:
-        return base.reshape([base.count]).call("clamped_gather", _offsets(site, view), 0).broadcast_to(view.shape)
+        return _graph.clamped_gather(base.flat(), _offsets(site, view), 0).broadcast_to(view.shape)
     axes = _all_axes(view, view.cut)
-    part = base.reshape(view.cut.extents).call("slice", view.cut.ranges)
+    part = base.reshape(view.cut.extents).slice(view.cut.ranges)
     return part.reshape([view.distinct[axis] for axis in axes]).permute(inverse(axes)).broadcast_to(view.shape)
 
 
 def write(site: Site, base: Value, update: Value, view: View) -> Value:
     """The base after `update` is written to the view."""
     base = base.permute(view.base_order)
-    update = update.call("slice", [(0, size, 1) for size in view.distinct])
+    update = update.slice([(0, size, 1) for size in view.distinct])
     if view.cut is None:
-        flat = [tensor.reshape([tensor.count]) for tensor in (base, _offsets(site, view), update)]
-        update = site.builder.call("scatter_along", *flat, 0, None)
+        update = _graph.scatter_along(base.flat(), _offsets(site, view).flat(), update.flat(), 0, None)
     else:
         parts = [base.reshape(view.cut.extents)]
         for axis, taken in enumerate(view.cut.ranges):

@@ -64,13 +64,28 @@ Standardized standardize(Value x, const Axes& axes, double epsilon) {
 
 Standardized standardize_about_zero(Value x, const Axes& axes, double epsilon) {
   const Value wide = widen(x);
-  const Value inverse_deviation = 1 / sqrt(mean(wide * wide, axes) + epsilon);
-  return {wide * inverse_deviation, scalar_like(wide, 0), inverse_deviation};
+  const Value variance = mean(wide * wide, axes);
+  const Value factor = inverse_deviation(variance, epsilon);
+  return {wide * factor, scalar_like(wide, 0), variance, factor};
 }
 
-Value standardize_groups(Value x, const Size& groups, double epsilon) {
+Standardized standardize_groups(Value x, const Size& groups, double epsilon) {
   const Value grouped = split_axis(x, 1, {groups, floor_div(x.size(1), groups)});
-  return reshape(standardize(grouped, axis_range(2, grouped.rank()), epsilon).result, x.shape());
+  Standardized standardized = standardize(grouped, axis_range(2, grouped.rank()), epsilon);
+  standardized.result = reshape(standardized.result, x.shape());
+  return standardized;
+}
+
+Value inverse_deviation(Value variance, double epsilon) { return 1 / sqrt(widen(variance) + epsilon); }
+
+Value scale_and_shift(Value x, std::optional<Value> scale, std::optional<Value> bias) {
+  const auto like_x = [&](Value operand) { return broadcast_to(cast(operand, x.dtype()), x.shape()); };
+  const Value scaled = scale ? x * like_x(*scale) : x;
+  return bias ? scaled + like_x(*bias) : scaled;
+}
+
+Value standardize_gradient(Value gradient, Value standardized, Value factor, const Axes& axes) {
+  return (gradient - mean(gradient, axes) - standardized * mean(gradient * standardized, axes)) * factor;
 }
 
 Value batch_norm(Value x, Value scale, Value bias, Value mean, Value variance, double epsilon) {

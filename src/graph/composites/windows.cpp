@@ -6,10 +6,21 @@
 #include "base/check.hpp"
 #include "base/integers.hpp"
 #include "graph/composites/math.hpp"
+#include "graph/composites/scatter.hpp"
 #include "graph/composites/shapes.hpp"
+#include "graph/composites/window_choices.hpp"
 
 namespace pumice {
 namespace {
+
+// Up to this many taps or overlapping windows are spelled out, which makes one kernel of them.
+constexpr int64_t kMaxSpelledTerms = 9;
+
+bool has_few_terms(const Window& window, int64_t (*terms_of)(const WindowAxis&)) {
+  double terms = 1;  // an integer could overflow
+  for (const WindowAxis& axis : window) terms *= static_cast<double>(terms_of(axis));
+  return terms <= kMaxSpelledTerms;
+}
 
 Value to_channels_last(Value x) { return move_axis(x, 1, -1); }
 
@@ -178,29 +189,58 @@ Value sum_pool(Value x, const Window& window) {
   return to_channels_first(any_pool(ScalarOp::kAdd, to_channels_last(x), window));
 }
 
-Value average_pool(Value x, const Window& window, const Window& counted) {
+Value pool_counts(Value x, const Window& window, const Window& counted) {
   Builder& builder = x.builder();
-  const Value sum = widen(any_pool(ScalarOp::kAdd, to_channels_last(x), window));
-  Value count = scalar_like(sum, 1);
+  Value count = builder.scalar(arithmetic_type(x.dtype()), 1);
   for (int i = 0; i < std::ssize(window); ++i) {
-    if (window[i].pad_before == counted[i].pad_before && is_at_most(window[i].pad_after, counted[i].pad_after)) {
+    if (window[i].pad_before == counted.at(i).pad_before && is_at_most(window[i].pad_after, counted[i].pad_after)) {
       count = count * static_cast<double>(window[i].size);
       continue;
     }
     const Value taps = window_taps(builder, window[i], x.size(2 + i));
     const Value is_counted = (taps >= index_scalar(builder, -counted[i].pad_before)) &
                              (taps < index_scalar(builder, x.size(2 + i) + counted[i].pad_after));
-    count = count * along_axis(reduce(ScalarOp::kAdd, cast(is_counted, sum.dtype()), {1}), 1 + i, x.rank());
+    count =
+        count * along_axis(squeeze(reduce(ScalarOp::kAdd, cast(is_counted, count.dtype()), {1}), {1}), 2 + i, x.rank());
   }
-  return to_channels_first(cast(sum / count, x.dtype()));
+  return count;
+}
+
+Value average_pool(Value x, const Window& window, const Window& counted) {
+  const Value sum = widen(any_pool(ScalarOp::kAdd, to_channels_last(x), window));
+  const Value count = pool_counts(x, window, counted);
+  return to_channels_first(cast(sum / (count.rank() == 0 ? count : to_channels_last(count)), x.dtype()));
 }
 
 Value max_pool_offsets(Value x, const Window& window) {
+  if (has_few_terms(window, [](const WindowAxis& axis) { return axis.size; })) {
+    // Testing for the pool's own maximum would be unsafe: a driver may round `x` otherwise in another kernel.
+    const auto replaces = [](Value kept, Value candidate) { return ~(kept >= candidate) & ~is_nan(kept); };
+    return to_channels_first(choose_in_windows(to_channels_last(x), axis_range(1, x.rank() - 1), window, replaces));
+  }
   const Patches patches = patches_of(to_channels_last(x), window);
   const Value greatest = unsqueeze(to_channels_last(max_pool(x, window)), patches.tap_axes);
   const Value is_greatest = patches.inside & (equal(patches.values, greatest) | is_nan(patches.values));
   const Value first = reduce(ScalarOp::kMin, select(is_greatest, patches.offset, kMaxElements), patches.tap_axes);
   return to_channels_first(squeeze(first, patches.tap_axes));
+}
+
+Value max_pool_gradient(Value gradient, Value offsets, const Shape& shape, const Window& window) {
+  if (!has_few_terms(window, [](const WindowAxis& axis) { return ceil_div(axis.span(), axis.stride); }))
+    return scatter_to_offsets(gradient, offsets, shape);
+  Shape channels_last = shape;
+  std::rotate(channels_last.begin() + 1, channels_last.begin() + 2, channels_last.end());
+  const Value source = to_channels_last(widen(gradient));
+  return to_channels_first(scatter_to_choices(source, to_channels_last(cast(offsets, DType::kI32)), channels_last,
+                                              axis_range(1, source.rank() - 1), window, scalar_like(source, 0),
+                                              [](Value total, Value term) { return total + term; }));
+}
+
+Value scatter_to_offsets(Value gradient, Value offsets, const Shape& shape) {
+  const auto by_channel = [](Value x) { return merge_axes(x, 2, x.rank()); };
+  const Value source = by_channel(widen(gradient));
+  const Value zeros = by_channel(broadcast_to(scalar_like(source, 0), shape));
+  return reshape(scatter_elements(zeros, by_channel(offsets), source, 2, ScalarOp::kAdd), shape);
 }
 
 }  // namespace pumice

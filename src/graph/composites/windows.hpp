@@ -25,9 +25,16 @@ Value convolve_transposed(Value x, Value filter, std::optional<Value> bias, cons
 
 Value max_pool(Value x, const Window& window);
 Value sum_pool(Value x, const Window& window);
-/// The divisor counts the elements of `x` under the window, and as much padding as `counted` has.
+/// How many elements of `x` lie under each window, with as much padding as `counted` has. It is in the arithmetic type
+/// of `x`, and broadcasts with the pooled tensor.
+Value pool_counts(Value x, const Window& window, const Window& counted);
+/// Divides the sums by `pool_counts`.
 Value average_pool(Value x, const Window& window, const Window& counted);
 /// Where in its channel the first greatest element of each window lies, as an i32 offset in row-major order.
 Value max_pool_offsets(Value x, const Window& window);
+/// The gradient with respect to an input of `shape`, from that of the pooled tensor and its offsets. It is widened.
+Value max_pool_gradient(Value gradient, Value offsets, const Shape& shape, const Window& window);
+/// The same for windows of any form, by a scatter.
+Value scatter_to_offsets(Value gradient, Value offsets, const Shape& shape);
 
 }  // namespace pumice

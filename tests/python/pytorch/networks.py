@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+import pumice
+
 
 def randomised(network):
     from bench.networks import _randomise
@@ -74,6 +76,19 @@ def small_cnn():
 
 def moved(values, device):
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device), values)
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def as_tensors(results):
+    return torch.utils._pytree.tree_map_only(pumice.Array, lambda array: torch.from_numpy(array.numpy()), results)
 
 
 def assert_matches(results, expected, tolerance=1e-4):

@@ -45,6 +45,15 @@ def test_one_compilation_serves_every_size(compiled, grown):
     assert_matches(run(x, -3), function(x, -3))
 
 
+def test_numbers_that_are_no_sizes_are_compiled_for(compiled):
+    def function(x):
+        return x.new_full((2,), x[0].item()), x.new_full((2,), (x[1] > 0).item()), x[1:] + x.long()[0].item()
+
+    run = compiled(function, fullgraph=True)
+    for x in torch.tensor([[2.5, 1], [-3.25, -1], [0, 1], [2.5, 1]]):
+        assert_matches(run(x), function(x))
+
+
 @pytest.mark.devices("vulkan")
 def test_a_result_that_is_made_on_the_device_reaches_the_host(device):
     x = torch.randn(40, 8)

@@ -4,7 +4,7 @@ import networks
 import numpy as np
 import pytest
 import torch
-from networks import assert_matches
+from networks import Calling, as_tensors, assert_matches
 from torch import nn
 from torch.export import Dim
 
@@ -12,10 +12,6 @@ import pumice
 from module_files import without_frameworks
 
 pytestmark = pytest.mark.devices("cpu")
-
-
-def as_tensors(results):
-    return torch.utils._pytree.tree_map_only(pumice.Array, lambda array: torch.from_numpy(array.numpy()), results)
 
 
 class Nested(nn.Module):
@@ -67,15 +63,6 @@ def test_dynamic_shapes_are_honoured(device):
     for lengths, complaint in [((102, 51), "up to 50"), ((6, 4), "does not fit")]:
         with pytest.raises(pumice.InputError, match=complaint):
             model(*(torch.ones(length, 3) for length in lengths))
-
-
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
 
 
 # Each has lengths of x and y that it is exported with, others that take the same branch, and some that do not.

@@ -6,6 +6,7 @@ import pytest
 import torch
 from networks import assert_matches
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 EVERYWHERE = {
     "convolution": (
@@ -39,6 +40,8 @@ ON_THE_CPU = {
         lambda q, k: functional.scaled_dot_product_attention(q, k, k, torch.ones(5, 5, device=q.device).tril(-1) > 0),
         *[[2, 2, 5, 8]] * 2,
     ),
+    "learnt mask": (functional.scaled_dot_product_attention, [3, 5, 8], [3, 6, 8], [3, 6, 4], [1, 5, 6]),
+    "broadcast attention": (functional.scaled_dot_product_attention, [2, 2, 2, 5, 8], *[[2, 1, 6, 8]] * 2),
     "norms": (lambda x, w: functional.group_norm(functional.layer_norm(x, [4], w), 2, w), [3, 4, 4], [4]),
     "overlapping views": (lambda x: x.unfold(1, 3, 2).sum(2) + x.diagonal().sum(), [4, 7]),
     "other diagonals": (lambda x: x.diagonal(-1, 2, 0).square().sum() + x.diagonal(2, 0, 1).sin(), [4, 3, 5]),
@@ -76,6 +79,30 @@ def test_on_every_driver(name, way, compiled, lazy, grown):
 @pytest.mark.parametrize("name", ON_THE_CPU)
 def test_gradients(name, way, compiled, lazy, grown):
     check(ON_THE_CPU[name][0], ON_THE_CPU[name][1:], way, compiled, lazy, grown)
+
+
+@pytest.mark.devices("cpu")
+def test_attention_drops_the_same_weights_forward_and_backward(lazy, grown):
+    q, k = (torch.randn(1, 2, 16, 4, device=lazy, requires_grad=True) for _ in range(2))
+    v = torch.eye(16).repeat(1, 2, 1, 1).to(lazy).requires_grad_()  # so the result is the weights
+    ours = with_gradients(lambda *x: functional.scaled_dot_product_attention(*x, dropout_p=0.25), [q, k, v])
+    is_kept = ours[0].cpu() != 0
+    assert is_kept.float().mean() == pytest.approx(0.75, abs=0.1)
+    on_cpu = [x.cpu() for x in (q, k, v)]
+    assert_matches(ours, with_gradients(lambda q, k, v: ((q @ k.mT / 2).softmax(-1) * is_kept / 0.75) @ v, on_cpu))
+    assert grown["fallbacks"] == {}
+
+
+@pytest.mark.devices("cpu")
+def test_attention_has_second_derivatives_in_its_plain_form(lazy):
+    def curvature(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            y = functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    x = torch.randn(1, 2, 3, 4)
+    assert_matches(curvature(x.to(lazy).requires_grad_()), curvature(x.requires_grad_()))
 
 
 SEEN = torch.tensor([True] * 5 + [False]).repeat(6, 1)

@@ -1,4 +1,4 @@
-"""torch.autocast("pumice"): products in 16 bits, and what needs range or precision in 32."""
+"""torch.autocast("pumice"): matmuls and convolutions in 16 bits, and what needs range or precision in 32."""
 
 from __future__ import annotations
 

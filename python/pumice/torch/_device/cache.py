@@ -1,28 +1,26 @@
-"""Compiled graphs by their structure.
+"""The models of the graphs that have run, by their structure.
 
-A structure is first compiled for its exact sizes. When it comes with others, those that differ become symbols.
+Each structure has one model, which takes its sizes as an input. The library compiles that for exact sizes at first, and
+makes symbols of those that change.
 """
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from pumice import _native
+from pumice._graph import Builder, Value
 from pumice.torch import _tensors
-from pumice.torch._builder import Builder, Number, Operand, Value
-from pumice.torch._device.formulas import Formulas
+from pumice.torch._builder import Number, Operand
 from pumice.torch._device.trace import Structure, Trace
-from pumice.torch._recipes import Compiled, Port, carrying
+from pumice.torch._sources import Compiled, Port
 
-_MAX_GRAPHS = 256
-# Sizes that still follow no rule after so many guesses belong to unrelated code.
-_MAX_GUESSES = 6
+_MAX_MODELS = 256
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
 
@@ -33,19 +31,19 @@ class _Numbers:
     """
 
     def __init__(self, structure: Structure, values: Sequence[float], earlier: _Numbers | None) -> None:
-        slots = list(structure.number_slots())
-        kinds: Sequence[Hashable] = [(form.operator, place, form.number_dtype) for form, place in slots]
+        uses = list(structure.number_places())
+        kinds: Sequence[Hashable] = [(form.operator, place, form.number_dtype) for form, place in uses]
         firsts: dict[Hashable, int] = {}
         pairs = zip(earlier._leaders if earlier else kinds, values, strict=True)
         self._leaders: list[int] = [firsts.setdefault(pair, index) for index, pair in enumerate(pairs)]
         self._constants: dict[int, float] = {
             index: values[index]
-            for index, (form, _) in enumerate(slots)
+            for index, (form, _) in enumerate(uses)
             if form.prefers_constants and (earlier is None or earlier._constants.get(index) == values[index])
         }
         self._vectors: dict[torch.dtype, list[int]] = {}
         for leader in sorted({leader for index, leader in enumerate(self._leaders) if index not in self._constants}):
-            self._vectors.setdefault(slots[leader][0].number_dtype, []).append(leader)
+            self._vectors.setdefault(uses[leader][0].number_dtype, []).append(leader)
 
     def suit(self, values: list[float]) -> bool:
         are_shared = [*map(values.__getitem__, self._leaders)] == values
@@ -59,7 +57,7 @@ class _Numbers:
 
     def unpack(self, vectors: Sequence[Value]) -> list[Operand]:
         passed = {
-            leader: Number(vector.builder, vector.narrow(0, place, 1).reshape([]).id)
+            leader: Number(vector.narrow(0, place, 1).reshape([]))
             for vector, leaders in zip(vectors, self._vectors.values(), strict=False)
             for place, leader in enumerate(leaders)
         }
@@ -68,83 +66,38 @@ class _Numbers:
         ]
 
 
-@dataclass(eq=False)
-class _Graph:
-    formulas: Formulas
-    model: Compiled
-    arena_bytes: int = 0
+def _compile(trace: Trace, numbers: _Numbers, device: _native.Device) -> Compiled:
+    structure, leaf_count = trace.structure, len(trace.leaves)
+    size_ports = [Port("sizes", torch.int64, [len(trace.sizes)], holds_sizes=True)] if trace.sizes else []
 
+    def build(builder: Builder, parameters: list[Value]) -> list[Value]:
+        sizes = builder.require_sizes(parameters[-1]) if size_ports else []
+        return structure.lower(builder, parameters[:leaf_count], sizes, numbers.unpack(parameters[leaf_count:]))
 
-class _Family:
-    """The compilations of one structure."""
-
-    def __init__(self, trace: Trace) -> None:
-        self.structure = trace.structure
-        self.numbers = _Numbers(trace.structure, trace.numbers, None)
-        self.graphs: list[_Graph] = []
-        self._seen: list[tuple[int, ...]] = []
-        self._can_generalise = True
-
-    def find(self, trace: Trace, device: _native.Device) -> tuple[_Graph, list[int]]:
-        if not self.numbers.suit(trace.numbers):
-            self.numbers = _Numbers(self.structure, trace.numbers, self.numbers)
-            self.graphs.clear()
-        for graph in self.graphs:
-            if (symbols := graph.formulas.solve(trace.sizes)) is not None:
-                return graph, symbols
-        self._can_generalise &= len(self._seen) < _MAX_GUESSES
-        if self._can_generalise and trace.sizes not in self._seen:
-            self._seen.append(trace.sizes)
-        graph = self._compile(Formulas(self._seen if self._can_generalise else [trace.sizes]), device)
-        if graph.model.needs_exact_sizes and self._can_generalise:
-            self._can_generalise = False
-            return self.find(trace, device)
-        self.graphs.append(graph)
-        return graph, graph.formulas.solve(trace.sizes) or []
-
-    def _compile(self, formulas: Formulas, device: _native.Device) -> _Graph:
-        structure, numbers = self.structure, self.numbers
-        ports = [Port.of_size(formulas.name(symbol)) for symbol in range(formulas.symbol_count)]
-        ports += structure.ports(formulas.dimensions()) + numbers.ports()
-
-        def build(builder: Builder, parameters: list[Value]) -> list[Value]:
-            symbols, leaves = parameters[: formulas.symbol_count], parameters[formulas.symbol_count :]
-            sizes = formulas.evaluate([symbol.shape[0] for symbol in symbols])
-            return structure.lower(builder, leaves, sizes, numbers.unpack(leaves[len(structure.leaves) :]))
-
-        return _Graph(formulas, Compiled(ports, structure.result_ports(), build, device))
+    ports = structure.leaf_ports() + numbers.ports() + size_ports
+    return Compiled(ports, structure.result_ports(), build, device, starts_exact=True)
 
 
 class GraphCache:
-    def __init__(self, device: _native.Device, max_bytes: int) -> None:
+    def __init__(self, device: _native.Device) -> None:
         self._device = device
-        self._max_bytes = max_bytes
-        self._families: collections.OrderedDict[Structure, _Family] = collections.OrderedDict()
+        self._models: collections.OrderedDict[Structure, tuple[_Numbers, Compiled]] = collections.OrderedDict()
 
     def run(self, trace: Trace) -> list[_native.Array]:
-        family = self._families.pop(trace.structure, None) or _Family(trace)
-        self._families[trace.structure] = family
-        graph, symbols = family.find(trace, self._device)
+        entry = self._models.pop(trace.structure, None)
+        if entry is None or not entry[0].suit(trace.numbers):
+            numbers = _Numbers(trace.structure, trace.numbers, entry[0] if entry else None)
+            entry = numbers, _compile(trace, numbers, self._device)
+        numbers, model = self._models[trace.structure] = entry
+        if len(self._models) > _MAX_MODELS:
+            self._models.popitem(last=False)
         leaves = [leaf.array or _tensors.elements(leaf.host) for leaf in trace.leaves]
-        results = graph.model([*map(carrying, symbols), *leaves, *family.numbers.pack(trace.numbers)])
-        if symbols or not graph.arena_bytes:
-            graph.arena_bytes = max(graph.arena_bytes, graph.model.handle.stats()["arena_bytes"])
-            self._evict(keep=graph)
-        return results
+        sizes = [np.array(trace.sizes, np.int64)] if trace.sizes else []
+        return model([*leaves, *numbers.pack(trace.numbers), *sizes])
 
     def dump(self) -> str:
-        return next(reversed(self._families.values())).graphs[-1].model.handle.dump()
+        _, model = next(reversed(self._models.values()))
+        return model.handle.dump()
 
     def clear(self) -> None:
-        self._families.clear()
-
-    def _evict(self, keep: _Graph) -> None:
-        graphs = [(family, graph) for family in self._families.values() for graph in family.graphs if graph is not keep]
-        count, size = len(graphs), sum(graph.arena_bytes for _, graph in graphs)
-        for family, graph in graphs:
-            if count < _MAX_GRAPHS and size <= self._max_bytes:
-                break
-            family.graphs.remove(graph)
-            count, size = count - 1, size - graph.arena_bytes
-        while len(self._families) > _MAX_GRAPHS:
-            self._families.popitem(last=False)
+        self._models.clear()

@@ -90,8 +90,8 @@ def checked_on_host(operator: Any, kernel: Callable[..., Any]) -> Callable[..., 
             return kernel(*args, **kwargs)
         values = storage.to_host(indices).numpy()
         values = values if ignored is None else values[values != ignored]
-        if (strays := values[(values < 0) | (values >= size)]).size:
-            raise InputError(f"{_name_of(operator)}: the index {strays[0]} is out of range for a size of {size}")
+        if (outside := values[(values < 0) | (values >= size)]).size:
+            raise InputError(f"{_name_of(operator)}: the index {outside[0]} is out of range for a size of {size}")
         with Blame(operator, is_checked=True):
             return kernel(*args, **kwargs)
 

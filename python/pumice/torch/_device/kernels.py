@@ -228,8 +228,8 @@ def masked_select(tensor: Tensor, mask: Tensor) -> Tensor:
 def repeat_interleave(repeats: Tensor, output_size: int | None = None) -> Tensor:
     if output_size is None and bool((repeats < 0).any()):
         raise RuntimeError("repeats can not be negative")
-    places = torch.arange(int(repeats.sum()) if output_size is None else output_size, device=storage.DEVICE)
-    return torch.searchsorted(repeats.cumsum(0), places, right=True).to(repeats.dtype)
+    size = int(repeats.sum()) if output_size is None else output_size
+    return recorder_for(aten.repeat_interleave.Tensor)(repeats, output_size=size)
 
 
 @kernel("convolution_overrideable")

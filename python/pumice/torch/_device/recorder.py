@@ -14,7 +14,7 @@ from pumice.torch._device import indices, storage
 from pumice.torch._device.fallback import mixed_devices, run_on_cpu
 from pumice.torch._device.session import session
 from pumice.torch._device.values import NUMBER, TENSOR, Layout, Lazy, Signature
-from pumice.torch._lowering import Trait, bind, can_lower, traits
+from pumice.torch._lowering import Trait, bind, can_lower, takes_numbers, traits
 from pumice.torch._strides import Extent
 
 aten = torch.ops.aten
@@ -33,7 +33,7 @@ def _is_passable(number: Any) -> bool:
 
 
 def _holds_scores(value: Lazy) -> bool:
-    """Whether it is a batch of products, or a view of one."""
+    """Whether it is a batched matmul, or a view of one."""
     while value.call and value.call.signature.form.operator is _strides.read:
         value = value.call.inputs[0]
     return value.call is not None and value.call.signature.form.operator is aten.bmm.default
@@ -48,12 +48,7 @@ class Recorder:
         self._is_random = Trait.RANDOM in traits(operator)
         self._checks_indices = Trait.CHECKS_INDICES in traits(operator)
         self._gives_list = len(operator._schema.returns) > 1 or "List" in str(operator._schema.returns[0].type)
-        has_numbers = Trait.PLAIN_NUMBERS not in traits(operator)
-        self._takes_number = [
-            has_numbers
-            and (str(argument.type) in ("Tensor", "number", "Optional[number]") or argument.name in ("momentum",))
-            for argument in self._schema
-        ]
+        self._takes_number = takes_numbers(operator)
         self._lists_integers = [str(argument.type) == "List[int]" for argument in self._schema]
         self._defaults = [argument.default_value for argument in self._schema]
         self._signatures: dict[tuple[Any, ...], Signature | None] = {}

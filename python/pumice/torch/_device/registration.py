@@ -53,7 +53,7 @@ def _has_native_kernel(operator: Any) -> bool:
 
 
 def _register_kernels() -> None:
-    from pumice.torch._device import autocast, composites, kernels, training  # noqa: F401 (they fill KERNELS)
+    from pumice.torch._device import autocast, kernels, layers, training  # noqa: F401 (they fill KERNELS)
     from pumice.torch._device.dispatch import KERNELS, kernel_for
     from pumice.torch._lowering import LOWERINGS
     from pumice.torch._lowering.decompositions import is_composite
@@ -65,9 +65,11 @@ def _register_kernels() -> None:
     for operator in {*lowered, *KERNELS}:
         aten.impl(operator, kernel_for(operator), "PrivateUse1")
     aten.impl("_has_compatible_shallow_copy_type", kernels.can_exchange_data, "AutogradPrivateUse1")
-    for operator, composite in composites.COMPOSITES.items():
-        aten.impl(operator, composite, "PrivateUse1")
-        aten.impl(operator, composite, "AutogradPrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        aten.impl("scaled_dot_product_attention", layers.attention, key)
+    for operator, meta_kernel in layers.META_KERNELS.items():
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "Meta"):
+            aten.impl(operator, meta_kernel, "Meta")
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for operator, kernel in autocast.kernels():
         aten.impl(operator, kernel, "AutocastPrivateUse1")

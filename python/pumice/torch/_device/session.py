@@ -15,8 +15,8 @@ from pumice.torch import _tensors
 from pumice.torch._counters import counters
 from pumice.torch._device.cache import GraphCache
 from pumice.torch._device.trace import Structure, Trace, spoil
-from pumice.torch._device.values import Call, Layout, Lazy, Signature
-from pumice.torch._recipes import load, source_of
+from pumice.torch._device.values import Layout, Lazy, RecordedCall, Signature
+from pumice.torch._sources import load, source_of
 
 # Code that never reads a value is run after so many calls, or once they have made so many bytes.
 _MAX_CALLS = 4096
@@ -51,7 +51,7 @@ class Session:
         """What cells have held since the first of `_unchecked` was recorded, to go back to if one of those fails."""
         self._calls = 0
         self._bytes = 0
-        self._last: tuple[Structure, tuple[int, ...], list[float]] | None = None
+        self._last: tuple[Structure, list[tuple[int, ...]], list[int], list[float]] | None = None
         self._last_result: weakref.ref[Lazy] | None = None
 
     def open(self, device: _native.Device) -> None:
@@ -61,7 +61,7 @@ class Session:
         with self._lock:
             self.device = device
             self._max_bytes = max(_MIN_BYTES_BETWEEN_RUNS, 0 if is_host else budget // 8)
-            self._cache = GraphCache(device, budget // (16 if is_host else 4))
+            self._cache = GraphCache(device)
 
     def record(self, signature: Signature, inputs: Sequence[Lazy], numbers: Sequence[float] = ()) -> list[Lazy | None]:
         if self._calls >= _MAX_CALLS or self._bytes >= self._max_bytes:
@@ -72,7 +72,7 @@ class Session:
         self._calls += 1
         self._bytes += signature.result_bytes
         counters.traced_ops += 1
-        call = Call(signature, inputs, numbers)
+        call = RecordedCall(signature, inputs, numbers)
         return [
             layout and Lazy(layout.dtype, layout.shape, call, index) for index, layout in enumerate(signature.layouts)
         ]
@@ -184,7 +184,7 @@ class Session:
 
     def _run(self, roots: list[Lazy], waits: bool) -> None:
         trace = Trace(roots)
-        self._last = trace.structure, trace.sizes, trace.numbers
+        self._last = trace.structure, [leaf.shape for leaf in trace.leaves], trace.sizes, trace.numbers
         arrays = self._cache.run(trace)
         if waits:
             arrays[0].wait()
@@ -204,9 +204,9 @@ class Session:
     def last_mlir(self) -> str:
         if self._last is None:
             raise Error('no graph has run on the device "pumice" yet')
-        structure, sizes, numbers = self._last
+        structure, shapes, sizes, numbers = self._last
         source = source_of(
-            structure.ports(sizes),
+            [port._replace(shape=shape) for port, shape in zip(structure.leaf_ports(), shapes, strict=True)],
             structure.result_ports(),
             lambda builder, leaves: structure.lower(builder, leaves, sizes, numbers),
         )

@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
+from pumice._graph import Value
 from pumice.torch import _strides, _tensors
-from pumice.torch._builder import Size, Value
+from pumice.torch._builder import Size
 from pumice.torch._device.session import Cell, session
 from pumice.torch._device.values import TENSOR, Layout, Lazy, Signature
 from pumice.torch._lowering import Site
@@ -66,7 +67,7 @@ def _zeros(site: Site, shape: Sequence[Size]) -> Value:
 
 
 def _reinterpret(site: Site, x: Value) -> Value:
-    return x.call("bitcast", _tensors.NATIVE[site.dtype])
+    return x.bitcast(site.dtype)
 
 
 def _convert(site: Site, x: Value, shape: Sequence[Size]) -> Value:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pumice.torch._builder import Builder, Operand, Size, Value
-from pumice.torch._device.values import NUMBER, SIZE, TENSOR, Call, Form, Lazy, Slot, pattern_of, rebuilt
+from pumice._graph import Builder, Value
+from pumice.torch._builder import Operand, Size
+from pumice.torch._device.values import NUMBER, SIZE, TENSOR, Form, Lazy, Placeholder, RecordedCall, pattern_of, rebuilt
 from pumice.torch._lowering import apply
-from pumice.torch._recipes import Port
+from pumice.torch._sources import Port
 
 
 class Structure(NamedTuple):
@@ -21,46 +22,37 @@ class Structure(NamedTuple):
     calls: tuple[tuple[Form, tuple[int, ...]], ...]
     roots: tuple[int, ...]
 
-    def ports(self, sizes: Iterable[int | str]) -> list[Port]:
-        """The leaves' dimensions are the first of the sizes."""
-        remaining = iter(sizes)
-        return [
-            Port(str(index), dtype, [next(remaining) if size is None else size for size in pattern])
-            for index, (dtype, pattern) in enumerate(self.leaves)
-        ]
+    def leaf_ports(self) -> list[Port]:
+        return [Port(str(index), dtype, pattern) for index, (dtype, pattern) in enumerate(self.leaves)]
 
     def result_ports(self) -> list[Port]:
         results = [result for form, _ in self.calls for result in form.results]
         return [Port(f"result {root}", result.dtype) for root in self.roots if (result := results[root])]
 
-    def number_slots(self) -> Iterator[tuple[Form, int]]:
+    def number_places(self) -> Iterator[tuple[Form, int]]:
         return ((form, place) for form, _ in self.calls for place, item in enumerate(form.arguments) if item is NUMBER)
 
     def lower(
         self, builder: Builder, leaves: Sequence[Value], sizes: Iterable[Size], numbers: Iterable[Operand]
     ) -> list[Value]:
-        fillers: dict[Slot, Iterator[Any]] = {SIZE: iter(sizes), NUMBER: iter(numbers)}
+        fillers: dict[Placeholder, Iterator[Any]] = {SIZE: iter(sizes), NUMBER: iter(numbers)}
 
         def filled(argument: Any) -> Any:
             if isinstance(argument, tuple):
                 return rebuilt(argument, [*map(filled, argument)])
-            return next(fillers[argument]) if isinstance(argument, Slot) else argument
+            return next(fillers[argument]) if isinstance(argument, Placeholder) else argument
 
-        given = [
-            leaf.reshape([next(fillers[SIZE]) if size is None else size for size in pattern])
-            for leaf, (_, pattern) in zip(leaves, self.leaves, strict=False)
-        ]
         values: list[Any] = []
         for form, inputs in self.calls:
-            builder.call("name_nodes", form.operator.__name__)
-            fillers[TENSOR] = iter([values[index] if index >= 0 else given[~index] for index in inputs])
+            builder.set_node_name(form.operator.__name__)
+            fillers[TENSOR] = iter([values[index] if index >= 0 else leaves[~index] for index in inputs])
             arguments = filled(form.arguments)
             values += apply(builder, form.operator, arguments, form.results, key=next(fillers[TENSOR], None))
         return [values[root] for root in self.roots]
 
 
-def _calls_behind(roots: Iterable[Lazy]) -> list[Call]:
-    found: set[Call] = set()
+def _calls_behind(roots: Iterable[Lazy]) -> list[RecordedCall]:
+    found: set[RecordedCall] = set()
     waiting = list(roots)
     while waiting:
         call = waiting.pop().call
@@ -73,10 +65,10 @@ def _calls_behind(roots: Iterable[Lazy]) -> list[Call]:
 class Trace:
     def __init__(self, roots: Iterable[Lazy]) -> None:
         roots = set(roots)
-        first_results: dict[Call | None, int] = {}
+        first_results: dict[RecordedCall | None, int] = {}
         leaves: dict[Lazy, int] = {}
-        sizes: list[int] = []
         calls, count = [], 0
+        self.sizes: list[int] = []
         self.numbers: list[float] = []
         for call in _calls_behind(roots):
             inputs = [
@@ -85,14 +77,13 @@ class Trace:
             ]
             signature = call.signature
             calls.append((signature.form, tuple(inputs)))
-            sizes += signature.sizes
+            self.sizes += signature.sizes
             self.numbers += call.numbers
             first_results[call] = count
             count += len(signature.layouts)
         numbered = sorted(((first_results[root.call] + root.index, root) for root in roots), key=operator.itemgetter(0))
         self.roots = [root for _, root in numbered]
         self.leaves = list(leaves)
-        self.sizes = (*[size for leaf in leaves for size in leaf.shape if size > 1], *sizes)
         self.structure = Structure(
             tuple([(leaf.dtype, pattern_of(leaf.shape)) for leaf in leaves]),
             tuple(calls),
@@ -102,7 +93,7 @@ class Trace:
 
 def spoil(values: Sequence[Lazy]) -> None:
     """Passes each failure on to those of the values that depend on it, which then are never computed."""
-    failures: dict[Call | None, str | None] = {}
+    failures: dict[RecordedCall | None, str | None] = {}
     for call in _calls_behind(values):
         failures[call] = next(filter(None, (x.failure or failures.get(x.call) for x in call.inputs)), None)
     for value in values:

@@ -29,7 +29,9 @@ class Lazy:
 
     __slots__ = ("__weakref__", "array", "call", "dtype", "failure", "host", "index", "shape")
 
-    def __init__(self, dtype: torch.dtype, shape: tuple[int, ...], call: Call | None = None, index: int = 0) -> None:
+    def __init__(
+        self, dtype: torch.dtype, shape: tuple[int, ...], call: RecordedCall | None = None, index: int = 0
+    ) -> None:
         self.dtype = dtype
         self.shape = shape
         self.call = call
@@ -40,13 +42,13 @@ class Lazy:
 
 
 @dataclass(frozen=True)
-class Slot:
+class Placeholder:
     """In a form's arguments, stands for the next of the call's "tensor"s, "size"s or "number"s."""
 
     kind: str
 
 
-TENSOR, SIZE, NUMBER = Slot("tensor"), Slot("size"), Slot("number")
+TENSOR, SIZE, NUMBER = Placeholder("tensor"), Placeholder("size"), Placeholder("number")
 
 
 def is_variable(size: int) -> bool:
@@ -83,7 +85,7 @@ class Signature:
         number_dtype: torch.dtype = torch.float32,
         prefers_constants: bool = False,
     ) -> None:
-        """`arguments` has slots for tensors and numbers already. Each Extent in it becomes a size."""
+        """`arguments` has placeholders for tensors and numbers already. Each Extent in it becomes a size."""
         sizes: list[int] = []
 
         def without_sizes(argument: Any) -> Any:
@@ -120,7 +122,7 @@ def rebuilt(sequence: Any, items: list[Any]) -> Any:
 _serials = itertools.count()
 
 
-class Call:
+class RecordedCall:
     __slots__ = ("inputs", "numbers", "serial", "signature")
 
     def __init__(self, signature: Signature, inputs: Sequence[Lazy], numbers: Sequence[float]) -> None:

@@ -1,18 +1,32 @@
 """The one table that lowers ATen's operators to the builder, and PyTorch's decompositions for the rest."""
 
 from pumice.torch._lowering import (  # noqa: F401 (each fills the table)
+    attention,
     convolution,
     creation,
     elementwise,
     indexing,
+    matmul,
     normalization,
     pooling,
-    products,
+    recurrent,
     reductions,
+    selection,
     shapes,
 )
 from pumice.torch._lowering.apply import Result, apply, bind, can_lower
 from pumice.torch._lowering.decompositions import decompositions
-from pumice.torch._lowering.table import LOWERINGS, Site, Trait, traits
+from pumice.torch._lowering.table import LOWERINGS, Site, Trait, takes_numbers, traits
 
-__all__ = ["LOWERINGS", "Result", "Site", "Trait", "apply", "bind", "can_lower", "decompositions", "traits"]
+__all__ = [
+    "LOWERINGS",
+    "Result",
+    "Site",
+    "Trait",
+    "apply",
+    "bind",
+    "can_lower",
+    "decompositions",
+    "takes_numbers",
+    "traits",
+]

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from pumice import _native
+from pumice import _graph
 from pumice._errors import ModelError, UnsupportedError
-from pumice.torch._builder import Builder, Value, native
+from pumice._graph import Builder, Symbolic, Value
+from pumice.torch._builder import native
 from pumice.torch._lowering.table import LOWERINGS, Site
 
 _logger = logging.getLogger("pumice")
@@ -52,7 +53,7 @@ def apply(
 ) -> list[Value | None]:
     """Lowers an operator of the table, or a function that has the form of a lowering."""
     dtype = next((result.dtype for result in results if result), torch.float32)
-    made = LOWERINGS.get(operator, operator)(Site(builder, dtype, key, stream), *arguments)
+    made = LOWERINGS.get(operator, operator)(Site(builder, native(dtype), key, stream), *arguments)
     values = [made] if isinstance(made, Value) else made
     return [_conform(builder, value, result) for value, result in zip(values, results, strict=True)]
 
@@ -60,26 +61,29 @@ def apply(
 def _conform(builder: Builder, value: Value | None, result: Result | None) -> Value | None:
     if value is None or result is None:
         return None
-    return builder.full([0], 0, result.dtype) if result.is_unused else value.to(result.dtype)
+    return builder.full([0], 0, native(result.dtype)) if result.is_unused else value.to(native(result.dtype))
+
+
+def _may_have_shape(value: Value, shape: Sequence[int]) -> bool:
+    """In a trial, a size is symbolic only if data decides it."""
+    pairs = zip(value.shape, shape, strict=False)
+    return value.rank == len(shape) and all(size == wanted or isinstance(size, Symbolic) for size, wanted in pairs)
 
 
 def can_lower(operator: Any, arguments: Sequence[Any], results: Sequence[torch.Tensor | None]) -> bool:
     """Whether the lowering gives results of these shapes. Only the types and shapes of the tensors are read."""
 
-    def build(draft: _native.Draft) -> None:
-        with Builder(draft) as builder:
-            values = pytree.tree_map_only(
-                torch.Tensor, lambda x: builder.call("parameter", native(x.dtype), tuple(x.shape)), arguments
-            )
-            made = apply(builder, operator, values, [*map(Result.like, results)])
-            for value, result in zip(made, results, strict=True):
-                if value is not None and result is not None and value.shape != tuple(result.shape):
-                    raise ModelError(f"a result would have the shape {value.shape}, not {tuple(result.shape)}")
+    def build(builder: Builder) -> None:
+        values = pytree.tree_map_only(torch.Tensor, lambda x: builder.parameter(native(x.dtype), x.shape), arguments)
+        made = apply(builder, operator, values, [*map(Result.like, results)])
+        for value, result in zip(made, results, strict=True):
+            if value is not None and result is not None and not _may_have_shape(value, result.shape):
+                raise ModelError(f"a result would have the shape {value.shape}, not {tuple(result.shape)}")
 
     try:
         for result in results:
             native(torch.float32 if result is None else result.dtype)
-        _native.rehearse(build)
+        _graph.rehearse(build)
     except (ModelError, UnsupportedError) as error:
         _logger.debug("%s cannot be lowered: %s", operator, error)
         return False

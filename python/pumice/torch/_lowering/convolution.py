@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import torch
-
+from pumice import _graph
 from pumice._errors import ModelError
-from pumice.torch._builder import Size, Value, product
+from pumice._graph import Value, WindowAxis
+from pumice._native import DType
+from pumice.torch._builder import Size, product
 from pumice.torch._lowering.table import Site, lowers
 
 Sizes = Sequence[Size]
-
-
-class WindowAxis(NamedTuple):
-    size: int
-    stride: int
-    dilation: int
-    before: Size
-    after: Size
-
-    @property
-    def span(self) -> int:
-        return (self.size - 1) * self.dilation + 1
 
 
 def window_of(rank: int, sizes: Sizes, strides: Sizes, dilations: Sizes, padding: Sizes) -> list[WindowAxis]:
@@ -34,14 +22,18 @@ def window_of(rank: int, sizes: Sizes, strides: Sizes, dilations: Sizes, padding
     return [WindowAxis(size, stride, dilation, pad, pad) for size, stride, dilation, pad in zip(*columns, strict=True)]
 
 
+def _padded(axis: WindowAxis, after: Size) -> WindowAxis:
+    return WindowAxis(axis.size, axis.stride, axis.dilation, axis.before, after)
+
+
 def _transposed(
     x: Value, weight: Value, bias: Value | None, window: list[WindowAxis], groups: int, extents: Sizes
 ) -> Value:
     cropped = [
-        axis._replace(after=(positions - 1) * axis.stride + axis.span - axis.before - extent)
+        _padded(axis, (positions - 1) * axis.stride + axis.span - axis.before - extent)
         for axis, positions, extent in zip(window, x.shape[2:], extents, strict=True)
     ]
-    return x.call("convolve_transposed", weight, bias, cropped, groups)
+    return _graph.convolve_transposed(x, weight, bias, cropped, groups)
 
 
 @lowers("convolution")
@@ -61,11 +53,9 @@ def convolution(
         raise ModelError(f"the input is {x.dtype} and the weight is {weight.dtype}, but they must be of one type")
     window = window_of(x.rank - 2, weight.shape[2:], strides, dilations, padding)
     if not is_transposed:
-        return x.call("convolve", weight, bias, window, int(groups))
-    window = [
-        axis._replace(after=axis.after - output_padding[i % len(output_padding)]) for i, axis in enumerate(window)
-    ]
-    return x.call("convolve_transposed", weight, bias, window, int(groups))
+        return _graph.convolve(x, weight, bias, window, int(groups))
+    window = [_padded(axis, axis.after - output_padding[i % len(output_padding)]) for i, axis in enumerate(window)]
+    return _graph.convolve_transposed(x, weight, bias, window, int(groups))
 
 
 def _rows(x: Value, groups: int) -> Value:
@@ -76,12 +66,12 @@ def _rows(x: Value, groups: int) -> Value:
 def _patches(x: Value, window: list[WindowAxis], counts: Sizes, groups: int) -> Value:
     """What lies under the window at `counts` positions, as [pixels, taps, groups, c / groups]."""
     builder, rank = x.builder, 1 + 2 * len(window)
-    pixel, is_inside = builder.iota(x.shape[0]).along(0, rank), builder.value(True, torch.bool)
+    pixel, is_inside = builder.iota(x.shape[0]).along(0, rank), builder.value(True, DType.bool)
     for index, (axis, count, extent) in enumerate(zip(window, counts, x.shape[2:], strict=True), 1):
         start = (builder.iota(count) * axis.stride - axis.before).along(index, rank)
         place = start + (builder.iota(axis.size) * axis.dilation).along(index + len(window), rank)
         pixel, is_inside = pixel * extent + place, is_inside & (place >= 0) & (place < extent)
-    taken = is_inside.along(0, rank + 2).select(_rows(x, groups).call("clamped_gather", pixel, 0), 0)
+    taken = is_inside.along(0, rank + 2).select(_graph.clamped_gather(_rows(x, groups), pixel, 0), 0)
     return taken.replace_axes(0, rank, [x.shape[0] * product(counts), product([axis.size for axis in window])])
 
 
@@ -101,7 +91,7 @@ def _filter_gradient(x: Value, gradient: Value, window: list[WindowAxis], groups
         return _contract(_rows(gradient, groups).replace_axes(1, 1, [1]), _rows(x, groups)).reshape(shape)
     if all(axis.stride == 1 for axis in window) and gradient.shape[1] <= 2 * x.shape[1]:
         # Patches of the gradient live only until this layer is done. Those of all inputs could be made at the start.
-        mirrored = [axis._replace(dilation=-axis.dilation, before=-axis.before) for axis in window]
+        mirrored = [WindowAxis(axis.size, 1, -axis.dilation, -axis.before, 0) for axis in window]
         sums = _contract(_patches(gradient, mirrored, x.shape[2:], groups), _rows(x, groups))
         return sums.permute([0, 2, 3, 1]).reshape(shape)
     sums = _contract(_patches(x, window, gradient.shape[2:], groups), _rows(gradient, groups))
@@ -126,7 +116,7 @@ def convolution_backward(
     window, groups = window_of(x.rank - 2, weight.shape[2:], strides, dilations, padding), int(groups)
     of_input = of_weight = None
     if wanted[0] and is_transposed:
-        of_input = gradient.call("convolve", weight, None, window, groups).call("slice", [(0, n, 1) for n in x.shape])
+        of_input = _graph.convolve(gradient, weight, None, window, groups).slice([(0, n, 1) for n in x.shape])
     elif wanted[0]:
         of_input = _transposed(gradient, weight, None, window, groups, x.shape[2:])
     if wanted[1]:

@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 
+from pumice import _graph
 from pumice._errors import UnsupportedError
-from pumice.torch._builder import Operand, Size, Symbolic, Value
+from pumice._graph import Combine, Symbolic, Value
+from pumice._native import DType
+from pumice.torch._builder import Operand, Size, constant
 from pumice.torch._lowering.indexing import searchsorted
 from pumice.torch._lowering.table import Site, Trait, lowers
+from pumice.torch._tensors import TORCH
 
 
 @lowers("full")
@@ -48,7 +52,7 @@ def arange(site: Site, start: Any, end: Any, step: Any, *_: Any) -> Value:
     if any(isinstance(number, float) for number in (start, end, step)):
         start, end, step = (int(number) if isinstance(number, Symbolic) else number for number in (start, end, step))
         count = math.ceil((end - start) / step)
-        return site.builder.constant(torch.arange(start, end, step, dtype=site.dtype, device="cpu")[:count])
+        return constant(site.builder, torch.arange(start, end, step, dtype=TORCH[site.dtype], device="cpu")[:count])
     return ramp(site, -((start - end) // step), start, step)
 
 
@@ -60,14 +64,14 @@ def iota(site: Site, count: Size, start: Size, step: Size, *_: Any) -> Value:
 @lowers("rand", Trait.RANDOM)
 def rand(site: Site, shape: Sequence[Size], *_: Any) -> Value:
     # Rounding to 16 bits could give 1.
-    steps = 2 / torch.finfo(site.dtype).eps
-    uniform = site.random("uniform", shape)
-    return (uniform * steps).map("floor") / steps if site.dtype.itemsize == 2 else uniform
+    steps = 2 / torch.finfo(TORCH[site.dtype]).eps
+    uniform = site.uniform(shape)
+    return (uniform * steps).floor() / steps if site.dtype in (DType.f16, DType.bf16) else uniform
 
 
 @lowers("randn", Trait.RANDOM)
 def randn(site: Site, shape: Sequence[Size], *_: Any) -> Value:
-    return site.random("normal", shape)
+    return site.normal(shape)
 
 
 @lowers("rand_like", Trait.RANDOM)
@@ -100,18 +104,18 @@ def normal(site: Site, x: Value, mean: float, deviation: float, generator: objec
 @lowers("bernoulli.p bernoulli.Tensor", Trait.RANDOM)
 def bernoulli(site: Site, x: Value, probability: Operand, generator: object) -> Value:
     _require_own_generator(generator)
-    return site.random("uniform", x.shape) < site.builder.value(probability, torch.float32)
+    return site.uniform(x.shape) < site.builder.value(probability, DType.f32)
 
 
 @lowers("exponential", Trait.RANDOM)
 def exponential(site: Site, x: Value, rate: float, generator: object) -> Value:
     _require_own_generator(generator)
-    return -(site.random("uniform", x.shape).maximum(2.0**-25)).map("log") / rate
+    return -site.uniform(x.shape).maximum(2.0**-25).log() / rate
 
 
 def _random_bits(site: Site, shape: Sequence[Size]) -> Value:
     """48 of them, as i64."""
-    halves = (site.random("uniform", (2, *shape)) * 2.0**24).to(torch.int64)
+    halves = (site.uniform((2, *shape)) * 2.0**24).to(DType.i64)
     return (halves.narrow(0, 0, 1) * 2**24 + halves.narrow(0, 1, 1)).reshape(shape)
 
 
@@ -119,7 +123,7 @@ def _random_bits(site: Site, shape: Sequence[Size]) -> Value:
 def randint(site: Site, low: Size, high: Size, shape: Sequence[Size], *_: Any) -> Value:
     if isinstance(high - low, int) and not 0 < high - low <= 2**32:
         raise UnsupportedError("random integers span 1 to 2^32 values")
-    return _random_bits(site, shape).map("rem", high - low) + low
+    return _random_bits(site, shape).rem(high - low) + low
 
 
 @lowers("random.from", Trait.RANDOM)
@@ -134,17 +138,19 @@ def random_between(site: Site, x: Value, low: int, high: int | None, generator: 
 def multinomial(site: Site, weights: Value, count: Size, replaces: bool, generator: object) -> Value:
     _require_own_generator(generator)
     rates = weights.widen()
-    is_valid = ((rates >= 0) & (rates < math.inf)).to(torch.int32).reduce("min", [-1]).equals(1) & (rates.sum([-1]) > 0)
+    is_valid = ((rates >= 0) & (rates < math.inf)).to(DType.i32).reduce(Combine.min, [-1]).equals(1) & (
+        rates.sum([-1]) > 0
+    )
     if replaces and count != 1:
-        totals = site.builder.call("accumulate", "add", rates, rates.rank - 1, False)
-        points = rates.like(site.random("uniform", (*rates.shape[:-1], count))) * totals.reduce("max", [-1])
+        totals = _graph.accumulate(Combine.add, rates, rates.rank - 1)
+        points = rates.like(site.uniform((*rates.shape[:-1], count))) * totals.reduce(Combine.max, [-1])
         chosen = searchsorted(site, totals, points, True, True, None, None).minimum(rates.shape[-1] - 1)
     else:  # of clocks that ring at these rates, the first to ring
-        chosen = (rates / rates.like(exponential(site, rates, 1, None))).call("top_k", -1, count, True)[1]
+        chosen = _graph.top_k(rates / rates.like(exponential(site, rates, 1, None)), -1, count, True)[1]
     # Weights that are no distribution fail the run, as an index out of range.
-    return site.builder.iota(weights.shape[-1]).call("gather", is_valid.select(chosen, weights.shape[-1]), 0)
+    return _graph.gather(site.builder.iota(weights.shape[-1]), is_valid.select(chosen, weights.shape[-1]), 0)
 
 
 @lowers("randperm", Trait.RANDOM)
 def randperm(site: Site, count: Size, *_: Any) -> Value:
-    return _random_bits(site, [count]).call("argsort", 0, False)
+    return _graph.argsort(_random_bits(site, [count]), 0, False)

@@ -7,40 +7,41 @@ import math
 import operator
 from collections.abc import Callable
 
-import torch
-
-from pumice.torch._builder import Operand, Value, native
+from pumice import _graph
+from pumice._graph import Value
+from pumice._native import DType
+from pumice.torch._builder import Operand
 from pumice.torch._lowering.table import Site, Trait, is_number, lowers, promoted, scaled
 
-_SAME_WIDTH_INTEGER = {torch.float32: torch.int32, torch.float64: torch.int64}
+_SAME_WIDTH_INTEGER = {DType.f32: DType.i32, DType.f64: DType.i64}
 
 
-def _rounding(name: str) -> Callable[[Value], Value]:
-    return lambda x: x.map(name) if x.dtype.is_floating_point else x
+def _rounding(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: function(x) if x.is_float else x
 
 
 def _trunc(x: Value) -> Value:
-    return (x < 0).select(x.map("ceil"), x.map("floor")) if x.dtype.is_floating_point else x
+    return (x < 0).select(x.ceil(), x.floor()) if x.is_float else x
 
 
 def _sign_bit(x: Value) -> Value:
     x = x.widen()
-    return x.call("bitcast", native(_SAME_WIDTH_INTEGER[x.dtype])) < 0 if x.dtype.is_floating_point else x < 0
+    return x.bitcast(_SAME_WIDTH_INTEGER[x.dtype]) < 0 if x.is_float else x < 0
 
 
 def _floor_divide(a: Value, b: Value) -> Value:
-    remainder = a.map("rem", b)
+    remainder = a.rem(b)
     steps_down = (~remainder.equals(0) & ((remainder < 0) ^ (b < 0))).to(a.dtype)
-    if not a.dtype.is_floating_point:
+    if not a.is_float:
         return a / b - steps_down
     # The floor of a / b would be wrong where that quotient rounds up to a whole number.
-    return b.equals(0).select(a / b, ((a - remainder) / b - steps_down).map("round"))
+    return b.equals(0).select(a / b, ((a - remainder) / b - steps_down).round())
 
 
 def _hypot(a: Value, b: Value) -> Value:
     large, small = abs(a).maximum(abs(b)), abs(a).minimum(abs(b))
     ratio = large.equals(0).select(0, small / large)
-    return (abs(a).equals(math.inf) | abs(b).equals(math.inf)).select(math.inf, large * (1 + ratio * ratio).map("sqrt"))
+    return (abs(a).equals(math.inf) | abs(b).equals(math.inf)).select(math.inf, large * (1 + ratio * ratio).sqrt())
 
 
 def _lerp(start: Value, end: Value, weight: Value) -> Value:
@@ -48,49 +49,51 @@ def _lerp(start: Value, end: Value, weight: Value) -> Value:
 
 
 def _elu(x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
-    return (x > 0).select(x * scale, (x * input_scale).call("expm1") * (alpha * scale))
+    return (x > 0).select(x * scale, _graph.expm1(x * input_scale) * (alpha * scale))
 
 
 # Their operands all take the type that the result is computed in.
 _FORMULAS: dict[str, Callable[..., Value]] = {
-    **{
-        name: operator.methodcaller("map", name)
-        for name in ["neg", "abs", "sqrt", "exp", "log", "sin", "cos", "tanh", "erf"]
-    },
-    **{
-        name: operator.methodcaller("call", name)
-        for name in [
-            "expm1",
-            "log1p",
-            "tan",
-            "asin",
-            "acos",
-            "sinh",
-            "cosh",
-            "asinh",
-            "acosh",
-            "atanh",
-            "sigmoid",
-            "erfc",
-            "erfinv",
-        ]
-    },
-    **{name: _rounding(name) for name in ("floor", "ceil", "round")},
+    "neg": operator.neg,
+    "abs": abs,
+    "sqrt": Value.sqrt,
+    "exp": Value.exp,
+    "log": Value.log,
+    "sin": Value.sin,
+    "cos": Value.cos,
+    "tanh": Value.tanh,
+    "erf": Value.erf,
+    "expm1": _graph.expm1,
+    "log1p": _graph.log1p,
+    "tan": _graph.tan,
+    "asin": _graph.asin,
+    "acos": _graph.acos,
+    "sinh": _graph.sinh,
+    "cosh": _graph.cosh,
+    "asinh": _graph.asinh,
+    "acosh": _graph.acosh,
+    "atanh": _graph.atanh,
+    "sigmoid": _graph.sigmoid,
+    "erfc": _graph.erfc,
+    "erfinv": _graph.inverse_erf,
+    "floor": _rounding(Value.floor),
+    "ceil": _rounding(Value.ceil),
+    "round": _rounding(Value.round),
     "trunc": _trunc,
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: 1 / x.map("sqrt"),
-    "exp2": lambda x: x.like(2).map("pow", x),
-    "log2": lambda x: x.map("log") / math.log(2),
-    "log10": lambda x: x.map("log") / math.log(10),
-    "atan": lambda x: x.map("atan2", 1),
-    "atan2": lambda y, x: y.map("atan2", x),
+    "rsqrt": lambda x: 1 / x.sqrt(),
+    "exp2": lambda x: _graph.power(x.like(2), x),
+    "log2": lambda x: x.log() / math.log(2),
+    "log10": lambda x: x.log() / math.log(10),
+    "atan": lambda x: x.atan2(1),
+    "atan2": Value.atan2,
     "hypot": _hypot,
     "copysign.Tensor": lambda x, sign: _sign_bit(sign).select(-abs(x), abs(x)),
     "div.Tensor div.Scalar": operator.truediv,
     "floor_divide": _floor_divide,
-    "fmod.Tensor fmod.Scalar": lambda a, b: a.map("rem", b),
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": lambda a, b: a.call("floor_mod", b),
+    "fmod.Tensor fmod.Scalar": Value.rem,
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _graph.floor_mod,
     "minimum": Value.minimum,
     "maximum": Value.maximum,
     "fmin": lambda a, b: (b.is_nan() | (a < b)).select(a, b),
@@ -98,11 +101,11 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "lerp.Scalar lerp.Tensor": _lerp,
     "addcmul": lambda x, a, b, factor: x + factor * a * b,
     "addcdiv": lambda x, a, b, factor: x + factor * a / b,
-    "bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar": lambda a, b: a.map("shift_left", b),
-    "bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar": lambda a, b: a.map("shift_right", b),
+    "bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar": operator.lshift,
+    "bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar": operator.rshift,
     "leaky_relu": lambda x, slope: (x > 0).select(x, x * slope),
     "elu": _elu,
-    "silu": lambda x: x * x.call("sigmoid"),
+    "silu": lambda x: x * _graph.sigmoid(x),
     "threshold_backward": lambda gradient, x, threshold: (x <= threshold).select(0, gradient),
     "hardtanh_backward": lambda gradient, x, low, high: ((x <= low) | (x >= high)).select(0, gradient),
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
@@ -132,7 +135,7 @@ def _apply_bitwise(formula: Callable[..., Value], site: Site, *operands: Operand
 
 def _compare(comparison: Callable[[Value, Value], Value], site: Site, a: Operand, b: Operand) -> Value:
     dtype = promoted(a, b)
-    return comparison(*(site.builder.value(x, torch.int32 if dtype is torch.bool else dtype) for x in (a, b)))
+    return comparison(*(site.builder.value(x, DType.i32 if dtype is DType.bool else dtype) for x in (a, b)))
 
 
 for _names, _formula in _FORMULAS.items():
@@ -145,7 +148,7 @@ for _names, _formula in _COMPARISONS.items():
 
 def _alike(site: Site, a: Operand, b: Operand) -> tuple[Value, Value]:
     """One operation on two 16-bit tensors rounds as PyTorch's does, and so needs no casts."""
-    if type(a) is Value and type(b) is Value and a.dtype is b.dtype is site.dtype is not torch.bool:
+    if type(a) is Value and type(b) is Value and a.dtype is b.dtype is site.dtype is not DType.bool:
         return a, b
     return site.wide(a), site.wide(b)
 
@@ -175,14 +178,15 @@ def div(site: Site, a: Operand, b: Operand, mode: str | None) -> Value:
 
 @lowers("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
 def power(site: Site, base: Operand, exponent: Operand) -> Value:
-    return site.wide(base).call("power" if site.dtype.is_floating_point else "integer_power", site.wide(exponent))
+    raise_to = _graph.power if _graph.is_float(site.dtype) else _graph.integer_power
+    return raise_to(site.wide(base), site.wide(exponent))
 
 
 @lowers("round.decimals")
 def round_to_decimals(site: Site, x: Value, decimals: int) -> Value:
     scale = 10.0 ** abs(decimals)
     x = x.widen()
-    return (x * scale).map("round") / scale if decimals >= 0 else (x / scale).map("round") * scale
+    return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
 
 
 @lowers("relu")
@@ -199,7 +203,7 @@ def clamp(site: Site, x: Value, low: Operand | None, high: Operand | None) -> Va
 
 @lowers("where.self")
 def where(site: Site, condition: Value, a: Operand, b: Operand) -> Value:
-    return condition.to(torch.bool).select(site.builder.value(a, site.dtype), b)
+    return condition.to(DType.bool).select(site.builder.value(a, site.dtype), b)
 
 
 @lowers("masked_fill.Scalar masked_fill.Tensor")
@@ -214,35 +218,35 @@ def isnan(site: Site, x: Value) -> Value:
 
 @lowers("isinf")
 def isinf(site: Site, x: Value) -> Value:
-    return abs(x).equals(math.inf) if x.dtype.is_floating_point else x.is_nan()
+    return abs(x).equals(math.inf) if x.is_float else x.is_nan()
 
 
 @lowers("signbit")
 def signbit(site: Site, x: Value) -> Value:
-    return x.is_nan() if x.dtype is torch.bool else _sign_bit(x)
+    return x.is_nan() if x.dtype is DType.bool else _sign_bit(x)
 
 
 @lowers("gelu")
 def gelu(site: Site, x: Value, approximate: str) -> Value:
-    return x.widen().call("gelu_tanh" if approximate == "tanh" else "gelu")
+    return _graph.gelu_tanh(x.widen()) if approximate == "tanh" else _graph.gelu(x.widen())
 
 
 @lowers("gelu_backward")
 def gelu_backward(site: Site, gradient: Value, x: Value, approximate: str) -> Value:
     x, root = site.wide(x), math.sqrt(2 / math.pi)
     if approximate == "tanh":
-        t = (root * x * (1 + 0.044715 * x * x)).map("tanh")
+        t = (root * x * (1 + 0.044715 * x * x)).tanh()
         slope = 1 + t + x * (1 - t * t) * root * (1 + 3 * 0.044715 * x * x)
     else:
-        slope = 1 + (x * math.sqrt(0.5)).map("erf") + x * root * (-0.5 * x * x).map("exp")
+        slope = 1 + (x * math.sqrt(0.5)).erf() + x * root * (-0.5 * x * x).exp()
     return site.wide(gradient) * (0.5 * slope)
 
 
 @lowers("native_dropout", Trait.RANDOM)
 def dropout(site: Site, x: Value, probability: float, is_training: bool | None) -> tuple[Value, Value]:
     if is_training is False:
-        return x, site.builder.full(x.shape, True, torch.bool)
-    is_kept = site.random("uniform", x.shape) >= probability
+        return x, site.builder.full(x.shape, True, DType.bool)
+    is_kept = site.uniform(x.shape) >= probability
     return dropout_backward(site, x, is_kept, 1 / (1 - probability) if probability < 1 else 0), is_kept
 
 

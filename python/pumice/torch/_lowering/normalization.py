@@ -6,7 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pumice.torch._builder import Operand, Size, Value, product
+from pumice import _graph
+from pumice._graph import Combine, Value
+from pumice.torch._builder import Operand, Size, product
 from pumice.torch._lowering.table import Site, axes_of, lowers
 
 Triple = tuple[Value, Value, Value]
@@ -14,18 +16,18 @@ Triple = tuple[Value, Value, Value]
 
 @lowers("_softmax")
 def softmax(site: Site, x: Value, dim: int, _: object) -> Value:
-    return x.widen().call("softmax", axes_of(x, dim))
+    return _graph.softmax(x.widen(), axes_of(x, dim))
 
 
 @lowers("_safe_softmax")
 def safe_softmax(site: Site, x: Value, dim: int, _: object) -> Value:
     x = x.to(site.dtype)
-    return x.reduce("max", axes_of(x, dim)).equals(-math.inf).select(0, softmax(site, x, dim, None))
+    return x.reduce(Combine.max, axes_of(x, dim)).equals(-math.inf).select(0, softmax(site, x, dim, None))
 
 
 @lowers("_log_softmax")
 def log_softmax(site: Site, x: Value, dim: int, _: object) -> Value:
-    return x.widen().call("log_softmax", axes_of(x, dim))
+    return _graph.log_softmax(x.widen(), axes_of(x, dim))
 
 
 @lowers("_softmax_backward_data")
@@ -37,36 +39,15 @@ def softmax_backward(site: Site, gradient: Value, y: Value, dim: int, _: object)
 @lowers("_log_softmax_backward_data")
 def log_softmax_backward(site: Site, gradient: Value, y: Value, dim: int, _: object) -> Value:
     gradient = gradient.widen()
-    return gradient - y.widen().map("exp") * gradient.sum(axes_of(y, dim))
-
-
-def _statistics(x: Value, axes: Sequence[int]) -> Triple:
-    """The mean, the deviations from it, and the variance."""
-    mean = x.mean(axes)
-    deviation = x - mean
-    return mean, deviation, (deviation * deviation).mean(axes)
-
-
-def _inverse_deviation(variance: Value, epsilon: float) -> Value:
-    return 1 / (variance + epsilon).map("sqrt")
-
-
-def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    x = x if weight is None else x * x.like(weight)
-    return x if bias is None else x + x.like(bias)
-
-
-def _input_gradient(gradient: Value, standardized: Value, inverse_deviation: Value, axes: Sequence[int]) -> Value:
-    return (gradient - gradient.mean(axes) - standardized * (gradient * standardized).mean(axes)) * inverse_deviation
+    return gradient - y.widen().exp() * gradient.sum(axes_of(y, dim))
 
 
 @lowers("native_layer_norm")
 def layer_norm(
     site: Site, x: Value, shape: Sequence[Size], weight: Value | None, bias: Value | None, epsilon: float
 ) -> Triple:
-    mean, deviation, variance = _statistics(x.widen(), [*range(x.rank - len(shape), x.rank)])
-    inverse_deviation = _inverse_deviation(variance, epsilon)
-    return _affine(deviation * inverse_deviation, weight, bias), mean, inverse_deviation
+    result, mean, _, inverse_deviation = _graph.standardize(x, range(x.rank - len(shape), x.rank), epsilon)
+    return _graph.scale_and_shift(result, weight, bias), mean, inverse_deviation
 
 
 @lowers("native_layer_norm_backward")
@@ -84,7 +65,9 @@ def layer_norm_backward(
     gradient, inverse_deviation = gradient.widen(), inverse_deviation.widen()
     standardized = (x.widen() - mean.widen()) * inverse_deviation
     return (
-        _input_gradient(_affine(gradient, weight, None), standardized, inverse_deviation, inner),
+        _graph.standardize_gradient(
+            _graph.scale_and_shift(gradient, weight, None), standardized, inverse_deviation, inner
+        ),
         (gradient * standardized).sum(outer).without(outer),
         gradient.sum(outer).without(outer),
     )
@@ -106,12 +89,9 @@ def group_norm(
     groups: int,
     epsilon: float,
 ) -> Triple:
-    grouped = x.widen().replace_axes(1, 2, [groups, x.shape[1] // groups])
-    axes = [*range(2, grouped.rank)]
-    mean, deviation, variance = _statistics(grouped, axes)
-    inverse_deviation = _inverse_deviation(variance, epsilon)
-    result = _affine((deviation * inverse_deviation).reshape(x.shape), *_by_channel(x, weight, bias))
-    return result, mean.without(axes), inverse_deviation.without(axes)
+    result, mean, _, inverse_deviation = _graph.standardize_groups(x, groups, epsilon)
+    result = _graph.scale_and_shift(result, *_by_channel(x, weight, bias))
+    return result, mean.reshape(mean.shape[:2]), inverse_deviation.reshape(mean.shape[:2])
 
 
 def _all_but_channels(x: Value) -> list[int]:
@@ -130,8 +110,13 @@ def batch_norm_with_statistics(
     epsilon: float,
 ) -> Triple:
     one, zero = (site.builder.full(mean.shape, filler, mean.dtype) for filler in (1, 0))
-    vectors = _by_channel(x, one if weight is None else weight, zero if bias is None else bias, mean, variance)
-    return x.widen().call("batch_norm", *vectors, epsilon), mean, _inverse_deviation(variance.widen(), epsilon)
+    scale, shift = _by_channel(x, one if weight is None else weight, zero if bias is None else bias)
+    centre, spread = _by_channel(x, mean, variance)
+    return (
+        _graph.batch_norm(x.widen(), scale, shift, centre, spread, epsilon),
+        mean,
+        _graph.inverse_deviation(variance, epsilon),
+    )
 
 
 @lowers("_native_batch_norm_legit.no_stats")
@@ -145,9 +130,8 @@ def _train_batch_norm(
     x: Value, weight: Value | None, bias: Value | None, epsilon: float
 ) -> tuple[Value, Value, Value, Value]:
     axes = _all_but_channels(x)
-    mean, deviation, variance = _statistics(x.widen(), axes)
-    inverse_deviation = _inverse_deviation(variance, epsilon)
-    result = _affine(deviation * inverse_deviation, *_by_channel(x, weight, bias))
+    result, mean, variance, inverse_deviation = _graph.standardize(x, axes, epsilon)
+    result = _graph.scale_and_shift(result, *_by_channel(x, weight, bias))
     return result, mean.without(axes), inverse_deviation.without(axes), variance.without(axes)
 
 
@@ -187,13 +171,13 @@ def batch_norm_backward(
     _: object,
 ) -> Triple:
     if not is_training:
-        mean, inverse_deviation = old_mean, _inverse_deviation(old_variance.widen(), epsilon)
+        mean, inverse_deviation = old_mean, _graph.inverse_deviation(old_variance, epsilon)
     weight, mean, inverse_deviation = _by_channel(x, weight, mean, inverse_deviation)
     axes, gradient = _all_but_channels(x), gradient.widen()
     standardized = (x.widen() - mean) * inverse_deviation
-    factor = _affine(inverse_deviation, weight, None)
+    factor = _graph.scale_and_shift(inverse_deviation, weight, None)
     return (
-        _input_gradient(gradient, standardized, factor, axes) if is_training else gradient * factor,
+        _graph.standardize_gradient(gradient, standardized, factor, axes) if is_training else gradient * factor,
         (gradient * standardized).sum(axes).without(axes),
         gradient.sum(axes).without(axes),
     )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from pumice.torch._builder import Size, Value, product
+from pumice import _graph
+from pumice._graph import Combine, Value
+from pumice._native import DType
+from pumice.torch._builder import Size, product
 from pumice.torch._lowering.table import Site, Trait, along_one_axis, axes_of, lowers
 
 Dims = int | Sequence[int] | None
@@ -19,57 +20,66 @@ def _finish(result: Value, axes: Sequence[int], keeps: bool) -> Value:
     return result if keeps else result.without(axes)
 
 
-def _reduce(operation: str, site: Site, x: Value, dims: Dims = None, keeps: bool = False, *_: Any) -> Value:
+def _reduce(combine: Combine, site: Site, x: Value, dims: Dims = None, keeps: bool = False, *_: Any) -> Value:
     axes = axes_of(x, dims)
-    x = site.wide(x.to(site.dtype))
-    return _finish(x.mean(axes) if operation == "mean" else x.reduce(operation, axes), axes, keeps)
+    return _finish(site.wide(x.to(site.dtype)).reduce(combine, axes), axes, keeps)
 
 
-def _test(operation: str, site: Site, x: Value, dims: Dims = None, keeps: bool = False) -> Value:
+def _mean(site: Site, x: Value, dims: Dims = None, keeps: bool = False, *_: Any) -> Value:
+    axes = axes_of(x, dims)
+    return _finish(site.wide(x.to(site.dtype)).mean(axes), axes, keeps)
+
+
+def _over_all_axes(lowering: Callable[[Site, Value], Value], site: Site, x: Value, _dtype: object) -> Value:
+    return lowering(site, x)
+
+
+def _test(wants_all: bool, site: Site, x: Value, dims: Dims = None, keeps: bool = False) -> Value:
     axes = [] if dims in ([], ()) else axes_of(x, dims)
-    found = (x.to(torch.bool) ^ (operation == "all")).to(torch.int32).reduce("max", axes) > 0
-    return _finish(found ^ (operation == "all"), axes, keeps)
+    found = (x.to(DType.bool) ^ wants_all).to(DType.i32).reduce(Combine.max, axes) > 0
+    return _finish(found ^ wants_all, axes, keeps)
 
 
-def _position(operation: str, x: Value, axis: int) -> Value:
-    return x.builder.call(
-        "position_of_extreme", operation, x.to(torch.int32) if x.dtype is torch.bool else x, axis, False
-    )
+def _position(combine: Combine, x: Value, axis: int) -> Value:
+    return _graph.position_of_extreme(combine, x.to(DType.i32) if x.dtype is DType.bool else x, axis)
 
 
-def _extreme(operation: str, site: Site, x: Value, dim: int, keeps: bool) -> tuple[Value, Value]:
-    return _reduce(operation, site, x, dim, keeps), _extreme_position(operation, site, x, dim, keeps)
+def _extreme(combine: Combine, site: Site, x: Value, dim: int, keeps: bool) -> tuple[Value, Value]:
+    return _reduce(combine, site, x, dim, keeps), _extreme_position(combine, site, x, dim, keeps)
 
 
-def _extreme_position(operation: str, site: Site, x: Value, dim: int | None, keeps: bool) -> Value:
+def _extreme_position(combine: Combine, site: Site, x: Value, dim: int | None, keeps: bool) -> Value:
     if dim is None or x.rank == 0:
-        return _position(operation, x.reshape([x.count]), 0).reshape([1] * x.rank if keeps else [])
-    return _finish(_position(operation, x, dim), [dim % x.rank], keeps)
+        return _position(combine, x.flat(), 0).reshape([1] * x.rank if keeps else [])
+    return _finish(_position(combine, x, dim), [dim % x.rank], keeps)
 
 
-def _accumulate(operation: str, site: Site, x: Value, axis: int, *_: Any) -> Value:
-    return site.builder.call("accumulate", operation, site.wide(x.to(site.dtype)), axis, False)
+def _accumulate(combine: Combine, site: Site, x: Value, axis: int, *_: Any) -> Value:
+    return _graph.accumulate(combine, site.wide(x.to(site.dtype)), axis)
 
 
-def _running_extreme(operation: str, site: Site, x: Value, axis: int) -> tuple[Value, Value]:
-    values = _accumulate(operation, site, x, axis)
+def _running_extreme(combine: Combine, site: Site, x: Value, axis: int) -> tuple[Value, Value]:
+    values = _accumulate(combine, site, x, axis)
     reached = (values.equals(site.wide(x)) | x.is_nan()).select(x.positions(axis), 0)
-    return values, site.builder.call("accumulate", "max", reached, axis, False)
+    return values, _graph.accumulate(Combine.max, reached, axis)
 
 
-for _operation, _names in {"add": "sum.dim_IntList", "mul": "prod.dim_int", "mean": "mean.dim"}.items():
-    lowers(_names)(functools.partial(_reduce, _operation))
-for _operation, _names in {"add": "sum", "mul": "prod", "mean": "mean"}.items():
-    lowers(_names)(functools.partial(lambda operation, site, x, _: _reduce(operation, site, x), _operation))
-for _operation, _names in {"add": "cumsum", "mul": "cumprod"}.items():
-    lowers(_names)(along_one_axis(functools.partial(_accumulate, _operation)))
-for _operation in ("any", "all"):
-    lowers(f"{_operation} {_operation}.dim {_operation}.dims")(functools.partial(_test, _operation))
-for _operation in ("min", "max"):
-    lowers(f"{_operation} a{_operation}")(functools.partial(_reduce, _operation))
-    lowers(f"{_operation}.dim")(functools.partial(_extreme, _operation))
-    lowers(f"arg{_operation}")(functools.partial(_extreme_position, _operation))
-    lowers(f"cum{_operation}")(along_one_axis(functools.partial(_running_extreme, _operation)))
+for _name, _along, _lowering in [
+    ("sum", "dim_IntList", functools.partial(_reduce, Combine.add)),
+    ("prod", "dim_int", functools.partial(_reduce, Combine.mul)),
+    ("mean", "dim", functools.partial(_mean)),
+]:
+    lowers(f"{_name}.{_along}")(_lowering)
+    lowers(_name)(functools.partial(_over_all_axes, _lowering))
+for _name, _combine in {"cumsum": Combine.add, "cumprod": Combine.mul}.items():
+    lowers(_name)(along_one_axis(functools.partial(_accumulate, _combine)))
+for _name in ("any", "all"):
+    lowers(f"{_name} {_name}.dim {_name}.dims")(functools.partial(_test, _name == "all"))
+for _name, _combine in {"min": Combine.min, "max": Combine.max}.items():
+    lowers(f"{_name} a{_name}")(functools.partial(_reduce, _combine))
+    lowers(f"{_name}.dim")(functools.partial(_extreme, _combine))
+    lowers(f"arg{_name}")(functools.partial(_extreme_position, _combine))
+    lowers(f"cum{_name}")(along_one_axis(functools.partial(_running_extreme, _combine)))
 
 
 @lowers("var_mean.correction", Trait.PLAIN_NUMBERS)
@@ -89,7 +99,7 @@ def var(site: Site, *arguments: Any) -> Value:
 @lowers("std_mean.correction", Trait.PLAIN_NUMBERS)
 def std_mean(site: Site, *arguments: Any) -> tuple[Value, Value]:
     variance, mean = var_mean(site, *arguments)
-    return variance.map("sqrt"), mean
+    return variance.sqrt(), mean
 
 
 @lowers("std.correction", Trait.PLAIN_NUMBERS)
@@ -99,10 +109,10 @@ def std(site: Site, *arguments: Any) -> Value:
 
 def norm(x: Value, order: float, axes: Sequence[int]) -> Value:
     if math.isinf(order):
-        return abs(x).reduce("max" if order > 0 else "min", axes)
+        return abs(x).reduce(Combine.max if order > 0 else Combine.min, axes)
     if order == 0:
         return (~x.equals(0)).to(x.dtype).sum(axes)
-    return abs(x).call("power", x.like(order)).sum(axes).call("power", x.like(1 / order))
+    return _graph.power(_graph.power(abs(x), x.like(order)).sum(axes), x.like(1 / order))
 
 
 @lowers("linalg_vector_norm", Trait.PLAIN_NUMBERS)
@@ -120,14 +130,14 @@ def distances(site: Site, a: Value, b: Value, order: float, _: object) -> Value:
 @lowers("logsumexp")
 def logsumexp(site: Site, x: Value, dims: Dims, keeps: bool) -> Value:
     axes = axes_of(x, dims)
-    return _finish(site.wide(x).call("log_sum_exp", axes), axes, keeps)
+    return _finish(_graph.log_sum_exp(site.wide(x), axes), axes, keeps)
 
 
 @lowers("sort")
 @along_one_axis
 def sort(site: Site, x: Value, axis: int, descending: bool) -> tuple[Value, Value]:
-    order = x.call("argsort", axis, descending)
-    return x.call("gather_elements", order, axis), order
+    order = _graph.argsort(x, axis, descending)
+    return _graph.gather_elements(x, order, axis), order
 
 
 @lowers("sort.stable")
@@ -136,8 +146,8 @@ def stable_sort(site: Site, x: Value, _: object, dim: int, descending: bool) -> 
 
 
 @along_one_axis
-def _top(site: Site, x: Value, axis: int, count: Size, greatest: bool) -> list[Value]:
-    return x.call("top_k", axis, count, greatest)
+def _top(site: Site, x: Value, axis: int, count: Size, greatest: bool) -> tuple[Value, Value]:
+    return _graph.top_k(x, axis, count, greatest)
 
 
 @lowers("topk")
@@ -156,15 +166,15 @@ def median(site: Site, x: Value, dim: int, keeps: bool, skips_nan: bool = False)
     ranked = sort(site, x, dim, False)
     if x.rank == 0:
         return ranked
-    numbers = x.equals(x).to(torch.int32).sum([dim])  # NaNs are sorted last
+    numbers = x.equals(x).to(DType.i32).sum([dim])  # NaNs are sorted last
     middle = (numbers - 1).maximum(0) / 2
     place = middle if skips_nan else (numbers < x.shape[dim]).select(numbers, middle)
-    return [_finish(part.call("gather_elements", place, dim), [dim % x.rank], keeps) for part in ranked]
+    return [_finish(_graph.gather_elements(part, place, dim), [dim % x.rank], keeps) for part in ranked]
 
 
 @lowers("median")
 def overall_median(site: Site, x: Value, skips_nan: bool = False) -> Value:
-    return site.wide(math.nan) if x.count == 0 else median(site, x.reshape([x.count]), 0, False, skips_nan)[0]
+    return site.wide(math.nan) if x.count == 0 else median(site, x.flat(), 0, False, skips_nan)[0]
 
 
 lowers("nanmedian.dim")(functools.partial(median, skips_nan=True))

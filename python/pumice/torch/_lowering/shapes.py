@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
+from pumice import _graph
 from pumice._errors import UnsupportedError
-from pumice.torch._builder import Operand, Size, Value, native, product
+from pumice._graph import Value
+from pumice.torch._builder import Operand, Size, native, product
 from pumice.torch._lowering.table import Site, axes_of, lowers
+from pumice.torch._tensors import TORCH
 
 _END = 2**31 - 1
 
@@ -32,9 +35,10 @@ def view(site: Site, x: Value, shape: Sequence[Size]) -> Value:
 
 @lowers("view.dtype")
 def view_as_type(site: Site, x: Value, dtype: torch.dtype) -> Value:
-    if dtype.itemsize != x.dtype.itemsize or torch.bool in (dtype, x.dtype):
-        raise UnsupportedError(f"{x.dtype} cannot be viewed as {dtype}")
-    return x.call("bitcast", native(dtype))
+    own = TORCH[x.dtype]
+    if dtype.itemsize != own.itemsize or torch.bool in (dtype, own):
+        raise UnsupportedError(f"{own} cannot be viewed as {dtype}")
+    return x.bitcast(native(dtype))
 
 
 @lowers("permute permute_copy")
@@ -75,16 +79,13 @@ def unsqueeze(site: Site, x: Value, dim: int) -> Value:
 @lowers("slice.Tensor")
 def sliced(site: Site, x: Value, dim: int, start: Size | None, end: Size | None, step: Size) -> Value:
     bounds = (0 if start is None else start, _END if end is None else end)
-    return x.call(
-        "slice_between", dim, *(max(-_END, min(b, _END)) if isinstance(b, int) else b for b in bounds), int(step)
-    )
+    first, last = (max(-_END, min(bound, _END)) if isinstance(bound, int) else bound for bound in bounds)
+    return _graph.slice_between(x, dim, first, last, int(step))
 
 
 def _from_start(x: Value, axis: int, index: Size) -> Size:
-    index = index + x.shape[axis] if isinstance(index, int) and index < 0 else index
+    index = index + x.builder.choose(0, index, 0, x.shape[axis])
     complaint = f"an index is out of range for dimension {axis}"
-    if not x.builder.call("assume_at_most", 0, index):
-        index = index + x.shape[axis]
     x.builder.require_at_most(0, index, complaint)
     x.builder.require_at_most(index + 1, x.shape[axis], complaint)
     return index
@@ -106,10 +107,10 @@ def overwrite(x: Value, axis: int, start: Size, step: int, update: Value) -> Val
         return x
     if update.shape[axis] == x.shape[axis]:
         return update
-    spread = update.call("dilate", axis, step)
+    spread = _graph.dilate(update, axis, step)
     end = start + spread.shape[axis]
     position = x.positions(axis)
-    is_written = (position >= start) & (position < end) & (position - start).map("rem", step).equals(0)
+    is_written = (position >= start) & (position < end) & (position - start).rem(step).equals(0)
     return is_written.select(spread.pad(axis, start, x.shape[axis] - end), x)
 
 
@@ -144,19 +145,19 @@ def unfold(site: Site, x: Value, dim: int, size: int, step: int) -> Value:
         return x.reshape([1]).narrow(0, 0, size)
     axis = dim % x.rank
     starts = site.builder.iota((x.shape[axis] - size) // step + 1) * step
-    return x.call("clamped_gather", starts.along(0, 2) + site.builder.iota(size), axis).move(axis + 1, -1)
+    return _graph.clamped_gather(x, starts.along(0, 2) + site.builder.iota(size), axis).move(axis + 1, -1)
 
 
 @lowers("cat")
 def cat(site: Site, parts: Sequence[Value], dim: int) -> Value:
     kept = [part for part in parts if part.shape != (0,)]  # an empty vector joins any shape
-    return site.builder.call("concat", [part.to(site.dtype) for part in kept], dim) if kept else parts[0]
+    return _graph.concat([part.to(site.dtype) for part in kept], dim) if kept else parts[0]
 
 
 @lowers("flip prims::rev")
 def flip(site: Site, x: Value, dims: Sequence[int]) -> Value:
     for axis in axes_of(x, dims) if dims else ():
-        x = x.call("reverse", axis)
+        x = _graph.reverse(x, axis)
     return x
 
 
@@ -164,11 +165,11 @@ def flip(site: Site, x: Value, dims: Sequence[int]) -> Value:
 def roll(site: Site, x: Value, shifts: Sequence[Size], dims: Sequence[int]) -> Value:
     if x.count == 0 or x.rank == 0:
         return x
-    rolled = x if dims else x.reshape([x.count])
+    rolled = x if dims else x.flat()
     for shift, dim in zip(shifts, dims or [0], strict=True):
         extent = rolled.shape[dim]
-        sources = (site.builder.iota(extent) + (extent - shift % extent)).map("rem", extent)
-        rolled = rolled.call("clamped_gather", sources, dim)
+        sources = (site.builder.iota(extent) + (extent - shift % extent)).rem(extent)
+        rolled = _graph.clamped_gather(rolled, sources, dim)
     return rolled.reshape(x.shape)
 
 
@@ -176,7 +177,7 @@ def roll(site: Site, x: Value, shifts: Sequence[Size], dims: Sequence[int]) -> V
 def repeat(site: Site, x: Value, times: Sequence[Size]) -> Value:
     x = x.along(len(times) - x.rank, len(times))
     for axis, count in enumerate(times):
-        x = x.call("tile", axis, count)
+        x = _graph.tile(x, axis, count)
     return x
 
 
@@ -193,4 +194,4 @@ def triu(site: Site, x: Value, offset: Size) -> Value:
 @lowers("constant_pad_nd")
 def constant_pad(site: Site, x: Value, amounts: Sequence[Size], filler: Operand) -> Value:
     padded = [*amounts, *[0] * (2 * x.rank - len(amounts))]
-    return x.call("pad_or_crop", padded[-2::-2], padded[::-2], x.like(filler))
+    return _graph.pad_or_crop(x, padded[-2::-2], padded[::-2], x.like(filler))

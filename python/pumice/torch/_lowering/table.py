@@ -15,7 +15,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from pumice.torch._builder import Builder, Number, Operand, Size, Value, widened
+from pumice import _graph
+from pumice._graph import Builder, Value
+from pumice._native import DType
+from pumice.torch._builder import Number, Operand, Size, native
+from pumice.torch._tensors import TORCH
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
@@ -38,7 +42,7 @@ class Site:
     """One use of an operator."""
 
     builder: Builder
-    dtype: torch.dtype
+    dtype: DType
     """Of its first result."""
     key: Value | None = None
     """Four u32 that decide its random numbers. Without them, each call of the model draws new ones."""
@@ -46,15 +50,18 @@ class Site:
     """Tells apart operators that have no key."""
 
     @property
-    def arithmetic(self) -> torch.dtype:
-        return torch.int32 if self.dtype is torch.bool else widened(self.dtype)
+    def arithmetic(self) -> DType:
+        return DType.i32 if self.dtype is DType.bool else _graph.arithmetic_type(self.dtype)
 
     def wide(self, operand: Operand) -> Value:
         """In the type that the result is computed in."""
         return self.builder.value(operand, self.arithmetic)
 
-    def random(self, distribution: str, shape: Sequence[Size]) -> Value:
-        return self.builder.call(f"random_{distribution}", shape, self.key, self.stream)
+    def uniform(self, shape: Sequence[Size]) -> Value:
+        return _graph.random_uniform(self.builder, shape, self.key, self.stream)
+
+    def normal(self, shape: Sequence[Size]) -> Value:
+        return _graph.random_normal(self.builder, shape, self.key, self.stream)
 
 
 def operator_named(name: str) -> Any:
@@ -76,6 +83,16 @@ def lowers(names: str, trait: Trait = Trait.NONE) -> Callable[[Lowering], Loweri
 
 def traits(operator: Any) -> Trait:
     return _TRAITS.get(operator, Trait.NONE)
+
+
+@functools.cache
+def takes_numbers(operator: Any) -> list[bool]:
+    """For each argument in the operator's schema, whether a number may arrive there as a `Number`."""
+    return [
+        Trait.PLAIN_NUMBERS not in traits(operator)
+        and (str(argument.type) in ("Tensor", "number", "Optional[number]") or argument.name == "momentum")
+        for argument in operator._schema.arguments
+    ]
 
 
 def is_number(operand: Operand, number: float) -> bool:
@@ -105,14 +122,14 @@ def along_one_axis(lowering: Callable[..., Any]) -> Callable[..., Any]:
     return lower
 
 
-def promoted(a: Operand, b: Operand) -> torch.dtype:
+def promoted(a: Operand, b: Operand) -> DType:
     """The type in which PyTorch compares two operands."""
 
     def stand_in(operand: Operand) -> Any:
         if isinstance(operand, Number):
-            return 0.0 if operand.dtype.is_floating_point else 0
+            return 0.0 if operand.is_float else 0
         if isinstance(operand, Value):
-            return torch.empty((1,) * min(operand.rank, 1), dtype=operand.dtype, device="meta")
+            return torch.empty((1,) * min(operand.rank, 1), dtype=TORCH[operand.dtype], device="meta")
         return operand if isinstance(operand, int | float | complex) else 0
 
-    return torch.result_type(stand_in(a), stand_in(b))
+    return native(torch.result_type(stand_in(a), stand_in(b)))

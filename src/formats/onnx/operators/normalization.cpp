@@ -43,9 +43,7 @@ Value per_channel(const Call& call, size_t index) {
 
 // Scales and shifts a widened value, and narrows it to `dtype`.
 Value affine(Value standardized, Value scale, std::optional<Value> bias, DType dtype) {
-  const auto widened = [&](Value x) { return broadcast_to(cast(x, standardized.dtype()), standardized.shape()); };
-  const Value scaled = standardized * widened(scale);
-  return cast(bias ? scaled + widened(*bias) : scaled, dtype);
+  return cast(scale_and_shift(standardized, scale, bias), dtype);
 }
 
 Items batch_norm_in_training(const Call& call) {
@@ -53,14 +51,13 @@ Items batch_norm_in_training(const Call& call) {
   Axes axes = axis_range(2, x.rank());
   axes.push_back(0);
   const Standardized standardized = standardize(x, axes, epsilon(call));
-  const Value centred = widen(x) - standardized.mean;
   const double momentum = call.real("momentum", 0.9);
   const auto running = [&](Value stored, Value current) {
     return cast(cast(stored, current.dtype()) * momentum + reshape(current, stored.shape()) * (1 - momentum),
                 stored.dtype());
   };
   return {affine(standardized.result, per_channel(call, 1), per_channel(call, 2), x.dtype()),
-          running(call[3], standardized.mean), running(call[4], mean(centred * centred, axes))};
+          running(call[3], standardized.mean), running(call[4], standardized.variance)};
 }
 
 Items batch_normalization(const Call& call) {
@@ -87,7 +84,7 @@ Value group_normalization(const Call& call) {
     const bool is_per_group = call.opset() < 21 && values.size(0) == groups;
     return along_axis(is_per_group ? repeat_each(values, 0, floor_div(x.size(1), groups)) : values, 1, x.rank());
   };
-  return affine(standardize_groups(x, groups, epsilon(call)), parameter(1), parameter(2), x.dtype());
+  return affine(standardize_groups(x, groups, epsilon(call)).result, parameter(1), parameter(2), x.dtype());
 }
 
 Axes trailing_axes(const Call& call) { return axis_range(call.axis(call[0], -1), call[0].rank()); }

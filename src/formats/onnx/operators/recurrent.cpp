@@ -6,6 +6,7 @@
 #include "formats/onnx/operator_table.hpp"
 #include "graph/composites/loops.hpp"
 #include "graph/composites/math.hpp"
+#include "graph/composites/recurrent.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice::onnx {
@@ -69,42 +70,48 @@ struct Cell {
     const Activation& activation = activations[index];
     return activation.apply(x, activation.alpha.value_or(0), activation.beta.value_or(0));
   }
+
+  CellActivations by_role() const {
+    return {[this](Value x) { return activate(0, x); }, [this](Value x) { return activate(1, x); },
+            [this](Value x) { return activate(2, x, false); }};
+  }
 };
 
-// The hidden state comes first. `input` is the step's input times its weights, with its bias.
-using State = std::vector<Value>;
+// The hidden state, and then an LSTM's memory.
+using CellState = std::vector<Value>;
 
-State rnn_step(const Cell& cell, Value input, const State& state) {
+// In these three, `input` is the step's input times its weights, with its bias.
+
+CellState advance_rnn(const Cell& cell, Value input, const CellState& state) {
   return {cell.activate(0, input + matmul(state[0], cell.weights) + cell.bias)};
 }
 
-State gru_step(const Cell& cell, Value input, const State& state) {
+// ONNX orders the gates as update, reset, candidate.
+CellState advance_gru(const Cell& cell, Value input, const CellState& state) {
   const std::vector<Value> given = split_evenly(input, 1, 3);
   const std::vector<Value> recalled = split_evenly(matmul(state[0], cell.weights) + cell.bias, 1, 3);
-  const Value update = cell.activate(0, given[0] + recalled[0]);
-  const Value reset = cell.activate(0, given[1] + recalled[1]);
-  const Value kept =
-      cell.call.flag("linear_before_reset")
-          ? reset * recalled[2]
-          : matmul(reset * state[0], split_evenly(cell.weights, 1, 3)[2]) + split_evenly(cell.bias, 0, 3)[2];
-  return {(1 - update) * cell.activate(1, given[2] + kept) + update * state[0]};
+  const auto recall = [&](Value reset) {
+    if (cell.call.flag("linear_before_reset")) return reset * recalled[2];
+    return matmul(reset * state[0], split_evenly(cell.weights, 1, 3)[2]) + split_evenly(cell.bias, 0, 3)[2];
+  };
+  return {
+      gru_step({given[1] + recalled[1], given[0] + recalled[0], given[2]}, state[0], recall, cell.by_role()).hidden};
 }
 
-State lstm_step(const Cell& cell, Value input, const State& state) {
-  const std::vector<Value> gates = split_evenly(input + matmul(state[0], cell.weights) + cell.bias, 1, 4);
-  // The gates for input, output and forgetting, in this order, may look at the memory through peepholes.
-  const auto gate = [&](size_t index, Value memory) {
-    if (!cell.call.has(7)) return cell.activate(0, gates[index]);
-    return cell.activate(0, gates[index] + split_evenly(cell.peepholes, 0, 3)[index] * memory);
-  };
-  const Value admitted = gate(0, state[1]);
-  const Value retained = cell.call.flag("input_forget") ? 1 - admitted : gate(2, state[1]);
-  const Value memory = retained * state[1] + admitted * cell.activate(1, gates[3]);
-  return {gate(1, memory) * cell.activate(2, memory, false), memory};
+// ONNX orders the gates as input, output, forget, candidate, and the peepholes likewise.
+CellState advance_lstm(const Cell& cell, Value input, const CellState& state) {
+  const std::vector<Value> sums = split_evenly(input + matmul(state[0], cell.weights) + cell.bias, 1, 4);
+  LstmOptions options{.activations = cell.by_role(), .couples_gates = cell.call.flag("input_forget")};
+  if (cell.call.has(7)) {
+    const std::vector<Value> peepholes = split_evenly(cell.peepholes, 0, 3);
+    options.peepholes = {peepholes[0], peepholes[2], peepholes[1]};
+  }
+  const LstmStep next = lstm_step({sums[0], sums[2], sums[3], sums[1]}, state[1], options);
+  return {next.hidden, next.memory};
 }
 
 struct Layer {
-  State (*step)(const Cell&, Value, const State&);
+  CellState (*step)(const Cell&, Value, const CellState&);
   int64_t gates;
   size_t states;
   std::vector<std::string> activations;
@@ -132,16 +139,16 @@ std::vector<Value> run_direction(const Call& call, const Layer& layer, int64_t d
                      call.has(7) ? take(call.ranked(7, 2), 0, direction) : zero,
                      call.has(4) ? unsqueeze(cast(call.ranked(4, 1), DType::kI32), {1}) : zero};
 
-  State state;
+  CellState state;
   for (size_t index = 5; index < 5 + layer.states; ++index) {
     state.push_back(
         broadcast_to(call.has(index) ? take(time_major(call, index), 0, direction) : zero, {x.size(1), hidden}));
   }
   // Gives the next state, and then the step's output.
-  const auto advance = [&](Value step, const State& now, const Values& given) {
+  const auto advance = [&](Value step, const CellState& now, const Values& given) {
     const Cell cell{call, given[1], given[2], given[3], activations};
     const auto bounds = step.as<op::Constant>() ? op::Gather::Bounds::kChecked : op::Gather::Bounds::kClamped;
-    State next = layer.step(cell, gather(given[0], step, 0, bounds), now);
+    CellState next = layer.step(cell, gather(given[0], step, 0, bounds), now);
     next.push_back(next[0]);
     if (call.has(4)) {  // Beyond the end of a sequence, its state stays and its output is zero.
       const Value is_live = given[4] > (is_reversed ? index_scalar(step.builder(), steps - 1) - step : step);
@@ -191,9 +198,9 @@ Items recurrent(const Call& call, const Layer& layer) {
 }
 
 constexpr Operator kOperators[] = {
-    {"GRU", 6, [](const Call& call) { return recurrent(call, {gru_step, 3, 1, {"sigmoid", "tanh"}}); }},
-    {"LSTM", 8, [](const Call& call) { return recurrent(call, {lstm_step, 4, 2, {"sigmoid", "tanh", "tanh"}}); }},
-    {"RNN", 6, [](const Call& call) { return recurrent(call, {rnn_step, 1, 1, {"tanh"}}); }},
+    {"GRU", 6, [](const Call& call) { return recurrent(call, {advance_gru, 3, 1, {"sigmoid", "tanh"}}); }},
+    {"LSTM", 8, [](const Call& call) { return recurrent(call, {advance_lstm, 4, 2, {"sigmoid", "tanh", "tanh"}}); }},
+    {"RNN", 6, [](const Call& call) { return recurrent(call, {advance_rnn, 1, 1, {"tanh"}}); }},
 };
 
 }  // namespace

@@ -1,17 +1,16 @@
-"""Turns code that builds a graph into a compiled model."""
+"""Turns code that builds a graph into a model. Its specialisation cache decides which compilation serves a call."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from pumice import _messages, _native
+from pumice import _graph, _messages, _native
+from pumice._graph import Builder, Value
 from pumice._model import precision_named
-from pumice.torch._builder import Builder, Value, native
+from pumice.torch._builder import native
 from pumice.torch._counters import counters
 
 Build = Callable[[Builder, list[Value]], Sequence[Value]]
@@ -21,26 +20,19 @@ class Port(NamedTuple):
     name: str
     dtype: torch.dtype
     shape: Sequence[int | str | None] | None = None
-
-    @staticmethod
-    def of_size(name: str) -> Port:
-        """A size that no tensor need have travels as the first dimension of an empty one: see `carrying`."""
-        return Port(f"size {name}", torch.uint8, (name, 0))
+    holds_sizes: bool = False
+    """Its elements are i64 sizes, which `Builder.require_sizes` gives."""
 
 
-def carrying(size: int) -> NDArray[np.uint8]:
-    return np.empty((size, 0), np.uint8)
+def source_of(
+    inputs: Sequence[Port], outputs: Sequence[Port], build: Build, starts_exact: bool = False
+) -> _native.Source:
+    """`build` runs at each compilation, and must not call a model. It may not refer to the one that it builds.
 
-
-def source_of(inputs: Sequence[Port], outputs: Sequence[Port], build: Build) -> _native.Source:
-    """`build` runs at each compilation, and must not call a model. It may not refer to the one that it builds."""
-
-    def run(draft: _native.Draft, parameters: list[_native.ValueId]) -> list[_native.ValueId]:
-        with Builder(draft) as builder:
-            return [result.id for result in build(builder, builder.wrap(parameters))]
-
-    declared = [[(port.name, native(port.dtype), port.shape) for port in ports] for ports in (inputs, outputs)]
-    return _native.open_recipe(declared[0], declared[1], run)
+    If the source `starts_exact`, a size becomes a symbol only once it has changed.
+    """
+    taken, given = ([(port.name, native(port.dtype), port.shape) for port in ports] for ports in (inputs, outputs))
+    return _graph.make_source(taken, given, build, starts_exact, [port.name for port in inputs if port.holds_sizes])
 
 
 def load(source: _native.Source, device: _native.Device, precision: str | None = None) -> _native.Model:
@@ -58,6 +50,7 @@ class Compiled:
         build: Build,
         device: _native.Device,
         precision: str | None = None,
+        starts_exact: bool = False,
     ) -> None:
         built = self._built = [0]
 
@@ -67,19 +60,15 @@ class Compiled:
             counters.compilations += 1
             return results
 
-        self.handle = load(source_of(inputs, outputs, counted), device, precision)
+        self.handle = load(source_of(inputs, outputs, counted, starts_exact), device, precision)
         self._names = [port.name.encode() for port in inputs]
         self._dtypes = [native(port.dtype) for port in inputs]
         self._has_run = False
 
-    @property
-    def needs_exact_sizes(self) -> bool:
-        return self._built[0] == 0
-
-    def __call__(self, values: Sequence[Any], on_loan: bool = False) -> list[_native.Array]:
-        """Starts it. Results `on_loan` are the quickest to read, and tie up working memory until they are dropped."""
+    def __call__(self, values: Sequence[Any], mapped: bool = False) -> list[_native.Array]:
+        """Starts it. Results that are `mapped` are the quickest to read, and tie up working memory until they are dropped."""
         before = self._built[0]
-        start = self.handle.start_on_loan if on_loan else self.handle.start
+        start = self.handle.start_mapped if mapped else self.handle.start
         results = start([*zip(self._names, self._dtypes, values, strict=True)])
         counters.cache_hits += self._has_run and self._built[0] == before
         self._has_run = True
