@@ -176,8 +176,12 @@ def test_dot_joins_inputs_steps_and_outputs():
 
 @pytest.mark.parametrize(
     ("source", "label"),
-    [(HOSTILE, 'x"\\x0a#error\\'), (model_bytes("g (float[n] x) => (int64[1,?] y) { y = NonZero(x) }"), "input")],
-    ids=["odd names", "compiled when called"],
+    [
+        (HOSTILE, 'x"\\x0a#error\\'),
+        (model_bytes("g (float[n] x) => (int64[1,?] y) { y = NonZero(x) }"), "sizes"),
+        (model_bytes("g (float[n,2] x, int64[1] axes) => (float[?,?] y) { y = ReduceSum(x, axes) }"), "x"),
+    ],
+    ids=["odd names", "in subgraphs", "compiled when called"],
 )
 def test_inspect_draws_a_picture(source, label):
     Path("m.onnx").write_bytes(source)
