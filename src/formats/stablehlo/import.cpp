@@ -45,17 +45,17 @@ struct Survey {
   }
 
   std::map<std::string, Position> unsupported;
-  std::set<std::string> helpers;  // JAX leaves these public
+  std::set<std::string> helpers;  // functions that custom calls name, which JAX leaves public
 };
 
-// The text's own names serve if each value has one of its own.
-std::vector<TensorInfo> describe(const FunctionDef& function, std::span<const Slot> slots,
+// The names in the text are used if every value has one, and no two are the same.
+std::vector<TensorInfo> describe(const FunctionDef& function, std::span<const ValueNumber> numbers,
                                  const std::vector<std::string>& names, std::string_view stem) {
   const std::set<std::string> distinct(names.begin(), names.end());
-  const bool are_named = distinct.size() == slots.size() && !distinct.contains("");
+  const bool are_named = distinct.size() == numbers.size() && !distinct.contains("");
   std::vector<TensorInfo> tensors;
-  for (size_t i = 0; i < slots.size(); ++i) {
-    const Type& type = function.types[slots[i]];
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    const Type& type = function.types[numbers[i]];
     const std::string name = are_named ? names[i] : fmt::format("{}{}", stem, i);
     require<UnsupportedError>(type.kind == Type::Kind::kTensor,
                               "{}: {:?} of the function {:?} is {}, but a model takes and gives only real tensors",
@@ -71,13 +71,40 @@ std::vector<TensorInfo> describe(const FunctionDef& function, std::span<const Sl
 void spread_result(FunctionDef& function) {
   Region& body = *function.body;
   if (body.results.size() != 1 || function.types[body.results[0]].kind != Type::Kind::kTuple) return;
-  const Slot tuple = std::exchange(body.results, {})[0];
+  const ValueNumber tuple = std::exchange(body.results, {})[0];
   for (const Type& item : std::vector(function.types[tuple].items)) {
-    body.results.push_back(static_cast<Slot>(function.types.size()));
+    body.results.push_back(static_cast<ValueNumber>(function.types.size()));
     function.types.push_back(item);
   }
   body.operations.push_back(
       {.name = "stablehlo.copy", .position = function.position, .operands = {tuple}, .results = body.results});
+}
+
+// A custom call cannot have a region, so a dynamic window names a function instead. This gives it a region that calls
+// the function, as a plain window would have.
+void attach_reducers(const ModuleDef& module, std::vector<Type>& types, Region& region) {
+  for (Operation& operation : region.operations) {
+    for (Region& inner : operation.regions) attach_reducers(module, types, inner);
+    const Attribute* callees = operation.attributes.find("called_computations");
+    if (!callees || callees->items.empty() || operator_name(operation) != "@stablehlo.dynamic_reduce_window") continue;
+    const auto found = module.function_by_name.find(callees->items[0].word);
+    const FunctionDef* callee = found == module.function_by_name.end() ? nullptr : &module.functions[found->second];
+    if (!callee || !callee->body) fail<ModelError>("{}: the window's function is not defined", operation.position);
+
+    const auto values_like = [&](const std::vector<ValueNumber>& originals) {
+      std::vector<ValueNumber> numbers;
+      for (const ValueNumber original : originals) {
+        numbers.push_back(static_cast<ValueNumber>(types.size()));
+        types.push_back(Type(callee->types[original]));
+      }
+      return numbers;
+    };
+    Operation call{.name = "func.call", .position = operation.position};
+    call.operands = values_like(callee->body->arguments);
+    call.results = values_like(callee->body->results);
+    call.attributes.items.push_back({.kind = Attribute::Kind::kWord, .key = "callee", .word = callee->name});
+    operation.regions = {Region{.arguments = call.operands, .operations = {call}, .results = call.results}};
+  }
 }
 
 class FunctionSource final : public Source {
@@ -92,9 +119,14 @@ class FunctionSource final : public Source {
   const std::vector<TensorInfo>& outputs() const override { return outputs_; }
 
   Values build(Builder& builder, const Values& inputs) const override {
-    for (const Value input : inputs) std::ranges::for_each(input.shape(), Builder::require_static);
-    Progress progress{*module_};
-    return Scope::call(progress, builder, function_, inputs);
+    try {
+      Progress progress{*module_};
+      return Scope::call(progress, builder, function_, inputs);
+    } catch (const NeedsHost&) {
+      // A region cannot tell data from what was computed of symbols. With exact sizes, the latter are constants.
+      for (const Value input : inputs) std::ranges::for_each(input.shape(), Builder::require_static);
+      throw;
+    }
   }
 
  private:
@@ -130,6 +162,7 @@ Bundle open(std::span<const std::byte> bytes) {
 
   Bundle bundle;
   for (FunctionDef& function : module->functions) {
+    if (function.body) attach_reducers(*module, function.types, *function.body);
     if (!function.is_public || !function.body || survey.helpers.contains(function.name)) continue;
     spread_result(function);
     bundle.functions.insert(function.name == "main" ? bundle.functions.begin() : bundle.functions.end(),

@@ -11,6 +11,6 @@ namespace pumice::stablehlo {
 bool is_mlir(std::span<const std::byte> bytes);
 
 /// The module's public functions, with `main` first. Nothing refers to the text afterwards.
-Bundle open(std::span<const std::byte> bytes);
+PUMICE_API Bundle open(std::span<const std::byte> bytes);
 
 }  // namespace pumice::stablehlo

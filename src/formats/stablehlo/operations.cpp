@@ -116,17 +116,17 @@ BodyReader::Declarations BodyReader::read_declarations() {
   return declarations;
 }
 
-void BodyReader::define(const std::string& name, std::span<const Type> types, std::vector<Slot>& slots) {
-  if (!values_.emplace(name, Group{static_cast<Slot>(types_.size()), types.size()}).second)
+void BodyReader::define(const std::string& name, std::span<const Type> types, std::vector<ValueNumber>& numbers) {
+  if (!values_.emplace(name, Group{static_cast<ValueNumber>(types_.size()), types.size()}).second)
     scanner_.fail(fmt::format("the value {:?} is defined twice", '%' + name));
   open_.back().names.push_back(name);
   for (const Type& type : types) {
-    slots.push_back(static_cast<Slot>(types_.size()));
+    numbers.push_back(static_cast<ValueNumber>(types_.size()));
     types_.push_back(type);
   }
 }
 
-Slot BodyReader::read_operand() {
+ValueNumber BodyReader::read_operand() {
   const size_t start = scanner_.offset();
   const auto group = values_.find(scanner_.name_after('%'));
   const auto index = static_cast<size_t>(scanner_.accept("#") ? scanner_.integer() : 0);
@@ -134,16 +134,16 @@ Slot BodyReader::read_operand() {
     scanner_.seek(start);
     scanner_.expected("a value that has been defined");
   }
-  const auto slot = static_cast<Slot>(group->second.first + index);
-  for (auto region = open_.rbegin(); region != open_.rend() && slot < region->first; ++region)
-    region->captures.push_back(slot);
-  return slot;
+  const auto number = static_cast<ValueNumber>(group->second.first + index);
+  for (auto region = open_.rbegin(); region != open_.rend() && number < region->first; ++region)
+    region->captures.push_back(number);
+  return number;
 }
 
 Region BodyReader::read_region(Declarations& arguments) {
   const Scanner::Level level(scanner_);
   Region region;
-  open_.push_back({static_cast<Slot>(types_.size())});
+  open_.push_back({static_cast<ValueNumber>(types_.size())});
   scanner_.expect("{");
   if (scanner_.peek() == '^') {
     scanner_.name_after('^');
@@ -337,7 +337,7 @@ void BodyReader::read_slice_ranges(Operation& operation) {
 // The region that `applies stablehlo.add` stands for.
 Region BodyReader::applying(std::string name, const Operation& reduction) {
   if (reduction.operands.size() != 2) scanner_.fail("only a reduction of one input can apply an operator");
-  const auto first = static_cast<Slot>(types_.size());
+  const auto first = static_cast<ValueNumber>(types_.size());
   types_.insert(types_.end(), 3, Type(types_[reduction.operands[1]]));
   Operation applied{
       .name = std::move(name), .position = reduction.position, .operands = {first, first + 1}, .results = {first + 2}};
@@ -345,7 +345,7 @@ Region BodyReader::applying(std::string name, const Operation& reduction) {
 }
 
 std::vector<Type> BodyReader::read_reduce(Operation& operation) {
-  std::vector<Slot> initial;
+  std::vector<ValueNumber> initial;
   for (bool has_more = true; has_more; has_more = scanner_.accept(",")) {
     scanner_.expect("(");
     operation.operands.push_back(read_operand());

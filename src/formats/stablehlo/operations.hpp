@@ -30,17 +30,17 @@ class BodyReader {
 
  private:
   struct Group {
-    Slot first;
+    ValueNumber first;
     size_t count;
   };
   struct OpenRegion {
-    Slot first;
+    ValueNumber first;
     std::vector<std::string> names = {};
-    std::vector<Slot> captures = {};
+    std::vector<ValueNumber> captures = {};
   };
 
-  void define(const std::string& name, std::span<const Type> types, std::vector<Slot>& slots);
-  Slot read_operand();
+  void define(const std::string& name, std::span<const Type> types, std::vector<ValueNumber>& numbers);
+  ValueNumber read_operand();
   Operation read_operation();
   // These give the types of the results.
   std::vector<Type> read_generic(Operation& operation);

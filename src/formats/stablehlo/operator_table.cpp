@@ -21,7 +21,8 @@ std::string plain_name(std::string_view name) {
   return std::string(name);
 }
 
-bool has_declared_shapes(const Call& call) {
+// In a region that is applied to whole tensors: whether each operand that is declared a scalar really is one.
+bool has_declared_shapes(const OperationCall& call) {
   for (size_t index = 0; index < call.operand_count(); ++index) {
     const bool is_scalar =
         call.operand_type(index).kind != Type::Kind::kTuple && call.operand_type(index).shape.empty();
@@ -30,11 +31,11 @@ bool has_declared_shapes(const Call& call) {
   return true;
 }
 
-void require_one_shape(const Call& call) {
+void require_one_shape(const OperationCall& call) {
   const Values parts = call.parts();
   for (const Value part : parts) {
-    require<ModelError>(part.shape() == parts[0].shape(), "the operands {} and {} must have one shape", parts[0].type(),
-                        part.type());
+    require<ModelError>(assume_shape(part, parts[0].shape()), "the operands {} and {} must have one shape",
+                        parts[0].type(), part.type());
   }
 }
 
@@ -43,8 +44,8 @@ void require_one_shape(const Call& call) {
 const Operator* find_operator(std::string_view name) {
   const std::string plain = plain_name(name);
   for (const auto& group :
-       {elementwise_operators, shape_operators, product_operators, reduction_operators, indexing_operators,
-        control_flow_operators, ordering_operators, random_operators, complex_operators}) {
+       {elementwise_operators, shape_operators, size_operators, contraction_operators, reduction_operators,
+        indexing_operators, control_flow_operators, ordering_operators, random_operators, complex_operators}) {
     if (const Operator* found = find_in(group(), plain)) return found;
   }
   return nullptr;
@@ -55,11 +56,11 @@ std::string operator_name(const Operation& operation) {
   return target && operation.name == "stablehlo.custom_call" ? '@' + target->word : operation.name;
 }
 
-Values lower_operation(const Call& call) {
+Values lower_operation(const OperationCall& call) {
   const Operation& operation = call.operation();
   const Operator* entry = find_operator(operator_name(operation));
   if (!entry) fail<UnsupportedError>("the operator is not supported");
-  const auto is_complex = [&](Slot slot) { return call.scope().type_of(slot).is_complex(); };
+  const auto is_complex = [&](ValueNumber number) { return call.scope().type_of(number).is_complex(); };
   const bool gives_complex = std::ranges::any_of(operation.results, is_complex);
   if (const Operator* own = gives_complex || std::ranges::any_of(operation.operands, is_complex)
                                 ? find_in(complex_operators(), entry->name)

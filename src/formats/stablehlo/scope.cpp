@@ -6,28 +6,38 @@
 #include "base/activity.hpp"
 #include "base/check.hpp"
 #include "formats/stablehlo/operator_table.hpp"
+#include "graph/composites/captures.hpp"
 
 namespace pumice::stablehlo {
 namespace {
 
-// With its calls inlined. A few lines of text can call for more than any machine could hold.
+// Counted with calls inlined, since a few lines of nested calls can expand to more than any machine could hold.
 constexpr int64_t kMaxOperations = 1'000'000;
 
-// Checks the parts from `next` on, which it advances.
-void check_parts(const Type& type, const Values& parts, size_t& next, bool is_mapped, std::string_view role) {
+// Checks the parts from `next` on, which it advances. A symbolic size that is declared as a number becomes that number.
+void check_parts(const Type& type, Values& parts, size_t& next, bool is_mapped, std::string_view role) {
   for (const Type& item : type.items) check_parts(item, parts, next, is_mapped, role);
   if (type.kind == Type::Kind::kTuple) return;
-  const auto fits = [](int64_t declared, const Size& size) {
-    return declared == Type::kUnknownSize || size == declared;
-  };
   for (size_t part = 0; part < type.count_parts(); ++part) {
     require<ModelError>(next < parts.size(), "there is no {} for the type {}", role, type);
-    const Value value = parts[next++];
-    const bool stands_for_each = is_mapped && type.shape.empty();
-    require<ModelError>(
-        value.dtype() == type.dtype && (stands_for_each || std::ranges::equal(type.shape, value.shape(), fits)),
-        "{} is declared for the {} {}", type, role, value.type());
+    Value& value = parts[next++];
+    Shape shape = is_mapped && type.shape.empty() ? value.shape() : to_shape(type.shape);
+    for (size_t axis = 0; axis < std::min(type.shape.size(), value.shape().size()); ++axis) {
+      if (type.shape[axis] == Type::kUnknownSize) shape[axis] = value.shape()[axis];
+    }
+    require<ModelError>(value.dtype() == type.dtype && assume_shape(value, shape), "{} is declared for the {} {}", type,
+                        role, value.type());
+    value = fold_without_overflow(reshape(value, std::move(shape)));
   }
+}
+
+Value with_solved_symbols(const Progress& progress, Value x) {
+  Shape shape = x.shape();
+  for (Size& size : shape) {
+    const std::optional<int> symbol = size.terms().size() == 1 ? bare_symbol(size.terms()[0]) : std::nullopt;
+    if (symbol && progress.symbol_offsets.contains(*symbol)) size = size - progress.symbol_offsets.at(*symbol);
+  }
+  return reshape(x, shape);
 }
 
 class Deeper {
@@ -46,10 +56,23 @@ class Deeper {
 
 }  // namespace
 
+std::optional<int> bare_symbol(const Size::Term& term) {
+  const bool is_bare =
+      term.coefficient == 1 && term.factors.size() == 1 && term.factors[0].kind == Size::Atom::Kind::kSymbol;
+  return is_bare ? std::optional(term.factors[0].symbol) : std::nullopt;
+}
+
+bool assume_same_shape(Builder& builder, const Shape& a, const Shape& b) {
+  return std::ranges::equal(a, b, [&](const Size& x, const Size& y) { return builder.assume_equal(x, y); });
+}
+
 Values Scope::call(Progress& progress, Builder& builder, const FunctionDef& function, const Values& arguments,
                    bool is_mapped) {
   if (!function.body) fail<ModelError>("the function {:?} has no body", function.name);
-  return Scope(progress, builder, function, nullptr, is_mapped).run(*function.body, arguments);
+  // JAX asserts what it knows of the inputs and then calls the function proper, which is where we put that to use.
+  Values given = arguments;
+  for (Value& argument : given) argument = with_solved_symbols(progress, argument);
+  return Scope(progress, builder, function, nullptr, is_mapped).run(*function.body, given);
 }
 
 Values Scope::run(const Region& region, const Values& arguments, bool is_mapped) const {
@@ -62,24 +85,24 @@ Values Scope::run(const Region& region, const Values& arguments, bool is_mapped)
   return inner.parts_of(region.results);
 }
 
-const Values& Scope::parts_of(Slot slot) const {
-  if (const auto known = values_.find(slot); known != values_.end()) return known->second;
+const Values& Scope::parts_of(ValueNumber number) const {
+  if (const auto known = values_.find(number); known != values_.end()) return known->second;
   if (!outer_) internal_error("a value is used before it is lowered");
-  return outer_->parts_of(slot);
+  return outer_->parts_of(number);
 }
 
-Values Scope::parts_of(std::span<const Slot> slots) const {
+Values Scope::parts_of(std::span<const ValueNumber> numbers) const {
   Values parts;
-  for (const Slot slot : slots) std::ranges::copy(parts_of(slot), std::back_inserter(parts));
+  for (const ValueNumber number : numbers) std::ranges::copy(parts_of(number), std::back_inserter(parts));
   return parts;
 }
 
-void Scope::define(std::span<const Slot> slots, const Values& parts, std::string_view role) {
+void Scope::define(std::span<const ValueNumber> numbers, Values parts, std::string_view role) {
   size_t next = 0;
-  for (const Slot slot : slots) {
+  for (const ValueNumber number : numbers) {
     const auto first = static_cast<ptrdiff_t>(next);
-    check_parts(type_of(slot), parts, next, is_mapped_, role);
-    values_[slot] = Values(parts.begin() + first, parts.begin() + static_cast<ptrdiff_t>(next));
+    check_parts(type_of(number), parts, next, is_mapped_, role);
+    values_[number] = Values(parts.begin() + first, parts.begin() + static_cast<ptrdiff_t>(next));
   }
   if (next < parts.size()) fail<ModelError>("no type is declared for the {} {}", role, parts[next].type());
 }
@@ -95,7 +118,7 @@ void Scope::lower(const Operation& operation) {
                               "with its functions inlined, the model has over {} operations", kMaxOperations);
     progress_.node_name = operation.label.empty() ? fmt::format("line {}", operation.position.line) : operation.label;
     builder_.set_node_name(progress_.node_name);
-    define(operation.results, lower_operation(Call(*this, operation)), "result");
+    define(operation.results, lower_operation(OperationCall(*this, operation)), "result");
   } catch (const ModelError& error) {
     if (progress_.is_placed) throw;
     throw ModelError(place(error));
@@ -112,28 +135,17 @@ Enclosure::Enclosure(const Scope& outer, std::span<const Region> regions, const 
   for (const Value value : own) own_.push_back(builder_.parameter(value.type()));
   Values captured = fixed;
   for (const Region& region : regions) std::ranges::copy(outer.parts_of(region.captures), std::back_inserter(captured));
-
-  std::map<Ref, Value> inside;
-  std::vector<Ref> constants;
-  for (const Value value : captured) {
-    if (outer.builder_.is_constant(value)) {
-      constants.push_back(value.ref());
-    } else if (!inside.contains(value.ref())) {
-      inside.emplace(value.ref(), builder_.parameter(value.type()));
-      operands_.push_back(value);
-    }
-  }
-  const Values copies = inlined(builder_, extract(outer.builder_.graph(), constants, false), {});
+  captured = capture(builder_, captured, operands_);
   builder_.set_node_name(outer.progress_.node_name);
-  for (size_t i = 0; i < constants.size(); ++i) inside.emplace(constants[i], copies[i]);
 
-  const auto brought_in = [&](Values values) {
-    for (Value& value : values) value = inside.at(value.ref());
-    return values;
+  auto next = captured.begin();
+  const auto take = [&](size_t count) {
+    next += static_cast<ptrdiff_t>(count);
+    return Values(next - static_cast<ptrdiff_t>(count), next);
   };
-  fixed_ = brought_in(fixed);
+  fixed_ = take(fixed.size());
   for (const Region& region : regions) {
-    for (const Slot slot : region.captures) scope_.values_[slot] = brought_in(outer.parts_of(slot));
+    for (const ValueNumber number : region.captures) scope_.values_[number] = take(outer.parts_of(number).size());
   }
 }
 

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "formats/stablehlo/syntax.hpp"
+#include "graph/composites/folding.hpp"
 #include "graph/composites/loops.hpp"
 
 namespace pumice::stablehlo {
@@ -18,9 +19,20 @@ struct Progress {
   int64_t operations = 0;
   int depth = 0;
   int trials = 0;          ///< How many loops around the current operation are being unrolled.
-  uint32_t streams = 0;    ///< Of random numbers.
-  bool is_placed = false;  ///< The error that is on its way already says where it happened.
+  uint32_t streams = 0;    ///< How many streams of random numbers have been drawn from.
+  bool is_placed = false;  ///< The error that is being thrown already has a line and a column.
+  /// Each `?` of an input is a symbol of its own, and the model asserts how they are related. For each symbol that it
+  /// has equated to another size, this holds the symbol less that size.
+  std::map<int, Size> symbol_offsets = {};
 };
+
+/// The symbol's index, if the term is just a symbol.
+std::optional<int> bare_symbol(const Size::Term& term);
+/// Whether the shapes can be equal. Where only a call can tell, they are assumed to be, under guards.
+bool assume_same_shape(Builder& builder, const Shape& a, const Shape& b);
+inline bool assume_shape(Value x, const Shape& shape) { return assume_same_shape(x.builder(), x.shape(), shape); }
+/// `x` with exactly this shape, if it can be assumed to have it, and otherwise `x` as it is.
+inline Value conformed(Value x, const Shape& shape) { return assume_shape(x, shape) ? reshape(x, shape) : x; }
 
 class Scope {
  public:
@@ -35,9 +47,9 @@ class Scope {
   Progress& progress() const { return progress_; }
   Builder& builder() const { return builder_; }
   bool is_mapped() const { return is_mapped_; }
-  const Type& type_of(Slot slot) const { return function_.types[slot]; }
-  const Values& parts_of(Slot slot) const;
-  Values parts_of(std::span<const Slot> slots) const;
+  const Type& type_of(ValueNumber number) const { return function_.types[number]; }
+  const Values& parts_of(ValueNumber number) const;
+  Values parts_of(std::span<const ValueNumber> numbers) const;
 
  private:
   friend class Enclosure;
@@ -45,8 +57,8 @@ class Scope {
   Scope(Progress& progress, Builder& builder, const FunctionDef& function, const Scope* outer, bool is_mapped)
       : progress_(progress), builder_(builder), function_(function), outer_(outer), is_mapped_(is_mapped) {}
 
-  /// Throws ModelError unless the parts have the slots' types.
-  void define(std::span<const Slot> slots, const Values& parts, std::string_view role);
+  /// Gives the numbered values their parts. Throws ModelError unless those can have the declared types.
+  void define(std::span<const ValueNumber> numbers, Values parts, std::string_view role);
   void lower(const Operation& operation);
 
   Progress& progress_;
@@ -54,11 +66,12 @@ class Scope {
   const FunctionDef& function_;
   const Scope* outer_;
   bool is_mapped_;
-  std::unordered_map<Slot, Values> values_;
+  std::unordered_map<ValueNumber, Values> values_;
 };
 
 /// A graph region in which MLIR regions can be lowered. Those see the values around them, and a graph region does not,
-/// so it takes what they capture as further parameters. Constants are copied in instead, so that they still fold.
+/// so it takes what they capture as further parameters. Constants and sizes are copied in instead, so that they still
+/// fold.
 class Enclosure {
  public:
   /// The first parameters have the types of `own`. `fixed` are values to capture besides the regions' own.

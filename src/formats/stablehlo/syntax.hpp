@@ -12,7 +12,7 @@
 
 namespace pumice::stablehlo {
 
-/// Of regions, attributes, types and calls. Reading and lowering recurse once for each level.
+/// How deep regions, attributes, types and calls may nest. Reading and lowering recurse once for each level.
 inline constexpr int kMaxNesting = 64;
 
 using Integers = std::vector<int64_t>;
@@ -29,7 +29,7 @@ struct Type {
   static constexpr int64_t kUnknownSize = -1;
 
   Kind kind = Kind::kTensor;
-  DType dtype = DType::kF32;  ///< Of each part, if complex.
+  DType dtype = DType::kF32;  ///< For a complex tensor, the type of each part.
   Integers shape = {};
   std::vector<Type> items = {};
 
@@ -53,30 +53,30 @@ struct Attribute {
   std::string word = {};  ///< Also a resource's name.
   std::vector<Attribute> items = {};
   Type type = {};  ///< Of elements and resources.
-  /// One element for all, or each of them, as a vector. The two parts of a complex one are neighbours.
+  /// A vector of all the elements, or of one that is repeated. The two parts of a complex one are neighbours.
   std::optional<Literal> elements = {};
 
   const Attribute* find(std::string_view name) const;
 };
 
 /// Values are numbered through their function, in the order that they are defined.
-using Slot = uint32_t;
+using ValueNumber = uint32_t;
 
 struct Operation;
 
 struct Region {
-  std::vector<Slot> arguments;
+  std::vector<ValueNumber> arguments;
   std::vector<Operation> operations;
-  std::vector<Slot> results;
-  std::vector<Slot> captures;  ///< What it uses from outside, in order.
+  std::vector<ValueNumber> results;
+  std::vector<ValueNumber> captures;  ///< What it uses from outside, in order.
 };
 
 struct Operation {
   std::string name;  ///< "stablehlo.add"
   Position position;
   std::string label;  ///< The name that its location gives it, if any.
-  std::vector<Slot> operands;
-  std::vector<Slot> results;
+  std::vector<ValueNumber> operands;
+  std::vector<ValueNumber> results;
   /// By the names of the generic syntax. Dimension numbers and other structures are spread out into their members.
   Attribute attributes = {.kind = Attribute::Kind::kDictionary};
   std::vector<Region> regions;
@@ -90,7 +90,7 @@ struct FunctionDef {
   std::vector<std::string> argument_names;
   std::vector<std::string> result_names;
   std::optional<Region> body;  ///< A declaration has none.
-  std::vector<Type> types;     ///< By slot.
+  std::vector<Type> types;     ///< Of each value, by its number.
 };
 
 struct ModuleDef {

@@ -69,7 +69,7 @@ def test_text_that_was_lowered_for_another_platform_runs(platform):
     assert_close(tuple(pumice.load(text.encode(), "cpu").run(X, 3).values()), function(X, 3))
 
 
-def test_an_export_with_symbolic_sizes_compiles_for_each_size():
+def test_an_export_with_symbolic_sizes_serves_each_size():
     def function(x):
         return jnp.pad(x.reshape(-1), (1, 2))[1:] * jnp.arange(x.size + 2) + x[-1].mean()
 

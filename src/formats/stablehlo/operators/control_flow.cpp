@@ -3,14 +3,16 @@
 
 #include "base/check.hpp"
 #include "formats/stablehlo/operator_table.hpp"
+#include "formats/stablehlo/operators/sizes.hpp"
+#include "graph/composites/shapes.hpp"
 
 namespace pumice::stablehlo {
 namespace {
 
-// A loop that ends within this many turns, whatever the inputs, is unrolled. Its work then fuses, and its indices are
-// constants. A longer one would have too many kernels to compile.
-constexpr int kMaxUnrolledTurns = 8;
-// Trying costs that many turns for each level of loops.
+// A loop that ends within this many iterations, whatever the inputs, is unrolled. Its work then fuses, and its indices
+// are constants. A longer one would have too many kernels to compile.
+constexpr int kMaxUnrolledIterations = 8;
+// Trying to unroll lowers the body that many times, which multiplies with each level of nested loops.
 constexpr int kMaxNestedTrials = 2;
 
 std::optional<int64_t> known(Value scalar) {
@@ -18,10 +20,11 @@ std::optional<int64_t> known(Value scalar) {
   return builder.is_constant(scalar) ? std::optional(builder.require_constant(scalar)[0].integer()) : std::nullopt;
 }
 
-Values call_function(const Call& call, std::string_view attribute) {
+Values call_function(const OperationCall& call, std::string_view attribute) {
   const Scope& scope = call.scope();
-  return Scope::call(scope.progress(), call.builder(), call.function(call.word(attribute)), call.parts(),
-                     scope.is_mapped());
+  const FunctionDef& callee = call.function(call.word(attribute));
+  if (const std::optional<Value> size = fold_size_division(call, callee)) return {*size};
+  return Scope::call(scope.progress(), call.builder(), callee, call.parts(), scope.is_mapped());
 }
 
 // Runs the branch at `index`, or the last if there is no such branch. Each level of `if` halves the branches.
@@ -37,8 +40,15 @@ Values choose(const Scope& scope, std::span<const Region> branches, Value index)
   for (const bool is_low : {true, false}) {
     Enclosure inside(scope, branches, {}, {index});
     const Value position = inside.fixed()[0];
-    const Values results = is_low ? choose(inside.scope(), branches.first(half), position)
-                                  : choose(inside.scope(), branches.subspan(half), position - split);
+    Values results = is_low ? choose(inside.scope(), branches.first(half), position)
+                            : choose(inside.scope(), branches.subspan(half), position - split);
+    for (size_t i = 0; !is_low && i < std::min(results.size(), regions[0].results.size()); ++i) {
+      const Shape& shape = regions[0].type(regions[0].results[i]).shape;
+      // A branch that sizes choose may give a shape of its own. With exact sizes, only that branch is lowered.
+      if (!assume_shape(results[i], shape))
+        std::ranges::for_each(joined(shape, results[i].shape()), Builder::require_static);
+      results[i] = conformed(results[i], shape);
+    }
     operands = inside.operands();
     regions.push_back(std::move(inside).finish(results));
   }
@@ -46,54 +56,55 @@ Values choose(const Scope& scope, std::span<const Region> branches, Value index)
   return regions[0].results.empty() ? Values() : scope.builder().add(op::If{}, operands, std::move(regions));
 }
 
-Results choose_case(const Call& call) {
+Results choose_case(const OperationCall& call) {
   call.region(0);
   const std::span branches(call.operation().regions);
   const Value index = sole_scalar(call.parts(), DType::kI32);
   return choose(call.scope(), branches, select(index < 0, static_cast<double>(branches.size()), index));
 }
 
-Results choose_of_two(const Call& call) {
+Results choose_of_two(const OperationCall& call) {
   call.region(1);
   const Value index = cast(~sole_scalar(call.parts(), DType::kBool), DType::kI32);
   return choose(call.scope(), std::span(call.operation().regions).first(2), index);
 }
 
-Value goes_on(const Call& loop, const Scope& scope, const Values& carried) {
+Value goes_on(const OperationCall& loop, const Scope& scope, const Values& carried) {
   return sole_scalar(scope.run(loop.region(0), carried), DType::kBool);
 }
 
-Values turn(const Call& loop, const Scope& scope, const Values& carried) {
+Values iterate(const OperationCall& loop, const Scope& scope, const Values& carried) {
   Values next = scope.run(loop.region(1), carried);
+  for (size_t i = 0; i < std::min(next.size(), carried.size()); ++i) next[i] = conformed(next[i], carried[i].shape());
   require<ModelError>(std::ranges::equal(next, carried, {}, &Value::type, &Value::type),
                       "the body must give values of the types that it takes");
   return next;
 }
 
-std::optional<Values> unrolled(const Call& call) {
+std::optional<Values> unrolled(const OperationCall& call) {
   int& trials = call.scope().progress().trials;
   if (trials == kMaxNestedTrials) return std::nullopt;
   ++trials;
   Values carried = call.parts();
   std::optional<int64_t> continues = known(goes_on(call, call.scope(), carried));
-  for (int turns = 0; continues == 1 && turns < kMaxUnrolledTurns; ++turns) {
-    carried = turn(call, call.scope(), carried);
+  for (int iterations = 0; continues == 1 && iterations < kMaxUnrolledIterations; ++iterations) {
+    carried = iterate(call, call.scope(), carried);
     continues = known(goes_on(call, call.scope(), carried));
   }
   --trials;
   return continues == 0 ? std::optional(carried) : std::nullopt;
 }
 
-// Frameworks carry all that a loop reads, weights included. What a turn leaves alone need not be carried.
-std::vector<bool> find_changing(const Call& call) {
+// Frameworks carry all that a loop reads, weights included. What an iteration leaves alone need not be carried.
+std::vector<bool> find_changing(const OperationCall& call) {
   const Enclosure inside(call.scope(), call.operation().regions, call.parts());
-  const Values next = turn(call, inside.scope(), inside.own());
+  const Values next = iterate(call, inside.scope(), inside.own());
   std::vector<bool> changes(next.size());
   for (size_t i = 0; i < next.size(); ++i) changes[i] = next[i] != inside.own()[i];
   return changes;
 }
 
-Results loop(const Call& call) {
+Results loop(const OperationCall& call) {
   if (std::optional<Values> results = unrolled(call)) return std::move(*results);
   const Values initial = call.parts();
   const std::vector<bool> changes = find_changing(call);
@@ -119,7 +130,7 @@ Results loop(const Call& call) {
 
   const Values fixed = those(initial, false);
   Enclosure inside(call.scope(), call.operation().regions, carried(call.scope(), initial), fixed);
-  const Values next = carried(inside.scope(), turn(call, inside.scope(), merged(inside.own(), inside.fixed())));
+  const Values next = carried(inside.scope(), iterate(call, inside.scope(), merged(inside.own(), inside.fixed())));
   const Values operands = inside.operands();
   return merged(call.builder().add(op::While{}, operands, {std::move(inside).finish(next)}), fixed);
 }
@@ -127,9 +138,9 @@ Results loop(const Call& call) {
 constexpr int kCalls = Operator::kElementwise | Operator::kAnyShapes;
 
 constexpr auto kOperators = std::to_array<Operator>({
-    {"func.call", [](const Call& call) -> Results { return call_function(call, "callee"); }, kCalls},
-    {"composite", [](const Call& call) -> Results { return call_function(call, "decomposition"); }, kCalls},
-    {"map", [](const Call& call) -> Results { return call.map(0, call.parts()); }},
+    {"func.call", [](const OperationCall& call) -> Results { return call_function(call, "callee"); }, kCalls},
+    {"composite", [](const OperationCall& call) -> Results { return call_function(call, "decomposition"); }, kCalls},
+    {"map", [](const OperationCall& call) -> Results { return call.map(0, call.parts()); }},
     {"case", choose_case},
     {"if", choose_of_two},
     {"while", loop},

@@ -15,13 +15,13 @@ namespace {
 
 using enum ScalarOp;
 
-Value sole(const Call& call) {
+Value sole(const OperationCall& call) {
   require<ModelError>(call.operand_count() == 1, "there are {} operands, but must be 1", call.operand_count());
   return call[0];
 }
 
-// CHLO's broadcasting forms may say which axes those of the smaller operand are.
-std::pair<Value, Value> pair_of(const Call& call) {
+// CHLO's broadcasting forms may list the axes of the result that the operand of lower rank runs along.
+std::pair<Value, Value> pair_of(const OperationCall& call) {
   require<ModelError>(call.operand_count() == 2, "there are {} operands, but must be 2", call.operand_count());
   const int rank = std::max(call[0].rank(), call[1].rank());
   const auto placed = [&](Value x) {
@@ -32,12 +32,12 @@ std::pair<Value, Value> pair_of(const Call& call) {
 }
 
 template <ScalarOp kOp>
-Results unary(const Call& call) {
+Results unary(const OperationCall& call) {
   return elementwise(kOp, {sole(call)});
 }
 
 template <ScalarOp kOp>
-Results arithmetic(const Call& call) {
+Results arithmetic(const OperationCall& call) {
   const auto [a, b] = pair_of(call);
   return combine(kOp, a, b);
 }
@@ -49,7 +49,7 @@ Value in_full_precision(Value (*function)(Value), Value x) {
 }
 
 template <Value (*kFunction)(Value)>
-Results composite(const Call& call) {
+Results composite(const OperationCall& call) {
   return in_full_precision(kFunction, sole(call));
 }
 
@@ -67,35 +67,32 @@ Value round_away_from_zero(Value x) {
   return select(abs(x - whole) >= 0.5, whole + sign(x), whole);
 }
 
-// XLA makes x / 0 all ones, and x % 0 x.
-Results divide(const Call& call, ScalarOp op) {
+template <ScalarOp kOp>
+Results division(const OperationCall& call) {
   const auto [a, b] = pair_of(call);
-  const Value result = binary(op, a, b);
-  const std::optional<Scalar> known = uniform_value(b);
-  if (is_float(a.dtype()) || (known && known->bits() != 0)) return result;
-  return select(equal(b, 0), op == kDiv ? ~scalar_like(a, 0) : a, result);
+  return divide(kOp, a, b);
 }
 
-Results raise(const Call& call) {
+Results raise(const OperationCall& call) {
   const auto [base, exponent] = pair_of(call);
   require<ModelError>(base.dtype() == exponent.dtype(), "{} and {} must have one type", base.type(), exponent.type());
   return is_float(base.dtype()) ? power(base, exponent) : integer_power(base, exponent);
 }
 
-Results shift_right(const Call& call, bool keeps_sign) {
+Results shift_right(const OperationCall& call, bool keeps_sign) {
   const auto [x, count] = pair_of(call);
   require<ModelError>(is_integer(x.dtype()), "{} has no bits to shift", x.type());
   const DType dtype = integer_of_width(x.dtype(), keeps_sign);
   return cast(binary(kShiftRight, cast(x, dtype), cast(count, dtype)), x.dtype());
 }
 
-// Numbers that are ordered as the comparison orders the elements of `x`.
-Value comparable(const Call& comparison, Value x) {
+// Maps `x` to numbers whose plain order is the one that the comparison asks for.
+Value comparable(const OperationCall& comparison, Value x) {
   if (x.dtype() == DType::kBool) return cast(x, DType::kI32);
   return is_float(x.dtype()) && comparison.word("compare_type", "") == "TOTALORDER" ? in_total_order(x) : x;
 }
 
-Results compare(const Call& call) {
+Results compare(const OperationCall& call) {
   const auto [left, right] = pair_of(call);
   const Value a = comparable(call, left);
   const Value b = comparable(call, right);
@@ -109,8 +106,8 @@ Results compare(const Call& call) {
   fail<ModelError>("{:?} is no direction of comparison", direction);
 }
 
-// A wider type takes in the last axis, and a narrower one adds such an axis. The lowest bits come first.
-Results reinterpret(const Call& call) {
+// A cast to a wider type consumes the last axis, and one to a narrower type adds an axis. The lowest bits come first.
+Results reinterpret(const OperationCall& call) {
   const Value x = sole(call);
   const DType to = call.result_type().dtype;
   require<UnsupportedError>(x.dtype() != DType::kBool && to != DType::kBool, "booleans have no defined bits");
@@ -122,14 +119,15 @@ Results reinterpret(const Call& call) {
   const Value shifts = call.builder().iota(static_cast<int64_t>(wide / narrow)) * static_cast<double>(8 * narrow);
   if (size_of(to) == narrow)
     return bitcast(cast(binary(kShiftRight, unsqueeze(bits, {x.rank()}), cast(shifts, bits.dtype())), word), to);
-  require<ModelError>(x.size(-1) == shifts.size(0), "the last axis of {} does not make one {}", x.type(), to);
+  require<ModelError>(call.builder().assume_equal(x.size(-1), shifts.size(0)),
+                      "the last axis of {} does not make one {}", x.type(), to);
   Value joined = scalar_like(cast(shifts, word), 0);
   for (int64_t i = 0; i < shifts.size(0).constant(); ++i)
     joined = joined | binary(kShiftLeft, cast(take(bits, -1, i), word), static_cast<double>(8 * narrow * i));
   return bitcast(joined, to);
 }
 
-Results reduce_precision(const Call& call) {
+Results reduce_precision(const OperationCall& call) {
   const int64_t exponent = call.integer("exponent_bits");
   const int64_t fraction = call.integer("mantissa_bits");
   require<ModelError>(exponent >= 1 && fraction >= 0, "e{}m{} is no format", exponent, fraction);
@@ -138,17 +136,17 @@ Results reduce_precision(const Call& call) {
   return cast(round_to_format(widen(x), exponent, fraction), x.dtype());
 }
 
-Results polygamma_of(const Call& call) {
+Results polygamma_of(const OperationCall& call) {
   const auto [order, x] = pair_of(call);
   return cast(polygamma(widen(order), widen(x)), x.dtype());
 }
 
-Results zeta_of(const Call& call) {
+Results zeta_of(const OperationCall& call) {
   const auto [x, offset] = pair_of(call);
   return cast(hurwitz_zeta(widen(x), widen(offset)), x.dtype());
 }
 
-Results constant_like(const Call& call) {
+Results constant_like(const OperationCall& call) {
   const Attribute& value = call.attribute("value");
   const double number = value.kind == Attribute::Kind::kInteger && !is_float(call[0].dtype())
                             ? static_cast<double>(value.integer)
@@ -164,35 +162,38 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"subtract", arithmetic<kSub>, kLinear},
     {"negate", unary<kNeg>, kLinear},
     {"multiply", arithmetic<kMul>, kPlain},
-    {"divide", [](const Call& call) { return divide(call, kDiv); }, kPlain},
-    {"remainder", [](const Call& call) { return divide(call, kRem); }, kPlain},
+    {"divide", division<kDiv>, kPlain},
+    {"remainder", division<kRem>, kPlain},
     {"maximum", arithmetic<kMax>, kPlain},
     {"minimum", arithmetic<kMin>, kPlain},
     {"compare", compare, kPlain},
-    {"select", [](const Call& call) -> Results { return select(call[0], call[1], call[2]); },
+    {"select", [](const OperationCall& call) -> Results { return select(call[0], call[1], call[2]); },
      kLinear | Operator::kAnyShapes},
-    {"clamp", [](const Call& call) -> Results { return combine(kMin, combine(kMax, call[1], call[0]), call[2]); },
+    {"clamp",
+     [](const OperationCall& call) -> Results { return combine(kMin, combine(kMax, call[1], call[0]), call[2]); },
      kPlain | Operator::kAnyShapes},
-    {"convert", [](const Call& call) -> Results { return cast(sole(call), call.result_type().dtype); }, kPlain},
+    {"convert", [](const OperationCall& call) -> Results { return cast(sole(call), call.result_type().dtype); },
+     kPlain},
     {"bitcast_convert", reinterpret, kPlain},
     {"reduce_precision", reduce_precision, kPlain},
     {"abs", unary<kAbs>, kPlain},
-    {"sign", [](const Call& call) -> Results { return sign(sole(call)); }, kPlain},
+    {"sign", [](const OperationCall& call) -> Results { return sign(sole(call)); }, kPlain},
     {"floor", unary<kFloor>, kPlain},
     {"ceil", unary<kCeil>, kPlain},
     {"round_nearest_even", unary<kRound>, kPlain},
     {"round_nearest_afz", composite<round_away_from_zero>, kPlain},
-    {"is_finite", [](const Call& call) -> Results { return abs(sole(call)) < INFINITY; }, kPlain},
+    {"is_finite", [](const OperationCall& call) -> Results { return abs(sole(call)) < INFINITY; }, kPlain},
 
     {"and", arithmetic<kAnd>, kPlain},
     {"or", arithmetic<kOr>, kPlain},
     {"xor", arithmetic<kXor>, kPlain},
     {"not", unary<kNot>, kPlain},
     {"shift_left", arithmetic<kShiftLeft>, kPlain},
-    {"shift_right_arithmetic", [](const Call& call) { return shift_right(call, true); }, kPlain},
-    {"shift_right_logical", [](const Call& call) { return shift_right(call, false); }, kPlain},
-    {"popcnt", [](const Call& call) -> Results { return count_ones(sole(call)); }, kPlain},
-    {"count_leading_zeros", [](const Call& call) -> Results { return count_leading_zeros(sole(call)); }, kPlain},
+    {"shift_right_arithmetic", [](const OperationCall& call) { return shift_right(call, true); }, kPlain},
+    {"shift_right_logical", [](const OperationCall& call) { return shift_right(call, false); }, kPlain},
+    {"popcnt", [](const OperationCall& call) -> Results { return count_ones(sole(call)); }, kPlain},
+    {"count_leading_zeros", [](const OperationCall& call) -> Results { return count_leading_zeros(sole(call)); },
+     kPlain},
 
     {"power", raise, kPlain},
     {"sqrt", unary<kSqrt>, kPlain},
@@ -224,14 +225,14 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"chlo.erf", unary<kErf>, kPlain},
     {"chlo.erf_inv", composite<inverse_erf>, kPlain},
     {"chlo.erfc", composite<erfc>, kPlain},
-    {"chlo.is_inf", [](const Call& call) -> Results { return equal(abs(sole(call)), INFINITY); }, kPlain},
-    {"chlo.is_neg_inf", [](const Call& call) -> Results { return equal(sole(call), -INFINITY); }, kPlain},
-    {"chlo.is_pos_inf", [](const Call& call) -> Results { return equal(sole(call), INFINITY); }, kPlain},
+    {"chlo.is_inf", [](const OperationCall& call) -> Results { return equal(abs(sole(call)), INFINITY); }, kPlain},
+    {"chlo.is_neg_inf", [](const OperationCall& call) -> Results { return equal(sole(call), -INFINITY); }, kPlain},
+    {"chlo.is_pos_inf", [](const OperationCall& call) -> Results { return equal(sole(call), INFINITY); }, kPlain},
     {"chlo.lgamma", composite<log_gamma>, kPlain},
-    {"chlo.next_after", [](const Call& call) -> Results { return next_after(call[0], call[1]); }, kPlain},
+    {"chlo.next_after", [](const OperationCall& call) -> Results { return next_after(call[0], call[1]); }, kPlain},
     {"chlo.polygamma", polygamma_of, kPlain},
     {"chlo.sinh", composite<sinh>, kPlain},
-    {"chlo.square", [](const Call& call) -> Results { return sole(call) * sole(call); }, kPlain},
+    {"chlo.square", [](const OperationCall& call) -> Results { return sole(call) * sole(call); }, kPlain},
     {"chlo.tan", composite<tan>, kPlain},
     {"chlo.zeta", zeta_of, kPlain},
 });
@@ -247,6 +248,13 @@ Value combine(ScalarOp op, Value a, Value b) {
     if (uniform_value(b) == identity_of(op, a.dtype())) return a;
   }
   return binary(op, a, b);
+}
+
+Value divide(ScalarOp op, Value a, Value b) {
+  const Value result = binary(op, a, b);
+  const std::optional<Scalar> known = uniform_value(b);
+  if (is_float(a.dtype()) || (known && known->bits() != 0)) return result;
+  return select(equal(b, 0), op == kDiv ? ~scalar_like(a, 0) : a, result);
 }
 
 std::span<const Operator> elementwise_operators() { return kOperators; }

@@ -1,4 +1,4 @@
-// Reading and writing slices whose places are known only at run time.
+// Reading and writing slices, at places that may be known only at run time.
 #include <algorithm>
 
 #include "base/check.hpp"
@@ -13,7 +13,7 @@ namespace {
 
 constexpr auto kClamped = op::Gather::Bounds::kClamped;
 
-// As i32, with those that it cannot hold still out of range.
+// Casts indices to i32. One that i32 cannot hold stays out of range.
 Value narrowed(Value indices) {
   require<ModelError>(is_integer(indices.dtype()), "indices are {}, but must be integers", indices.type());
   if (indices.dtype() == DType::kI64) indices = maximum(indices, -1);
@@ -23,24 +23,26 @@ Value narrowed(Value indices) {
 
 Value clamped(Value start, const Size& last) { return clamp(start, 0, index_scalar(start.builder(), last)); }
 
-// Where a slice starts on each axis: a number if that is known now, and else a scalar.
+// Where a slice starts on each axis: as a scalar, and also as a size if data does not decide it.
 struct Start {
-  std::optional<int64_t> known;
+  std::optional<Size> known;
   Value value;
 };
 
-std::vector<Start> starts_of(const Call& call, size_t first, Value x, const Shape& sizes) {
-  require<ModelError>(call.operand_count() == first + x.rank() && sizes.size() == x.shape().size(),
+// Each start is moved until the slice fits.
+std::vector<Start> clamped_starts(const Values& given, Value x, const Shape& sizes) {
+  Builder& builder = x.builder();
+  require<ModelError>(given.size() == x.shape().size() && sizes.size() == given.size(),
                       "there must be a start and a size for each axis of {}", x.type());
   std::vector<Start> starts;
   for (int axis = 0; axis < x.rank(); ++axis) {
     const Size last = x.size(axis) - sizes[axis];
-    require<ModelError>(is_at_most(0, sizes[axis]) && is_at_most(0, last), "a slice of {} does not fit {}",
-                        to_string(sizes), x.type());
-    Start& start = starts.emplace_back(Start{std::nullopt, clamped(reshape(narrowed(call[first + axis]), {}), last)});
+    require<ModelError>(builder.assume_at_most(0, sizes[axis]) && builder.assume_at_most(0, last),
+                        "a slice of {} does not fit {}", to_string(sizes), x.type());
+    Start& start = starts.emplace_back(Start{std::nullopt, clamped(reshape(narrowed(given[axis]), {}), last)});
     if (last == 0 || sizes[axis] == 0) start.known = 0;
-    if (!start.known && call.builder().is_constant(start.value))
-      start.known = call.builder().require_constant(start.value)[0].integer();
+    if (!start.known && (builder.is_constant(start.value) || is_folded(start.value)))
+      start.known = builder.require_sizes(start.value)[0];
   }
   return starts;
 }
@@ -50,10 +52,8 @@ Value slice_at(Value x, int axis, const Start& start, const Size& size) {
                      : gather(x, start.value + x.builder().iota(size), axis, kClamped);
 }
 
-Results dynamic_slice(const Call& call) {
-  Value x = call[0];
-  const Shape sizes = to_shape(call.integers("slice_sizes"));
-  const std::vector<Start> starts = starts_of(call, 1, x, sizes);
+Value slice_from(Value x, const Values& given, const Shape& sizes) {
+  const std::vector<Start> starts = clamped_starts(given, x, sizes);
   for (const bool is_view : {true, false}) {
     for (int axis = 0; axis < x.rank(); ++axis)
       x = starts[axis].known.has_value() == is_view ? slice_at(x, axis, starts[axis], sizes[axis]) : x;
@@ -61,21 +61,60 @@ Results dynamic_slice(const Call& call) {
   return x;
 }
 
-// Takes out the slab that holds the update along `axis`, updates that along the later axes, and puts it back.
+Value slice_between_limits(Value x, const Shape& starts, const Shape& limits, const Integers& strides) {
+  Builder& builder = x.builder();
+  require<ModelError>(
+      starts.size() == x.shape().size() && limits.size() == starts.size() && strides.size() == starts.size(),
+      "there must be a range for each axis of {}", x.type());
+  std::vector<op::Slice::Range> ranges;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    require<ModelError>(builder.assume_at_most(0, starts[axis]) && builder.assume_at_most(starts[axis], limits[axis]) &&
+                            builder.assume_at_most(limits[axis], x.size(axis)) && strides[axis] > 0,
+                        "{}:{}:{} does not fit axis {} of {}", starts[axis], limits[axis], strides[axis], axis,
+                        x.type());
+    ranges.push_back({starts[axis], ceil_div(limits[axis] - starts[axis], strides[axis]), strides[axis]});
+  }
+  return slice(x, ranges);
+}
+
+Results static_slice(const OperationCall& call) {
+  return slice_between_limits(call[0], to_shape(call.integers("start_indices")),
+                              to_shape(call.integers("limit_indices")), call.integers("strides"));
+}
+
+Results dynamic_slice(const OperationCall& call) {
+  return slice_from(call[0], call.operands(1), to_shape(call.integers("slice_sizes")));
+}
+
+// Where a dynamic slice has symbolic sizes, JAX spells its limits as `starts + sizes`. Data then decides where the
+// slice lies but not its shape, so the host need not wait for the starts.
+Results real_dynamic_slice(const OperationCall& call) {
+  const Value starts = call[1];
+  const Value limits = call[2];
+  const Integers strides = call.known_integers(3);
+  const bool has_known_sizes = limits.is(ScalarOp::kAdd) && limits.operand(0) == starts && is_folded(limits.operand(1));
+  if (!has_known_sizes || starts.shape() != Shape{call[0].rank()} || strides != Integers(call[0].rank(), 1))
+    return slice_between_limits(call[0], call.known_shape(1), call.known_shape(2), strides);
+  Values each_start;
+  for (int axis = 0; axis < call[0].rank(); ++axis) each_start.push_back(take(starts, 0, axis));
+  return slice_from(call[0], each_start, call.builder().require_sizes(broadcast_to(limits.operand(1), starts.shape())));
+}
+
+// Takes out the block that holds the update along `axis`, updates that along the later axes, and puts it back.
 Value updated(Value x, Value update, const std::vector<Start>& starts, int axis) {
   if (x.shape() == update.shape()) return update;
   const Size& size = update.size(axis);
   const Start& start = starts[axis];
-  const Value slab = updated(slice_at(x, axis, start, size), update, starts, axis + 1);
-  if (!start.known) return scatter(x, along_axis(start.value + x.builder().iota(size), axis, x.rank()), slab, axis);
+  const Value block = updated(slice_at(x, axis, start, size), update, starts, axis + 1);
+  if (!start.known) return scatter(x, along_axis(start.value + x.builder().iota(size), axis, x.rank()), block, axis);
   const Size end = *start.known + size;
-  Values parts{slice(x, axis, {0, *start.known}), slab, slice(x, axis, {end, x.size(axis) - end})};
+  Values parts{slice(x, axis, {0, *start.known}), block, slice(x, axis, {end, x.size(axis) - end})};
   std::erase_if(parts, [&](Value part) { return part.size(axis) == 0; });
   return concat(parts, axis);
 }
 
-Results dynamic_update_slice(const Call& call) {
-  const std::vector<Start> starts = starts_of(call, 2, call[0], call[1].shape());
+Results dynamic_update_slice(const OperationCall& call) {
+  const std::vector<Start> starts = clamped_starts(call.operands(2), call[0], call[1].shape());
   return element_count(call[1].shape()) == 0 ? call[0] : updated(call[0], call[1], starts, 0);
 }
 
@@ -91,7 +130,7 @@ class Slices {
     std::string_view targets;  // for each number of an index, the axis of the data that it is a start on
   };
 
-  Slices(const Call& call, const Names& names, const Shape& data, Value indices)
+  Slices(const OperationCall& call, const Names& names, const Shape& data, Value indices)
       : data_(data), indices_(narrowed(indices)) {
     const int rank = static_cast<int>(data.size());
     const int vector_axis =
@@ -104,13 +143,13 @@ class Slices {
     const Axes dropped = chained(call.axes(names.dropped, rank), data_batch_);
     kept_ = other_axes(rank, dropped);
     window_ = call.axes(names.window, indices_.rank() - 1 + static_cast<int>(kept_.size()));
-    require<ModelError>(window_.size() == kept_.size() && dropped.size() + kept_.size() == data.size() &&
-                            indices_.size(-1) == std::ssize(targets_) && data_batch_.size() == indices_batch_.size() &&
-                            std::ranges::count(indices_batch_, vector_axis) == 0,
-                        "the dimension numbers do not fit the data {} and the indices {}", to_string(data),
-                        indices.type());
+    require<ModelError>(
+        window_.size() == kept_.size() && dropped.size() + kept_.size() == data.size() &&
+            call.builder().assume_equal(indices_.size(-1), std::ssize(targets_)) &&
+            data_batch_.size() == indices_batch_.size() && std::ranges::count(indices_batch_, vector_axis) == 0,
+        "the dimension numbers do not fit the data {} and the indices {}", to_string(data), indices.type());
     for (size_t i = 0; i < data_batch_.size(); ++i) {
-      require<ModelError>(indices.size(indices_batch_[i]) == data[data_batch_[i]],
+      require<ModelError>(call.builder().assume_equal(indices.size(indices_batch_[i]), data[data_batch_[i]]),
                           "the batches of the data and the indices differ");
       indices_batch_[i] -= indices_batch_[i] > vector_axis ? 1 : 0;
     }
@@ -127,11 +166,13 @@ class Slices {
 
   void set_sizes(const Shape& sizes) {
     require<ModelError>(sizes.size() == data_.size(), "there must be a size for each axis of the data");
+    Builder& builder = indices_.builder();
     sizes_ = sizes;
     for (int axis = 0; axis < std::ssize(sizes); ++axis) {
       const bool is_kept = std::ranges::count(kept_, axis) > 0;
-      require<ModelError>(is_at_most(0, sizes[axis]) && is_at_most(sizes[axis], is_kept ? data_[axis] : 1),
-                          "a slice of {} does not fit {}", to_string(sizes), to_string(data_));
+      require<ModelError>(
+          builder.assume_at_most(0, sizes[axis]) && builder.assume_at_most(sizes[axis], is_kept ? data_[axis] : 1),
+          "a slice of {} does not fit {}", to_string(sizes), to_string(data_));
       if (!is_kept) sizes_[axis] = 1;
       (is_kept && sizes[axis] == data_[axis] ? whole_ : addressed_).push_back(axis);
       if (is_kept && sizes[axis] != data_[axis]) partial_.push_back(axis);
@@ -139,7 +180,7 @@ class Slices {
   }
 
   Shape row_shape() const { return permuted(data_, whole_); }
-  /// That of `offsets`: the batch, and then the addressed axes that a slice has.
+  /// The shape of `offsets`: the batch axes of the indices, and then the addressed axes that a slice keeps.
   Shape places() const { return joined(sizes_between(indices_, 0, indices_.rank() - 1), permuted(sizes_, partial_)); }
   Value as_rows(Value data) const {
     return merge_axes(arrange(data, chained(addressed_, whole_)), 0, static_cast<int>(addressed_.size()));
@@ -197,13 +238,13 @@ class Slices {
   Axes partial_;  // both kept and addressed
 };
 
-Results gather_slices(const Call& call, const Integers& sizes) {
+Results gather_slices(const OperationCall& call, const Shape& sizes) {
   const Value data = call[0];
   Slices slices(call,
                 {"offset_dims", "collapsed_slice_dims", "operand_batching_dims", "start_indices_batching_dims",
                  "start_index_map"},
                 data.shape(), call[1]);
-  slices.set_sizes(to_shape(sizes));
+  slices.set_sizes(sizes);
   std::optional<Value> fits;
   const Value rows = element_count(data.shape()) == 0
                          ? broadcast_to(scalar_like(data, 0), joined(slices.places(), slices.row_shape()))
@@ -212,7 +253,7 @@ Results gather_slices(const Call& call, const Integers& sizes) {
 }
 
 // Applies the region to the rows at `offsets`, of which only those that are kNowhere may repeat.
-Values update_rows(const Call& call, Values rows, Value offsets, const Values& updates) {
+Values update_rows(const OperationCall& call, Values rows, Value offsets, const Values& updates) {
   Values arguments;
   for (const Value old : rows) arguments.push_back(gather(old, offsets, 0, kClamped));
   arguments.insert(arguments.end(), updates.begin(), updates.end());
@@ -222,25 +263,26 @@ Values update_rows(const Call& call, Values rows, Value offsets, const Values& u
   return rows;
 }
 
-// Any region, with offsets that may repeat: one update after the other.
-Values update_in_turn(const Call& call, const Values& rows, Value offsets, Values updates) {
-  Values carried{call.builder().scalar(DType::kBool, 1), index_scalar(call.builder(), 0)};
+// For any region and for offsets that may repeat: a loop that applies one update in each iteration.
+Values update_in_turn(const OperationCall& call, const Values& rows, Value offsets, Values updates) {
+  Values carried{index_scalar(call.builder(), offsets.size(0)) > 0, index_scalar(call.builder(), 0)};
   carried.insert(carried.end(), rows.begin(), rows.end());
   updates.push_back(offsets);
   Enclosure inside(call.scope(), {&call.region(), 1}, carried, updates);
-  const Value turn = inside.own()[1];
+  const Value step = inside.own()[1];
   Values current;
-  for (const Value all : inside.fixed()) current.push_back(gather(all, reshape(turn, {1}), 0, kClamped));
-  Values next = update_rows(Call(inside.scope(), call.operation()), {inside.own().begin() + 2, inside.own().end()},
-                            current.back(), {current.begin(), current.end() - 1});
-  next.insert(next.begin(), {turn + 1 < index_scalar(turn.builder(), offsets.size(0)), turn + 1});
+  for (const Value all : inside.fixed()) current.push_back(gather(all, reshape(step, {1}), 0, kClamped));
+  Values next =
+      update_rows(OperationCall(inside.scope(), call.operation()), {inside.own().begin() + 2, inside.own().end()},
+                  current.back(), {current.begin(), current.end() - 1});
+  next.insert(next.begin(), {step + 1 < index_scalar(step.builder(), offsets.size(0)), step + 1});
   const Values operands = inside.operands();
   const Values last = call.builder().add(op::While{}, operands, {std::move(inside).finish(next)});
   return {last.begin() + 2, last.end()};
 }
 
 // As in XLA, a slice that does not fit is left out whole.
-Results scatter_slices(const Call& call) {
+Results scatter_slices(const OperationCall& call) {
   const size_t count = call.operand_count() / 2;
   Values rows = call.parts(0, count);
   Values updates = call.parts(count + 1);
@@ -256,6 +298,8 @@ Results scatter_slices(const Call& call) {
   const Shape places = slices.places();
   for (size_t i = 0; i < rows.size(); ++i) {
     updates[i] = arrange(updates[i], slices.order_of_slices());
+    updates[i] = conformed(updates[i], joined(places, slices.row_shape()));
+    rows[i] = conformed(rows[i], shape);
     require<ModelError>(rows[i].shape() == shape && updates[i].shape() == joined(places, slices.row_shape()),
                         "the updates do not suit the indices and the data {}", rows[i].type());
     rows[i] = slices.as_rows(rows[i]);
@@ -274,7 +318,7 @@ Results scatter_slices(const Call& call) {
   } else {
     const std::optional<ScalarOp> op =
         combiner.kind == Combiner::Kind::kOperation ? std::optional(combiner.op) : std::nullopt;
-    for (size_t i = 0; i < rows.size(); ++i) {  // one more row takes what does not fit
+    for (size_t i = 0; i < rows.size(); ++i) {  // updates that do not fit go to an extra row, which is dropped
       const Size length = rows[i].size(0);
       const Value offsets = along_axis(offsets_or(length), 0, rows[i].rank());
       rows[i] = slice(scatter_along(pad_or_crop(rows[i], 0, 0, 1), offsets, updates[i], 0, op), 0, {0, length});
@@ -285,10 +329,13 @@ Results scatter_slices(const Call& call) {
 }
 
 constexpr auto kOperators = std::to_array<Operator>({
+    {"slice", static_slice, Operator::kEachPart},
+    {"real_dynamic_slice", real_dynamic_slice, Operator::kEachPart},
     {"dynamic_slice", dynamic_slice, Operator::kEachPart},
     {"dynamic_update_slice", dynamic_update_slice, Operator::kEachPart},
-    {"gather", [](const Call& call) { return gather_slices(call, call.integers("slice_sizes")); }, Operator::kEachPart},
-    {"dynamic_gather", [](const Call& call) { return gather_slices(call, call.known_integers(2)); },
+    {"gather", [](const OperationCall& call) { return gather_slices(call, to_shape(call.integers("slice_sizes"))); },
+     Operator::kEachPart},
+    {"dynamic_gather", [](const OperationCall& call) { return gather_slices(call, call.known_shape(2)); },
      Operator::kEachPart},
     {"scatter", scatter_slices},
 });

@@ -63,7 +63,7 @@ class KeySearch {
 };
 
 // The comparator's arguments: for each operand, its parts as `first` gives them and then as `second` does.
-Values in_pairs(const Call& call, const Values& first, const Values& second) {
+Values in_pairs(const OperationCall& call, const Values& first, const Values& second) {
   Values arguments;
   for (size_t operand = 0, done = 0; operand < call.operand_count(); ++operand) {
     const size_t count = call.operand_type(operand).count_parts();
@@ -74,7 +74,7 @@ Values in_pairs(const Call& call, const Values& first, const Values& second) {
   return arguments;
 }
 
-Value precedes(const Call& call, const Values& first, const Values& second) {
+Value precedes(const OperationCall& call, const Values& first, const Values& second) {
   const Values results = call.map(0, in_pairs(call, first, second));
   require<ModelError>(results.size() == 1 && results[0].dtype() == DType::kBool,
                       "the comparator must give one boolean");
@@ -82,10 +82,10 @@ Value precedes(const Call& call, const Values& first, const Values& second) {
 }
 
 // The positions that put the last axis in order, if the comparator has keys.
-std::optional<Value> order_by_keys(const Call& call, const Values& rows) {
+std::optional<Value> order_by_keys(const OperationCall& call, const Values& rows) {
   Values first;
   Values second;
-  for (const Value row : rows) {  // copies that the search can tell from all else
+  for (const Value row : rows) {  // two distinct nodes, to stand for the comparator's two arguments
     first.push_back(call.builder().add(op::Reshape{row.shape()}, {row}));
     second.push_back(call.builder().add(op::Reshape{row.shape()}, {row}));
   }
@@ -99,8 +99,8 @@ std::optional<Value> order_by_keys(const Call& call, const Values& rows) {
   return sort(concat(words, -1));
 }
 
-// Any comparator: an element's place is the number of those that come before it.
-Value order_by_counting(const Call& call, const Values& rows) {
+// For any comparator: an element's place is the number of those that come before it.
+Value order_by_counting(const OperationCall& call, const Values& rows) {
   const int rank = rows[0].rank();
   Values own;
   Values others;
@@ -113,15 +113,15 @@ Value order_by_counting(const Call& call, const Values& rows) {
   return argsort(squeeze(reduce(ScalarOp::kAdd, cast(comes_before, DType::kI32), {rank}), {rank}), -1);
 }
 
-Results sort_operands(const Call& call) {
+Results sort_operands(const OperationCall& call) {
   Values rows = call.parts();
   require<ModelError>(!rows.empty(), "there is nothing to sort");
   const Shape shape = rows[0].shape();
   const int axis = rows[0].axis(call.integer("dimension", -1));
   if (element_count(shape) == 0) return rows;
   for (Value& row : rows) {
-    require<ModelError>(row.shape() == shape, "the operands must have one shape");
-    row = move_axis(row, axis, -1);
+    require<ModelError>(assume_shape(row, shape), "the operands must have one shape");
+    row = move_axis(reshape(row, shape), axis, -1);
   }
   const std::optional<Value> by_keys = order_by_keys(call, rows);
   const Value order = by_keys ? *by_keys : order_by_counting(call, rows);
@@ -129,33 +129,33 @@ Results sort_operands(const Call& call) {
   return rows;
 }
 
-// The first of `tensors` decides.
-Values take_extremes(Values tensors, int axis, int64_t count, bool greatest) {
+// The elements of each tensor at the places of the greatest or least elements of the first.
+Values take_extremes(Values tensors, int axis, const Size& count, bool greatest) {
   const Value x = tensors[0];
   const Value order = top_k(is_float(x.dtype()) ? in_total_order(x) : x, axis, count, greatest).positions;
   for (Value& tensor : tensors) {
-    require<ModelError>(tensor.shape() == x.shape(), "the operands must have one shape");
-    tensor = gather_along(tensor, order, axis);
+    require<ModelError>(assume_shape(tensor, x.shape()), "the operands must have one shape");
+    tensor = gather_along(reshape(tensor, x.shape()), order, axis);
   }
   return tensors;
 }
 
 // A custom call has its own attributes in a dictionary.
-int64_t setting(const Call& call, std::string_view name) {
+int64_t setting(const OperationCall& call, std::string_view name) {
   for (const std::string_view group : {"mhlo.attributes", "mhlo.backend_config", "backend_config"}) {
     if (const Attribute* found = call.find(group) ? call.find(group)->find(name) : nullptr) return found->integer;
   }
   return call.integer(name);
 }
 
-Results top(const Call& call, int64_t count, bool greatest = true) {
+Results top(const OperationCall& call, const Size& count, bool greatest = true) {
   const Value x = call[0];
   const int axis = x.axis(-1);
   return take_extremes({x, broadcast_to(positions(x, axis), x.shape())}, axis, count, greatest);
 }
 
-// The exact answer is among those that it allows. The comparator only tells which end is wanted.
-Results approximate_extremes(const Call& call) {
+// We give the exact answer, which is a valid approximation. The comparator only tells which end is wanted.
+Results approximate_extremes(const OperationCall& call) {
   const int axis = call[0].axis(setting(call, "reduction_dim"));
   const std::vector<Attribute>& callees = call.attribute("called_computations").items;
   require<ModelError>(callees.size() == 1 && std::ssize(call.result_shape()) == call[0].rank(),
@@ -163,21 +163,20 @@ Results approximate_extremes(const Call& call) {
   const Values pair{scalar_like(call[0], 1), scalar_like(call[0], 0), scalar_like(call[1], 0), scalar_like(call[1], 0)};
   const Values one_first = Scope::call(call.scope().progress(), call.builder(), call.function(callees[0].word), pair);
   const bool wants_greatest = call.builder().require_constant(sole_scalar(one_first, DType::kBool))[0].bits() != 0;
-  return take_extremes(call.operands(0, 2), axis, call.result_shape()[axis].constant(), wants_greatest);
+  return take_extremes(call.operands(0, 2), axis, call.result_shape()[axis], wants_greatest);
 }
 
 constexpr auto kOperators = std::to_array<Operator>({
     {"sort", sort_operands},
-    {"chlo.top_k", [](const Call& call) { return top(call, setting(call, "k")); }},
-    {"topk", [](const Call& call) { return top(call, setting(call, "k"), call.integer("largest", 1) != 0); }},
-    {"@mhlo.topk", [](const Call& call) { return top(call, setting(call, "k")); }},
+    {"chlo.top_k", [](const OperationCall& call) { return top(call, setting(call, "k")); }},
+    {"topk", [](const OperationCall& call) { return top(call, setting(call, "k"), call.integer("largest", 1) != 0); }},
+    {"@mhlo.topk", [](const OperationCall& call) { return top(call, setting(call, "k")); }},
     {"@TopK",
-     [](const Call& call) {
-       return top(call, call.result_shape().empty() ? 0 : call.result_shape().back().constant());
-     }},
+     [](const OperationCall& call) { return top(call, call.result_shape().empty() ? 0 : call.result_shape().back()); }},
     {"@stablehlo.dynamic_top_k",
-     [](const Call& call) { return top(call, call.builder().require_constant(reshape(call[1], {}))[0].integer()); }},
+     [](const OperationCall& call) { return top(call, element_count(call.known_shape(1))); }},
     {"@ApproxTopK", approximate_extremes},
+    {"@stablehlo.dynamic_approx_top_k", approximate_extremes},
 });
 
 }  // namespace

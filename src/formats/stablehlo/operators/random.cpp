@@ -24,10 +24,10 @@ Value counting(Builder& builder, const Shape& shape) {
 }
 Value advanced(Value counter, const Size& count) { return counter + counter.builder().size_scalar(DType::kU64, count); }
 
-Results draw(const Call& call) {
+Results draw(const OperationCall& call) {
   require<UnsupportedError>(!call.builder().is_region(),
                             "random numbers without a seed cannot be drawn in a loop or a branch");
-  const Shape shape = to_shape(call.known_integers(2));
+  const Shape shape = call.known_shape(2);
   const DType dtype = call[0].dtype();
   const auto stream = [&] { return RandomStream{.seed = std::nullopt, .name = call.scope().progress().streams++}; };
   const std::string_view distribution = call.word("rng_distribution");
@@ -61,7 +61,10 @@ Values threefry_bits(Value key, Value counter, const Shape& shape, bool is_wide)
     return {stack({key, advanced(counter, element_count(shape))}, 0), whole_of(low, high)};
   }
   Shape half = shape.empty() ? Shape{1} : shape;
-  auto split = std::ranges::find_if(half, [](const Size& size) { return size.is_multiple_of(2); });
+  const auto is_even = [](const Size& size) {
+    return size.is_multiple_of(2) || Builder::require_static(size) % 2 == 0;
+  };
+  auto split = std::ranges::find_if(half, is_even);
   if (split == half.end()) split = std::ranges::max_element(half, {}, &Size::constant);
   const auto axis = static_cast<int>(split - half.begin());
   const Size length = std::exchange(*split, ceil_div(*split, 2));
@@ -99,11 +102,12 @@ Values philox_bits(Value state, const Shape& shape, bool is_wide) {
   return {stack(next, 0), reshape(slice(flat(stack(columns, 1)), 0, {0, element_count(shape)}), shape)};
 }
 
-Results generate_bits(const Call& call, const Shape& shape) {
+Results generate_bits(const OperationCall& call, const Shape& shape) {
   const Value state = call[0];
   const DType dtype = call.result_type(1).dtype;
   require<UnsupportedError>(state.dtype() == DType::kU64 && state.rank() == 1 && is_integer(dtype),
                             "the state must be a vector of u64, and the bits integers");
+  Builder::require_static(state.size(0));
   const bool is_wide = size_of(dtype) == 8;
   const bool is_threefry = call.word("rng_algorithm") == "THREE_FRY";
   require<UnsupportedError>(!is_threefry || size_of(dtype) >= 4, "Threefry gives only words of 32 or 64 bits");
@@ -112,16 +116,16 @@ Results generate_bits(const Call& call, const Shape& shape) {
   return Values{results[0], cast(results[1], dtype)};
 }
 
-Results hash_pairs(const Call& call) {
+Results hash_pairs(const OperationCall& call) {
   const auto [first, second] = threefry({call[0], call[1]}, {call[2], call[3]}, kThreefryRounds);
   return Values{first, second};
 }
 
 constexpr auto kOperators = std::to_array<Operator>({
     {"rng", draw},
-    {"rng_bit_generator", [](const Call& call) { return generate_bits(call, call.result_shape(1)); }},
+    {"rng_bit_generator", [](const OperationCall& call) { return generate_bits(call, call.result_shape(1)); }},
     {"@stablehlo.dynamic_rng_bit_generator",
-     [](const Call& call) { return generate_bits(call, to_shape(call.known_integers(1))); }},
+     [](const OperationCall& call) { return generate_bits(call, call.known_shape(1)); }},
     {"@cu_threefry2x32_ffi", hash_pairs},
 });
 

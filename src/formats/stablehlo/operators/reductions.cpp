@@ -12,6 +12,7 @@
 #include "graph/composites/normalization.hpp"
 #include "graph/composites/ordering.hpp"
 #include "graph/composites/shapes.hpp"
+#include "graph/composites/window_choices.hpp"
 
 namespace pumice::stablehlo {
 namespace {
@@ -36,12 +37,14 @@ Value as_numbers(Value x) { return x.dtype() == DType::kBool ? cast(x, DType::kI
 
 // The inputs and then as many initial values, in the types that the region works in.
 struct Reduction {
-  explicit Reduction(const Call& call)
-      : inputs(call.parts(0, call.operand_count() / 2)), initial(call.parts(call.operand_count() / 2)) {
+  /// `count` operands are inputs and initial values.
+  Reduction(const OperationCall& call, size_t count)
+      : inputs(call.parts(0, count / 2)), initial(call.parts(count / 2, count)) {
     require<ModelError>(!inputs.empty() && inputs.size() == initial.size(), "each input needs an initial value");
     for (size_t i = 0, result = 0; i < inputs.size(); ++result) {
       const Type& type = call.result_type(result);
       for (size_t end = std::min(inputs.size(), i + type.count_parts()); i < end; ++i) {
+        inputs[i] = conformed(inputs[i], inputs[0].shape());
         require<ModelError>(inputs[i].shape() == inputs[0].shape() && initial[i].rank() == 0,
                             "the inputs must have one shape, and the initial values none");
         inputs[i] = cast(inputs[i], type.dtype);
@@ -63,7 +66,7 @@ struct Reduction {
 
 // Whether the region keeps the greater (kMax) or the lesser (kMin) of two values with its index, and of two equal ones
 // the lower index. A region that only compares and chooses is known fully from a few cases, however it is spelled.
-std::optional<ScalarOp> recognize_search(const Call& call, const Values& inputs) {
+std::optional<ScalarOp> recognize_search(const OperationCall& call, const Values& inputs) {
   constexpr std::array kChoosing{"compare", "select", "and", "or", "not", "maximum", "minimum"};
   const auto only_chooses = [&](const Operation& operation) {
     return std::ranges::count(kChoosing, operation.name.substr(operation.name.find('.') + 1)) > 0;
@@ -91,10 +94,10 @@ std::optional<ScalarOp> recognize_search(const Call& call, const Values& inputs)
   return std::nullopt;
 }
 
-// Any region: neighbours along the last axis are combined in pairs until one is left.
-Values reduce_in_pairs(const Call& call, Values rows) {
+// For any region: neighbours along the last axis are combined in pairs until one is left.
+Values reduce_in_pairs(const OperationCall& call, Values rows) {
   while (rows[0].size(-1) != 1) {
-    const Size length = rows[0].size(-1);
+    const Size length = Builder::require_static(rows[0].size(-1));
     const auto every_other = [&](int start) {
       return each(rows, [&](Value row) { return slice(row, -1, {start, floor_div(length, 2), 2}); });
     };
@@ -106,7 +109,7 @@ Values reduce_in_pairs(const Call& call, Values rows) {
   return rows;
 }
 
-Values reduce_axes(const Call& call, const Reduction& reduction, const Values& inputs, const Axes& axes) {
+Values reduce_axes(const OperationCall& call, const Reduction& reduction, const Values& inputs, const Axes& axes) {
   const Axes kept = other_axes(inputs[0].rank(), axes);
   const Shape shape = permuted(inputs[0].shape(), kept);
   if (element_count(inputs[0].shape()) == 0)
@@ -133,8 +136,8 @@ Values reduce_axes(const Call& call, const Reduction& reduction, const Values& i
   return call.map(0, both(reduction.initial, each(totals, [&](Value total) { return reshape(total, shape); })));
 }
 
-Results reduce_dimensions(const Call& call) {
-  const Reduction reduction(call);
+Results reduce_dimensions(const OperationCall& call) {
+  const Reduction reduction(call, call.operand_count());
   Axes axes = call.axes("dimensions", reduction.inputs[0].rank());
   std::ranges::sort(axes);
   return reduce_axes(call, reduction, reduction.inputs, axes);
@@ -142,21 +145,26 @@ Results reduce_dimensions(const Call& call) {
 
 bool moves(const WindowAxis& axis) { return axis != WindowAxis{}; }
 
-// Frameworks spell a running total as a window as long as its axis, which starts or ends at each element.
-std::optional<Value> as_running_total(ScalarOp op, Value x, const Window& window) {
-  if (std::ranges::count_if(window, moves) != 1) return std::nullopt;
-  const auto axis = static_cast<int>(std::ranges::find_if(window, moves) - window.begin());
-  const int64_t length = x.size(axis).constant();
-  const auto [size, stride, dilation, before, after] = window[axis];
+// The totals of a window that is as long as its axis, if the padding makes it start or end at each element.
+std::optional<Value> running_totals(ScalarOp op, Value x, int axis, const Size& before, const Size& after) {
+  const Size length = x.size(axis);
   const Size padding = before + after;
-  if (size != length || stride != 1 || dilation != 1 || (before != 0 && after != 0)) return std::nullopt;
-  if (padding != length - 1 && padding != length) return std::nullopt;
+  if ((before != 0 && after != 0) || (padding != length - 1 && padding != length)) return std::nullopt;
   const Value identity = x.builder().constant(Literal(identity_of(op, x.dtype())));
   Value totals = accumulate(op, before == 0 ? reverse(x, axis) : x, axis);
   Shape more(x.rank());
   more[axis] = padding - length + 1;
   totals = pad(totals, more, Shape(x.rank()), identity);
   return before == 0 ? reverse(totals, axis) : totals;
+}
+
+// Frameworks spell a running total as such a window.
+std::optional<Value> as_running_total(ScalarOp op, Value x, const Window& window) {
+  if (std::ranges::count_if(window, moves) != 1) return std::nullopt;
+  const auto axis = static_cast<int>(std::ranges::find_if(window, moves) - window.begin());
+  const auto [size, stride, dilation, before, after] = window[axis];
+  if (x.size(axis) != size || stride != 1 || dilation != 1) return std::nullopt;
+  return running_totals(op, x, axis, before, after);
 }
 
 // The axes that the window does not move on are the batch and the channels, as in an image of either layout.
@@ -177,12 +185,12 @@ std::optional<Value> as_pool(ScalarOp op, Value x, const Window& window) {
   return transpose(reshape(pooled, permuted(window_positions(x, 0, window), order)), inverse(order));
 }
 
-Results reduce_window(const Call& call) {
-  const Reduction reduction(call);
+// Undoes `as_numbers`. The greatest of no numbers is negative, and stands for false.
+Value as_elements(Value total, DType dtype) { return cast(dtype == DType::kBool ? maximum(total, 0) : total, dtype); }
+
+Values reduce_windows(const OperationCall& call, const Reduction& reduction, const Window& whole,
+                      const Integers& dilations) {
   const int rank = reduction.inputs[0].rank();
-  const Window whole =
-      read_window(call, call.integers("window_dimensions", rank), "window_dilations", call.integers("padding"));
-  const Integers dilations = call.integers("base_dilations", rank, 1);
   Window window;
   Values inputs;
   Values results;
@@ -194,85 +202,92 @@ Results reduce_window(const Call& call) {
     if (element_count(x.shape()) == 0 || element_count(window_positions(x, 0, window)) == 0) continue;
     std::optional<Value> result = as_running_total(reduction.combiner.op, as_numbers(x), window);
     if (!result) result = as_pool(reduction.combiner.op, x, window);
-    if (result) results.push_back(cast(x.dtype() == DType::kBool ? maximum(*result, 0) : *result, x.dtype()));
+    if (result) results.push_back(as_elements(*result, x.dtype()));
   }
   if (results.size() == inputs.size()) return results;
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = gather_windows(inputs[i], window, reduction.initial[i]);
   return reduce_axes(call, reduction, inputs, {rank});
 }
 
-// Calls `visit` with each position in `shape`, in row-major order.
-void for_each_position(const Integers& shape, const std::function<void(const Integers&)>& visit) {
-  const int64_t count = element_count(to_shape(shape)).constant();
-  require<UnsupportedError>(count <= kMaxSelectedTaps, "the window has over {} elements", kMaxSelectedTaps);
-  Integers position(shape.size());
-  for (int64_t index = 0; index < count; ++index) {
-    for (int64_t axis = std::ssize(shape) - 1, rest = index; axis >= 0; rest /= shape[axis--])
-      position[axis] = rest % shape[axis];
-    visit(position);
+Results reduce_window(const OperationCall& call) {
+  const Reduction reduction(call, call.operand_count());
+  const int rank = reduction.inputs[0].rank();
+  const Window window = read_window(call, call.integers("window_dimensions", rank), "window_dilations",
+                                    to_shape(call.integers("padding")));
+  return reduce_windows(call, reduction, window, call.integers("base_dilations", rank, 1));
+}
+
+// No kernel takes a window of symbolic size. One that spans whole axes is a reduction or a running total along each.
+std::optional<Value> reduce_spanning_window(ScalarOp op, Value x, const Shape& sizes, const Shape& padding) {
+  Value totals = as_numbers(x);
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    const Size& before = padding[2 * axis];
+    const Size& after = padding[2 * axis + 1];
+    const bool is_padded = before != 0 || after != 0;
+    if (sizes[axis] == 1 && !is_padded) continue;
+    const auto along = static_cast<int>(axis);
+    if (totals.size(along) != sizes[axis]) return std::nullopt;
+    const std::optional<Value> next =
+        is_padded ? running_totals(op, totals, along, before, after) : reduce(op, totals, {along});
+    if (!next) return std::nullopt;
+    totals = *next;
   }
+  return as_elements(totals, x.dtype());
 }
 
-// For each window, the offset in `x` of the element that the first region selects, or -1 if it has only padding.
-Value select_in_windows(const Call& call, Value x, const Window& window) {
-  Builder& builder = call.builder();
-  const Shape places = window_positions(x, 0, window);
-  Value best = scalar_like(x, 0);
-  Value chosen = index_scalar(builder, -1);
-  for_each_position(call.integers("window_dimensions"), [&](const Integers& tap) {
-    Value offset = index_scalar(builder, 0);
-    Value exists = builder.scalar(DType::kBool, 1);
-    for (int axis = 0; axis < x.rank(); ++axis) {
-      const Value starts =
-          along_axis(builder.iota(places[axis]), axis, x.rank()) * static_cast<double>(window[axis].stride);
-      const Value at = starts + index_scalar(builder, tap[axis] - window[axis].pad_before);
-      if (moves(window[axis])) exists = exists & (at >= 0) & (at < index_scalar(builder, x.size(axis)));
-      offset = offset * index_scalar(builder, x.size(axis)) + at;
-    }
-    const Value candidate = gather(flat(x), offset, 0, op::Gather::Bounds::kClamped);
-    const Values keeps = call.map(0, {best, candidate});
-    require<ModelError>(keeps.size() == 1, "the selection must give one value");
-    const Value takes = exists & ((chosen < 0) | ~keeps[0]);
-    best = select(takes, candidate, best);
-    chosen = select(takes, offset, chosen);
-  });
-  return chosen;
+// The last operands are the window's sizes, its strides, the dilations of the input and of the window, and the padding.
+Results dynamic_reduce_window(const OperationCall& call) {
+  constexpr size_t kWindowOperands = 5;
+  require<ModelError>(call.operand_count() > kWindowOperands, "there are too few operands");
+  const size_t first = call.operand_count() - kWindowOperands;
+  const Reduction reduction(call, first);
+  const Value x = reduction.inputs[0];
+  const Shape sizes = call.known_shape(first);
+  const Integers strides = call.known_integers(first + 1);
+  const Integers input_dilations = call.known_integers(first + 2);
+  const Integers dilations = call.known_integers(first + 3);
+  const Shape padding = call.known_sizes(first + 4);
+  require<ModelError>(
+      std::ssize(sizes) == x.rank() && input_dilations.size() == sizes.size() && padding.size() == 2 * sizes.size(),
+      "the window must cover each axis of {}", x.type());
+
+  const Integers ones(x.rank(), 1);
+  if (!is_static(sizes) && reduction.inputs.size() == 1 && reduction.combiner.kind == Combiner::Kind::kOperation &&
+      reduction.starts_from_identity(0) && strides == ones && input_dilations == ones && dilations == ones) {
+    if (const std::optional<Value> totals = reduce_spanning_window(reduction.combiner.op, x, sizes, padding))
+      return *totals;
+  }
+  return reduce_windows(call, reduction, make_window(call.known_integers(first), strides, dilations, padding),
+                        input_dilations);
 }
 
-// Each element looks at the few windows that cover it, so no two threads write one place.
-Results select_and_scatter(const Call& call) {
-  Builder& builder = call.builder();
+Results select_and_scatter(const OperationCall& call) {
   const Value x = call[0];
-  const Value source = cast(call[1], call.result_type().dtype);
-  const Window window = read_window(call, call.integers("window_dimensions", x.rank()), "", call.integers("padding"));
+  const Window window =
+      read_window(call, call.integers("window_dimensions", x.rank()), "", to_shape(call.integers("padding")));
+  const Value source = conformed(cast(call[1], call.result_type().dtype), window_positions(x, 0, window));
   require<ModelError>(source.shape() == window_positions(x, 0, window),
                       "the source {} must have an element for each window", source.type());
-  Value result = broadcast_to(cast(call[2], source.dtype()), x.shape());
-  if (element_count(x.shape()) == 0 || element_count(source.shape()) == 0) return result;
-  const Value chosen = select_in_windows(call, x, window);
-  const Value own = reshape(builder.iota(element_count(x.shape())), x.shape());
-  Integers covering;
-  for (const WindowAxis& axis : window) covering.push_back(ceil_div(Size(axis.size), axis.stride).constant());
-  for_each_position(covering, [&](const Integers& back) {
-    Value offset = index_scalar(builder, 0);
-    Value exists = builder.scalar(DType::kBool, 1);
-    for (int axis = 0; axis < x.rank(); ++axis) {
-      const Value padded = positions(x, axis) + index_scalar(builder, window[axis].pad_before);
-      const Value at = padded / static_cast<double>(window[axis].stride) - static_cast<double>(back[axis]);
-      if (moves(window[axis])) exists = exists & (at >= 0) & (at < index_scalar(builder, source.size(axis)));
-      offset = offset * index_scalar(builder, source.size(axis)) + at;
-    }
-    const auto at_window = [&](Value values) { return gather(flat(values), offset, 0, op::Gather::Bounds::kClamped); };
-    const Values sum = call.map(1, {result, at_window(source)});
-    require<ModelError>(sum.size() == 1, "the scatter must give one value");
-    result = select(exists & equal(at_window(chosen), own), sum[0], result);
-  });
-  return result;
+  const Value initial = cast(call[2], source.dtype());
+  if (element_count(x.shape()) == 0 || element_count(source.shape()) == 0) return broadcast_to(initial, x.shape());
+  require<UnsupportedError>(is_at_most(element_count(to_shape(call.integers("window_dimensions"))), kMaxSelectedTaps),
+                            "the window has over {} elements", kMaxSelectedTaps);
+  Axes axes = axis_range(0, x.rank());
+  std::erase_if(axes, [&](int axis) { return !moves(window[axis]); });
+  const auto apply_region = [&](size_t region, Value a, Value b) {
+    const Values results = call.map(region, {a, b});
+    require<ModelError>(results.size() == 1, "the selection and the scatter must each give one value");
+    return results[0];
+  };
+  const Value choices = choose_in_windows(
+      x, axes, permuted(window, axes), [&](Value kept, Value candidate) { return ~apply_region(0, kept, candidate); });
+  return scatter_to_choices(source, choices, x.shape(), axes, permuted(window, axes), initial,
+                            [&](Value total, Value term) { return apply_region(1, total, term); });
 }
 
 // The operands of batch normalisation, of which all but the images have an element for each feature.
 struct Features {
-  explicit Features(const Call& operation)
+  explicit Features(const OperationCall& operation)
       : call(operation),
         x(widen(call[0])),
         axis(call.axis("feature_index", x.rank())),
@@ -286,33 +301,30 @@ struct Features {
   Value narrowed(Value y) const { return cast(y, call[0].dtype()); }
   Value listed(Value y) const { return narrowed(reshape(y, {x.size(axis)})); }
 
-  const Call& call;
+  const OperationCall& call;
   Value x;
   int axis;
   Axes others;
 };
 
-Results normalize(const Call& call) {
+Results normalize(const OperationCall& call) {
   const Features in(call);
   return batch_norm(call[0], in[1], in[2], in[3], in[4], call.real("epsilon"));
 }
 
-Results normalize_batch(const Call& call) {
+Results normalize_batch(const OperationCall& call) {
   const Features in(call);
-  const Value average = mean(in.x, in.others);
-  const Value centred = in.x - average;
-  const Value variance = mean(centred * centred, in.others);
-  const Value y = centred * (in[1] / sqrt(variance + call.real("epsilon"))) + in[2];
-  return Values{in.narrowed(y), in.listed(average), in.listed(variance)};
+  const Standardized standardized = standardize(in.x, in.others, call.real("epsilon"));
+  return Values{in.narrowed(scale_and_shift(standardized.result, in[1], in[2])), in.listed(standardized.mean),
+                in.listed(standardized.variance)};
 }
 
-Results normalize_gradient(const Call& call) {
+Results normalize_gradient(const OperationCall& call) {
   const Features in(call);
-  const Value inverse_deviation = 1 / sqrt(in[3] + call.real("epsilon"));
-  const Value normal = (in.x - in[2]) * inverse_deviation;
+  const Value factor = inverse_deviation(in[3], call.real("epsilon"));
+  const Value normal = (in.x - in[2]) * factor;
   const Value gradient = widen(call[4]);
-  const Value of_x = (gradient - mean(gradient, in.others) - normal * mean(gradient * normal, in.others)) *
-                     (in[1] * inverse_deviation);
+  const Value of_x = standardize_gradient(gradient, normal, in[1] * factor, in.others);
   return Values{in.narrowed(of_x), in.listed(reduce(kAdd, gradient * normal, in.others)),
                 in.listed(reduce(kAdd, gradient, in.others))};
 }
@@ -320,6 +332,7 @@ Results normalize_gradient(const Call& call) {
 constexpr auto kOperators = std::to_array<Operator>({
     {"reduce", reduce_dimensions},
     {"reduce_window", reduce_window},
+    {"@stablehlo.dynamic_reduce_window", dynamic_reduce_window},
     {"select_and_scatter", select_and_scatter},
     {"batch_norm_inference", normalize},
     {"batch_norm_training", normalize_batch},
@@ -328,7 +341,7 @@ constexpr auto kOperators = std::to_array<Operator>({
 
 }  // namespace
 
-Combiner recognize(const Call& call, size_t region, const Values& parts) {
+Combiner recognize(const OperationCall& call, size_t region, const Values& parts) {
   const Values scalars = each(parts, [](Value part) { return scalar_like(part, 0); });
   const Enclosure inside(call.scope(), {&call.region(region), 1}, both(scalars, scalars));
   const Values results = inside.scope().run(call.region(region), inside.own());

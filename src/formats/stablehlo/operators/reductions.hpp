@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "formats/stablehlo/call.hpp"
+#include "formats/stablehlo/operation_call.hpp"
 
 namespace pumice::stablehlo {
 
@@ -14,6 +14,6 @@ struct Combiner {
 };
 
 /// What the region does to each of the `parts` alike. Those may be the two of a complex number.
-Combiner recognize(const Call& call, size_t region, const Values& parts);
+Combiner recognize(const OperationCall& call, size_t region, const Values& parts);
 
 }  // namespace pumice::stablehlo

@@ -8,19 +8,24 @@
 
 namespace pumice::stablehlo {
 
-Window read_window(const Call& call, const Integers& sizes, std::string_view dilations, Integers padding) {
-  const Integers strides = call.integers("window_strides", sizes.size(), 1);
-  const Integers steps = call.integers(dilations, sizes.size(), 1);
+Window make_window(const Integers& sizes, const Integers& strides, const Integers& dilations, Shape padding) {
+  require<ModelError>(strides.size() == sizes.size() && dilations.size() == sizes.size(),
+                      "there must be a stride and a dilation for each of {} axes", sizes.size());
   if (padding.empty()) padding.resize(2 * sizes.size());
   require<ModelError>(padding.size() == 2 * sizes.size(), "the padding must have two numbers for each of {} axes",
                       sizes.size());
   Window window;
   for (size_t i = 0; i < sizes.size(); ++i) {
-    require<ModelError>(sizes[i] > 0 && strides[i] > 0 && steps[i] > 0,
+    require<ModelError>(sizes[i] > 0 && strides[i] > 0 && dilations[i] > 0,
                         "a window's sizes, strides and dilations must be positive");
-    window.push_back({sizes[i], strides[i], steps[i], padding[2 * i], padding[2 * i + 1]});
+    window.push_back({sizes[i], strides[i], dilations[i], padding[2 * i], padding[2 * i + 1]});
   }
   return window;
+}
+
+Window read_window(const OperationCall& call, const Integers& sizes, std::string_view dilations, Shape padding) {
+  return make_window(sizes, call.integers("window_strides", sizes.size(), 1), call.integers(dilations, sizes.size(), 1),
+                     std::move(padding));
 }
 
 Value dilate_and_crop(Value x, int first, const Integers& dilations, Window& window, Value fill) {
@@ -28,22 +33,29 @@ Value dilate_and_crop(Value x, int first, const Integers& dilations, Window& win
     const int axis = first + static_cast<int>(i);
     require<ModelError>(dilations[i] > 0, "the input's dilations must be positive");
     x = spread(x, axis, dilations[i], fill);
-    const int64_t size = x.size(axis).constant();
-    const int64_t low = window[i].pad_before.constant();
-    const int64_t total = std::max<int64_t>(0, low + size + window[i].pad_after.constant());
-    const int64_t before = std::clamp<int64_t>(low, 0, total);
-    const int64_t start = std::clamp<int64_t>(-low, 0, size);
-    const int64_t kept = std::min(size - start, total - before);
-    x = slice(x, axis, {start, kept, 1});
+    const Size size = x.size(axis);
+    const Size low = window[i].pad_before;
+    const Size high = window[i].pad_after;
+    Size before = x.builder().likely_max(low, 0);
+    Size after = x.builder().likely_max(high, 0);
+    Size kept = size - (before - low) - (after - high);
+    if (!x.builder().assume_at_most(0, kept)) {  // the crop at one end reaches into the padding at the other
+      kept = after = 0;
+      before = max(0, low + size + high);
+    }
+    x = slice(x, axis, {kept == 0 ? 0 : before - low, kept, 1});
     window[i].pad_before = before;
-    window[i].pad_after = total - before - kept;
+    window[i].pad_after = after;
   }
   return x;
 }
 
 Shape window_positions(Value x, int first, const Window& window) {
   Shape shape;
-  for (const WindowAxis& axis : window) shape.push_back(max(0, axis.positions(x.size(first + std::ssize(shape)))));
+  for (const WindowAxis& axis : window) {
+    const Size count = axis.positions(x.size(first + std::ssize(shape)));
+    shape.push_back(x.builder().assume_at_most(0, count) ? count : 0);
+  }
   return shape;
 }
 

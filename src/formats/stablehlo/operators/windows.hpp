@@ -2,16 +2,18 @@
 // negative.
 #pragma once
 
-#include "formats/stablehlo/call.hpp"
+#include "formats/stablehlo/operation_call.hpp"
 
 namespace pumice::stablehlo {
 
 /// `padding` has two numbers for each axis, or none.
-Window read_window(const Call& call, const Integers& sizes, std::string_view dilations, Integers padding);
+Window make_window(const Integers& sizes, const Integers& strides, const Integers& dilations, Shape padding);
+/// The same, with the strides and dilations that the operation's attributes give.
+Window read_window(const OperationCall& call, const Integers& sizes, std::string_view dilations, Shape padding);
 
 // In these, the window covers the axes from `first` on.
 
-/// Puts `fill` between the elements, and removes those that negative padding does. The window keeps the rest.
+/// Puts `fill` between the elements, and crops where the padding is negative. The window keeps the positive padding.
 Value dilate_and_crop(Value x, int first, const Integers& dilations, Window& window, Value fill);
 Shape window_positions(Value x, int first, const Window& window);
 

@@ -1,5 +1,5 @@
 // One operation as its lowering sees it: operands, attributes and regions, each checked as it is asked for.
-#include "formats/stablehlo/call.hpp"
+#include "formats/stablehlo/operation_call.hpp"
 
 #include <fmt/ranges.h>
 
@@ -35,92 +35,130 @@ void append_integers(const Attribute& attribute, std::string_view name, Integers
   for (int64_t i = 0; i < count; ++i) values.push_back((*attribute.elements)[i % attribute.elements->size()].integer());
 }
 
+Value checked_list(Value list) {
+  for (const Size& size : list.shape()) Builder::require_static(size);
+  require<ModelError>(is_integer(list.dtype()) && is_at_most(element_count(list.shape()), kLongestList),
+                      "an operand is {}, but must be a short list of integers", list.type());
+  return list;
+}
+
+Shape sizes_in_range(Shape sizes) {
+  for (const Size& size : sizes) in_range({size.is_constant() ? size.constant() : 0}, "a size");
+  return sizes;
+}
+
+Shape shape_from(Value list) {
+  Builder& builder = list.builder();
+  Shape shape = sizes_in_range(builder.require_sizes(checked_list(list)));
+  for (const Size& size : shape) require<ModelError>(builder.assume_at_most(0, size), "the size {} is negative", size);
+  return shape;
+}
+
+constexpr std::string_view kShapeOperands = "indices_of_shape_operands";
+
 }  // namespace
 
-Call Call::on_part(size_t part) const {
-  Call call = *this;
+OperationCall::OperationCall(const Scope& scope, const Operation& operation)
+    : scope_(&scope), operation_(&operation), operand_count_(operation.operands.size()) {
+  const Integers shapes = integers(kShapeOperands);
+  while (operand_count_ > 0 && std::ranges::count(shapes, static_cast<int64_t>(operand_count_) - 1) > 0)
+    --operand_count_;
+}
+
+OperationCall OperationCall::on_part(size_t part) const {
+  OperationCall call = *this;
   call.part_ = part;
   return call;
 }
 
-const Type& Call::operand_type(size_t index) const {
+const Type& OperationCall::operand_type(size_t index) const {
   require<ModelError>(index < operand_count(), "there are {} operands, which is too few", operand_count());
   return scope_->type_of(operation_->operands[index]);
 }
 
-Value Call::operator[](size_t index) const {
+Value OperationCall::operator[](size_t index) const {
   const Type& type = operand_type(index);
   require<ModelError>(type.kind != Type::Kind::kTuple, "operand {} must be a tensor", index);
   require<UnsupportedError>(!type.is_complex() || part_, "complex numbers are not supported here");
   return scope_->parts_of(operation_->operands[index])[type.is_complex() ? part_.value_or(0) : 0];
 }
 
-Values Call::operands(size_t first, size_t end) const {
+Values OperationCall::operands(size_t first, size_t end) const {
   Values values;
   for (size_t index = first; index < (end == SIZE_MAX ? operand_count() : end); ++index)
     values.push_back((*this)[index]);
   return values;
 }
 
-Values Call::parts(size_t first, size_t end) const {
+Values OperationCall::parts(size_t first, size_t end) const {
   end = std::min(end, operand_count());
   return scope_->parts_of(std::span(operation_->operands).first(end).subspan(std::min(first, end)));
 }
 
-Complex Call::complex(size_t index) const {
+Complex OperationCall::complex(size_t index) const {
   const Value real = on_part(0)[index];
   return {real,
           operand_type(index).is_complex() ? on_part(1)[index] : broadcast_to(scalar_like(real, 0), real.shape())};
 }
 
-Integers Call::known_integers(size_t index) const {
-  const Value value = (*this)[index];
-  require<ModelError>(is_integer(value.dtype()) && is_at_most(element_count(value.shape()), kLongestList),
-                      "operand {} is {}, but must be a short list of integers", index, value.type());
-  return in_range(builder().require_constant(value).integers(), "a size");
+Shape OperationCall::known_sizes(size_t index) const {
+  return sizes_in_range(builder().require_sizes(checked_list((*this)[index])));
 }
 
-const Type& Call::result_type(size_t index) const {
+Shape OperationCall::known_shape(size_t index) const { return shape_from((*this)[index]); }
+
+Integers OperationCall::known_integers(size_t index) const {
+  return in_range(builder().require_constant(checked_list((*this)[index])).integers(), "a size");
+}
+
+const Type& OperationCall::result_type(size_t index) const {
   require<ModelError>(index < operation_->results.size(), "there are {} results, which is too few",
                       operation_->results.size());
   return scope_->type_of(operation_->results[index]);
 }
 
-Shape Call::result_shape(size_t index) const {
+Shape OperationCall::result_shape(size_t index) const {
   const Type& type = result_type(index);
+  if (const Integers shapes = integers(kShapeOperands); index < shapes.size()) {
+    const auto operand = static_cast<size_t>(shapes[index]);
+    require<ModelError>(
+        operand < operation_->operands.size() && scope_->parts_of(operation_->operands[operand]).size() == 1,
+        "operand {} cannot give a shape", shapes[index]);
+    return shape_from(scope_->parts_of(operation_->operands[operand])[0]);
+  }
   require<ModelError>(std::ranges::count(type.shape, Type::kUnknownSize) == 0, "the result {} must have fixed sizes",
                       type);
   return to_shape(type.shape);
 }
 
-const Attribute& Call::attribute(std::string_view name) const {
+const Attribute& OperationCall::attribute(std::string_view name) const {
   const Attribute* found = find(name);
   if (!found) fail<ModelError>("the attribute {} is missing", name);
   return *found;
 }
 
-int64_t Call::integer(std::string_view name, std::optional<int64_t> otherwise) const {
+int64_t OperationCall::integer(std::string_view name, std::optional<int64_t> otherwise) const {
   return integers(name, 1, otherwise)[0];
 }
 
-double Call::real(std::string_view name) const {
+double OperationCall::real(std::string_view name) const {
   require<ModelError>(attribute(name).kind == Kind::kReal, "{} must be a real number", name);
   return attribute(name).real;
 }
 
-std::string_view Call::word(std::string_view name, std::optional<std::string_view> otherwise) const {
+std::string_view OperationCall::word(std::string_view name, std::optional<std::string_view> otherwise) const {
   if (otherwise && !find(name)) return *otherwise;
   require<ModelError>(attribute(name).kind == Kind::kWord, "{} must be a word", name);
   return attribute(name).word;
 }
 
-Integers Call::integers(std::string_view name) const {
+Integers OperationCall::integers(std::string_view name) const {
   Integers values;
   if (const Attribute* found = find(name)) append_integers(*found, name, values);
   return in_range(std::move(values), name);
 }
 
-Integers Call::integers(std::string_view name, size_t count, std::optional<int64_t> otherwise) const {
+Integers OperationCall::integers(std::string_view name, size_t count, std::optional<int64_t> otherwise) const {
   Integers values = integers(name);
   if (values.empty() && otherwise) values.assign(count, *otherwise);
   if (count > 0 && values.empty()) attribute(name);
@@ -128,13 +166,13 @@ Integers Call::integers(std::string_view name, size_t count, std::optional<int64
   return values;
 }
 
-int Call::axis(std::string_view name, int rank) const {
+int OperationCall::axis(std::string_view name, int rank) const {
   const int64_t axis = integer(name);
   require<ModelError>(axis >= 0 && axis < rank, "{} is {}, but there are {} axes", name, axis, rank);
   return static_cast<int>(axis);
 }
 
-Axes Call::axes(std::string_view name, int rank) const {
+Axes OperationCall::axes(std::string_view name, int rank) const {
   const Integers values = integers(name);
   Axes axes(values.begin(), values.end());
   require<ModelError>(other_axes(rank, axes).size() + axes.size() == static_cast<size_t>(rank),
@@ -142,20 +180,20 @@ Axes Call::axes(std::string_view name, int rank) const {
   return axes;
 }
 
-const Region& Call::region(size_t index) const {
+const Region& OperationCall::region(size_t index) const {
   require<ModelError>(index < operation_->regions.size(), "there are {} regions, which is too few",
                       operation_->regions.size());
   return operation_->regions[index];
 }
 
-const FunctionDef& Call::function(std::string_view name) const {
+const FunctionDef& OperationCall::function(std::string_view name) const {
   const ModuleDef& module = scope_->progress().module;
   const auto found = module.function_by_name.find(name);
   require<ModelError>(found != module.function_by_name.end(), "there is no function {:?}", name);
   return module.functions[found->second];
 }
 
-Values Call::map(size_t region, const Values& arguments) const {
+Values OperationCall::map(size_t region, const Values& arguments) const {
   Shape shape;
   for (const Value argument : arguments) shape = broadcast_shapes(builder(), shape, argument.shape());
   Values results = scope_->run(this->region(region), arguments, true);

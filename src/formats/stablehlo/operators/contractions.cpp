@@ -1,5 +1,5 @@
 // Contractions, convolutions, and the linear algebra that is made of them.
-#include "formats/stablehlo/operators/products.hpp"
+#include "formats/stablehlo/operators/contractions.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -15,7 +15,7 @@ namespace pumice::stablehlo {
 namespace {
 
 // The type that both operands are multiplied in: the result's, unless that would lose some of theirs.
-DType product_type(const Call& call, Value a, Value b) {
+DType multiplication_type(const OperationCall& call, Value a, Value b) {
   DType dtype = call.result_type().dtype;
   for (const DType own : {a.dtype(), b.dtype()}) {
     if (is_float(own) && own != dtype) dtype = own == DType::kF64 || dtype == DType::kF64 ? DType::kF64 : DType::kF32;
@@ -48,9 +48,12 @@ struct Factor {
 };
 
 Value contract(const Factor& a, const Factor& b) {
-  require<ModelError>(a.sizes(a.batch) == b.sizes(b.batch) && a.sizes(a.summed) == b.sizes(b.summed),
+  Builder& builder = a.value.builder();
+  require<ModelError>(assume_same_shape(builder, a.sizes(a.batch), b.sizes(b.batch)) &&
+                          assume_same_shape(builder, a.sizes(a.summed), b.sizes(b.summed)),
                       "the dimensions of {} and {} do not match", a.value.type(), b.value.type());
-  // An einsum gives its operands in either order. This one has both along their rows, and is how attention is spelled.
+  // An einsum gives its operands in either order. In the other order this one needs no transpose, which also lets the
+  // attention pass recognise it.
   if (b.is_summed_last() && !a.is_summed_last()) {
     const int batch = static_cast<int>(a.batch.size());
     const int middle = batch + static_cast<int>(b.free.size());
@@ -66,17 +69,17 @@ Value contract(const Factor& a, const Factor& b) {
 }
 
 // [n, spatial..., c] by [window..., c / groups, o], for what the convolution kernels do not take.
-Value convolve_by_products(Value x, Value filter, const Window& window, int64_t groups) {
+Value convolve_by_matmul(Value x, Value filter, const Window& window, int64_t groups) {
   Window all = window;
   all.emplace(all.begin());
   all.emplace_back();
   const Value taps = gather_windows(x, all, scalar_like(x, 0));
   const Shape places = sizes_between(taps, 0, x.rank() - 1);
-  const Size depth = filter.size(-2) * taps.size(-1);
-  const Value rows = swap_axes(reshape(taps, {element_count(places), groups, depth}), 0, 1);
+  const Size k = filter.size(-2) * taps.size(-1);
+  const Value rows = swap_axes(reshape(taps, {element_count(places), groups, k}), 0, 1);
   const Value columns = reshape(filter, {taps.size(-1), filter.size(-2), groups, floor_div(filter.size(-1), groups)});
-  const Value products = matmul(rows, merge_axes(transpose(columns, {2, 1, 0, 3}), 1, 3));
-  return reshape(swap_axes(products, 0, 1), joined(places, {filter.size(-1)}));
+  const Value sums = matmul(rows, merge_axes(transpose(columns, {2, 1, 0, 3}), 1, 3));
+  return reshape(swap_axes(sums, 0, 1), joined(places, {filter.size(-1)}));
 }
 
 // Solves a x = b for x, where `a` is lower triangular, one row after the other.
@@ -99,16 +102,17 @@ Value substitute(Value a, Value b, bool has_unit_diagonal) {
 
 Value square_matrices(Value x) {
   require_float(x);
-  require<ModelError>(x.size(-1) == x.size(-2), "{} are not square matrices", x.type());
-  return widen(x);
+  require<ModelError>(x.builder().assume_equal(x.size(-1), x.size(-2)), "{} are not square matrices", x.type());
+  return widen(split_axis(x, -1, {x.size(-2)}));
 }
 
-Results solve_triangular(const Call& call) {
+Results solve_triangular(const OperationCall& call) {
   const bool is_on_left = call.integer("left_side") != 0;
   const bool is_transposed = (call.word("transpose_a") != "NO_TRANSPOSE") == is_on_left;
   const bool is_lower = (call.integer("lower") != 0) != is_transposed;
   Value a = square_matrices(call[0]);
   Value b = widen(is_on_left ? call[1] : swap_axes(call[1], -1, -2));
+  b = conformed(b, joined(sizes_between(a, 0, a.rank() - 1), {b.size(-1)}));
   require<ModelError>(sizes_between(a, 0, a.rank() - 1) == sizes_between(b, 0, b.rank() - 1), "{} does not suit {}",
                       call[1].type(), a.type());
   if (element_count(b.shape()) == 0) return call[1];
@@ -120,7 +124,7 @@ Results solve_triangular(const Call& call) {
 }
 
 // Finds the upper factor row by row. As in XLA, a matrix that is not positive definite gives NaN throughout.
-Results factorize(const Call& call) {
+Results factorize(const OperationCall& call) {
   const bool is_lower = call.integer("lower", 0) != 0;
   const Value a = square_matrices(is_lower ? swap_axes(call[0], -1, -2) : call[0]);
   if (element_count(a.shape()) == 0) return call[0];
@@ -138,18 +142,18 @@ Results factorize(const Call& call) {
 }
 
 constexpr auto kOperators = std::to_array<Operator>({
-    {"dot_general", [](const Call& call) -> Results { return dot(call, call[0], call[1]); }},
-    {"dot", [](const Call& call) -> Results { return dot(call, call[0], call[1]); }},
-    {"convolution", [](const Call& call) -> Results { return convolve(call, call[0], call[1]); }},
-    {"dynamic_conv", [](const Call& call) -> Results { return convolve(call, call[0], call[1]); }},
+    {"dot_general", [](const OperationCall& call) -> Results { return dot(call, call[0], call[1]); }},
+    {"dot", [](const OperationCall& call) -> Results { return dot(call, call[0], call[1]); }},
+    {"convolution", [](const OperationCall& call) -> Results { return convolve(call, call[0], call[1]); }},
+    {"dynamic_conv", [](const OperationCall& call) -> Results { return convolve(call, call[0], call[1]); }},
     {"triangular_solve", solve_triangular},
     {"cholesky", factorize},
 });
 
 }  // namespace
 
-Value dot(const Call& call, Value a, Value b) {
-  const DType dtype = product_type(call, a, b);
+Value dot(const OperationCall& call, Value a, Value b) {
+  const DType dtype = multiplication_type(call, a, b);
   const bool is_general = call.operation().name.ends_with("general");
   const Factor left(cast(a, dtype), call.axes("lhs_batching_dimensions", a.rank()),
                     is_general ? call.axes("lhs_contracting_dimensions", a.rank()) : Axes{a.axis(-1)});
@@ -158,21 +162,24 @@ Value dot(const Call& call, Value a, Value b) {
   return cast(contract(left, right), call.result_type().dtype);
 }
 
-Value convolve(const Call& call, Value x, Value filter) {
+Value convolve(const OperationCall& call, Value x, Value filter) {
   const int rank = x.rank();
   require<ModelError>(rank >= 2 && filter.rank() == rank, "{} cannot be convolved with {}", x.type(), filter.type());
-  const DType dtype = product_type(call, x, filter);
+  const DType dtype = multiplication_type(call, x, filter);
   // Transposes stay as they are, since a pass cancels them between convolutions.
   x = transpose(cast(x, dtype), call.axes("input_axes", rank));
   filter = transpose(cast(filter, dtype), call.axes("kernel_axes", rank));
   const Axes output_axes = call.axes("output_axes", rank);
   require<ModelError>(std::ssize(output_axes) == rank, "the result must have {} axes", rank);
 
+  Builder& builder = call.builder();
+  std::ranges::for_each(filter.shape(), Builder::require_static);
   int64_t groups = call.integer("feature_group_count");
   const int64_t batch_groups = call.integer("batch_group_count");
-  require<ModelError>(std::min(groups, batch_groups) == 1 && x.size(0).is_multiple_of(batch_groups) &&
+  require<ModelError>(std::min(groups, batch_groups) == 1 &&
+                          builder.assume_equal(floor_div(x.size(0), batch_groups) * batch_groups, x.size(0)) &&
                           filter.size(-1).is_multiple_of(groups * batch_groups) &&
-                          x.size(-1) == filter.size(-2) * groups,
+                          builder.assume_equal(x.size(-1), filter.size(-2) * groups),
                       "{} and {} do not divide into {} groups of features and {} of the batch", x.type(), filter.type(),
                       groups, batch_groups);
   if (batch_groups > 1) {  // each becomes a group of features
@@ -185,18 +192,18 @@ Value convolve(const Call& call, Value x, Value filter) {
   const Integers reversed = call.integers("window_reversal", spatial, 0);
   for (int axis = 0; axis < rank - 2; ++axis) filter = reversed[axis] != 0 ? reverse(filter, axis) : filter;
   Window window = read_window(call, to_constants(sizes_between(filter, 0, rank - 2)), "rhs_dilation",
-                              call.operand_count() > 2 ? call.known_integers(2) : call.integers("padding"));
+                              call.operand_count() > 2 ? call.known_sizes(2) : to_shape(call.integers("padding")));
   x = dilate_and_crop(x, 1, call.integers("lhs_dilation", spatial, 1), window, scalar_like(x, 0));
 
   const Shape shape = joined(joined({x.size(0)}, window_positions(x, 1, window)), {filter.size(-1)});
   Value y = broadcast_to(scalar_like(x, 0), shape);
   if (element_count(shape) != 0 && element_count(x.shape()) != 0) {
     const bool has_kernel = arithmetic_type(dtype) == DType::kF32 && spatial >= 1 && spatial <= 3;
-    y = has_kernel ? convolution(x, filter, window, groups) : convolve_by_products(x, filter, window, groups);
+    y = has_kernel ? convolution(x, filter, window, groups) : convolve_by_matmul(x, filter, window, groups);
   }
   return cast(transpose(y, inverse(output_axes)), call.result_type().dtype);
 }
 
-std::span<const Operator> product_operators() { return kOperators; }
+std::span<const Operator> contraction_operators() { return kOperators; }
 
 }  // namespace pumice::stablehlo

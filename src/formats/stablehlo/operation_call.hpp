@@ -7,17 +7,18 @@
 namespace pumice::stablehlo {
 
 /// Whatever is missing, or of the wrong kind, count or range, throws ModelError.
-class Call {
+class OperationCall {
  public:
-  Call(const Scope& scope, const Operation& operation) : scope_(&scope), operation_(&operation) {}
+  OperationCall(const Scope& scope, const Operation& operation);
   /// The same, but each complex operand appears as its real (0) or imaginary (1) part.
-  Call on_part(size_t part) const;
+  OperationCall on_part(size_t part) const;
 
   const Scope& scope() const { return *scope_; }
   const Operation& operation() const { return *operation_; }
   Builder& builder() const { return scope_->builder(); }
 
-  size_t operand_count() const { return operation_->operands.size(); }
+  /// Without the operands that only give a custom call the shapes of its results.
+  size_t operand_count() const { return operand_count_; }
   const Type& operand_type(size_t index) const;
   Value operator[](size_t index) const;
   /// The operands from `first` up to `end`, or to the last.
@@ -26,11 +27,15 @@ class Call {
   Values parts(size_t first = 0, size_t end = SIZE_MAX) const;
   /// A real operand has zero as its imaginary part.
   Complex complex(size_t index) const;
-  /// An operand that gives sizes or axes, which must be known when compiling.
+  /// The elements of an operand that gives offsets or amounts, which may be symbolic and negative.
+  Shape known_sizes(size_t index) const;
+  /// The same, where none may be negative.
+  Shape known_shape(size_t index) const;
+  /// The same, where each must be a constant. If one is not, the model is compiled for each set of sizes.
   Integers known_integers(size_t index) const;
 
   const Type& result_type(size_t index = 0) const;
-  /// As declared, which must be with fixed sizes.
+  /// As an operand of a custom call gives it, or else as declared, which must then be with fixed sizes.
   Shape result_shape(size_t index = 0) const;
 
   const Attribute* find(std::string_view name) const { return operation_->attributes.find(name); }
@@ -53,6 +58,7 @@ class Call {
  private:
   const Scope* scope_;
   const Operation* operation_;
+  size_t operand_count_;
   std::optional<size_t> part_;
 };
 
