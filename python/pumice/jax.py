@@ -17,13 +17,13 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from pumice import _dtypes, _native, _nesting
-from pumice._array import Array, asarray
+from pumice import _dtypes, _graph, _native, _nesting
+from pumice._array import Array, asarray, donate
 from pumice._assembly import assemble
 from pumice._device import Device, device_of, open_device
 from pumice._errors import InputError, UnsupportedError
 from pumice._loading import load
-from pumice._model import FrontEnd, Model, encoded_name
+from pumice._model import FrontEnd, Model
 
 __all__ = ["Jitted", "jit"]
 
@@ -115,12 +115,14 @@ class Jitted:
         function: Callable[..., Any],
         device: Device,
         static: set[int | str],
+        donated: set[int | str],
         precision: Literal["f16", "bf16", "f32"] | None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._device = device
         self._static = static
+        self._donated = donated
         self._precision = precision
         self._uploads = None if device.info["type"] == "cpu" else _Uploads(device)
         self._compiled: OrderedDict[Hashable, _Compiled] = OrderedDict()
@@ -161,11 +163,7 @@ class Jitted:
         """Starts the function and returns at once, with Arrays in the function's own nesting."""
         arguments: dict[int | str, Any] = dict([*enumerate(positions), *keywords.items()])
         count = len(positions)
-        fixed = {
-            place: arguments.pop(place)
-            for place in list(arguments)
-            if place in self._static or (isinstance(place, int) and place - count in self._static)
-        }
+        fixed = {place: arguments.pop(place) for place in list(arguments) if _is_among(place, self._static, count)}
         places = tuple(arguments)
         leaves, nesting = jax.tree.flatten(tuple(arguments.values()))
 
@@ -191,6 +189,16 @@ class Jitted:
             self._compiled.move_to_end(key)
             compiled = self._compiled[key]
 
+        if self._donated:
+            given_up = [
+                _is_among(place, self._donated, count)
+                for place, argument in zip(places, nesting.children(), strict=True)
+                for _ in range(argument.num_leaves)
+            ]
+            leaves = [
+                donate(leaf) if is_given_up and isinstance(leaf, Array) else leaf
+                for leaf, is_given_up in zip(leaves, given_up, strict=True)
+            ]
         parts = leaves if compiled.is_plain else [part for leaf in leaves for part in _parts_of(leaf)]
         if self._uploads:
             parts = [self._uploads.of(part) if isinstance(part, jax.Array) else part for part in parts]
@@ -248,16 +256,22 @@ def _with_nesting(
         traced.append((form, [name for name, _ in outputs]))
         return [tensor for _, tensor in outputs]
 
-    def declared(name: str, tensor: Any) -> tuple[bytes, _native.DType, list[int | None] | None]:
+    def declared(name: str, tensor: Any) -> tuple[str, _native.DType, list[int]]:
         dtype = _dtypes.from_numpy(np.dtype(tensor.dtype))
         if dtype is None:
             raise UnsupportedError(f'"{name}" is {tensor.dtype}, which no model takes or gives')
-        return encoded_name(name), dtype, list(tensor.shape)
+        return name, dtype, list(tensor.shape)
 
     trace = jax.jit(flat, keep_unused=True).trace(*(example for _, example in inputs))
     results, output_names = traced[-1]
-    source = _native.Variants([declared(*pair) for pair in inputs], list(map(declared, output_names, trace.out_info)))
-    source.add(trace.lower(lowering_platforms=_PLATFORMS).as_text().encode(), list(range(len(output_names))))
+    text = trace.lower(lowering_platforms=_PLATFORMS).as_text().encode()
+    source = _graph.make_source(
+        [declared(*pair) for pair in inputs],
+        list(map(declared, output_names, trace.out_info)),
+        lambda builder, values: _graph.lower_stablehlo(builder, text, values),
+        starts_exact=False,
+        size_inputs=[],
+    )
     return source, FrontEnd(_nesting.Nesting(tree, sum(isinstance(place, int) for place in examples), results))
 
 
@@ -272,9 +286,17 @@ def _check_leaves(arguments: dict[int | str, Any]) -> None:
                 )
 
 
-def _static_places(function: Callable[..., Any], numbers: Sequence[int], names: Sequence[str]) -> set[int | str]:
-    """Each static argument by its position and by its name, as it may be passed either way."""
-    places: set[int | str] = {*numbers, *names}
+def _is_among(place: int | str, places: set[int | str], count: int) -> bool:
+    """A negative position counts back from the `count` positional arguments."""
+    return place in places or (isinstance(place, int) and place - count in places)
+
+
+def _places(function: Callable[..., Any], numbers: int | Sequence[int], names: str | Sequence[str]) -> set[int | str]:
+    """Each of these arguments by its position and by its name, as it may be passed either way."""
+    places: set[int | str] = {
+        *([numbers] if isinstance(numbers, int) else numbers),
+        *([names] if isinstance(names, str) else names),
+    }
     for index, parameter in enumerate(inspect.signature(function).parameters.values() if places else ()):
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and places & {index, parameter.name}:
             places |= {index, parameter.name}
@@ -287,6 +309,8 @@ def jit(
     *,
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
+    donate_argnums: int | Sequence[int] = (),
+    donate_argnames: str | Sequence[str] = (),
     precision: Literal["f16", "bf16", "f32"] | None = None,
 ) -> Jitted:
     """As `jax.jit`, but the function runs on a Pumice device, and its results stay there as Arrays.
@@ -296,10 +320,15 @@ def jit(
         device: A URI or a Device. By default, `get_first_device()`.
         static_argnums: The positions of arguments that are compiled in, as `static_argnames` has their names.
         static_argnames: See `static_argnums`.
+        donate_argnums: The positions of arguments whose Arrays are given up, as by `pumice.donate`, so that results can
+            take their memory. JAX's and NumPy's own arrays stay as they are.
+        donate_argnames: The names of such arguments.
         precision: As for `pumice.load`.
     """
     if not callable(function):
         raise InputError(f"jit takes a function, not a {type(function).__name__}")
-    numbers = [static_argnums] if isinstance(static_argnums, int) else static_argnums
-    names = [static_argnames] if isinstance(static_argnames, str) else static_argnames
-    return Jitted(function, device_of(open_device(device)), _static_places(function, numbers, names), precision)
+    static = _places(function, static_argnums, static_argnames)
+    donated = _places(function, donate_argnums, donate_argnames)
+    if both := static & donated:
+        raise InputError(f"argument {min(map(repr, both))} cannot be both static and donated")
+    return Jitted(function, device_of(open_device(device)), static, donated, precision)

@@ -14,7 +14,7 @@ from pumice._errors import ModelError
 from pumice._model import Model
 from pumice.tf._captures import Captures
 from pumice.tf._functions import find_functions
-from pumice.tf._lowering import Lowering
+from pumice.tf._lowering import source_of
 
 __all__ = ["compile"]
 
@@ -43,9 +43,8 @@ def compile(
             raise ModelError(f"cannot load the SavedModel {os.fspath(module)!r}: {error}") from None
     functions = find_functions(module, signatures)
     captures = Captures(module, [function.concrete for function in functions.values()])
-    lowerings = {name: Lowering(name, function, captures) for name, function in functions.items()}
     return assemble(
-        {name: (lowering.source, lowering.front_end()) for name, lowering in lowerings.items()},
+        {name: source_of(name, function, captures) for name, function in functions.items()},
         variables=captures.variables,
         weights=captures.weights,
         device=device,

@@ -5,7 +5,6 @@ import pickle
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import pumice
 import pumice.jax
@@ -35,14 +34,6 @@ def test_a_variable_is_saved_as_it_is_now_and_can_be_reset(path):
     saved.save(path)
     assert pumice.load(path, "cpu").read().numpy() == 10
     assert pickle.loads(pickle.dumps(model.read))().numpy() == 20
-
-
-def test_a_tensorflow_signature_with_open_sizes_cannot_be_saved(path):
-    model = pumice.tf.compile(tf.function(tf.negative, input_signature=[tf.TensorSpec([None])]), device="cpu")
-    model([1.0, 2.0])
-    with pytest.raises(pumice.UnsupportedError, match="cannot be saved with open sizes"):
-        model.save(path)
-    assert not path.exists()
 
 
 def test_a_jax_function_is_saved_for_its_last_call(path):

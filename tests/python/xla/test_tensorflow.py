@@ -14,7 +14,7 @@ import tensorflow as tf
 import pumice
 import pumice.tf
 from small_models import ROOT
-from tf_modules import Counter, KeywordSpotter, RingBuffer, SlidingWindow, Trainer, floats
+from tf_modules import Counter, KeywordSpotter, RingBuffer, SlidingWindow, Trainer, floats, with_random_weights
 
 on_every_device = pytest.mark.devices("cpu", "vulkan", "swiftshader", "opencl")
 
@@ -103,16 +103,6 @@ def test_a_saved_model_keeps_its_functions_and_the_paths_of_its_variables(tmp_pa
     assert_close(model.serving_default(x=data["x"]), {"output_0": module.predict(data["x"])})
     with pytest.raises(pumice.ModelError, match="cannot load the SavedModel"):
         pumice.tf.compile(tmp_path / "variables")
-
-
-def with_random_weights(network):
-    """Scaled so that every layer affects the output, which the default initialisation does not ensure."""
-    for weight in network.weights:
-        noise = floats(*weight.shape)
-        inputs = np.prod(weight.shape[:2] if "depthwise" in weight.path else weight.shape[:-1])
-        centre = 1 if weight.name in ("gamma", "moving_variance") else 0
-        weight.assign(noise / np.sqrt(inputs) if len(weight.shape) > 1 else centre + 0.1 * noise)
-    return network
 
 
 def assert_matches_keras(network, device, *shape):
@@ -221,13 +211,13 @@ def test_random_numbers_are_new_in_each_call():
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.1
 
 
-def test_an_open_size_compiles_once_for_each_value():
+def test_an_open_size_compiles_once():
     function = tf.function(lambda a, b: a @ b, input_signature=[tf.TensorSpec([2, None]), tf.TensorSpec([None, 3])])
     model = pumice.tf.compile(function, device="cpu")
     for depth in (1, 5, 1, 5):
         a, b = floats(2, depth), floats(depth, 3)
         assert_close(model(a, b), a @ b)
-    assert model.stats()["specializations"] == 2
+    assert model.stats()["specializations"] == 1
     with pytest.raises(pumice.InputError, match="do not fit"):
         model(floats(2, 4), floats(5, 3))
     with pytest.raises(pumice.InputError, match=r'"a" is f32\[3,4\]'):

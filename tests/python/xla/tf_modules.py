@@ -10,6 +10,16 @@ def floats(*shape):
     return _random.standard_normal(shape, np.float32)
 
 
+def with_random_weights(network):
+    """Scaled so that every layer affects the output, which the default initialisation does not ensure."""
+    for weight in network.weights:
+        noise = floats(*weight.shape)
+        inputs = np.prod(weight.shape[:2] if "depthwise" in weight.path else weight.shape[:-1])
+        centre = 1 if weight.name in ("gamma", "moving_variance") else 0
+        weight.assign(noise / np.sqrt(inputs) if len(weight.shape) > 1 else centre + 0.1 * noise)
+    return network
+
+
 class SlidingWindow(tf.Module):
     def __init__(self):
         self.frames = tf.Variable(tf.zeros([8, 3]))

@@ -1,0 +1,1 @@
+"""TensorFlow's operators on the builder. Each module here adds to the table in `_translation`."""
