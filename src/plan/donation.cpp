@@ -2,6 +2,7 @@
 #include "plan/donation.hpp"
 
 #include <algorithm>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -203,51 +204,75 @@ class Aliasing {
     return map;
   }
 
+  // Adds the maps that were split off the step at `position`, just after it.
+  void insert_after(size_t position, std::vector<Step> maps) {
+    steps_[position].refresh();
+    const size_t segment = steps_[position].segment;
+    for (Step& map : maps) steps_.emplace(steps_.begin() + static_cast<ptrdiff_t>(++position), segment, std::move(map));
+  }
+
+  void defer_stores(size_t position, TensorId output) {
+    Step& step = steps_[position].step;
+    std::vector<Step> maps;
+    for (size_t store = 0; store < step.stores.size();) {
+      if (step.stores[store].to.tensor == output) {
+        maps.push_back(defer_store(step, store));
+      } else {
+        ++store;
+      }
+    }
+    insert_after(position, std::move(maps));
+  }
+
   // Splits the steps that could not safely both read `input` and write `output`, were they one tensor.
   void separate(TensorId input, TensorId output) {
     for (size_t position = 0; position < steps_.size(); ++position) {
       Entry& entry = steps_[position];
-      if (!lists(entry.reads, input) || !lists(entry.writes, output) || entry.step.ordering) continue;
-      const bool is_elementwise = replaces_elements(entry.step, input, output);
-      if (is_elementwise && is_map(entry.step)) continue;
-      std::vector<Entry> later;
-      if (is_elementwise) later.emplace_back(entry.segment, split_off_epilogue(entry.step));
-      for (size_t store = entry.step.stores.size(); store-- > 0;) {
-        if (entry.step.stores[store].to.tensor == output)
-          later.emplace_back(entry.segment, defer_store(entry.step, store));
+      if (!lists(entry.reads, input) || !lists(entry.writes, output)) continue;
+      if (!replaces_elements(entry.step, input, output)) {
+        defer_stores(position, output);
+      } else if (entry.step.anchor) {
+        insert_after(position, {split_off_epilogue(entry.step)});
       }
-      entry.refresh();
-      steps_.insert(steps_.begin() + static_cast<ptrdiff_t>(position) + 1, later.begin(), later.end());
     }
   }
 
-  // Moves `writer`, and all that must follow it, past the other steps that read `input`. False if one must follow it.
-  bool sink_below_readers(Position writer, TensorId input) {
+  // For each step from `writer` to the last that reads `input`, whether it must follow a step that makes these reads
+  // and writes in the writer's place. Nothing, if a later reader of `input` must.
+  std::optional<std::vector<bool>> find_followers(Position writer, TensorId input, std::span<const TensorId> reads,
+                                                  std::span<const TensorId> writes) {
     auto end = steps_.end();
     while (end - 1 != writer && !lists(end[-1].reads, input)) --end;
-    if (end[-1].segment != writer->segment) return false;
+    if (end[-1].segment != writer->segment) return std::nullopt;
 
-    std::set<TensorId> read;
-    std::set<TensorId> written;
+    std::set<TensorId> read(reads.begin(), reads.end());
+    std::set<TensorId> written(writes.begin(), writes.end());
     const auto has_any = [](const std::set<TensorId>& set, std::span<const TensorId> tensors) {
       return std::ranges::any_of(tensors, [&](TensorId tensor) { return set.contains(tensor); });
     };
-    std::vector<bool> sinks;
-    for (auto next = writer; next != end; ++next) {
-      sinks.push_back(next == writer || has_any(written, next->reads) || has_any(written, next->writes) ||
-                      has_any(read, next->writes));
-      if (!sinks.back()) continue;
-      if (next != writer && lists(next->reads, input)) return false;
+    std::vector<bool> follows{true};
+    for (auto next = writer + 1; next != end; ++next) {
+      follows.push_back(has_any(written, next->reads) || has_any(written, next->writes) || has_any(read, next->writes));
+      if (!follows.back()) continue;
+      if (lists(next->reads, input)) return std::nullopt;
       read.insert(next->reads.begin(), next->reads.end());
       written.insert(next->writes.begin(), next->writes.end());
     }
+    return follows;
+  }
+
+  // Moves the first writer of `output`, and all that must follow it, past the other steps that read `input`.
+  bool sink_below_readers(TensorId input, TensorId output) {
+    const auto writer = first_writer(output);
+    const std::optional<std::vector<bool>> follows = find_followers(writer, input, writer->reads, writer->writes);
+    if (!follows) return false;
     std::vector<Entry> sunk;
     auto kept_end = writer;
-    for (auto next = writer; next != end; ++next) {
-      if (sinks[next - writer]) {
-        sunk.push_back(std::move(*next));
+    for (auto next = writer; const bool sinks : *follows) {
+      if (sinks) {
+        sunk.push_back(std::move(*next++));
       } else {
-        *kept_end++ = std::move(*next);
+        *kept_end++ = std::move(*next++);
       }
     }
     std::ranges::move(sunk, kept_end);
@@ -255,15 +280,21 @@ class Aliasing {
   }
 
   bool try_to_alias(TensorId input, Plan::Port& output) {
-    const auto first = first_writer(output.tensor);
-    if (first == steps_.end() || !runs_once_.contains(first->segment)) return false;
-    if (first->step.ordering && lists(first->reads, input)) return false;
-    const auto reads_later = [&](const Entry& entry) {
-      return entry.segment > first->segment && lists(entry.reads, input);
+    auto writer = first_writer(output.tensor);
+    if (writer == steps_.end() || !runs_once_.contains(writer->segment)) return false;
+    const auto is_in_the_way = [&](const Entry& entry) {
+      return lists(entry.reads, input) &&
+             (entry.segment > writer->segment || (entry.step.ordering && lists(entry.writes, output.tensor)));
     };
-    if (std::ranges::any_of(steps_, reads_later)) return false;
+    if (std::ranges::any_of(steps_, is_in_the_way)) return false;
     separate(input, output.tensor);
-    if (!sink_below_readers(first_writer(output.tensor), input)) return false;
+    if (!sink_below_readers(input, output.tensor)) {
+      // Something else that the writer does may be what holds it up, and then its store alone can wait.
+      writer = first_writer(output.tensor);
+      if (writer->step.ordering || !find_followers(writer, input, {}, {&output.tensor, 1})) return false;
+      defer_stores(writer - steps_.begin(), output.tensor);
+      if (!sink_below_readers(input, output.tensor)) return false;
+    }
 
     replace(std::exchange(output.tensor, input), input);
     plan_.tensors[input].role = Tensor::Role::kState;

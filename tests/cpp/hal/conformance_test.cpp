@@ -61,7 +61,7 @@ TEST_P(Conformance, DescribesItself) {
 }
 
 TEST_P(Conformance, BytesComeBackFromEveryMemory) {
-  // The longest spans several staging pieces, and ends inside one.
+  // The longest spans several staging chunks, and ends inside one.
   for (const size_t count : {size_t{0}, size_t{1}, kCount, size_t{1'300'001}}) {
     const Words words = pattern(count, 3);
     for (const Memory memory : kMemories) EXPECT_TRUE(download(*device, upload(*device, words, memory)) == words);
@@ -138,6 +138,88 @@ TEST_P(Conformance, BindingsAreRangesOfABuffer) {
   run(*device, {Adder(*device, kCount)(slot(0), slot(1), slot(2))});
   std::ranges::copy(sum_of(left, right), &arena[2 * kCount]);
   EXPECT_EQ(download(*device, all), arena);
+}
+
+BufferRange in_slot(uint32_t slot, uint64_t offset = 0, uint64_t size = kBytes) {
+  return {.offset = offset, .size = size, .slot = slot};
+}
+
+TEST_P(Conformance, OneListServesManyTablesWithoutWaits) {
+  const auto list = device->record({Adder(*device, kCount)(in_slot(0), upload(*device, right), in_slot(1, kBytes)),
+                                    Barrier{}, Copy{in_slot(1, kBytes), in_slot(2)}});
+  const BufferRange arena{device->allocate(3 * kBytes, Memory::kDevice), kBytes, 2 * kBytes};
+  std::vector<std::array<BufferRange, 3>> tables;
+  for (uint32_t round = 0; round < 20; ++round) {  // more than a driver keeps ready
+    tables.push_back(
+        {upload(*device, pattern(kCount, round), kMemories[round % 3]), arena, blank(kMemories[round / 2 % 3])});
+  }
+  for (const auto& table : tables) device->submit({&list, 1}, table);
+  for (uint32_t round = 0; round < tables.size(); ++round)
+    EXPECT_EQ(download(*device, tables[round][2]), sum_of(pattern(kCount, round), right)) << round;
+}
+
+TEST_P(Conformance, AListKeepsNoTableAliveButItsSubmitDoes) {
+  const auto list = device->record({Adder(*device, kCount)(in_slot(0), in_slot(0), in_slot(1))});
+  const BufferRange out = blank();
+  for (uint32_t round = 0; round < 10; ++round) {  // each input may come to lie where the last one did
+    const Words words = pattern(kCount, round);
+    device->submit({&list, 1}, std::array{upload(*device, words), out});
+    if (round % 4 == 3) device->trim();
+    EXPECT_EQ(download(*device, out), sum_of(words, words));
+    EXPECT_EQ(device->memory_stats().live_buffers, 1U);
+  }
+}
+
+TEST_P(Conformance, ALongListFollowsEachSlotThatChanges) {
+  constexpr uint32_t kSlots = 4;
+  constexpr uint32_t kAddsPerSlot = 20;
+  const Adder add(*device, kCount);
+  const BufferRange step = upload(*device, right);
+  const std::array sums = {blank(), blank()};
+  std::vector<Command> commands = {Copy{step, sums[0]}};
+  for (uint32_t turn = 0; turn < kSlots * kAddsPerSlot; ++turn) {
+    const BufferRange term = turn % kAddsPerSlot == 0 ? in_slot(turn / kAddsPerSlot) : step;
+    commands.insert(commands.end(), {Barrier{}, add(sums[turn % 2], term, sums[(turn + 1) % 2])});
+  }
+  const auto list = device->record(std::move(commands));
+  std::vector<Words> terms(kSlots, left);
+  std::vector<BufferRange> table(kSlots, upload(*device, left));
+  for (uint32_t round = 0; const uint32_t slot : {0, 0, 0, 3, 3, 1, 2, 2, 0}) {
+    table[slot] = upload(*device, terms[slot] = pattern(kCount, ++round));
+    device->submit({&list, 1}, table);
+    Words expected = right;
+    for (uint32_t turn = 0; turn < kSlots * kAddsPerSlot; ++turn)
+      expected = sum_of(expected, turn % kAddsPerSlot == 0 ? terms[turn / kAddsPerSlot] : right);
+    EXPECT_EQ(download(*device, sums[0]), expected) << round;
+  }
+}
+
+TEST_P(Conformance, RangesAreCutAtTheEndOfTheirEntry) {
+  const auto list =
+      device->record({Adder(*device, kCount)(in_slot(0, 0, 4 * kBytes), in_slot(1, 8 * kBytes), in_slot(2)), Barrier{},
+                      Copy{in_slot(3), in_slot(2)}});
+  const BufferRange out = blank();
+  device->submit({&list, 1}, std::array{upload(*device, left), upload(*device, right), out, BufferRange{}});
+  EXPECT_EQ(download(*device, out), sum_of(left, right));
+  if (device->target().has_host_memory) return;  // where a dispatch checks nothing
+  EXPECT_THROW(device->submit({&list, 1}, std::array{out, out}), Error);
+  EXPECT_THROW(device->submit({&list, 1}, std::array{out, BufferRange{}, out, BufferRange{}}), Error);
+  device->submit({&list, 1}, std::array{upload(*device, left), upload(*device, left), out, BufferRange{}});
+  EXPECT_EQ(download(*device, out), sum_of(left, left));
+}
+
+TEST_P(Conformance, ThreadsSubmitOneListWithTablesOfTheirOwn) {
+  const auto list = device->record({Adder(*device, kCount)(in_slot(0), upload(*device, right), in_slot(1))});
+  on_threads(8, [&](uint32_t thread) {
+    const std::array table = {blank(Memory::kUpload), blank(Memory::kReadback)};
+    for (uint32_t round = 0; round < 8; ++round) {
+      const Words words = pattern(kCount, 100 * thread + round);
+      std::memcpy(table[0].mapped(), words.data(), kBytes);
+      device->submit({&list, 1}, table)->wait();
+      EXPECT_EQ(std::memcmp(table[1].mapped(), sum_of(words, right).data(), kBytes), 0);
+      if (round == thread) device->trim();
+    }
+  });
 }
 
 TEST_P(Conformance, BarriersOrderDispatchesAndCopiesInEveryPairing) {

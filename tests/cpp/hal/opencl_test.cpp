@@ -122,19 +122,6 @@ TEST_F(OpenCl, AGpuComesFirstThoughItsPlatformIsListedLast) {
   EXPECT_EQ(seen, (std::vector<std::string>{"opencl://0 discrete", "opencl://1 software"}));
 }
 
-TEST_F(OpenCl, AReleasedBufferIsReusedUnlessItIsLarge) {
-  const auto device = open();
-  const auto objects_made_for = [&](uint64_t size) {
-    const int before = spy.objects_made;
-    device->allocate(size, Memory::kDevice);
-    return spy.objects_made - before;
-  };
-  EXPECT_EQ(objects_made_for(4000), 1);
-  EXPECT_EQ(objects_made_for(100 << 20), 1);
-  EXPECT_EQ(objects_made_for(3900), 0);
-  EXPECT_EQ(device->memory_stats().reserved_bytes, 4096U);
-}
-
 TEST_F(OpenCl, AnyCallMayRunOutOfMemoryAndTheDeviceWorksOn) {
   const auto device = open();
   int errors = 0;

@@ -126,8 +126,6 @@ TEST_F(Vulkan, CommandsThatBreakARuleNeverReachTheDriver) {
       Copy{good, {buffer, 2048, 512}},
   };
   for (const Command& command : cases) EXPECT_THROW(device->record({command}), Error) << &command - cases.data();
-  const auto list = device->record({add(good, good, {buffer, 1024, 1024})});
-  EXPECT_THROW(device->submit(std::array{list, list}), Error);
 }
 
 TEST_F(Vulkan, ValidationReportsAPlantedMissingBarrierEveryTime) {
@@ -170,6 +168,29 @@ TEST_F(Vulkan, AWarmSubmitCreatesNothingEvenWhileOldFencesAreHeld) {
     fences.emplace_back(submit(*device, list))->wait();
     EXPECT_EQ(spy::take_calls(), (Calls{"vkResetFences", "vkQueueSubmit"}));
   }
+}
+
+TEST_F(Vulkan, OnlyTheCommandsAroundASlotThatChangedAreRecordedAgain) {
+  const auto device = spy::open_device();
+  const Adder add(*device, kCount);
+  const auto fresh = [&] { return whole(device->allocate(kCount * 4, Memory::kDevice)); };
+  const std::array sums = {fresh(), fresh()};
+  std::vector<Command> commands = {add({.size = kCount * 4, .slot = 0}, sums[1], sums[0])};
+  for (int turn = 0; turn < 50; ++turn)
+    commands.insert(commands.end(), {Barrier{}, add(sums[turn % 2], sums[turn % 2], sums[(turn + 1) % 2])});
+  const auto list = device->record(std::move(commands));
+  const auto calls_for = [&](const BufferRange& input) {
+    spy::take_calls();
+    device->submit({&list, 1}, {&input, 1})->wait();
+    return spy::take_calls();
+  };
+  const Calls warm = {"vkResetFences", "vkQueueSubmit"};
+  for (int round = 0; round < 2; ++round) calls_for(fresh());  // the second finds out which commands stay
+  const std::array inputs = {fresh(), fresh()};
+  EXPECT_EQ(calls_for(inputs[0]), (Calls{"vkBeginCommandBuffer", "compute > compute transfer", "vkEndCommandBuffer",
+                                         "vkResetFences", "vkQueueSubmit"}));
+  calls_for(inputs[1]);
+  for (int round = 0; round < 4; ++round) EXPECT_EQ(calls_for(inputs[round % 2]), warm);
 }
 
 TEST_F(Vulkan, AListOfCopiesReusesTheCommandBufferOfAnEarlierOne) {
