@@ -133,8 +133,7 @@ class Packer {
   }
 
   // A model with state probably decodes, and mat-vec reads whole lines. An embedding that also makes the logits is
-  // better kept as one copy. Sizes play no part in the choice, so that all of a model's compilations share their
-  // weights.
+  // better kept as one copy. Sizes play no part, so that all of a model's compilations share their weights.
   bool suits_panels(plan::TensorId weights) const {
     return target_.fragment && plan_.tensors[weights].dtype == DType::kF16 && plan_.states.empty() &&
            !tables_.contains(weights);

@@ -3,7 +3,6 @@
 // Bounds select exactly as a mask does, so the result is the same, NaNs included. A mask that a model adds to the
 // scores is a bias, which hides no NaN, and stays one.
 #include <algorithm>
-#include <cstring>
 #include <functional>
 
 #include "passes/rewriter.hpp"
@@ -89,14 +88,14 @@ std::optional<Affine> affine_constant(const Literal& literal, const Indices& ind
   return Affine{values[0]}.plus(*index, step);
 }
 
-// The band of columns less rows in which each matrix of `flags` has the byte `seen`, if it has it nowhere else.
+// The band of columns less rows in which each matrix of `flags` has the value `seen`, if it has it nowhere else.
 std::optional<Interval> find_diagonals(std::span<const std::byte> flags, int64_t rows, int64_t columns, bool seen) {
   std::vector<Interval> runs;  // for each row, its first seen column and the one after its last
   std::optional<Interval> band;
   for (; !flags.empty(); flags = flags.subspan(columns)) {
     const auto find = [&](bool wanted, int64_t from) -> int64_t {
-      const void* found = std::memchr(flags.data() + from, wanted ? 1 : 0, columns - from);
-      return found != nullptr ? static_cast<const std::byte*>(found) - flags.data() : columns;
+      const auto is_wanted = [wanted](std::byte flag) { return (flag != std::byte{0}) == wanted; };
+      return std::find_if(flags.begin() + from, flags.begin() + columns, is_wanted) - flags.begin();
     };
     const int64_t row = std::ssize(runs) % rows, first = find(seen, 0), end = find(!seen, first);
     if (find(seen, end) != columns) return std::nullopt;

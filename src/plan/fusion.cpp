@@ -200,7 +200,7 @@ class Lowering {
       // Attention's keys and values may have fewer heads than its queries. Each is then read by several of those.
       const Size heads = rank > 2 ? graph_.type(value).shape[rank - 3] : 1;
       const Size own_heads = rank > 2 ? graph_.type(operand).shape[rank - 3] : 1;
-      if (own_heads != heads) layout.axes[rank - 3].push_back({floor_div(heads, own_heads), 0});
+      if (own_heads != heads) layout.axes[rank - 3].push_back({exact_div(heads, own_heads).value_or(1), 0});
       accesses.push_back({tensor, layout.merged(std::array{rank - 2, rank - 1, rank})});
     }
     return accesses;

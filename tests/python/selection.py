@@ -4,7 +4,16 @@ from pathlib import Path
 
 # What --device runs when no files are named. These need only the package and its `test` extra, and no network.
 DEVICE_SUITES = {
-    *("arrays", "attention_masks", "bool_bytes", "calls", "fault_finding", "fusion", "grouped_attention"),
+    *(
+        "arrays",
+        "attention_bounds",
+        "attention_masks",
+        "bool_bytes",
+        "calls",
+        "fault_finding",
+        "fusion",
+        "grouped_attention",
+    ),
     *("inlining", "kernels", "numerics", "onnx_attention", "onnx_dynamic", "onnx_operators"),
     *("onnx_suite", "quantized_operators", "random_graphs", "runtime", "scalar_operations", "small_types"),
     *("stablehlo_text", "state", "tuning", "unused_rows", "weak_devices"),

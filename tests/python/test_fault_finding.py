@@ -1,4 +1,4 @@
-"""The checked mode, the switches of fast paths, and `pumice check`. Stray accesses are planted in tests/cpp/runtime."""
+"""The checked mode, the switches of fast paths, and `pumice check`. tests/cpp/model plants bad accesses."""
 
 import json
 import os
@@ -17,22 +17,22 @@ QUICK = ("matmul of odd sizes", "attention of odd sizes", "dynamic convolution",
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CASES])
-def test_sound_kernels_raise_no_alarm(name, device):
+def test_sound_kernels_report_no_violation(name, device):
     check(CASES[name], with_options(device, "checked=1"), n=9)
 
 
 @pytest.mark.slow
 @pytest.mark.devices("vulkan")
 @pytest.mark.parametrize("name", CASES)
-def test_sound_kernels_for_real_gpus_raise_no_alarm(name, device):
+def test_sound_kernels_for_real_gpus_report_no_violation(name, device):
     check(CASES[name], with_options(device, "checked=1&cores=64"), "f16", n=9)
 
 
 @pytest.mark.devices("vulkan")
 @pytest.mark.parametrize("sizes", DEEPLY_TILED, ids=str)
-def test_products_that_split_their_depth_raise_no_alarm(sizes, device):
-    rows, columns, depth, cores = sizes
-    check(matmul((rows, depth), (depth, columns)), with_options(device, f"checked=1&cores={cores}"), "f16")
+def test_split_k_matmuls_report_no_violation(sizes, device):
+    rows, columns, k, cores = sizes
+    check(matmul((rows, k), (k, columns)), with_options(device, f"checked=1&cores={cores}"), "f16")
 
 
 @pytest.mark.devices("cpu", "vulkan")

@@ -27,14 +27,18 @@ def second_conv(x, channels, w, attributes=""):
     return Graph(body, {"x": x}, {"v": (channels, x[1]) + (1,) * (len(x) - 2), "w": w, "b": w[:1]})
 
 
-def attention(batch, queries, keys, depth, value_depth=None, mask=None):
+def attention(batch, queries, keys, head_size, value_size=None, mask=None):
     """Relu makes the operands temporaries, which f16 precision narrows."""
     body = f"""
         q = Relu(a) k = Relu(b) v = Relu(c)
         t = Transpose <perm = [0, 2, 1]> (k) p = MatMul(q, t) s = Mul(p, scale)
         {"m = Add(s, mask)" if mask else "m = Identity(s)"} w = Softmax <axis = -1> (m) y = MatMul(w, v)"""
-    inputs = {"a": (batch, queries, depth), "b": (batch, keys, depth), "c": (batch, keys, value_depth or depth)}
-    return Graph(body, inputs | ({"mask": mask} if mask else {}), {"scale": depth**-0.5})
+    inputs = {
+        "a": (batch, queries, head_size),
+        "b": (batch, keys, head_size),
+        "c": (batch, keys, value_size or head_size),
+    }
+    return Graph(body, inputs | ({"mask": mask} if mask else {}), {"scale": head_size**-0.5})
 
 
 def reduction(operator, shape, axes):
@@ -54,10 +58,10 @@ MATRIX_CASES = {
     "matmul of a few rows in each of a batch": matmul((3, 2, 21), (3, 21, 10)),
     "matmul of one row by activations": matmul((1, 44), (30, 44), False, "t = Transpose(b) y = MatMul(a, t)"),
     "matmul of one column": matmul((33, 16), (16, 1)),
-    "matmul of great depth": matmul((9, 9000), (9000, 12)),
+    "matmul of a long K": matmul((9, 9000), (9000, 12)),
     "matmul of a batch and shared weights": matmul((3, 5, 24), (24, 16)),
     "matmul of batched weights": matmul((2, 3, 9, 24), (3, 24, 16)),
-    "matmul of batched weights in pieces": matmul((3, 9, 64), (3, 64, 7)),
+    "matmul of batched weights in panels": matmul((3, 9, 64), (3, 64, 7)),
     "matmul of activations": matmul((2, 40, 24), (2, 24, 48), False, "c = Relu(b) y = MatMul(a, c)"),
     "matmul of ragged activations": matmul((2, 7, 13), (2, 13, 21), False, "c = Relu(b) y = MatMul(a, c)"),
     "matmul of a transposed left": matmul((24, 40), (24, 16), True, "t = Transpose(a) y = MatMul(t, b)"),
@@ -66,7 +70,7 @@ MATRIX_CASES = {
     "convolution of 1x1 with a stride": second_conv((1, 4, 9, 9), 24, (10, 24, 1, 1), "strides = [2, 2]"),
     "convolution with dilation": second_conv((1, 4, 11, 9), 5, (7, 5, 3, 2), "dilations = [2, 3], pads = [0, 2, 1, 0]"),
     "convolution in groups": second_conv((1, 4, 6, 6), 16, (12, 8, 3, 3), "group = 2, pads = [1, 1, 1, 1]"),
-    "convolution of pieces": second_conv((1, 4, 5, 4), 128, (10, 64, 2, 3), "group = 2, pads = [1, 1, 0, 1]"),
+    "convolution of panels": second_conv((1, 4, 5, 4), 128, (10, 64, 2, 3), "group = 2, pads = [1, 1, 0, 1]"),
     "convolution in one dimension": conv((2, 8, 50), (8, 8, 3), "pads = [1, 1]"),
     "convolution in three dimensions": second_conv((1, 2, 4, 5, 6), 8, (4, 8, 2, 3, 1), "pads = [1, 1, 0, 0, 1, 0]"),
     "depthwise": second_conv((2, 4, 9, 8), 16, (16, 1, 3, 3), "group = 16, pads = [1, 1, 1, 1], strides = [2, 1]"),
@@ -84,7 +88,7 @@ MATRIX_CASES = {
     "attention of many blocks": attention(1, 70, 300, 64, mask=(1, 1, 300)),
     "attention of odd sizes": attention(3, 5, 11, 6, 10, mask=(5, 11)),
     "attention of one query": attention(4, 1, 40, 128, mask=(4, 1, 40)),
-    "attention of two queries at odd depths": attention(2, 2, 75, 6, 200, mask=(2, 75)),
+    "attention of two queries at odd head sizes": attention(2, 2, 75, 6, 200, mask=(2, 75)),
     "attention of one query over a long cache": attention(1, 1, 5000, 24),
 }
 
@@ -107,8 +111,8 @@ ROW_CASES = {
 
 DYNAMIC_CASES = {
     "matmul": matmul(("n", 24), (24, 40)),
-    "matmul of weights in pieces": matmul(("n", 96), (96, 9)),
-    "matmul of dynamic depth": matmul((5, "n"), ("n", 16), False, "c = Relu(b) y = MatMul(a, c)"),
+    "matmul of weights in panels": matmul(("n", 96), (96, 9)),
+    "matmul of a dynamic K": matmul((5, "n"), ("n", 16), False, "c = Relu(b) y = MatMul(a, c)"),
     "convolution": second_conv((1, 3, "n", 6), 8, (8, 8, 3, 3), "pads = [1, 1, 1, 1], strides = [2, 2]"),
     "attention of one query": attention(2, 1, "n", 16, mask=(2, 1, "n")),
     "attention": attention(2, "n", "n", 16, mask=(2, 1, "n")),
@@ -167,7 +171,7 @@ def test_every_candidate_kernel_is_right(name, candidates, device):
     assert [launches for launches, verdict in verdicts if verdict != "right"] == []
 
 
-# Rows, columns and depth, and the cores that they are spread over. Between them they take each way of tiling.
+# Rows, columns and K, and the cores that they are spread over. Between them they take each way of tiling.
 DEEPLY_TILED = [(9, 12, 40000, 64), (9, 12, 500, 64)]
 TILED = [*DEEPLY_TILED, (30, 200, 700, 132), (70, 100, 100, 16)]
 SLOWLY_TILED = [(250, 130, 600, 1), (500, 64, 200, 4), (200, 200, 72, 8), (64, 64, 2000, 16), (16, 256, 3000, 16)]
@@ -180,8 +184,8 @@ SLOWLY_TILED += [(9, 12, 9000, 132), (40, 56, 520, 32), (100, 100, 40, 4)]
     "sizes", [*TILED, *(pytest.param(sizes, marks=pytest.mark.slow) for sizes in SLOWLY_TILED)], ids=str
 )
 def test_tilings_for_real_gpus(sizes, precision, device):
-    rows, columns, depth, cores = sizes
-    check(matmul((rows, depth), (depth, columns)), with_options(device, f"cores={cores}"), precision)
+    rows, columns, k, cores = sizes
+    check(matmul((rows, k), (k, columns)), with_options(device, f"cores={cores}"), precision)
 
 
 def check_launch(graph, uri, launch, precision=None, **sizes):
@@ -191,23 +195,25 @@ def check_launch(graph, uri, launch, precision=None, **sizes):
     assert any(re.search(launch, name) for name in names), names
 
 
-def residual_product(rows, depth, columns):
+def residual_matmul(rows, k, columns):
     body = "h = Relu(a) p = MatMul(h, b) y = Add(p, r)"
-    return Graph(body, {"a": (rows, depth), "r": (rows, columns)}, {"b": (depth, columns)})
+    return Graph(body, {"a": (rows, k), "r": (rows, columns)}, {"b": (k, columns)})
 
 
 STAGED = {
-    "one slab": residual_product(21, 60, 38),
-    "two slabs": residual_product(21, 120, 38),
-    "many slabs": residual_product(32, 300, 32),
+    "one K tile": residual_matmul(21, 60, 38),
+    "two K tiles": residual_matmul(21, 120, 38),
+    "many K tiles": residual_matmul(32, 300, 32),
     "windows": second_conv((1, 3, 5, 5), 24, (20, 24, 3, 3), "pads = [1, 1, 1, 1]"),
 }
 
 
 @pytest.mark.devices("vulkan")
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n == "two slabs" else pytest.mark.slow) for n in STAGED])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "two K tiles" else pytest.mark.slow) for n in STAGED]
+)
 def test_either_operand_may_be_staged_on_its_way_to_registers(name, device):
-    """A real GPU has larger fragments, so that fewer ways of staging fit these products, and it ranks them last."""
+    """A real GPU has larger fragments, so that fewer ways of staging fit these matmuls, and it ranks them last."""
     steps = pumice.load(STAGED[name].model(), device, precision="f16", tune=8 if is_emulated(device) else 500).tuning()
     tried = [(each["launches"][0], each["verdict"]) for step in steps for each in step["candidates"]]
     assert {verdict for _, verdict in tried} == {"right"}
@@ -218,7 +224,7 @@ def test_either_operand_may_be_staged_on_its_way_to_registers(name, device):
 @pytest.mark.slow
 @pytest.mark.devices("vulkan")
 def test_a_staged_tile_of_several_units_and_steps(device):
-    check_launch(residual_product(48, 128, 128), with_options(device, "cores=1"), r" sd\b", "f16")
+    check_launch(residual_matmul(48, 128, 128), with_options(device, "cores=1"), r" sd\b", "f16")
 
 
 LARGE_MAPS = {

@@ -1,4 +1,4 @@
-"""Products with quantised weights, and exact products of bytes, at sizes that take their kernels through the edges."""
+"""Matmuls with quantised weights, and exact matmuls of bytes, at sizes that take their kernels through the edges."""
 
 from pathlib import Path
 
@@ -60,20 +60,20 @@ def assert_close(result, expected, bound):
     assert np.linalg.norm(result.astype(np.float64) - expected) <= bound * np.linalg.norm(expected.astype(np.float64))
 
 
-def n_bits(rows, depth, outputs, bits=4, block=32, zeros=None, bias=False, groups=False, dtype=np.float32):
-    count = -(-depth // block)
+def n_bits(rows, k, outputs, bits=4, block=32, zeros=None, bias=False, groups=False, dtype=np.float32):
+    count = -(-k // block)
     zero_points = {
         None: None,
         "packed": codes(np.uint8, outputs, -(-count * bits // 8)),
         "float": RANDOM.uniform(0, 2**bits, (outputs, count)).astype(dtype),
     }[zeros]
     return Case(
-        node("com.microsoft.MatMulNBits", "x,w,s,z,g,b", K=depth, N=outputs, bits=bits, block_size=block),
-        x=floats(*rows, depth, dtype=dtype),
+        node("com.microsoft.MatMulNBits", "x,w,s,z,g,b", K=k, N=outputs, bits=bits, block_size=block),
+        x=floats(*rows, k, dtype=dtype),
         w=codes(np.uint8, outputs, count, block * bits // 8),
         s=scales(outputs, count, dtype=dtype),
         z=zero_points,
-        g=RANDOM.permutation(np.arange(depth, dtype=np.int32) // block) if groups else None,
+        g=RANDOM.permutation(np.arange(k, dtype=np.int32) // block) if groups else None,
         b=floats(outputs, dtype=dtype) if bias else None,
     )
 
@@ -88,8 +88,8 @@ PACKED = {
     "4 bits, one row": n_bits((1,), 256, 200),
     "4 bits, two rows and zero points": n_bits((2,), 160, 144, zeros="packed", bias=True),
     "4 bits, a batch": n_bits((2, 19), 1280, 136, block=128, zeros="packed"),
-    "4 bits, a ragged depth": n_bits((5,), 203, 130, block=16, zeros="float"),
-    "4 bits, one row of a ragged depth": n_bits((1,), 203, 130, block=64),
+    "4 bits, a ragged K": n_bits((5,), 203, 130, block=16, zeros="float"),
+    "4 bits, one row of a ragged K": n_bits((1,), 203, 130, block=64),
     "8 bits, one row": n_bits((1,), 192, 130, bits=8, zeros="packed"),
     "8 bits": n_bits((9,), 192, 130, bits=8, block=64),
     "2 bits, one row": n_bits((1,), 256, 130, bits=2),
@@ -119,7 +119,7 @@ EXPANDED = {
 
 
 @pytest.mark.parametrize("name", PACKED)
-def test_products_decode_weights_that_stay_packed(device, name):
+def test_matmuls_decode_weights_that_stay_packed(device, name):
     case = PACKED[name]
     result, stats = case.run(device)
     assert_close(result, reference(case.model, case.feed)[0], 2e-6)
@@ -176,7 +176,7 @@ def exact_result(case):
 
 
 @pytest.mark.parametrize("name", EXACT)
-def test_products_of_bytes_are_exact(device, name):
+def test_matmuls_of_bytes_are_exact(device, name):
     np.testing.assert_array_equal(EXACT[name].run(device)[0], exact_result(EXACT[name]), strict=True)
 
 
@@ -214,8 +214,8 @@ def test_each_instruction_set_multiplies_quantised_numbers(isa):
 
 NARROWED = {
     "one row": Case(MATMUL, x=floats(1, 250), v=floats(250, 140)),
-    "a product": Case(node("MatMul", "x,v", "p"), node("Relu", "p"), x=floats(23, 1100), v=floats(1100, 140)),
-    "an odd depth": Case(MATMUL, x=floats(8, 251), v=floats(251, 140)),
+    "a matmul": Case(node("MatMul", "x,v", "p"), node("Relu", "p"), x=floats(23, 1100), v=floats(1100, 140)),
+    "an odd K": Case(MATMUL, x=floats(8, 251), v=floats(251, 140)),
     "a convolution": Case(node("Conv", "x,v", strides=[2, 2]), x=floats(1, 24, 9, 9), v=floats(48, 24, 3, 3)),
 }
 

@@ -138,11 +138,11 @@ AT_THE_MINIMUM = {
     "a choice of three tensors": Graph("y = Where(c, a, b)", {"c": FLAGS, "a": ("n", 7), "b": ("n", 7)}),
     "a checked gather": Graph("y = Gather(x, i)", {"x": ("n", 7), "i": np.array([2, -1, 0])}),
     "attention with a mask": attention(2, "n", "n", 16, mask=(2, 1, "n")),
-    "attention of the greatest depth": attention(1, 20, 20, 256),
+    "attention of the largest head size": attention(1, 20, 20, 256),
     **MATRIX_CASES,
     **ROW_CASES,
 }
-QUICK = [*list(AT_THE_MINIMUM)[:5], "matmul of great depth", "convolution of 3x3", "layer norm", "sum of integers"]
+QUICK = [*list(AT_THE_MINIMUM)[:5], "matmul of a long K", "convolution of 3x3", "layer norm", "sum of integers"]
 
 
 @pytest.mark.devices("swiftshader", pytest.param("opencl", marks=pytest.mark.slow))

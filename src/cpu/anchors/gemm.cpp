@@ -129,8 +129,7 @@ struct Blocking {
   Cuts panels;      ///< Of the columns.
   Cuts panel_sets;  ///< Of the panels.
   Cuts blocks;      ///< Of the rows.
-  /// If set, each thread takes its own rows and reads all of B, which suits a large A. If not, each takes its own
-  /// panels.
+  /// Each thread takes its own rows and reads all of B, which suits a large A. Otherwise it takes its own panels.
   bool shares_rows;
 
   Blocking(const GemmShape& shape, int64_t most_rows, bool is_packed, const Specializer& specializer)

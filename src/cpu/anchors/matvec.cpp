@@ -5,7 +5,6 @@
 //    | row  ------> | x | |                      | vector  | x | panel | |
 //    | row  ------> |   | |                      +---------+   |       | v
 //    +--------------+   +-+                                    +-------+
-
 #include "cpu/anchors/anchors.hpp"
 #include "cpu/anchors/panels.hpp"
 #include "cpu/body/epilogue.hpp"

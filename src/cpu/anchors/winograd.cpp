@@ -1,4 +1,5 @@
 // 3 x 3 convolution by Winograd's F(4 x 4, 3 x 3), which takes a quarter of the multiplications.
+//
 //    6 x 6 pixels --transform--> 36 points --a GEMM over the channels at each--> 36 points --transform--> 4 x 4 results
 //
 // It computes 4 x 4 results from a square of 6 x 6 pixels, and each result gets rounding errors in proportion to the

@@ -15,34 +15,33 @@ HWY_INLINE VectorOf<T> for_queries(const Operand& operand, int64_t key, int64_t 
   return operand.is_splat ? hn::Set(kLanesOf<T>, *line) : load(line + query);
 }
 
-/// The score where the mask or the bounds may hide the key.
-HWY_INLINE Vector selected_score(const SoftmaxStep& step, Vector product, int64_t key, int64_t query) {
-  const Vector bias = for_queries<float>(step.bias, key, query), fill = splat(step.fill);
-  Vector score = hn::Mul(product, splat(step.scale));
-  if (step.bias_first) score = hn::Add(score, bias);
-  if (step.mask.data != nullptr) score = select(for_queries<uint8_t>(step.mask, key, query), score, fill);
-  if (step.first_keys != nullptr) {
-    const auto index = hn::Set(kInts, static_cast<int32_t>(step.block_start + key));
-    const auto is_seen =
-        hn::AndNot(hn::Lt(index, load(step.first_keys + query)), hn::Lt(index, load(step.key_ends + query)));
-    score = hn::IfThenElse(hn::RebindMask(kFloats, is_seen), score, fill);
-  }
-  return step.bias_first ? score : hn::Add(score, bias);
-}
-
 /// Turns the products of one vector of queries into scores, and gives the largest of those and `largest`. That may miss
 /// a NaN, which reaches the sum all the same.
-template <bool Selects>
+template <bool HasMask, bool HasBounds>
 HWY_INLINE Vector write_scores(const SoftmaxStep& step, int64_t query, Vector largest) {
+  const auto adds_bias_to_fill = hn::FirstN(kFloats, step.bias_first ? 0 : kLanes);
   for (int64_t key = 0; key < step.keys; ++key) {
     float* place = step.scores + key * kPanelWidth + query;
-    const Vector score = Selects
-                             ? selected_score(step, load(place), key, query)
-                             : hn::MulAdd(load(place), splat(step.scale), for_queries<float>(step.bias, key, query));
+    const Vector bias = for_queries<float>(step.bias, key, query);
+    const Vector hidden = hn::Add(splat(step.fill), hn::IfThenElseZero(adds_bias_to_fill, bias));
+    Vector score = hn::MulAdd(load(place), splat(step.scale), bias);
+    if (HasMask) score = select(for_queries<uint8_t>(step.mask, key, query), score, hidden);
+    if (HasBounds) {
+      const auto index = hn::Set(kInts, static_cast<int32_t>(step.block_start + key));
+      const auto is_seen =
+          hn::AndNot(hn::Lt(index, load(step.first_keys + query)), hn::Lt(index, load(step.key_ends + query)));
+      score = hn::IfThenElse(hn::RebindMask(kFloats, is_seen), score, hidden);
+    }
     store(score, place);
     largest = hn::Max(score, largest);
   }
   return largest;
+}
+
+template <bool HasMask>
+HWY_INLINE Vector write_scores(const SoftmaxStep& step, int64_t query, Vector largest) {
+  return step.first_keys != nullptr ? write_scores<HasMask, true>(step, query, largest)
+                                    : write_scores<HasMask, false>(step, query, largest);
 }
 
 /// Does all of the soft cap but its last multiplication, which takes the place of the scale.
@@ -61,11 +60,10 @@ inline void softmax_step(const SoftmaxStep& arguments) {
     apply_soft_cap(arguments);
     step.scale = step.softcap;
   }
-  const bool selects = step.mask.data != nullptr || step.first_keys != nullptr;
   for (int64_t query = 0; query < step.queries; query += kLanes) {
     const Vector earlier = load(step.maxima + query);
-    const Vector largest =
-        selects ? write_scores<true>(step, query, earlier) : write_scores<false>(step, query, earlier);
+    const Vector largest = step.mask.data != nullptr ? write_scores<true>(step, query, earlier)
+                                                     : write_scores<false>(step, query, earlier);
     store(largest, step.maxima + query);
 
     Vector sum = hn::Zero(kFloats);

@@ -24,8 +24,7 @@ int64_t Job::typical(const Size& size) const {
   const int64_t top = most(size);
   if (size.is_constant() || top <= 1) return top;
   if (top <= 128) return top <= 32 ? 32 : 128;
-  // In a size such as batch * pixels only the symbol is rounded up, since the exact factor decides how tiles fill
-  // cores.
+  // In a size such as batch * pixels only the symbol is rounded up: the exact factor decides how tiles fill cores.
   const int64_t unit = size.addend() == 0 && size.terms().size() == 1 ? std::abs(size.terms()[0].coefficient) : 1;
   return unit * static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(ceil_div(top, unit))));
 }

@@ -10,8 +10,7 @@ struct GemmProblem {
   Size rows;
   Size columns;
   Size k_extent;
-  /// A convolution's batch is its groups, whose results lie side by side in the step's space, and not one below
-  /// another.
+  /// A convolution's batch is its groups, whose results lie side by side in the step's space, not stacked.
   bool is_convolution = false;
   bool lies_along_k = false;  ///< Both operands are contiguous along K.
 

@@ -6,9 +6,9 @@
 //                                   |      |      |      |      |  K tile
 //       A, staged in shared memory  +------+------+------+------+
 //                       +--------+  +------+------+------+------+
-//                       |        |  | sub- | sub- | sub- | sub- |
-//                  rows |        |  | group| group| group| group|  each holds a grid of sum fragments
-//                       |        |  |   0  |   1  |   2  |   3  |
+//                       |        |  |      |      |      |      |
+//                  rows |        |  |  0   |  1   |  2   |  3   |  subgroups, each with a grid of sum fragments
+//                       |        |  |      |      |      |      |
 //                       +--------+  +------+------+------+------+
 //                         K tile
 //

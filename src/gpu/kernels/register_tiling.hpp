@@ -17,8 +17,7 @@ struct RegisterTiling {
   TilePartition partition;
   std::array<bool, 2> is_staged = {};  ///< Whether a side passes through shared memory.
   int steps = 1;                       ///< Of each subgroup in a K tile.
-  /// How far a staged K loop is unrolled. With two, the registers that load and those that multiply swap roles for
-  /// free.
+  /// How far a staged K loop is unrolled. With 2, the loading and multiplying registers swap roles with no moves.
   int k_tiles_per_iteration = 2;
   bool rolls_epilogue = false;  ///< The epilogue is a loop over the bands, so that it fits the instruction cache.
 

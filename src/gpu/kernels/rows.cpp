@@ -44,8 +44,7 @@ RowShape guess_shape(const Job& job) {
   return shape;
 }
 
-// The guess, and its neighbours: other lane groups in workgroups of the same size, and the same lane group in other
-// workgroups.
+// The guess, and its neighbours: other sizes of lane group, and other sizes of workgroup.
 std::vector<RowShape> rank_shapes(const Job& job) {
   const RowShape guess = guess_shape(job);
   const int64_t runs = ceil_div(job.typical(job.step.columns), guess.width);

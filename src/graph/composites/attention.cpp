@@ -47,6 +47,10 @@ void conform_attention_operands(Value& q, Value& k, Value& v) {
   const int rank = std::max({q.rank(), k.rank(), v.rank()});
   for (Value* x : {&q, &k, &v}) *x = with_rank(*x, rank);
   const auto batch_of = [&](Value x) { return sizes_between(x, 0, rank - 2); };
+  if (rank > 2 && !q.size(-3).is_constant() && q.size(-3) != k.size(-3)) {  // one query head would broadcast
+    const Size heads = builder.likely_max(q.size(-3), k.size(-3)) * builder.likely_min(1, min(q.size(-3), k.size(-3)));
+    q = broadcast_to(q, joined(sizes_between(q, 0, rank - 3), {heads, q.size(-2), q.size(-1)}));
+  }
   if (rank > 2 && q.size(-3) != 1 && (k.size(-3) != v.size(-3) || !exact_div(q.size(-3), k.size(-3)))) {
     k = for_each_query_head(k, q);
     v = for_each_query_head(v, q);
@@ -56,7 +60,7 @@ void conform_attention_operands(Value& q, Value& k, Value& v) {
   const Size shared_heads = is_grouped ? std::exchange(shared.back(), q.size(-3)) : 1;
   const Shape batch = broadcast_shapes(builder, batch_of(q), shared);
   shared = batch;
-  if (is_grouped) shared.back() = shared_heads;
+  if (is_grouped && exact_div(batch.back(), shared_heads)) shared.back() = shared_heads;
 
   const Size head_size = q.size(-1).is_constant() ? q.size(-1) : k.size(-1);
   q = broadcast_to(q, joined(batch, {q.size(-2), head_size}));
