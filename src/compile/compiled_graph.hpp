@@ -17,9 +17,9 @@ class CompiledGraph {
  public:
   CompiledGraph(Compiler& compiler, passes::Subgraph subgraph);
 
-  /// Builds the kernels for the bucket of these sizes, unless they are `static_kernels`.
-  std::shared_ptr<const KernelSet> kernels_for(std::span<const int64_t> symbols,
-                                               std::vector<size_t> donated = {}) const;
+  /// Makes the KernelSet for the bucket of these sizes, unless it is `static_kernels`.
+  std::shared_ptr<const KernelSet> kernels_for(std::span<const int64_t> symbols, std::vector<size_t> donated = {},
+                                               const KernelSet* sibling = nullptr) const;
 
   Compiler& compiler;
   /// Its body is dropped when the weights are uploaded, since it holds the host's copy of those that were folded.

@@ -50,8 +50,7 @@ std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vect
   const std::vector<std::shared_ptr<hal::Program>> programs = compiler.build(sources);
   auto program = programs.begin();
   for (Job& job : jobs) {
-    *job.built = {.is_fallback = how == Attempt::kCpu};
-    if (how == Attempt::kCpu) job.built->fallback_scratch_bytes = std::exchange(job.kernel->scratch_bytes, 0);
+    *job.built = {.scratch_bytes = job.kernel->scratch_bytes, .is_fallback = how == Attempt::kCpu};
     for (const plan::Launch& launch : job.kernel->launches) {
       if (!*program) job.refusal = "the driver rejected its kernel";
       job.built->launches.push_back({launch.program.name, *program++, launch.bindings, launch.workgroups});
@@ -74,32 +73,11 @@ std::optional<plan::Plan> refine(const Compiler& compiler, const Workload& given
   fail<UnsupportedError>("node {:?} cannot run on {}: {}", job.step->name, compiler.hal().info().name, job.refusal);
 }
 
-}  // namespace
-
-hal::Dispatch BuiltLaunch::bind(const Target& target,
-                                const std::function<hal::BufferRange(plan::TensorId)>& find) const {
-  hal::Dispatch dispatch{program, {}, workgroups};
-  for (const plan::TensorId tensor : bindings) {
-    const hal::BufferRange whole = find(tensor);
-    const uint64_t page = whole.size > target.max_binding_bytes ? plan::page_bytes(target) : whole.size;
-    for (uint64_t start = 0; start < whole.size; start += page) {
-      dispatch.bindings.push_back({whole.buffer, whole.offset + start, std::min(page, whole.size - start), whole.slot});
-    }
-  }
-  return dispatch;
-}
-
-KernelSet::KernelSet(Compiler& compiler, const Workload& given, std::vector<size_t> donated_inputs)
-    : capacity(given.capacity.begin(), given.capacity.end()),
-      donated(std::move(donated_inputs)),
-      refined(refine(compiler, given, donated)),
-      plan(refined ? *refined : given.plan) {
-  std::vector<hal::BufferRange> weights(given.weights.begin(), given.weights.end());
-  weights.resize(plan.tensors.size());
-  const Workload workload{plan, capacity, given.symbols, weights};
+KernelSet::Kernels build_kernels(Compiler& compiler, const Workload& workload) {
+  KernelSet::Kernels kernels;
   std::vector<std::vector<plan::Kernel>> generated;
   std::vector<Job> jobs;
-  for (const plan::Segment& segment : plan.segments) {
+  for (const plan::Segment& segment : workload.plan.segments) {
     generated.emplace_back(segment.size());
     kernels.emplace_back(segment.size());
     for (size_t i = 0; i < segment.size(); ++i)
@@ -115,7 +93,46 @@ KernelSet::KernelSet(Compiler& compiler, const Workload& given, std::vector<size
     Compiler host(get_device("cpu"));
     for (const Job& job : attempt(host, workload, std::move(jobs), Attempt::kCpu)) refuse(job, host);
   }
-  schedule = plan::schedule(plan, generated, capacity, compiler.target());
+  return kernels;
+}
+
+}  // namespace
+
+hal::Dispatch BuiltLaunch::bind(const Target& target,
+                                const std::function<hal::BufferRange(plan::TensorId)>& find) const {
+  hal::Dispatch dispatch{program, {}, workgroups};
+  for (const plan::TensorId tensor : bindings) {
+    const hal::BufferRange whole = find(tensor);
+    const uint64_t page = whole.size > target.max_binding_bytes ? plan::page_bytes(target) : whole.size;
+    for (uint64_t start = 0; start < whole.size; start += page) {
+      dispatch.bindings.push_back({whole.buffer, whole.offset + start, std::min(page, whole.size - start), whole.slot});
+    }
+  }
+  return dispatch;
+}
+
+KernelSet::KernelSet(Compiler& compiler, const Workload& given, std::vector<size_t> donated_inputs,
+                     const KernelSet* sibling)
+    : capacity(given.capacity.begin(), given.capacity.end()),
+      donated(std::move(donated_inputs)),
+      refined(refine(compiler, given, donated)),
+      plan(refined ? *refined : given.plan) {
+  // Kernels that are compiled ahead look at the sizes as they run. Only the checked mode's guards know the capacity.
+  const Target& target = compiler.target();
+  if (sibling && &sibling->plan == &plan && !target.compiles_kernels && !target.is_checked) {
+    kernels = sibling->kernels;
+  } else {
+    std::vector<hal::BufferRange> weights(given.weights.begin(), given.weights.end());
+    weights.resize(plan.tensors.size());
+    kernels = std::make_shared<const Kernels>(build_kernels(compiler, {plan, capacity, given.symbols, weights}));
+  }
+  std::vector<std::vector<uint64_t>> scratch_bytes;
+  for (const std::vector<BuiltKernel>& segment : *kernels) {
+    scratch_bytes.emplace_back();
+    for (const BuiltKernel& kernel : segment)
+      scratch_bytes.back().push_back(kernel.is_fallback ? 0 : kernel.scratch_bytes);
+  }
+  schedule = plan::schedule(plan, scratch_bytes, capacity, target);
 }
 
 bool KernelSet::serves(std::span<const int64_t> symbols, std::span<const size_t> donated_inputs) const {

@@ -23,13 +23,17 @@ struct BuiltLaunch {
 
 struct BuiltKernel {
   std::vector<BuiltLaunch> launches;
+  uint64_t scratch_bytes = 0;
   bool is_fallback = false;  ///< The GPU cannot run the step, so these launches are the CPU's.
-  uint64_t fallback_scratch_bytes = 0;
 };
 
 struct KernelSet {
-  /// `donated` has positions among the plan's inputs, in order.
-  KernelSet(Compiler& compiler, const Workload& given, std::vector<size_t> donated = {});
+  using Kernels = std::vector<std::vector<BuiltKernel>>;  ///< By segment and step.
+
+  /// `donated` has positions among the plan's inputs, in order. If the device's kernels serve every size, it shares
+  /// those of `sibling`, a set for the same plan.
+  KernelSet(Compiler& compiler, const Workload& given, std::vector<size_t> donated = {},
+            const KernelSet* sibling = nullptr);
   KernelSet(const KernelSet&) = delete;
   KernelSet& operator=(const KernelSet&) = delete;
 
@@ -39,7 +43,7 @@ struct KernelSet {
   std::vector<size_t> donated;
   std::optional<plan::Plan> refined;  ///< Set if the back end or donation has changed the plan.
   const plan::Plan& plan;
-  std::vector<std::vector<BuiltKernel>> kernels;  ///< By segment and step.
+  std::shared_ptr<const Kernels> kernels;
   plan::Schedule schedule;
 };
 

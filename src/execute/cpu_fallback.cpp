@@ -18,7 +18,7 @@ void run_on_cpu(hal::Device& device, const plan::Step& step, const compile::Buil
     for (const plan::TensorId tensor : launch.bindings) {
       hal::BufferRange& copy = copies[tensor];
       if (!copy.buffer) {
-        const uint64_t size = tensor == plan::kScratch ? kernel.fallback_scratch_bytes : find(tensor).size;
+        const uint64_t size = tensor == plan::kScratch ? kernel.scratch_bytes : find(tensor).size;
         copy = {cpu.allocate(size, hal::Memory::kDevice), 0, size};
         if (tensor != plan::kScratch) device.read(find(tensor), {copy.mapped(), size});
       }

@@ -16,6 +16,10 @@ namespace {
 // Enough for the buckets of two open sizes, such as batches of up to 64 and lengths of up to 1,024.
 constexpr size_t kMaxRecordings = 384;
 
+// A CPU kernel keeps kilobytes of preparation for the sizes that it met last. Buckets share their kernels to save that
+// memory, but not the first few, so that a model which alternates between two sizes prepares for each only once.
+constexpr uint64_t kUnsharedKernelSets = 2;
+
 // With host memory, more threads would only contend with the device's own.
 int count_copiers(const Target& target) { return target.has_host_memory ? 1 : std::min(available_cores(), 8); }
 
@@ -102,7 +106,9 @@ std::shared_ptr<const Recording> Executable::recording_for(std::span<const int64
     const auto serves = [&](const Kept& kept) { return kept.recording->kernels().serves(symbols, donated); };
     if (const Kept* known = recordings_.find(serves)) return known->recording;
   }
-  std::shared_ptr<const compile::KernelSet> kernels = graph_->kernels_for(symbols, std::move(donated));
+  const std::shared_ptr<const Recording> sibling = recordings_made_ < kUnsharedKernelSets ? nullptr : latest();
+  std::shared_ptr<const compile::KernelSet> kernels =
+      graph_->kernels_for(symbols, std::move(donated), sibling ? &sibling->kernels() : nullptr);
   const TimedPhase phase("recording");
   auto recording = std::make_shared<const Recording>(device_, std::move(kernels), graph_->weights);
   ++recordings_made_;

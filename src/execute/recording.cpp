@@ -65,7 +65,7 @@ bool Recording::fills_a_submit(double operations) const {
 }
 
 std::vector<Recording::Submit> Recording::record_segment(size_t segment, std::vector<hal::Command> commands) {
-  const std::vector<compile::BuiltKernel>& kernels = kernels_->kernels[segment];
+  const std::vector<compile::BuiltKernel>& kernels = (*kernels_->kernels)[segment];
   std::vector<Submit> submits;
   double operations = 0;
   const auto cut = [&] {
@@ -146,7 +146,7 @@ void Recording::run_segment(size_t segment, Progress& progress) const {
 }
 
 void Recording::run_fallback(size_t segment, size_t step, hal::BindingTable table) const {
-  run_on_cpu(device(), plan_.segments[segment][step], kernels_->kernels[segment][step],
+  run_on_cpu(device(), plan_.segments[segment][step], (*kernels_->kernels)[segment][step],
              [&](plan::TensorId tensor) { return hal::resolve(layout_.tensors[tensor], table); });
 }
 
@@ -155,7 +155,7 @@ void Recording::describe(ModelStats& stats) const {
   stats.barriers += barriers_;
   for (size_t segment = 0; segment < plan_.segments.size(); ++segment) {
     for (size_t step = 0; step < plan_.segments[segment].size(); ++step) {
-      if (kernels_->kernels[segment][step].is_fallback)
+      if ((*kernels_->kernels)[segment][step].is_fallback)
         stats.cpu_fallbacks.push_back(plan_.segments[segment][step].name);
     }
   }
@@ -166,7 +166,7 @@ std::string Recording::list_launches() const {
   for (size_t segment = 0; segment < plan_.segments.size(); ++segment) {
     for (const plan::Wave& wave : kernels_->schedule.waves[segment]) {
       for (const size_t step : wave) {
-        for (const compile::BuiltLaunch& launch : kernels_->kernels[segment][step].launches)
+        for (const compile::BuiltLaunch& launch : (*kernels_->kernels)[segment][step].launches)
           text += fmt::format("launch {} {:?}\n", launch.name, plan_.segments[segment][step].name);
       }
     }

@@ -12,7 +12,7 @@ namespace pumice::execute {
 void Recording::time_segment(size_t segment, const Progress& progress) const {
   const Call& call = progress.call;
   const plan::Segment& steps = plan_.segments[segment];
-  const std::vector<compile::BuiltKernel>& kernels = kernels_->kernels[segment];
+  const std::vector<compile::BuiltKernel>& kernels = (*kernels_->kernels)[segment];
   std::vector<size_t> pending;
   double operations = 0;
   const auto run_pending = [&] {

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
+#include <utility>
 
 #include "base/hash_map.hpp"
 #include "base/integers.hpp"
@@ -10,17 +12,19 @@
 namespace pumice::plan {
 namespace {
 
+// From this size a tensor has left the caches anyway, and how many of them are alive at once matters more.
+constexpr int64_t kWorthReordering = int64_t{1} << 20;
+
 // Each step goes into the first wave after all that write what it touches, or read what it writes. Steps that fill
-// parts of one tensor take turns too, as their ranges interleave. A serial device keeps the model's order,
-// which suits its caches.
-std::vector<Wave> order(const Segment& segment, const Target& target) {
+// parts of one tensor take turns too, as their ranges interleave.
+std::vector<Wave> order_in_waves(const Segment& segment) {
   std::vector<Wave> waves;
   HashMap<TensorId, size_t> ready_at;
   HashMap<TensorId, size_t> free_at;
   for (size_t index = 0; index < segment.size(); ++index) {
     const std::vector<TensorId> reads = segment[index].reads();
     const std::vector<TensorId> writes = segment[index].writes();
-    size_t wave = target.is_serial ? index : 0;
+    size_t wave = 0;
     for (const TensorId tensor : reads) wave = std::max(wave, ready_at[tensor]);
     for (const TensorId tensor : writes) wave = std::max({wave, ready_at[tensor], free_at[tensor]});
     for (const TensorId tensor : reads) free_at[tensor] = std::max(free_at[tensor], wave + 1);
@@ -30,6 +34,89 @@ std::vector<Wave> order(const Segment& segment, const Target& target) {
   }
   return waves;
 }
+
+// For a device that runs one step at a time. The plan's order suits its caches, but advances parallel branches in turn,
+// which keeps all their tensors alive. So a step that frees much more than it takes goes as soon as it can.
+class SerialOrder {
+ public:
+  SerialOrder(const Plan& plan, const Segment& segment, Capacity capacity) : nodes_(segment.size()) {
+    for (size_t index = 0; index < segment.size(); ++index) {
+      for (const TensorId tensor : segment[index].reads()) note_use(index, tensor, false);
+      for (const TensorId tensor : segment[index].writes()) note_use(index, tensor, true);
+      if (nodes_[index].waits_for == 0) ready_.insert(index);
+    }
+    for (auto& [id, tensor] : tensors_) {
+      if (plan.tensors[id].role == Tensor::Role::kTemporary)
+        tensor.bytes = static_cast<int64_t>(reserved_bytes(plan.tensors[id], capacity));
+    }
+  }
+
+  std::vector<Wave> take() && {
+    std::vector<Wave> waves;
+    std::vector<size_t> urgent;
+    while (!ready_.empty() || !urgent.empty()) {
+      const size_t index = urgent.empty() ? ready_.extract(ready_.begin()).value() : urgent.back();
+      if (!urgent.empty()) urgent.pop_back();
+      waves.push_back({index});
+      for (const TensorId tensor : nodes_[index].tensors) ++tensors_[tensor].uses_done;
+      for (const size_t follower : nodes_[index].followers) {
+        if (--nodes_[follower].waits_for > 0) continue;
+        if (bytes_freed_by(follower) >= kWorthReordering) {
+          urgent.push_back(follower);
+        } else {
+          ready_.insert(follower);
+        }
+      }
+    }
+    return waves;
+  }
+
+ private:
+  struct Node {
+    std::vector<TensorId> tensors;
+    std::vector<size_t> followers;
+    int waits_for = 0;
+  };
+  struct Uses {
+    std::optional<size_t> last_writer;
+    std::vector<size_t> readers;  // since then
+    int64_t bytes = 0;
+    int uses = 0;
+    int uses_done = 0;
+  };
+
+  void note_use(size_t index, TensorId id, bool writes) {
+    const auto wait_for = [&](size_t earlier) {
+      if (earlier == index) return;
+      nodes_[earlier].followers.push_back(index);
+      ++nodes_[index].waits_for;
+    };
+    Uses& tensor = tensors_[id];
+    ++tensor.uses;
+    nodes_[index].tensors.push_back(id);
+    if (tensor.last_writer) wait_for(*tensor.last_writer);
+    if (writes) {
+      std::ranges::for_each(std::exchange(tensor.readers, {}), wait_for);
+      tensor.last_writer = index;
+    } else {
+      tensor.readers.push_back(index);
+    }
+  }
+
+  int64_t bytes_freed_by(size_t index) {
+    int64_t bytes = 0;
+    for (const TensorId id : nodes_[index].tensors) {
+      const Uses& tensor = tensors_[id];
+      if (tensor.uses_done == 0) bytes -= tensor.bytes;
+      if (tensor.uses_done + 1 == tensor.uses) bytes += tensor.bytes;
+    }
+    return bytes;
+  }
+
+  std::vector<Node> nodes_;
+  HashMap<TensorId, Uses> tensors_;
+  std::set<size_t> ready_;
+};
 
 // Best fit, over arenas that grow at their ends.
 class Allocator {
@@ -124,7 +211,7 @@ std::vector<std::optional<Lifetime>> find_lifetimes(const Plan& plan, const std:
 
 }  // namespace
 
-Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kernels, Capacity capacity,
+Schedule schedule(const Plan& plan, const std::vector<std::vector<uint64_t>>& scratch_bytes, Capacity capacity,
                   const Target& target) {
   struct Events {
     std::vector<TensorId> born, dying;
@@ -133,7 +220,7 @@ Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kern
   Schedule result;
   result.temporaries.resize(plan.tensors.size());
   for (const Segment& segment : plan.segments) {
-    result.waves.push_back(order(segment, target));
+    result.waves.push_back(target.is_serial ? SerialOrder(plan, segment, capacity).take() : order_in_waves(segment));
     result.scratch.emplace_back(segment.size());
     events.emplace_back(result.waves.back().size());
   }
@@ -158,10 +245,10 @@ Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kern
     std::vector<ArenaRange>& scratch = result.scratch[segment];
     for (size_t wave = 0; wave < result.waves[segment].size(); ++wave) {
       Wave with_scratch = result.waves[segment][wave];
-      std::erase_if(with_scratch, [&](size_t step) { return kernels[segment][step].scratch_bytes == 0; });
+      std::erase_if(with_scratch, [&](size_t step) { return scratch_bytes[segment][step] == 0; });
       std::ranges::for_each(events[segment][wave].born, place);
       for (const size_t step : with_scratch)
-        scratch[step] = allocator.allocate(round_up(kernels[segment][step].scratch_bytes, kBindingUnit));
+        scratch[step] = allocator.allocate(round_up(scratch_bytes[segment][step], kBindingUnit));
       for (const size_t step : with_scratch) allocator.release(scratch[step]);
       for (const TensorId tensor : events[segment][wave].dying) allocator.release(result.temporaries[tensor]);
     }

@@ -25,8 +25,8 @@ struct Schedule {
   std::vector<std::vector<ArenaRange>> scratch;  ///< By segment and step.
 };
 
-/// `kernels` are by segment and step.
-Schedule schedule(const Plan& plan, const std::vector<std::vector<Kernel>>& kernels, Capacity capacity,
+/// `scratch_bytes` are what the kernels need, by segment and step.
+Schedule schedule(const Plan& plan, const std::vector<std::vector<uint64_t>>& scratch_bytes, Capacity capacity,
                   const Target& target);
 
 }  // namespace pumice::plan
