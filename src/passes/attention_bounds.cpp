@@ -271,7 +271,7 @@ Value replace_mask_by_bounds(Value value) {
   if (!extras.mask) return value;
 
   const Value mask = *extras.mask;
-  const Size queries = mask.size(-2), keys = mask.size(-1);
+  const Size &queries = mask.size(-2), &keys = mask.size(-1);
   Indices indices(mask.rank());
   indices.end()[-2] = Affine{.per_query = queries == 1 ? 0 : 1};
   indices.back() = Affine{.per_key = 1};

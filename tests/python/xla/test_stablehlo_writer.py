@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import onnx.parser
 import pytest
 from jax.extend import backend
 from jax.extend.mlir import ir
@@ -55,6 +56,18 @@ def test_inference_keeps_its_attention():
         *compiled(transformer, transformer_parameters(), integers(2, 9, low=0, high=30)), 1e-4
     )
     assert pumice.load(text.encode(), "cpu")._dump().count("= attention") == 2
+
+
+def test_attention_with_bounds_shared_heads_a_cap_and_sinks():
+    source = """<ir_version: 10, opset_import: ["" : 20, "com.microsoft" : 1]>
+        g (float[2,3,32] q, float[2,3,16] k, float[2,2,9,8] past, int32[2] last, float[4] sinks) => (float[2,3,32] y) {
+          total = Constant <value = int32 {9}> ()
+          y, keys, values = com.microsoft.GroupQueryAttention
+            <num_heads = 4, kv_num_heads = 2, local_window_size = 4, softcap = 2.0>
+            (q, k, k, past, past, last, total, , , , , sinks)
+        }"""
+    model = pumice.load(onnx.parser.parse_model(source).SerializeToString(), "cpu")
+    assert_written_faithfully(model, [floats(2, 3, 32), floats(2, 3, 16), floats(2, 2, 9, 8), [8, 4], floats(4)])
 
 
 def test_a_training_step():
