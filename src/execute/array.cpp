@@ -32,16 +32,18 @@ ArrayStorage::ArrayStorage(Device device, DType dtype, std::vector<int64_t> give
       completion(std::move(completion)),
       memory_(std::move(memory)) {}
 
-Lease ArrayStorage::memory() const {
-  if (const auto lock = hal::lock_process_tables(); memory_) return memory_;
+void ArrayStorage::refuse() const {
   fail<InputError>("the array ({}{}) was donated to a call, and can no longer be used", dtype, to_string(shape));
 }
 
-Lease ArrayStorage::expose() const {
-  Lease exposed = memory();
-  const auto lock = hal::lock_process_tables();
-  exposed_ = exposed;
-  return exposed;
+Lease ArrayStorage::memory() const {
+  if (const auto lock = hal::lock_process_tables(); memory_) return memory_;
+  refuse();
+}
+
+const hal::BufferRange& ArrayStorage::expose() const {
+  if (const auto lock = hal::lock_process_tables(); memory_) return *(exposed_ = memory_);
+  refuse();
 }
 
 bool ArrayStorage::is_shared() const {
@@ -88,7 +90,7 @@ size_t Array::size() const { return impl_->bytes / size_of(dtype()); }
 bool Array::is_donated() const { return impl_->is_donated(); }
 
 void Array::wait() const {
-  if (is_donated()) impl_->memory();  // which says so
+  if (is_donated()) impl_->refuse();
   if (impl_->completion) impl_->completion->wait();
 }
 
@@ -115,7 +117,7 @@ HostView Array::host_view() const {
   require<InputError>(hal_of(impl_->device)->target().has_host_memory, "the array is on {}, not on the CPU",
                       impl_->device.info().uri);
   wait();
-  return {dtype(), shape(), {impl_->expose()->mapped(), size_bytes()}};
+  return {dtype(), shape(), {impl_->expose().mapped(), size_bytes()}};
 }
 
 Array Array::slice(std::span<const Range> ranges) const {

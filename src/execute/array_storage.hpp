@@ -21,13 +21,14 @@ class ArrayStorage {
   /// Throws InputError if the array was donated.
   Lease memory() const;
   /// The same, for an address that is handed out: the memory then stays as it is for as long as this lives.
-  Lease expose() const;
+  const hal::BufferRange& expose() const;
 
   /// Whether a view, a state or a call holds its memory too.
   bool is_shared() const;
   bool is_donated() const { return is_donated_; }
   /// Lets go of the memory, and refuses all later use.
   void donate() const;
+  [[noreturn]] void refuse() const;
 
   const Device device;
   const DType dtype;

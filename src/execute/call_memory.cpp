@@ -21,8 +21,8 @@ static_assert(plan::kBindingUnit == hal::kPaddingUnit, "kernels read to the end 
 void copy_in_parallel(ThreadPool& threads, DType dtype, std::span<const std::byte> from, std::byte* to) {
   constexpr size_t kWorthThreads = size_t{3} << 20;
   constexpr size_t kChunk = size_t{256} << 10;
-  threads.parallel_for({.count = static_cast<int64_t>(ceil_div(from.size(), kChunk)),
-                        .grain = from.size() < kWorthThreads ? INT32_MAX : 2},
+  if (from.size() < kWorthThreads) return copy_canonical(dtype, from, to);
+  threads.parallel_for({.count = static_cast<int64_t>(ceil_div(from.size(), kChunk)), .grain = 2},
                        [&](const ThreadPool::Item& chunk) {
                          const size_t start = chunk.index * kChunk;
                          copy_canonical(dtype, from.subspan(start, std::min(kChunk, from.size() - start)), to + start);
@@ -48,9 +48,9 @@ CallMemory::CallMemory(const Device& device, const compile::KernelSet& kernels, 
       plan_(kernels.plan),
       layout_(layout),
       call_(call),
-      reads_back_(call.destination != Destination::kDevice && !target_.has_host_memory),
-      table_(layout.slot_count),
-      inputs_(plan_.inputs.size()) {
+      reads_back_(call.destination != Destination::kDevice && !target_.has_host_memory) {
+  table_.resize(layout.slot_count);
+  inputs_.resize(plan_.inputs.size());
   requests_.reserve(kernels.schedule.arenas.size() + layout.uploads.size() + plan_.outputs.size());
   for (uint32_t arena = 0; const uint64_t bytes : kernels.schedule.arenas) requests_.push_back({arena++, bytes});
   request_upload(plan::Plan::kSymbols);
@@ -75,7 +75,7 @@ void CallMemory::request_readback(TensorId tensor) {
   if (is_staged) requests_.push_back({layout_.staging_slot_of(tensor), bytes, hal::Memory::kReadback});
 }
 
-// A call that only reserves memory has no inputs, and makes room for all to come from the host.
+// A call that only reserves memory has no inputs, and assumes that all will come from the host.
 void CallMemory::bind_input(size_t input) {
   const TensorId tensor = plan_.inputs[input].tensor;
   const InputValue* value = call_.inputs.empty() ? nullptr : call_.inputs[input];
@@ -121,6 +121,7 @@ void CallMemory::lease_working_memory(const std::shared_ptr<const void>& client)
   const Activity activity({.what = "working memory"});
   const auto lease_all = [&] {
     lease_requests(hal::Memory::kDevice, client);
+    if (target_.has_host_memory) return;  // which is all of one kind
     lease_requests(hal::Memory::kUpload, client);
     first_readback_ = working_.size();
     lease_requests(hal::Memory::kReadback, client);

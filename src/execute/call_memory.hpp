@@ -4,7 +4,9 @@
 // working memory, in one buffer from the pool for each kind: the arenas, what the host uploads, and what it reads back.
 #pragma once
 
+#include <array>
 #include <memory>
+#include <memory_resource>
 #include <vector>
 
 #include "base/thread_pool.hpp"
@@ -60,13 +62,16 @@ class CallMemory {
   const Call& call_;
   bool reads_back_;
 
-  std::vector<hal::BufferRange> table_;
-  std::vector<Request> requests_;
-  std::vector<size_t> uploaded_inputs_;
-  std::vector<Lease> inputs_;  // null for one on the host
-  std::vector<Lease> results_;
-  std::vector<std::vector<int64_t>> result_shapes_;
-  std::vector<Lease> working_;
+  // A small model's call takes two microseconds, of which seven trips to the heap would be a tenth.
+  std::array<std::byte, 2048> inline_storage_;
+  std::pmr::monotonic_buffer_resource storage_{inline_storage_.data(), inline_storage_.size()};
+  std::pmr::vector<hal::BufferRange> table_{&storage_};
+  std::pmr::vector<Request> requests_{&storage_};
+  std::pmr::vector<size_t> uploaded_inputs_{&storage_};
+  std::pmr::vector<Lease> inputs_{&storage_};  // null for one on the host
+  std::pmr::vector<Lease> results_{&storage_};
+  std::pmr::vector<std::vector<int64_t>> result_shapes_{&storage_};
+  std::pmr::vector<Lease> working_{&storage_};
   size_t first_readback_ = 0;  // in `working_`
   Lease signals_;
 };

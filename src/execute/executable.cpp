@@ -64,7 +64,7 @@ std::vector<Array> Executable::run(const Call& call) {
   hal::Device& device = *hal_of(device_);
   std::optional<hal::DriverCall> gate;  // or the driver's exit handler could unmap memory in the middle of a copy
   if (!device.target().has_host_memory) gate.emplace();
-  wait_for_turn();
+  if (call.destination != Destination::kHost) wait_for_turn();
 
   CallMemory memory(device_, recording->kernels(), recording->layout(), call);
   memory.bind_arguments(pool_client_, copiers_);
@@ -75,7 +75,7 @@ std::vector<Array> Executable::run(const Call& call) {
   working_bytes_.store(memory.working_bytes(), std::memory_order_relaxed);
 
   if (call.destination == Destination::kHost) {
-    Completion completion(fence, memory.signals(), recording->layout().faults, find_upstream(call));
+    Completion completion(std::move(fence), memory.signals(), recording->layout().faults, find_upstream(call));
     std::vector<Array> results =
         memory.reads_back() ? memory.read_results(host_, completion, copiers_) : memory.take_results(nullptr);
     completion.wait();
