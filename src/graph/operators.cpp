@@ -168,7 +168,7 @@ Value concat(const std::vector<Value>& parts, int axis) {
 Value gather(Value data, Value indices, int axis, op::Gather::Bounds bounds) {
   axis = data.axis(axis);
   Builder& builder = data.builder();
-  const Size& extent = data.shape()[axis];
+  const Size extent = data.shape()[axis];
   // One known index is a slice, which costs nothing.
   if (const auto* known = indices.as<op::Constant>(); known && known->value.size() == 1 &&
                                                       is_signed_integer(indices.dtype()) &&
@@ -184,7 +184,7 @@ Value gather(Value data, Value indices, int axis, op::Gather::Bounds bounds) {
   const Value result = builder.add(op::Gather{axis, bounds}, {data, indices});
   // An empty axis has nothing to read, which is no fault if nothing is read.
   if (!is_at_most(1, extent)) std::ignore = builder.assume_at_most(min(element_count(result.shape()), 1), extent);
-  return result;
+  return extent == 0 ? broadcast_to(builder.scalar(data.dtype(), 0), Shape(result.shape())) : result;
 }
 
 Value scatter(Value data, Value indices, Value updates, int axis) {

@@ -162,7 +162,7 @@ class TypeRules {
     TensorType result = operand(0);
     result.shape.insert(result.shape.erase(result.shape.begin() + gather.axis), indices.shape.begin(),
                         indices.shape.end());
-    expect(operand(0).shape[gather.axis] != 0 || element_count(result.shape) == 0,
+    expect(operand(0).shape[gather.axis] != 0 || !is_at_most(1, element_count(result.shape)),
            "axis {} of {} is empty, so no index is in range", gather.axis, operand(0));
     return result;
   }

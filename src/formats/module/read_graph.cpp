@@ -71,6 +71,9 @@ Value simplified(Builder& builder, const Primitive& primitive, const std::vector
         return slice(in[0], std::move(op.ranges));
       },
       [&](const op::Pad& op) { return pad(in[0], op.before, op.after, in[1]); },
+      [&](const op::Gather& op) {
+        return in[0].size(op.axis) == 0 ? gather(in[0], in[1], op.axis, op.bounds) : builder.add(op, in);
+      },
       [&](const op::Reduce& op) { return reduce(op.op, in[0], op.axes); },
       [&](const op::Elementwise& op) {
         if (op.op == ScalarOp::kCast) return cast(in[0], op.dtype);
