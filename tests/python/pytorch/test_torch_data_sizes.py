@@ -69,6 +69,18 @@ def test_an_export_and_its_module_serve_any_data(name, device, tmp_path):
         assert run.stats()["specializations"] <= 2  # the second makes no guesses about data
 
 
+def test_an_empty_input_selects_nothing(device, tmp_path):
+    def function(x):
+        chosen, counts = x[x > 0], x[:, 0].relu().long()
+        return x.masked_scatter(x > 0, -chosen), torch.searchsorted(chosen.sort()[0], x), x.repeat_interleave(counts, 0)
+
+    model = exported(function, device)
+    model.save(tmp_path / "m.pumice")
+    for run in (model, pumice.load(tmp_path / "m.pumice", device)):
+        for x in (torch.ones(0, 3), *samples()):
+            assert_matches(as_tensors(run(x)), function(x))
+
+
 def test_a_module_needs_no_framework(device, tmp_path):
     exported(lambda x: (x[x > 0] * 2, x.relu().nonzero()), device).save(tmp_path / "m.pumice")
     calls = "[model([[0, 1, -1], [3, 0, 0]]), model([[0, -1, 0]] * 9)]"
@@ -78,7 +90,7 @@ def test_a_module_needs_no_framework(device, tmp_path):
 def test_each_nan_is_unique_and_counts_are_integers_however_the_program_was_exported(device):
     def function(x):
         distinct, counts = x.unique(return_counts=True)
-        return distinct, counts, counts.float() / 4
+        return distinct, counts * 2, counts.float() / 4
 
     x = torch.tensor([[1, torch.nan, 1], [torch.nan, -0.0, 0]])
     assert_matches(as_tensors(pumice.load(torch.export.export(Calling(function), (x,)), device)(x)), function(x))

@@ -120,9 +120,10 @@ def test_autocast_with_loss_scaling(lazy, grown):
     assert grown["fallbacks"] == {}
 
 
+@pytest.mark.parametrize("has_bias", [True, False])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_recurrent_layers(kind, lazy, grown):
-    layers, x = [kind(3, 4)], torch.randn(3, 2, 3)
+def test_recurrent_layers(kind, has_bias, lazy, grown):
+    layers, x = [kind(3, 4, bias=has_bias)], torch.randn(3, 2, 3)
     layers.append(copy.deepcopy(layers[0]).to(lazy))
     for layer in layers:
         layer(x.to(layer.weight_ih_l0.device))[0].square().sum().backward()

@@ -63,6 +63,10 @@ def attention(
     return results[0] if rank == 4 else results[0][(0,) * (4 - rank)]
 
 
+def _lstm_cell(given: Tensor, recalled: Tensor, memory: Tensor, *_biases: Any) -> tuple[Tensor, ...]:
+    return memory.new_empty(memory.shape), memory.new_empty(memory.shape), given.new_empty(given.shape)
+
+
 def _gru_cell(given: Tensor, recalled: Tensor, hidden: Tensor, *_biases: Any) -> tuple[Tensor, ...]:
     return hidden.new_empty(hidden.shape), hidden.new_empty(len(hidden), 5 * hidden.shape[1])
 
@@ -73,7 +77,8 @@ def _gru_cell_backward(gradient: Tensor, saved: Tensor, has_bias: bool) -> tuple
 
 
 META_KERNELS: dict[Any, Callable[..., Any]] = {
+    aten._thnn_fused_lstm_cell.default: _lstm_cell,
     aten._thnn_fused_gru_cell.default: _gru_cell,
     aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
 }
-"""They give only the results' layouts, which the recorder asks PyTorch for. PyTorch 2.10 lacks these."""
+"""They give the results' layouts. PyTorch 2.10 has none for a GRU, and its own for an LSTM fails without biases."""

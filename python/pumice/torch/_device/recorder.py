@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from pumice.torch import _strides, _tensors
 from pumice.torch._device import indices, storage
 from pumice.torch._device.fallback import mixed_devices, run_on_cpu
+from pumice.torch._device.layers import META_KERNELS
 from pumice.torch._device.session import session
 from pumice.torch._device.values import NUMBER, TENSOR, Layout, Lazy, Signature
 from pumice.torch._lowering import Trait, bind, can_lower, takes_numbers, traits
@@ -135,7 +136,7 @@ class Recorder:
 
         args, kwargs = pytree.tree_map(stand_in, (args, kwargs))
         try:
-            made = self._operator(*args, **kwargs)
+            made = META_KERNELS.get(self._operator, self._operator)(*args, **kwargs)
         except (RuntimeError, ValueError, IndexError, TypeError, AssertionError, ZeroDivisionError):
             return None
         results = list(made) if isinstance(made, list | tuple) else [made]

@@ -67,9 +67,6 @@ def _register_kernels() -> None:
     aten.impl("_has_compatible_shallow_copy_type", kernels.can_exchange_data, "AutogradPrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         aten.impl("scaled_dot_product_attention", layers.attention, key)
-    for operator, meta_kernel in layers.META_KERNELS.items():
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "Meta"):
-            aten.impl(operator, meta_kernel, "Meta")
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for operator, kernel in autocast.kernels():
         aten.impl(operator, kernel, "AutocastPrivateUse1")

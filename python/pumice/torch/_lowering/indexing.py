@@ -179,13 +179,11 @@ def index_put(site: Site, x: Value, indices: Sequence[Value | None], updates: Va
 @lowers("masked_scatter", Trait.CHECKS_INDICES)
 def masked_scatter(site: Site, x: Value, mask: Value, source: Value) -> Value:
     mask = mask & (x.equals(x) | True)  # broadcast together
-    if mask.count == 0 or source.count == 0:
-        raise UnsupportedError("there is nothing to scatter")
-    # The source may turn out to be empty, but its first element is read wherever the mask is false.
-    source = source.flat().pad(0, 0, greatest(1 - source.count, 0))
-    flat = mask.flat()
+    flat, count = mask.flat(), source.count
+    source = source.flat().pad(0, 0, greatest(1 - count, 0))  # its first element is read wherever the mask is false
     earlier = _graph.accumulate(Combine.add, flat.to(DType.i32), 0, exclusive=True)
-    return mask.select(_graph.gather(source, flat.select(earlier, 0), 0).reshape(mask.shape), x)
+    places = flat.select((earlier < count).select(earlier, 2**31 - 1), 0)
+    return mask.select(_graph.gather(source, places, 0).reshape(mask.shape), x)
 
 
 @lowers("searchsorted.Tensor searchsorted.Scalar", Trait.CHECKS_INDICES)
@@ -194,11 +192,12 @@ def searchsorted(
 ) -> Value:
     if order is not None:
         bounds = _graph.gather_elements(bounds, order, -1)
-    dtype, count = promoted(bounds, wanted), int(bounds.shape[-1])
+    dtype, count = promoted(bounds, wanted), bounds.shape[-1]
     bounds, wanted = bounds.to(dtype), site.builder.value(wanted, dtype)
     place = site.builder.full(wanted.shape, 0, DType.i32)
     read = _graph.gather if bounds.rank == 1 else _graph.gather_elements
-    for bit in reversed(range(count.bit_length())):  # a binary search, unrolled
+    bounds = bounds.pad(-1, 0, greatest(1 - count, 0))  # each step reads one, even if there turn out to be none
+    for bit in reversed(range(count.bit_length() if isinstance(count, int) else 31)):  # a binary search, unrolled
         trial = place + (1 << bit)
         bound = read(bounds, trial.minimum(count) - 1, -1)
         is_past = ~(bound > wanted) if right or side == "right" else ~(bound >= wanted)

@@ -109,7 +109,7 @@ def adaptive_average_pool(rank: int, site: Site, x: Value, counts: Sizes) -> Val
 
 
 def _spread(gradient: Value, axis: int, weights: Value) -> Value:
-    """Replaces `axis` by the columns of `weights`. Unlike a matrix product, it keeps an infinity where it belongs."""
+    """Replaces `axis` by the columns of `weights`. Unlike a matmul, it keeps an infinity where it belongs."""
     weights = gradient.like(weights).along(axis, gradient.rank + 1)
     terms = gradient.replace_axes(axis + 1, axis + 1, [1]) * weights
     return weights.equals(0).select(0, terms).sum([axis]).without([axis])
