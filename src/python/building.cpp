@@ -18,20 +18,20 @@ namespace {
 /// One run of a Python function on a builder, on this thread. The GIL must be held.
 class Build {
  public:
-  explicit Build(Builder& builder) : builder_(builder), outer_(std::exchange(running_, this)) {}
-  ~Build() { running_ = outer_; }
+  explicit Build(Builder& builder) : builder_(builder), outer_(std::exchange(innermost, this)) {}
+  ~Build() { innermost = outer_; }
   Build(const Build&) = delete;
   Build& operator=(const Build&) = delete;
 
   static Builder* builder_numbered(uint64_t number) {
-    return running_ != nullptr && running_->number_ == number ? &running_->builder_ : nullptr;
+    return innermost != nullptr && innermost->number_ == number ? &innermost->builder_ : nullptr;
   }
-  static uint64_t running_number() { return running_ != nullptr ? running_->number_ : 0; }
+  static uint64_t running_number() { return innermost != nullptr ? innermost->number_ : 0; }
 
   // Only a Python exception can pass through Python's frames, but the library tells its own by their class and their
   // members. So we keep what the builder throws, and `call` throws it again.
   static void keep_thrown(const std::exception_ptr& thrown, void* /*payload*/) {
-    if (running_ != nullptr) running_->thrown_ = thrown;
+    if (innermost != nullptr) innermost->thrown_ = thrown;
     try {
       std::rethrow_exception(thrown);
     } catch (const NeedsSpecialization&) {
@@ -42,7 +42,7 @@ class Build {
   }
 
   static void forget_thrown() {
-    if (running_ != nullptr) running_->thrown_ = nullptr;
+    if (innermost != nullptr) innermost->thrown_ = nullptr;
   }
 
   nb::object call(nb::handle function, const nb::tuple& arguments) const {
@@ -62,12 +62,12 @@ class Build {
   }
 
  private:
-  static inline thread_local Build* running_ = nullptr;
-  static inline uint64_t count_ = 0;
+  static inline thread_local Build* innermost = nullptr;
+  static inline uint64_t started = 0;
 
   Builder& builder_;
   Build* outer_;
-  uint64_t number_ = ++count_;
+  uint64_t number_ = ++started;
   std::exception_ptr thrown_;
 };
 

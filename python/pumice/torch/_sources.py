@@ -66,7 +66,7 @@ class Compiled:
         self._has_run = False
 
     def __call__(self, values: Sequence[Any], mapped: bool = False) -> list[_native.Array]:
-        """Starts it. Results that are `mapped` are the quickest to read, and tie up working memory until they are dropped."""
+        """Starts it. `mapped` results are the quickest to read, and tie up working memory until they are dropped."""
         before = self._built[0]
         start = self.handle.start_mapped if mapped else self.handle.start
         results = start([*zip(self._names, self._dtypes, values, strict=True)])

@@ -109,8 +109,8 @@ Term contract(const Term& left, const Term& right, const Labels& needed) {
                         "the axes labelled {:?} differ in size", depth[i]);
   }
   const auto matrices = [&](Value x, int middle) { return merge_axes(merge_axes(x, middle, x.rank()), first, middle); };
-  const Value product = matmul(matrices(a, rows_end), matrices(b, depth_end));
-  return {reshape(product, joined(sizes_between(a, 0, rows_end), sizes_between(b, depth_end, b.rank()))), result};
+  const Value contracted = matmul(matrices(a, rows_end), matrices(b, depth_end));
+  return {reshape(contracted, joined(sizes_between(a, 0, rows_end), sizes_between(b, depth_end, b.rank()))), result};
 }
 
 // Without an arrow: the ellipsis, and then the letters that appear once, in order.

@@ -8,7 +8,7 @@
 
 namespace pumice {
 
-/// As NumPy's. Operands are contracted from left to right, each pair by one matrix product.
+/// As NumPy's. Operands are contracted from left to right, each pair by one matmul.
 Value einsum(std::string_view equation, const std::vector<Value>& operands);
 
 }  // namespace pumice

@@ -1,4 +1,4 @@
-// Quantised numbers: scales and zero points, and exact products of bytes.
+// Quantised numbers: scales and zero points, and exact matmuls of bytes.
 #include "graph/composites/quantization.hpp"
 
 #include <algorithm>
@@ -41,7 +41,7 @@ void require_one_for_each_block(Value x, const std::vector<int64_t>& block, cons
   require<ModelError>(fits, "the scales or zero points {} do not suit the blocks of {}", x.type(), to_string(shape));
 }
 
-// An operand of a product in the type that kernels take, and its zero point as i32, unless that is known to be 0.
+// An operand of a matmul in the type that kernels take, and its zero point as i32, unless that is known to be 0.
 Centred recentred(const Centred& x, DType dtype) {
   const DType given = x.bytes.dtype();
   require<ModelError>(is_integer(given) && size_of(given) == 1, "{} must hold 8-bit integers", x.bytes.type());
@@ -156,7 +156,7 @@ Value dequantize(Value codes, Value scales, std::optional<Value> zero_points, co
   return cast(cast(steps, DType::kF32) * cast(spread(scales), DType::kF32), dtype);
 }
 
-// (a - p)(b - q) = ab - pb - q(a - p), and the sums of the last two terms need no product of matrices.
+// (a - p)(b - q) = ab - pb - q(a - p), and the sums of the last two terms need no matmul.
 Value integer_matmul(Centred a, Centred b) {
   require<ModelError>(a.bytes.rank() > 0 && b.bytes.rank() > 0, "a scalar is not a matrix");
   if (a.bytes.rank() == 1) {

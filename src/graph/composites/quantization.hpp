@@ -1,4 +1,4 @@
-// Quantised numbers: scales and zero points, and exact products of bytes.
+// Quantised numbers: scales and zero points, and exact matmuls of bytes.
 #pragma once
 
 #include <optional>

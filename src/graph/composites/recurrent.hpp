@@ -39,7 +39,7 @@ struct LstmStep {
   LstmGates gates;  ///< After their activations.
 };
 
-/// `sums` has the products of the step's input and of the hidden state, with their biases.
+/// `sums` has the step's input and the hidden state, each times its weights, and the biases.
 LstmStep lstm_step(const LstmGates& sums, Value memory, const LstmOptions& options = {});
 
 struct GruGates {
@@ -54,7 +54,7 @@ struct GruStep {
 };
 
 /// `sums` is as for an LSTM, but its candidate lacks the hidden state's part. `recall` gives that part from the reset
-/// gate, which some layers apply before the product and others after it.
+/// gate, which some layers apply before the matmul and others after it.
 GruStep gru_step(const GruGates& sums, Value hidden, const std::function<Value(Value reset)>& recall,
                  const CellActivations& activations = {});
 
