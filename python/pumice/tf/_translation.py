@@ -134,8 +134,9 @@ def _producer(reference: str) -> str:
 
 
 def _callees(node: Any) -> Iterator[str]:
-    for value in node.attr.values():
-        yield from (function.name for function in (value.func, *value.list.func) if function.name)
+    for key, value in node.attr.items():
+        if not key.startswith("_"):  # those are only notes for optimisers
+            yield from (function.name for function in (value.func, *value.list.func) if function.name)
 
 
 class Library:

@@ -17,9 +17,12 @@ using Kind = Attribute::Kind;
 constexpr int64_t kLongestList = int64_t{2} * kMaxRank;
 
 // Within these bounds, arithmetic on a few of them cannot overflow.
+void require_in_range(int64_t value, std::string_view name) {
+  require<ModelError>(value >= -kMaxElements && value <= kMaxElements, "{} is out of range for {}", value, name);
+}
+
 Integers in_range(Integers values, std::string_view name) {
-  for (const int64_t value : values)
-    require<ModelError>(value >= -kMaxElements && value <= kMaxElements, "{} is out of range for {}", value, name);
+  for (const int64_t value : values) require_in_range(value, name);
   return values;
 }
 
@@ -43,7 +46,7 @@ Value checked_list(Value list) {
 }
 
 Shape sizes_in_range(Shape sizes) {
-  for (const Size& size : sizes) in_range({size.is_constant() ? size.constant() : 0}, "a size");
+  for (const Size& size : sizes) require_in_range(size.addend(), "a size");
   return sizes;
 }
 

@@ -126,7 +126,7 @@ class Writer {
         [&](const op::Scan& op) { return in.size() == 1 ? scan(op, in[0]) : scan_groups(op, in[0], in[1]); },
         [&](const op::Sort&) { return sort(in[0], type); },
         [&](const op::Reduce& op) { return reduce(op.op, in[0], op.axes); },
-        [&](const op::MatMul&) { return product(in[0], in[1], type.rank() - 2, type.dtype); },
+        [&](const op::MatMul&) { return contract(in[0], in[1], type.rank() - 2, type.dtype); },
         [&](const op::Convolution& op) { return convolve(op, in[0], in[1], type); },
         [&](const op::Pool& pool) {
           Window window = pool.window;
@@ -273,7 +273,7 @@ class Writer {
   }
 
   // Contracts the last axis of `a` with one of the last two of `b`.
-  Named product(const Named& a, const Named& b, int axis, DType dtype) {
+  Named contract(const Named& a, const Named& b, int axis, DType dtype) {
     const int batch = a.type.rank() - 2;
     TensorType type{dtype, a.type.shape};
     type.shape.back() = b.type.shape[axis == batch ? batch + 1 : batch];

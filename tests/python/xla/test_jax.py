@@ -15,6 +15,8 @@ import pumice.jax
 from jax_cases import CASES, RANDOM, TIES, X, Y, floats, integers, transformer, transformer_loss, transformer_parameters
 
 EVERY_DEVICE = ("cpu", "vulkan", "swiftshader", "opencl")
+# A software GPU takes half a minute to compile the kernels of each of these.
+SLOW_TO_COMPILE = ("philox", "complex", "pool_gradients")
 
 
 def assert_close(got, expected, tolerance=2e-5):
@@ -31,7 +33,7 @@ def assert_close(got, expected, tolerance=2e-5):
 def sampled(cases):
     """Every case on the CPU and on one other device in turn, and on the rest with --all."""
     for name in cases:
-        usual = ("cpu", EVERY_DEVICE[1 + zlib.crc32(name.encode()) % 3])
+        usual = ("cpu",) if name in SLOW_TO_COMPILE else ("cpu", EVERY_DEVICE[1 + zlib.crc32(name.encode()) % 3])
         for device in EVERY_DEVICE:
             yield pytest.param(device, name, marks=() if device in usual else pytest.mark.slow, id=f"{name}-{device}")
 
@@ -82,7 +84,7 @@ def test_an_export_with_symbolic_sizes_serves_each_size():
         model(floats(3, 3))
 
 
-@pytest.mark.devices(*EVERY_DEVICE)
+@pytest.mark.devices("cpu", *(pytest.param(name, marks=pytest.mark.slow) for name in EVERY_DEVICE[1:]))
 def test_a_transformer_and_its_gradient_match_jax(device):
     parameters, tokens = transformer_parameters(), integers(2, 10, low=0, high=30)
     forward = pumice.jax.jit(transformer, device)

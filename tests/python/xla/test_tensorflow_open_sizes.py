@@ -1,5 +1,7 @@
 """TensorFlow functions with `None` dimensions: each compiles once, saves as a module, and matches TensorFlow."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import pytest
@@ -227,6 +229,16 @@ def test_a_saved_model_runs_at_new_sizes_with_no_framework(name, tmp_path):
         np.testing.assert_allclose(ours, network(x), 1e-4, 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.devices("vulkan")
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_keras_model_matches_on_a_gpu(device, name):
+    network = network_named(name)
+    model = pumice.tf.compile(network, device=device)
+    for batch, length in [(3, 5), (1, 1)]:
+        assert_matches([model], network, input_for(network, batch, length))
+
+
 def test_a_batch_may_be_empty(tmp_path):
     for model in with_its_module(pumice.tf.compile(network_named("convolutional"), device="cpu"), tmp_path):
         assert model(floats(0, 8, 8, 3)).shape == (0, 2, 3)
@@ -266,8 +278,9 @@ def test_an_operator_with_no_translation_is_lowered_for_each_size_and_named_by_s
         return tf.math.lgamma(a @ b)
 
     model = pumice.tf.compile(tf.function(function, autograph=False), [tf.TensorSpec([None, None])] * 2, "cpu")
-    for size in (1, 5, 1, 5):
-        assert_matches([model], function, floats(2, size), floats(size, 3))
+    calls = [(floats(2, size), floats(size, 3)) for size in (1, 5, 1, 5)]
+    with ThreadPoolExecutor(len(calls)) as pool:  # while one is back in Python to compile, the others wait for it
+        list(pool.map(lambda arguments: assert_matches([model], function, *arguments), calls))
     assert model.stats()["specializations"] == 2
     with pytest.raises(pumice.InputError, match="do not fit"):
         model(floats(2, 4), floats(5, 3))

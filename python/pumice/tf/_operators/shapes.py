@@ -227,7 +227,9 @@ def _batch_to_space(node: Node) -> Value:
     axis = len(blocks)
     for index, block in enumerate(blocks):
         x = x.move(0, axis + 1)
-        x = x.replace_axes(axis, axis + 2, [x.shape[axis] * block]).pad(axis, -crops[2 * index], -crops[2 * index + 1])
+        extent, before, after = x.shape[axis] * block, crops[2 * index], crops[2 * index + 1]
+        node.builder.require_at_most(before + after, extent, f"more is cropped than an axis of {extent} has")
+        x = x.replace_axes(axis, axis + 2, [extent]).narrow(axis, before, extent - before - after)
     return x
 
 
