@@ -214,24 +214,25 @@ void Tuner::improve(const Workload& workload, std::span<const DraftStep> steps) 
   std::unique_lock turn(tuning_, std::defer_lock);
   if (options_) turn.lock();
 
-  std::vector<Group> groups;
+  std::vector<Family> families;
   std::map<ContentHash, size_t> places;
   for (const DraftStep& draft : steps) {
     if (draft.kernel->launches.empty() || (draft.kernel->choices == 1 && !(options_ && options_->all_steps))) continue;
-    const auto [place, is_new] = places.try_emplace(hash_of_kernel(*draft.kernel), groups.size());
-    if (is_new) groups.push_back({place->first, {}, recall(place->first)});
-    groups[place->second].alike.push_back(draft);
+    const auto [place, is_new] = places.try_emplace(hash_of_kernel(*draft.kernel), families.size());
+    if (is_new) families.push_back({place->first, {}, recall(place->first)});
+    families[place->second].alike.push_back(draft);
   }
-  std::vector<Group*> open;
-  for (Group& group : groups) {
-    if (options_ && !group.winner) open.push_back(&group);
+  std::vector<Family*> open;
+  for (Family& family : families) {
+    if (options_ && !family.winner) open.push_back(&family);
   }
   if (!open.empty()) tune(workload, open);
 
   std::vector<std::pair<DraftStep, Winner>> changes;
-  for (const Group& group : groups) {
-    if (!group.winner || group.winner->choice == 0 || group.winner->choice >= group.alike[0].kernel->choices) continue;
-    for (const DraftStep& draft : group.alike) changes.emplace_back(draft, *group.winner);
+  for (const Family& family : families) {
+    if (!family.winner || family.winner->choice == 0 || family.winner->choice >= family.alike[0].kernel->choices)
+      continue;
+    for (const DraftStep& draft : family.alike) changes.emplace_back(draft, *family.winner);
   }
   run_in_parallel(changes.size(), [&](size_t i) {
     const auto& [draft, winner] = changes[i];
@@ -243,21 +244,21 @@ void Tuner::improve(const Workload& workload, std::span<const DraftStep> steps) 
   });
 }
 
-void Tuner::tune(const Workload& workload, std::span<Group* const> groups) {
+void Tuner::tune(const Workload& workload, std::span<Family* const> families) {
   const Activity activity({.what = "tuning"});
   const size_t batch_size = kBuildsPerCore * available_cores();
   std::shared_ptr<hal::CommandList> pastime;
-  if (!groups.empty() && !device_.target().is_emulated) {
-    const Candidate first = build(device_, [&] { return *groups[0]->alike[0].kernel; });
+  if (!families.empty() && !device_.target().is_emulated) {
+    const Candidate first = build(device_, [&] { return *families[0]->alike[0].kernel; });
     if (first.result.verdict != Verdict::kRefused)
-      pastime = Trial(device_, workload, groups[0]->alike, first.scratch_bytes).repeat(first.built, kMostRepeats);
+      pastime = Trial(device_, workload, families[0]->alike, first.scratch_bytes).repeat(first.built, kMostRepeats);
   }
-  for (size_t done = 0; done < groups.size();) {
+  for (size_t done = 0; done < families.size();) {
     std::jthread busy = keep_busy(device_, pastime);
     std::vector<std::pair<const plan::Step*, int>> wanted;
     std::vector<size_t> counts;
-    while (wanted.size() < batch_size && done + counts.size() < groups.size()) {
-      const DraftStep& draft = groups[done + counts.size()]->alike[0];
+    while (wanted.size() < batch_size && done + counts.size() < families.size()) {
+      const DraftStep& draft = families[done + counts.size()]->alike[0];
       const int count = std::min(draft.kernel->choices, options_->candidates);
       for (int choice = 0; choice < count; ++choice) wanted.emplace_back(draft.step, choice);
       counts.push_back(count);
@@ -273,29 +274,29 @@ void Tuner::tune(const Workload& workload, std::span<Group* const> groups) {
     Stopwatch stopwatch(device_);
     std::span<Candidate> rest = batch;
     for (const size_t count : counts) {
-      Group& group = *groups[done++];
-      const plan::Step& step = *group.alike[0].step;
+      Family& family = *families[done++];
+      const plan::Step& step = *family.alike[0].step;
       std::span<Candidate> candidates = rest.first(count);
       rest = rest.subspan(count);
-      TunedStep report{step.name, plan::describe_work(workload.plan, step, workload.symbols), group.alike.size()};
+      TunedStep report{step.name, plan::describe_work(workload.plan, step, workload.symbols), family.alike.size()};
       if (candidates[0].result.verdict == Verdict::kRefused) {
         candidates = candidates.first(1);  // there is nothing to check the others against
       } else {
-        Trial trial(device_, workload, group.alike,
+        Trial trial(device_, workload, family.alike,
                     std::ranges::max_element(candidates, {}, &Candidate::scratch_bytes)->scratch_bytes);
         report.winner = race(trial, candidates, stopwatch);
       }
       for (const Candidate& candidate : candidates) report.candidates.push_back(candidate.result);
       const ContentHash kernel = candidates[report.winner].hash;
-      group.winner = {static_cast<int>(report.winner), kernel};
+      family.winner = {static_cast<int>(report.winner), kernel};
       const Record record = {report.winner, kernel.first, kernel.second};
-      if (count > 1) stored_.store(group.key, std::as_bytes(std::span(record)));
+      if (count > 1) stored_.store(family.key, std::as_bytes(std::span(record)));
       {
         const std::scoped_lock lock(mutex_);
-        winners_[group.key] = *group.winner;
+        winners_[family.key] = *family.winner;
         measured_.push_back(std::move(report));
       }
-      if (options_->progress) options_->progress(done, groups.size());
+      if (options_->progress) options_->progress(done, families.size());
     }
     stored_.trim();
   }

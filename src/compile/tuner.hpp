@@ -52,14 +52,14 @@ class Tuner {
     int choice = 0;
     ContentHash kernel;  ///< So that a ranking which has changed cannot put an unchecked kernel in its place.
   };
-  struct Group {
+  struct Family {
     ContentHash key;
     std::vector<DraftStep> alike;
     std::optional<Winner> winner;
   };
 
   std::optional<Winner> recall(ContentHash key);
-  void tune(const Workload& workload, std::span<Group* const> groups);
+  void tune(const Workload& workload, std::span<Family* const> families);
 
   hal::Device& device_;
   const plan::Backend& backend_;

@@ -30,7 +30,7 @@ inline void check_limits(const Dispatch& dispatch, std::string_view kernel, size
     expect(binding.offset % target.binding_alignment == 0, "binds a range that is not aligned");
   }
   for (size_t axis = 0; axis < dispatch.workgroups.size(); ++axis) {
-    expect(dispatch.workgroups[axis] <= target.max_workgroups[axis], "has more groups than the device allows");
+    expect(dispatch.workgroups[axis] <= target.max_workgroups[axis], "has more workgroups than the device allows");
   }
 }
 

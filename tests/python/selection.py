@@ -10,13 +10,14 @@ DEVICE_SUITES = {
         "attention_masks",
         "bool_bytes",
         "calls",
+        "donation",
         "fault_finding",
         "fusion",
         "grouped_attention",
     ),
     *("inlining", "kernels", "numerics", "onnx_attention", "onnx_dynamic", "onnx_operators"),
     *("onnx_suite", "quantized_operators", "random_graphs", "runtime", "scalar_operations", "small_types"),
-    *("stablehlo_text", "state", "tuning", "unused_rows", "weak_devices"),
+    *("stablehlo_text", "state", "tuning", "unused_rows", "weak_devices", "working_memory"),
 }
 
 

@@ -80,12 +80,12 @@ void CommandList::enqueue(cl_command_queue queue, BindingTable table, std::vecto
 Owned<cl_event> CommandList::enqueue(cl_command_queue queue, const Dispatch& dispatch, cl_kernel kernel,
                                      bool is_timed) const {
   if (std::ranges::min(dispatch.workgroups) == 0) return nullptr;  // an error in OpenCL 1.2
-  const std::array<size_t, 3> group = {Program::of(dispatch, *context_).threads(), 1, 1};
-  const std::array<size_t, 3> threads = {dispatch.workgroups[0] * group[0], dispatch.workgroups[1],
+  const std::array<size_t, 3> workgroup = {Program::of(dispatch, *context_).threads(), 1, 1};
+  const std::array<size_t, 3> threads = {dispatch.workgroups[0] * workgroup[0], dispatch.workgroups[1],
                                          dispatch.workgroups[2]};
   cl_event event = nullptr;
-  context_->check(context_->api().enqueue_kernel(queue, kernel, group.size(), nullptr, threads.data(), group.data(), 0,
-                                                 nullptr, is_timed ? &event : nullptr),
+  context_->check(context_->api().enqueue_kernel(queue, kernel, workgroup.size(), nullptr, threads.data(),
+                                                 workgroup.data(), 0, nullptr, is_timed ? &event : nullptr),
                   "launch a kernel");
   return {event, {context_->api().release_event}};
 }

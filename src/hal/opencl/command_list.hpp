@@ -26,7 +26,7 @@ class CommandList final : public hal::CommandList {
   const ShadowRanges& written() const { return written_; }
 
   /// It must be bound to `table`. `launches`, if given, receives an event for each dispatch, or null for one without
-  /// groups.
+  /// workgroups.
   void enqueue(cl_command_queue queue, BindingTable table, std::vector<Owned<cl_event>>* launches = nullptr) const;
 
   /// Whether the driver has nothing left to compile. It may specialise a kernel for each grid, on its first launch.

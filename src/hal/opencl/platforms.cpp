@@ -16,14 +16,14 @@ constexpr cl_device_info kDeviceUuid = 0x106A;  // of cl_khr_device_uuid
 
 // Drivers report more for the device, but promise no more than this to a kernel that is short of registers.
 constexpr size_t kMostGroupThreads = 256;
-// Groups that took more local memory would leave room for too few others.
+// Workgroups that took more local memory would let too few others run beside them.
 constexpr cl_ulong kMostSharedBytes = 48 << 10;
 // NVIDIA's compiler keeps a few bytes of local memory for itself.
 constexpr cl_ulong kSharedBytesReserved = 64;
-// OpenCL has no query for the groups along an axis. This is the limit of the hardware that has one.
+// OpenCL has no query for the workgroups along an axis. This is the limit of the hardware that has one.
 constexpr uint32_t kMostGroups = 65535;
 
-/// Runs a `query(room, items, count)` twice, as OpenCL's lists want. A failure gives no items.
+/// Runs a `query(capacity, items, count)` twice, as OpenCL's lists want. A failure gives no items.
 template <typename Item, typename Count, typename Query>
 std::vector<Item> enumerate(const Query& query) {
   Count count = 0;
@@ -41,8 +41,8 @@ Value property(const PhysicalDevice& device, cl_device_info name) {
 }
 
 std::string text(const PhysicalDevice& device, cl_device_info name) {
-  const std::vector<char> letters = enumerate<char, size_t>([&](size_t room, char* items, size_t* count) {
-    return device.api.get_device_info(device.handle, name, room, items, count);
+  const std::vector<char> letters = enumerate<char, size_t>([&](size_t capacity, char* items, size_t* count) {
+    return device.api.get_device_info(device.handle, name, capacity, items, count);
   });
   return {letters.begin(), std::ranges::find(letters, '\0')};
 }
@@ -107,8 +107,8 @@ std::vector<PhysicalDevice> find_devices(const Api& api) {
 
   std::vector<PhysicalDevice> usable;
   for (cl_platform_id platform : platforms) {
-    const auto handles = enumerate<cl_device_id, cl_uint>([&](cl_uint room, cl_device_id* items, cl_uint* count) {
-      return api.get_devices(platform, CL_DEVICE_TYPE_GPU | CL_DEVICE_TYPE_CPU, room, items, count);
+    const auto handles = enumerate<cl_device_id, cl_uint>([&](cl_uint capacity, cl_device_id* items, cl_uint* count) {
+      return api.get_devices(platform, CL_DEVICE_TYPE_GPU | CL_DEVICE_TYPE_CPU, capacity, items, count);
     });
     for (cl_device_id handle : handles) {
       PhysicalDevice device{.api = api, .platform = platform, .handle = handle};

@@ -43,7 +43,7 @@ Program::Program(std::shared_ptr<Context> context, std::string name, const OpenC
   check_build(api.get_group_info(create_kernel().get(), device, CL_KERNEL_WORK_GROUP_SIZE, sizeof most_threads,
                                  &most_threads, nullptr));
   if (most_threads < threads_)
-    reject(fmt::format("it needs groups of {} threads, and gets {}", threads_, most_threads));
+    reject(fmt::format("it needs workgroups of {} threads, and gets {}", threads_, most_threads));
   if (binary && binary->empty()) binary_ = read_binary();
 }
 
@@ -87,8 +87,8 @@ Owned<cl_kernel> Program::create_kernel() const {
 }
 
 std::string Program::build_log() const {
-  const auto query = [&](size_t room, char* letters, size_t* size) {
-    context_->api().get_build_info(handle_.get(), context_->device(), CL_PROGRAM_BUILD_LOG, room, letters, size);
+  const auto query = [&](size_t capacity, char* letters, size_t* size) {
+    context_->api().get_build_info(handle_.get(), context_->device(), CL_PROGRAM_BUILD_LOG, capacity, letters, size);
   };
   size_t size = 0;
   query(0, nullptr, &size);

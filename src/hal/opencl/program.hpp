@@ -12,7 +12,7 @@ namespace pumice::hal::opencl {
 
 class Program final : public hal::Program {
  public:
-  /// Throws UnsupportedError if the driver rejects the code, or cannot run it in groups of its size.
+  /// Throws UnsupportedError if the driver rejects the code, or cannot run it in workgroups of its size.
   Program(std::shared_ptr<Context> context, std::string name, const OpenClKernel& source,
           const std::optional<std::vector<std::byte>>& binary);
 

@@ -38,7 +38,8 @@ class Adder {
   size_t count_;
 };
 
-/// For one group of `threads`: `out[i] = i ^ (size - 1)` by a shuffle, and `out[threads + i] = size`, the subgroup's.
+/// For one workgroup of `threads`: `out[i] = i ^ (size - 1)` by a shuffle, and `out[threads + i] = size`, the
+/// subgroup's.
 SpirvKernel reverse_lanes_kernel(int threads);
 
 /// For one subgroup: `out = left x right`, all row-major, through one cooperative matrix multiply.

@@ -100,19 +100,19 @@ TEST_F(OpenCl, AGpuComesFirstThoughItsPlatformIsListedLast) {
   static cl_platform_id cpu_platform = pocl.platform;
   static cl_device_id cpu = pocl.handle;
   Api api = real();
-  api.get_platforms = [](cl_uint room, cl_platform_id* platforms, cl_uint* count) -> cl_int {
+  api.get_platforms = [](cl_uint capacity, cl_platform_id* platforms, cl_uint* count) -> cl_int {
     if (count != nullptr) *count = 2;
-    if (room > 0) std::ranges::copy(std::array{cpu_platform, reinterpret_cast<cl_platform_id>(&card)}, platforms);
+    if (capacity > 0) std::ranges::copy(std::array{cpu_platform, reinterpret_cast<cl_platform_id>(&card)}, platforms);
     return CL_SUCCESS;
   };
-  api.get_devices = [](cl_platform_id platform, cl_device_type, cl_uint room, cl_device_id* devices,
+  api.get_devices = [](cl_platform_id platform, cl_device_type, cl_uint capacity, cl_device_id* devices,
                        cl_uint* count) -> cl_int {
     if (count != nullptr) *count = 1;
-    if (room > 0) *devices = platform == cpu_platform ? cpu : reinterpret_cast<cl_device_id>(&card);
+    if (capacity > 0) *devices = platform == cpu_platform ? cpu : reinterpret_cast<cl_device_id>(&card);
     return CL_SUCCESS;
   };
-  api.get_device_info = [](cl_device_id device, cl_device_info name, size_t room, void* value, size_t* size) {
-    const cl_int result = real().get_device_info(cpu, name, room, value, size);
+  api.get_device_info = [](cl_device_id device, cl_device_info name, size_t capacity, void* value, size_t* size) {
+    const cl_int result = real().get_device_info(cpu, name, capacity, value, size);
     if (device != cpu && name == CL_DEVICE_TYPE) *static_cast<cl_device_type*>(value) = CL_DEVICE_TYPE_GPU;
     if (device != cpu && name == CL_DEVICE_HOST_UNIFIED_MEMORY) *static_cast<cl_bool*>(value) = CL_FALSE;
     return result;
