@@ -74,7 +74,7 @@ def conformed(x: Value, shape: Sequence[Size]) -> Value:
     return x.reshape(shape)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Node:
     """One operation, as its translation sees it. An index gives an input that must be a tensor."""
 
@@ -82,8 +82,8 @@ class Node:
     library: Library
     definition: Any
     inputs: list[Operand]
-    uncast: list[Operand]
-    """The inputs as they were before a cast, if they come from one."""
+    producers: list[Node | None]
+    """The operation that gives each input, unless that is an argument of the function."""
 
     @property
     def type(self) -> str:
@@ -97,6 +97,10 @@ class Node:
         if not isinstance(operand, kind):
             raise UnsupportedError("it takes something other than real numbers")
         return operand
+
+    def made_by(self, index: int, operator: str) -> Node | None:
+        producer = self.producers[index]
+        return producer if producer is not None and producer.type == operator else None
 
     def tensors(self) -> list[Value]:
         return [self[index] for index in range(len(self.inputs))]
@@ -169,19 +173,18 @@ class Library:
         """Raises UnsupportedError, with the operator's name, for one that has no translation."""
         function = self._functions[name]
         known = dict(zip((each.name for each in function.signature.input_arg), arguments, strict=True))
-        uncast: dict[str, Operand] = {}
+        producers: dict[str, Node] = {}
         for definition in self._schedule(function):
             references = [reference for reference in definition.input if not reference.startswith("^")]
             inputs = [known[reference] for reference in references]
-            originals = [uncast.get(reference, known[reference]) for reference in references]
-            results = self._translate(Node(builder, self, definition, inputs, originals))
+            node = Node(builder, self, definition, inputs, list(map(producers.get, references)))
+            results = self._translate(node)
             # An operator has one list of results, or several single ones.
             outputs = [output.name for output in self.signature_of(definition.op).output_arg]
             for index, result in enumerate(results):
                 reference = f"{outputs[0]}:{index}" if len(outputs) == 1 else f"{outputs[index]}:0"
                 known[f"{definition.name}:{reference}"] = result
-                if definition.op == "Cast":
-                    uncast[f"{definition.name}:{reference}"] = inputs[0]
+                producers[f"{definition.name}:{reference}"] = node
         return [known[function.ret[output.name]] for output in function.signature.output_arg]
 
     def _translate(self, node: Node) -> list[Operand]:

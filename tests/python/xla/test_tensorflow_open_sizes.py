@@ -213,6 +213,7 @@ def test_a_keras_model_compiles_once_and_saves(name, tmp_path):
     for batch, length in [(3, 5), (1, 1), (6, 2)]:
         assert_matches(models, network, input_for(network, batch, length))
     assert models[0].stats()["specializations"] == 1
+    assert name != "dense" or models[0]._dump().count("= mul(") < 10  # GELU is recognised, and its erfc not spelled out
     assert name != "transformer" or all("= attention" in model._dump() for model in models)
 
 

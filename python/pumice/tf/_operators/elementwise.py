@@ -104,7 +104,6 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "LogicalOr": operator.or_,
     "Maximum": Value.maximum,
     "Minimum": Value.minimum,
-    "Mul": operator.mul,
     "MulNoNan": lambda a, b: b.equals(0).select(0, a * b),
     "Neg": operator.neg,
     "NotEqual": lambda a, b: ~as_numbers(a).equals(as_numbers(b)),
@@ -129,6 +128,25 @@ _PLAIN: dict[str, Callable[..., Value]] = {
 
 OPERATORS.update(dict.fromkeys(_COMPOSITES, lambda node: _COMPOSITES[node.type](node[0].widen()).to(node[0].dtype)))
 OPERATORS.update(dict.fromkeys(_PLAIN, lambda node: _PLAIN[node.type](*node.tensors())))
+
+
+def _scaled_input(node: Node | None, index: int, factor: float) -> Value | None:
+    """The other input of a multiplication whose input at `index` is this constant."""
+    if node is None or not node.made_by(index, "Const") or node[index].rank > 0:
+        return None
+    [constant] = node.builder.require_constant(node[index])
+    return node[1 - index] if math.isclose(constant, factor, rel_tol=1e-7) else None
+
+
+@translates("Mul")
+def _multiply(node: Node) -> Value:
+    """`tf.nn.gelu` is 0.5 * x * erfc(-x * sqrt(0.5)). An erfc that is exact in its tail would outweigh the layer."""
+    x, tail = _scaled_input(node.made_by(0, "Mul"), 0, 0.5), node.made_by(1, "Erfc")
+    if x is not None and tail and x.dtype is DType.f32 and (scaled := tail.made_by(0, "Mul")):
+        negated = scaled.made_by(0, "Neg")
+        if negated and negated[0] is x and _scaled_input(scaled, 1, math.sqrt(0.5)) is not None:
+            return _graph.gelu(x)
+    return node[0] * node[1]
 
 
 @translates("Cast")

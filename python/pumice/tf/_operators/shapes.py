@@ -74,11 +74,10 @@ def _broadcast_to(node: Node) -> Value:
 
 def _whole_number(node: Node, index: int) -> Size:
     """Of an input that may be a float, which is then a constant or a size that has been cast."""
-    original = node.uncast[index]
     if not node[index].is_float:
         return node.sizes(index)[0]
     is_exact = node[index].dtype in (DType.f32, DType.f64)
-    if is_exact and isinstance(original, Value) and (sizes := _graph.folded_sizes(original)):
+    if is_exact and (cast := node.made_by(index, "Cast")) and (sizes := _graph.folded_sizes(cast[0])):
         return sizes[0]
     [number] = node.builder.require_constant(node[index])
     if not number.is_integer():
