@@ -1,4 +1,4 @@
-// Folds what surrounds a convolution into it: zero padding before, and biases and batch norms after.
+// Folds zero padding into a convolution, and the biases and batch norms after it into one factor and one bias.
 #include <algorithm>
 
 #include "passes/rewriter.hpp"

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from architectures import tiny
-from small_models import ROOT, model_bytes
+from small_models import ROOT, command, model_bytes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPET = re.compile(r"^(<!-- not run: .+ -->\n)?```(python|sh|c|cpp)\n((?:.*\n)*?)```", re.MULTILINE)
@@ -79,3 +79,22 @@ def test_the_snippets_run(page, tmp_path):
     if python:
         (tmp_path / "snippets.py").write_text(PRELUDE + python)
         run(sys.executable, "snippets.py")
+
+
+@pytest.mark.devices("vulkan")
+def test_the_dumps_of_the_architecture_are_real(device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/architecture.md").read_text()
+    subprocess.run([sys.executable, "-c", SNIPPET.search(page)[3]], check=True)
+    shown = "".join(re.findall(r"^```text\n((?:.*\n)*?)```", page, re.MULTILINE))
+    assert command("inspect", "classify.onnx", "--dump", "--device", device) == shown
+
+
+@pytest.mark.parametrize("page", [ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, section in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", SNIPPET.sub("", page.read_text())):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if section:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert section in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], path
