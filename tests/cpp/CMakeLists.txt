@@ -16,3 +16,5 @@ endforeach()
 target_compile_definitions(model_test PRIVATE PUMICE_TEST_MODELS="${PROJECT_BINARY_DIR}/tests/models")
 add_dependencies(model_test test_models)
 target_compile_definitions(formats_test PRIVATE PUMICE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_definitions(passes_test PRIVATE PUMICE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(passes_test PRIVATE pumice_execute) # for the evaluator

@@ -100,7 +100,7 @@ TEST_F(BuilderTest, VerifierRefusesDamagedFunctions) {
       [](Function& function) { function.body.nodes[3].operands[0].node = 4; },
       [](Function& function) { function.body.nodes[3].types[0].shape = {2}; },
       [](Function& function) { function.body.nodes[4].regions[0].results.push_back({9, 0}); },
-      [](Function& function) { function.body.results[0].result = 0; },
+      [](Function& function) { function.body.results[0].result = 2; },
       [](Function& function) { function.result_names.clear(); },
   };
   for (const auto damage : damages) {
