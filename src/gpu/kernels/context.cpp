@@ -13,6 +13,47 @@ namespace {
 // Every device takes a grid this wide. Longer ones fold into a second axis.
 constexpr uint32_t kGridWidth = 65535;
 
+// A plan has more symbols than this only if many inputs have sizes of their own, as those of a wide concatenation may.
+// Each of its kernels would be too long to compile if it loaded them all, or spelled out their sum.
+constexpr size_t kMaxPreloadedSymbols = 32;
+constexpr size_t kMinTermsInLoop = 16;
+
+// The index of a term's factor, if that is a symbol.
+std::optional<int> symbol_at(const Size::Term& term, size_t place) {
+  const bool is_symbol = place < term.factors.size() && term.factors[place].kind == Size::Atom::Kind::kSymbol;
+  return is_symbol ? std::optional(term.factors[place].symbol) : std::nullopt;
+}
+
+// How many of the first terms are the same but for one factor, whose symbols count up in even steps.
+struct SymbolRun {
+  size_t length = 1;
+  size_t place = 0;  // of that factor
+  int first = 0;
+  int step = 0;
+};
+
+SymbolRun symbol_run(std::span<const Size::Term> terms) {
+  const Size::Term& head = terms[0];
+  for (size_t place = 0; place < head.factors.size() && terms.size() >= kMinTermsInLoop; ++place) {
+    const std::optional<int> first = symbol_at(head, place);
+    const std::optional<int> second = symbol_at(terms[1], place);
+    if (!first || !second || *second <= *first) continue;
+    SymbolRun run{1, place, *first, *second - *first};
+    const auto continues = [&](const Size::Term& term) {
+      if (term.coefficient != head.coefficient || term.factors.size() != head.factors.size()) return false;
+      for (size_t i = 0; i < head.factors.size(); ++i) {
+        const std::optional<int> wanted =
+            i == place ? run.first + run.step * static_cast<int>(run.length) : symbol_at(head, i);
+        if (!wanted || symbol_at(term, i) != wanted) return false;
+      }
+      return true;
+    };
+    while (run.length < terms.size() && continues(terms[run.length])) ++run.length;
+    if (run.length >= kMinTermsInLoop) return run;
+  }
+  return {};
+}
+
 Type words_type(int words) {
   if (words == 1) return Type::kU32;
   return words == 2 ? Type::kU32x2 : Type::kU32x4;
@@ -51,6 +92,7 @@ Context::Context(const Job& job, int threads, std::vector<ArrayDeclaration> arra
     : job(job), k(threads, std::move(arrays)) {
   // Loaded here, where they are in scope for the whole kernel. The driver drops those that are not used.
   // A symbol that can only be 1 becomes a constant, with which much index arithmetic folds.
+  if (job.capacity.size() > kMaxPreloadedSymbols) return;
   for (size_t i = 0; i < job.capacity.size(); ++i)
     symbols_.push_back(job.capacity[i] == Interval{1, 1} ? 1 : read(plan::Plan::kSymbols, Type::kU32, 2 * i));
 }
@@ -60,17 +102,29 @@ Expr Context::size(const Size& size) {
   if (range.low < INT32_MIN || range.high > INT32_MAX)
     fail<UnsupportedError>("the size {} needs more than 32 bits", size);
   Expr sum = size.addend();
-  for (const Size::Term& term : size.terms()) {
-    Expr product = term.coefficient;
-    for (const Size::Atom& factor : term.factors) product = product * atom(factor);
+  const auto sum_in_loop = [&](const SymbolRun& run) -> Expr {
+    const Var total = k.var(k.value(0, Type::kU32));
+    const auto add = [&](Expr symbol) { total += read(plan::Plan::kSymbols, Type::kU32, symbol * 2); };
+    k.loop(run.first, run.first + run.step * static_cast<int>(run.length), run.step, add, Unrolling::kNone);
+    return total;
+  };
+  for (std::span<const Size::Term> terms = size.terms(); !terms.empty();) {
+    const SymbolRun run = symbol_run(terms);
+    Expr product = terms[0].coefficient;
+    for (size_t place = 0; place < terms[0].factors.size(); ++place)
+      product = product * (run.length > 1 && place == run.place ? sum_in_loop(run) : atom(terms[0].factors[place]));
     sum = sum + product;
+    terms = terms.subspan(run.length);
   }
   return sum;
 }
 
 Expr Context::atom(const Size::Atom& atom) {
   using enum Size::Atom::Kind;
-  if (atom.kind == kSymbol) return symbols_[atom.symbol];
+  if (atom.kind == kSymbol) {
+    if (!symbols_.empty()) return symbols_[atom.symbol];
+    return job.capacity[atom.symbol] == Interval{1, 1} ? 1 : read(plan::Plan::kSymbols, Type::kU32, 2 * atom.symbol);
+  }
   if (atom.kind == kFloorDiv && is_at_most(0, atom.left) && is_at_most(1, atom.right))
     return size(atom.left) / size(atom.right);
   const auto as_signed = [&](const Size& side) { return bitcast(k.value(size(side), Type::kU32), Type::kI32); };

@@ -51,6 +51,31 @@ Sample combine(unsigned kind, const Sample& x, const Sample& y) {
   }
 }
 
+Size sum_of_symbols(int count) {
+  std::vector<Size> symbols(count);
+  for (int index = 0; index < count; ++index) symbols[index] = Size::symbol(index);
+  return sum_of(symbols);
+}
+
+TEST(Size, ASumMayBeLong) {
+  const Size total = sum_of_symbols(5000);
+  const Size width = Size::symbol(5000);
+  EXPECT_EQ(exact_div(total * width * 3, width), total * 3);
+  EXPECT_EQ(floor_div(total, 2).evaluate(std::vector<int64_t>(5000, 3)), 7500);
+}
+
+TEST(Size, AChainThatGrowsExponentiallyIsRefusedWithinAFewLinks) {
+  const std::vector<Size (*)(const Size&)> links = {
+      [](const Size& size) { return size * size; },
+      [](const Size& size) { return size * sum_of_symbols(8); },
+      [](const Size& size) { return min(size + Size::symbol(9), floor_div(size, 3) + Size::symbol(10)); },
+  };
+  for (const auto link : links) {
+    Size size = sum_of_symbols(8);
+    EXPECT_THROW(for (int step = 0; step < 16; ++step) size = link(size), UnsupportedError);
+  }
+}
+
 TEST(Size, SimplifyingKeepsTheValueAndBoundsHoldIt) {
   for (unsigned seed = 0; seed < 3000; ++seed) {
     std::mt19937 random(seed);
