@@ -150,6 +150,8 @@ Size Builder::broadcast_size(const Size& a, const Size& b) {
            (choice.left == part || choice.right == part);
   };
   if (includes(a, b)) return a;
+  // Outside regions the order is kept, since it decides which size a reader takes for both.
+  if (!is_region_) return keep_open({Choice::Kind::kBroadcast, a, b});
   if (includes(b, a)) return b;
   Choice swapped{Choice::Kind::kBroadcast, b, a};
   const bool is_known = std::ranges::find(*choices_, swapped) != choices_->end();

@@ -19,6 +19,13 @@ bool is_short_list(const TensorType& type) {
          is_static(type.shape) && element_count(type.shape).constant() <= kMaxReadElements;
 }
 
+// Whether it only puts its operands' elements together into a shape.
+bool only_collects(const Primitive& primitive) {
+  const auto* elementwise = std::get_if<op::Elementwise>(&primitive);
+  if (elementwise) return elementwise->op == ScalarOp::kCast || elementwise->op == ScalarOp::kSelect;
+  return std::holds_alternative<op::Concat>(primitive) || std::holds_alternative<op::Reshape>(primitive);
+}
+
 // What is read must not be negative. So we look through neither a maximum nor the like, whose operands may well be.
 bool is_shape_arithmetic(const Primitive& primitive) {
   using enum ScalarOp;
@@ -47,7 +54,10 @@ std::optional<Value> Builder::fold_by_reading(Value value, bool may_be_negative,
     if (folded) operand = folded->ref();
     return folded.has_value();
   };
-  if (depth < kMaxDepth && is_shape_arithmetic(node.primitive) &&
+  // To look through the arithmetic behind a size is to guess that its operands are not negative either.
+  const bool may_look = may_be_negative || guessing_ == Guessing::kAll ? is_shape_arithmetic(node.primitive)
+                                                                       : only_collects(node.primitive);
+  if (depth < kMaxDepth && may_look &&
       std::ranges::all_of(
           node.operands, [&](Ref operand) { return is_short_list(graph_.type(operand)); }) &&
       std::all_of(node.operands.begin(), node.operands.end(), fold_operand)) {
@@ -76,10 +86,8 @@ std::vector<Size> Builder::new_symbols_for(Value value, bool may_be_negative) {
 }
 
 std::vector<Size> Builder::read(Value value, bool may_be_negative) {
-  // To look through the arithmetic behind a size is to guess that its operands are not negative either.
-  const int depth = may_be_negative || guessing_ == Guessing::kAll ? 0 : kMaxDepth;
   const bool can_read = reading_ != Reading::kNone && is_short_list(value.type());
-  const std::optional<Value> folded = can_read ? fold_by_reading(value, may_be_negative, depth) : std::nullopt;
+  const std::optional<Value> folded = can_read ? fold_by_reading(value, may_be_negative, 0) : std::nullopt;
   if (!folded) throw NeedsHost{};
   return require_sizes(*folded);
 }

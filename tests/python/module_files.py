@@ -6,6 +6,8 @@ import struct
 import subprocess
 import sys
 
+import numpy as np
+
 import pumice
 from small_models import ROOT
 
@@ -83,3 +85,21 @@ def outcome(model, feed):
         return dict(model.run(feed))
     except pumice.InputError:
         return None
+
+
+def assert_serves(module, feed, expected):
+    """Floats may differ in their last digits, since a source may order its sums in another way for exact sizes."""
+    shapes = {name: array.shape for name, array in feed.items()}
+    try:
+        results = module.run(feed)
+    except pumice.InputError as error:
+        raise AssertionError(f"the module refuses a call: {error}") from error
+    for name, wanted in expected.items():
+        result, message = results[name], f"{name} for {shapes}"
+        assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape), message
+        if wanted.dtype in (np.float32, np.float64):
+            np.testing.assert_allclose(result, wanted, rtol=1e-4, atol=1e-5, err_msg=message)
+        else:
+            np.testing.assert_array_equal(
+                *(x if x.dtype.kind in "biu" else np.float32(x) for x in (result, wanted)), message
+            )

@@ -12,15 +12,13 @@ from small_models import ARITHMETIC, ROOT, A, B
 
 STORED = ROOT / "tests/modules/version-1"
 EVERYTHING = (STORED / "primitives.pumice").read_bytes()
+VERSION_1 = ["primitives", "attention", "onnx", "functions"]
 
 
-@pytest.mark.parametrize("name", ["primitives", "attention", "onnx", "functions"])
-@pytest.mark.devices("cpu", "vulkan")
-def test_a_file_of_version_1_gives_the_results_that_are_stored_beside_it(name, device):
-    """Each array there is named "CALL FUNCTION in|out NAME". Never write these files again."""
-    model, stored = pumice.load(STORED / f"{name}.pumice", device), np.load(STORED / f"{name}.npz")
+def assert_gives_stored_results(model, path):
+    """Each array there is named "CALL FUNCTION in|out NAME"."""
     calls = {}
-    for key, array in stored.items():
+    for key, array in np.load(path).items():
         call, function, role, tensor = key.split()
         calls.setdefault((call, function), {"in": {}, "out": {}})[role][tensor] = array
     assert calls
@@ -28,6 +26,24 @@ def test_a_file_of_version_1_gives_the_results_that_are_stored_beside_it(name, d
         results = model.functions[function].run(arrays["in"])
         for tensor, expected in arrays["out"].items():
             np.testing.assert_allclose(results[tensor], expected, rtol=1e-5, atol=1e-5, err_msg=tensor, strict=True)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(STORED.parent.glob("*/*.pumice")), ids=lambda path: f"{path.parent.name}/{path.stem}"
+)
+@pytest.mark.devices("cpu", "vulkan")
+def test_a_stored_file_gives_the_results_that_are_stored_beside_it(path, device):
+    """Never write these files again."""
+    assert_gives_stored_results(pumice.load(path, device), path.with_suffix(".npz"))
+
+
+@pytest.mark.parametrize("name", VERSION_1)
+def test_a_file_of_version_1_loses_nothing_when_it_is_saved_again(name, tmp_path):
+    pumice.load(STORED / f"{name}.pumice", "cpu").save(tmp_path / "m.pumice")
+    assert len(Parts((tmp_path / "m.pumice").read_bytes()).cases()) >= len(
+        Parts((STORED / f"{name}.pumice").read_bytes()).cases()
+    )
+    assert_gives_stored_results(pumice.load(tmp_path / "m.pumice", "cpu"), STORED / f"{name}.npz")
 
 
 def test_a_file_of_version_1_keeps_its_nesting():
@@ -148,11 +164,12 @@ ODD_VALUES = [
 ]
 
 
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 3000), marks=pytest.mark.slow)])
-def test_a_wrong_entry_under_a_right_checksum_loads_or_is_refused(seeds):
-    refused = 0
+@pytest.mark.parametrize("name", ["version-1/primitives", "version-2/sizes"])
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 3000), marks=pytest.mark.slow)])
+def test_a_wrong_entry_under_a_right_checksum_loads_or_is_refused(seeds, name):
+    refused, file = 0, (STORED.parent / f"{name}.pumice").read_bytes()
     for seed in seeds:
-        draw, parts = random.Random(seed), Parts(EVERYTHING)
+        draw, parts = random.Random(seed), Parts(file)
         case, graph = parts.cases()[-1], parts.graphs()[-1]
         in_graph = draw.random() < 0.8
         entry = draw.choice(list(objects_in(graph if in_graph else parts.manifest)))

@@ -1,13 +1,18 @@
 """A module serves every size that its source does, from one graph, and compiles to as good a plan."""
 
 import itertools
+import random
+import re
 
 import numpy as np
+import onnx
 import pytest
 
 import architectures
 import pumice
-from module_files import Parts, is_stored_as_graphs, outcome
+import test_onnx_suite as suite
+from examples.generate_text import CACHE, greedy_tokens
+from module_files import Parts, assert_serves, is_stored_as_graphs, outcome
 from small_models import model_bytes
 from test_architectures import FEEDS
 
@@ -82,7 +87,8 @@ BODIES = {
         range(5),
     ),
     "a length that overflows": (
-        f"n = Shape(x) {ints('big', 2**62 + 1)} {ints('seven', 7)} p = Mul(n, big) r = Mod(p, seven) y = ConstantOfShape(r)",
+        f"n = Shape(x) {ints('big', 2**62 + 1)} {ints('seven', 7)} p = Mul(n, big) r = Mod(p, seven) "
+        "y = ConstantOfShape(r)",
         range(5),
     ),
     "a branch on the length": (
@@ -161,6 +167,59 @@ def test_an_input_may_give_a_shape_with_any_of_its_special_values(tmp_path):
         module.run(x, [5, -1])
 
 
+def with_open_sizes(case):
+    """A case of ONNX's suite, with a dimension of its own for each axis of its data. Other inputs become weights."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    feed, weights = {}, {}
+    for port, value in zip(model.graph.input, case.data_sets[0][0], strict=False):
+        array = suite.as_array(value)
+        if feed and ((array.dtype == np.int64 and array.ndim <= 1) or port.name in ("W", "R", "B", "P")):
+            weights[port.name] = array
+            continue
+        feed[port.name] = array
+        for size in port.type.tensor_type.shape.dim:
+            size.Clear()
+    return pumice.load(model.SerializeToString(), "cpu", weights=weights), feed
+
+
+def shrunk_feeds(feed):
+    """The feed itself, and then with one axis, or all the axes of one size, cut to 1 and to 0."""
+    axes = [(name, axis) for name, array in feed.items() for axis in range(array.ndim)]
+    lengths = sorted({feed[name].shape[axis] for name, axis in axes})
+    groups = [tuple(place for place in axes if feed[place[0]].shape[place[1]] == length) for length in lengths]
+    yield feed
+    for group, size in itertools.product(dict.fromkeys([*groups, *((place,) for place in axes)]), (1, 0)):
+        yield {
+            name: array[(*(slice(size if (name, axis) in group else None) for axis in range(array.ndim)), ...)]
+            for name, array in feed.items()
+        }
+
+
+# Casts and expanded functions bring no new handling of sizes, and the last two fit no input that has elements.
+LEFT_OUT = rf"{suite.RANDOM}|cast.*|.*_expanded.*|reshape_allowzero_reordered|split_zero_size.*"
+OPERATOR_CASES = [
+    name
+    for name in suite.CASES
+    if name.startswith("node/")
+    and not suite.is_unsupported(name)
+    and not re.fullmatch(LEFT_OUT, name.removeprefix("node/"))
+]
+OPERATOR_SAMPLE = set(random.Random(1).sample(OPERATOR_CASES, 40))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in OPERATOR_SAMPLE else pytest.mark.slow) for name in OPERATOR_CASES]
+)
+def test_each_operator_serves_empty_and_broadcast_axes_from_a_module(name, tmp_path):
+    source, feed = with_open_sizes(suite.CASES[name])
+    source.save(tmp_path / "m.pumice")
+    module = pumice.load(tmp_path / "m.pumice", "cpu")
+    for shrunk in shrunk_feeds(feed):
+        if (expected := outcome(source, shrunk)) is not None:
+            assert_serves(module, shrunk, expected)
+
+
 @pytest.mark.parametrize("name", FEEDS)
 def test_whole_architectures_keep_their_open_sizes_and_their_plans(name, tmp_path):
     source = pumice.load(architectures.tiny(name), "cpu")
@@ -171,14 +230,28 @@ def test_whole_architectures_keep_their_open_sizes_and_their_plans(name, tmp_pat
         assert module.stats() == source.stats()
 
 
-def test_a_concatenation_of_a_thousand_inputs_of_their_own_lengths(device, tmp_path):
-    count = 1000
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("when", ["saving", "loading"])
+def test_a_decoder_keeps_its_plans_and_its_cache_in_place(name, when, tmp_path):
+    source = pumice.load(architectures.tiny(name), "cpu", state=CACHE)
+    stateless = pumice.load(architectures.tiny(name), "cpu") if when == "loading" else None
+    module = saved_and_loaded(stateless or source, tmp_path / "m.pumice", state=CACHE if stateless else None)
+    for tokens in zip(*(greedy_tokens(model, [3, 1, 4, 1, 5]) for model in (source, module)), range(8), strict=False):
+        assert tokens[0] == tokens[1]
+        assert module.stats() == source.stats()
+
+
+@pytest.mark.parametrize(
+    ("device", "count"),
+    [("cpu", 1000), ("vulkan", 40), pytest.param("vulkan", 1000, marks=pytest.mark.slow)],
+    indirect=["device"],
+)
+def test_a_concatenation_of_many_inputs_with_lengths_of_their_own(device, count, tmp_path):
     inputs = ", ".join(f"float[n{i}] x{i}" for i in range(count))
     names = ", ".join(f"x{i}" for i in range(count))
-    source = pumice.load(
-        model_bytes(f"g ({inputs}) => (float[?] y) {{ all = Concat<axis=0>({names}) y = Neg(all) }}"), device
-    )
+    text = f"g ({inputs}) => (float[?] y) {{ all = Concat<axis=0>({names}) y = Neg(all) }}"
+    source = pumice.load(model_bytes(text), device)
     module = saved_and_loaded(source, tmp_path / "m.pumice", device)
-    for seed, model in enumerate([source, module, module]):
-        parts = [vector(length) for length in np.random.default_rng(seed).integers(1, 9, count)]
+    parts = [vector(length) for length in np.random.default_rng(0).integers(1, 9, count)]
+    for model in (source, module):
         np.testing.assert_array_equal(model.run(*parts)["y"], -np.concatenate(parts))

@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 import pumice
 from graphs import is_emulated, with_options
-from module_files import is_stored_as_graphs, outcome
+from module_files import assert_serves, is_stored_as_graphs, outcome
 
 OPSET = 21
 CALLS = ({"n": 5, "m": 7}, {"n": 1, "m": 2}, {"n": 34, "m": 1})
@@ -411,17 +411,9 @@ def check_module(seed, path):
     served = 0
     for shape in itertools.product(*lengths):
         x = drawing.numbers(shape, drawing.dtype("x")) if seed % 3 == 2 else drawing.normal(shape)
-        expected, results = outcome(source, {"x": x}), outcome(module, {"x": x})
-        if expected is None:
-            continue
-        served += 1
-        assert results is not None, f"the module refuses {shape}"
-        for name, result in results.items():
-            tolerance = {"rtol": 1e-4, "atol": 1e-4} if result.dtype == np.float32 else None
-            if tolerance:
-                np.testing.assert_allclose(result, expected[name], **tolerance, strict=True, err_msg=f"{shape} {name}")
-            else:
-                np.testing.assert_array_equal(result, expected[name], strict=True, err_msg=f"{shape} {name}")
+        if (expected := outcome(source, {"x": x})) is not None:
+            served += 1
+            assert_serves(module, {"x": x}, expected)
     return served
 
 

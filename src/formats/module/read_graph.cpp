@@ -27,8 +27,11 @@ bool assume_in_bounds(Builder& builder, const Primitive& primitive, const std::v
         return std::ranges::equal(slice.ranges, operands[0].shape(), [&](const auto& range, const Size& extent) {
           const Size last = range.start + (range.count - 1) * range.step;
           const auto& [low, high] = range.step > 0 ? std::pair(range.start, last) : std::pair(last, range.start);
-          const Size has_some = min(range.count, 1);  // where an empty range starts does not matter
-          return is_natural(range.count) && is_natural(low * has_some) && is_natural((extent - 1 - high) * has_some);
+          // Where an empty range starts does not matter.
+          const auto is_inside = [&](const Size& margin) {
+            return range.count == 0 || builder.guess_at_most(0, margin) || is_natural(margin * min(range.count, 1));
+          };
+          return is_natural(range.count) && is_inside(low) && is_inside(extent - 1 - high);
         });
       },
       [&](const op::Pad& pad) {

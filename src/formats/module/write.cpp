@@ -91,17 +91,25 @@ struct Obstacle {
 
 std::variant<Function, Obstacle> import_without_guessing(const Source& source, std::span<const Argument> arguments,
                                                          const Evaluator& evaluator) try {
-  Function function = import(source, arguments, evaluator, Reading::kAll, Guessing::kNone);
+  const BuildGraph build = [&](Builder& builder, const std::vector<Value>& inputs) {
+    // A node that is added now gets the name of the source's node that was being built.
+    const auto where = [&] { return builder.iota(0).node().name; };
+    try {
+      return source.build(builder, inputs);
+    } catch (const NeedsSpecialization& needs) {
+      if (needs.values_of.empty()) fail<UnsupportedError>("node {:?} has another graph for each size", where());
+      fail<UnsupportedError>("node {:?} has another graph for each value of the input {:?}", where(),
+                             source.inputs().at(needs.values_of[0]).name);
+    } catch (const NeedsHost&) {
+      fail<UnsupportedError>("the form of node {:?} depends on sizes or on values that are computed", where());
+    }
+  };
+  Function function = import(*make_source(source.inputs(), source.outputs(), build), arguments, evaluator,
+                             Reading::kAll, Guessing::kNone);
   // With no script, the source itself needs the guards of all its regions to hold.
   if (source.has_script() && !RegionGuards(function).can_be_checked(function.body))
     return Obstacle{"a branch or a loop suits only some of its sizes"};
   return function;
-} catch (const NeedsSpecialization& needs) {
-  if (needs.values_of.empty()) return Obstacle{"it has a different graph for each size of its inputs"};
-  return Obstacle{fmt::format("it has a different graph for each value of its input {:?}",
-                              source.inputs().at(needs.values_of[0]).name)};
-} catch (const NeedsHost&) {
-  return Obstacle{"the form of its graph depends on its sizes or on values that it computes"};
 } catch (const std::bad_alloc&) {
   throw;
 } catch (const std::exception& error) {  // not only ours: a front end may be written in Python

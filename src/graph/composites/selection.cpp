@@ -19,9 +19,9 @@ Selection true_positions(Value mask) {
   const Value zero = scalar_like(all, 0);
   if (mask.size(0) == 0) return {all, zero};
   const Value totals = scan(ScalarOp::kAdd, cast(mask, DType::kI32), 0);
-  const Value last = index_scalar(mask.builder(), mask.size(0) - 1);
-  const Value count = is_at_most(1, mask.size(0)) ? gather(totals, last, 0, op::Gather::Bounds::kClamped)
-                                                  : reshape(reduce(ScalarOp::kAdd, cast(mask, DType::kI32), {0}), {});
+  // The count is the last total, or 0 if the mask turns out to be empty.
+  const Size last = min(mask.size(0), 1);
+  const Value count = reshape(reduce(ScalarOp::kAdd, slice(totals, 0, {mask.size(0) - last, last, 1}), {0}), {});
   return {scatter(broadcast_to(zero, mask.shape()), select(mask, totals - 1, op::Scatter::kNowhere), all, 0), count};
 }
 

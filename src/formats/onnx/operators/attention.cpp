@@ -29,9 +29,15 @@ Value per_sequence(Value counts) { return along_axis(cast(clamp(counts, 0, kMaxE
 // A mask may be shorter than the keys, and hides those that it leaves out.
 Value covering_keys(Value mask, const Size& keys) {
   Builder& builder = mask.builder();
-  if (mask.rank() == 0 || mask.size(-1) == 1 || builder.assume_equal(mask.size(-1), keys)) return mask;
+  if (mask.rank() == 0 || mask.size(-1) == 1 || builder.guess_equal(mask.size(-1), keys)) return mask;
+  // An open width may yet be 1, which broadcasts.
+  const Size width = mask.size(-1);
+  const Size is_one = 1 - min(max(width - 1, 1 - width), 1);
+  Shape shape = mask.shape();
+  shape.back() = builder.choose(keys, width, width, width + is_one * (keys - width));
+  mask = broadcast_to(mask, shape);
   Shape after(mask.rank(), 0);
-  after.back() = keys - mask.size(-1);
+  after.back() = builder.choose(keys, width, 0, keys - shape.back());
   return pad(mask, Shape(mask.rank(), 0), after, scalar_like(mask, mask.dtype() == DType::kBool ? 0 : -INFINITY));
 }
 
@@ -173,9 +179,9 @@ Value rotate_heads(const Call& call, Value cosines, Value sines, const Size& hea
   const Value with_heads = x.rank() == 4 ? x : split_axis(call.ranked(0, 3), 2, {heads, floor_div(x.size(2), heads)});
   const int64_t width = call.integer("rotary_embedding_dim", 0);
   const Size pairs = floor_div(width == 0 ? with_heads.size(3) : width, 2);
-  require<ModelError>(call.builder().assume_at_most(pairs, cosines.size(-1)), "there are {} angles for {} pairs",
-                      cosines.size(-1), pairs);
   const auto per_head = [&](Value factors) {
+    require<ModelError>(call.builder().assume_at_most(pairs, factors.size(-1)), "there are {} angles for {} pairs",
+                        factors.size(-1), pairs);
     return unsqueeze(slice(factors, -1, {0, pairs, 1}), {x.rank() == 4 ? 1 : 2});
   };
   return reshape(rotate_pairs(with_heads, per_head(cosines), per_head(sines), call.flag("interleaved")), x.shape());

@@ -281,6 +281,8 @@ Value adaptive_samples(const Call& call, const Values& given, ScalarOp combine) 
 Value roi_align(const Call& call) {
   const Value x = widen(call.ranked(0, 4));
   const Value corners = widen(call.ranked(1, 2)) * call.real("spatial_scale", 1) - (has_half_pixels(call) ? 0.5 : 0);
+  require<ModelError>(call.builder().assume_equal(corners.size(1), 4), "the regions {} must have 4 columns",
+                      call[1].type());
   const Values given{x, corners, along_axis(cast(call.ranked(2, 1), DType::kI32), 0, 5)};
   const ScalarOp combine = call.choice("mode", {"avg", "max"}) == "avg" ? ScalarOp::kAdd : ScalarOp::kMax;
   const auto finish = [&](Value bins) { return move_axis(cast(squeeze(bins, {3, 4}), call[0].dtype()), -1, 1); };

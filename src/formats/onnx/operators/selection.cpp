@@ -83,6 +83,9 @@ Items non_max_suppression(const Call& call) {
   require<ModelError>(builder.assume_equal(boxes.size(0), scores.size(0)) &&
                           builder.assume_equal(boxes.size(2), scores.size(2)) && builder.assume_equal(boxes.size(3), 4),
                       "the boxes {} do not suit the scores {}", call[0].type(), call[1].type());
+  for (const size_t limit : {2, 3, 4}) {  // which are checked even if there are no boxes
+    if (call.has(limit)) call.scalar(limit);
+  }
   if (element_count(scores.shape()) == 0 || !call.has(2))
     return trimmed(broadcast_to(builder.scalar(DType::kI64, 0), {0, 3}), 0, index_scalar(builder, 0));
 
