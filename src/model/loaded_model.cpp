@@ -257,9 +257,9 @@ Array LoadedModel::read_state(std::string_view name) {
 void LoadedModel::write_state(std::string_view name, const InputValue& value) {
   const size_t index = find_state(name);
   check_value(states()[index], value);
-  Array array = std::visit([&](const auto& given) { return asarray(given, device()); }, value);
+  const Array array = std::visit([&](const auto& given) { return asarray(given, device()); }, value);
   const std::scoped_lock lock(turn_);
-  state_.write(index, std::move(array));
+  state_.write(index, array);
 }
 
 void LoadedModel::reset_state(std::optional<std::string_view> name) {
