@@ -155,7 +155,7 @@ def test_fusion(name, device):
 
 def test_only_the_ends_of_a_convolutional_network_are_transposed():
     dump = pumice.load(CASES["a residual block stays channels-last"][0].model(), device="cpu")._dump()
-    assert dump.count("transpose{0, 2, 3, 1}(%0)") == dump.count("transpose{0, 3, 1, 2}") == 1
+    assert dump.count("transpose{permutation=[0,2,3,1]}(%0)") == dump.count("transpose{permutation=[0,3,1,2]}") == 1
     assert dump.partition("reduce")[0].count("= mul(") == 1  # all that is left of the batch norm, beside the bias
 
 

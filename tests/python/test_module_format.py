@@ -140,6 +140,21 @@ def test_a_parameter_cannot_be_stored_with_two_types(small):
         pumice.load(parts.sealed(), "cpu").run(A, B)
 
 
+def test_sizes_cannot_take_far_more_memory_than_their_file(small):
+    parts = Parts(small)
+    (case,), (graph,) = parts.cases(), parts.graphs()
+    total = {"size": len(graph["sizes"])}
+    graph["sizes"].append({"op": "symbol", "index": 0})
+    for divisor in range(2, 3000):
+        graph["sizes"].append({"op": "floor_div", "left": {"size": 0}, "right": divisor})
+        graph["sizes"].append({"op": "add", "left": total, "right": {"size": len(graph["sizes"]) - 1}})
+        total = {"size": len(graph["sizes"]) - 1}
+    graph["guards"].append({"op": "at_most", "left": 0, "right": total})
+    parts.replace_graph(case, graph)
+    with pytest.raises(pumice.UnsupportedError, match="too long in all"):
+        pumice.load(parts.sealed(), "cpu")
+
+
 ODD_VALUES = [
     None,
     True,

@@ -15,6 +15,10 @@
 namespace pumice::module_file {
 namespace {
 
+// A short entry can stand for a long sum. These keep the memory that the sizes take in proportion to the file.
+constexpr int64_t kLengthPerSize = 256;
+constexpr int64_t kSpareLength = 1 << 20;
+
 // The type rules take symbolic sizes on trust. A file gets none: whatever keeps an access in bounds becomes a guard.
 bool assume_in_bounds(Builder& builder, const Primitive& primitive, const std::vector<Value>& operands) {
   const auto is_natural = [&](const Size& size) { return builder.assume_at_most(0, size); };
@@ -142,6 +146,8 @@ class GraphReader {
     while (sizes_.size() <= index) {
       check_cancelled();
       sizes_.push_back(expression(size_entries_[sizes_.size()]));
+      length_left_ += kLengthPerSize - sizes_.back().length();
+      require<UnsupportedError>(length_left_ >= 0, "its size expressions are too long in all");
     }
     size = sizes_[index];
   }
@@ -364,6 +370,7 @@ class GraphReader {
   std::vector<Entry> type_entries_;
   std::map<int64_t, Size> symbols_;
   std::vector<Size> sizes_;
+  int64_t length_left_ = kSpareLength;
   std::vector<std::optional<TensorType>> types_;
 };
 
