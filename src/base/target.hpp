@@ -48,6 +48,10 @@ struct Target {
   bool has_host_memory = false;  ///< Its buffers are the host's ordinary memory, which no driver stands in front of.
   bool is_serial = false;        ///< It runs one dispatch at a time, so that sharing a barrier gains nothing.
 
+  /// Its GEMMs copy what is not a constant into f32 panels. They read a filter in any layout, and only their weights
+  /// may be 16-bit floats.
+  bool gathers_f32_panels = false;
+
   uint64_t max_binding_bytes = UINT64_MAX;  ///< The longest range that a kernel can bind.
   uint64_t max_buffer_bytes = UINT64_MAX;   ///< The largest single allocation.
   uint64_t binding_alignment = 64;          ///< Of the start of a bound range.

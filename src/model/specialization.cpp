@@ -74,6 +74,11 @@ std::optional<std::vector<int64_t>> Specialization::bind(std::span<const CallInp
 }
 
 std::vector<Array> run_subgraphs(const Specialization& compiled, const execute::Call& call) {
+  // Most functions are one subgraph that uses every input, and take the call as it is.
+  execute::Executable& first = *compiled.subgraphs[0];
+  if (compiled.subgraphs.size() == 1 && first.graph().subgraph.inputs.size() == call.inputs.size())
+    return first.run(call);
+
   std::vector<int64_t> symbols(call.symbols.begin(), call.symbols.end());
   std::map<size_t, InputValue> computed;  // by number, as passes::Subgraph counts them
   size_t tensor_count = call.inputs.size();

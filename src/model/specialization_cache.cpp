@@ -109,8 +109,8 @@ SpecializationCache::Binding SpecializationCache::find_or_compile(std::span<Call
 std::optional<SpecializationCache::Binding> SpecializationCache::find(std::span<CallInput> inputs,
                                                                       const std::function<Literal(size_t)>& read) {
   std::unique_lock lock(mutex_);
-  for (size_t i = 0; i < values_needed_.size(); ++i) {  // by index, since the list may grow while we wait for a device
-    const int input = values_needed_[i];
+  for (size_t next = 0; next < values_needed_.size();) {  // the list may grow while we wait for a device
+    const int input = values_needed_[next++];
     if (inputs[input].value) continue;
     lock.unlock();
     inputs[input].value = read(input);

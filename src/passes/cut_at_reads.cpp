@@ -128,8 +128,8 @@ class Cutter {
     for (const uint32_t reader : readers_) {
       if (is_read_after(reader, position)) need({reader, 0});
     }
-    for (size_t next = 0; next < contents.nodes.size(); ++next)
-      std::ranges::for_each(graph_.nodes[contents.nodes[next]].operands, need);
+    for (size_t next = 0; next < contents.nodes.size();)  // the list grows as we go
+      std::ranges::for_each(graph_.nodes[contents.nodes[next++]].operands, need);
     std::ranges::sort(contents.nodes);
   }
 

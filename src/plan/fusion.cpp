@@ -185,7 +185,7 @@ class Lowering {
     const Tensor& tensor = plan_.tensors[access.tensor];
     // The CPU's anchors read f32 only, and inputs and state cannot change their types as other tensors do.
     const bool keeps_type = tensor.role == Tensor::Role::kInput || tensor.role == Tensor::Role::kState;
-    bool is_readable = target_.kind != Target::Kind::kCpu || !keeps_type || !is_half(tensor.dtype);
+    bool is_readable = !target_.gathers_f32_panels || !keeps_type || !is_half(tensor.dtype);
     if (tensor.dtype == DType::kU8) is_readable = lies_in_words(access.layout);
     for (size_t axis = batch_axes; axis < access.layout.axes.size(); ++axis)
       is_readable &= access.layout.is_strided(axis);
@@ -225,7 +225,7 @@ class Lowering {
   Access readable_filter(Ref filter) {
     const Shape& shape = graph_.type(filter).shape;
     const int outputs = static_cast<int>(shape.size()) - 1;
-    if (target_.kind == Target::Kind::kCpu || is_at_most(shape[outputs - 1], kFewChannels)) return readable(filter, 0);
+    if (target_.gathers_f32_panels || is_at_most(shape[outputs - 1], kFewChannels)) return readable(filter, 0);
     if (grouping_.is_stored(filter)) {
       const auto [tensor, layout] = grouping_.in_memory(filter);
       const bool has_runs = layout.stride(outputs - 1) == 1 || layout.stride(outputs) == 1;

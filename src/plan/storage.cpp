@@ -68,16 +68,16 @@ void store_small_types_as_bytes(Plan& plan) {
 void choose_storage(Plan& plan, Precision precision, const Target& target) {
   store_small_types_as_bytes(plan);
   if (!target.fast_paths.packing) pack_quantized_weights(plan, [](const auto&...) { return std::nullopt; });
-  const bool is_cpu = target.kind == Target::Kind::kCpu;
-  if (is_cpu && !target.fast_paths.packing) precision = Precision::kF32;
-  if (precision == Precision::kF32 || is_cpu || !target.storage_16bit) {
+  const bool narrows_only_weights = target.gathers_f32_panels;
+  if (narrows_only_weights && !target.fast_paths.packing) precision = Precision::kF32;
+  if (precision == Precision::kF32 || narrows_only_weights || !target.storage_16bit) {
     for (Tensor& tensor : plan.tensors) {
       if (is_internal(tensor)) tensor.dtype = arithmetic_type(tensor.dtype);
     }
   }
   for (const Segment& segment : plan.segments) {
     for (const Step& step : segment) {
-      if (precision == Precision::kF16 && is_cpu) {
+      if (precision == Precision::kF16 && narrows_only_weights) {
         narrow_matmul_weights(plan, step, DType::kF16);
       } else if (precision == Precision::kF16 && target.storage_16bit) {
         narrow_operands(plan, step);

@@ -92,7 +92,9 @@ def test_the_dumps_of_the_architecture_are_real(device, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
-    for path, section in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", SNIPPET.sub("", page.read_text())):
+    for path, section in re.findall(
+        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"(?s)`+.*?`+", "", page.read_text())
+    ):
         target = page.parent / path if path else page
         assert target.exists(), path
         if section:

@@ -228,7 +228,7 @@ class HostDriver final : public Driver, public std::enable_shared_from_this<Host
     }
     Target target = {.cores = available_cores(), .instruction_set = processor_.instruction_sets.back()};
     target.compiles_kernels = false;
-    target.has_host_memory = target.is_serial = true;
+    target.has_host_memory = target.is_serial = target.gathers_f32_panels = true;
     OptionReader reader(name(), options);
     target.cores = static_cast<int>(reader.number("threads", 1, kMaxThreads).value_or(target.cores));
     if (const auto isa = reader.text("isa")) {
