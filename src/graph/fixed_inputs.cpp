@@ -62,8 +62,8 @@ class FixedInputs final : public Source {
   std::vector<std::vector<Argument>> cases() const override {
     std::vector<std::vector<Argument>> cases = source_->cases();
     for (std::vector<Argument>& arguments : cases) {
-      for (auto fixed = fixed_.rbegin(); fixed != fixed_.rend(); ++fixed)
-        arguments.erase(arguments.begin() + fixed->first);
+      for (int removed = 0; const auto& [position, value] : fixed_)
+        arguments.erase(arguments.begin() + position - removed++);
     }
     return cases;
   }

@@ -46,6 +46,15 @@ def test_a_file_of_version_1_loses_nothing_when_it_is_saved_again(name, tmp_path
     assert_gives_stored_results(pumice.load(tmp_path / "m.pumice", "cpu"), STORED / f"{name}.npz")
 
 
+def test_a_file_of_version_1_can_be_saved_with_an_input_fixed(tmp_path):
+    stored = np.load(STORED / "attention.npz")
+    feed = {key.split()[3]: stored[key] for key in stored if key.startswith("0 main in")}
+    name, value = feed.popitem()
+    model = pumice.load(STORED / "attention.pumice", "cpu", weights={name: value})
+    model.save(tmp_path / "m.pumice")
+    np.testing.assert_equal(dict(pumice.load(tmp_path / "m.pumice", "cpu").run(feed)), dict(model.run(feed)))
+
+
 def test_a_file_of_version_1_keeps_its_nesting():
     result = pumice.load(STORED / "functions.pumice", "cpu").peek({"scale": [np.float32(2)]})
     assert {name: array.numpy().tolist() for name, array in result.items()} == {"scaled": [2, 4]}

@@ -12,9 +12,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <fstream>
-#include <map>
 
 #include "execute/cpu_evaluator.hpp"
 #include "graph/parse.hpp"
@@ -27,7 +27,7 @@ namespace {
 
 using Pass = Graph (*)(Graph, const Context&);
 
-const std::map<std::string, Pass> kPasses = {
+constexpr auto kPasses = std::to_array<std::pair<std::string_view, Pass>>({
     {"drop_unused_rows", drop_unused_rows},
     {"eliminate_common_subexpressions", eliminate_common_subexpressions},
     {"eliminate_dead_code", [](Graph graph, const Context&) { return eliminate_dead_code(std::move(graph)); }},
@@ -41,7 +41,7 @@ const std::map<std::string, Pass> kPasses = {
     {"shrink_uniform_operands", shrink_uniform_operands},
     {"simplify_concatenations", simplify_concatenations},
     {"split_long_reductions", split_long_reductions},
-};
+});
 
 struct Case {
   std::string pass;
@@ -72,7 +72,7 @@ std::vector<Case> cases_of(const std::string& pass) {
 
 std::vector<Case> all_cases() {
   std::vector<Case> cases;
-  for (const auto& [name, pass] : kPasses) std::ranges::move(cases_of(name), std::back_inserter(cases));
+  for (const auto& [name, pass] : kPasses) std::ranges::move(cases_of(std::string(name)), std::back_inserter(cases));
   return cases;
 }
 
@@ -125,7 +125,8 @@ TEST_P(PassTest, GivesTheGraphAfter) {
   const Graph before = parse_graph(test.before);
   const execute::CpuEvaluator evaluator;
   std::vector<Guard> guards;
-  Graph after = kPasses.at(test.pass)(before, {evaluator, guards});
+  const Pass pass = std::ranges::find(kPasses, test.pass, &std::pair<std::string_view, Pass>::first)->second;
+  Graph after = pass(before, {evaluator, guards});
   if (test.pass != "eliminate_dead_code") after = eliminate_dead_code(std::move(after));  // as the pipeline does
   verify(after);
   expect_same_results(before, after);
