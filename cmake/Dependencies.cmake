@@ -1,4 +1,4 @@
-# Finds the libraries that Pumice is built from. All are headers or static, so the product links none of them.
+# Finds the libraries that Pumice is built from. All but miniz are headers or static, and so become part of the product.
 # Installed ones come first. If any is missing, the whole set is fetched from conda-forge into the build folder.
 
 set(library_variables "^PUMICE_(.*_INCLUDE|.*_LIBRARY|PROTOC.*|ONNX_SCHEMA)$")
@@ -15,8 +15,8 @@ macro(pumice_find_libraries)
   find_path(PUMICE_CLI11_INCLUDE CLI/CLI.hpp)
   find_path(PUMICE_JSON_INCLUDE nlohmann/json.hpp)
   find_path(PUMICE_UPB_INCLUDE upb/generated_code_support.h)
-  find_path(PUMICE_ZLIB_INCLUDE zlib.h)
-  find_library(PUMICE_ZLIB_LIBRARY libz.a)
+  find_path(PUMICE_MINIZ_INCLUDE miniz/miniz.h)
+  find_library(PUMICE_MINIZ_LIBRARY libminiz.so.3)
   find_library(PUMICE_UPB_LIBRARY libupb.a)
   find_library(PUMICE_UTF8_RANGE_LIBRARY libutf8_range.a)
   find_program(PUMICE_PROTOC protoc)
@@ -55,13 +55,20 @@ if(missing)
   endif()
 endif()
 
-foreach(name IN ITEMS fmt highway vulkan spirv vma opencl xxhash hash_map cli11 json upb zlib)
+foreach(name IN ITEMS fmt highway vulkan spirv vma opencl xxhash hash_map cli11 json upb miniz)
   string(TOUPPER ${name} upper)
   add_library(third_party::${name} INTERFACE IMPORTED GLOBAL)
   target_include_directories(third_party::${name} INTERFACE ${PUMICE_${upper}_INCLUDE})
 endforeach()
 target_link_libraries(third_party::upb INTERFACE ${PUMICE_UPB_LIBRARY} ${PUMICE_UTF8_RANGE_LIBRARY})
-target_link_libraries(third_party::zlib INTERFACE ${PUMICE_ZLIB_LIBRARY})
+
+# conda-forge has no static miniz, so the command brings its own copy. Linking the original would put that whole folder,
+# with its C++ runtime, on the command's search path.
+cmake_path(GET PUMICE_MINIZ_LIBRARY FILENAME miniz_name)
+set(miniz_copy ${PROJECT_BINARY_DIR}/python/pumice/${miniz_name})
+configure_file(${PUMICE_MINIZ_LIBRARY} ${miniz_copy} COPYONLY)
+target_link_libraries(third_party::miniz INTERFACE ${miniz_copy})
+
 target_compile_definitions(third_party::xxhash INTERFACE XXH_INLINE_ALL)
 
 find_package(Threads REQUIRED)

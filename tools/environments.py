@@ -53,7 +53,7 @@ SETS = {
             "nlohmann_json 3.12.*",
             "xxhash 0.8.*",
             "unordered_dense 4.8.*",
-            "zlib 1.3.*",
+            "miniz 3.1.*",
         ),
         files_only=("onnx 1.21.*",),
     ),

@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(pumice_cli ${sources})
 # The shared library comes first, so that only what it does not export is taken from the static layers.
-target_link_libraries(pumice_cli PRIVATE pumice pumice_formats third_party::cli11 third_party::json)
+target_link_libraries(pumice_cli PRIVATE pumice pumice_formats third_party::cli11 third_party::json third_party::miniz)
 target_compile_definitions(pumice_cli PRIVATE PUMICE_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0) # halves the time that CLI11 takes to compile
 set_target_properties(

@@ -12,9 +12,9 @@
 #include "base/visit.hpp"
 #include "cli/inputs.hpp"
 #include "cli/outputs.hpp"
+#include "cli/tensor_files.hpp"
 #include "cli/text.hpp"
 #include "diagnostics/comparison.hpp"
-#include "formats/tensors/files.hpp"
 
 namespace pumice::cli {
 namespace {
@@ -195,7 +195,7 @@ void run(const Arguments& arguments) {
         {.name = name, .dtype = view.dtype, .shape = view.shape, .bytes = {view.bytes.begin(), view.bytes.end()}});
   }
   const bool shows_values = arguments.output.empty();
-  if (!shows_values) formats::write_tensors(arguments.output, results);
+  if (!shows_values) write_tensors(arguments.output, results);
   if (arguments.json) {
     Json outputs = json_of(results);
     for (size_t index = 0; shows_values && index < results.size(); ++index) {

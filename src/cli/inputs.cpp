@@ -9,7 +9,7 @@
 
 #include "base/check.hpp"
 #include "base/visit.hpp"
-#include "formats/tensors/files.hpp"
+#include "cli/tensor_files.hpp"
 
 namespace pumice::cli {
 namespace {
@@ -35,9 +35,9 @@ std::optional<std::string> name_in(const std::string& option, const Model& model
 
 /// With the inputs' own names for those that an archive had to encode.
 std::vector<Tensor> read_for(const Model& model, const std::string& path) {
-  std::vector<Tensor> tensors = formats::read_tensors(path);
+  std::vector<Tensor> tensors = read_tensors(path);
   for (const TensorInfo& input : model.inputs()) {
-    const std::string encoded = formats::archive_name(input.name);
+    const std::string encoded = archive_name(input.name);
     if (find_named(model.inputs(), encoded) != nullptr || find_named(tensors, input.name) != nullptr) continue;
     if (const auto found = std::ranges::find(tensors, encoded, &Tensor::name); found != tensors.end())
       found->name = input.name;

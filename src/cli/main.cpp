@@ -8,8 +8,8 @@
 #include "base/check.hpp"
 #include "cli/commands.hpp"
 #include "cli/inputs.hpp"
+#include "cli/tensor_files.hpp"
 #include "cli/text.hpp"
-#include "formats/tensors/files.hpp"
 #include "pumice/log.hpp"
 
 namespace pumice::cli {
@@ -55,7 +55,7 @@ CLI::App* with_model(CLI::App* command, Arguments& arguments) {
       ->type_name("NAME");
   const auto set_weights = [&](const std::string& path) {
     arguments.weights_file = path;
-    arguments.weights = formats::read_tensors(path);
+    arguments.weights = read_tensors(path);
     arguments.load.weights = as_inputs(arguments.weights);
   };
   command->add_option_function<std::string>("--weights", set_weights, "Fix the inputs that a .npz file names")

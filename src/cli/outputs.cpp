@@ -6,8 +6,8 @@
 
 #include "base/check.hpp"
 #include "cli/inputs.hpp"
+#include "cli/tensor_files.hpp"
 #include "diagnostics/dumps.hpp"
-#include "formats/tensors/files.hpp"
 
 namespace pumice::cli {
 namespace {
@@ -24,7 +24,7 @@ std::vector<Source> files_read(const Model& model, const Arguments& arguments) {
   for (const fs::path& path : diagnostics::files_of(model))
     files.push_back({path, files.empty() ? "is the model itself" : "holds the model's weights"});
   const auto add_tensors = [&](const fs::path& file, std::string_view role) {
-    for (const fs::path& path : formats::files_behind(file)) files.push_back({path, role});
+    for (const fs::path& path : files_behind(file)) files.push_back({path, role});
   };
   if (!arguments.weights_file.empty()) add_tensors(arguments.weights_file, "holds the model's weights");
   for (const std::string& option : arguments.inputs) add_tensors(file_in(option, model), "holds an input");

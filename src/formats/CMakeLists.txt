@@ -15,6 +15,6 @@ add_custom_command(
 target_sources(pumice_formats PRIVATE ${schema_code})
 set_source_files_properties(${schema_code} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 target_include_directories(pumice_formats SYSTEM PRIVATE ${generated})
-target_link_libraries(pumice_formats PRIVATE third_party::upb third_party::zlib third_party::json third_party::xxhash)
+target_link_libraries(pumice_formats PRIVATE third_party::upb third_party::json third_party::xxhash)
 set_source_files_properties(module/write.cpp PROPERTIES COMPILE_DEFINITIONS PUMICE_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(module/container.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

@@ -92,10 +92,9 @@ def test_the_wheel_is_small_and_needs_only_numpy_and_the_runtimes(wheel, pip):
     (bindings,), library = prefix.glob("_native*.so"), prefix / "lib/libpumice.so"
     for binary in (bindings, library, prefix / "bin/pumice"):
         dynamic = output_of("readelf", "--dynamic", binary)
-        assert all(
-            re.fullmatch(RUNTIMES, name) or name == library.name for name in re.findall(r"NEEDED.*\[(.*)\]", dynamic)
-        )
-        assert all(re.fullmatch(r"\$ORIGIN[^:]*", path) for path in re.findall(r"PATH.*\[(.*)\]", dynamic))
+        for name in re.findall(r"NEEDED.*\[(.*)\]", dynamic):
+            assert re.fullmatch(RUNTIMES, name) or any(prefix.glob(f"lib/**/{name}"))
+        assert all(re.fullmatch(r"(:?\$ORIGIN[^:]*)+", path) for path in re.findall(r"PATH.*\[(.*)\]", dynamic))
     for binary, own in ((library, r"((typeinfo|vtable).* for )?pumice(::|_).*"), (bindings, "PyInit__native")):
         exported = output_of("nm", "-DC", "--defined-only", "--format=just-symbols", binary).splitlines()
         assert [name for name in exported if not re.fullmatch(own, name)] == []

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace pumice::formats {
+namespace pumice::cli {
 
 struct ZipMember {
   std::string name;
@@ -16,9 +16,9 @@ struct ZipMember {
 bool is_zip(std::span<const std::byte> bytes);
 
 /// Throws InputError.
-std::vector<ZipMember> decode_zip(std::span<const std::byte> archive);
+std::vector<ZipMember> decode_zip(std::span<const std::byte> bytes);
 
 /// Stores the members without compressing them.
 std::vector<std::byte> encode_zip(const std::vector<ZipMember>& members);
 
-}  // namespace pumice::formats
+}  // namespace pumice::cli

@@ -1,5 +1,5 @@
 // Tensors in .npy, .npz and .pb files.
-#include "formats/tensors/files.hpp"
+#include "cli/tensor_files.hpp"
 
 #include <algorithm>
 #include <cctype>
@@ -11,24 +11,24 @@
 #include "base/check.hpp"
 #include "base/mapped_file.hpp"
 #include "base/replace_file.hpp"
+#include "cli/zip.hpp"
 #include "formats/onnx/decode.hpp"
 #include "formats/tensors/bytes.hpp"
 #include "formats/tensors/npy.hpp"
-#include "formats/tensors/zip.hpp"
 
-namespace pumice::formats {
+namespace pumice::cli {
 namespace {
 
 namespace fs = std::filesystem;
 
 constexpr std::string_view kMemberSuffix = ".npy";
 
-std::vector<Tensor> decode_npz(std::span<const std::byte> bytes) {
-  std::vector<Tensor> tensors;
+std::vector<formats::Tensor> decode_npz(std::span<const std::byte> bytes) {
+  std::vector<formats::Tensor> tensors;
   std::set<std::string> names;
   for (const ZipMember& member : decode_zip(bytes)) {
     try {
-      tensors.push_back(decode_npy(member.bytes));
+      tensors.push_back(formats::decode_npy(member.bytes));
     } catch (const InputError& error) {
       fail<InputError>("{:?} in it: {}", member.name, error.what());
     }
@@ -40,13 +40,13 @@ std::vector<Tensor> decode_npz(std::span<const std::byte> bytes) {
 }
 
 struct Contents {
-  std::vector<Tensor> tensors;
+  std::vector<formats::Tensor> tensors;
   std::vector<fs::path> files;
 };
 
 Contents read_pb(const fs::path& path) {
-  Storage storage(path);
-  Tensor tensor;
+  formats::Storage storage(path);
+  formats::Tensor tensor;
   const SourceFiles files = storage.read([&] {
     const auto [name, value] = onnx::decode_tensor(storage);
     tensor = {name, value.dtype(), value.shape(), {value.bytes().begin(), value.bytes().end()}};
@@ -67,15 +67,16 @@ bool is_safe_path(const std::string& name) {
   return !has_root && ('/' + name).find("/../") == std::string::npos && std::ranges::none_of(name, is_special);
 }
 
-std::vector<std::byte> encode_npz(const std::vector<Tensor>& tensors) {
+std::vector<std::byte> encode_npz(const std::vector<formats::Tensor>& tensors) {
   std::vector<ZipMember> members;
-  std::map<std::string, const Tensor*> stored;
-  for (const Tensor& tensor : tensors) {
+  std::map<std::string, const formats::Tensor*> stored;
+  for (const formats::Tensor& tensor : tensors) {
     const auto [entry, is_new] = stored.try_emplace(archive_name(tensor.name), &tensor);
     require<InputError>(entry->second->name == tensor.name, "{:?} and {:?} would have the same name in a .npz file",
                         entry->second->name, tensor.name);
     // A model may list one output twice.
-    if (is_new) members.push_back({.name = entry->first + std::string(kMemberSuffix), .bytes = encode_npy(tensor)});
+    if (is_new)
+      members.push_back({.name = entry->first + std::string(kMemberSuffix), .bytes = formats::encode_npy(tensor)});
   }
   return encode_zip(members);
 }
@@ -87,7 +88,7 @@ Contents read_contents(const fs::path& path) {
     files.add(path, file);
     return files.while_unchanged([&]() -> Contents {
       if (is_zip(file->bytes())) return {decode_npz(file->bytes()), {path}};
-      if (is_npy(file->bytes())) return {{decode_npy(file->bytes())}, {path}};
+      if (formats::is_npy(file->bytes())) return {{formats::decode_npy(file->bytes())}, {path}};
       require<InputError>(path.extension() == ".pb", "it is neither a .npy nor a .npz file, and is not named .pb");
       return read_pb(path);
     });
@@ -102,7 +103,7 @@ Contents read_contents(const fs::path& path) {
 
 }  // namespace
 
-std::vector<Tensor> read_tensors(const fs::path& path) { return read_contents(path).tensors; }
+std::vector<formats::Tensor> read_tensors(const fs::path& path) { return read_contents(path).tensors; }
 
 std::vector<fs::path> files_behind(const fs::path& path) {
   return path.extension() == ".pb" ? read_contents(path).files : std::vector{path};
@@ -118,11 +119,11 @@ std::string archive_name(const std::string& name) {
   return encoded;
 }
 
-void write_tensors(const fs::path& path, const std::vector<Tensor>& tensors) {
+void write_tensors(const fs::path& path, const std::vector<formats::Tensor>& tensors) {
   const bool is_single = path.extension() == ".npy";
   require<InputError>(!is_single || tensors.size() == 1, "{:?} can hold one array, but there are {}; name a .npz file",
                       path.string(), tensors.size());
-  replace_file(path, as_text(is_single ? encode_npy(tensors[0]) : encode_npz(tensors)));
+  replace_file(path, formats::as_text(is_single ? formats::encode_npy(tensors[0]) : encode_npz(tensors)));
 }
 
-}  // namespace pumice::formats
+}  // namespace pumice::cli

@@ -7,11 +7,11 @@
 
 #include "formats/tensors/tensor.hpp"
 
-namespace pumice::formats {
+namespace pumice::cli {
 
 /// Goes by the file's contents, but for ONNX's .pb, which has no signature. The tensor of a .npy file has no name.
 /// Throws InputError.
-std::vector<Tensor> read_tensors(const std::filesystem::path& path);
+std::vector<formats::Tensor> read_tensors(const std::filesystem::path& path);
 
 /// The files that `read_tensors` reads for this path: itself, and a .pb file's external data.
 std::vector<std::filesystem::path> files_behind(const std::filesystem::path& path);
@@ -21,6 +21,6 @@ std::vector<std::filesystem::path> files_behind(const std::filesystem::path& pat
 std::string archive_name(const std::string& name);
 
 /// Writes one tensor to a path that ends in .npy, and any number to another. A failure leaves an older file whole.
-void write_tensors(const std::filesystem::path& path, const std::vector<Tensor>& tensors);
+void write_tensors(const std::filesystem::path& path, const std::vector<formats::Tensor>& tensors);
 
-}  // namespace pumice::formats
+}  // namespace pumice::cli
