@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "graph/source.hpp"
+#include "graph/bundle.hpp"
 #include "plan/state.hpp"
 #include "pumice/model.hpp"
 

@@ -93,7 +93,8 @@ Input input_of(nb::handle item, std::list<Buffer>& buffers) {
   const auto argument = nb::cast<nb::tuple>(item);
   std::string name = string_of(nb::cast<nb::bytes>(argument[0]));
   const nb::object value = argument[2];
-  if (nb::isinstance<Array>(value)) return {.name = std::move(name), .value = nb::cast<Array>(value), .donate = argument.size() > 3};
+  if (nb::isinstance<Array>(value))
+    return {.name = std::move(name), .value = nb::cast<Array>(value), .donate = argument.size() > 3};
   const auto dtype = nb::cast<DType>(argument[1]);
   if (nb::isinstance<nb::tuple>(value))
     return {.name = std::move(name), .value = view_at(nb::borrow<nb::tuple>(value), dtype)};

@@ -1,5 +1,5 @@
-// Discrete Fourier transforms, as matmuls: a short one is a single matmul, and a long one is split into short ones as by
-// Cooley and Tukey. That is more arithmetic than a radix of 2 needs, but in few kernels, and the fastest.
+// Discrete Fourier transforms, as matmuls: a short one is a single matmul, and a long one is split into short ones as
+// by Cooley and Tukey. That is more arithmetic than a radix of 2 needs, but in few kernels, and the fastest.
 #include "graph/composites/fourier.hpp"
 
 #include <bit>

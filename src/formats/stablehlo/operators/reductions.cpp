@@ -147,7 +147,7 @@ bool moves(const WindowAxis& axis) { return axis != WindowAxis{}; }
 
 // The totals of a window that is as long as its axis, if the padding makes it start or end at each element.
 std::optional<Value> running_totals(ScalarOp op, Value x, int axis, const Size& before, const Size& after) {
-  const Size length = x.size(axis);
+  const Size& length = x.size(axis);
   const Size padding = before + after;
   if ((before != 0 && after != 0) || (padding != length - 1 && padding != length)) return std::nullopt;
   const Value identity = x.builder().constant(Literal(identity_of(op, x.dtype())));
