@@ -60,7 +60,8 @@ def test(*arguments: str) -> None:
     if not arguments:
         failures.append(failure_of([*pytest, torch_tests, page("pytorch")], environment_with("frameworks")))
     if arguments == ("--all",):
-        failures.append(failure_of([sys.executable, "dev", "sanitize", "thread"], os.environ))
+        for check in (["sanitize", "undefined", "thread"], ["windows", "--apart"]):
+            failures.append(failure_of([sys.executable, "dev", *check], os.environ))
         failures.append(failure_of([*pytest, xla_tests, page("stablehlo")], environment_with("xla")))
     conclude([*failures, failure_of(pytest, environment)])
 

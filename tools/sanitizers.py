@@ -11,7 +11,8 @@ from tools.workspace import ROOT, build_variant, call, environment_with, need
 
 # For each kind: what to build with, the programs, and the tests to run of them.
 _KINDS = {
-    "address": ("address,undefined", CPP_TESTS, "*"),
+    "address": ("address", CPP_TESTS, "*"),
+    "undefined": ("undefined", CPP_TESTS, "*"),
     "thread": ("thread", ["base_test", "hal_test", "model_test"], "*Thread*"),
 }
 _READERS = ("onnx", "stablehlo", "module")
@@ -31,7 +32,7 @@ def _cmake_options(sanitizers: str) -> list[str]:
 def sanitize(*arguments: str) -> None:
     kinds = [argument for argument in arguments if argument != "--build-only"]
     if not set(kinds) <= set(_KINDS):
-        sys.exit(f"dev: the sanitizers are {' and '.join(_KINDS)}")
+        sys.exit(f"dev: the sanitizers are {', '.join(_KINDS)}")
     environment = {**_OPTIONS, **environment_with("testing")}
     failures = []
     for kind in kinds or _KINDS:
