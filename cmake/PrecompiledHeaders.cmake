@@ -1,5 +1,4 @@
-# Most of a source file's build time goes on the same few library headers, so those are compiled once. clang-tidy reads
-# the sources without them, and so notices an #include that is missing.
+# Most of a source file's build time goes on the same few library headers, so those are compiled once.
 option(PUMICE_PRECOMPILE_HEADERS "Precompile the library headers that most files include" ON)
 
 set(common_headers

@@ -69,3 +69,14 @@ def test_a_cache_may_be_longer_than_its_contents(device):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
         past = {"past_k": actual["present_k"], "past_v": actual["present_v"]}
     assert model.stats()["specializations"] == 1
+
+
+def test_a_cache_need_not_be_initialised(device):
+    """The shorter sequence leaves places unwritten that the longer one has reached."""
+    source = model_of("plain")
+    model = pumice.load(source, device)
+    clean, past = ({name: np.full((2, 2, 9, 16), x, np.float32) for name in ("past_k", "past_v")} for x in (0, np.nan))
+    for feed, is_real in calls([5, 2], 4):
+        expected, clean["past_k"], clean["past_v"] = reference(source, feed | clean)
+        actual, past["past_k"], past["past_v"] = model.run(feed | past).values()
+        np.testing.assert_allclose(actual[is_real], expected[is_real], rtol=1e-4, atol=1e-5)
