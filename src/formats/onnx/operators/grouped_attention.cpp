@@ -61,7 +61,7 @@ Value write_into(std::optional<Value> past, Value recent, Value places, const Si
 // gives those a weight of 0, which does not hide a NaN. So zeros are written there, along with the new values.
 Value write_values(std::optional<Value> past, Value recent, Value starts, const Size& total) {
   Builder& builder = recent.builder();
-  const Size length = recent.size(2);
+  const Size& length = recent.size(2);
   const Value places = starts + builder.iota(length);
   if (!past || recent.size(0) == 1) return write_into(past, recent, places, total);
   const Value newest = builder.iota(length) + index_scalar(builder, total - length);
