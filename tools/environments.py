@@ -38,6 +38,22 @@ _ONNX = ("onnx==1.24.*",)  # conda-forge's is older, and its tests hold answers 
 # PyTorch's exporter, its operator database and the Trainer import these.
 _FOR_TORCH_TESTS = (*_ONNX, "onnxscript", "expecttest", "accelerate")
 _XLA = ("tensorflow 2.19.* cpu*", "jax 0.10.*", "jaxlib 0.10.* cpu*")
+# Libraries that are written for ONNX Runtime, which must not come with them. So pip installs no dependencies, and the
+# ones that have dependencies of their own come from conda-forge.
+_ORT_USERS = (
+    *("faster-whisper==1.2.*", "fastembed==0.10.*", "kokoro-onnx==0.6.*", "magika==1.0.*", "nudenet==3.4.*"),
+    *("optimum==2.1.*", "optimum-onnx==0.1.*", "piper-tts==1.8.*", "rapidocr==3.10.*", "rembg==2.0.*"),
+    "rapidocr-onnxruntime==1.4.*",
+)
+_FOR_ORT_USERS = (
+    *("pytorch 2.10.* cpu*", "attrs", "click", "huggingface_hub 0.*", "joblib", "jsonschema", "ml_dtypes", "numba"),
+    *("omegaconf", "pillow", "pooch", "protobuf", "regex", "safetensors", "scipy"),
+)
+_FOR_ORT_USERS_FROM_PYPI = (
+    *(*_ONNX, "av", "colorlog", "ctranslate2", "dlinfo", "espeakng-loader", "imageio", "lazy-loader", "loguru", "mmh3"),
+    *("opencv-python-headless", "pathvalidate", "phonemizer", "py-rust-stemmers", "pyclipper", "pymatting"),
+    *("scikit-image", "shapely", "six", "tokenizers==0.22.*", "transformers==4.57.*"),
+)
 
 SETS = {
     "libraries": PackageSet(
@@ -54,6 +70,10 @@ SETS = {
             "xxhash 0.8.*",
             "unordered_dense 4.8.*",
             "miniz 3.1.*",
+            "libjpeg-turbo 3.*",
+            "libpng 1.6.*",
+            "zlib 1.*",
+            "libsndfile 1.2.*",
         ),
         files_only=("onnx 1.21.*",),
     ),
@@ -70,6 +90,9 @@ SETS = {
     # The tests keep these apart from PyTorch, so that neither has to be imported beside the other.
     "xla": PackageSet((*_TESTING, *_XLA), from_pypi=_ONNX),
     "everything": PackageSet((*_TESTING, *_TORCH, *_XLA), from_pypi=_FOR_TORCH_TESTS),
+    "ort-users": PackageSet(
+        (*_PYTHON, *_FOR_ORT_USERS), from_pypi=("--no-deps", "--no-compile", *_ORT_USERS, *_FOR_ORT_USERS_FROM_PYPI)
+    ),
     "fuzzing": PackageSet(("clangxx 22.*", "compiler-rt 22.*")),
     # clang-22 has the built-in headers that clang-tidy needs. From 22 on, that skips system headers, and is far faster.
     "linters": PackageSet((*_PYTHON, "clang-format 22.*", "clang-tools 22.*", "clang-22", "ruff", "mypy")),
