@@ -4,12 +4,13 @@
 #include <algorithm>
 #include <mutex>
 
+#include "base/check.hpp"
 #include "base/visit.hpp"
 #include "gpu/inlining.hpp"
 #include "gpu/kernels/fragment_layout.hpp"
 #include "gpu/kernels/kernels.hpp"
 #include "gpu/kernels/matvec.hpp"
-#include "gpu/kernels/ordering.hpp"
+#include "gpu/kernels/standalone.hpp"
 #include "gpu/kernels/tile_accumulator.hpp"
 #include "gpu/lowering/lowering.hpp"
 #include "gpu/packing.hpp"
@@ -17,12 +18,23 @@
 namespace pumice::gpu {
 namespace {
 
+plan::Kernel generate_standalone(const Job& job) {
+  return match(
+      job.step.standalone->op,  //
+      [&](const op::Scan& scan) { return generate_scan(job, scan); },
+      [&](const op::Sort& sort) { return generate_sort(job, sort); },
+      [&](const op::Concat&) { return generate_concat(job); },
+      [&](const op::Suppress&) { return generate_suppression(job); },
+      [&](const op::Forest& forest) { return generate_forest(job, forest); },
+      [](const op::Recurrence&) -> plan::Kernel { internal_error("a recurrent layer was not spelled out for a GPU"); });
+}
+
 plan::Kernel generate(const Job& job) {
   const plan::Step& step = job.step;
   if (job.most(step.rows) <= 0) return {};
   if (step.has_reductions()) return generate_rows(job);
   if (job.most(step.columns) <= 0) return {};
-  if (step.ordering) return generate_ordering(job, *step.ordering);
+  if (step.standalone) return generate_standalone(job);
   if (!step.inlined.empty() || is_matvec(job, step)) return generate_matvec(job);
   if (!step.anchor) return generate_map(job);
   const bool depthwise = is_depthwise(*step.anchor);
@@ -52,8 +64,10 @@ class GpuBackend final : public plan::Backend {
                        plan::Variant variant) const override {
     Job job{plan, step, capacity, target_};
     job.choice->index = variant.choice;
+    job.target.max_workgroup_threads = std::min(target_.max_workgroup_threads, variant.max_threads);
     if (variant.plain) {
       job.target.fragment.reset();
+      job.target.dots = {};
       job.target.subgroup_size = 1;
     }
     if (gains_from_fragment_layout(job)) job.fragment_layout = fragment_layout();
@@ -65,7 +79,7 @@ class GpuBackend final : public plan::Backend {
  private:
   static bool gains_from_fragment_layout(const Job& job) {
     return job.target.fast_paths.fragment_layout && job.operands().size() >= 2 && !is_matvec(job, job.step) &&
-           Engine::for_job(job, std::min<size_t>(job.operands().size(), 3)).cooperative;
+           Engine::for_job(job, std::min<size_t>(job.operands().size(), 3)).cooperative();
   }
 
   const FragmentLayout* fragment_layout() const {

@@ -110,7 +110,7 @@ class Packer {
     if (!is_packable(from)) return;
 
     const Shape shape = from.shape();
-    const int64_t unit = std::max(chunk_size(true), ChunkReader::longest(plan_.tensors[weights.tensor]));
+    const int64_t unit = std::max(kFragmentTiles.per_chunk(), ChunkReader::longest(plan_.tensors[weights.tensor]));
     const Packing lines =
         is_depthwise(anchor) ? Packing{Layout::dense(shape), element_count(shape)} : in_lines(shape, unit);
     std::optional<Access> panels = is_depthwise(anchor) ? std::nullopt : pack_in_panels(weights.tensor, from);

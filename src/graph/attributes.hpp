@@ -24,10 +24,11 @@ void describe(op::Constant& constant, auto& field) {
 }
 
 void describe(QuantizedLiteral::Scaling& scaling, auto& field) {
-  auto& [block, scales, zero_points] = scaling;
+  auto& [block, scales, zero_points, allows_byte_activations] = scaling;
   field("block", block);
   field("scales", scales);
   field("zero_points", zero_points);
+  field("allows_byte_activations", allows_byte_activations);
 }
 
 void describe(QuantizedLiteral& literal, auto& field) {
@@ -128,6 +129,28 @@ void describe(op::Scan& scan, auto& field) {
   field("axis", axis);
 }
 
+void describe(op::Sort& sort, auto& field) {
+  auto& [limit] = sort;
+  field("limit", limit);
+}
+
+void describe(op::Suppress& suppress, auto& field) {
+  auto& [limit] = suppress;
+  field("limit", limit);
+}
+
+void describe(op::Forest& forest, auto& field) {
+  auto& [op, depth] = forest;
+  field("function", op);
+  field("depth", depth);
+}
+
+void describe(op::Recurrence& recurrence, auto& field) {
+  auto& [gates, resets_product] = recurrence;
+  field("gates", gates);
+  field("resets_product", resets_product);
+}
+
 void describe(op::Reduce& reduce, auto& field) {
   auto& [op, axes] = reduce;
   field("function", op);
@@ -176,7 +199,7 @@ void describe(op::Attention& attention, auto& field) {
 template <typename Kind, typename... Kinds>
 concept OneOf = (std::is_same_v<Kind, Kinds> || ...);
 
-template <OneOf<op::Seed, op::Sort, op::MatMul, op::If, op::While> Kind>
+template <OneOf<op::Seed, op::MatMul, op::If, op::While> Kind>
 void describe(Kind& /*primitive*/, auto& /*field*/) {
   static_assert(std::is_empty_v<Kind>);
 }

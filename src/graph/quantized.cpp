@@ -49,7 +49,7 @@ Literal QuantizedLiteral::expand() const {
   };
   if (!scaling) write(0, count, 0, 1);
   for (int64_t start = 0; scaling && start < count; start += shape.back()) {
-    const auto& [block, scales, zero_points] = *scaling;
+    const auto& [block, scales, zero_points, _] = *scaling;
     const int64_t end = start + shape.back();
     for (int64_t first = start, box = first_box(shape, block, start / shape.back()); first < end;
          first += block.back(), ++box) {

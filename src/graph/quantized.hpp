@@ -21,6 +21,8 @@ struct QuantizedLiteral {
     std::vector<int64_t> block;
     Literal scales;       ///< Row-major over the boxes, of which the last along an axis may be cut short.
     Literal zero_points;  ///< The same, or one for all.
+    /// The model lets a matmul round the activations that it multiplies by these weights to 8 bits, block by block.
+    bool allows_byte_activations = false;
   };
 
   DType code = DType::kU8;  ///< A small type, u8 or i8.

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "base/check.hpp"
+#include "hal/architectures.hpp"
 
 namespace pumice::hal {
 
@@ -59,7 +60,16 @@ void read_gpu_limits(OptionReader& options, Target& target) {
     target.storage_8bit = target.storage_16bit = false;
     target.fragment.reset();
   }
+  if (!options.flag("dot_products", true)) target.dots = {};
+  if (!options.flag("subgroups", true)) {
+    target.subgroup_size = 1;
+    target.fragment.reset();
+  }
+  target.is_probed = options.flag("probe", environment_variable("PUMICE_PROBE") != "0");
+  if (const auto microseconds = options.number("submit_us", 1, UINT32_MAX))
+    target.submit_seconds = 1e-6 * static_cast<double>(*microseconds);
   read_common_options(options, target);
+  if (const auto name = options.text("architecture")) impersonate(architecture_named(*name), target);
 }
 
 void read_common_options(OptionReader& options, Target& target) {

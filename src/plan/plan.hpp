@@ -25,6 +25,8 @@ struct BlockFormat {
   std::optional<DType> zero_points;  ///< u8 or f32.
   float zero_point = 0;              ///< Of all blocks, where they have none of their own.
   bool may_exceed_f16 = false;       ///< An element may be finite, and yet too large for f16.
+  /// Each code less its zero point is an i8, and the model lets activations be rounded to i8 too.
+  bool allows_byte_products = false;
 };
 
 /// A flat run of elements in device memory.
@@ -165,23 +167,29 @@ struct Anchor {
   }
 };
 
-/// A scan or a sort of each row. All layouts are [rows, columns], but that a sort's keys have their words as a third
-/// axis.
-struct Ordering {
+/// A primitive that has kernels of its own, and fuses with nothing.
+///
+///   Scan, Sort  All layouts are [rows, columns], but that a sort's keys have their words as a third axis, and that its
+///               result may have fewer columns
+///   Concat      Neighbouring parts of a wide concatenation: the result's columns are those of each operand in turn
+///   The rest    Each tensor is dense, and its layout has the axes that the primitive gives it
+struct Standalone {
   static constexpr int64_t kScanBlock = 32;
 
-  std::variant<op::Scan, op::Sort> op;
+  std::variant<op::Scan, op::Sort, op::Concat, op::Suppress, op::Forest, op::Recurrence> op;
   std::vector<Access> operands;
   Access result;
-  /// Working space of the result's type. A sort has an element for each of its own, and a scan `scan_spare` for a row.
-  TensorId spare = 0;
+  /// Working space of the result's type. A scan has `scan_spare` for a row. A sort has an element for each key, or two
+  /// if it has a limit, and suppression one for each score.
+  std::optional<TensorId> spare = {};
 
   /// Enough for the totals of blocks, the totals of blocks of those, and so on.
   static Size scan_spare(const Size& columns) { return floor_div(columns, kScanBlock - 1) + 8; }
 };
 
-/// One kernel's worth of work: an anchor and its epilogue, a row step (whose body has reductions), a map, or an
-/// ordering. It never reads a tensor that it writes, except that a map may replace the very elements that it loads.
+/// One kernel's worth of work: an anchor and its epilogue, a row step (whose body has reductions), a map, or a
+/// standalone primitive. It never reads a tensor that it writes, except that a map may replace the very elements that
+/// it loads.
 struct Step {
   std::string name;  ///< Of the source node that it starts with.
   Size rows;
@@ -189,9 +197,12 @@ struct Step {
   std::optional<Anchor> anchor;
   std::vector<Instruction> body;  ///< Operands come before their users, and everything is used.
   std::vector<Store> stores;
-  std::optional<Ordering> ordering = {};  ///< With no body and no stores.
+  std::optional<Standalone> standalone = {};  ///< With no body and no stores.
   /// Earlier steps that a back end has merged into this one's kernel, where what they store never reaches memory.
   std::vector<Step> inlined = {};
+  /// A bool without which the step does nothing, so that a loop's turns can be queued before anyone knows of their
+  /// need. A back end whose device is serial may ignore it.
+  std::optional<TensorId> predicate = {};
 
   bool has_reductions() const;
   /// For each instruction, whether it is the same in all columns of a row.

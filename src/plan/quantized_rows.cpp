@@ -107,7 +107,7 @@ std::optional<QuantizedRows> QuantizedRows::of(std::shared_ptr<const QuantizedLi
 }
 
 void QuantizedRows::choose_format() {
-  const auto& [_, scales, zero_points] = scaling_of(*source_);
+  const auto& [_, scales, zero_points, allows_byte_activations] = scaling_of(*source_);
   format_.bits = small_type(source_->code).bits;
   format_.block = 0;
   for (int64_t k = 1; k < std::ssize(k_moves_); ++k) {
@@ -125,6 +125,15 @@ void QuantizedRows::choose_format() {
   const bool has_byte_zero_points = size_of(first.dtype()) == 1;
   format_.may_exceed_f16 = scales.dtype() != DType::kF16 &&
                            (!has_byte_zero_points || !are_at_most(scales, kLargestF16 / (1 << format_.bits)));
+
+  // A code less its zero point must be an i8: so short codes may have any zero point among them, and bytes only 128.
+  const auto fits = [&](Scalar zero_point) {
+    const double zero = zero_point.real() + offset();
+    return format_.bits == 8 ? zero == 128 : 0 <= zero && zero < 1 << format_.bits;
+  };
+  format_.allows_byte_products = allows_byte_activations && has_byte_zero_points;
+  for (size_t i = 0; i < zero_points.size() && format_.allows_byte_products; ++i)
+    format_.allows_byte_products = fits(zero_points[i]);
 }
 
 void QuantizedRows::read_codes(int64_t output, std::span<std::byte> row) const {

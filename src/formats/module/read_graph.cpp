@@ -155,6 +155,15 @@ class GraphReader {
     literal = std::make_shared<const QuantizedLiteral>(as<QuantizedLiteral>(entry));
     if (!is_consistent(*literal)) entry.refuse("a quantised constant whose parts fit together");
   }
+  void read(const Entry& entry, QuantizedLiteral::Scaling& scaling) {
+    const auto field = [&](const char* key, auto& value) {
+      if (file_.version > 1 || std::string_view(key) != "allows_byte_activations") read(entry[key], value);
+    };
+    describe(scaling, field);
+  }
+  void read(const Entry& entry, op::Sort& sort) {
+    if (entry.has("limit")) read(entry["limit"], sort.limit);
+  }
   void read(const Entry& entry, op::Attention& attention) {
     const auto field = [&](const char* key, auto& value) {
       const std::string_view name = key;

@@ -63,6 +63,12 @@ constexpr auto kLibrarySpellings = std::to_array<Spelling<GLSLstd450>>({
     {Op::kFma, GLSLstd450Fma, {}, {}, {}},
 });
 
+// SPV_VALVE_mixed_float_dot_product is newer than the SPIR-V headers that are packaged.
+// NOLINTBEGIN(clang-analyzer-optin.core.EnumCastOutOfRange)
+constexpr auto kHalfDotCapability = static_cast<spv::Capability>(6912);
+constexpr auto kHalfDotOp = static_cast<spv::Op>(6916);
+// NOLINTEND(clang-analyzer-optin.core.EnumCastOutOfRange)
+
 class Emitter {
  public:
   Emitter(const KernelIr& kernel, const Target& target) : kernel_(kernel), target_(target) {}
@@ -104,6 +110,15 @@ class Emitter {
     for (const auto& [which, variable] : builtins_) entry.emplace_back(variable);
     module_.add(Section::kHeader, OpEntryPoint, entry);
     module_.add(Section::kHeader, OpExecutionMode, {main, spv::ExecutionMode::LocalSize, kernel_.threads, 1, 1});
+    if (target_.controls_halves && kernel_.uses(Op::kPackHalves)) {
+      const auto control = [&](spv::Capability capability, spv::ExecutionMode mode) {
+        module_.require(capability, "SPV_KHR_float_controls");
+        module_.add(Section::kHeader, OpExecutionMode, {main, mode, 16});
+      };
+      control(spv::Capability::RoundingModeRTE, spv::ExecutionMode::RoundingModeRTE);
+      control(spv::Capability::DenormPreserve, spv::ExecutionMode::DenormPreserve);
+      control(spv::Capability::SignedZeroInfNanPreserve, spv::ExecutionMode::SignedZeroInfNanPreserve);
+    }
     if (target_.preserves_nan) {
       module_.require(spv::Capability::SignedZeroInfNanPreserve, "SPV_KHR_float_controls");
       module_.add(Section::kHeader, OpExecutionMode, {main, spv::ExecutionMode::SignedZeroInfNanPreserve, 32});
@@ -161,7 +176,33 @@ class Emitter {
     return declare(32, m, n, spv::CooperativeMatrixUse::MatrixAccumulatorKHR);
   }
 
-  uint32_t half_type() { return module_.type(OpTypeFloat, {16}); }
+  uint32_t half_type() {
+    module_.require(spv::Capability::Float16);
+    return module_.type(OpTypeFloat, {16});
+  }
+  uint32_t half_pair_type() { return module_.type(OpTypeVector, {half_type(), 2}); }
+
+  // Float controls govern a conversion, but not the library's packing.
+  uint32_t pack_halves(uint32_t floats) {
+    const uint32_t word = type_of(Type::kU32);
+    if (!target_.controls_halves) return call(word, GLSLstd450PackHalf2x16, {floats});
+    return module_.compute(word, OpBitcast, {module_.compute(half_pair_type(), OpFConvert, {floats})});
+  }
+
+  uint32_t dot(Dot kind, uint32_t type, const Words& operands) {
+    if (kind == Dot::kHalves) {
+      module_.require(kHalfDotCapability, "SPV_VALVE_mixed_float_dot_product");
+      const auto pair = [&](Word word) { return module_.compute(half_pair_type(), OpBitcast, {word}); };
+      return module_.compute(type, kHalfDotOp, {pair(operands[0]), pair(operands[1]), operands[2]});
+    }
+    // The signed operand comes first. Drivers fuse the addition: the form that has it built in would also saturate.
+    module_.require(spv::Capability::DotProduct, "SPV_KHR_integer_dot_product");
+    module_.require(spv::Capability::DotProductInput4x8BitPacked);
+    const uint32_t products =
+        module_.compute(type, kind == Dot::kSignedBytes ? OpSDot : OpSUDot,
+                        {operands[1], operands[0], spv::PackedVectorFormat::PackedVectorFormat4x8Bit});
+    return module_.compute(type, OpIAdd, {products, operands[2]});
+  }
 
   uint32_t compose_fragment(const Instruction& instruction, const Words& operands) {
     const uint32_t type = type_of(instruction.type);
@@ -169,7 +210,7 @@ class Emitter {
     for (size_t i = 0; i < operands.size(); ++i) {
       Word element = operands[i];
       if (instruction.type != Type::kSumFragment) {
-        const uint32_t pair = module_.compute(module_.type(OpTypeVector, {half_type(), 2}), OpBitcast, {element});
+        const uint32_t pair = module_.compute(half_pair_type(), OpBitcast, {element});
         element = module_.compute(half_type(), OpCompositeExtract, {pair, instruction.immediate >> i & 1});
       }
       fragment = module_.compute(type, OpCompositeInsert, {element, fragment, i});
@@ -385,8 +426,9 @@ class Emitter {
       case Op::kUnpackHalf:
         return component(call(vector_of(Type::kF32, 2), GLSLstd450UnpackHalf2x16, operands));
       case Op::kPackHalves:
-        return call(type, GLSLstd450PackHalf2x16,
-                    {module_.compute(vector_of(Type::kF32, 2), OpCompositeConstruct, operands)});
+        return pack_halves(module_.compute(vector_of(Type::kF32, 2), OpCompositeConstruct, operands));
+      case Op::kDot:
+        return dot(static_cast<Dot>(instruction.immediate), type, operands);
       case Op::kVariable:
         return variable(spv::StorageClass::Function, type);
       case Op::kRead:

@@ -4,6 +4,7 @@
 #include "gpu/kernels/elements.hpp"
 #include "gpu/kernels/kernels.hpp"
 #include "gpu/kernels/math.hpp"
+#include "graph/hidden_keys.hpp"
 
 namespace pumice::gpu {
 
@@ -48,44 +49,24 @@ Exprs PartialAttention::results(Context& context, const op::Attention& attention
   return results;
 }
 
-AttentionSources AttentionSources::of(Context& context, Expr batch, bool cooperative) {
+AttentionSources AttentionSources::of(Context& context, Expr batch) {
   const Job& job = context.job;
-  const auto source = [&](const plan::Access& access) { return strided_source(context, access, batch, cooperative); };
+  const auto source = [&](const plan::Access& access) { return strided_source(context, access, batch); };
   return {source(job.operand(0)), source(job.operand(1)),
           source({job.operand(2).tensor, job.operand(2).layout.transposed({0, 2, 1})})};
 }
 
-AttentionFeed::AttentionFeed(Context& context, const AttentionSources& sources, const Tiles& tiles, Expr first_query,
-                             Expr key_count)
-    : context_(context),
-      keys_(sources.keys),
-      tiles_(tiles),
-      key_count_(key_count),
-      query_loader_(context, sources.queries, tiles.queries.shape, first_query),
-      first_keys_(context, sources.keys, tiles.keys.shape, 0),
-      value_loader_(context, sources.values, tiles.values.shape, 0) {
-  query_loader_.fetch(query_registers_, 0);
-  context.k.when(0 < key_count, [&] {
-    first_keys_.fetch(key_registers_, 0);
-    value_loader_.fetch(value_registers_, 0);
-  });
-  query_loader_.stash(query_registers_, tiles.queries);
+bool skips_keys(const Job& job, const op::Attention& attention) {
+  return skips_hidden_keys(attention, job.step.anchor->attention_extras().bias.has_value());
 }
 
-void AttentionFeed::advance_keys(Expr next_key) const {
-  first_keys_.stash(key_registers_, tiles_.keys);
-  context_.k.when(next_key < key_count_,
-                  [&] { TileLoader(context_, keys_, tiles_.keys.shape, next_key).fetch(key_registers_, 0); });
-}
-
-void AttentionFeed::advance_values(Expr next_key) const {
-  value_loader_.stash(value_registers_, tiles_.values);
-  context_.k.when(next_key < key_count_, [&] { value_loader_.fetch(value_registers_, next_key); });
+KeyRange KeyRange::counted(Context& context, const op::Attention& attention, Expr batch, Expr query) {
+  if (skips_keys(context.job, attention)) return of(context, attention, batch, query);
+  return {0, context.size(context.job.operand(1).layout.extent(1))};
 }
 
 // Each limit is applied before the window's size is added, so that no sum overflows.
-std::optional<KeyRange> KeyRange::of(Context& context, const op::Attention& attention, Expr batch, Expr query) {
-  if (!attention.has_bounds()) return std::nullopt;
+KeyRange KeyRange::of(Context& context, const op::Attention& attention, Expr batch, Expr query) {
   const AttentionExtras<plan::Access> extras = context.job.step.anchor->attention_extras();
   const auto as_signed = [&](Expr index) { return bitcast(context.k.value(index, Type::kU32), Type::kI32); };
   Expr position = as_signed(query + context.size(attention.offset));
@@ -101,19 +82,18 @@ std::optional<KeyRange> KeyRange::of(Context& context, const op::Attention& atte
   return KeyRange{bitcast(first, Type::kU32), bitcast(max(end, first) - first, Type::kU32)};
 }
 
-Scorer::Scorer(Context& context, const op::Attention& attention, Expr batch, Expr query, std::optional<KeyRange> range)
+Scorer::Scorer(Context& context, const op::Attention& attention, Expr batch, Expr query)
     : context_(&context),
       attention_(attention),
       operands_(context.job.step.anchor->attention_extras()),
       batch_(batch),
-      query_(query),
-      range_(range) {}
+      query_(query) {
+  if (attention.has_bounds() && !skips_keys(context.job, attention))
+    range_ = KeyRange::of(context, attention, batch, query);
+}
 
 void Scorer::fetch(Expr first_key, int count) {
-  if (range_) {
-    const Expr start = first_key - range_->first;
-    for (int i = 0; i < count; ++i) keys_in_range_.push_back(start + i);
-  }
+  for (int i = 0; range_ && i < count; ++i) keys_.push_back(first_key + i);
   if (operands_.bias) fetch(*operands_.bias, first_key, count, bias_);
   if (operands_.mask) fetch(*operands_.mask, first_key, count, mask_);
 }
@@ -143,7 +123,7 @@ Expr Scorer::score(size_t index, Expr product) const {
   Expr score = adds_first ? fma(product, factor, bias_[index].value()) : product * factor;
   if (!selects) return score;
   Expr is_seen = mask_.empty() ? Expr(true) : mask_[index].value();
-  if (range_) is_seen = is_seen & (keys_in_range_[index] < range_->count);
+  if (range_) is_seen = is_seen & range_->contains(keys_[index]);
   score = select(is_seen, score, attention_.fill);
   return bias_.empty() || adds_first ? score : score + bias_[index].value();
 }
@@ -151,6 +131,7 @@ Expr Scorer::score(size_t index, Expr product) const {
 plan::Kernel generate_attention(const Job& job, const op::Attention& attention) {
   std::optional<plan::Kernel> kernel = generate_decode_attention(job, attention);
   if (!kernel) kernel = generate_register_attention(job, attention);
+  if (!kernel) kernel = generate_cooperative_attention(job, attention);
   return kernel ? std::move(*kernel) : generate_flash_attention(job, attention);
 }
 

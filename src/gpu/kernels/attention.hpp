@@ -30,57 +30,36 @@ struct AttentionSources {
   MatrixSource keys;
   MatrixSource values;
 
-  static AttentionSources of(Context& context, Expr batch, bool cooperative);
+  static AttentionSources of(Context& context, Expr batch);
 };
 
-/// Feeds a workgroup's tiles. Each block of keys and values is fetched while the one before it is multiplied.
-class AttentionFeed {
- public:
-  struct Tiles {
-    SharedTile queries;
-    SharedTile keys;
-    SharedTile values;
-  };
+/// Whether keys beyond the bounds take no part, so that kernels need not visit them.
+bool skips_keys(const Job& job, const op::Attention& attention);
 
-  /// Fills the tile of queries, and starts to fetch the first block.
-  AttentionFeed(Context& context, const AttentionSources& sources, const Tiles& tiles, Expr first_query,
-                Expr key_count);
-
-  // These fill a tile with its block, and start to fetch the one at `next_key`.
-  void advance_keys(Expr next_key) const;
-  void advance_values(Expr next_key) const;
-
- private:
-  Context& context_;
-  MatrixSource keys_;
-  Tiles tiles_;
-  Expr key_count_;
-  TileLoader query_loader_;
-  TileLoader first_keys_;
-  TileLoader value_loader_;
-  TileLoader::Registers query_registers_ = query_loader_.make_registers();
-  TileLoader::Registers key_registers_ = first_keys_.make_registers();
-  TileLoader::Registers value_registers_ = value_loader_.make_registers();
-};
-
-/// The keys that the window and the length let one query see: `count` from `first` on.
+/// `count` keys from `first` on.
 struct KeyRange {
   Expr first;
   Expr count;
 
-  /// Nothing if the attention has no bounds.
-  static std::optional<KeyRange> of(Context& context, const op::Attention& attention, Expr batch, Expr query);
+  /// Those that the window and the length let one query see.
+  static KeyRange of(Context& context, const op::Attention& attention, Expr batch, Expr query);
+  /// Those that take part in its softmax: the same if keys are skipped, and else all.
+  static KeyRange counted(Context& context, const op::Attention& attention, Expr batch, Expr query);
+
+  Expr end() const { return first + count; }
+  /// An earlier key wraps to a large number.
+  Expr contains(Expr key) const { return key - first < count; }
 };
 
 /// Turns one query's products with some keys into scores. The bias and the mask are fetched ahead of the products.
 class Scorer {
  public:
-  Scorer(Context& context, const op::Attention& attention, Expr batch, Expr query, std::optional<KeyRange> range);
+  Scorer(Context& context, const op::Attention& attention, Expr batch, Expr query);
 
-  /// Adds `count` keys from a multiple of `count`. Those past the last key get any score.
+  /// Adds `count` keys from a multiple of `count`. Those outside KeyRange::counted get any score.
   void fetch(Expr first_key, int count);
   /// The score of the key that was added at place `index`.
-  Expr score(size_t index, Expr partition) const;
+  Expr score(size_t index, Expr product) const;
 
  private:
   /// A key's element, still in the words that were loaded, since decoding them now would wait for the load.
@@ -99,8 +78,8 @@ class Scorer {
   AttentionExtras<plan::Access> operands_;
   Expr batch_;
   Expr query_;
-  std::optional<KeyRange> range_;
-  Exprs keys_in_range_;  // counted from the start of the range, so that an earlier key wraps to a large number
+  std::optional<KeyRange> range_;  // where bounds give the fill to keys that still count
+  Exprs keys_;
   std::vector<Element> bias_;
   std::vector<Element> mask_;
 };
@@ -111,6 +90,8 @@ class Scorer {
 std::optional<plan::Kernel> generate_decode_attention(const Job& job, const op::Attention& attention);
 /// For devices whose fragment layout is known.
 std::optional<plan::Kernel> generate_register_attention(const Job& job, const op::Attention& attention);
+/// For other devices with cooperative matrices.
+std::optional<plan::Kernel> generate_cooperative_attention(const Job& job, const op::Attention& attention);
 
 plan::Kernel generate_flash_attention(const Job& job, const op::Attention& attention);
 

@@ -19,11 +19,8 @@ plan::Kernel generate_convolution(const Job& job, const op::Convolution& convolu
   const int64_t outputs = filter.layout.extent(last).constant() / convolution.groups;
   const int64_t k_extent = count_taps(window) * channels;
 
-  const auto has_chunks = [&](bool cooperative) {
-    const int chunk = chunk_size(cooperative);
-    return channels % chunk == 0 && has_runs(input.layout, last, chunk);
-  };
-  const auto windows = [&](Context& context, Expr group, bool cooperative) {
+  const int run = longest_run(input.layout, last, longest_run(channels, kLongestChunk));
+  const auto windows = [&](Context& context, Expr group) {
     const auto line = [&, group](Expr pixel) -> MatrixSource::Line {
       return [&, group, at = WindowAt(context, input.layout, window, pixel)](Expr position) {
         const Expr tap = k_extent == channels ? 0 : position / channels;
@@ -33,18 +30,20 @@ plan::Kernel generate_convolution(const Job& job, const op::Convolution& convolu
             start.exists};
       };
     };
-    return MatrixSource{input.tensor, job.step.rows, k_extent, true, has_chunks(cooperative), line};
+    return MatrixSource{ChunkReader(context, input.tensor), job.step.rows, k_extent, true, run, line};
   };
 
   const Size output_stride = filter.layout.stride(last);
   plan::Layout matrices = plan::Layout::strided({convolution.groups, outputs}, {output_stride * outputs, output_stride},
                                                 filter.layout.offset);
   matrices.axes.push_back(filter.layout.merged(std::array{last}).axes[0]);
-  const auto filters = [&](Context& context, Expr group, bool cooperative) {
-    return strided_source(context, {filter.tensor, matrices}, group, cooperative);
+  const auto filters = [&](Context& context, Expr group) {
+    return strided_source(context, {filter.tensor, matrices}, group);
   };
-  return generate_gemm(job, {convolution.groups, job.step.rows, outputs, k_extent, true,
-                             lies_along_k(job, {filter.tensor, matrices}), windows, filters, !has_chunks(true)});
+  return generate_gemm(job,
+                       {convolution.groups, job.step.rows, outputs, k_extent, true,
+                        lies_along_k(job, {filter.tensor, matrices}), windows, filters, run},
+                       Engine::for_gemm(job));
 }
 
 }  // namespace pumice::gpu

@@ -97,7 +97,7 @@ std::vector<Expr> encode(DType dtype, std::span<const Expr> values, const Target
     if (size_of(dtype) == 8) {
       const Expr pair = bitcast(values[i], Type::kU32x2);
       words.insert(words.end(), {extract(pair, 0), extract(pair, 1)});
-    } else if (dtype == DType::kF16 && target.packs_halves_to_nearest) {
+    } else if (dtype == DType::kF16 && target.packs_halves()) {
       const Expr next = i + 1 < values.size() ? values[i + 1] : 0.0;
       if (shift == 0) words.push_back(Kernel::apply(Op::kPackHalves, {values[i], next}, Type::kU32));
     } else if (shift == 0) {
@@ -107,6 +107,12 @@ std::vector<Expr> encode(DType dtype, std::span<const Expr> values, const Target
     }
   }
   return words;
+}
+
+Expr dot_halves(Expr a, Expr b, Expr sum, const Target& target) {
+  if (target.dots.halves) return dot(Dot::kHalves, a, b, sum);
+  for (const int half : {0, 1}) sum = fma(unpack_half(a, half), unpack_half(b, half), sum);
+  return sum;
 }
 
 Expr narrow(Expr value, DType dtype) {

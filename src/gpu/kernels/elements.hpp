@@ -18,6 +18,9 @@ Expr decode_at(DType dtype, std::span<const Expr> words, size_t index);
 std::vector<Expr> decode(DType dtype, std::span<const Expr> words, int count);
 std::vector<Expr> encode(DType dtype, std::span<const Expr> values, const Target& target);
 
+/// Adds the products of two words of f16 to an f32.
+Expr dot_halves(Expr a, Expr b, Expr sum, const Target& target);
+
 /// Brings a value of `value_type(dtype)` to one that `dtype` has: integers wrap, and floats round to nearest.
 Expr narrow(Expr value, DType dtype);
 

@@ -5,16 +5,18 @@
 #include <variant>
 
 #include "base/visit.hpp"
+#include "gpu/kernels/byte_activations.hpp"
 #include "gpu/kernels/kernels.hpp"
 #include "gpu/kernels/register_tiling.hpp"
 
 namespace pumice::gpu {
 namespace {
 
-int count_max_splits(const Job& job) {
+int count_max_splits(const Job& job, const GemmProblem& problem) {
   if (!job.target.fast_paths.split_k || multiplies_bytes(job)) return 1;
   const uint64_t bytes_each = job.most(job.step.rows * job.step.columns) * sizeof(float);
-  return static_cast<int>(std::clamp<uint64_t>(job.target.max_binding_bytes / bytes_each, 1, 64));
+  const uint64_t spare_bytes = job.target.max_binding_bytes - job.most(problem.scratch_words) * sizeof(float);
+  return static_cast<int>(std::clamp<uint64_t>(spare_bytes / bytes_each, 1, 64));
 }
 
 bool prefers_registers(const Job& job, const GemmSizes& sizes, const Engine& engine, const Tiling& tiled,
@@ -30,13 +32,12 @@ bool prefers_registers(const Job& job, const GemmSizes& sizes, const Engine& eng
 
 }  // namespace
 
-plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem) {
-  const Engine engine = Engine::for_job(job, 2);
-  const GemmSizes sizes{job.typical(problem.batch),    job.typical(problem.rows), job.typical(problem.columns),
-                        job.typical(problem.k_extent), problem.is_convolution,    problem.gathers_singly,
-                        multiplies_bytes(job),         count_max_splits(job)};
+plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem, const Engine& engine) {
+  const GemmSizes sizes{job.typical(problem.batch),    job.typical(problem.rows),     job.typical(problem.columns),
+                        job.typical(problem.k_extent), problem.is_convolution,        problem.gathers_singly(),
+                        multiplies_bytes(job),         count_max_splits(job, problem)};
   const std::vector<Tiling> tiled = rank_tilings(sizes, engine, job.target);
-  const bool can_use_registers = job.fragment_layout && engine.cooperative && problem.lies_along_k && !sizes.is_exact;
+  const bool can_use_registers = job.fragment_layout && engine.cooperative() && problem.lies_along_k && !sizes.is_exact;
   const std::vector<RegisterTiling> in_registers =
       can_use_registers ? rank_register_tilings(job, sizes) : std::vector<RegisterTiling>();
 
@@ -54,15 +55,19 @@ plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem) {
 }
 
 plan::Kernel generate_matmul(const Job& job) {
+  const Engine engine = Engine::for_gemm(job);
+  if (!engine.cooperative() && may_round_activations(job, job.step)) {
+    if (std::optional<plan::Kernel> kernel = generate_rounded_matmul(job)) return std::move(*kernel);
+  }
   const plan::Access& a = job.operand(0);
   const plan::Access b{job.operand(1).tensor, job.operand(1).layout.transposed({0, 2, 1})};
   const auto source = [](const plan::Access& access) {
-    return [&access](Context& context, Expr batch, bool cooperative) {
-      return strided_source(context, access, batch, cooperative);
-    };
+    return [&access](Context& context, Expr batch) { return strided_source(context, access, batch); };
   };
-  return generate_gemm(job, {a.layout.extent(0), a.layout.extent(1), b.layout.extent(1), a.layout.extent(2), false,
-                             lies_along_k(job, a) && lies_along_k(job, b), source(a), source(b)});
+  return generate_gemm(job,
+                       {a.layout.extent(0), a.layout.extent(1), b.layout.extent(1), a.layout.extent(2), false,
+                        lies_along_k(job, a) && lies_along_k(job, b), source(a), source(b)},
+                       engine);
 }
 
 }  // namespace pumice::gpu

@@ -14,14 +14,18 @@ struct GemmProblem {
   bool is_convolution = false;
   bool lies_along_k = false;  ///< Both operands are contiguous along K.
 
-  using Operand = std::function<MatrixSource(Context& context, Expr batch, bool cooperative)>;
+  using Operand = std::function<MatrixSource(Context& context, Expr batch)>;
   Operand left;
   Operand right;
-  bool gathers_singly = false;  ///< A convolution's channels do not come in whole chunks of f16.
+  int left_run = kLongestChunk;  ///< Of a convolution's channels.
+  Size scratch_words = 0;        ///< How much of the kernel's scratch memory an earlier launch has filled.
+
+  /// Whether a chunk of f16 takes several loads.
+  bool gathers_singly() const { return left_run < kFragmentTiles.per_chunk(); }
 };
 
 inline bool multiplies_bytes(const Job& job) { return job.dtype(job.operand(0).tensor) == DType::kU8; }
 
-plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem);
+plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem, const Engine& engine);
 
 }  // namespace pumice::gpu

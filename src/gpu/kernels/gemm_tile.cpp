@@ -8,10 +8,10 @@
 namespace pumice::gpu {
 namespace {
 
-plan::Launch sum_splits(const Job& job, int splits) {
+plan::Launch sum_splits(const Job& job, const GemmProblem& problem, int splits) {
   return launch_pointwise(
       job, "sum of splits", longest_run(job.step.columns, 4), [&](Context& context, Expr row, Expr column, int width) {
-        const Expr start = row * context.size(job.step.columns) + column;
+        const Expr start = context.size(problem.scratch_words) + row * context.size(job.step.columns) + column;
         Exprs sums = context.load(plan::kScratch, start, width);
         for (int split = 1; split < splits; ++split) {
           const Exprs part =
@@ -63,8 +63,9 @@ TilePlace::Exit TilePlace::exit(Expr tile_row, Expr tile_column, int run, Expr i
   }
   // Each split stores its partial sums in a copy of the step's space of its own.
   const plan::Step& step = context_.job.step;
-  const Expr start =
-      (split * context_.size(step.rows) + step_row) * context_.size(step.columns) + matrix_start + column;
+  const Expr start = context_.size(problem_.scratch_words) +
+                     (split * context_.size(step.rows) + step_row) * context_.size(step.columns) + matrix_start +
+                     column;
   return [=, &context = context_, width = longest_run(problem_.columns, run)](const Exprs& sums) {
     for (int component = 0; component < run; component += width) {
       context.k.when(is_wanted & (column + component < columns), [&] {
@@ -83,9 +84,10 @@ plan::Kernel launch_tiles(const Job& job, const GemmProblem& problem, const Tile
   const plan::Launch launch = context.finish(
       fmt::format("{} {}x{}x{}x{} {}", problem.is_convolution ? "convolution" : "matmul", job.typical(problem.batch),
                   job.typical(problem.rows), job.typical(problem.columns), job.typical(problem.k_extent), tiling));
-  if (size.splits == 1) return {{launch}};
-  return {{launch, sum_splits(job, size.splits)},
-          job.most(job.step.rows * job.step.columns) * sizeof(float) * size.splits};
+  const uint64_t filled = job.most(problem.scratch_words) * sizeof(float);
+  if (size.splits == 1) return {{launch}, filled};
+  return {{launch, sum_splits(job, problem, size.splits)},
+          filled + job.most(job.step.rows * job.step.columns) * sizeof(float) * size.splits};
 }
 
 }  // namespace pumice::gpu

@@ -17,6 +17,7 @@
 #include <algorithm>
 #include <list>
 
+#include "gpu/kernels/byte_activations.hpp"
 #include "gpu/kernels/chunks.hpp"
 #include "gpu/kernels/row_walk.hpp"
 
@@ -177,6 +178,84 @@ class StagedTensors {
   std::map<plan::TensorId, Memory> memories_;
 };
 
+// Some elements of one row of a step's left operand, with zeros past K.
+Exprs load_left(Context& context, const StagedTensors& staging, const plan::Step& step, Expr batch, Expr row,
+                Expr first, int count) {
+  const auto& [tensor, layout] = left_of(step);
+  const int run = longest_run(layout, 2, count);
+  const Expr start = context.offset(layout, batch, row.known() == 0 ? 0 : min(row, context.size(layout.extent(1)) - 1));
+  Exprs values;
+  for (int i = 0; i < count; i += run) {
+    const Expr exists =
+        i == 0 || k_extent_of(step).is_multiple_of(count) ? Expr(true) : first + i < context.size(k_extent_of(step));
+    const Expr offset = start + context.offset(layout.axes[2], select(exists, first + i, 0));
+    for (const Expr value : staging.load(tensor, offset, run)) values.push_back(select(exists, value, 0.0));
+  }
+  return values;
+}
+
+// A step's left operand in shared memory, rounded to bytes. Each chunk has a scale, so that a thread works alone.
+class RoundedRows {
+ public:
+  static constexpr int kBytesPerChunk = 16 + sizeof(float);
+
+  // Nothing if the step may not round its activations, or they do not fit.
+  static std::optional<RoundedRows> make(Context& context, const StagedTensors& staging, const plan::Step& step,
+                                         int rows, Expr batch) {
+    const Job& job = context.job;
+    const Size k_extent = k_extent_of(step);
+    if (!may_round_activations(job, step) || !k_extent.is_constant() || !k_extent.is_multiple_of(kScaledBlock))
+      return std::nullopt;
+    int64_t bytes = rows * k_extent.constant() / kLongestChunk * kBytesPerChunk;
+    for (const ArrayDeclaration& array : context.k.ir().arrays)
+      bytes += int64_t{array.length} * bytes_of(array.element);
+    if (bytes > job.target.shared_memory_bytes || chunk_of(job, step) < kLongestChunk) return std::nullopt;
+    return RoundedRows(context, staging, step, rows, batch);
+  }
+
+  bool serves(const plan::Step& step) const {
+    return may_round_activations(context_->job, step) && left_of(step) == left_of(*step_) &&
+           chunk_of(context_->job, step) >= kLongestChunk && weight_bits(step) == weight_bits(*step_);
+  }
+
+  std::vector<RoundedBlock> load(int row, Expr first, int count) const {
+    std::vector<RoundedBlock> blocks;
+    for (int i = 0; i < count; i += kLongestChunk) {
+      const Expr index = row * chunks_ + (first + i) / kLongestChunk;
+      const Expr chunk = codes_[index];
+      blocks.push_back({{extract(chunk, 0), extract(chunk, 1), extract(chunk, 2), extract(chunk, 3)}, scales_[index]});
+    }
+    return blocks;
+  }
+
+ private:
+  RoundedRows(Context& context, const StagedTensors& staging, const plan::Step& step, int rows, Expr batch)
+      : context_(&context),
+        step_(&step),
+        chunks_(static_cast<int>(k_extent_of(step).constant() / kLongestChunk)),
+        codes_(context.k.shared(Type::kU32x4, rows * chunks_)),
+        scales_(context.k.shared(Type::kF32, rows * chunks_)) {
+    Kernel& k = context.k;
+    k.loop(k.thread(), rows * chunks_, k.threads(), [&](Expr index) {
+      const Expr row = rows == 1 ? 0 : index / chunks_;
+      const Exprs values =
+          load_left(context, staging, step, batch, row, (index - row * chunks_) * kLongestChunk, kLongestChunk);
+      const RoundedBlock block = round_block(values, weight_bits(step));
+      codes_.store(index, k.add(Op::kCompose, Type::kU32x4, block.words));
+      scales_.store(index, block.scale);
+    });
+    k.barrier();
+  }
+
+  int weight_bits(const plan::Step& step) const { return ChunkReader(*context_, right_of(step).tensor).bits(); }
+
+  Context* context_;
+  const plan::Step* step_;
+  int chunks_;  // of a row
+  Memory codes_;
+  Memory scales_;
+};
+
 // A lane group's dot products with some columns of one step's weights.
 class Dots {
  public:
@@ -195,7 +274,7 @@ class Dots {
   }
 
   // Gives the totals, indexed by column and then by row.
-  Exprs finish(const StagedTensors& staging) const {
+  Exprs finish(const StagedTensors& staging, const RoundedRows* rounded) const {
     const int round = in_flight_ * lanes_;
     k_.loop(0, rounds_ == 1 ? 1 : chunks_, round, [&](Expr first) {
       const Exprs words(words_.begin(), words_.end());
@@ -203,16 +282,13 @@ class Dots {
       auto next = words.begin();
       for (int i = 0; i < in_flight_; ++i) {
         const Expr wanted = first + i * lanes_ + lane_;
-        const std::vector<Exprs> rows = load_rows(staging, min(wanted, chunks_ - 1) * count_);
+        const Expr k_index = min(wanted, chunks_ - 1) * count_;
+        const Products multiply = rounded ? byte_products(*rounded, k_index) : float_products(staging, k_index);
         for (auto sum = sums_.begin(); sum != sums_.end();) {
           const ChunkReader::Chunk chunk(next, next + static_cast<int>(reader_.words(count_)));
           next += std::ssize(chunk);
-          const Exprs weights = reader_.unscaled(chunk, count_);
-          for (const Exprs& row : rows) {
-            Expr product = row[0] * weights[0];
-            for (int j = 1; j < count_; ++j) product = fma(row[j], weights[j], product);
+          for (const Expr product : multiply(chunk))
             *sum++ += select(wanted < chunks_, product * reader_.scale(chunk, count_), 0.0);
-          }
         }
       }
     });
@@ -233,24 +309,42 @@ class Dots {
     }
   }
 
-  // A chunk of each row of the left operand, with zeros past K.
-  std::vector<Exprs> load_rows(const StagedTensors& staging, Expr first) const {
-    const auto& [tensor, layout] = left_of(step_);
-    int run = count_;
-    while (!has_runs(layout, 2, run)) run /= 2;
-    std::vector<Exprs> rows(rows_);
-    for (int row = 0; row < rows_; ++row) {
-      const Expr start = context_.offset(layout, batch_, row == 0 ? 0 : min(row, context_.size(layout.extent(1)) - 1));
-      for (int i = 0; i < count_; i += run) {
-        const Expr exists = i == 0 || k_extent_of(step_).is_multiple_of(count_)
-                                ? Expr(true)
-                                : first + i < context_.size(k_extent_of(step_));
-        for (const Expr value :
-             staging.load(tensor, start + context_.offset(layout.axes[2], select(exists, first + i, 0)), run))
-          rows[row].push_back(select(exists, value, 0.0));
+  // Gives the unscaled dot products of a chunk of weights with each row of the left operand, which it has loaded.
+  using Products = std::function<Exprs(const ChunkReader::Chunk&)>;
+
+  Products float_products(const StagedTensors& staging, Expr k_index) const {
+    std::vector<Exprs> rows;
+    rows.reserve(rows_);
+    for (int row = 0; row < rows_; ++row)
+      rows.push_back(load_left(context_, staging, step_, batch_, row, k_index, count_));
+    return [this, rows](const ChunkReader::Chunk& chunk) {
+      const Exprs weights = reader_.unscaled(chunk, count_);
+      Exprs products;
+      for (const Exprs& row : rows) {
+        Expr& product = products.emplace_back(row[0] * weights[0]);
+        for (int j = 1; j < count_; ++j) product = fma(row[j], weights[j], product);
       }
-    }
-    return rows;
+      return products;
+    };
+  }
+
+  Products byte_products(const RoundedRows& rounded, Expr k_index) const {
+    std::vector<std::vector<RoundedBlock>> rows;
+    rows.reserve(rows_);
+    for (int row = 0; row < rows_; ++row) rows.push_back(rounded.load(row, k_index, count_));
+    return [this, rows](const ChunkReader::Chunk& chunk) {
+      const std::vector<Expr> weights = reader_.signed_bytes(chunk, count_);
+      Exprs products;
+      for (const std::vector<RoundedBlock>& row : rows) {
+        Expr& product = products.emplace_back(0.0);
+        for (auto weight = weights.begin(); const RoundedBlock& block : row) {
+          Expr sum = k_.constant(Type::kI32, 0);
+          for (const Expr word : block.words) sum = dot(Dot::kSignedBytes, word, *weight++, sum);
+          product = fma(convert(sum, Type::kF32), block.scale, product);
+        }
+      }
+      return products;
+    };
   }
 
   Context& context_;
@@ -270,7 +364,8 @@ class Dots {
   std::vector<Var> sums_;
 };
 
-void multiply(Context& context, const OutputSpace& space, std::span<const Matmul> matmuls, const MatvecShape& shape,
+// Says whether it rounded activations to bytes.
+bool multiply(Context& context, const OutputSpace& space, std::span<const Matmul> matmuls, const MatvecShape& shape,
               Expr workgroup) {
   Kernel& k = context.k;
   const plan::Step& step = context.job.step;
@@ -317,15 +412,19 @@ void multiply(Context& context, const OutputSpace& space, std::span<const Matmul
   }
   staging.publish();
 
+  const std::optional<RoundedRows> rounded =
+      RoundedRows::make(context, staging, *matmuls[0].step, space.held_rows, batch);
+
   auto producer = producers.begin();
   for (auto next_dots = dots.begin(); const Matmul& matmul : matmuls) {
-    const Exprs totals = (next_dots++)->finish(staging);
+    const Exprs totals = (next_dots++)->finish(staging, rounded && rounded->serves(*matmul.step) ? &*rounded : nullptr);
     Expr own = totals[0];
     for (int i = 1; i < results; ++i) own = select(lane == i, totals[i], own);
     (matmul.load ? *producer : point).set_anchor({own});
     if (matmul.load) point.set(*matmul.load, (*producer++)[matmul.value]);
   }
   point.store((lane < results) & (output < outputs) & (row < rows));
+  return rounded.has_value();
 }
 
 }  // namespace
@@ -343,11 +442,13 @@ plan::Kernel generate_matvec(const Job& job) {
   const std::vector<Matmul> matmuls = matmuls_of(job.step);
   const MatvecShape shape = job.pick(rank_shapes(job, space, matmuls));
   Context context(job, shape.threads);
+  bool rounds = false;
   context.for_each_workgroup(space.batch * ceil_div(space.outputs, shape.outputs_per_workgroup()),
-                             [&](Expr workgroup) { multiply(context, space, matmuls, shape, workgroup); });
-  return {{context.finish(fmt::format("matvec {}x{}x{} with {} {}x{}x{}", space.held_rows, job.typical(space.outputs),
-                                      job.typical(k_extent_of(*matmuls[0].step)), job.step.inlined.size(),
-                                      shape.threads / shape.lanes, shape.lanes, shape.outputs))}};
+                             [&](Expr workgroup) { rounds = multiply(context, space, matmuls, shape, workgroup); });
+  return {
+      {context.finish(fmt::format("matvec{} {}x{}x{} with {} {}x{}x{}", rounds ? " of bytes" : "", space.held_rows,
+                                  job.typical(space.outputs), job.typical(k_extent_of(*matmuls[0].step)),
+                                  job.step.inlined.size(), shape.threads / shape.lanes, shape.lanes, shape.outputs))}};
 }
 
 }  // namespace pumice::gpu

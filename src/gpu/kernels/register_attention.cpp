@@ -16,9 +16,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "gpu/kernels/attention.hpp"
 #include "gpu/kernels/elements.hpp"
 #include "gpu/kernels/fragment_layout.hpp"
+#include "gpu/kernels/key_blocks.hpp"
 #include "gpu/kernels/lane_group.hpp"
 #include "gpu/kernels/tile_accumulator.hpp"
 
@@ -35,35 +35,31 @@ struct Blocking {
 
   int queries() const { return query_subgroups * unit; }
   int keys() const { return key_units * key_subgroups * unit; }
+  BlockSize size() const { return {queries(), keys()}; }
 
   // Shared memory holds first the queries, then keys and values, and in the end the results.
-  int values_start() const { return longest_tile(keys(), head_size, true); }
+  int values_start() const { return longest_tile(keys(), head_size, kFragmentTiles); }
   int result_pitch() const { return (value_size / 4) | 1; }
   int length() const {
-    return std::max({longest_tile(queries(), head_size, true), values_start() + longest_tile(value_size, keys(), true),
+    return std::max({longest_tile(queries(), head_size, kFragmentTiles),
+                     values_start() + longest_tile(value_size, keys(), kFragmentTiles),
                      key_subgroups * queries() * result_pitch()});
   }
-  int shared_bytes() const { return 16 * length() + 8 * key_subgroups * queries(); }
+  int shared_bytes() const { return 16 * length() + 8 * key_subgroups * queries() + 16; }
 };
 
 // The constants are cycles for a unit of scores, and for the loads and barriers of a block.
-double estimate_cycles(const Job& job, const Blocking& blocking) {
-  const plan::Layout& q = job.operand(0).layout;
-  const auto count = [&](const Size& size, int part) { return static_cast<double>(ceil_div(job.typical(size), part)); };
-  const double workgroups = count(q.extent(0), 1) * count(q.extent(1), blocking.queries());
-  const double workgroups_per_core = std::ceil(workgroups / job.target.cores);
-  const double blocks = count(job.operand(1).layout.extent(1), blocking.keys());
-  const double subgroups = blocking.query_subgroups * blocking.key_subgroups;
+BlockCost block_cost(const Job& job, const Blocking& blocking) {
+  constexpr int kUsualRegisters = 128;
+  const GpuArchitecture& architecture = job.target.architecture;
+  const int subgroups = blocking.query_subgroups * blocking.key_subgroups;
   const double head_units = static_cast<double>(blocking.head_size + blocking.value_size) / blocking.unit;
-  const double unit_work = 4.5 * head_units + 20;
-  const double each = blocking.key_units;
-  const double work = blocks * (subgroups * each * unit_work + 0.8 * blocking.keys() * head_units);
-  const double latency = 1500 + blocks * (200 + each * unit_work * 3);
-  const double resident = std::max(1.0, std::floor(16 / subgroups));
-  return workgroups_per_core * work + std::ceil(workgroups_per_core / resident) * latency;
+  const double own_work = blocking.key_units * (4.5 * head_units + 20);
+  return {subgroups * own_work + 0.8 * blocking.keys() * head_units, 200 + 3 * own_work,
+          architecture.registers_per_core / (kUsualRegisters * architecture.subgroup_size * subgroups)};
 }
 
-std::vector<Blocking> rank_blockings(const Job& job) {
+std::vector<Blocking> rank_blockings(const Job& job, const op::Attention& attention) {
   const Target& target = job.target;
   const int unit = job.fragment_layout->size;
   const auto padded = [&](const Size& size) { return static_cast<int>(round_up(size.constant(), unit)); };
@@ -74,7 +70,7 @@ std::vector<Blocking> rank_blockings(const Job& job) {
     const int registers = held / target.subgroup_size + 48;
     return threads <= std::min(512, target.max_workgroup_threads) &&
            blocking.shared_bytes() <= target.shared_memory_bytes &&
-           (target.is_emulated ? blocking.key_units == 1 : registers <= std::min(255, 65536 / threads));
+           (target.is_emulated ? blocking.key_units == 1 : registers <= most_registers(target, threads));
   };
   std::vector<std::pair<double, Blocking>> ranked;
   for (const int key_units : {1, 2, 4, 8}) {
@@ -82,7 +78,9 @@ std::vector<Blocking> rank_blockings(const Job& job) {
       for (const int key_share : {1, 2, 4}) {
         const Blocking blocking{
             unit, padded(job.operand(0).layout.extent(2)), padded(job.step.columns), key_units, down, key_share};
-        if (fits(blocking)) ranked.emplace_back(estimate_cycles(job, blocking), blocking);
+        if (!fits(blocking)) continue;
+        ranked.emplace_back(estimate_attention_cycles(job, attention, blocking.size(), block_cost(job, blocking)),
+                            blocking);
       }
     }
   }
@@ -92,43 +90,37 @@ std::vector<Blocking> rank_blockings(const Job& job) {
 // One workgroup's work.
 class AttentionBlock {
  public:
-  AttentionBlock(Context& context, const op::Attention& attention, const Blocking& blocking, Expr batch,
-                 Expr first_query)
-      : context_(context),
-        k_(context.k),
-        attention_(attention),
-        blocking_(blocking),
-        batch_(batch),
-        first_query_(first_query) {
+  AttentionBlock(Context& context, const Blocking& blocking, const KeyBlocks& blocks)
+      : context_(context), k_(context.k), blocking_(blocking), blocks_(blocks) {
     for (int line = 0; line < layout_.lines(); ++line) {
       rows_.push_back({k_.var(kNoMaximum), k_.var(0.0)});
-      ranges_.push_back(attention.has_bounds() ? KeyRange::of(context, attention, batch, query_of(line))
-                                               : std::nullopt);
+      counted_.push_back(blocks.counted(row_of(line)));
     }
     for (int column = 0; column < blocking.value_size; column += size_) results_.push_back(k_.var(zero()));
   }
 
   void run() {
-    const AttentionSources sources = AttentionSources::of(context_, batch_, true);
-    const SharedTile queries{{blocking_.queries(), blocking_.head_size, sources.queries.along_k, true}, shared_, 0};
-    const SharedTile keys{{blocking_.keys(), blocking_.head_size, sources.keys.along_k, true}, shared_, 0};
-    const SharedTile values{
-        {blocking_.value_size, blocking_.keys(), sources.values.along_k, true}, shared_, blocking_.values_start()};
+    const AttentionSources sources = AttentionSources::of(context_, blocks_.batch());
+    const SharedTile queries{
+        {blocking_.queries(), blocking_.head_size, sources.queries.along_k, kFragmentTiles}, shared_, 0};
+    const SharedTile keys{{blocking_.keys(), blocking_.head_size, sources.keys.along_k, kFragmentTiles}, shared_, 0};
+    const SharedTile values{{blocking_.value_size, blocking_.keys(), sources.values.along_k, kFragmentTiles},
+                            shared_,
+                            blocking_.values_start()};
 
-    const AttentionFeed feed(context_, sources, {queries, keys, values}, first_query_, key_count_);
+    const AttentionFeed feed(context_, sources, {queries, keys, values}, blocks_);
     k_.barrier();
     Exprs own_queries;
     for (int k_index = 0; k_index < blocking_.head_size; k_index += size_)
       own_queries.push_back(queries.load_fragment(Type::kLeftFragment, first_row_, k_index));
     k_.barrier();
 
-    k_.loop(0, key_count_, blocking_.keys(), [&](Expr first_key) {
-      const Expr next_key = first_key + blocking_.keys();
+    k_.loop(blocks_.first(), blocks_.end(), blocking_.keys(), [&](Expr first_key) {
       const std::vector<Scorer> scorers = fetch_scorers(first_key + own_keys_);
-      feed.advance_keys(next_key);
+      feed.advance_keys(first_key);
       k_.barrier();
       const Exprs scores = score(own_queries, keys);
-      feed.advance_values(next_key);
+      feed.advance_values(first_key);
       k_.barrier();
       add_values(weigh(scores, scorers, first_key), values);
     });
@@ -149,15 +141,13 @@ class AttentionBlock {
   int keys_each() const { return blocking_.key_units * layout_.items(); }
   Expr key_of(int i) const { return i / layout_.items() * size_ + layout_.along(lane_, i % layout_.items()); }
 
-  Expr query_of(int line) const {
-    return min(first_query_ + first_row_ + layout_.across(lane_group_, line), query_count_ - 1);
-  }
+  Expr row_of(int line) const { return first_row_ + layout_.across(lane_group_, line); }
 
   // One for each line.
   std::vector<Scorer> fetch_scorers(Expr first_key) const {
     std::vector<Scorer> scorers;
     for (int line = 0; line < layout_.lines(); ++line) {
-      Scorer& scorer = scorers.emplace_back(context_, attention_, batch_, query_of(line), ranges_[line]);
+      Scorer& scorer = scorers.emplace_back(blocks_.scorer(row_of(line)));
       for (int i = 0; i < keys_each(); i += layout_.run) scorer.fetch(first_key + key_of(i), layout_.run);
     }
     return scorers;
@@ -184,10 +174,11 @@ class AttentionBlock {
         scores.push_back(k_.var(scorers[line].score(i, product)));
       }
     }
-    const bool is_whole = context_.job.operand(1).layout.extent(1).is_multiple_of(blocking_.keys());
-    k_.when(is_whole ? Expr(false) : key_count_ < first_key + blocking_.keys(), [&] {
-      for (int i = 0; const Var& score : scores)
-        score = select(first_key + own_keys_ + key_of(i++ % keys_each()) < key_count_, score, -INFINITY);
+    k_.when(blocks_.is_edge(first_key), [&] {
+      for (int i = 0; i < std::ssize(scores); ++i) {
+        const Expr counts = counted_[i / keys_each()].contains(first_key + own_keys_ + key_of(i % keys_each()));
+        scores[i] = select(counts, scores[i], -INFINITY);
+      }
     });
 
     Exprs weights;
@@ -249,7 +240,7 @@ class AttentionBlock {
 
     const int run = queries * blocking_.value_size >= 8 * k_.threads() ? 8 : 4;
     const int runs_per_row = blocking_.value_size / run;
-    k_.loop(k_.thread(), min(query_count_ - first_query_, queries) * runs_per_row, k_.threads(), [&](Expr index) {
+    k_.loop(k_.thread(), blocks_.rows() * runs_per_row, k_.threads(), [&](Expr index) {
       const Expr row = index / runs_per_row;
       const Expr column = index % runs_per_row * run;
       std::vector<PartialAttention> parts;
@@ -261,22 +252,16 @@ class AttentionBlock {
           for (int i = 0; i < 4; ++i) values.push_back(bitcast(extract(chunk, i), Type::kF32));
         }
       }
-      const Expr step_row = batch_ * query_count_ + first_query_ + row;
-      Outlet(context_, step_row, true, 0, column, run, context_.job.step.columns)
-          .finish(PartialAttention::merge(parts).results(context_, attention_, step_row));
+      blocks_.finish(PartialAttention::merge(parts), row, column);
     });
   }
 
   Context& context_;
   Kernel& k_;
-  const op::Attention& attention_;
   const Blocking& blocking_;
-  const Expr batch_;
-  const Expr first_query_;
+  const KeyBlocks& blocks_;
   const FragmentLayout& layout_ = *context_.job.fragment_layout;
   const int size_ = layout_.size;
-  const Expr query_count_ = context_.size(context_.job.operand(0).layout.extent(1));
-  const Expr key_count_ = context_.size(context_.job.operand(1).layout.extent(1));
   const Memory shared_ = k_.shared(Type::kU32x4, blocking_.length());
   const Expr lane_ = k_.thread() % layout_.lanes;
   const Expr lane_group_ = k_.thread() / layout_.lanes % layout_.lane_groups;
@@ -285,28 +270,22 @@ class AttentionBlock {
   const Expr key_share_ = subgroup_ / blocking_.query_subgroups % blocking_.key_subgroups;
   const Expr own_keys_ = key_share_ * blocking_.key_units * size_;  // where this subgroup's keys start in a block
   std::vector<Row> rows_;                                           // by line
-  std::vector<std::optional<KeyRange>> ranges_;                     // likewise
+  std::vector<KeyRange> counted_;                                   // likewise
   std::vector<Var> results_;
 };
 
 }  // namespace
 
 std::optional<plan::Kernel> generate_register_attention(const Job& job, const op::Attention& attention) {
-  if (!job.fragment_layout || !Engine::for_job(job, 3).cooperative) return std::nullopt;
-  const std::vector<Blocking> ranked = rank_blockings(job);
+  if (!job.fragment_layout || !Engine::for_job(job, 3).cooperative()) return std::nullopt;
+  const std::vector<Blocking> ranked = rank_blockings(job, attention);
   if (ranked.empty()) return std::nullopt;
   const Blocking blocking = job.pick(ranked);
-  const plan::Layout& q = job.operand(0).layout;
-  const Size blocks = ceil_div(q.extent(1), blocking.queries());
-  Context context(job, blocking.query_subgroups * blocking.key_subgroups * job.target.subgroup_size);
-  context.for_each_workgroup(q.extent(0) * blocks, [&](Expr workgroup) {
-    const Expr count = context.size(blocks);
-    AttentionBlock(context, attention, blocking, workgroup / count, workgroup % count * blocking.queries()).run();
-  });
-  return plan::Kernel{{context.finish(
-      fmt::format("flash attention {}x{}x{}x{} registers {}x{} by {}x{}", job.typical(q.extent(0)),
-                  job.typical(q.extent(1)), job.typical(job.operand(1).layout.extent(1)), blocking.head_size,
-                  blocking.queries(), blocking.keys(), blocking.query_subgroups, blocking.key_subgroups))}};
+  const std::string variant = fmt::format("registers {}x{} by {}x{}", blocking.queries(), blocking.keys(),
+                                          blocking.query_subgroups, blocking.key_subgroups);
+  return launch_query_blocks(
+      job, attention, blocking.size(), blocking.query_subgroups * blocking.key_subgroups * job.target.subgroup_size,
+      variant, [&](Context& context, const KeyBlocks& blocks) { AttentionBlock(context, blocking, blocks).run(); });
 }
 
 }  // namespace pumice::gpu

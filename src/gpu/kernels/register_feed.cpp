@@ -42,7 +42,7 @@ void Feed::fetch_step(int step, Expr first_k) const {
 }
 
 void Feed::fetch(size_t unit, int step, Expr first_k) const {
-  loaders_[unit].fetch(registers_[step][unit], first_k + step * shape_.lanes * chunk_size(true));
+  loaders_[unit].fetch(registers_[step][unit], first_k + step * shape_.lanes * kFragmentTiles.per_chunk());
 }
 
 void Feed::stash_k_tile(Expr k_tile) const {

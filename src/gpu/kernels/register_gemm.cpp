@@ -25,7 +25,7 @@
 namespace pumice::gpu {
 namespace {
 
-constexpr int kChunk = chunk_size(true);
+constexpr int kChunk = kFragmentTiles.per_chunk();
 
 using StepWords = std::array<std::vector<UnitWords>, 2>;  // by side and unit
 
@@ -111,7 +111,7 @@ class RegisterTile {
     if (shared && tiling_.is_staged.at(side))
       staging = {*shared, side == 0 ? 0 : tiling_.staged_length(layout_, 0), tiling_.stage_length(layout_), side == 0};
     return {context_,
-            (side == 0 ? problem_.left : problem_.right)(context_, place_.batch, true),
+            (side == 0 ? problem_.left : problem_.right)(context_, place_.batch),
             tiling_.tile(layout_, side),
             side == 0 ? place_.first_row : place_.first_column,
             std::move(lines),

@@ -80,7 +80,7 @@ class Ranking {
   using Rated = std::pair<double, RegisterTiling>;
 
   int64_t count_steps(int subgroups) const {
-    return std::max<int64_t>(1, ceil_div(sizes_.k_extent, layout_.lanes * chunk_size(true) * subgroups));
+    return std::max<int64_t>(1, ceil_div(sizes_.k_extent, layout_.lanes * kFragmentTiles.per_chunk() * subgroups));
   }
 
   void consider(RegisterTiling tiling) {
@@ -120,7 +120,7 @@ class Ranking {
 TileShape RegisterTiling::tile(const FragmentLayout& layout, int side) const {
   const int units =
       side == 0 ? partition.units_down * partition.subtiles_down : partition.units_across * partition.subtiles_across;
-  return {units * layout.size, tile_k(layout), true, true, layout.lanes};
+  return {units * layout.size, tile_k(layout), true, kFragmentTiles, layout.lanes};
 }
 
 int RegisterTiling::run(const FragmentLayout& layout) const {

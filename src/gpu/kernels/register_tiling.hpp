@@ -22,7 +22,7 @@ struct RegisterTiling {
   bool rolls_epilogue = false;  ///< The epilogue is a loop over the bands, so that it fits the instruction cache.
 
   int tile_k(const FragmentLayout& layout) const {
-    return steps * partition.k_slices * layout.lanes * chunk_size(true);
+    return steps * partition.k_slices * layout.lanes * kFragmentTiles.per_chunk();
   }
   TileShape tile(const FragmentLayout& layout, int side) const;
   /// Results that a thread has side by side.

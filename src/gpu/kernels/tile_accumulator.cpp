@@ -2,52 +2,36 @@
 #include "gpu/kernels/tile_accumulator.hpp"
 
 #include "base/check.hpp"
+#include "gpu/kernels/elements.hpp"
 
 namespace pumice::gpu {
 namespace {
 
 constexpr int kBlock = 4;
 
-// A block's elements, by outer index and then by K. It is four chunks whichever way the tile lies.
-Exprs load_block(const SharedTile& tile, Expr outer, Expr k_index) {
-  const bool along_k = tile.shape.along_k;
-  const Expr first = along_k ? tile.at(outer, k_index / kBlock) : tile.at(k_index, outer / kBlock);
-  Exprs block(size_t{kBlock} * kBlock, 0);
-  for (int line = 0; line < kBlock; ++line) {
-    const Expr chunk = tile.memory[first + line * tile.shape.pitch()];
-    for (int i = 0; i < kBlock; ++i)
-      block[along_k ? line * kBlock + i : i * kBlock + line] = bitcast(extract(chunk, i), Type::kF32);
-  }
-  return block;
-}
-
 }  // namespace
-
-Engine Engine::for_job(const Job& job, size_t operands) {
-  const std::optional<FragmentShape> fragment = job.target.fragment;
-  if (!fragment || fragment->m % 8 != 0 || fragment->n % 8 != 0 || fragment->k % 8 != 0) return {};
-  for (size_t i = 0; i < operands; ++i) {
-    const DType dtype = job.dtype(job.operand(i).tensor);
-    if (dtype == DType::kF16 || dtype == DType::kI8) return {true, *fragment, job.target.subgroup_size};
-  }
-  return {};
-}
 
 TileAccumulator::TileAccumulator(Context& context, const Engine& engine, const TilePartition& shape)
     : context_(context),
       engine_(engine),
       shape_(shape),
       subtile_(context.k.thread() / engine.subtile_threads),
-      down_(subtile_ / shape.subtiles_across % shape.subtiles_down),
-      across_(subtile_ % shape.subtiles_across),
+      down_(shape.pairs_rows ? subtile_ / (2 * shape.subtiles_across) % (shape.subtiles_down / 2) * 2 + subtile_ % 2
+                             : subtile_ / shape.subtiles_across % shape.subtiles_down),
+      across_(subtile_ / (shape.pairs_rows ? 2 : 1) % shape.subtiles_across),
       k_slice_(subtile_ / (shape.subtiles_across * shape.subtiles_down) % shape.k_slices),
       is_working_(shape.subtiles() * engine.subtile_threads == context.k.threads() ? Expr(true)
                                                                                    : subtile_ < shape.subtiles()) {
-  Kernel& k = context.k;
-  const int count = shape.units_down * shape.units_across * (engine.cooperative ? 1 : kBlock * kBlock);
-  sums_.reserve(count);
-  for (int i = 0; i < count; ++i)
-    sums_.push_back(k.var(k.constant(engine.cooperative ? Type::kSumFragment : Type::kF32, 0)));
+  const auto fill = [&](std::vector<Var>& sums, int count) {
+    while (std::ssize(sums) < count) sums.push_back(context.k.var(context.k.constant(sum_type(), 0)));
+  };
+  fill(sums_, shape.units_down * shape.units_across * (engine.cooperative() ? 1 : kBlock * kBlock));
+  if (engine.sums_integers() && engine.format.dtype == DType::kI8) fill(column_sums_, shape.units_across * kBlock);
+}
+
+Type TileAccumulator::sum_type() const {
+  if (engine_.cooperative()) return Type::kSumFragment;
+  return engine_.sums_integers() ? Type::kI32 : Type::kF32;
 }
 
 const Var& TileAccumulator::sum(int down, int across, int element) const {
@@ -56,17 +40,19 @@ const Var& TileAccumulator::sum(int down, int across, int element) const {
 
 void TileAccumulator::accumulate(const SharedTile& left, const SharedTile& right) {
   Kernel& k = context_.k;
+  const Target& target = context_.job.target;
   const int stride = shape_.k_slices * engine_.unit.k;
   const Expr first = k_slice_ * engine_.unit.k;
+  const auto multiply = [&](Expr k_index) {
+    engine_.cooperative() ? multiply_fragments(left, right, first + k_index)
+                          : multiply_blocks(left, right, first + k_index);
+  };
   k.when(is_working_, [&] {
-    if (engine_.cooperative && !context_.job.target.is_emulated) {
-      for (int k_index = 0; k_index < left.shape.tile_k; k_index += stride)
-        multiply_fragments(left, right, first + k_index);
-    } else {  // not unrolled, since one iteration is hundreds of instructions
-      k.loop(0, left.shape.tile_k, stride, [&](Expr k_index) {
-        engine_.cooperative ? multiply_fragments(left, right, first + k_index)
-                            : multiply_blocks(left, right, first + k_index);
-      });
+    if (engine_.cooperative() && !target.is_emulated && !target.emulates_fragments) {
+      for (int k_index = 0; k_index < left.shape.tile_k; k_index += stride) multiply(k_index);
+    } else {  // One iteration is hundreds of instructions. A driver that overlaps several needs registers for them all.
+      k.loop(0, left.shape.tile_k, stride, multiply,
+             target.architecture.has_spare_registers() ? Unrolling::kAny : Unrolling::kNone);
     }
   });
 }
@@ -84,20 +70,81 @@ void TileAccumulator::multiply_fragments(const SharedTile& left, const SharedTil
   }
 }
 
+// Four lines of four words are four chunks, whichever way the tile lies.
+TileAccumulator::Block TileAccumulator::load_block(const SharedTile& tile, Expr outer, Expr k_index) const {
+  const TileShape& shape = tile.shape;
+  const int per_chunk = shape.format.per_chunk();
+  const Expr first =
+      shape.along_k ? tile.at(outer, k_index / per_chunk) : tile.at(k_index / shape.line_depth(), outer / kBlock);
+  Block block{std::vector<Exprs>(kBlock), {}};
+  for (int line = 0; line < kBlock; ++line) {
+    for (int part = 0; part < engine_.unit.k / per_chunk; ++part) {
+      const Expr chunk = tile.memory[first + (line * shape.pitch() + part)];
+      for (int i = 0; i < kBlock; ++i) block.lines[shape.along_k ? line : i].push_back(extract(chunk, i));
+    }
+    if (shape.format.has_scales) block.scales.push_back(tile.load_scale(outer + line, k_index));
+  }
+  return block;
+}
+
 void TileAccumulator::multiply_blocks(const SharedTile& left, const SharedTile& right, Expr k_index) const {
-  std::vector<Exprs> columns;
+  std::vector<Block> columns;
   columns.reserve(shape_.units_across);
   for (int j = 0; j < shape_.units_across; ++j) columns.push_back(load_block(right, unit_column(j), k_index));
   for (int i = 0; i < shape_.units_down; ++i) {
-    const Exprs rows = load_block(left, unit_row(i), k_index);
-    for (int j = 0; j < shape_.units_across; ++j) {
-      for (int element = 0; element < kBlock * kBlock; ++element) {
-        Expr total = sum(i, j, element);
-        for (int d = 0; d < kBlock; ++d)
-          total = fma(rows[element / kBlock * kBlock + d], columns[j][element % kBlock * kBlock + d], total);
-        sum(i, j, element) = total;
-      }
+    const Block rows = load_block(left, unit_row(i), k_index);
+    for (int j = 0; j < shape_.units_across; ++j) multiply_unit(rows, columns[j], i, j);
+  }
+  for (size_t column = 0; column < column_sums_.size(); ++column) {
+    for (const Expr word : columns[column / kBlock].lines[column % kBlock])
+      column_sums_[column] = dot(Dot::kSignedBytes, 0x01010101, word, column_sums_[column]);
+  }
+}
+
+void TileAccumulator::multiply_unit(const Block& rows, const Block& columns, int down, int across) const {
+  const bool is_scaled = engine_.format.has_scales;
+  for (int row = 0; row < kBlock; ++row) {
+    Exprs totals;
+    for (int column = 0; column < kBlock; ++column)
+      totals.push_back(is_scaled ? context_.k.constant(Type::kI32, 0) : sum(down, across, row * kBlock + column));
+    for (size_t word = 0; word < rows.lines[row].size(); ++word) {
+      for (int column = 0; column < kBlock; ++column)
+        totals[column] = multiply_words(rows.lines[row][word], columns.lines[column][word], totals[column]);
     }
+    for (int column = 0; column < kBlock; ++column) {
+      const Var& total = sum(down, across, row * kBlock + column);
+      total = is_scaled ? fma(convert(totals[column], Type::kF32) * columns.scales[column], rows.scales[row], total)
+                        : totals[column];
+    }
+  }
+}
+
+Expr TileAccumulator::multiply_words(Expr left, Expr right, Expr total) const {
+  switch (engine_.format.dtype) {
+    case DType::kU8:
+      return dot(Dot::kMixedBytes, left, right, total);
+    case DType::kI8:
+      return dot(Dot::kSignedBytes, left, right, total);
+    case DType::kF16:
+      return dot_halves(left, right, total, context_.job.target);
+    default:
+      return fma(bitcast(left, Type::kF32), bitcast(right, Type::kF32), total);
+  }
+}
+
+Exprs TileAccumulator::own_row(int band, int across, int row) const {
+  Exprs results;
+  for (int column = 0; column < kBlock; ++column) {
+    const Expr total = sum(band, across, row * kBlock + column);
+    results.push_back(column_sums_.empty() ? total : total + column_sums_[across * kBlock + column] * 128);
+  }
+  return results;
+}
+
+void TileAccumulator::scale_row(int band, int row, Expr factor) const {
+  for (int column = 0; column < shape_.units_across * kBlock; ++column) {
+    const Var& total = sum(band, column / kBlock, row * kBlock + column % kBlock);
+    total = total * factor;
   }
 }
 
@@ -107,14 +154,13 @@ void TileAccumulator::spill(Memory memory, Expr base, int first_band, int bands)
   spill_ = {memory, base, rows};
   const auto spill_unit = [&](int band, int across) {
     const Expr corner = base + (k_slice_ * rows + unit_row(band)) * pitch + unit_column(across) / 4;
-    if (engine_.cooperative) {
+    if (engine_.cooperative()) {
       memory.store_fragment(corner, pitch, sum(first_band + band, across));
       return;
     }
     for (int row = 0; row < kBlock; ++row) {
-      Exprs words;
-      for (int i = 0; i < kBlock; ++i)
-        words.push_back(bitcast(sum(first_band + band, across, row * kBlock + i), Type::kU32));
+      Exprs words = own_row(first_band + band, across, row);
+      for (Expr& word : words) word = bitcast(word, Type::kU32);
       memory.store(corner + row * pitch, context_.k.add(Op::kCompose, Type::kU32x4, words));
     }
   };
@@ -134,7 +180,7 @@ Exprs TileAccumulator::read(Expr row, Expr column, int count) const {
     for (int first = 0; first < count; first += 4) {
       const Expr chunk = spill_->memory[start + (k_slice * spill_->rows * pitch + first / 4)];
       for (int i = 0; i < 4; ++i) {
-        const Expr part = bitcast(extract(chunk, i), Type::kF32);
+        const Expr part = bitcast(extract(chunk, i), engine_.sums_integers() ? Type::kI32 : Type::kF32);
         values[first + i] = k_slice == 0 ? part : values[first + i] + part;
       }
     }

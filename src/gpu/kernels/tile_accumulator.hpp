@@ -9,24 +9,15 @@
 //    0 1 0 1   band 1
 //    2 3 2 3
 //
-// Fragments hide which thread has which element, so in both cases results come out through shared memory.
+// Fragments hide which thread has which element, and slices of K must be added up, so such results come out through
+// shared memory. Otherwise each thread has whole results of its own.
 #pragma once
 
 #include <optional>
 
-#include "gpu/kernels/tiles.hpp"
+#include "gpu/kernels/engine.hpp"
 
 namespace pumice::gpu {
-
-struct Engine {
-  bool cooperative = false;
-  FragmentShape unit = {4, 4, 4};
-  int subtile_threads = 1;
-
-  /// Uses cooperative matrices if the device has them, and one of the step's first `operands` is i8 or f16. An f16
-  /// operand permits rounding the others to f16.
-  static Engine for_job(const Job& job, size_t operands);
-};
 
 struct TilePartition {
   int units_down = 1;  ///< Of each subtile.
@@ -34,12 +25,16 @@ struct TilePartition {
   int subtiles_down = 1;
   int subtiles_across = 1;
   int k_slices = 1;  ///< Copies of the tile that each sum a slice of K (sliced-K), and are added as they are read.
+  /// Neighbouring threads take two rows of subtiles in turn. Then of each operand, every other thread or pair of threads
+  /// reads the same chunk, which some GPUs serve at twice the rate. It needs an even number of such rows.
+  bool pairs_rows = false;
 
   int subtiles() const { return subtiles_down * subtiles_across * k_slices; }
   /// A band is the rows of one unit of each subtile.
   int band_rows(const Engine& engine) const { return subtiles_down * engine.unit.m; }
   int rows(const Engine& engine) const { return units_down * band_rows(engine); }
   int columns(const Engine& engine) const { return units_across * subtiles_across * engine.unit.n; }
+  bool threads_own_results(const Engine& engine) const { return !engine.cooperative() && k_slices == 1; }
   /// The chunks of shared memory that spilling `bands` takes.
   int spill_length(const Engine& engine, int bands) const {
     return k_slices * bands * band_rows(engine) * spill_pitch(engine);
@@ -55,6 +50,14 @@ class TileAccumulator {
 
   void accumulate(const SharedTile& left, const SharedTile& right);
 
+  /// Where this thread's units start in the tile.
+  Expr unit_row(Expr band) const { return (band * shape_.subtiles_down + down_) * engine_.unit.m; }
+  Expr unit_column(int unit) const { return (unit * shape_.subtiles_across + across_) * engine_.unit.n; }
+  /// A row of one of a plain thread's units.
+  Exprs own_row(int band, int across, int row) const;
+  /// Multiplies that row in all of the band's units.
+  void scale_row(int band, int row, Expr factor) const;
+
   /// Writes some bands of the result to `memory`. After a barrier, `read` gives any of their elements.
   void spill(Memory memory, Expr base, int first_band, int bands);
   /// `row` counts from the first spilled band. `column` and `count` are multiples of 4.
@@ -66,12 +69,19 @@ class TileAccumulator {
     Expr base;
     int rows;
   };
+  /// A unit's words of one operand, by outer index and then along K, and for scaled bytes each line's scale.
+  struct Block {
+    std::vector<Exprs> lines;
+    Exprs scales;
+  };
 
-  Expr unit_row(int unit) const { return (unit * shape_.subtiles_down + down_) * engine_.unit.m; }
-  Expr unit_column(int unit) const { return (unit * shape_.subtiles_across + across_) * engine_.unit.n; }
+  Type sum_type() const;
   const Var& sum(int down, int across, int element = 0) const;
   void multiply_fragments(const SharedTile& left, const SharedTile& right, Expr k_index) const;
+  Block load_block(const SharedTile& tile, Expr outer, Expr k_index) const;
   void multiply_blocks(const SharedTile& left, const SharedTile& right, Expr k_index) const;
+  void multiply_unit(const Block& rows, const Block& columns, int down, int across) const;
+  Expr multiply_words(Expr left, Expr right, Expr total) const;
 
   Context& context_;
   Engine engine_;
@@ -82,6 +92,7 @@ class TileAccumulator {
   Expr k_slice_;
   Expr is_working_;
   std::vector<Var> sums_;
+  std::vector<Var> column_sums_;  // of the right operand, where the left one is held less 128
   std::optional<Spill> spill_;
 };
 

@@ -28,53 +28,20 @@ class GemmTile {
       : context_(context), k_(context.k), problem_(problem), engine_(engine), tiling_(tiling), place_(place) {}
 
   void run() {
-    const MatrixSource left = problem_.left(context_, place_.batch, engine_.cooperative);
-    const MatrixSource right = problem_.right(context_, place_.batch, engine_.cooperative);
-    const TileShape left_shape{rows_, tile_k_, left.along_k, engine_.cooperative};
-    const TileShape right_shape{columns_, tile_k_, right.along_k, engine_.cooperative};
-    const int stage_length = left_shape.length() + right_shape.length();
-
-    // The results reuse the shared memory of the operands, in as few rounds as its size allows. The largest
-    // tiles go band by band, since an epilogue for all their elements would not fit the instruction cache.
-    const TilePartition& shape = tiling_.partition;
-    const bool is_exact = multiplies_bytes(context_.job);
-    const int length =
-        std::max(tiling_.stages * stage_length, shape.spill_length(engine_, is_exact ? shape.units_down : 1));
-    const int elements_each = rows_ * columns_ / k_.threads();
-    int bands = elements_each > kMaxUnrolledElements ? 1 : shape.units_down;
-    while (shape.units_down % bands != 0 || shape.spill_length(engine_, bands) > length) --bands;
-    const Memory shared = k_.shared(Type::kU32x4, length);
-
-    const std::array loaders{TileLoader(context_, left, left_shape, place_.first_row),
-                             TileLoader(context_, right, right_shape, place_.first_column)};
-    const auto tiles_at = [&](Expr stage) {
-      const Expr base = stage * stage_length;
-      return std::array{SharedTile{left_shape, shared, base},
-                        SharedTile{right_shape, shared, base + left_shape.length()}};
-    };
-    if (is_exact) {
-      sum_exactly(loaders, tiles_at, shared);
-      return;
+    if (sums_in_parts_) {
+      sum_in_parts();
+    } else if (partition_.threads_own_results(engine_)) {
+      sum_in_threads();
+    } else {
+      sum_through_shared_memory();
     }
-    TileAccumulator accumulator(context_, engine_, shape);
-    // A small tile has registers to spare, and latency to hide: its epilogue's loads start before all else.
-    const bool is_small = bands == shape.units_down && elements_each <= kMaxEarlyElements;
-    std::vector<Exit> exits = is_small ? prepare_exits(0, bands) : std::vector<Exit>();
-    walk_k(loaders, tiles_at, accumulator, place_.split, tiling_.splits);
-
-    k_.loop(0, shape.units_down, bands, [&](Expr band) {
-      if (!is_small) exits = prepare_exits(band, bands);
-      if (bands < shape.units_down || tiling_.stages > 1) k_.barrier();
-      for (int first = 0; first < shape.units_down; first += bands) {  // registers cannot be indexed at run time
-        k_.when(band == first, [&] { accumulator.spill(shared, 0, first, bands); });
-      }
-      k_.barrier();
-      for (const Exit& exit : exits) exit.finish(accumulator.read(exit.row, exit.column, run_));
-    });
   }
 
  private:
+  // A tile with this few results for each thread has registers to spare, and latency to hide: its epilogue's loads
+  // start before all else.
   static constexpr int kMaxEarlyElements = 16;
+  // A tile with more goes band by band, since an epilogue for all its elements would not fit the instruction cache.
   static constexpr int kMaxUnrolledElements = 32;
 
   // A run of results that this thread takes out of shared memory.
@@ -84,23 +51,85 @@ class GemmTile {
     TilePlace::Exit finish;
   };
 
-  using TilesAt = std::function<std::array<SharedTile, 2>(Expr stage)>;
+  // Registers cannot be indexed at run time, so a loop over bands has a branch for each.
+  void for_band(Expr band, int step, const std::function<void(int)>& body) {
+    for (int first = 0; first < partition_.units_down; first += step) k_.when(band == first, [&] { body(first); });
+  }
+
+  void sum_in_threads() {
+    TileAccumulator accumulator(context_, engine_, partition_);
+    const int rows = engine_.unit.m;
+    const int runs = rows * partition_.units_across;
+    const auto prepare = [&](Expr band) {
+      std::vector<TilePlace::Exit> exits;
+      exits.reserve(runs);
+      for (int run = 0; run < runs; ++run) {
+        exits.push_back(place_.exit(accumulator.unit_row(band) + run % rows, accumulator.unit_column(run / rows),
+                                    engine_.unit.n, true));
+      }
+      return exits;
+    };
+    const bool is_small = starts_epilogue_early();
+    std::vector<TilePlace::Exit> exits = is_small ? prepare(0) : std::vector<TilePlace::Exit>();
+    walk_k(accumulator, place_.split, tiling_.splits);
+
+    std::vector<Var> results;
+    while (std::ssize(results) < int64_t{runs} * engine_.unit.n)
+      results.push_back(k_.var(engine_.sums_integers() ? Type::kI32 : Type::kF32));
+    const auto finish_band = [&](Expr band) {
+      if (!is_small) exits = prepare(band);
+      for_band(band, 1, [&](int known) {
+        auto result = results.begin();
+        for (int run = 0; run < runs; ++run) {
+          for (const Expr sum : accumulator.own_row(known, run / rows, run % rows)) *result++ = sum;
+        }
+      });
+      for (auto first = results.begin(); const TilePlace::Exit& exit : exits) {
+        exit({first, first + engine_.unit.n});
+        first += engine_.unit.n;
+      }
+    };
+    k_.loop(0, partition_.units_down, 1, finish_band, Unrolling::kNone);
+  }
+
+  // The results reuse the shared memory of the operands, in as few rounds as its size allows.
+  void sum_through_shared_memory() {
+    int bands = elements_each_ > kMaxUnrolledElements ? 1 : partition_.units_down;
+    while (partition_.units_down % bands != 0 || partition_.spill_length(engine_, bands) > shared_length_) --bands;
+    TileAccumulator accumulator(context_, engine_, partition_);
+    const bool is_small = bands == partition_.units_down && starts_epilogue_early();
+    std::vector<Exit> exits = is_small ? prepare_exits(0, bands) : std::vector<Exit>();
+    walk_k(accumulator, place_.split, tiling_.splits);
+
+    k_.loop(0, partition_.units_down, bands, [&](Expr band) {
+      if (!is_small) exits = prepare_exits(band, bands);
+      if (bands < partition_.units_down || tiling_.stages > 1) k_.barrier();
+      for_band(band, bands, [&](int first) { accumulator.spill(shared_, 0, first, bands); });
+      k_.barrier();
+      for (const Exit& exit : exits) exit.finish(accumulator.read(exit.row, exit.column, run_));
+    });
+  }
+
+  bool starts_epilogue_early() const {
+    const bool is_roomy = context_.job.target.architecture.has_spare_registers();
+    return elements_each_ <= (is_roomy ? kMaxEarlyElements : kMaxEarlyElements / 4);
+  }
 
   // Bytes are exact in f16, and sums of this many of their products are exact in f32: 512 * 255 * 128 is below 2^24.
   static constexpr int kExactK = 512;
 
-  // Each part of K is a GEMM of floats, and the parts are added as integers.
-  void sum_exactly(const std::array<TileLoader, 2>& loaders, const TilesAt& tiles_at, Memory shared) {
-    const int bands = tiling_.partition.units_down;
+  // For bytes on an engine of floats: each part of K is a GEMM of its own, and the parts are added as integers.
+  void sum_in_parts() {
+    const int bands = partition_.units_down;
     const std::vector<Exit> exits = prepare_exits(0, bands);
     std::vector<Var> totals;
     while (totals.size() < exits.size() * run_) totals.push_back(k_.var(k_.constant(Type::kI32, 0)));
     const Size parts = ceil_div(ceil_div(problem_.k_extent, tile_k_), kExactK / tile_k_);
     k_.loop(0, context_.size(parts), 1, [&](Expr part) {
-      TileAccumulator accumulator(context_, engine_, tiling_.partition);
-      walk_k(loaders, tiles_at, accumulator, part, parts);
+      TileAccumulator accumulator(context_, engine_, partition_);
+      walk_k(accumulator, part, parts);
       k_.barrier();
-      accumulator.spill(shared, 0, 0, bands);
+      accumulator.spill(shared_, 0, 0, bands);
       k_.barrier();
       auto total = totals.begin();
       for (const Exit& exit : exits) {
@@ -115,9 +144,20 @@ class GemmTile {
     }
   }
 
+  std::array<SharedTile, 2> tiles_at(Expr stage) const {
+    const Expr base = stage * stage_length_;
+    std::array tiles{SharedTile{shapes_[0], shared_, base},
+                     SharedTile{shapes_[1], shared_, base + shapes_[0].length()}};
+    if (scales_) {
+      const Expr first = stage * tiling_.scales(engine_);
+      tiles[0].scales = {*scales_, first};
+      tiles[1].scales = {*scales_, first + shapes_[0].scales()};
+    }
+    return tiles;
+  }
+
   // Takes one of `parts` even shares of K.
-  void walk_k(const std::array<TileLoader, 2>& loaders, const TilesAt& tiles_at, TileAccumulator& accumulator,
-              Expr part, const Size& parts) {
+  void walk_k(TileAccumulator& accumulator, Expr part, const Size& parts) {
     const KShare share(context_, problem_.k_extent, tile_k_, part, parts);
     const Expr first = share.first;
     const Expr count = share.count;
@@ -126,20 +166,20 @@ class GemmTile {
     const auto fetch = [&](int buffer, Expr k_tile) {
       k_.when(k_tile < count, [&] {
         for (size_t side = 0; side < 2; ++side)
-          loaders.at(side).fetch(registers[buffer].at(side), (first + k_tile) * tile_k_);
+          loaders_.at(side).fetch(registers[buffer].at(side), (first + k_tile) * tile_k_);
       });
     };
     const auto multiply = [&](int buffer, Expr k_tile) {
       const std::array<SharedTile, 2> tiles =
           tiles_at(in_flight % tiling_.stages == 0 ? buffer % tiling_.stages : k_tile % tiling_.stages);
-      for (size_t side = 0; side < 2; ++side) loaders.at(side).stash(registers[buffer].at(side), tiles.at(side));
+      for (size_t side = 0; side < 2; ++side) loaders_.at(side).stash(registers[buffer].at(side), tiles.at(side));
       fetch(buffer, k_tile + in_flight);
       k_.barrier();
       accumulator.accumulate(tiles[0], tiles[1]);
       if (tiling_.stages == 1) k_.barrier();
     };
     for (int buffer = 0; buffer < in_flight; ++buffer) {
-      registers.push_back({loaders[0].make_registers(), loaders[1].make_registers()});
+      registers.push_back({loaders_[0].make_registers(), loaders_[1].make_registers()});
       fetch(buffer, buffer);
     }
     const bool has_whole_rounds = share.is_even && share.most.is_multiple_of(in_flight);
@@ -150,12 +190,12 @@ class GemmTile {
       }
     };
     // Gathering single elements makes the loop so long that fetching unrolled code would cost more than it saves.
-    const bool is_long = problem_.gathers_singly && in_flight == 1;
+    const bool is_long = problem_.gathers_singly() && in_flight == 1;
     k_.loop(0, count, in_flight, walk_round, is_long ? Unrolling::kNone : Unrolling::kAny);
   }
 
   std::vector<Exit> prepare_exits(Expr first_band, int bands) {
-    const int band_rows = tiling_.partition.band_rows(engine_);
+    const int band_rows = partition_.band_rows(engine_);
     const int runs_per_row = columns_ / run_;
     const int runs = bands * band_rows * runs_per_row;
     std::vector<Exit> exits;
@@ -178,11 +218,27 @@ class GemmTile {
   const Engine& engine_;
   const Tiling& tiling_;
   const TilePlace& place_;
-  const int rows_ = tiling_.partition.rows(engine_);
-  const int columns_ = tiling_.partition.columns(engine_);
+  const TilePartition& partition_ = tiling_.partition;
+  const int rows_ = partition_.rows(engine_);
+  const int columns_ = partition_.columns(engine_);
+  const int elements_each_ = rows_ * columns_ / k_.threads();
   const int tile_k_ = tiling_.tile_k(engine_);
   // Results a thread takes at once: 16 bytes of f16 where every thread gets some.
-  const int run_ = engine_.cooperative && rows_ * columns_ >= 8 * k_.threads() ? 8 : 4;
+  const int run_ = engine_.cooperative() && elements_each_ >= 8 ? 8 : 4;
+  const bool sums_in_parts_ = multiplies_bytes(context_.job) && !engine_.sums_integers();
+
+  const std::array<MatrixSource, 2> sources_{problem_.left(context_, place_.batch),
+                                             problem_.right(context_, place_.batch)};
+  const std::array<TileShape, 2> shapes_{TileShape{rows_, tile_k_, sources_[0].along_k, engine_.format},
+                                         TileShape{columns_, tile_k_, sources_[1].along_k, engine_.format}};
+  const std::array<TileLoader, 2> loaders_{TileLoader(context_, sources_[0], shapes_[0], place_.first_row),
+                                           TileLoader(context_, sources_[1], shapes_[1], place_.first_column)};
+  const int stage_length_ = shapes_[0].length() + shapes_[1].length();
+  const int shared_length_ = std::max(tiling_.stages * stage_length_, tiling_.spill_length(engine_, sums_in_parts_));
+  const Memory shared_ = k_.shared(Type::kU32x4, shared_length_);
+  const std::optional<Memory> scales_ =
+      engine_.format.has_scales ? std::optional(k_.shared(Type::kF32, tiling_.stages* tiling_.scales(engine_)))
+                                : std::nullopt;
 };
 
 }  // namespace

@@ -1,7 +1,8 @@
 // Tiles of a GEMM's operands in shared memory, and how they get there.
 //
 // An operand has the axis K, which the GEMM sums over, and an *outer* axis: the left one's rows, or the right one's
-// columns. Shared memory is in chunks of 16 bytes: eight f16 for cooperative matrices, and else four f32.
+// columns. Shared memory is in chunks of 16 bytes. For cooperative matrices a chunk is eight f16, along either axis.
+// For plain threads it is four words along either axis, and a word is one f32, or two f16 or four bytes along K.
 #pragma once
 
 #include <algorithm>
@@ -11,59 +12,88 @@
 
 namespace pumice::gpu {
 
-/// Elements in a chunk.
-constexpr int chunk_size(bool cooperative) { return cooperative ? 8 : 4; }
+/// The most elements that a tile has in a chunk.
+inline constexpr int kLongestChunk = 16;
+/// How many bytes along K share a scale, in a tile that has scales.
+inline constexpr int kScaledBlock = 32;
+
+struct TileFormat {
+  /// f32, f16, u8 or i8. A tile of u8 has the bytes of either type as they are. In a tile of i8, a u8 is held less 128,
+  /// and a quantised code less its zero point.
+  DType dtype = DType::kF32;
+  bool cooperative = false;
+  bool has_scales = false;
+
+  constexpr int per_word() const { return dtype == DType::kF32 ? 1 : (dtype == DType::kF16 ? 2 : 4); }
+  constexpr int per_chunk() const { return 4 * per_word(); }
+};
+
+inline constexpr TileFormat kFragmentTiles{DType::kF16, true};
 
 /// An operand in device memory.
 struct MatrixSource {
   /// The location of one element by its index along K, with what depends only on the outer index worked out beforehand.
   using Line = std::function<Location(Expr k_index)>;
 
-  plan::TensorId tensor = 0;
+  ChunkReader reader;
   Size outer;
   Size k_extent;
-  bool along_k = true;      ///< The axis that chunks lie along.
-  bool has_chunks = false;  ///< Whether a chunk is one run in memory, which exists or not as a whole.
+  bool along_k = true;  ///< The axis that runs lie along.
+  int run = 1;          ///< How many elements, up to kLongestChunk, lie side by side and exist or not as a whole.
   std::function<Line(Expr outer)> line;
 };
 
+/// The longest run along `axis`, of at most `limit` elements, that the layout has.
+int longest_run(const plan::Layout& layout, size_t axis, int limit);
+
 // These take an access whose layout is [batch, outer, K].
 bool lies_along_k(const Job& job, const plan::Access& access);
-MatrixSource strided_source(Context& context, const plan::Access& access, Expr batch, bool cooperative);
+MatrixSource strided_source(Context& context, const plan::Access& access, Expr batch);
 
 struct TileShape {
   int outer = 0;
   int tile_k = 0;
   bool along_k = true;
-  bool cooperative = false;
+  TileFormat format;
   int lanes = 0;  ///< If set, this many threads read neighbouring chunks of a line, and none loads a fragment.
 
-  int chunks_per_line() const { return (along_k ? tile_k : outer) / chunk_size(cooperative); }
-  int lines() const { return along_k ? outer : tile_k; }
+  /// A chunk covers this many elements along its line, and `line_depth` across it.
+  int chunk_length() const { return format.per_chunk() / line_depth(); }
+  int line_depth() const { return along_k || format.cooperative ? 1 : format.per_word(); }
+  int chunks_per_line() const { return (along_k ? tile_k : outer) / chunk_length(); }
+  int lines() const { return along_k ? outer : tile_k / line_depth(); }
   /// From one line to the next. A fragment's eight lines must start in different banks, so the pitch is odd.
-  int pitch() const { return cooperative && lanes == 0 ? chunks_per_line() | 1 : chunks_per_line(); }
+  int pitch() const { return format.cooperative && lanes == 0 ? chunks_per_line() | 1 : chunks_per_line(); }
   /// In chunks.
-  int length() const { return lines() * pitch() + (cooperative ? 0 : lines() / 4); }
+  int length() const { return lines() * pitch() + (format.cooperative ? 0 : lines() / 4); }
+  int scales() const { return format.has_scales ? outer * tile_k / kScaledBlock : 0; }
 };
 
 /// The length of a tile whichever way it lies.
-inline int longest_tile(int outer, int tile_k, bool cooperative) {
-  return std::max(TileShape{outer, tile_k, true, cooperative}.length(),
-                  TileShape{outer, tile_k, false, cooperative}.length());
+inline int longest_tile(int outer, int tile_k, const TileFormat& format) {
+  return std::max(TileShape{outer, tile_k, true, format}.length(), TileShape{outer, tile_k, false, format}.length());
 }
 
 struct SharedTile {
+  /// An array of f32, by block and then by outer index.
+  struct Scales {
+    Memory memory;
+    Expr base;
+  };
+
   TileShape shape;
   Memory memory;
   Expr base;
+  std::optional<Scales> scales = {};
 
   /// The index of a chunk. Plain threads read four lines each, so every fourth is skewed into other banks. Two lane
   /// groups read neighbouring lines at once, so odd lines are swizzled into the other half of the banks.
   Expr at(Expr line, Expr chunk) const {
     if (shape.lanes > 0 && shape.pitch() % (2 * shape.lanes) == 0) chunk = chunk ^ (line % 2 * shape.lanes);
-    return base + line * shape.pitch() + chunk + (shape.cooperative ? 0 : line / 4);
+    return base + line * shape.pitch() + chunk + (shape.format.cooperative ? 0 : line / 4);
   }
   Expr load_fragment(Type type, Expr outer, Expr k_index) const;
+  Expr load_scale(Expr outer, Expr k_index) const;
   /// Stores a chunk from f32 values.
   void store(Context& context, Expr line, Expr chunk, const Exprs& values) const;
 };
@@ -73,11 +103,13 @@ struct SharedTile {
 /// Past the outer edge a tile repeats elements, and past K it has zeros.
 class TileLoader {
  public:
-  /// One thread's share of a K tile, in registers.
-  struct Registers {
-    std::vector<std::vector<Var>> words;
-    std::vector<Var> exists;
+  /// One run of the source as it was loaded. A chunk that is gathered element by element is one piece.
+  struct Piece {
+    std::vector<Var> words;
+    Var exists;
   };
+  /// One thread's share of a K tile: the pieces of each of its chunks.
+  using Registers = std::vector<std::vector<Piece>>;
 
   TileLoader(Context& context, MatrixSource source, TileShape shape, Expr first_outer);
   /// For a thread that uses its own share, which is one chunk of each of `lines`. The tile lies along K.
@@ -87,25 +119,33 @@ class TileLoader {
   /// `first_k` is a multiple of `tile_k`.
   void fetch(const Registers& registers, Expr first_k) const;
   void stash(const Registers& registers, const SharedTile& tile) const;
+  /// Gives the index of each chunk that this thread stashes, which it may read and change with no barrier.
+  void for_each_own_chunk(const SharedTile& tile, const std::function<void(Expr)>& visit) const;
   /// One of the thread's chunks, as a tile would hold it.
   std::vector<Expr> words(const Registers& registers, size_t share) const;
 
  private:
+  using Runs = std::vector<ChunkReader::Chunk>;
+
   struct Share {
     Expr line;
     Expr chunk;
     Expr is_needed;
-    std::vector<MatrixSource::Line> lines;  // one, or one for each element if they must be loaded one by one
+    std::vector<MatrixSource::Line> lines;  // one, or one for each run if those lie along the outer axis
   };
 
+  int choose_run() const;
+  int runs_per_chunk() const { return shape_.format.per_chunk() / run_; }
+  bool gathers_singly() const { return run_ == 1; }
   MatrixSource::Line line_at(Expr outer, int covered) const;
-  Location locate(const MatrixSource::Line& line, Expr k_index) const;
-  std::vector<Expr> encode_for_tile(const Exprs& values) const;
+  Location locate(const Share& share, Expr first_k, int run) const;
+  Runs fetched(const std::vector<Piece>& pieces) const;
+  std::vector<Expr> assemble(const Runs& runs) const;
 
   Context& context_;
   MatrixSource source_;
-  ChunkReader reader_;
   TileShape shape_;
+  int run_ = choose_run();
   std::vector<Share> shares_;
 };
 

@@ -16,7 +16,7 @@ struct GemmSizes {
   int64_t k_extent = 1;
   bool gathers = false;  ///< The left operand is a convolution's windows.
   bool gathers_singly = false;
-  bool is_exact = false;  ///< The operands are bytes, and each thread keeps all its results as integers.
+  bool is_exact = false;  ///< The operands are bytes, and the results integers.
   int max_splits = 1;
 };
 
@@ -29,6 +29,11 @@ struct Tiling {
 
   int tile_k(const Engine& engine) const { return k_units * engine.unit.k; }
   int threads(const Engine& engine) const { return partition.subtiles() * engine.subtile_threads; }
+  /// The chunks of shared memory that the results need, if they go a band at a time or else all at once.
+  int spill_length(const Engine& engine, bool at_once) const;
+  /// Of a stage.
+  int scales(const Engine& engine) const;
+  bool operator==(const Tiling&) const = default;
 };
 
 double estimate_cycles(const Tiling& tiling, const GemmSizes& sizes, const Engine& engine, const Target& target);

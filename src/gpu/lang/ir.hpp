@@ -77,6 +77,7 @@ enum class Op : uint8_t {
   kLog,
   kFma,       ///< The one exception: a driver may round the product too.
   kResidual,  ///< (a, q, b): exactly a - q * b, for a float quotient q of a and b that is a few last places off.
+  kDot,       ///< (word, word, sum). immediate: a Dot, which says what the words hold.
   kEqual,
   kLess,
   kLessEqual,
@@ -113,6 +114,10 @@ enum class Op : uint8_t {
   kLoop,  ///< (first, end, step), unsigned. Its value is the counter, and its immediate an Unrolling.
   kEndLoop,
 };
+
+/// Two f16 each, with a sum in f32; or four bytes each, with a sum in i32. Of mixed bytes, the first word's are
+/// unsigned.
+enum class Dot : uint8_t { kHalves, kSignedBytes, kMixedBytes };
 
 /// What a driver is asked to do with a loop. Each copy of a long body is code that a kernel must fetch from memory.
 enum class Unrolling : uint8_t { kAny, kNone };

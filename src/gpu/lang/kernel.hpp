@@ -152,6 +152,9 @@ inline Expr convert(Expr x, Type type) { return x.type() == type ? x : Kernel::a
 inline Expr bitcast(Expr x, Type type) { return x.type() == type ? x : Kernel::apply(Op::kBitcast, {x}, type); }
 inline Expr extract(Expr vector, int component) { return Kernel::apply(Op::kExtract, {vector}, Type::kU32, component); }
 inline Expr unpack_half(Expr word, int half) { return Kernel::apply(Op::kUnpackHalf, {word}, Type::kF32, half); }
+inline Expr dot(Dot kind, Expr a, Expr b, Expr sum) {
+  return Kernel::of({sum}).add(Op::kDot, sum.type(), {a, b, sum}, static_cast<uint64_t>(kind));
+}
 inline Expr shuffle_xor(Expr x, int mask) { return Kernel::of({x}).add(Op::kShuffleXor, x.type(), {x, mask}); }
 
 }  // namespace pumice::gpu

@@ -10,10 +10,14 @@ namespace pumice::gpu {
 
 plan::Kernel lower(const Job& job, plan::Kernel kernel) {
   if (job.target.is_checked && !kernel.launches.empty()) check_bounds(job, kernel);
+  if (job.step.predicate) {
+    for (plan::Launch& launch : kernel.launches) apply_predicate(job, *job.step.predicate, launch);
+  }
   bundle_operands(job, kernel);
   for (plan::Launch& launch : kernel.launches) {
     KernelIr ir = std::move(draft_of(launch));
     launch.draft.reset();
+    if (job.target.emulates_fragments) ir = emulate_fragments(ir, job.target);
     if (!job.target.int64) ir = split_wide_integers(ir);
     ir = tighten_floats(ir, job.target);
     const int bindings = job.count_bindings(launch.bindings);

@@ -13,11 +13,17 @@ plan::Kernel lower(const Job& job, plan::Kernel kernel);
 /// Makes each access to memory check its index, and set the step's bounds-violation flag if that is out of bounds.
 void check_bounds(const Job& job, plan::Kernel& kernel);
 
+/// Makes the launch do nothing unless the bool in `predicate` is true.
+void apply_predicate(const Job& job, plan::TensorId predicate, plan::Launch& launch);
+
 /// Where a launch has more operands than the device binds, some travel through the kernel's scratch memory.
 void bundle_operands(const Job& job, plan::Kernel& kernel);
 
 /// Turns 64-bit integers into pairs of words. Every result stays exactly what it was.
 KernelIr split_wide_integers(const KernelIr& kernel);
+
+/// Replaces cooperative matrices of the target's shape, which the device lacks, by plain arithmetic.
+KernelIr emulate_fragments(const KernelIr& kernel, const Target& target);
 
 /// Spells each kResidual in a way that is exact on the target, and works around its driver's faults with floats.
 KernelIr tighten_floats(const KernelIr& kernel, const Target& target);

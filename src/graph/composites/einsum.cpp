@@ -11,41 +11,41 @@ namespace pumice {
 namespace {
 
 // Each axis has a character. Those of an ellipsis are the last ones of these, which no letter is among.
-using Labels = std::string;
+using AxisLabels = std::string;
 constexpr std::string_view kEllipsisLabels = "0123456789:;<=>?";
 static_assert(kEllipsisLabels.size() == kMaxRank);
 
 struct Term {
   Value value;
-  Labels labels;
+  AxisLabels labels;
 };
 
-bool has(const Labels& labels, char label) { return labels.find(label) != Labels::npos; }
+bool has(const AxisLabels& labels, char label) { return labels.find(label) != AxisLabels::npos; }
 
-Labels among(Labels labels, const Labels& others) {
+AxisLabels among(AxisLabels labels, const AxisLabels& others) {
   std::erase_if(labels, [&](char label) { return !has(others, label); });
   return labels;
 }
 
-Labels without(Labels labels, const Labels& others) {
+AxisLabels without(AxisLabels labels, const AxisLabels& others) {
   std::erase_if(labels, [&](char label) { return has(others, label); });
   return labels;
 }
 
-Labels parse(std::string_view text, int64_t ellipsis_rank) {
+AxisLabels parse(std::string_view text, int64_t ellipsis_rank) {
   const size_t dots = text.find("...");
-  Labels labels(text);
-  if (dots != Labels::npos) labels.erase(dots, 3);
+  AxisLabels labels(text);
+  if (dots != AxisLabels::npos) labels.erase(dots, 3);
   const auto is_letter = [](char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); };
   require<ModelError>(std::ranges::all_of(labels, is_letter), "the term {:?} must be letters and at most one ellipsis",
                       text);
-  if (dots != Labels::npos && ellipsis_rank > 0) labels.insert(dots, kEllipsisLabels.substr(kMaxRank - ellipsis_rank));
+  if (dots != AxisLabels::npos && ellipsis_rank > 0) labels.insert(dots, kEllipsisLabels.substr(kMaxRank - ellipsis_rank));
   return labels;
 }
 
 // Drops the axes of size 1, which broadcast: a term without a label is the same along it.
 Term without_unit_axes(const Term& term) {
-  Labels labels;
+  AxisLabels labels;
   Shape shape;
   for (int axis = 0; axis < term.value.rank(); ++axis) {
     if (term.value.size(axis) == 1) continue;
@@ -59,7 +59,7 @@ Term without_unit_axes(const Term& term) {
 Term without_repeats(Term term) {
   for (int axis = 0; axis < std::ssize(term.labels);) {
     const size_t again = term.labels.find(term.labels[axis], axis + 1);
-    if (again == Labels::npos) {
+    if (again == AxisLabels::npos) {
       ++axis;
       continue;
     }
@@ -74,10 +74,10 @@ Term without_repeats(Term term) {
 }
 
 // The term with exactly the axes `labels`. Its other axes are summed away, and those that it lacks have size 1.
-Value arrange(const Term& term, const Labels& labels) {
+Value arrange(const Term& term, const AxisLabels& labels) {
   Axes summed;
   for (const char label : without(term.labels, labels)) summed.push_back(static_cast<int>(term.labels.find(label)));
-  const Labels kept = among(term.labels, labels);
+  const AxisLabels kept = among(term.labels, labels);
   Axes order;
   Axes added;
   for (int axis = 0; axis < std::ssize(labels); ++axis) {
@@ -90,13 +90,13 @@ Value arrange(const Term& term, const Labels& labels) {
   return unsqueeze(transpose(squeeze(reduce(ScalarOp::kAdd, term.value, summed), summed), order), added);
 }
 
-Term contract(const Term& left, const Term& right, const Labels& needed) {
-  const Labels shared = among(left.labels, right.labels);
-  const Labels batch = among(shared, needed);
-  const Labels depth = without(shared, needed);
-  const Labels rows = among(without(left.labels, shared), needed);
-  const Labels columns = among(without(right.labels, shared), needed);
-  const Labels result = batch + rows + columns;
+Term contract(const Term& left, const Term& right, const AxisLabels& needed) {
+  const AxisLabels shared = among(left.labels, right.labels);
+  const AxisLabels batch = among(shared, needed);
+  const AxisLabels depth = without(shared, needed);
+  const AxisLabels rows = among(without(left.labels, shared), needed);
+  const AxisLabels columns = among(without(right.labels, shared), needed);
+  const AxisLabels result = batch + rows + columns;
   if (depth.empty()) return {arrange(left, result) * arrange(right, result), result};
 
   const Value a = arrange(left, batch + rows + depth);
@@ -114,9 +114,9 @@ Term contract(const Term& left, const Term& right, const Labels& needed) {
 }
 
 // Without an arrow: the ellipsis, and then the letters that appear once, in order.
-Labels implicit_output(Labels all) {
+AxisLabels implicit_output(AxisLabels all) {
   std::ranges::sort(all);
-  Labels output = among(Labels(kEllipsisLabels), all);
+  AxisLabels output = among(AxisLabels(kEllipsisLabels), all);
   for (const char label : without(all, output)) {
     if (std::ranges::count(all, label) == 1) output += label;
   }
@@ -134,19 +134,19 @@ Value einsum(std::string_view equation, const std::vector<Value>& operands) {
                       "the equation {:?} does not have {} operands", equation, operands.size());
 
   std::vector<Term> terms;
-  Labels all;
+  AxisLabels all;
   for (size_t start = 0; const Value operand : operands) {
     const std::string written = inputs.substr(start, inputs.find(',', start) - start);
-    const Labels labels = parse(written, operand.rank() - std::ssize(parse(written, 0)));
+    const AxisLabels labels = parse(written, operand.rank() - std::ssize(parse(written, 0)));
     require<ModelError>(std::ssize(labels) == operand.rank(), "the term {:?} does not suit {}", written,
                         operand.type());
     terms.push_back(without_repeats(without_unit_axes({operand, labels})));
     all += labels;
     start += written.size() + 1;
   }
-  const Labels output = arrow == Labels::npos
+  const AxisLabels output = arrow == AxisLabels::npos
                             ? implicit_output(all)
-                            : parse(text.substr(arrow + 2), std::ssize(among(Labels(kEllipsisLabels), all)));
+                            : parse(text.substr(arrow + 2), std::ssize(among(AxisLabels(kEllipsisLabels), all)));
   for (const char label : output) {
     require<ModelError>(has(all, label) && std::ranges::count(output, label) == 1,
                         "the output's label {:?} repeats, or is in no operand", label);
@@ -154,7 +154,7 @@ Value einsum(std::string_view equation, const std::vector<Value>& operands) {
 
   Term result = terms[0];
   for (size_t next = 1; next < terms.size(); ++next) {
-    Labels needed = output;
+    AxisLabels needed = output;
     for (size_t later = next + 1; later < terms.size(); ++later) needed += terms[later].labels;
     result = contract(result, terms[next], needed);
   }

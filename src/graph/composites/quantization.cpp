@@ -132,7 +132,7 @@ Value spread_over_blocks(Value x, const std::vector<int64_t>& block, const Shape
 }
 
 Value dequantize(Value codes, Value scales, std::optional<Value> zero_points, const std::vector<int64_t>& block,
-                 DType dtype) {
+                 DType dtype, bool allows_byte_activations) {
   Builder& builder = codes.builder();
   require<ModelError>(is_float(dtype) && is_float(scales.dtype()), "the scales and the result must be floats");
   const Value zeros = zero_points.value_or(builder.scalar(codes.dtype(), 0));
@@ -145,7 +145,7 @@ Value dequantize(Value codes, Value scales, std::optional<Value> zero_points, co
       if (element_count(parameter.shape()) != 1) require_one_for_each_block(parameter, block, codes.shape());
     }
     packed->scaling = {element_count(scales.shape()) == 1 ? packed->shape : block, literal_of(scales),
-                       literal_of(zeros)};
+                       literal_of(zeros), allows_byte_activations};
     packed->dtype = dtype;
     return quantized_constant(builder, std::move(*packed));
   }

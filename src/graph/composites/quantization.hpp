@@ -19,9 +19,9 @@ Value unpack(Value bytes, DType code);
 Value spread_over_blocks(Value x, const std::vector<int64_t>& block, const Shape& shape);
 
 /// (codes - zero_points) * scales, where those have an element for each box of `block` codes. A large constant stays
-/// packed.
+/// packed, and keeps `allows_byte_activations` (see QuantizedLiteral).
 Value dequantize(Value codes, Value scales, std::optional<Value> zero_points, const std::vector<int64_t>& block,
-                 DType dtype);
+                 DType dtype, bool allows_byte_activations = false);
 
 /// Bytes, signed or not, and the value of theirs that stands for 0.
 struct Centred {

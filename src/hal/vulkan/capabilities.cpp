@@ -2,21 +2,34 @@
 #include "hal/vulkan/capabilities.hpp"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <string_view>
 #include <tuple>
 
 #include "base/check.hpp"
 #include "base/parallel.hpp"
+#include "hal/vendors.hpp"
 #include "hal/vulkan/quirks.hpp"
 
 namespace pumice::hal::vulkan {
 namespace {
 
 constexpr uint32_t kNeverCore = UINT32_MAX;
-constexpr uint32_t kPreferredSubgroupSize = 32;  // NVIDIA's only size, and the native one of recent AMD GPUs
-constexpr uint32_t kMostBindings = 64;           // more than any kernel gains from
+constexpr uint32_t kMostBindings = 64;  // more than any kernel gains from
 constexpr uint64_t kCacheLineBytes = 64;
+
+// VK_VALVE_shader_mixed_float_dot_product is newer than the Vulkan headers that are packaged.
+struct MixedFloatDotFeatures {
+  static constexpr const char* kExtension = "VK_VALVE_shader_mixed_float_dot_product";
+
+  // NOLINTBEGIN(readability-identifier-naming, clang-analyzer-optin.core.EnumCastOutOfRange)
+  VkStructureType sType = static_cast<VkStructureType>(1000673000);
+  void* pNext = nullptr;
+  // NOLINTEND(readability-identifier-naming, clang-analyzer-optin.core.EnumCastOutOfRange)
+  VkBool32 f16_into_f32 = VK_FALSE;
+  std::array<VkBool32, 3> others = {};
+};
 
 class Extensions {
  public:
@@ -69,6 +82,14 @@ struct Properties {
             .fast_mixed_sign_dot = dot_product.integerDotProduct4x8BitPackedMixedSignednessAccelerated == VK_TRUE};
   }
 
+  GpuIdentity gpu() const {
+    return {.vendor = core.properties.vendorID,
+            .name = core.properties.deviceName,
+            .smallest_subgroup = static_cast<int>(size_control.minSubgroupSize),
+            .fast_mixed_sign_dot = identity().fast_mixed_sign_dot,
+            .is_discrete = core.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU};
+  }
+
   VkPhysicalDeviceProperties2 core{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2};
   VkPhysicalDeviceSubgroupProperties subgroup{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_PROPERTIES};
   VkPhysicalDeviceMaintenance3Properties allocation{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES};
@@ -91,7 +112,7 @@ struct Properties {
 
 /// The features that Pumice uses and the device has, ready to be enabled. It points into itself.
 struct Features {
-  Features(const PhysicalDevice& device, const Extensions& extensions) {
+  Features(const PhysicalDevice& device, const Extensions& extensions, bool wants_half_dots = true) {
     const auto enable = [&](const char* extension) {
       if (extensions.has(extension)) extension_names.push_back(extension);
     };
@@ -106,6 +127,9 @@ struct Features {
     ask(subgroup_types, VK_KHR_SHADER_SUBGROUP_EXTENDED_TYPES_EXTENSION_NAME, VK_API_VERSION_1_2);
     ask(size_control, VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME, VK_API_VERSION_1_3);
     ask(cooperative_matrix, VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME, kNeverCore);
+    ask(integer_dot, VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME, VK_API_VERSION_1_3);
+    if (wants_half_dots) ask(float_dot, MixedFloatDotFeatures::kExtension, kNeverCore);
+    ask(statistics, VK_KHR_PIPELINE_EXECUTABLE_PROPERTIES_EXTENSION_NAME, kNeverCore);
     // Until this is on, NVIDIA's driver checks the bounds of every access, though robust access is off.
     ask(robustness, VK_EXT_PIPELINE_ROBUSTNESS_EXTENSION_NAME, kNeverCore);
     enable(VK_KHR_SHADER_FLOAT_CONTROLS_EXTENSION_NAME);
@@ -136,6 +160,11 @@ struct Features {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES};
   VkPhysicalDeviceCooperativeMatrixFeaturesKHR cooperative_matrix{
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR};
+  VkPhysicalDeviceShaderIntegerDotProductFeatures integer_dot{
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_FEATURES};
+  MixedFloatDotFeatures float_dot;
+  VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR statistics{
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PIPELINE_EXECUTABLE_PROPERTIES_FEATURES_KHR};
   VkPhysicalDevicePipelineRobustnessFeaturesEXT robustness{
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PIPELINE_ROBUSTNESS_FEATURES_EXT};
 };
@@ -149,9 +178,8 @@ int count_cores(const Properties& properties) {
         amd.shaderEngineCount * amd.shaderArraysPerEngineCount * amd.computeUnitsPerShaderArray}) {
     if (reported > 0) return static_cast<int>(reported);
   }
-  const VkPhysicalDeviceType type = properties.core.properties.deviceType;
-  if (type == VK_PHYSICAL_DEVICE_TYPE_CPU) return available_cores();
-  return type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? 32 : 8;  // a middling card, and a laptop's GPU
+  if (properties.core.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU) return available_cores();
+  return estimate_cores(properties.gpu());
 }
 
 bool shares_host_memory(const PhysicalDevice& device) {
@@ -205,13 +233,32 @@ void choose_subgroups(Capabilities& result, const Properties& properties, const 
     target.subgroup_size = static_cast<int>(properties.subgroup.subgroupSize);
     result.ask_full_subgroups = can_fill;
   } else if (can_choose && can_fill) {
-    const uint32_t size = std::clamp(kPreferredSubgroupSize, sizes.minSubgroupSize, sizes.maxSubgroupSize);
+    const uint32_t size =
+        std::clamp<uint32_t>(target.architecture.subgroup_size, sizes.minSubgroupSize, sizes.maxSubgroupSize);
     target.subgroup_size = static_cast<int>(size);
     target.max_workgroup_threads = static_cast<int>(std::min(static_cast<uint64_t>(target.max_workgroup_threads),
                                                              uint64_t{size} * sizes.maxComputeWorkgroupSubgroups));
     result.ask_full_subgroups = true;
     result.ask_subgroup_size = true;
   }
+}
+
+// A GPU may offer these and only spell them out. A software device has them so that their kernels get tested.
+DotProducts find_dot_products(const Properties& properties, const Features& features, bool is_emulated) {
+  const auto has_bytes = [&](VkBool32 is_accelerated) {
+    return features.integer_dot.shaderIntegerDotProduct == VK_TRUE && (is_accelerated == VK_TRUE || is_emulated);
+  };
+  return {.halves = features.float_dot.f16_into_f32 == VK_TRUE && features.small_types.shaderFloat16 == VK_TRUE,
+          .signed_bytes = has_bytes(properties.dot_product.integerDotProduct4x8BitPackedSignedAccelerated),
+          .mixed_bytes = has_bytes(properties.dot_product.integerDotProduct4x8BitPackedMixedSignednessAccelerated)};
+}
+
+// Without independence, what a kernel asks for f16 would hold for f32 too.
+bool can_control_halves(const Properties& properties, const Features& features) {
+  const VkPhysicalDeviceFloatControlsProperties& controls = properties.float_controls;
+  return features.small_types.shaderFloat16 == VK_TRUE && controls.shaderRoundingModeRTEFloat16 == VK_TRUE &&
+         controls.shaderDenormPreserveFloat16 == VK_TRUE && controls.shaderSignedZeroInfNanPreserveFloat16 == VK_TRUE &&
+         controls.denormBehaviorIndependence != VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
 }
 
 bool can_use_cooperative_matrices(const Capabilities& result, const Properties& properties, const Features& features) {
@@ -262,23 +309,28 @@ Capabilities query_capabilities(const PhysicalDevice& device) {
                  .float64 = features.core.features.shaderFloat64 == VK_TRUE,
                  .preserves_nan = properties.float_controls.shaderSignedZeroInfNanPreserveFloat32 == VK_TRUE},
       .reports_memory_budget = extensions.has(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME),
+      .reports_statistics = features.statistics.pipelineExecutableInfo == VK_TRUE,
+      .spill_statistics = spill_statistics(properties.identity()),
       .seconds_per_tick = static_cast<double>(properties.core.properties.limits.timestampPeriod) * 1e-9};
   result.target.is_emulated = properties.core.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
   result.target.packs_halves_to_nearest = has_quirk(properties.identity(), Quirk::kPacksHalvesToNearest);
+  result.target.controls_halves = !result.target.packs_halves_to_nearest && can_control_halves(properties, features);
   if (result.target.preserves_nan && properties.float_controls.shaderSignedZeroInfNanPreserveFloat64 != VK_TRUE)
     result.target.float64 = false;
   if (has_quirk(properties.identity(), Quirk::kAvoidInt64)) result.target.int64 = false;
   if (has_quirk(properties.identity(), Quirk::kLosesNans)) result.target.preserves_nan = false;
   if (has_quirk(properties.identity(), Quirk::kFusesMultiplyAdd)) result.target.multiply_add = MultiplyAdd::kFused;
   result.target.misfolds_zeros = has_quirk(properties.identity(), Quirk::kMisfoldsZeros);
+  result.target.dots = find_dot_products(properties, features, result.target.is_emulated);
+  result.target.architecture = recognize_architecture(properties.gpu());
   fill_limits(result.target, device, properties);
   choose_subgroups(result, properties, features);
   if (can_use_cooperative_matrices(result, properties, features)) result.target.fragment = choose_fragment(device);
   return result;
 }
 
-DeviceApi create_device(const PhysicalDevice& device) {
-  const Features features(device, Extensions(device));
+DeviceApi create_device(const PhysicalDevice& device, const Capabilities& capabilities) {
+  const Features features(device, Extensions(device), capabilities.target.dots.halves);
   const float priority = 1;
   const VkDeviceQueueCreateInfo queue{.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
                                       .queueFamilyIndex = device.queue_family,

@@ -6,7 +6,7 @@
 namespace pumice::hal::vulkan {
 
 Context::Context(PhysicalDevice physical, const Capabilities& capabilities)
-    : physical_(std::move(physical)), capabilities_(capabilities), api_(create_device(physical_)) {}
+    : physical_(std::move(physical)), capabilities_(capabilities), api_(create_device(physical_, capabilities)) {}
 
 Context::~Context() {
   if (const DriverRelease release; release) api_.destroy_device(device(), nullptr);

@@ -34,10 +34,6 @@ PFN_vkGetInstanceProcAddr open_loader() {
 /// Options only ever take away from what a device can do.
 void restrict_target(Target& target, OptionReader& options) {
   if (!options.flag("cooperative_matrix", true)) target.fragment.reset();
-  if (!options.flag("subgroups", true)) {
-    target.subgroup_size = 1;
-    target.fragment.reset();
-  }
   if (!options.flag("fast_upload", true)) target.fast_upload_memory = false;
   if (!options.flag("fast_readback", true)) target.fast_readback_memory = false;
   read_gpu_limits(options, target);
@@ -73,7 +69,10 @@ class VulkanDriver final : public Driver {
     const bool validate = reader.flag("validate", false) || environment_variable("PUMICE_VULKAN_VALIDATE") == "1";
     reader.finish();
 
-    if (validate) physical = validated_twin(physical.info);
+    if (validate) {
+      physical = validated_twin(physical.info);
+      capabilities.target.dots.halves = false;  // a layer that is older than the extension reports its use as an error
+    }
     physical.info.device_id = device_id;
     physical.info.uri = format_uri(kName, device_id, options);
     return open_device(physical, capabilities, limit_bytes);

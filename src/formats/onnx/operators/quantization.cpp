@@ -151,7 +151,9 @@ Value matmul_n_bits(const Call& call) {
     if (call.has(3)) zero_points = gather(zero_points, groups, 1);
     length = 1;
   }
-  const Value weights = dequantize(codes, scales, zero_points, {1, length}, call[0].dtype());
+  constexpr int64_t kInt8Accuracy = 4;
+  const Value weights = dequantize(codes, scales, zero_points, {1, length}, call[0].dtype(),
+                                   call.integer("accuracy_level", 0) == kInt8Accuracy);
   const Value product = matmul(call[0], transpose(slice(weights, 1, {0, depth, 1}), {1, 0}));
   return call.has(5) ? product + call.ranked(5, 1) : product;
 }

@@ -1,0 +1,154 @@
+"""GEMMs without matrix hardware, on tiles of f16 and of bytes, and with activations that are rounded to bytes."""
+
+import numpy as np
+import pytest
+
+import pumice
+from graphs import with_options
+from test_kernels import MATRIX_CASES, check_launch
+from test_quantized_operators import RANDOM, Case, assert_close, codes, floats, node
+
+pytestmark = pytest.mark.devices("vulkan")
+
+PLAIN = "cooperative_matrix=0"
+
+
+def run(case, uri):
+    """The result, and the names of the kernels that made it."""
+    model = pumice.load(case.model, uri)
+    [result] = model.run(case.feed).values()
+    return result, " ".join(
+        each["name"] for step in model.profile(case.feed, runs=1).nodes for each in step["launches"]
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "matmul of ragged tiles",
+        "matmul of odd sizes",
+        "matmul of activations",
+        "matmul of ragged activations",
+        "matmul of a long K",
+        "convolution of 3x3",
+        "convolution with dilation",
+    ],
+)
+def test_f16_stays_narrow_in_tiles(name, device):
+    graph = MATRIX_CASES[name]
+    narrowed = type(graph)("r = Relu(a) " + graph.body.replace("(a,", "(r,"), graph.inputs, graph.weights)
+    uri = with_options(device, "architecture=apple&checked=1")
+    check_launch(narrowed if "a" in graph.inputs else graph, uri, " halves ", "f16")
+
+
+def test_dot_products_of_halves(device, monkeypatch):
+    """The validation layer does not know the extension, so a validated device does without it."""
+    monkeypatch.delenv("PUMICE_VULKAN_VALIDATE", raising=False)
+    for name in ("convolution of 3x3", "convolution of an image"):
+        graph = MATRIX_CASES[name]
+        check_launch(graph, with_options(device, "architecture=amd-rdna2&cores=3"), " halves ", "f16")
+
+
+def integer_matmul(rows, k, columns, fed):
+    x, w = codes(np.uint8, 2, rows, k), codes(np.int8, k, columns)
+    return Case(node("MatMulInteger", "x,w"), fed=fed, x=x, w=w), x.astype(np.int64) @ w
+
+
+@pytest.mark.parametrize("architecture", ["intel-xe", "amd-rdna2"], ids=["mixed signs", "signed only"])
+@pytest.mark.parametrize(
+    "sizes", [(70, 256, 136, "x"), (3, 4000, 9, "x"), (19, 44, 24, "x,w"), (19, 37, 23, "x,w")], ids=str
+)
+def test_dot_products_of_bytes_are_exact(sizes, architecture, device):
+    case, expected = integer_matmul(*sizes)
+    result, launches = run(case, with_options(device, f"architecture={architecture}&checked=1"))
+    np.testing.assert_array_equal(result, expected)
+    assert " bytes " in launches
+
+
+def on_a_grid(*shape):
+    """Activations that rounding to bytes leaves as they are, with another scale in each block."""
+    padded = (*shape[:-1], -(-shape[-1] // 32), 32)
+    steps = RANDOM.integers(-127, 128, padded).astype(np.float32)
+    steps[..., ::16] = RANDOM.choice([-127, 127], steps[..., ::16].shape)
+    return (steps * 2.0 ** RANDOM.integers(-9, -4, (*padded[:-1], 1))).reshape(*shape[:-1], -1)[..., : shape[-1]]
+
+
+def n_bits(x, outputs, bits=4, block=32, has_zeros=False, accuracy_level=4):
+    """The case, and what it gives if nothing is rounded."""
+    k = x.shape[-1]
+    blocks = -(-k // block)
+    numbers = RANDOM.integers(0, 1 << bits, (outputs, blocks, block))
+    zeros = RANDOM.integers(0, 1 << bits, (outputs, blocks)) if has_zeros else np.full((outputs, blocks), 1 << bits - 1)
+    scales = RANDOM.uniform(-0.03, 0.03, (outputs, blocks)).astype(x.dtype)
+
+    def packed(numbers):
+        numbers = np.pad(numbers, [(0, 0)] * (numbers.ndim - 1) + [(0, -numbers.shape[-1] % (8 // bits))])
+        return (numbers.reshape(*numbers.shape[:-1], -1, 8 // bits) << np.arange(0, 8, bits)).sum(-1).astype(np.uint8)
+
+    sizes = {"K": k, "N": outputs, "bits": bits, "block_size": block, "accuracy_level": accuracy_level}
+    case = Case(
+        node("com.microsoft.MatMulNBits", "x,w,s,z", **sizes),
+        x=x,
+        w=packed(numbers),
+        s=scales,
+        z=packed(zeros) if has_zeros else None,
+    )
+    weights = (numbers - zeros[..., None]) * scales[..., None].astype(np.float64)
+    return case, x.astype(np.float64) @ weights.reshape(outputs, -1)[:, :k].T
+
+
+ROUNDED = {
+    "ragged tiles": ((2, 35, 160), {"outputs": 70}),
+    "zero points": ((20, 256), {"outputs": 24, "block": 128, "has_zeros": True}),
+    "two bits": ((12, 192), {"outputs": 16, "bits": 2, "block": 64, "has_zeros": True}),
+    "eight bits": ((12, 96), {"outputs": 16, "bits": 8}),
+    "a last block that is cut short": ((9, 75), {"outputs": 9}),
+    "a long K": ((9, 16384), {"outputs": 8}),
+    "one row": ((1, 2048), {"outputs": 19, "has_zeros": True}),
+    "a few rows": ((3, 1024), {"outputs": 10, "bits": 2, "block": 64}),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_activations_are_rounded_block_by_block(name, device):
+    shape, options = ROUNDED[name]
+    case, expected = n_bits(on_a_grid(*shape).astype(np.float32), **options)
+    result, launches = run(case, with_options(device, f"{PLAIN}&cores=64&checked=1"))
+    assert_close(result, expected, 2e-6)
+    assert "bytes" in launches
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_activations_are_rounded_only_if_the_model_allows(rows, device):
+    x = floats(rows, 1024)
+    for options in ({"accuracy_level": 0}, {"bits": 8, "has_zeros": True}):
+        case, expected = n_bits(x, 16, **options)
+        assert_close(run(case, with_options(device, PLAIN))[0], expected, 2e-6)
+
+    case, expected = n_bits(x, 16)
+    error = np.linalg.norm(run(case, with_options(device, PLAIN))[0] - expected) / np.linalg.norm(expected)
+    assert 1e-3 < error < 1e-2
+
+
+@pytest.mark.parametrize("rows", [4, 16])
+def test_rounding_hides_no_nan_or_infinity(rows, device):
+    x = on_a_grid(rows, 1024).astype(np.float16)
+    x[0, 40], x[1, 700], x[2] = np.nan, np.inf, 0
+    with np.errstate(invalid="ignore"):
+        case, expected = n_bits(x, 8)
+    result, _ = run(case, with_options(device, PLAIN))
+    assert not np.isfinite(result[:2]).any()
+    assert_close(result[2:], expected[2:], 1e-3)
+
+
+def test_a_module_keeps_leave_to_round(device, tmp_path):
+    case, _ = n_bits(floats(16, 64), 16)
+    pumice.load(case.model, "cpu").save(tmp_path / "model.pumice")
+    case.model = tmp_path / "model.pumice"
+    assert "scaled bytes" in run(case, with_options(device, PLAIN))[1]
+
+
+@pytest.mark.parametrize("architecture", ["intel-xe2", "amd-rdna3"])
+@pytest.mark.parametrize("name", ["matmul of activations", "convolution of 3x3"])
+def test_fragments_of_another_shape(name, architecture, device):
+    check_launch(MATRIX_CASES[name], with_options(device, f"architecture={architecture}"), " cooperative ", "f16")
