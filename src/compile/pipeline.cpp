@@ -60,6 +60,9 @@ std::vector<std::shared_ptr<CompiledGraph>> run_pipeline(Function function, Comp
     Function& part = graph.subgraph.function;
     check_cancelled();
 
+    // Only a device that runs one dispatch at a time, however long, can take a whole layer as one.
+    if (!target.is_serial || !target.fast_paths.fusion || options.goal == Options::Goal::kOptimized)
+      part.body = passes::lower_recurrences(std::move(part.body), {evaluator, part.guards});
     if (options.optimizes) passes::optimize(part, evaluator, target.fast_paths);
     if (options.returns_constants) graph.constant_results = take_constant_results(part);
     graph.text = to_string(part);

@@ -10,7 +10,7 @@
 #include "cpu/anchors/anchors.hpp"
 #include "cpu/body/sweep.hpp"
 #include "cpu/guards.hpp"
-#include "cpu/ordering.hpp"
+#include "cpu/standalone.hpp"
 #include "cpu/weights.hpp"
 
 namespace pumice::cpu {
@@ -20,7 +20,14 @@ namespace {
 std::unique_ptr<Routine> make_routine(const plan::Step& step, Specializer& specializer) {
   const bool needs_columns = std::ranges::none_of(step.stores, &plan::Store::once_per_row) || step.anchor;
   if (specializer.value(step.rows) <= 0 || (needs_columns && specializer.value(step.columns) <= 0)) return nullptr;
-  if (step.ordering) return make_ordering(*step.ordering, specializer);
+  if (const std::optional<plan::Standalone>& standalone = step.standalone) {
+    return match(
+        standalone->op, [&](const op::Concat&) { return make_concat(step, specializer); },
+        [&](const op::Suppress&) { return make_suppression(*standalone, specializer); },
+        [&](const op::Forest&) { return make_forest(*standalone, specializer); },
+        [&](const op::Recurrence&) { return make_recurrence(*standalone, specializer); },
+        [&](const auto&) { return make_ordering(*standalone, specializer); });
+  }
   if (!step.anchor) return make_sweep(step, specializer);
   return match(
       step.anchor->op, [&](const op::MatMul&) { return make_matmul(step, specializer); },

@@ -1,34 +1,20 @@
 // Scans and sorts. A row is one thread's work.
-#include "cpu/ordering.hpp"
-
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <type_traits>
 
 #include "base/check.hpp"
+#include "cpu/standalone.hpp"
 
 namespace pumice::cpu {
 namespace {
 
 template <typename T>
-T combined(ScalarOp op, T total, T term) {
-  if (op == ScalarOp::kMin || op == ScalarOp::kMax) {
-    if (std::isnan(term)) return term;
-    return op == ScalarOp::kMin ? std::min(total, term) : std::max(total, term);
-  }
-  // Unsigned arithmetic wraps, where signed arithmetic would be undefined.
-  using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-  const auto a = static_cast<Wrapping>(total), b = static_cast<Wrapping>(term);
-  return static_cast<T>(op == ScalarOp::kAdd ? a + b : a * b);
-}
-
-template <typename T>
 class Scan final : public Routine {
  public:
-  Scan(ScalarOp op, const plan::Ordering& ordering, Specializer& specializer)
-      : op_(op), terms_(specializer.view(ordering.operands[0])), result_(specializer.view(ordering.result)) {
-    if (ordering.operands.size() > 1) groups_ = specializer.view(ordering.operands[1]);
+  Scan(ScalarOp op, const plan::Standalone& standalone, Specializer& specializer)
+      : op_(op), terms_(specializer.view(standalone.operands[0])), result_(specializer.view(standalone.result)) {
+    if (standalone.operands.size() > 1) groups_ = specializer.view(standalone.operands[1]);
   }
 
   void run(Bindings bindings, ThreadPool& threads) const override {
@@ -56,14 +42,20 @@ class Scan final : public Routine {
   View result_;
 };
 
+// With a limit, the keys stream past the least that have been seen, and most are dismissed a vector at a time.
 class Sort final : public Routine {
  public:
-  Sort(const plan::Ordering& ordering, Specializer& specializer)
-      : keys_(specializer.view(ordering.operands[0])), result_(specializer.view(ordering.result)) {
-    const int64_t length = result_.axes[1].extent();
+  Sort(const plan::Standalone& sort, Specializer& specializer)
+      : simd_(specializer.simd()),
+        keys_(specializer.view(sort.operands[0])),
+        result_(specializer.view(sort.result)),
+        length_(keys_.axes[1].extent()),
+        wanted_(std::min(length_, result_.axes[1].extent())),
+        room_(std::min(length_, 2 * wanted_ + kLeastRoom)) {
     WorkspaceLayout workspace;
-    entries_ = workspace.reserve<uint64_t>(length);
-    work_ = work_of(result_.axes[0].extent(), 8 * length * std::bit_width(static_cast<uint64_t>(length)), workspace);
+    entries_ = workspace.reserve<uint64_t>(room_);
+    const int64_t cycles = length_ + 8 * room_ * std::bit_width(static_cast<uint64_t>(length_));
+    work_ = work_of(wanted_ > 0 ? result_.axes[0].extent() : 0, cycles, workspace);
   }
 
   void run(Bindings bindings, ThreadPool& threads) const override {
@@ -74,9 +66,6 @@ class Sort final : public Routine {
         return word < words ? keys[keys_.axes[1].offset(position) + keys_.axes[2].offset(word)] : 0;
       };
       // An entry is a key's first word above its position, so most comparisons look no further.
-      const std::span entries(entries_.in(item.workspace), result_.axes[1].extent());
-      for (uint32_t position = 0; position < entries.size(); ++position)
-        entries[position] = key(position, 0) << 32 | position;
       const auto precedes = [&](uint64_t a, uint64_t b) {
         for (int64_t word = 1; word < words && a >> 32 == b >> 32; ++word) {
           const uint64_t left = key(static_cast<uint32_t>(a), word), right = key(static_cast<uint32_t>(b), word);
@@ -84,30 +73,52 @@ class Sort final : public Routine {
         }
         return a < b;
       };
-      if (!std::ranges::is_sorted(entries, precedes)) std::ranges::sort(entries, precedes);
+      uint64_t* const entries = entries_.in(item.workspace);
+      int64_t count = 0;
+      std::optional<uint64_t> bar;  // what an entry must precede to be of interest
+      const auto keep_the_least = [&] {
+        std::nth_element(entries, entries + wanted_ - 1, entries + count, precedes);
+        count = wanted_;
+        bar = entries[wanted_ - 1];
+      };
+      const bool can_skip = words > 0 && keys_.axes[1].is_strided() && keys_.axes[1].stride() == 1;
+      for (int64_t position = 0; position < length_; ++position) {
+        if (count == room_) keep_the_least();
+        if (bar && can_skip) position += simd_.find_at_most(keys + position, length_ - position, *bar >> 32);
+        if (position == length_) break;
+        const uint64_t entry = key(position, 0) << 32 | position;
+        if (!bar || precedes(entry, *bar)) entries[count++] = entry;
+      }
+      if (count > wanted_) keep_the_least();
+      if (!std::is_sorted(entries, entries + count, precedes)) std::sort(entries, entries + count, precedes);
       auto* result = result_.at<int32_t>(item.index, bindings);
-      for (int64_t at = 0; at < std::ssize(entries); ++at)
-        result[result_.axes[1].offset(at)] = static_cast<int32_t>(entries[at]);
+      for (int64_t at = 0; at < count; ++at) result[result_.axes[1].offset(at)] = static_cast<int32_t>(entries[at]);
     });
   }
 
  private:
+  static constexpr int64_t kLeastRoom = 16;
+
+  const Simd& simd_;
   View keys_;
   View result_;
+  int64_t length_;
+  int64_t wanted_;
+  int64_t room_;
   Place<uint64_t> entries_;
   ThreadPool::Work work_;
 };
 
 }  // namespace
 
-std::unique_ptr<Routine> make_ordering(const plan::Ordering& ordering, Specializer& specializer) {
-  const auto* scan = std::get_if<op::Scan>(&ordering.op);
-  if (scan == nullptr) return std::make_unique<Sort>(ordering, specializer);
-  const DType dtype = specializer.tensor(ordering.spare).dtype;
-  require<UnsupportedError>(specializer.tensor(ordering.operands[0].tensor).dtype == dtype &&
-                                specializer.tensor(ordering.result.tensor).dtype == dtype,
+std::unique_ptr<Routine> make_ordering(const plan::Standalone& standalone, Specializer& specializer) {
+  const auto* scan = std::get_if<op::Scan>(&standalone.op);
+  if (scan == nullptr) return std::make_unique<Sort>(standalone, specializer);
+  const DType dtype = specializer.tensor(standalone.spare.value()).dtype;
+  require<UnsupportedError>(specializer.tensor(standalone.operands[0].tensor).dtype == dtype &&
+                                specializer.tensor(standalone.result.tensor).dtype == dtype,
                             "the CPU does not scan 16-bit floats");
-  const auto make = [&]<typename T>(T) { return std::make_unique<Scan<T>>(scan->op, ordering, specializer); };
+  const auto make = [&]<typename T>(T) { return std::make_unique<Scan<T>>(scan->op, standalone, specializer); };
   // clang-format off
   switch (dtype) {
     case DType::kI32: return make(int32_t{});

@@ -1,6 +1,7 @@
 // A kernel set's commands, recorded against a binding table, so that a call is only a table and a submit.
 #include "execute/recording.hpp"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -9,28 +10,9 @@
 #include "base/visit.hpp"
 #include "execute/cpu_fallback.hpp"
 #include "hal/binding_table.hpp"
+#include "plan/work.hpp"
 
 namespace pumice::execute {
-namespace {
-
-// The operations for each core in one submit. A slow GPU core gets through them in under 0.2 s, far from the 2 s at
-// which a watchdog resets it, and a fast card still runs most models whole.
-constexpr double kOperationsPerSubmit = 4e9;
-
-}  // namespace
-
-double count_operations(const plan::Step& step, plan::Capacity capacity) {
-  const auto most = [&](const Size& size) { return static_cast<double>(size.bounds(capacity).high); };
-  constexpr double kPerElement = 64;  // what moving an element costs beside arithmetic
-  if (!step.anchor) return kPerElement * most(step.rows * step.columns);
-  const Shape second = step.anchor->operands.back().layout.shape();
-  const double terms = match(
-      step.anchor->op, [&](const op::MatMul&) { return most(second[1]); },
-      [&](const op::Convolution&) { return most(element_count(std::span(second).first(second.size() - 1))); },
-      [&](const op::Attention&) { return 2 * most(step.anchor->operands[1].layout.extent(1)); },
-      [&](const op::Pool& pool) { return most(pool.window.front().size * pool.window.back().size); });
-  return (2 * terms + kPerElement) * most(step.rows * step.columns);
-}
 
 Recording::Recording(Device device, std::shared_ptr<const compile::KernelSet> kernels,
                      std::vector<hal::BufferRange> weights)
@@ -38,8 +20,10 @@ Recording::Recording(Device device, std::shared_ptr<const compile::KernelSet> ke
       kernels_(std::move(kernels)),
       plan_(kernels_->plan),
       layout_(*kernels_, std::move(weights), hal_of(device_)->target()) {
-  for (size_t segment = 0; segment < plan_.segments.size(); ++segment)
-    segments_.push_back(record_segment(segment, segment == 0 ? copy_staged_inputs() : std::vector<hal::Command>()));
+  for (size_t segment = 0; segment < plan_.segments.size(); ++segment) {
+    segments_.push_back(record_segment(segment));
+    turns_.push_back(record_turns(segment));
+  }
 }
 
 // An input that is an array has an empty staging slot, so its copy does nothing.
@@ -53,25 +37,22 @@ std::vector<hal::Command> Recording::copy_staged_inputs() const {
   return copies;
 }
 
-hal::Dispatch Recording::bind(size_t segment, size_t step, const compile::BuiltLaunch& launch) const {
-  return launch.bind(device().target(), [&](plan::TensorId tensor) {
+hal::Task Recording::bind(size_t segment, size_t step, const compile::BuiltLaunch& launch, plan::Capacity sizes) const {
+  const auto find = [&](plan::TensorId tensor) {
     return tensor == plan::kScratch ? TableLayout::range_of(kernels_->schedule.scratch[segment][step])
                                     : layout_.tensors[tensor];
-  });
-}
-
-bool Recording::fills_a_submit(double operations) const {
-  return operations > kOperationsPerSubmit * device().target().cores;
-}
-
-std::vector<Recording::Submit> Recording::record_segment(size_t segment, std::vector<hal::Command> commands) {
-  const std::vector<compile::BuiltKernel>& kernels = (*kernels_->kernels)[segment];
-  std::vector<Submit> submits;
-  double operations = 0;
-  const auto cut = [&] {
-    if (!commands.empty()) submits.emplace_back(device().record(std::exchange(commands, {})));
-    operations = 0;
   };
+  return {launch.bind(device().target(), find),
+          plan::estimate_operations(plan_.segments[segment][step], launch.bindings, sizes)};
+}
+
+Recording::Parts<Recording::Tasks> Recording::list_tasks(size_t segment, plan::Capacity sizes) const {
+  const std::vector<compile::BuiltKernel>& kernels = (*kernels_->kernels)[segment];
+  Parts<Tasks> parts;
+  Tasks tasks;
+  if (segment == 0) {
+    for (hal::Command& copy : copy_staged_inputs()) tasks.push_back({std::move(copy)});
+  }
   for (const plan::Wave& wave : kernels_->schedule.waves[segment]) {
     // The first launches of the wave's kernels run together, then their second ones, and so on.
     for (size_t turn = 0;; ++turn) {
@@ -79,25 +60,60 @@ std::vector<Recording::Submit> Recording::record_segment(size_t segment, std::ve
       std::erase_if(due,
                     [&](size_t step) { return kernels[step].is_fallback || kernels[step].launches.size() <= turn; });
       if (due.empty()) break;
-      if (!commands.empty()) {
-        if (!device().target().is_serial) commands.emplace_back(hal::Barrier{});
-        ++barriers_;
-      }
-      for (const size_t step : due) {
-        commands.emplace_back(bind(segment, step, kernels[step].launches[turn]));
-        ++dispatches_;
-      }
+      if (!tasks.empty()) tasks.push_back({hal::Barrier{}});
+      for (const size_t step : due) tasks.push_back(bind(segment, step, kernels[step].launches[turn], sizes));
     }
     for (const size_t step : wave) {
-      operations += count_operations(plan_.segments[segment][step], kernels_->capacity);
       if (!kernels[step].is_fallback) continue;
-      cut();
-      submits.emplace_back(Fallback{step});
+      if (!tasks.empty()) parts.emplace_back(std::exchange(tasks, {}));
+      parts.emplace_back(Fallback{step});
     }
-    if (fills_a_submit(operations)) cut();
   }
-  cut();
-  return submits;
+  if (!tasks.empty()) parts.emplace_back(std::move(tasks));
+  return parts;
+}
+
+Recording::Parts<Recording::Paced> Recording::record_segment(size_t segment) {
+  const auto is_barrier = [](const hal::Task& task) { return std::holds_alternative<hal::Barrier>(task.command); };
+  const auto is_dispatch = [](const hal::Task& task) { return std::holds_alternative<hal::Dispatch>(task.command); };
+  Parts<Paced> parts;
+  for (auto& part : list_tasks(segment, kernels_->capacity)) {
+    if (auto* tasks = std::get_if<Tasks>(&part)) {
+      dispatches_ += std::ranges::count_if(*tasks, is_dispatch);
+      barriers_ += std::ranges::count_if(*tasks, is_barrier);
+      if (device().target().is_serial) std::erase_if(*tasks, is_barrier);
+      parts.emplace_back(std::make_unique<const hal::PacedCommands>(device(), std::move(*tasks)));
+    } else {
+      parts.emplace_back(std::get<Fallback>(part));
+    }
+  }
+  return parts;
+}
+
+std::shared_ptr<hal::CommandList> Recording::record_turns(size_t segment) const {
+  // Beside this many commands a wait costs little, and so do the turns that come after the last real one.
+  constexpr size_t kCommandsPerWait = 192;
+  const auto is_predicated = [](const plan::Step& step) { return step.predicate.has_value(); };
+  if (plan_.segments[segment].empty() || !std::ranges::all_of(plan_.segments[segment], is_predicated)) return nullptr;
+  Parts<Tasks> parts = list_tasks(segment, kernels_->capacity);
+  Tasks* turn = parts.size() == 1 ? std::get_if<Tasks>(parts.data()) : nullptr;
+  if (turn == nullptr) return nullptr;
+  turn->push_back({hal::Barrier{}});
+  for (size_t count = std::max<size_t>(kCommandsPerWait / turn->size(), 2); count > 1; count /= 2) {
+    Tasks tasks;
+    for (size_t i = 0; i < count; ++i) tasks.insert(tasks.end(), turn->begin(), turn->end());
+    tasks.pop_back();
+    const hal::PacedCommands commands(device(), std::move(tasks));
+    if (commands.lists() != nullptr && commands.lists()->size() == 1) return commands.lists()->front();
+  }
+  return nullptr;
+}
+
+std::vector<Interval> Recording::exact_sizes(const Call& call) {
+  std::vector<Interval> sizes;
+  sizes.reserve(call.symbols.size());
+  for (const int64_t size : call.symbols) sizes.push_back({size, size});
+  return sizes;
 }
 
 std::shared_ptr<hal::Fence> Recording::submit(hal::BindingTable table, const Call& call) const {
@@ -108,12 +124,28 @@ std::shared_ptr<hal::Fence> Recording::submit(hal::BindingTable table, const Cal
   return std::move(progress.fence);
 }
 
+bool Recording::wait_for(plan::TensorId condition, const Progress& progress) const {
+  if (progress.fence) progress.fence->wait();
+  check_cancelled();
+  return *hal::resolve(layout_.tensors[condition], progress.table).mapped() != std::byte{0};
+}
+
+// The longer a loop has run, the more turns are queued for each wait. Those after its end do nothing.
+void Recording::run_loop(const plan::Stage::Loop& loop, Progress& progress) const {
+  constexpr size_t kMostSubmitsPerWait = 8;
+  const bool queues_ahead = loop.body.size() == 1 && !progress.call.profiler;
+  const auto* turns = queues_ahead ? &turns_[std::get<plan::Stage::Run>(loop.body[0].kind).segment] : nullptr;
+  for (size_t submits = 0; wait_for(loop.condition, progress);) {
+    if (turns == nullptr || !*turns) {
+      run_stages(loop.body, progress);
+      continue;
+    }
+    for (const size_t end = submits + std::min(1 + submits / 4, kMostSubmitsPerWait); submits < end; ++submits)
+      progress.fence = device().submit({turns, 1}, progress.table);
+  }
+}
+
 void Recording::run_stages(const std::vector<plan::Stage>& stages, Progress& progress) const {
-  const auto holds = [&](plan::TensorId condition) {
-    if (progress.fence) progress.fence->wait();
-    check_cancelled();
-    return *hal::resolve(layout_.tensors[condition], progress.table).mapped() != std::byte{0};
-  };
   for (const plan::Stage& stage : stages) {
     match(
         stage.kind,
@@ -121,27 +153,35 @@ void Recording::run_stages(const std::vector<plan::Stage>& stages, Progress& pro
           progress.call.profiler ? time_segment(run.segment, progress) : run_segment(run.segment, progress);
         },
         [&](const plan::Stage::Branch& branch) {
-          run_stages(holds(branch.condition) ? branch.if_true : branch.if_false, progress);
+          run_stages(wait_for(branch.condition, progress) ? branch.if_true : branch.if_false, progress);
         },
-        [&](const plan::Stage::Loop& loop) {
-          while (holds(loop.condition)) run_stages(loop.body, progress);
-        });
+        [&](const plan::Stage::Loop& loop) { run_loop(loop, progress); });
   }
 }
 
 void Recording::run_segment(size_t segment, Progress& progress) const {
-  for (const Submit& next : segments_[segment]) {
+  const Parts<Paced>& parts = segments_[segment];
+  Parts<Tasks> to_measure;
+  for (size_t part = 0; part < parts.size(); ++part) {
     check_cancelled();
-    const std::shared_ptr<hal::Fence> earlier = progress.fence;
-    match(
-        next,
-        [&](const std::shared_ptr<hal::CommandList>& list) {
-          progress.fence = device().submit({&list, 1}, progress.table);
-        },
-        [&](const Fallback& fallback) { run_fallback(segment, fallback.step, progress.table); });
-    // Work that is queued cannot be cancelled, and one submit ahead is enough to keep the device busy.
-    if (earlier && progress.call.destination == Destination::kHost && &next != &segments_[segment].back())
-      earlier->wait();
+    if (const auto* fallback = std::get_if<Fallback>(&parts[part])) {
+      run_fallback(segment, fallback->step, progress.table);
+      continue;
+    }
+    const hal::PacedCommands& commands = *std::get<Paced>(parts[part]);
+    const hal::PacedCommands::Lists* lists = commands.lists();
+    if (lists == nullptr) {
+      if (to_measure.empty()) to_measure = list_tasks(segment, exact_sizes(progress.call));
+      commands.run_and_measure(std::get<Tasks>(to_measure[part]), progress.table);
+      continue;
+    }
+    for (const std::shared_ptr<hal::CommandList>& list : *lists) {
+      const auto earlier = std::exchange(progress.fence, device().submit({&list, 1}, progress.table));
+      if (&list == &lists->back()) break;
+      // Work that is queued cannot be cancelled, and one submit ahead is enough to keep the device busy.
+      if (earlier && progress.call.destination == Destination::kHost) earlier->wait();
+      check_cancelled();
+    }
   }
 }
 

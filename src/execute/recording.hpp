@@ -10,11 +10,12 @@
 #include "compile/kernel_set.hpp"
 #include "execute/call.hpp"
 #include "execute/table_layout.hpp"
+#include "hal/pacing.hpp"
 #include "pumice/model.hpp"
 
 namespace pumice::execute {
 
-/// It holds no memory but the weights, and never changes, so any number of calls may use it at once.
+/// It holds no memory but the weights. Any number of calls may use it at once.
 class Recording {
  public:
   /// `weights` are by tensor.
@@ -32,11 +33,14 @@ class Recording {
   std::string list_launches() const;
 
  private:
-  /// A segment is several of these where a step falls back to the CPU, and where one submit would run too long.
   struct Fallback {
     size_t step = 0;
   };
-  using Submit = std::variant<std::shared_ptr<hal::CommandList>, Fallback>;
+  /// A segment has several parts where a step falls back to the CPU.
+  template <typename Commands>
+  using Parts = std::vector<std::variant<Commands, Fallback>>;
+  using Tasks = std::vector<hal::Task>;
+  using Paced = std::unique_ptr<const hal::PacedCommands>;
   struct Progress {
     hal::BindingTable table;
     const Call& call;
@@ -44,13 +48,18 @@ class Recording {
   };
 
   hal::Device& device() const { return *hal_of(device_); }
-  hal::Dispatch bind(size_t segment, size_t step, const compile::BuiltLaunch& launch) const;
-  /// Whether that many operations are all that one submit should have.
-  bool fills_a_submit(double operations) const;
+  /// These two count the operations at the top of `sizes`.
+  hal::Task bind(size_t segment, size_t step, const compile::BuiltLaunch& launch, plan::Capacity sizes) const;
+  Parts<Tasks> list_tasks(size_t segment, plan::Capacity sizes) const;
   std::vector<hal::Command> copy_staged_inputs() const;
-  std::vector<Submit> record_segment(size_t segment, std::vector<hal::Command> commands);
+  Parts<Paced> record_segment(size_t segment);
+  /// Several turns of a loop's body in one list. Null unless the body is predicated, and short.
+  std::shared_ptr<hal::CommandList> record_turns(size_t segment) const;
+  static std::vector<Interval> exact_sizes(const Call& call);
 
   void run_stages(const std::vector<plan::Stage>& stages, Progress& progress) const;
+  void run_loop(const plan::Stage::Loop& loop, Progress& progress) const;
+  bool wait_for(plan::TensorId condition, const Progress& progress) const;
   void run_segment(size_t segment, Progress& progress) const;
   void run_fallback(size_t segment, size_t step, hal::BindingTable table) const;
   // In recording_timing.cpp.
@@ -60,12 +69,10 @@ class Recording {
   std::shared_ptr<const compile::KernelSet> kernels_;
   const plan::Plan& plan_;
   TableLayout layout_;
-  std::vector<std::vector<Submit>> segments_;
+  std::vector<Parts<Paced>> segments_;
+  std::vector<std::shared_ptr<hal::CommandList>> turns_;  // by segment
   uint64_t dispatches_ = 0;
   uint64_t barriers_ = 0;
 };
-
-/// About how much work a step is at the top of its capacity, as a count of arithmetic operations.
-double count_operations(const plan::Step& step, plan::Capacity capacity);
 
 }  // namespace pumice::execute

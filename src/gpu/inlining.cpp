@@ -21,7 +21,7 @@ bool is_plain(const Step& step) {
   const auto is_awkward = [](const plan::Instruction& one) {
     return one.as<plan::body::Lookup>() || one.dtype == DType::kF64;
   };
-  return !step.ordering && std::ranges::none_of(step.body, is_awkward) &&
+  return !step.standalone && std::ranges::none_of(step.body, is_awkward) &&
          std::ranges::none_of(step.stores, [](const plan::Store& store) { return store.index || store.once_per_row; });
 }
 
@@ -136,7 +136,7 @@ class Inliner {
     const auto has_inlined_matvec = [](const Step& one) {
       return std::ranges::any_of(one.inlined, [](const Step& inlined) { return inlined.anchor.has_value(); });
     };
-    const bool can_host = step.anchor ? is_one_row_matvec(step) : !step.has_reductions() && !step.ordering;
+    const bool can_host = step.anchor ? is_one_row_matvec(step) : !step.has_reductions() && !step.standalone;
     Step* writer = can_host && !has_inlined_matvec(step) ? movable_writer(segment, step, tensor) : nullptr;
     if (!writer || !is_one_row_matvec(*writer) || has_inlined_matvec(*writer) || !writer->columns.is_constant() ||
         !equals(step.rows * step.columns, writer->columns.constant())) {

@@ -207,7 +207,66 @@ struct Scan {
 /// compare word by word, and equal ones keep their order.
 struct Sort {
   static constexpr std::string_view kName = "sort";
+  std::optional<Size> limit = {};  ///< The result has only the first so many, at most n. The rest are never ordered.
   bool operator==(const Sort&) const = default;
+};
+
+/// Greedy non-maximum suppression, for each image and class: takes the box with the highest score, drops those that it
+/// overlaps, and starts again. Among equal scores the first wins, and a NaN is the highest.
+///
+///   boxes    f32 [images, n, 4]: the least corner, and then the greatest
+///   scores   f32 [images, classes, n]
+///   most     i32 scalar: how many to take
+///   overlap  f32 scalar: a box is dropped if the area that it shares, over that of the union, is above this
+///   least    f32 scalar, if given: only scores above it take part
+///
+/// The result, i32 [images, classes, limit], has the positions in the order that they were taken, and then -1.
+struct Suppress {
+  static constexpr std::string_view kName = "suppress";
+  Size limit;
+  bool operator==(const Suppress&) const = default;
+};
+
+/// Sends each row of keys down decision trees, and combines the leaves that it reaches in each group of trees.
+///
+///   keys    u32 or u64 [rows, features]
+///   nodes   of that type [n, kNodeWords]: feature, low, span, child
+///   roots   i32 [groups, trees]
+///   leaves  f32 or f64 [m, width]
+///
+/// A step goes from a node to `child` if keys[feature] - low <= span, and else to `child + 1`. The difference wraps, so
+/// this one test serves for every comparison. A leaf is a node that every key leads back to, and its `low` is its row
+/// of `leaves`. An index out of range reads the last entry. The result is [rows, groups, width].
+struct Forest {
+  static constexpr std::string_view kName = "forest";
+  static constexpr int64_t kNodeWords = 4;
+  ScalarOp op = ScalarOp::kAdd;  ///< kAdd, kMul, kMin or kMax.
+  int64_t depth = 0;             ///< The most steps from a root to a leaf.
+  bool operator==(const Forest&) const = default;
+};
+
+/// A recurrent layer with the usual activations, in f32. It is for layers so small that their steps take less time than
+/// starting kernels for them would. `recurrence_as_loop` in composites/recurrent.hpp spells it out.
+///
+///   inputs   [steps, batch, gates * hidden], already multiplied by their weights
+///   weights  [hidden, gates * hidden], of the hidden state
+///   bias     [gates * hidden], which goes with those
+///   initial  [states, batch, hidden]: the hidden state, and then an LSTM's memory
+///   is_live  bool [steps, batch], if given. Where it is false, the states stay and the output is zero
+///
+/// The result, [steps + states, batch, hidden], has the output of each step, and then the last states.
+struct Recurrence {
+  static constexpr std::string_view kName = "recurrence";
+  static constexpr int kElman = 1;
+  static constexpr int kGru = 3;   ///< Update, reset, candidate.
+  static constexpr int kLstm = 4;  ///< Input, output, forget, candidate.
+
+  int gates = kElman;
+  bool resets_product =
+      false;  ///< A GRU's reset gate scales the product with the weights, and not the state before it.
+
+  int64_t states() const { return gates == kLstm ? 2 : 1; }
+  bool operator==(const Recurrence&) const = default;
 };
 
 /// Combines along `axes`, which ascend, and which the result keeps with size 1.
@@ -292,10 +351,11 @@ struct While {
 
 }  // namespace op
 
-using Primitive = std::variant<op::Parameter, op::Constant, op::Dequantize, op::Sizes, op::ReadSizes, op::Iota,
-                               op::Seed, op::Elementwise, op::Reshape, op::Transpose, op::Broadcast, op::Stretch,
-                               op::Slice, op::Pad, op::Concat, op::Gather, op::Scatter, op::Scan, op::Sort, op::Reduce,
-                               op::MatMul, op::Convolution, op::Pool, op::Attention, op::If, op::While>;
+using Primitive =
+    std::variant<op::Parameter, op::Constant, op::Dequantize, op::Sizes, op::ReadSizes, op::Iota, op::Seed,
+                 op::Elementwise, op::Reshape, op::Transpose, op::Broadcast, op::Stretch, op::Slice, op::Pad,
+                 op::Concat, op::Gather, op::Scatter, op::Scan, op::Sort, op::Suppress, op::Forest, op::Recurrence,
+                 op::Reduce, op::MatMul, op::Convolution, op::Pool, op::Attention, op::If, op::While>;
 
 /// Attention's operands after the queries, keys and values, in their order. `T` is whatever stands for an operand.
 template <typename T>

@@ -192,10 +192,58 @@ class TypeRules {
     return operand(0);
   }
 
-  TensorType operator()(const op::Sort& /*sort*/) const {
+  TensorType operator()(const op::Sort& sort) const {
     const TensorType& keys = sole_operand();
     expect(keys.dtype == DType::kU32 && keys.rank() >= 2, "{} are not keys to sort by", keys);
-    return {DType::kI32, {keys.shape.begin(), keys.shape.end() - 1}};
+    TensorType result{DType::kI32, {keys.shape.begin(), keys.shape.end() - 1}};
+    if (sort.limit) {
+      expect(!is_negative(rows(0) - *sort.limit), "{} are fewer than {} keys", keys, *sort.limit);
+      result.shape.back() = *sort.limit;
+    }
+    return result;
+  }
+
+  TensorType operator()(const op::Suppress& suppress) const {
+    if (operands_.size() != 5) expect_operands(4);
+    expect_ranks({3, 3});
+    const Shape& scores = operand(1).shape;
+    expect_operand(0, {DType::kF32, {scores[0], scores[2], 4}});
+    expect_operand(1, {DType::kF32, scores});
+    expect_operand(2, {DType::kI32, {}});
+    for (size_t index = 3; index < operands_.size(); ++index) expect_operand(index, {DType::kF32, {}});
+    return {DType::kI32, {scores[0], scores[1], suppress.limit}};
+  }
+
+  TensorType operator()(const op::Forest& forest) const {
+    expect_operands(4);
+    expect_ranks({2, 2, 2, 2});
+    expect_reduction(forest.op);
+    const DType word = operand(0).dtype;
+    expect(word == DType::kU32 || word == DType::kU64, "{} are not keys to decide by", operand(0));
+    expect_operand(1, {word, {rows(1), op::Forest::kNodeWords}});
+    expect_operand(2, {DType::kI32, operand(2).shape});
+    expect(operand(3).dtype == DType::kF32 || operand(3).dtype == DType::kF64, "{} are not leaves", operand(3));
+    for (const Size& size : {columns(0), rows(1), rows(2), columns(2), rows(3), columns(3)})
+      expect(size.is_constant() && size.constant() > 0, "only a forest's rows may be open or empty");
+    expect(forest.depth >= 0 && forest.depth < rows(1).constant(), "{} nodes are not {} deep", rows(1), forest.depth);
+    return {operand(3).dtype, {rows(0), rows(2), columns(3)}};
+  }
+
+  TensorType operator()(const op::Recurrence& recurrence) const {
+    if (operands_.size() != 5) expect_operands(4);
+    expect_ranks({3, 2});
+    const int gates = recurrence.gates;
+    expect(gates == op::Recurrence::kElman || gates == op::Recurrence::kGru || gates == op::Recurrence::kLstm,
+           "no recurrent layer has {} gates", gates);
+    const Size& steps = operand(0).shape[0];
+    const Size& batch = rows(0);
+    const Size& hidden = rows(1);
+    expect_operand(0, {DType::kF32, {steps, batch, hidden * gates}});
+    expect_operand(1, {DType::kF32, {hidden, hidden * gates}});
+    expect_operand(2, {DType::kF32, {hidden * gates}});
+    expect_operand(3, {DType::kF32, {recurrence.states(), batch, hidden}});
+    if (operands_.size() == 5) expect_operand(4, {DType::kBool, {steps, batch}});
+    return {DType::kF32, {steps + recurrence.states(), batch, hidden}};
   }
 
   TensorType operator()(const op::Reduce& reduce) const {
@@ -312,6 +360,18 @@ class TypeRules {
 
   void expect_operands(size_t count) const {
     expect(operands_.size() == count, "there are {} inputs, but must be {}", operands_.size(), count);
+  }
+
+  void expect_operand(size_t index, const TensorType& wanted) const {
+    expect(operand(index) == wanted, "input {} is {}, but must be {}", index, operand(index), wanted);
+  }
+
+  // Of the first operands.
+  void expect_ranks(std::initializer_list<int> ranks) const {
+    for (size_t index = 0; const int rank : ranks) {
+      expect(operand(index).rank() == rank, "input {} is {}, but must have {} axes", index, operand(index), rank);
+      ++index;
+    }
   }
 
   static void expect_axis(int axis, const TensorType& type) {

@@ -24,6 +24,8 @@ Graph raise_attention(Graph graph, const Context& context);
 Graph find_attention_bounds(Graph graph, const Context& context);
 /// The reverse of `raise_attention`, for a device on which the fused kernels are switched off.
 Graph lower_attention(Graph graph, const Context& context);
+/// For a device whose back end has no kernel for op::Recurrence.
+Graph lower_recurrences(Graph graph, const Context& context);
 Graph drop_unused_rows(Graph graph, const Context& context);
 Graph make_channels_last(Graph graph, const Context& context);
 Graph fold_into_convolutions(Graph graph, const Context& context);

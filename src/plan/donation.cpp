@@ -8,75 +8,12 @@
 
 #include "base/check.hpp"
 #include "base/dtype.hpp"
+#include "plan/in_place.hpp"
 
 namespace pumice::plan {
 namespace {
 
 bool lists(std::span<const TensorId> tensors, TensorId tensor) { return std::ranges::count(tensors, tensor) > 0; }
-
-void replace_tensor(Step& step, TensorId from, TensorId to) {
-  const auto replace = [&](Access& access) {
-    if (access.tensor == from) access.tensor = to;
-  };
-  if (step.anchor) std::ranges::for_each(step.anchor->operands, replace);
-  if (step.ordering) {
-    std::ranges::for_each(step.ordering->operands, replace);
-    replace(step.ordering->result);
-  }
-  for (Instruction& instruction : step.body) {
-    if (auto* load = std::get_if<body::Load>(&instruction.kind)) replace(load->from);
-    if (auto* lookup = std::get_if<body::Lookup>(&instruction.kind)) replace(lookup->from);
-  }
-  for (Store& store : step.stores) replace(store.to);
-  for (Step& inlined : step.inlined) replace_tensor(inlined, from, to);
-}
-
-bool is_map(const Step& step) {
-  return !step.anchor && !step.ordering && step.inlined.empty() && !step.has_reductions();
-}
-
-// The tensor that the step copies, if all it does is store each element at the offset that it was loaded from.
-std::optional<TensorId> copied_tensor(const Step& step) {
-  if (!is_map(step) || step.body.size() != 1 || step.stores.size() != 1 || step.stores[0].index) return std::nullopt;
-  const auto* load = step.body[0].as<body::Load>();
-  return load && load->from.layout == step.stores[0].to.layout ? std::optional(load->from.tensor) : std::nullopt;
-}
-
-// The loads that a value is computed from, the nearest first.
-std::vector<const Access*> loads_behind(const Step& step, InstructionId value) {
-  std::vector<const Access*> loads;
-  std::vector<bool> is_seen(step.body.size());
-  std::vector<InstructionId> queue{value};
-  for (size_t next = 0; next < queue.size(); ++next) {
-    const Instruction& instruction = step.body[queue[next]];
-    if (const auto* load = instruction.as<body::Load>()) loads.push_back(&load->from);
-    for (const InstructionId operand : instruction.operands()) {
-      if (!is_seen[operand]) queue.push_back(operand);
-      is_seen[operand] = true;
-    }
-  }
-  return loads;
-}
-
-// Whether the body touches the two tensors only to compute each element of `output` from that of `input` at the same
-// offset. One thread then loads an element before it stores it, and no other thread wants it.
-bool replaces_elements(const Step& step, TensorId input, TensorId output) {
-  const auto is_to_output = [&](const Store& store) { return store.to.tensor == output; };
-  const auto reads_input = [&](const Instruction& instruction) {
-    const auto* load = instruction.as<body::Load>();
-    const auto* lookup = instruction.as<body::Lookup>();
-    return (load && load->from.tensor == input) || (lookup && lookup->from.tensor == input);
-  };
-  if (step.ordering || !step.inlined.empty() || step.has_reductions()) return false;
-  if (step.anchor && std::ranges::count(step.anchor->operands, input, &Access::tensor) > 0) return false;
-  if (std::ranges::count_if(step.stores, is_to_output) != 1 || std::ranges::count_if(step.body, reads_input) != 1)
-    return false;
-  const Store& store = *std::ranges::find_if(step.stores, is_to_output);
-  const auto repeats = [](const AxisLayout& axis) { return std::ranges::count(axis, Size(0), &Digit::stride) > 0; };
-  const auto is_same_place = [&](const Access* load) { return *load == Access{input, store.to.layout}; };
-  return !store.index && !store.once_per_row && std::ranges::none_of(store.to.layout.axes, repeats) &&
-         std::ranges::any_of(loads_behind(step, store.value), is_same_place);
-}
 
 class Aliasing {
  public:
@@ -284,14 +221,14 @@ class Aliasing {
     if (writer == steps_.end() || !runs_once_.contains(writer->segment)) return false;
     const auto is_in_the_way = [&](const Entry& entry) {
       return lists(entry.reads, input) &&
-             (entry.segment > writer->segment || (entry.step.ordering && lists(entry.writes, output.tensor)));
+             (entry.segment > writer->segment || (entry.step.standalone && lists(entry.writes, output.tensor)));
     };
     if (std::ranges::any_of(steps_, is_in_the_way)) return false;
     separate(input, output.tensor);
     if (!sink_below_readers(input, output.tensor)) {
       // Something else that the writer does may be what holds it up, and then its store alone can wait.
       writer = first_writer(output.tensor);
-      if (writer->step.ordering || !find_followers(writer, input, {}, {&output.tensor, 1})) return false;
+      if (writer->step.standalone || !find_followers(writer, input, {}, {&output.tensor, 1})) return false;
       defer_stores(writer - steps_.begin(), output.tensor);
       if (!sink_below_readers(input, output.tensor)) return false;
     }

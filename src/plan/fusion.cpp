@@ -6,11 +6,15 @@
 
 #include "base/visit.hpp"
 #include "plan/grouping.hpp"
+#include "plan/in_place.hpp"
+#include "plan/loops.hpp"
 
 namespace pumice::plan {
 namespace {
 
 constexpr int64_t kFewChannels = 7;
+// Beyond this many parts, a kernel for each costs more to build and to start than one more copy of them all does.
+constexpr size_t kFewParts = 16;
 
 // The box of `shape` at `corner` inside a strided tensor.
 Access box_in(const Access& whole, const Shape& corner, const Shape& shape) {
@@ -29,11 +33,6 @@ bool lies_in_words(const Layout& bytes) {
   };
   return bytes.stride(bytes.axes.size() - 1) == 1 && bytes.offset.is_multiple_of(kBytesPerWord) &&
          std::all_of(bytes.axes.begin(), bytes.axes.end() - 1, moves_by_words);
-}
-
-Step copy_step(const std::string& name, const Tensor& source, TensorId from, TensorId to) {
-  const Layout layout = Layout::dense({1, source.elements});
-  return {name, 1, source.elements, std::nullopt, {{body::Load{{from, layout}}, source.dtype}}, {{0, {to, layout}}}};
 }
 
 // By the number of anchors on the longest path to a node. Where two branches meet, the join then goes to the longer
@@ -84,6 +83,9 @@ class Lowering {
           [&](const op::Scatter&) { lower_scatter(value, results); },
           [&](const op::Scan&) { grouping_.add_ordering(value); },
           [&](const op::Sort&) { grouping_.add_ordering(value); },
+          [&](const op::Suppress& suppress) { grouping_.add_standalone(value, {suppress}); },
+          [&](const op::Forest& forest) { grouping_.add_standalone(value, {forest}); },
+          [&](const op::Recurrence& recurrence) { grouping_.add_standalone(value, {recurrence}); },
           [&](const op::Reduce&) { grouping_.add_reduction(value); },
           [&](const op::Concat& concat) { lower_concat(value, concat.axis); },
           [&](const op::Pad& pad) { lower_pad(value, pad); },
@@ -96,7 +98,9 @@ class Lowering {
           [&](const auto&) { grouping_.add_elementwise_or_view(value); });
     }
     for (size_t i = 0; i < results.size(); ++i) {
-      if (!in_place_.contains(results[i].tensor)) grouping_.write(graph_.results[i], results[i]);
+      const Ref result = graph_.results[i];
+      const bool is_there = result.node < parameters.size() && parameters[result.node] == results[i];
+      if (!is_there && !in_place_.contains(results[i].tensor)) grouping_.write_result(result, results[i]);
     }
     std::move(grouping_).finish();
     return std::move(stages_);
@@ -150,6 +154,8 @@ class Lowering {
     const auto state = std::ranges::find(growing_, first.node, &State::parameter);
     const bool appends = state != growing_.end();
     const Access whole = appends ? part_of(*state, graph_.type(value).shape) : plan_.add_dense(graph_.type(value));
+    if (!appends && target_.compiles_kernels && target_.fast_paths.fusion && graph_[value].operands.size() > kFewParts)
+      return grouping_.add_wide_concat(value, whole);
     Shape corner(whole.layout.axes.size());
     for (const Ref part : graph_[value].operands) {
       const Shape& shape = graph_.type(part).shape;
@@ -266,27 +272,39 @@ class Lowering {
     end_control_flow(index, {Stage::Branch{condition.tensor, lower(node.regions[0]), lower(node.regions[1])}}, results);
   }
 
-  // The body writes the next values beside the current ones, and copies them over at its end.
+  // The body is lowered to write the next values beside the current ones, and `carry_over` brings them together.
   void lower_while(uint32_t index) {
     const Node& node = graph_.nodes[index];
-    const std::vector<Access> carried = add_tensors(node.types);
-    std::vector<Access> next = carried;
-    plan_.tensors[carried[0].tensor].role = Tensor::Role::kSignal;
-    const std::vector<int> uses = node.regions[0].use_counts();
-    Segment copies;
-    for (size_t i = 0; i < carried.size(); ++i) {
-      grouping_.write(node.operands[i], carried[i]);
-      if (scatters_into(node.regions[0], uses, i, i)) continue;
-      next[i] = plan_.add_dense(node.types[i]);
-      copies.push_back(copy_step(node.name, plan_.tensors[next[i].tensor], next[i].tensor, carried[i].tensor));
+    const Graph& region = node.regions[0];
+    const std::vector<Access> current = add_tensors(node.types);
+    std::vector<Access> next = current;
+    std::vector<Carried> carried;
+    const std::vector<int> uses = region.use_counts();
+    for (uint32_t i = 0; i < current.size(); ++i) {
+      grouping_.write(node.operands[i], current[i]);
+      const bool stays = i > 0 && region.results[i] == Ref{i, 0};
+      if (!stays && !scatters_into(region, uses, i, i)) next[i] = plan_.add_dense(node.types[i]);
+      carried.push_back({current[i].tensor, next[i].tensor});
     }
-    std::vector<Access> arguments = carried;
-    std::ranges::copy(in_memory(std::span(node.operands).subspan(carried.size())), std::back_inserter(arguments));
+    std::vector<Access> arguments = current;
+    std::ranges::copy(in_memory(std::span(node.operands).subspan(current.size())), std::back_inserter(arguments));
 
-    Stage::Loop loop{carried[0].tensor, Lowering(plan_, node.regions[0], target_).run(arguments, next)};
+    // To wait for a GPU takes longer than most turns do. A body that needs nothing from the host is queued ahead
+    // instead.
+    const bool is_predicated =
+        !target_.is_serial && !target_.is_checked &&
+        std::ranges::all_of(region.nodes, [](const Node& inner) { return inner.regions.empty(); });
+    Access signal = current[0];
+    if (is_predicated) grouping_.write(node.operands[0], signal = plan_.add_dense(node.types[0]));
+    plan_.tensors[signal.tensor].role = Tensor::Role::kSignal;
+    Target inside = target_;
+    if (is_predicated) inside.max_bindings -= 1;
+
+    Stage::Loop loop{signal.tensor, Lowering(plan_, region, inside).run(arguments, next)};
     Segment& last = plan_.segments[std::get<Stage::Run>(loop.body.back().kind).segment];
-    last.insert(last.end(), copies.begin(), copies.end());
-    end_control_flow(index, {std::move(loop)}, carried);
+    carry_over(plan_, last, node.name, carried, target_.fast_paths.fusion);
+    if (is_predicated) predicate_body(last, current[0].tensor, signal.tensor);
+    end_control_flow(index, {std::move(loop)}, current);
   }
 
   Plan& plan_;
@@ -334,7 +352,7 @@ Plan fuse(const Function& function, const Target& target, std::span<const Feedba
         continue;
       }
       const TensorId next = results.emplace_back(plan.add_dense(type)).tensor;
-      copies.push_back(copy_step(graph[graph.results[index]].name, plan.tensors[next], next, state.tensor));
+      copies.push_back(copy_step(plan, graph[graph.results[index]].name, next, state.tensor));
     } else {
       results.push_back(part_of(state, type.shape));
     }

@@ -260,12 +260,49 @@ void Grouping::write(Ref value, const Access& where) {
       return;
     }
   }
+  if (!is_repeated && try_storing_from_map(value, where, false)) return;
   const size_t group = open_group(graph_[value].name, 1, count);
   const Layout placement = is_repeated ? Layout{}.broadcast({1, count}) : Layout::dense({1, count});
   const std::optional<InstructionId> computed = is_lazy(value) ? compute(group, value, placement) : std::nullopt;
   const InstructionId instruction = computed ? *computed : emit(group, value, placement);
   groups_[group].builder.store(instruction,
                                {where.tensor, where.layout.merged(std::array<size_t, 2>{0, where.layout.axes.size()})});
+  if (computed) groups_[group].emitted.emplace(value, std::pair(placement, instruction));
+  finish_map(group, info_of(value).latest_group);
+}
+
+void Grouping::write_result(Ref value, const Access& where) {
+  if (!try_storing_from_map(value, where, true)) write(value, where);
+}
+
+// From now on the map reads nothing new, but it may be asked for the lazy values that it has computed on its way.
+void Grouping::finish_map(size_t group, int latest_group) {
+  FusionGroup& map = groups_[group];
+  map.latest_group = latest_group;
+  const Size& count = map.builder.step().columns;
+  const Layout whole = Layout::dense({1, count});
+  for (const auto& [value, known] : map.emitted) {
+    if (is_lazy(value) && known.first == whole && element_count(graph_.type(value).shape) == count)
+      info_of(value).latest_map = group;
+  }
+}
+
+// Without this, values that share a long computation, as an LSTM's state and its output do, would each get a step for
+// every node of it. What reads the value may join any group after the value's latest, so the map must not need those.
+bool Grouping::try_storing_from_map(Ref value, const Access& where, bool is_result) {
+  const ValueInfo& lazy = info_of(value);
+  if (!lazy.latest_map || !is_lazy(value) || std::cmp_less(*lazy.latest_map, first_open_group_)) return false;
+  FusionGroup& map = groups_[*lazy.latest_map];
+  const Step& step = map.builder.step();
+  const Tensor::Role role = plan_.tensors[where.tensor].role;
+  if ((!is_result && map.latest_group > lazy.latest_group) || role == Tensor::Role::kState ||
+      where.layout != Layout::dense(graph_.type(value).shape) || step.stores.size() >= kMaxDirectStores ||
+      std::ssize(step.reads()) + std::ssize(step.writes()) + 3 > max_bindings_) {
+    return false;
+  }
+  const Layout whole = Layout::dense({1, step.columns});
+  map.builder.store(emit(*lazy.latest_map, value, whole), {where.tensor, whole});
+  return true;
 }
 
 void Grouping::finish() && {

@@ -37,7 +37,12 @@ class Grouping {
   void add_assembled(Ref value, Access where);
   /// Adds a scatter whose data is in `where`, a dense tensor that nothing else writes.
   void add_scatter(Ref value, Access where);
+  /// Adds a scan or a sort.
   void add_ordering(Ref value);
+  /// Adds a primitive that takes dense tensors. Of `standalone`, only the primitive is given.
+  void add_standalone(Ref value, Standalone standalone);
+  /// Adds a concatenation into `where`, a dense tensor, with as many parts to a step as the device can bind.
+  void add_wide_concat(Ref value, const Access& where);
 
   /// Whether the value, or what it is a view of, is in a tensor already.
   bool is_stored(Ref value);
@@ -49,6 +54,8 @@ class Grouping {
   Access in_ordered_copy(Ref value, const Axes& order);
   /// Stores the value at `where`, which has the value's shape, or one that the value, a scalar, is repeated over.
   void write(Ref value, const Access& where);
+  /// The same, where no step of this graph reads what is stored.
+  void write_result(Ref value, const Access& where);
 
   /// Adds the steps to their segments, each after those that it reads from.
   void finish() &&;
@@ -61,6 +68,7 @@ class Grouping {
     int members = 0;
     int bindings = 0;  ///< At most: the tensors it reads, and the members that something outside may yet ask for.
     std::multimap<Ref, std::pair<Layout, InstructionId>> emitted;
+    int latest_group = -1;  ///< Of a finished map: the last group that it depends on.
   };
 
   struct Residence {
@@ -77,6 +85,7 @@ class Grouping {
     int cost = 0;
     std::vector<Ref> leaves;
     std::optional<size_t> computed_by;
+    std::optional<size_t> latest_map;  ///< The last finished map that has each of its elements in a register.
   };
 
   ValueInfo& info_of(Ref value) { return values_[value.node][value.result]; }
@@ -93,6 +102,9 @@ class Grouping {
   bool try_join(size_t group, Ref value);
   std::vector<Layout> candidate_placements(size_t group, const Node& node);
   void make_lazy(Ref value);
+  void finish_map(size_t group, int latest_group);
+  bool try_storing_from_map(Ref value, const Access& where, bool is_result);
+  void place_standalone(Ref value, const Shape& space, Standalone standalone, Access where);
 
   // In grouping_bodies.cpp.
   InstructionId emit(size_t group, Ref value, const Layout& placement);

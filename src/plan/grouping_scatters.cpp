@@ -1,4 +1,4 @@
-// The part of grouping that places steps which do not write where they read: scatters, scans and sorts.
+// The part of grouping that places steps which do not write where they read: scatters, and standalone primitives.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -52,6 +52,7 @@ void Grouping::add_scatter(Ref value, Access where) {
   const std::array<size_t, 2> one_row{0, shape.size()};
   store_in(group, emit(group, updates, Layout::dense({1, element_count(shape)})), still.merged(one_row),
            spread.merged(one_row));
+  finish_map(group, latest_group_of(node));
 }
 
 void Grouping::add_ordering(Ref value) {
@@ -68,17 +69,66 @@ void Grouping::add_ordering(Ref value) {
   };
 
   const Access where = plan_.add_dense(type);
-  Ordering ordering{.op = op::Sort{}, .result = in_rows(where)};
-  if (scan) ordering.op = *scan;
+  Standalone ordering{.result = in_rows(where)};
   for (const Ref operand : node.operands) ordering.operands.push_back(in_rows(in_memory(operand)));
-  const Shape space = ordering.result.layout.shape();
-  ordering.spare =
-      plan_.add({.dtype = type.dtype, .elements = space[0] * (scan ? Ordering::scan_spare(space[1]) : space[1])});
+  const Shape space{ordering.result.layout.extent(0), ordering.operands[0].layout.extent(1)};
+  Size spare = Standalone::scan_spare(space[1]);
+  if (scan) {
+    ordering.op = *scan;
+  } else {
+    ordering.op = *node.as<op::Sort>();
+    spare = node.as<op::Sort>()->limit ? 2 * space[1] : space[1];
+  }
+  ordering.spare = plan_.add({.dtype = type.dtype, .elements = space[0] * spare});
+  place_standalone(value, space, std::move(ordering), where);
+}
 
-  const size_t group = open_group(node.name, space[0], space[1]);
-  if (element_count(type.shape) != 0) groups_[group].builder.set_ordering(std::move(ordering));
+void Grouping::add_standalone(Ref value, Standalone standalone) {
+  const Node& node = graph_[value];
+  const TensorType& type = node.types[0];
+  for (const Ref operand : node.operands) {
+    const Access access = in_memory(operand);
+    const bool is_dense = access.layout == Layout::dense(graph_.type(operand).shape);
+    standalone.operands.push_back(is_dense ? access : in_dense_copy(operand));
+  }
+  const Access where = standalone.result = plan_.add_dense(type);
+  if (node.as<op::Suppress>())
+    standalone.spare = plan_.add_dense({type.dtype, graph_.type(node.operands[1]).shape}).tensor;
+  place_standalone(value, {type.shape[0] * type.shape[1], type.shape[2]}, std::move(standalone), where);
+}
+
+void Grouping::place_standalone(Ref value, const Shape& space, Standalone standalone, Access where) {
+  const size_t group = open_group(graph_[value].name, space[0], space[1]);
+  if (element_count(graph_.type(value).shape) != 0) groups_[group].builder.set_standalone(std::move(standalone));
   info_of(value).latest_group = static_cast<int>(group);
-  define(value, where);
+  define(value, std::move(where));
+}
+
+// Parts that steps compute go to tensors of their own first, so that those steps can share one kernel.
+void Grouping::add_wide_concat(Ref value, const Access& where) {
+  const Node& node = graph_[value];
+  const std::array<size_t, 2> ends{static_cast<size_t>(node.as<op::Concat>()->axis), node.types[0].shape.size()};
+  std::vector<Access> parts;
+  for (const Ref part : node.operands) {
+    if (element_count(graph_.type(part).shape) == 0) continue;
+    const Access access = in_memory(part);
+    parts.push_back({access.tensor, access.layout.merged(ends)});
+  }
+  const Layout whole = where.layout.merged(ends);
+  const size_t most = std::max(max_bindings_ - 2, 1);  // beside the result and the symbols
+  Size start = 0;
+  for (std::span<const Access> rest = parts; !rest.empty();) {
+    const std::span<const Access> run = rest.first(std::min(most, rest.size()));
+    rest = rest.subspan(run.size());
+    Shape widths;
+    for (const Access& part : run) widths.push_back(part.layout.extent(1));
+    const Shape space{whole.extent(0), sum_of(widths)};
+    const Access result{where.tensor, Layout::strided(space, {whole.extent(1), 1}, start)};
+    groups_[open_group(node.name, space[0], space[1])].builder.set_standalone(
+        {op::Concat{1}, {run.begin(), run.end()}, result});
+    start = start + space[1];
+  }
+  add_assembled(value, where);
 }
 
 }  // namespace pumice::plan

@@ -47,8 +47,8 @@ std::vector<bool> Step::row_uniform() const {
 
 std::vector<TensorId> Step::reads() const {
   std::vector<TensorId> tensors;
-  if (ordering) {
-    for (const Access& operand : ordering->operands) add_once(tensors, operand.tensor);
+  if (standalone) {
+    for (const Access& operand : standalone->operands) add_once(tensors, operand.tensor);
   }
   if (anchor) {
     for (const Access& operand : anchor->operands) add_once(tensors, operand.tensor);
@@ -57,6 +57,7 @@ std::vector<TensorId> Step::reads() const {
     if (const auto* load = instruction.as<body::Load>()) add_once(tensors, load->from.tensor);
     if (const auto* lookup = instruction.as<body::Lookup>()) add_once(tensors, lookup->from.tensor);
   }
+  if (predicate) add_once(tensors, *predicate);
   for (const Step& step : inlined) {
     for (const TensorId tensor : step.reads()) add_once(tensors, tensor);
   }
@@ -68,7 +69,8 @@ std::vector<TensorId> Step::reads() const {
 
 std::vector<TensorId> Step::writes() const {
   std::vector<TensorId> tensors;
-  if (ordering) tensors = {ordering->result.tensor, ordering->spare};
+  if (standalone) tensors.push_back(standalone->result.tensor);
+  if (standalone && standalone->spare) tensors.push_back(*standalone->spare);
   for (const Store& store : stores) {
     add_once(tensors, store.to.tensor);
     if (store.index) add_once(tensors, store.index->fault);

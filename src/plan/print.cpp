@@ -32,11 +32,12 @@ std::string instruction_text(const Plan& plan, const Instruction& instruction) {
 
 std::string step_text(const Plan& plan, const Step& step, const std::string& indent) {
   std::string text = fmt::format("{}step {:?} [{}, {}]\n", indent, step.name, step.rows, step.columns);
-  if (step.ordering) {
-    text +=
-        indent + "  " + std::visit([](const auto& op) { return pumice::to_string(Primitive(op)); }, step.ordering->op);
-    for (const Access& operand : step.ordering->operands) text += " " + access_text(plan, operand);
-    text += " into " + access_text(plan, step.ordering->result) + "\n";
+  if (step.predicate) text += fmt::format("{}  only if t{}\n", indent, *step.predicate);
+  if (step.standalone) {
+    text += indent + "  " +
+            std::visit([](const auto& op) { return pumice::to_string(Primitive(op)); }, step.standalone->op);
+    for (const Access& operand : step.standalone->operands) text += " " + access_text(plan, operand);
+    text += " into " + access_text(plan, step.standalone->result) + "\n";
   }
   if (step.anchor) {
     text +=

@@ -24,7 +24,7 @@ std::vector<TensorId> scattered_outputs(const Plan& plan, Capacity capacity) {
   for (const Segment& segment : plan.segments) {
     for (const Step& step : segment) {
       for (const TensorId tensor : step.reads()) scattered.insert(tensor);
-      if (step.ordering) scattered.insert(step.ordering->result.tensor);
+      if (step.standalone) scattered.insert(step.standalone->result.tensor);
       for (const Store& store : step.stores) {
         if (!writes_long_runs(step, store, capacity)) scattered.insert(store.to.tensor);
       }

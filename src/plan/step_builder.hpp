@@ -20,7 +20,7 @@ class StepBuilder {
   void store(InstructionId value, Access to, std::optional<Store::Index> index = {}) {
     step_.stores.push_back({.value = value, .to = std::move(to), .index = std::move(index)});
   }
-  void set_ordering(Ordering ordering) { step_.ordering = std::move(ordering); }
+  void set_standalone(Standalone standalone) { step_.standalone = std::move(standalone); }
 
   /// Drops what no store needs. A map, built as one long row, is cut into rows along which every layout is strided.
   Step finish() &&;

@@ -1,6 +1,9 @@
 // Precision: chooses the float type that each tensor is stored in.
 #include "plan/storage.hpp"
 
+#include <algorithm>
+#include <utility>
+
 #include "plan/quantized_rows.hpp"
 
 namespace pumice::plan {
@@ -75,8 +78,11 @@ void choose_storage(Plan& plan, Precision precision, const Target& target) {
       if (is_internal(tensor)) tensor.dtype = arithmetic_type(tensor.dtype);
     }
   }
+  std::vector<TensorId> exact;  // the operands of a standalone primitive stay wide, though a matmul may share them
   for (const Segment& segment : plan.segments) {
     for (const Step& step : segment) {
+      if (step.standalone && !std::holds_alternative<op::Concat>(step.standalone->op))
+        std::ranges::copy(step.reads(), std::back_inserter(exact));
       if (precision == Precision::kF16 && narrows_only_weights) {
         narrow_matmul_weights(plan, step, DType::kF16);
       } else if (precision == Precision::kF16 && target.storage_16bit) {
@@ -85,6 +91,9 @@ void choose_storage(Plan& plan, Precision precision, const Target& target) {
         narrow_matmul_weights(plan, step, DType::kBF16);
       }
     }
+  }
+  for (const TensorId id : exact) {
+    if (std::exchange(plan.tensors[id].saturates, false)) plan.tensors[id].dtype = DType::kF32;
   }
 }
 

@@ -1,4 +1,4 @@
-// How much work a step is at given sizes, for reports.
+// How much work a step is at given sizes, for reports and to size submits.
 #include "plan/work.hpp"
 
 #include <fmt/ranges.h>
@@ -14,6 +14,12 @@ namespace {
 
 using Symbols = std::span<const int64_t>;
 
+double count_taps(const op::Pool& pool) {
+  double taps = 1;
+  for (const WindowAxis& axis : pool.window) taps *= static_cast<double>(axis.size);
+  return taps;
+}
+
 // For each element of the result.
 double anchor_operations(const Anchor& anchor, Symbols symbols) {
   const auto extent = [&](size_t operand, size_t axis) {
@@ -27,11 +33,7 @@ double anchor_operations(const Anchor& anchor, Symbols symbols) {
         return 2 * terms;
       },
       [&](const op::Attention&) { return 2 * extent(1, 1) * (1 + extent(1, 2) / std::max(1.0, extent(2, 2))); },
-      [&](const op::Pool& pool) {
-        double terms = 1;
-        for (const WindowAxis& axis : pool.window) terms *= static_cast<double>(axis.size);
-        return terms;
-      });
+      [&](const op::Pool& pool) { return count_taps(pool); });
 }
 
 // Those of a broadcast count once.
@@ -74,18 +76,49 @@ Work measure_work(const Plan& plan, const Step& step, Symbols symbols) {
   }
   std::map<TensorId, int64_t> written;
   for (const Store& store : step.stores) written[store.to.tensor] += store.once_per_row ? rows : points;
-  if (step.ordering) {
+  if (step.standalone) {
     operations = static_cast<double>(points);
-    for (const Access& operand : step.ordering->operands)
+    for (const Access& operand : step.standalone->operands)
       read[operand.tensor] += distinct_elements(operand.layout, symbols);
-    written[step.ordering->result.tensor] += points;
+    written[step.standalone->result.tensor] += points;
   }
   return {operations, total_bytes(plan, read, symbols), total_bytes(plan, written, symbols)};
 }
 
+double estimate_operations(const Step& step, std::span<const TensorId> bindings, Capacity capacity) {
+  const auto most = [&](const Size& size) {
+    return static_cast<double>(std::max<int64_t>(size.bounds(capacity).high, 0));
+  };
+  constexpr double kPerElement = 64;  // what moving an element costs beside arithmetic
+  const double points = most(step.rows) * most(step.columns);
+  if (step.standalone) {
+    const std::vector<Access>& operands = step.standalone->operands;
+    const double steps = match(
+        step.standalone->op,                                                      //
+        [&](const op::Suppress&) { return most(operands[1].layout.extent(2)); },  // if every box passes
+        [&](const op::Forest& forest) {
+          return most(operands[2].layout.extent(1)) * static_cast<double>(forest.depth + 1);
+        },
+        [&](const op::Recurrence&) { return most(operands[1].layout.extent(1)) / kPerElement + 1; },
+        [](const auto&) { return 1.0; });
+    return kPerElement * steps * points;
+  }
+  if (!step.anchor) return kPerElement * points;
+  // An anchor's arithmetic is in the launch that reads its weights or keys. Any others prepare or merge.
+  const Access& second = step.anchor->operands.size() > 1 ? step.anchor->operands[1] : step.anchor->operands[0];
+  if (std::ranges::find(bindings, second.tensor) == bindings.end()) return kPerElement * points;
+  const Shape shape = second.layout.shape();
+  const double terms = match(
+      step.anchor->op, [&](const op::MatMul&) { return most(shape[1]); },
+      [&](const op::Convolution&) { return most(element_count(std::span(shape).first(shape.size() - 1))); },
+      [&](const op::Attention&) { return most(shape[1]) * (1 + most(shape[2]) / std::max(1.0, most(step.columns))); },
+      [&](const op::Pool& pool) { return count_taps(pool); });
+  return (2 * terms + kPerElement) * points;
+}
+
 std::string_view kind_of(const Step& step) {
   if (step.anchor) return std::visit([](const auto& op) { return op.kName; }, step.anchor->op);
-  if (step.ordering) return std::visit([](const auto& op) { return op.kName; }, step.ordering->op);
+  if (step.standalone) return std::visit([](const auto& op) { return op.kName; }, step.standalone->op);
   return step.has_reductions() ? "rows" : "map";
 }
 

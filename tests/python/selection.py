@@ -11,13 +11,16 @@ DEVICE_SUITES = {
         "bool_bytes",
         "calls",
         "donation",
+        "dot_products",
         "fault_finding",
         "fusion",
+        "gpu_architectures",
         "grouped_attention",
     ),
     *("inlining", "kernels", "numerics", "onnx_attention", "onnx_dynamic", "onnx_operators"),
+    *("onnx_contrib", "onnx_ml", "selection_and_loops", "onnx_opsets"),
     *("onnx_suite", "quantized_operators", "random_graphs", "runtime", "scalar_operations", "small_types"),
-    *("stablehlo_text", "state", "tuning", "unused_rows", "weak_devices", "working_memory"),
+    *("stablehlo_text", "state", "submits", "tuning", "unused_rows", "weak_devices", "working_memory"),
 }
 
 

@@ -1,4 +1,4 @@
-// One vector loop for each scalar operation on f32, and for the common ones on i32 and bool. Part of simd.cpp.
+// One vector loop for each scalar operation on f32, and for the common ones on i32, u32 and bool. Part of simd.cpp.
 
 namespace pumice::cpu::HWY_NAMESPACE {
 
@@ -63,6 +63,7 @@ HWY_INLINE Lanes binary(Lanes a, Lanes b) {
   if constexpr (Op == ScalarOp::kMax && !kIsFloat) return hn::Max(a, b);
   if constexpr (Op == ScalarOp::kAnd) return hn::And(a, b);
   if constexpr (Op == ScalarOp::kOr) return hn::Or(a, b);
+  if constexpr (Op == ScalarOp::kXor) return hn::Xor(a, b);
 }
 
 template <ScalarOp Op, typename Lanes>
@@ -78,6 +79,8 @@ HWY_INLINE Lanes select(VectorOf<uint8_t> condition, Lanes if_true, Lanes if_fal
 }
 
 HWY_INLINE VectorOf<uint8_t> negate(VectorOf<uint8_t> x) { return hn::Xor(x, hn::Set(kLanesOf<uint8_t>, 1)); }
+
+HWY_INLINE VectorOf<uint32_t> invert(VectorOf<uint32_t> x) { return hn::Not(x); }
 
 template <ScalarOp Op>
 constexpr Loop kUnary = map_block<unary<Op>, float, float>;
@@ -122,6 +125,17 @@ inline Loop f32_loop(ScalarOp op) {
   }
 }
 
+inline Loop u32_loop(ScalarOp op) {
+  using enum ScalarOp;
+  switch (op) {
+    case kNot: return map_block<invert, uint32_t, uint32_t>;
+    case kAnd: return kBinary<kAnd, uint32_t>;
+    case kOr: return kBinary<kOr, uint32_t>;
+    case kXor: return kBinary<kXor, uint32_t>;
+    default: return number_loop<uint32_t>(op);
+  }
+}
+
 inline Loop bool_loop(ScalarOp op) {
   using enum ScalarOp;
   switch (op) {
@@ -136,6 +150,7 @@ inline Loop bool_loop(ScalarOp op) {
 inline Loop find_loop(ScalarOp op, DType dtype) {
   if (dtype == DType::kF32) return f32_loop(op);
   if (dtype == DType::kI32) return number_loop<int32_t>(op);
+  if (dtype == DType::kU32) return u32_loop(op);
   return dtype == DType::kBool ? bool_loop(op) : nullptr;
 }
 

@@ -39,6 +39,8 @@ HWY_BEFORE_NAMESPACE();
 #include "cpu/simd/words-inl.hpp"
 #include "cpu/simd/narrow-inl.hpp"
 #include "cpu/simd/dot-inl.hpp"
+#include "cpu/simd/recurrent-inl.hpp"
+#include "cpu/simd/search-inl.hpp"
 #include "cpu/simd/window-inl.hpp"
 #include "cpu/simd/winograd-inl.hpp"
 #include "cpu/simd/softmax-inl.hpp"
@@ -61,6 +63,10 @@ constexpr Simd kSimd = {
     .find_half_kernels = find_half_kernels,
     .find_code_kernels = find_code_kernels,
     .dot_products = dot_products,
+    .multiply_vector = multiply_vector,
+    .advance_cell = advance_cell,
+    .find_above = find_above,
+    .find_at_most = find_at_most,
     .slide_window = slide_window,
     .softmax_step = softmax_step,
     .winograd_filter = winograd_filter,

@@ -195,6 +195,35 @@ struct SoftmaxStep {
   int64_t result_rows = 0;
 };
 
+/// out = bias + vector * matrix, for a matrix [k, columns] that streams by once.
+struct VectorProduct {
+  int64_t k = 0;
+  int64_t columns = 0;
+  const float* vector = nullptr;
+  const float* matrix = nullptr;
+  int64_t stride = 0;
+  const float* bias = nullptr;
+  float* out = nullptr;
+};
+
+/// The activations of one step of op::Recurrence, for one row. `inputs` and `sums` have `size` elements for each gate.
+struct CellStep {
+  enum class Kind : uint8_t {
+    kElman,
+    kLstm,          ///< `second` is its memory.
+    kGruReset,      ///< Only sets `second` to the hidden state times the reset gate.
+    kGru,           ///< The candidate's sums were made from that.
+    kGruOfProduct,  ///< The reset gate scales the candidate's sums.
+  };
+  Kind kind = Kind::kElman;
+  int64_t size = 0;
+  const float* inputs = nullptr;
+  const float* sums = nullptr;
+  float* hidden = nullptr;
+  float* second = nullptr;
+  float* output = nullptr;  ///< Gets the new hidden state too.
+};
+
 struct Simd {
   int64_t lanes;        ///< The floats in a vector.
   int64_t panel_width;  ///< The columns of a GEMM that are held in registers at once.
@@ -221,6 +250,11 @@ struct Simd {
   const NarrowKernels* (*find_half_kernels)(DType dtype);
   const NarrowKernels* (*find_code_kernels)(int bits, bool has_whole_zeros);
   void (*dot_products)(const DotProducts& products);
+  void (*multiply_vector)(const VectorProduct& product);
+  void (*advance_cell)(const CellStep& step);
+  // The position of the first such element, or `count`.
+  int64_t (*find_above)(const float* numbers, int64_t count, float bar);
+  int64_t (*find_at_most)(const uint32_t* keys, int64_t count, uint32_t bar);
   void (*slide_window)(const WindowRun& run);
   void (*softmax_step)(const SoftmaxStep& step);
 

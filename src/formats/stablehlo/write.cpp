@@ -124,7 +124,12 @@ class Writer {
         [&](const op::Gather& op) { return gather(op, in[0], in[1], type); },
         [&](const op::Scatter& op) { return scatter(op.axis, in[0], in[1], in[2]); },
         [&](const op::Scan& op) { return in.size() == 1 ? scan(op, in[0]) : scan_groups(op, in[0], in[1]); },
-        [&](const op::Sort&) { return sort(in[0], type); },
+        [&](const op::Sort&) {
+          const Shape all(in[0].type.shape.begin(), in[0].type.shape.end() - 1);
+          const Named order = sort(in[0], {type.dtype, all});
+          return all == type.shape ? order
+                                   : text_.slice(order, with_range(all, type.rank() - 1, {0, type.shape.back()}));
+        },
         [&](const op::Reduce& op) { return reduce(op.op, in[0], op.axes); },
         [&](const op::MatMul&) { return contract(in[0], in[1], type.rank() - 2, type.dtype); },
         [&](const op::Convolution& op) { return convolve(op, in[0], in[1], type); },

@@ -1,21 +1,19 @@
 // Scans and sorts. Each is a few launches whose threads work alone, so they need nothing of a device but its buffers,
 // and their results do not depend on how it schedules threads.
-#include "gpu/kernels/ordering.hpp"
-
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>
 
-#include "base/visit.hpp"
 #include "gpu/kernels/elements.hpp"
 #include "gpu/kernels/scalar_ops.hpp"
+#include "gpu/kernels/standalone.hpp"
 
 namespace pumice::gpu {
 namespace {
 
 using plan::Access;
-using plan::Ordering;
+using plan::Standalone;
 
 // A launch with a thread for each of `count` items in each row.
 plan::Launch for_each_item(const Job& job, std::string name, const Size& count, bool rows_are_neighbours,
@@ -41,12 +39,12 @@ void write(Context& context, const Access& to, Expr row, Expr column, Expr value
 // each block from what the level above has for the blocks before it.
 class Scanner {
  public:
-  Scanner(const Job& job, const Ordering& ordering, ScalarOp op)
-      : job_(job), ordering_(ordering), op_(op), dtype_(job.dtype(ordering.spare)) {
-    levels_.push_back({ordering.operands[0], ordering.result, job.step.columns, 1});
+  Scanner(const Job& job, const Standalone& standalone, ScalarOp op)
+      : job_(job), standalone_(standalone), op_(op), dtype_(job.dtype(standalone.spare.value())) {
+    levels_.push_back({standalone.operands[0], standalone.result, job.step.columns, 1});
     for (Size offset; job.most(levels_.back().length) > kBlock;) {
       const Size length = ceil_div(levels_.back().length, kBlock);
-      const Access place{ordering.spare, plan::Layout::strided({job.step.rows, length}, {length, 1}, offset)};
+      const Access place{standalone.spare.value(), plan::Layout::strided({job.step.rows, length}, {length, 1}, offset)};
       levels_.push_back({place, place, length, levels_.back().span * kBlock});
       offset = offset + job.step.rows * length;
     }
@@ -60,7 +58,7 @@ class Scanner {
   }
 
  private:
-  static constexpr int64_t kBlock = Ordering::kScanBlock;
+  static constexpr int64_t kBlock = Standalone::kScanBlock;
 
   struct Level {
     Access from;
@@ -71,10 +69,10 @@ class Scanner {
 
   // Whether a run of the groups starts within what an item stands for, so that nothing before it counts.
   Expr restarts(Context& context, const Level& level, Expr row, Expr item) const {
-    if (ordering_.operands.size() < 2) return false;
+    if (standalone_.operands.size() < 2) return false;
     const Expr first = item * level.span;
     const Expr last = min(first + (level.span - 1), context.size(job_.step.columns) - 1);
-    const Access& groups = ordering_.operands[1];
+    const Access& groups = standalone_.operands[1];
     return read(context, groups, row, select(first == 0, 0, first - 1)) != read(context, groups, row, last);
   }
 
@@ -97,7 +95,7 @@ class Scanner {
   }
 
   const Job& job_;
-  const Ordering& ordering_;
+  const Standalone& standalone_;
   ScalarOp op_;
   DType dtype_;
   std::vector<Level> levels_;
@@ -120,9 +118,12 @@ Expr precedes(Context& context, const Access& keys, Expr row, Expr other, Expr o
 }
 
 // Merges each `ways` sorted runs of `run` positions. An element's place is the number that precede it, which a binary
-// search finds in each run. Runs of 1 are in no tensor yet.
-plan::Launch merge(const Job& job, const Access& keys, int64_t run, int64_t ways, const Access& from,
-                   const Access& to) {
+// search finds in each run. Runs of 1 are in no tensor yet. Of each run, only the first `limit` are ever in order, or
+// looked at, so the work of a selection shrinks from merge to merge.
+plan::Launch merge(const Job& job, const Access& keys, const std::optional<Size>& limit, int64_t run, int64_t ways,
+                   const Access& from, const Access& to) {
+  const Size kept = limit ? min(*limit, run) : run;
+  const Size items = limit ? ceil_div(job.step.columns, run) * kept : job.step.columns;
   const auto place_item = [&](Context& context, Expr row, Expr item) {
     Kernel& k = context.k;
     const auto position = [&](Expr at) { return run == 1 ? at : bitcast(read(context, from, row, at), Type::kU32); };
@@ -132,43 +133,54 @@ plan::Launch merge(const Job& job, const Access& keys, int64_t run, int64_t ways
     const Expr own = position(item);
     const Var place = k.var(first);
     k.loop(first, end, run, [&](Expr start) {
-      const Expr last = min(start + run, end) - 1;
+      const Expr last = min(start + context.size(kept), end) - 1;
       const Var next = k.var(start);  // all before it precede
-      k.loop(0, std::bit_width(static_cast<uint64_t>(run)), 1, [&](Expr turn) {
-        const Expr probe = next + (k.value(run, Type::kU32) >> turn) - 1;
+      const int turns = std::bit_width(static_cast<uint64_t>(std::max<int64_t>(job.most(kept), 1)));
+      k.loop(0, turns, 1, [&](Expr turn) {
+        const Expr probe = next + (k.value(int64_t{1} << (turns - 1), Type::kU32) >> turn) - 1;
         const Expr is_before = precedes(context, keys, row, position(min(probe, last)), own);
         next = select(is_before & (probe <= last), probe + 1, next);
       });
       place += next - start;
     });
-    write(context, to, row, place, bitcast(k.value(own, Type::kU32), Type::kI32));
+    const auto store = [&] { write(context, to, row, place, bitcast(k.value(own, Type::kU32), Type::kI32)); };
+    limit ? k.when(place - first < context.size(*limit), store) : store();
   };
-  return for_each_item(job, fmt::format("merge {}x{}", ways, run), job.step.columns, false, place_item);
+  const auto place_kept_item = [&](Context& context, Expr row, Expr index) {
+    const Expr item = limit ? index / context.size(kept) * run + index % context.size(kept) : index;
+    context.k.when(item < context.size(job.step.columns), [&] { place_item(context, row, item); });
+  };
+  return for_each_item(job, fmt::format("merge {}x{}", ways, run), items, false, place_kept_item);
 }
 
-plan::Kernel generate_sort(const Job& job, const Ordering& ordering) {
+}  // namespace
+
+plan::Kernel generate_scan(const Job& job, const op::Scan& scan) {
+  return Scanner(job, *job.step.standalone, scan.op).generate();
+}
+
+plan::Kernel generate_sort(const Job& job, const op::Sort& sort) {
+  const Standalone& step = *job.step.standalone;
+  if (job.most(step.result.layout.extent(1)) <= 0) return {};
   // Wider merges compare more, and save launches.
   const auto ways = [](int64_t run) { return run == 1 ? 32 : 8; };
   std::vector<int64_t> runs{1};
   while (runs.back() * ways(runs.back()) < job.most(job.step.columns)) runs.push_back(runs.back() * ways(runs.back()));
 
-  Access from{ordering.spare, plan::Layout::dense({job.step.rows, job.step.columns})};
-  Access to = ordering.result;
+  const auto spare_from = [&](const Size& offset) {
+    return Access{step.spare.value(),
+                  plan::Layout::strided({job.step.rows, job.step.columns}, {job.step.columns, 1}, offset)};
+  };
+  Access from = spare_from(0);
+  Access to = sort.limit ? spare_from(job.step.rows * job.step.columns) : step.result;
   if (runs.size() % 2 == 0) std::swap(from, to);
   plan::Kernel kernel;
   for (const int64_t run : runs) {
-    kernel.launches.push_back(merge(job, ordering.operands[0], run, ways(run), from, to));
+    const Access& destination = run == runs.back() ? step.result : to;
+    kernel.launches.push_back(merge(job, step.operands[0], sort.limit, run, ways(run), from, destination));
     std::swap(from, to);
   }
   return kernel;
-}
-
-}  // namespace
-
-plan::Kernel generate_ordering(const Job& job, const Ordering& ordering) {
-  return match(
-      ordering.op, [&](const op::Scan& scan) { return Scanner(job, ordering, scan.op).generate(); },
-      [&](const op::Sort&) { return generate_sort(job, ordering); });
 }
 
 }  // namespace pumice::gpu

@@ -7,10 +7,8 @@
 #include "graph/composites/shapes.hpp"
 
 namespace pumice {
-namespace {
 
-// An unsigned integer of the same width that is ordered as `x` is. Floats are only looked at as bits, since a GPU's
-// comparisons may take subnormals for zero.
+// Floats are only looked at as bits, since a GPU's comparisons may take subnormals for zero.
 Value ordered_bits(Value x) {
   const DType word = size_of(x.dtype()) == 8 ? DType::kU64 : DType::kU32;
   if (x.dtype() == word) return x;
@@ -24,8 +22,6 @@ Value ordered_bits(Value x) {
   const Value infinity = number(Scalar::highest(x.dtype()).bits());
   return select(magnitude > infinity, number(UINT64_MAX), select(bits > sign, sign - magnitude, sign + magnitude));
 }
-
-}  // namespace
 
 DType accumulator_type(DType dtype) {
   if (is_float(dtype)) return arithmetic_type(dtype);
@@ -73,7 +69,8 @@ Ranked top_k(Value x, int axis, const Size& count, bool greatest) {
     const Value first = reduce(ScalarOp::kMin, select(is_best, positions(x, axis), kMaxElements), {axis});
     return {gather_along(x, first, axis), first};
   }
-  const Value order = slice(argsort(x, axis, greatest), axis, {0, count, 1});
+  const Value keys = sort_keys(move_axis(x, axis, -1));
+  const Value order = move_axis(builder.add(op::Sort{count}, {greatest ? ~keys : keys}), -1, axis);
   return {gather_along(x, order, axis), order};
 }
 

@@ -11,8 +11,10 @@ DType accumulator_type(DType dtype);
 /// Running results of kAdd, kMul, kMin or kMax along `axis`. If `exclusive`, each leaves out its own element.
 Value accumulate(ScalarOp op, Value x, int axis, bool exclusive = false);
 
-/// For each element, one or two u32 along a new last axis, which compare in turn as the elements do. The two zeros are
-/// equal, as all NaNs are, which come after infinity.
+/// For `x` of 32 or 64 bits, unsigned integers of that width which compare as its elements do. The two zeros are equal,
+/// as all NaNs are, which become the greatest integer.
+Value ordered_bits(Value x);
+/// The same for any type, as one or two u32 along a new last axis, which compare in turn.
 Value sort_keys(Value x);
 /// The i32 positions that put `x` in order along `axis`, with equal elements in the order that they have.
 Value argsort(Value x, int axis, bool descending = false);

@@ -1,9 +1,10 @@
-// One step of a recurrent layer. The caller multiplies by the weights, since each framework lays them out its own way.
+// The steps of a recurrent layer. The caller multiplies by the weights, since each framework lays them out its own way.
 #pragma once
 
 #include <functional>
 #include <optional>
 
+#include "graph/composites/loops.hpp"
 #include "graph/composites/math.hpp"
 
 namespace pumice {
@@ -57,5 +58,15 @@ struct GruStep {
 /// gate, which some layers apply before the matmul and others after it.
 GruStep gru_step(const GruGates& sums, Value hidden, const std::function<Value(Value reset)>& recall,
                  const CellActivations& activations = {});
+
+/// As `repeat`, but a few steps are unrolled, so that they can fuse. There must be one at least, if that is a constant.
+Values run_over_time(Builder& builder, const Size& steps, Values state, const Values& fixed,
+                     const std::function<Values(Value step, const Values& state, const Values& fixed)>& advance);
+
+/// The entry of a sequence for a step of `run_over_time`.
+Value at_step(Value sequence, Value step);
+
+/// What op::Recurrence gives for these operands, from other primitives.
+Value recurrence_as_loop(const op::Recurrence& layer, const Values& operands);
 
 }  // namespace pumice

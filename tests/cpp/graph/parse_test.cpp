@@ -45,7 +45,7 @@ constexpr std::string_view kEverything = R"ir(function "main"("x", "a \"name\"\n
   %24 = scatter{axis=0}(%12, %12, %12) : i32[s0]
   %25 = scan{function=max, axis=0}(%24, %12) : i32[s0]
   %26 = reshape(%13) : u32[4,1]
-  %27 = sort(%26) : i32[4]
+  %27 = sort{limit=2}(%26) : i32[2]
   %28 = reduce{function=add, axes=[0,1]}(%23) : f32[1,1]
   %29 = constant{...}() : f32[3,2,8]
   %30 = convolution{window=[{size=3, stride=2, pad_before=1, pad_after=1}], groups=2}(%15, %29) : f32[1,floordiv(s0+1,2),8]
@@ -69,6 +69,17 @@ constexpr std::string_view kEverything = R"ir(function "main"("x", "a \"name\"\n
     }
     return %0, %2
   }
+  %35 = reshape(%0) : f32[1,1,s0]
+  %36 = constant{3}() : i32[]
+  %37 = suppress{limit=min(3,s0)}(%15, %35, %36, %20) : i32[1,1,min(3,s0)]
+  %38 = constant{...}() : u32[3,4]
+  %39 = constant{0, 0}() : i32[1,2]
+  %40 = forest{function=max, depth=1}(%26, %38, %39, %28) : f32[4,1,1]
+  %41 = constant{0.5, 1, 2}() : f32[3]
+  %42 = reshape(%41) : f32[1,3]
+  %43 = reshape(%41) : f32[1,1,3]
+  %44 = reshape(%28) : f32[1,1,1]
+  %45 = recurrence{gates=3, resets_product=true}(%43, %42, %41, %44) : f32[2,1,1]
   return %34.1, %32
 )ir";
 

@@ -36,6 +36,7 @@ constexpr auto kPasses = std::to_array<std::pair<std::string_view, Pass>>({
     {"fold_into_convolutions", fold_into_convolutions},
     {"keep_constants_packed", keep_constants_packed},
     {"lower_attention", lower_attention},
+    {"lower_recurrences", lower_recurrences},
     {"make_channels_last", make_channels_last},
     {"raise_attention", raise_attention},
     {"shrink_uniform_operands", shrink_uniform_operands},

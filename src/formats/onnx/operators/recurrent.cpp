@@ -1,19 +1,22 @@
 // Recurrent layers.
 #include <algorithm>
 #include <cctype>
+#include <ranges>
 
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
+#include "formats/onnx/operators/quantization.hpp"
 #include "graph/composites/loops.hpp"
 #include "graph/composites/math.hpp"
+#include "graph/composites/quantization.hpp"
 #include "graph/composites/recurrent.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice::onnx {
 namespace {
 
-// A known number of steps up to this is unrolled, which spares a GPU the host's turn between them.
-constexpr int64_t kMaxUnrolledTime = 128;
+// Up to this many weights of the hidden state, which then stay in one core's cache, a layer is one primitive.
+constexpr int64_t kMostWeightsOfSmallLayer = int64_t{1} << 17;
 
 struct Activation {
   std::string_view name;
@@ -89,9 +92,12 @@ CellState advance_rnn(const Cell& cell, Value input, const CellState& state) {
 // ONNX orders the gates as update, reset, candidate.
 CellState advance_gru(const Cell& cell, Value input, const CellState& state) {
   const std::vector<Value> given = split_evenly(input, 1, 3);
-  const std::vector<Value> recalled = split_evenly(matmul(state[0], cell.weights) + cell.bias, 1, 3);
+  const int64_t at_once = cell.call.flag("linear_before_reset") ? 3 : 2;
+  const op::Slice::Range columns{0, cell.weights.size(0) * at_once, 1};
+  const std::vector<Value> recalled =
+      split_evenly(matmul(state[0], slice(cell.weights, 1, columns)) + slice(cell.bias, 0, columns), 1, at_once);
   const auto recall = [&](Value reset) {
-    if (cell.call.flag("linear_before_reset")) return reset * recalled[2];
+    if (at_once == 3) return reset * recalled[2];
     return matmul(reset * state[0], split_evenly(cell.weights, 1, 3)[2]) + split_evenly(cell.bias, 0, 3)[2];
   };
   return {
@@ -122,6 +128,31 @@ Value time_major(const Call& call, size_t index) {
   return call.flag("layout") ? swap_axes(call.ranked(index, 3), 0, 1) : call.ranked(index, 3);
 }
 
+// Whether op::Recurrence can stand for one direction of the layer, whose hidden state has these weights.
+bool is_small_and_usual(const Call& call, const Layer& layer, std::span<const Activation> activations, Value weights) {
+  const auto names = activations.first(layer.activations.size()) | std::views::transform(&Activation::name);
+  const bool has_usual_step = layer.step == advance_rnn || layer.step == advance_gru || layer.step == advance_lstm;
+  return has_usual_step && weights.dtype() == DType::kF32 && std::ranges::equal(names, layer.activations) &&
+         !call.attribute("clip") && !call.flag("input_forget") && !call.has(7) && is_static(weights.shape()) &&
+         is_at_most(element_count(weights.shape()), kMostWeightsOfSmallLayer);
+}
+
+// The last state, and then the hidden state at every time, from op::Recurrence.
+Values run_small_layer(const op::Recurrence& layer, Value inputs, Value weights, Value bias, const CellState& state,
+                       std::optional<Value> is_live) {
+  Builder& builder = inputs.builder();
+  // The weights are a transposed view, which would be copied in every call.
+  if (builder.is_constant(weights)) weights = builder.constant(builder.require_constant(weights));
+  Values operands{inputs, weights, bias, stack(state, 0)};
+  if (is_live) operands.push_back(broadcast_to(*is_live, sizes_between(inputs, 0, 2)));
+  const Value all = builder.add(layer, operands);
+  Values results;
+  for (int64_t i = 0; i < layer.states(); ++i)
+    results.push_back(squeeze(slice(all, 0, {inputs.size(0) + i, 1, 1}), {0}));
+  results.push_back(slice(all, 0, {0, inputs.size(0), 1}));
+  return results;
+}
+
 // The last state, and then the hidden state at every time.
 std::vector<Value> run_direction(const Call& call, const Layer& layer, int64_t direction, bool is_reversed,
                                  std::span<const Activation> activations) {
@@ -147,8 +178,7 @@ std::vector<Value> run_direction(const Call& call, const Layer& layer, int64_t d
   // Gives the next state, and then the step's output.
   const auto advance = [&](Value step, const CellState& now, const Values& given) {
     const Cell cell{call, given[1], given[2], given[3], activations};
-    const auto bounds = step.as<op::Constant>() ? op::Gather::Bounds::kChecked : op::Gather::Bounds::kClamped;
-    CellState next = layer.step(cell, gather(given[0], step, 0, bounds), now);
+    CellState next = layer.step(cell, at_step(given[0], step), now);
     next.push_back(next[0]);
     if (call.has(4)) {  // Beyond the end of a sequence, its state stays and its output is zero.
       const Value is_live = given[4] > (is_reversed ? index_scalar(step.builder(), steps - 1) - step : step);
@@ -159,16 +189,12 @@ std::vector<Value> run_direction(const Call& call, const Layer& layer, int64_t d
   };
   if (steps == 0) {
     state.push_back(broadcast_to(zero, {0, x.size(1), hidden}));
-  } else if (steps.is_constant() && steps.constant() <= kMaxUnrolledTime) {
-    Values outputs;
-    for (int64_t step = 0; step < steps.constant(); ++step) {
-      state = advance(index_scalar(call.builder(), step), state, fixed);
-      outputs.push_back(state.back());
-      state.pop_back();
-    }
-    state.push_back(stack(outputs, 0));
+  } else if (is_small_and_usual(call, layer, activations, fixed[1])) {
+    const Value time = directed(unsqueeze(call.builder().iota(steps), {1}));
+    state = run_small_layer({static_cast<int>(layer.gates), call.flag("linear_before_reset")}, fixed[0], fixed[1],
+                            fixed[2], state, call.has(4) ? std::optional(time < flat(fixed[4])) : std::nullopt);
   } else {
-    state = repeat(call.builder(), steps, state, fixed, advance);
+    state = run_over_time(call.builder(), steps, state, fixed, advance);
   }
   state.back() = directed(state.back());
   return state;
@@ -197,10 +223,36 @@ Items recurrent(const Call& call, const Layer& layer) {
   return results;
 }
 
+Value rounded_to_bytes(Value x) {
+  const auto [bytes, scale, zero_point] = quantize_dynamically(x);
+  return (cast(bytes, x.dtype()) - cast(zero_point, x.dtype())) * scale;
+}
+
+// An LSTM whose weights are bytes, transposed, with scales and zero points as inputs 8 to 11. ONNX Runtime rounds what
+// it multiplies by them to bytes too: the whole input at once, and the hidden state in each step.
+Items dynamic_quantize_lstm(const Call& call) {
+  const auto weights = [&](size_t index, size_t scale) {
+    const auto per_column = [&](Value x) { return reshape(x, {x.size(0), 1, x.rank() > 1 ? x.size(1) : 1}); };
+    const std::vector<int64_t> block{1, kWholeAxis, call[scale].rank() > 1 ? 1 : kWholeAxis};
+    const Value zero_points = per_column(call[scale + 1]);
+    return swap_axes(dequantize(call.ranked(index, 3), per_column(call[scale]), zero_points, block, DType::kF32), 1, 2);
+  };
+  Items inputs = call.items();
+  inputs.resize(8);
+  inputs[0] = rounded_to_bytes(call[0]);
+  inputs[1] = weights(1, 8);
+  inputs[2] = weights(2, 10);
+  const auto advance = [](const Cell& cell, Value input, const CellState& state) {
+    return advance_lstm(cell, input, {rounded_to_bytes(state[0]), state[1]});
+  };
+  return recurrent(call.with_inputs(inputs), {advance, 4, 2, {"sigmoid", "tanh", "tanh"}});
+}
+
 constexpr Operator kOperators[] = {
     {"GRU", 6, [](const Call& call) { return recurrent(call, {advance_gru, 3, 1, {"sigmoid", "tanh"}}); }},
     {"LSTM", 8, [](const Call& call) { return recurrent(call, {advance_lstm, 4, 2, {"sigmoid", "tanh", "tanh"}}); }},
     {"RNN", 6, [](const Call& call) { return recurrent(call, {advance_rnn, 1, 1, {"tanh"}}); }},
+    {"com.microsoft.DynamicQuantizeLSTM", 12, dynamic_quantize_lstm},
 };
 
 }  // namespace

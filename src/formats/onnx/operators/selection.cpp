@@ -4,11 +4,10 @@
 
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
-#include "graph/composites/indexing.hpp"
 #include "graph/composites/loops.hpp"
 #include "graph/composites/math.hpp"
-#include "graph/composites/ordering.hpp"
 #include "graph/composites/shapes.hpp"
+#include "graph/source.hpp"
 
 namespace pumice::onnx {
 namespace {
@@ -45,43 +44,32 @@ Items unique(const Call& call) {
   return results;
 }
 
-// Boxes are their least and greatest corners, each [..., 2]. One with no area overlaps nothing.
-Value overlap_ratio(Value low, Value high, Value other_low, Value other_high) {
-  const auto area = [](const Values& sides) { return sides[0] * sides[1]; };
-  Values own, other, shared;
-  for (int axis = 0; axis < 2; ++axis) {
-    const auto along = [&](Value corner) { return take(corner, -1, axis); };
-    own.push_back(along(high) - along(low));
-    other.push_back(along(other_high) - along(other_low));
-    shared.push_back(maximum(minimum(along(high), along(other_high)) - maximum(along(low), along(other_low)), 0));
+// The first `count` places along `axis`, if that can be read here, and else all of them. A trim would do the same
+// later, but the nodes in between would work on all the room that there is.
+Value at_least_first(Value x, int axis, Value count) {
+  try {
+    return slice(x, axis, {0, x.builder().read_sizes(count)[0], 1});
+  } catch (const NeedsHost&) {
+    return x;
   }
-  return select(area(shared) > 0, area(shared) / (area(own) + area(other) - area(shared)), 0);
 }
 
-// Each turn keeps the first box that is left in each row of [images, classes, boxes], and drops those that it overlaps.
-Value survivors(Value is_left, Value low, Value high, Value most, Value threshold) {
-  const auto any = [](Value mask) {
-    return reshape(reduce(ScalarOp::kMax, flat(cast(mask, DType::kI32)), {0}) > 0, {});
-  };
-  const Value none = broadcast_to(scalar_like(is_left, 0), is_left.shape());
-  const auto turn = [&](const Values& now, const Values& given) -> Values {
-    const Value place = positions(now[2], 2);
-    const Value best = reduce(ScalarOp::kMin, select(now[2], place, kMaxElements), {2});
-    const Value readable = unsqueeze(select(equal(best, kMaxElements), 0, best), {3});
-    const Value ratio =
-        overlap_ratio(given[0], given[1], gather_along(given[0], readable, 2), gather_along(given[1], readable, 2));
-    const Value left = now[2] & (place > best) & ~(ratio > given[2]);
-    return {(now[1] > 1) & any(left), now[1] - 1, left, now[3] | equal(place, best)};
-  };
-  return repeat_while({(most > 0) & any(is_left), most, is_left, none}, {low, high, threshold}, turn)[3];
+// As the least corner and then the greatest.
+Value box_corners(Value boxes, bool is_centred) {
+  const Value pairs = split_axis(boxes, 2, {2, 2});
+  const Value first = slice(pairs, 2, {0, 1, 1});
+  const Value second = slice(pairs, 2, {1, 1, 1});
+  const Values corners = is_centred ? Values{first - second / 2, first + second / 2}
+                                    : Values{minimum(first, second), maximum(first, second)};
+  return merge_axes(concat(corners, 2), 2, 4);
 }
 
 Items non_max_suppression(const Call& call) {
   Builder& builder = call.builder();
-  const Value scores = widen(call.ranked(1, 3));
-  const Value boxes = unsqueeze(widen(call.ranked(0, 3)), {1});
+  const Value scores = cast(call.ranked(1, 3), DType::kF32);
+  const Value boxes = cast(call.ranked(0, 3), DType::kF32);
   require<ModelError>(builder.assume_equal(boxes.size(0), scores.size(0)) &&
-                          builder.assume_equal(boxes.size(2), scores.size(2)) && builder.assume_equal(boxes.size(3), 4),
+                          builder.assume_equal(boxes.size(1), scores.size(2)) && builder.assume_equal(boxes.size(2), 4),
                       "the boxes {} do not suit the scores {}", call[0].type(), call[1].type());
   for (const size_t limit : {2, 3, 4}) {  // which are checked even if there are no boxes
     if (call.has(limit)) call.scalar(limit);
@@ -89,20 +77,22 @@ Items non_max_suppression(const Call& call) {
   if (element_count(scores.shape()) == 0 || !call.has(2))
     return trimmed(broadcast_to(builder.scalar(DType::kI64, 0), {0, 3}), 0, index_scalar(builder, 0));
 
-  const Value order = argsort(scores, 2, true);
-  const Values halves =
-      split_evenly(gather_along(broadcast_to(boxes, joined(scores.shape(), {4})), unsqueeze(order, {3}), 2), 3, 2);
-  const bool is_centred = call.flag("center_point_box");
-  const Value low = is_centred ? halves[0] - halves[1] / 2 : minimum(halves[0], halves[1]);
-  const Value high = is_centred ? halves[0] + halves[1] / 2 : maximum(halves[0], halves[1]);
-  const Value is_candidate = call.has(4) ? gather_along(scores, order, 2) > cast(call.scalar(4), scores.dtype())
-                                         : broadcast_to(builder.scalar(DType::kBool, 1), scores.shape());
   const Value most = cast(clamp(call.scalar(2), 0, kMaxElements), DType::kI32);
-  const Value threshold = call.has(3) ? cast(call.scalar(3), low.dtype()) : scalar_like(low, 0);
+  const Size limit =
+      builder.is_constant(most) ? min(scores.size(2), builder.require_constant(most)[0].integer()) : scores.size(2);
+  Values operands{box_corners(reshape(boxes, {scores.size(0), scores.size(2), 4}), call.flag("center_point_box")),
+                  scores, most, call.has(3) ? cast(call.scalar(3), DType::kF32) : scalar_like(scores, 0)};
+  if (call.has(4)) operands.push_back(cast(call.scalar(4), DType::kF32));
+  Value taken = builder.add(op::Suppress{limit}, operands);
 
-  const auto [places, count] = true_positions(flat(survivors(is_candidate, low, high, most, threshold)));
-  Values coordinates = unravel(places, scores.shape());
-  coordinates[2] = gather(flat(order), places, 0, op::Gather::Bounds::kClamped);
+  const Value counts = reduce(ScalarOp::kAdd, select(taken < 0, scalar_like(taken, 0), 1), {2});
+  const Value count = reshape(reduce(ScalarOp::kAdd, counts, {0, 1}), {});
+  constexpr int64_t kShortRow = 128;  // whose padding costs less than another open size would
+  if (!is_at_most(limit, kShortRow))
+    taken = at_least_first(taken, 2, reshape(reduce(ScalarOp::kMax, counts, {0, 1}), {}));
+  const Value places = at_least_first(true_positions(flat(taken >= 0)).positions, 0, count);
+  Values coordinates = unravel(places, taken.shape());
+  coordinates[2] = gather(flat(taken), places, 0, op::Gather::Bounds::kClamped);
   return trimmed(cast(stack(coordinates, 1), DType::kI64), 0, count);
 }
 

@@ -1,0 +1,14 @@
+// Generators for the primitives that fuse with nothing. The job's step holds their operands.
+#pragma once
+
+#include "gpu/kernels/context.hpp"
+
+namespace pumice::gpu {
+
+plan::Kernel generate_scan(const Job& job, const op::Scan& scan);
+plan::Kernel generate_sort(const Job& job, const op::Sort& sort);
+plan::Kernel generate_concat(const Job& job);
+plan::Kernel generate_suppression(const Job& job);
+plan::Kernel generate_forest(const Job& job, const op::Forest& forest);
+
+}  // namespace pumice::gpu
