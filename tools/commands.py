@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-from tools import linters, sanitizers, windows
+from tools import gpus, linters, sanitizers, windows
 from tools.programs import CPP_TESTS, conclude, failure_of
 from tools.workspace import BUILD, CORES, build, call, environment_with, need
 
@@ -63,6 +63,7 @@ def test(*arguments: str) -> None:
         for check in (["sanitize", "undefined", "thread"], ["windows", "--apart"]):
             failures.append(failure_of([sys.executable, "dev", *check], os.environ))
         failures.append(failure_of([*pytest, xla_tests, page("stablehlo")], environment_with("xla")))
+        failures.append(failure_of([*pytest, "tests/python/test_classical_models.py"], environment_with("classical")))
     conclude([*failures, failure_of(pytest, environment)])
 
 
@@ -73,6 +74,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "sanitize": sanitizers.sanitize,
     "fuzz": sanitizers.fuzz,
     "windows": windows.check,
+    "gpus": gpus.check,
     "install": install,
     "bench": bench,
     "exec": execute,

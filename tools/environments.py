@@ -52,7 +52,7 @@ _FOR_ORT_USERS = (
 _FOR_ORT_USERS_FROM_PYPI = (
     *(*_ONNX, "av", "colorlog", "ctranslate2", "dlinfo", "espeakng-loader", "imageio", "lazy-loader", "loguru", "mmh3"),
     *("opencv-python-headless", "pathvalidate", "phonemizer", "py-rust-stemmers", "pyclipper", "pymatting"),
-    *("scikit-image", "shapely", "six", "tokenizers==0.22.*", "transformers==4.57.*"),
+    *("scikit-image", "shapely", "six", "tifffile", "tokenizers==0.22.*", "transformers==4.57.*"),
 )
 
 SETS = {
@@ -92,6 +92,11 @@ SETS = {
     "everything": PackageSet((*_TESTING, *_TORCH, *_XLA), from_pypi=_FOR_TORCH_TESTS),
     "ort-users": PackageSet(
         (*_PYTHON, *_FOR_ORT_USERS), from_pypi=("--no-deps", "--no-compile", *_ORT_USERS, *_FOR_ORT_USERS_FROM_PYPI)
+    ),
+    # The converters are plain Python, and conda-forge's would bring its own ONNX.
+    "classical": PackageSet(
+        (*_TESTING, "scikit-learn", "py-xgboost * cpu*", "lightgbm * cpu*", "protobuf"),
+        from_pypi=("--no-compile", *_ONNX, "skl2onnx==1.20.*", "onnxmltools==1.16.*"),
     ),
     "fuzzing": PackageSet(("clangxx 22.*", "compiler-rt 22.*")),
     # clang-22 has the built-in headers that clang-tidy needs. From 22 on, that skips system headers, and is far faster.

@@ -27,10 +27,22 @@ class LoadedModel;
 /// A dimension as the model declares it: unknown, fixed or named.
 using Dimension = std::variant<std::monostate, int64_t, std::string>;
 
+/// A classifier's output may be text or maps, which no array holds. It is then given as numbers, and these explain
+/// them.
+struct Labels {
+  enum class Of : uint8_t {
+    kElements,  ///< Each element, an i64, is the position of its label.
+    kColumns,   ///< Each row is a map, from each label to the element in that label's column.
+  };
+  Of of = Of::kElements;
+  std::vector<std::variant<int64_t, std::string>> values;
+};
+
 struct TensorInfo {
   std::string name;
   DType dtype = DType::kF32;
   std::optional<std::vector<Dimension>> shape;  ///< Empty where even the rank is unknown.
+  std::optional<Labels> labels = {};            ///< Only of an output.
 };
 
 /// "f32[batch,3,?,?]"

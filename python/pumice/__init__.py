@@ -9,6 +9,7 @@ from pumice._array import Array, asarray, donate
 from pumice._device import Device, Driver, get_device, get_driver, get_first_device, query_available_drivers
 from pumice._errors import DeviceError, Error, InputError, ModelError, UnsupportedError
 from pumice._instruments import Profile
+from pumice._labels import Labels
 from pumice._loading import load
 from pumice._model import Model, TensorInfo
 
@@ -21,6 +22,7 @@ __all__ = [
     "Driver",
     "Error",
     "InputError",
+    "Labels",
     "Model",
     "ModelError",
     "Profile",

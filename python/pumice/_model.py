@@ -8,17 +8,18 @@ import os
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pumice import _convert, _dtypes, _messages, _native
 from pumice._array import Array, Donated
+from pumice._containers import Container, Containers, Packed
 from pumice._device import Device, device_of, open_device
 from pumice._errors import DeviceError, InputError
 from pumice._instruments import Profile, TunedStep
+from pumice._labels import Labels
 from pumice._nesting import Nesting
 from pumice._records import ModelStats
 
@@ -42,6 +43,8 @@ class TensorInfo:
     dtype: np.dtype[Any]
     shape: tuple[int | str | None, ...] | None
     """Each dimension is fixed, named or unknown. None where even the rank is unknown."""
+    labels: Labels | None = field(default=None, repr=False)
+    """Of an output that is text or maps. The type and shape are those of the numbers that stand for it."""
 
 
 @dataclass(frozen=True)
@@ -99,12 +102,17 @@ class Model:
         self._name = handle.functions()[0].decode(*_NAME_ENCODING) if name is None else name
         self._front_ends = front_ends or {}
         self._front_end = self._front_ends.get(self._name)
+        self._containers = Containers()
         if self._front_end is None and (stored := handle.nesting()):
-            self._front_end = FrontEnd(Nesting.from_json(stored))
+            if stored.startswith(b"{"):  # the ONNX front end stores an object, and the frameworks a list
+                self._containers = Containers.from_json(stored)
+            else:
+                self._front_end = FrontEnd(Nesting.from_json(stored))
         self._functions: Mapping[str, Model] | None = None
-        self._inputs = [_describe(tensor) for tensor in handle.inputs()]
-        self._outputs = [_describe(tensor) for tensor in handle.outputs()]
+        self._inputs = [_describe_port(tensor, self._containers.inputs) for tensor in handle.inputs()]
+        self._outputs = [_describe_port(tensor, self._containers.outputs) for tensor in handle.outputs()]
         self._output_names = tuple(info.name for info in self._outputs)
+        self._labels = [(info.name, info.labels) for info in self._outputs if info.labels]
         self._expected = _expectations(handle.inputs())
 
     @property
@@ -169,9 +177,19 @@ class Model:
     def __deepcopy__(self, memo: object) -> Model:
         return self.clone()
 
-    def run(self, /, *positions: Any, **keywords: Any) -> dict[str, NDArray[Any]]:
-        """Runs the model and waits. Returns new NumPy arrays by name, in the model's order."""
-        return self._handle.run(self._bind(positions, keywords), self._output_names, np.ndarray, _dtypes.BY_NUMBER)
+    def run(self, /, *positions: Any, **keywords: Any) -> dict[str, Any]:
+        """Runs the model and waits. Returns new NumPy arrays by name, in the model's order.
+
+        An output with labels is an array of `str` objects, or a list with a dict for each row.
+        """
+        results: dict[str, Any] = self._handle.run(
+            self._bind(positions, keywords), self._output_names, np.ndarray, _dtypes.BY_NUMBER
+        )
+        for name, labels in self._labels:
+            results[name] = labels.apply(results[name])
+        if self._containers.outputs:
+            return {name: self._containers.from_tensor(name, result) for name, result in results.items()}
+        return results
 
     def __call__(self, /, *positions: Any, **keywords: Any) -> Any:
         """Starts the model and returns at once, with an Array, a tuple of them, or the source's own nesting.
@@ -186,6 +204,9 @@ class Model:
             return front_end.nesting.results.build(
                 {info.name: array for info, array in zip(self._outputs, arrays, strict=True)}
             )
+        if self._containers.outputs:
+            values = tuple(map(self._containers.from_tensor, self._output_names, map(Array, results)))
+            return values[0] if len(values) == 1 else values
         return Array(results[0]) if len(results) == 1 else tuple(map(Array, results))
 
     def stats(self) -> ModelStats:
@@ -210,6 +231,11 @@ class Model:
         inputs, outputs = (", ".join(info.name for info in infos) for infos in (self._inputs, self._outputs))
         return f"<pumice.Model ({inputs}) -> ({outputs}) on {self.device.uri}>"
 
+    def _run_on_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """As `run`, but the tensors among the results stay on the device. Not public."""
+        results = zip(self._output_names, self._handle.start(self._bind((inputs,), {})), strict=True)
+        return {name: self._containers.from_tensor(name, Array(result).wait()) for name, result in results}
+
     def _dump(self) -> str:
         """The optimised graph and its fused steps. Not public."""
         return self._handle.dump()
@@ -230,9 +256,11 @@ class Model:
             names = ", ".join(f'"{name}"' for name in self._expected) or "none"
             raise InputError(f"{len(positions)} inputs were given, but the model takes {len(self._expected)}: {names}")
         expected = self._expected
-        return [
-            _argument(expected, name, value) for name, value in ([*given, *keywords.items()] if keywords else given)
-        ]
+        if keywords:
+            given = [*given, *keywords.items()]
+        if self._containers.inputs:
+            given = self._containers.to_tensors(given, expected)
+        return [_argument(expected, name, value) for name, value in given]
 
 
 def encoded_name(name: str) -> bytes:
@@ -288,7 +316,17 @@ def _argument(expected: _Expectations, name: str, value: Any) -> _native.Argumen
 
 
 def _describe(tensor: _native.TensorInfo) -> TensorInfo:
-    return TensorInfo(tensor.name.decode(*_NAME_ENCODING), _dtypes.to_numpy(tensor.dtype), tensor.shape)
+    labels = Labels(*given) if (given := tensor.labels) else None
+    return TensorInfo(tensor.name.decode(*_NAME_ENCODING), _dtypes.to_numpy(tensor.dtype), tensor.shape, labels)
+
+
+def _describe_port(tensor: _native.TensorInfo, containers: Mapping[str, Container]) -> TensorInfo:
+    """A container is described by what it holds, and not by the tensor that carries it."""
+    info = _describe(tensor)
+    if (container := containers.get(info.name)) is None:
+        return info
+    shape = container.shape if isinstance(container, Packed) else None
+    return TensorInfo(info.name, _dtypes.to_numpy(container.dtype), shape)
 
 
 def encoded_names(names: Sequence[str], option: str) -> list[bytes]:

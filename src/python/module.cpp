@@ -18,6 +18,7 @@
 #include "compile/content_hash.hpp"
 #include "diagnostics/dumps.hpp"
 #include "model/assembly.hpp"
+#include "model/onnx_files.hpp"
 #include "model/saving.hpp"
 #include "pumice/pumice.hpp"
 #include "python/graph.hpp"
@@ -304,6 +305,17 @@ void bind_models(nb::module_& module) {
   nb::class_<TensorInfo>(module, "TensorInfo")
       .def_prop_ro("name", [](const TensorInfo& self) { return nb::bytes(self.name.data(), self.name.size()); })
       .def_ro("dtype", &TensorInfo::dtype)
+      .def_prop_ro(
+          "labels",
+          [](const TensorInfo& self) -> nb::object {
+            if (!self.labels) return nb::none();
+            nb::list values;
+            for (const auto& label : self.labels->values) {
+              const auto* text = std::get_if<std::string>(&label);
+              values.append(text != nullptr ? nb::object(readable(*text)) : nb::cast(std::get<int64_t>(label)));
+            }
+            return nb::make_tuple(self.labels->of == Labels::Of::kColumns ? "columns" : "elements", nb::tuple(values));
+          })
       .def_prop_ro("shape", [](const TensorInfo& self) -> nb::object {
         if (!self.shape) return nb::none();
         nb::list shape;
@@ -334,6 +346,14 @@ void bind_models(nb::module_& module) {
       .def("function", [](const Model& self, const nb::bytes& name) { return self.function(string_of(name)); })
       .def("nesting",
            [](const Model& self) { return nb::bytes(model::nesting_of(self).data(), model::nesting_of(self).size()); })
+      .def("onnx_description", &model::onnx_description_of)
+      .def("with_initializers_as_inputs",
+           [](const Model& self, const std::vector<nb::bytes>& encoded) {
+             std::set<std::string> names;
+             for (const nb::bytes& name : encoded) names.insert(string_of(name));
+             const WithoutGil unlocked;
+             return model::with_initializers_as_inputs(self, names);
+           })
       .def("mlir", &diagnostics::stablehlo_of, ReleasesGil())
       .def("states", &Model::states)
       .def("state",

@@ -19,10 +19,25 @@ void require_distinct_names(const auto& items, std::string_view kind) {
     require<ModelError>(names.insert(item.name).second, "it has two {} named {:?}", kind, item.name);
 }
 
+std::optional<Labels> read_labels(const Entry& tensor) {
+  const bool names_columns = tensor.has("column_labels");
+  if (!names_columns && !tensor.has("labels")) return std::nullopt;
+  Labels labels{names_columns ? Labels::Of::kColumns : Labels::Of::kElements};
+  for (const Entry& label : tensor[names_columns ? "column_labels" : "labels"].items()) {
+    if (label.is_integer()) {
+      labels.values.emplace_back(label.integer());
+    } else {
+      labels.values.emplace_back(label.text());
+    }
+  }
+  return labels;
+}
+
 std::vector<TensorInfo> read_tensors(const Entry& list) {
   std::vector<TensorInfo> tensors;
   for (const Entry& entry : list.items()) {
     TensorInfo& tensor = tensors.emplace_back(entry["name"].text(), entry["dtype"].dtype());
+    tensor.labels = read_labels(entry);
     if (entry["shape"].is_null()) continue;
     tensor.shape.emplace();
     for (const Entry& size : entry["shape"].items()) {
@@ -110,6 +125,20 @@ SizePolicy read_policy(const Entry& function, std::span<const TensorInfo> inputs
   return policy;
 }
 
+void add_constants(const Entry& graph, const SharedBytes& data, int depth, std::vector<Literal>& constants) {
+  require<ModelError>(depth <= kMaxRegionDepth, "regions nest more than {} deep", kMaxRegionDepth);
+  for (const Entry& node : graph["nodes"].items()) {
+    const std::string kind = node["op"].text();
+    if (kind == op::Constant::kName) constants.push_back(node["value"].literal(data));
+    if (kind == op::Dequantize::kName) {
+      constants.push_back(node["value"]["codes"].literal(data));
+      if (const Entry scaling = node["value"]["scaling"]; !scaling.is_null())
+        constants.insert(constants.end(), {scaling["scales"].literal(data), scaling["zero_points"].literal(data)});
+    }
+    for (const Entry& region : node.items_if_any("regions")) add_constants(region, data, depth + 1, constants);
+  }
+}
+
 class StoredFunction final : public Source {
  public:
   StoredFunction(const Entry& entry, Container file)
@@ -127,6 +156,12 @@ class StoredFunction final : public Source {
   const std::vector<TensorInfo>& outputs() const override { return outputs_; }
   std::map<std::string, std::string> node_types() const override { return node_types_; }
   SizePolicy size_policy() const override { return policy_; }
+
+  std::vector<Literal> constants() const override {
+    std::vector<Literal> constants;
+    for (const Case& known : cases_) add_constants(Entry::parse(known.graph)["body"], file_.data, 1, constants);
+    return constants;
+  }
 
   std::vector<std::vector<Argument>> cases() const override {
     const auto is_general = [](const Argument& argument) {
@@ -172,8 +207,10 @@ std::shared_ptr<const Source> read_source(const Entry& function, const Container
   std::map<std::string, SharedBytes> files;
   for (const Entry& file : function["onnx"]["files"].items())
     files[file["location"].text()] = section_of(data, file["data"].extent());
+  std::set<std::string> fixed;  // a weight may have replaced an initializer
+  for (const Entry& weight : function["onnx"].items_if_any("weights")) fixed.insert(weight["name"].text());
   const std::shared_ptr<const Source> source =
-      onnx::open(formats::Storage::part(section_of(data, function["onnx"]["model"].extent()), std::move(files)));
+      onnx::open(formats::Storage::part(section_of(data, function["onnx"]["model"].extent()), std::move(files)), fixed);
   std::map<std::string, Literal> weights;
   for (const Entry& weight : function["onnx"].items_if_any("weights")) {
     const Literal value = weight["value"].literal(data);

@@ -21,9 +21,18 @@ Json json_tensor(const TensorInfo& tensor) {
         dimension, [](std::monostate) { return Json("null"); }, [](int64_t size) { return std::to_string(size); },
         [](const std::string& name) { return json_text(name); });
   };
-  return json_object({{"name", json_text(tensor.name)},
-                      {"dtype", json_text(name_of(tensor.dtype))},
-                      {"shape", tensor.shape ? json_array(*tensor.shape, json_dimension) : "null"}});
+  const auto json_label = [](const auto& label) {
+    return match(
+        label, [](int64_t number) { return std::to_string(number); },
+        [](const std::string& text) { return json_text(text); });
+  };
+  Members members = {{"name", json_text(tensor.name)},
+                     {"dtype", json_text(name_of(tensor.dtype))},
+                     {"shape", tensor.shape ? json_array(*tensor.shape, json_dimension) : "null"}};
+  if (const std::optional<Labels>& labels = tensor.labels)
+    members.emplace_back(labels->of == Labels::Of::kColumns ? "column_labels" : "labels",
+                         json_array(labels->values, json_label));
+  return json_object(members);
 }
 
 // A symbol for each open axis, since one name may stand for two sizes in a call.

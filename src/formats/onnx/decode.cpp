@@ -9,6 +9,8 @@
 
 #include "base/check.hpp"
 #include "base/hash_map.hpp"
+#include "formats/onnx/containers.hpp"
+#include "formats/onnx/labels.hpp"
 #include "formats/onnx/phases.hpp"
 #include "formats/tensors/bytes.hpp"
 #include "graph/quantized.hpp"
@@ -102,21 +104,35 @@ std::vector<std::byte> typed_data(const onnx_TensorProto* tensor, DType dtype) {
   }
 }
 
+Metadata read_metadata(const onnx_ModelProto* proto) {
+  const onnx_GraphProto* graph = onnx_ModelProto_graph(proto);
+  Metadata metadata{.texts = {{"producer_name", text(onnx_ModelProto_producer_name(proto))},
+                              {"domain", text(onnx_ModelProto_domain(proto))},
+                              {"description", text(onnx_ModelProto_doc_string(proto))},
+                              {"graph_name", text(onnx_GraphProto_name(graph))},
+                              {"graph_description", text(onnx_GraphProto_doc_string(graph))}},
+                    .version = onnx_ModelProto_model_version(proto)};
+  for (const auto* entry : repeated(onnx_ModelProto_metadata_props, proto))
+    metadata.properties[text(onnx_StringStringEntryProto_key(entry))] = text(onnx_StringStringEntryProto_value(entry));
+  return metadata;
+}
+
 class Decoder {
  public:
   explicit Decoder(Storage& storage) : storage_(storage) {}
 
-  ModelDef read_model(const onnx_ModelProto* proto) && {
+  ModelDef read_model(const onnx_ModelProto* proto, const std::set<std::string>& as_inputs) && {
     const onnx_GraphProto* graph = onnx_ModelProto_graph(proto);
     model_.opsets = opsets(repeated(onnx_ModelProto_opset_import, proto));
-    model_.graph = read_graph(graph);
-    const HashSet<std::string> inputs(model_.graph.inputs.begin(), model_.graph.inputs.end());
-    for (const auto* input : repeated(onnx_GraphProto_input, graph)) {
-      if (inputs.contains(text(onnx_ValueInfoProto_name(input)))) model_.inputs.push_back(read_port(input, true));
-    }
-    for (const auto* output : repeated(onnx_GraphProto_output, graph))
-      model_.outputs.push_back(read_port(output, false));
+    // ONNX Runtime lets a model use these without importing them, and its older tools wrote such models.
+    model_.opsets.insert({{"com.microsoft", 1}, {"ai.onnx.ml", 5}});
+    model_.metadata = read_metadata(proto);
+    model_.graph = read_graph(graph, as_inputs);
+    labels_.encode(model_.graph, model_.unsupported_types);
+    read_inputs(proto, as_inputs);
+    for (const auto* output : repeated(onnx_GraphProto_output, graph)) model_.outputs.push_back(read_output(output));
     for (const auto* function : repeated(onnx_ModelProto_functions, proto)) read_function(function);
+    pass_containers_as_tensors(model_);
     return std::move(model_);
   }
 
@@ -134,12 +150,78 @@ class Decoder {
     return dtype;
   }
 
+  void read_inputs(const onnx_ModelProto* proto, const std::set<std::string>& as_inputs) {
+    const onnx_GraphProto* graph = onnx_ModelProto_graph(proto);
+    const HashSet<std::string> inputs(model_.graph.inputs.begin(), model_.graph.inputs.end());
+    for (const auto* input : repeated(onnx_GraphProto_input, graph)) {
+      const onnx_TypeProto* type = onnx_ValueInfoProto_type(input);
+      const onnx_TypeProto_Tensor* tensor = type ? onnx_TypeProto_tensor_type(type) : nullptr;
+      const bool is_input = inputs.contains(text(onnx_ValueInfoProto_name(input)));
+      if (is_input) model_.inputs.push_back(read_port(input, true));
+      if (!tensor) continue;
+      if (is_input) read_denotations(tensor);
+      // Before version 4 of the format, every initializer had to be listed as an input.
+      const bool has_default = !is_input || as_inputs.contains(model_.inputs.back().name);
+      if (has_default && onnx_ModelProto_ir_version(proto) >= 4 && onnx_TypeProto_Tensor_elem_type(tensor) != 0) {
+        if (const std::optional<DType> dtype = dtype_from_code(onnx_TypeProto_Tensor_elem_type(tensor)))
+          model_.overridable_initializers.push_back(
+              {text(onnx_ValueInfoProto_name(input)), *dtype, read_shape(tensor)});
+      }
+    }
+    for (const auto* tensor : repeated(onnx_GraphProto_initializer, graph)) {
+      const std::string name = text(onnx_TensorProto_name(tensor));
+      if (!as_inputs.contains(name) || inputs.contains(name)) continue;
+      const auto sizes = repeated(onnx_TensorProto_dims, tensor);
+      model_.graph.inputs.push_back(name);
+      model_.inputs.push_back({name, read_dtype(onnx_TensorProto_data_type(tensor)).value_or(DType::kF32),
+                               std::vector<Dimension>(sizes.begin(), sizes.end())});
+      std::erase(model_.graph.captures, name);
+    }
+  }
+
+  void read_denotations(const onnx_TypeProto_Tensor* tensor) {
+    const onnx_TensorShapeProto* shape = onnx_TypeProto_Tensor_shape(tensor);
+    if (!shape) return;
+    for (const auto* dimension : repeated(onnx_TensorShapeProto_dim, shape)) {
+      const std::string denotation = text(onnx_TensorShapeProto_Dimension_denotation(dimension));
+      if (!denotation.empty()) model_.metadata.denotations[denotation].push_back(read_dimension(dimension));
+    }
+  }
+
+  // A sequence of tensors, an optional tensor or sequence, or for an input a map of numbers.
+  std::optional<Container> read_container(const onnx_TypeProto* type, bool is_input) {
+    Container container;
+    if (const auto* map = onnx_TypeProto_map_type(type); map && is_input) {
+      const bool has_text_keys = onnx_TypeProto_Map_key_type(map) == onnx_TensorProto_STRING;
+      container.keys = has_text_keys ? Container::Keys(std::vector<std::string>()) : Container::Keys();
+      type = onnx_TypeProto_Map_value_type(map);
+    } else {
+      if (const auto* optional = onnx_TypeProto_optional_type(type)) {
+        container.is_optional = true;
+        type = onnx_TypeProto_Optional_elem_type(optional);
+      }
+      if (const auto* sequence = type ? onnx_TypeProto_sequence_type(type) : nullptr) {
+        container.is_sequence = true;
+        type = onnx_TypeProto_Sequence_elem_type(sequence);
+      }
+    }
+    const onnx_TypeProto_Tensor* tensor = type ? onnx_TypeProto_tensor_type(type) : nullptr;
+    if (!tensor) return std::nullopt;
+    container.dtype = read_dtype(onnx_TypeProto_Tensor_elem_type(tensor)).value_or(DType::kF32);
+    container.shape = read_shape(tensor);
+    return container;
+  }
+
   TensorInfo read_port(const onnx_ValueInfoProto* proto, bool is_input) {
     TensorInfo port{text(onnx_ValueInfoProto_name(proto)), DType::kF32, std::nullopt};
     const onnx_TypeProto* type = onnx_ValueInfoProto_type(proto);
     const onnx_TypeProto_Tensor* tensor = type ? onnx_TypeProto_tensor_type(type) : nullptr;
     if (type && !tensor && onnx_TypeProto_value_case(type) != onnx_TypeProto_value_NOT_SET) {
-      model_.unsupported_types.emplace("inputs or outputs that are not tensors");
+      if (const std::optional<Container> container = read_container(type, is_input)) {
+        (is_input ? model_.input_containers : model_.output_containers).emplace(port.name, *container);
+      } else {
+        model_.unsupported_types.emplace("sparse tensors or nested containers as inputs or outputs");
+      }
       return port;
     }
     const int32_t code = tensor ? onnx_TypeProto_Tensor_elem_type(tensor) : 0;
@@ -149,12 +231,28 @@ class Decoder {
       return port;
     }
     port.dtype = read_dtype(code).value_or(DType::kF32);
-    if (const onnx_TensorShapeProto* shape = onnx_TypeProto_Tensor_shape(tensor)) {
-      std::vector<Dimension>& dimensions = port.shape.emplace();
-      for (const auto* dimension : repeated(onnx_TensorShapeProto_dim, shape))
-        dimensions.push_back(read_dimension(dimension));
-    }
+    port.shape = read_shape(tensor);
     return port;
+  }
+
+  static std::optional<std::vector<Dimension>> read_shape(const onnx_TypeProto_Tensor* tensor) {
+    const onnx_TensorShapeProto* shape = onnx_TypeProto_Tensor_shape(tensor);
+    if (!shape) return std::nullopt;
+    std::vector<Dimension> dimensions;
+    for (const auto* dimension : repeated(onnx_TensorShapeProto_dim, shape))
+      dimensions.push_back(read_dimension(dimension));
+    return dimensions;
+  }
+
+  TensorInfo read_output(const onnx_ValueInfoProto* proto) {
+    const std::string name = text(onnx_ValueInfoProto_name(proto));
+    std::optional<Labels> labels = labels_.labels_of(name);
+    if (!labels) return read_port(proto, false);
+    if (labels->of == Labels::Of::kColumns)
+      return {name, DType::kF32, std::vector<Dimension>{{}, std::ssize(labels->values)}, std::move(labels)};
+    const onnx_TypeProto* type = onnx_ValueInfoProto_type(proto);
+    const onnx_TypeProto_Tensor* tensor = type ? onnx_TypeProto_tensor_type(type) : nullptr;
+    return {name, DType::kI64, tensor ? read_shape(tensor) : std::nullopt, std::move(labels)};
   }
 
   // Some exporters write an unknown size as -1 or "?".
@@ -165,11 +263,13 @@ class Decoder {
     return name.empty() || name == "?" ? Dimension() : Dimension(std::move(name));
   }
 
-  GraphDef read_graph(const onnx_GraphProto* proto) {
+  GraphDef read_graph(const onnx_GraphProto* proto, const std::set<std::string>& as_inputs = {}) {
+    const bool was_in_main = std::exchange(is_in_main_, !std::exchange(has_entered_main_, true));
     GraphDef graph;
     HashSet<std::string> initialized;
     for (const auto* tensor : repeated(onnx_GraphProto_initializer, proto)) {
       const std::string name = text(onnx_TensorProto_name(tensor));
+      if (as_inputs.contains(name)) continue;
       require<ModelError>(initialized.insert(name).second, "two initializers are named {:?}", name);
       graph.initializers.push_back({name, read_tensor(tensor)});
     }
@@ -186,7 +286,7 @@ class Decoder {
     for (const auto* output : repeated(onnx_GraphProto_output, proto)) {
       const onnx_TypeProto* type = onnx_ValueInfoProto_type(output);
       const onnx_TypeProto_Tensor* tensor = type ? onnx_TypeProto_tensor_type(type) : nullptr;
-      if (tensor && onnx_TypeProto_Tensor_elem_type(tensor) != 0)
+      if (!is_in_main_ && tensor && onnx_TypeProto_Tensor_elem_type(tensor) != 0)
         graph.declared_outputs.emplace(graph.outputs.size(), read_port(output, false));
       graph.outputs.push_back(text(onnx_ValueInfoProto_name(output)));
     }
@@ -194,6 +294,7 @@ class Decoder {
     split_off_trims(graph);
     put_in_order(graph);
     recognize_phases(graph);
+    is_in_main_ = was_in_main;
     return graph;
   }
 
@@ -265,9 +366,12 @@ class Decoder {
 
   Literal read_tensor(const onnx_TensorProto* proto) {
     try {
+      const auto dimensions = repeated(onnx_TensorProto_dims, proto);
+      if (is_in_main_ && onnx_TensorProto_data_type(proto) == onnx_TensorProto_STRING)
+        return labels_.add_tensor({dimensions.begin(), dimensions.end()},
+                                  texts(repeated(onnx_TensorProto_string_data, proto)));
       const std::optional<DType> dtype = read_dtype(onnx_TensorProto_data_type(proto));
       if (!dtype) return Literal(Scalar::of_integer(DType::kBool, 0));
-      const auto dimensions = repeated(onnx_TensorProto_dims, proto);
       return read_elements(proto, *dtype, {dimensions.begin(), dimensions.end()});
     } catch (const ModelError& error) {
       fail<ModelError>("tensor {:?}: {}", text(onnx_TensorProto_name(proto)), error.what());
@@ -340,6 +444,9 @@ class Decoder {
 
   Storage& storage_;
   ModelDef model_;
+  LabelCoder labels_;
+  bool has_entered_main_ = false;
+  bool is_in_main_ = false;  // and not in one of its subgraphs
 };
 
 /// A message whose strings lie in the bytes that it was parsed from.
@@ -369,7 +476,7 @@ Initializer decode_tensor(Storage& storage) {
   return Decoder(storage).read_lone_tensor(proto);
 }
 
-ModelDef decode(Storage& storage) {
+ModelDef decode(Storage& storage, const std::set<std::string>& as_inputs) {
   const std::span<const std::byte> bytes = storage.model().bytes;
   const auto [arena, proto, status] = Parsed<onnx_ModelProto>(bytes, onnx__ModelProto_msg_init);
   require<UnsupportedError>(status != kUpb_DecodeStatus_MaxDepthExceeded, "{} nests graphs more than {} deep",
@@ -379,7 +486,7 @@ ModelDef decode(Storage& storage) {
       repeated(onnx_ModelProto_opset_import, proto).empty()) {
     fail<ModelError>("{} is not an ONNX model: {}", storage.description(), diagnose(bytes));
   }
-  return Decoder(storage).read_model(proto);
+  return Decoder(storage).read_model(proto, as_inputs);
 }
 
 }  // namespace pumice::onnx

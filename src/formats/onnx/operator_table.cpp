@@ -14,11 +14,15 @@ Items Operator::lower(const Call& call) const {
 }
 
 std::vector<OperatorSection> operator_table() {
-  return {elementwise_operators(),   shape_operators(),        indexing_operators(), reduction_operators(),
-          normalization_operators(), window_operators(),       scatter_operators(),  resampling_operators(),
-          attention_operators(),     quantization_operators(), integer_operators(),  signal_operators(),
-          recurrent_operators(),     control_flow_operators(), sequence_operators(), selection_operators(),
-          random_operators()};
+  return {elementwise_operators(),  shape_operators(),         indexing_operators(),
+          reduction_operators(),    normalization_operators(), window_operators(),
+          scatter_operators(),      resampling_operators(),    attention_operators(),
+          quantization_operators(), integer_operators(),       signal_operators(),
+          recurrent_operators(),    control_flow_operators(),  sequence_operators(),
+          selection_operators(),    random_operators(),        linear_attention_operators(),
+          expert_operators(),       packing_operators(),       optimizer_operators(),
+          fused_operators(),        experimental_operators(),  tree_ensemble_operators(),
+          linear_model_operators(), preprocessing_operators()};
 }
 
 const Operator* find_operator(std::string_view name) {
@@ -32,6 +36,10 @@ const Operator* find_operator(std::string_view name) {
   }();
   const auto found = by_name->find(name);
   return found == by_name->end() ? nullptr : found->second;
+}
+
+Value lower_as(std::string_view name, const Call& call, Items inputs) {
+  return tensor_of(find_operator(name)->lower(call.with_inputs(std::move(inputs)))[0], "the result");
 }
 
 }  // namespace pumice::onnx

@@ -9,9 +9,8 @@
 
 namespace pumice::onnx {
 
-/// The versions of the standard operator set whose meanings the table knows.
-inline constexpr int kOldestOpset = 6;
-inline constexpr int kNewestOpset = 26;
+/// The last version of the standard operator set whose meanings the table knows.
+inline constexpr int kNewestOpset = 29;
 
 inline constexpr size_t kAnyCount = SIZE_MAX;
 
@@ -48,6 +47,9 @@ std::vector<OperatorSection> operator_table();
 /// Null if there is none.
 const Operator* find_operator(std::string_view name);
 
+/// The first result of another operator of the table, with the attributes of `call` and these inputs.
+Value lower_as(std::string_view name, const Call& call, Items inputs);
+
 OperatorSection elementwise_operators();
 OperatorSection shape_operators();
 OperatorSection indexing_operators();
@@ -65,5 +67,14 @@ OperatorSection control_flow_operators();
 OperatorSection sequence_operators();
 OperatorSection selection_operators();
 OperatorSection random_operators();
+OperatorSection tree_ensemble_operators();
+OperatorSection linear_model_operators();
+OperatorSection preprocessing_operators();
+OperatorSection linear_attention_operators();
+OperatorSection expert_operators();
+OperatorSection packing_operators();
+OperatorSection optimizer_operators();
+OperatorSection fused_operators();
+OperatorSection experimental_operators();
 
 }  // namespace pumice::onnx
