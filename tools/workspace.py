@@ -12,7 +12,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tools import environments, swiftshader
+from tools import environments, mesa, swiftshader
+from tools.debian import UnavailableError
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ROOT / ".dev"
@@ -66,11 +67,23 @@ def _swiftshader() -> list[Path]:
         if not manifest.exists():
             with _turn_at(PACKAGES):
                 swiftshader.install(manifest)
-    except swiftshader.UnavailableError as error:
+    except UnavailableError as error:
         advice = "To test on it, set PUMICE_SWIFTSHADER to a vk_swiftshader_icd.json, such as Chrome's."
         print(f"dev: SwiftShader is not installed: {error}\n{advice}", file=sys.stderr)
         return []
     return [manifest]
+
+
+def need_mesa() -> Path:
+    """The folder of Mesa's drivers for simulated GPUs, installed first if it has to be."""
+    root = PACKAGES / "mesa"
+    try:
+        if not root.exists():
+            with _turn_at(PACKAGES):
+                mesa.install(root)
+    except UnavailableError as error:
+        sys.exit(f"dev: Mesa's drivers are not installed: {error}")
+    return root
 
 
 def _configure(*, command_only: bool) -> None:

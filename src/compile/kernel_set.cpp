@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 
 #include "base/check.hpp"
 #include "base/log.hpp"
@@ -23,26 +24,23 @@ struct Job {
   std::string refusal;
 };
 
-// Returns the jobs that did not succeed.
-std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vector<Job> jobs, Attempt how) {
-  std::optional<TimedPhase> phase(std::in_place, "generating kernels");
+// How many of a step's other candidates are built, at most, in search of one that does not spill.
+constexpr int kMostAlternatives = 4;
+
+void generate(Compiler& compiler, const Workload& workload, std::span<Job> jobs, plan::Variant variant) {
+  const TimedPhase phase("generating kernels");
   run_in_parallel(jobs.size(), [&](size_t i) {
     try {
-      *jobs[i].kernel = compiler.backend().compile(workload.plan, *jobs[i].step, workload.capacity,
-                                                   {.plain = how == Attempt::kPlain});
+      *jobs[i].kernel = compiler.backend().compile(workload.plan, *jobs[i].step, workload.capacity, variant);
       jobs[i].refusal.clear();
     } catch (const UnsupportedError& error) {
       *jobs[i].kernel = {};
       jobs[i].refusal = error.what();
     }
   });
-  phase.reset();
-  if (how == Attempt::kFast) {
-    std::vector<DraftStep> drafts;
-    drafts.reserve(jobs.size());
-    for (const Job& job : jobs) drafts.push_back({job.step, job.kernel});
-    compiler.tuner().improve(workload, drafts);
-  }
+}
+
+void build_programs(Compiler& compiler, std::span<Job> jobs) {
   std::vector<const ProgramSource*> sources;
   for (const Job& job : jobs) {
     for (const plan::Launch& launch : job.kernel->launches) sources.push_back(&launch.program);
@@ -50,13 +48,79 @@ std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vect
   const std::vector<std::shared_ptr<hal::Program>> programs = compiler.build(sources);
   auto program = programs.begin();
   for (Job& job : jobs) {
-    *job.built = {.scratch_bytes = job.kernel->scratch_bytes, .is_fallback = how == Attempt::kCpu};
+    *job.built = {.scratch_bytes = job.kernel->scratch_bytes};
     for (const plan::Launch& launch : job.kernel->launches) {
       if (!*program) job.refusal = "the driver rejected its kernel";
       job.built->launches.push_back({launch.program.name, *program++, launch.bindings, launch.workgroups});
     }
   }
+}
+
+int64_t count_spills(const BuiltKernel& kernel) {
+  int64_t spills = 0;
+  for (const BuiltLaunch& launch : kernel.launches) spills += launch.program->statistics().spills;
+  return spills;
+}
+
+// A kernel that spills gives way to the next candidate that spills less.
+void avoid_spills(Compiler& compiler, const Workload& workload, std::vector<Job> jobs) {
+  for (int choice = 1; choice <= kMostAlternatives; ++choice) {
+    std::erase_if(jobs, [&](const Job& job) { return choice >= job.kernel->choices || count_spills(*job.built) == 0; });
+    if (jobs.empty()) return;
+    std::vector<plan::Kernel> kernels(jobs.size());
+    std::vector<BuiltKernel> built(jobs.size());
+    std::vector<Job> rivals;
+    for (size_t i = 0; i < jobs.size(); ++i) rivals.push_back({jobs[i].step, &kernels[i], &built[i], {}});
+    generate(compiler, workload, rivals, {.choice = choice});
+    build_programs(compiler, rivals);
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      if (!rivals[i].refusal.empty()) continue;
+      if (count_spills(built[i]) < count_spills(*jobs[i].built)) std::swap(built[i], *jobs[i].built);
+      for (const BuiltLaunch& loser : built[i].launches) {
+        if (const int spills = loser.program->statistics().spills; spills > 0)
+          log_message(LogLevel::kDebug, fmt::format("kernel {:?} has {} spills, and gives way", loser.name, spills));
+      }
+    }
+  }
+}
+
+// Returns the jobs that did not succeed.
+std::vector<Job> attempt(Compiler& compiler, const Workload& workload, std::vector<Job> jobs, Attempt how,
+                         int max_threads = plan::Variant().max_threads) {
+  generate(compiler, workload, jobs, {.plain = how == Attempt::kPlain, .max_threads = max_threads});
+  std::set<const plan::Step*> measured;
+  if (how == Attempt::kFast) {
+    std::vector<DraftStep> drafts;
+    drafts.reserve(jobs.size());
+    for (const Job& job : jobs) drafts.push_back({job.step, job.kernel});
+    measured = compiler.tuner().improve(workload, drafts);
+  }
+  build_programs(compiler, jobs);
+  std::vector<Job> guessed;
+  for (const Job& job : jobs) {
+    job.built->is_fallback = how == Attempt::kCpu;
+    if (how == Attempt::kFast && job.refusal.empty() && !measured.contains(job.step)) guessed.push_back(job);
+  }
+  avoid_spills(compiler, workload, std::move(guessed));
   std::erase_if(jobs, [](const Job& job) { return job.refusal.empty(); });
+  return jobs;
+}
+
+// An OpenCL driver may allow a kernel fewer threads than it does the device, and says so only once it has built it.
+std::vector<Job> attempt_smaller_workgroups(Compiler& compiler, const Workload& workload, std::vector<Job> jobs) {
+  for (const int threads : {128, 64, 32}) {
+    const auto is_larger = [&](const plan::Launch& launch) {
+      const auto* kernel = std::get_if<OpenClKernel>(&launch.program.code);
+      return kernel != nullptr && kernel->threads > threads;
+    };
+    const auto larger = std::ranges::stable_partition(
+        jobs, [&](const Job& job) { return std::ranges::none_of(job.kernel->launches, is_larger); });
+    if (larger.empty()) continue;
+    const std::vector<Job> failed =
+        attempt(compiler, workload, {larger.begin(), larger.end()}, Attempt::kPlain, threads);
+    jobs.erase(larger.begin(), larger.end());
+    jobs.insert(jobs.end(), failed.begin(), failed.end());
+  }
   return jobs;
 }
 
@@ -85,6 +149,7 @@ KernelSet::Kernels build_kernels(Compiler& compiler, const Workload& workload) {
   }
   jobs = attempt(compiler, workload, std::move(jobs), Attempt::kFast);
   jobs = attempt(compiler, workload, std::move(jobs), Attempt::kPlain);
+  jobs = attempt_smaller_workgroups(compiler, workload, std::move(jobs));
   for (const Job& job : jobs) {
     if (job.step->anchor) refuse(job, compiler);  // its weights are packed for the GPU
     log_message(LogLevel::kWarning, fmt::format("node {:?} runs on the CPU: {}", job.step->name, job.refusal));

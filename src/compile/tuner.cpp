@@ -123,11 +123,12 @@ std::jthread keep_busy(hal::Device& device, std::shared_ptr<hal::CommandList> li
 }
 
 // Checks and times the candidates, and gives the winner.
-size_t race(Trial& trial, std::span<Candidate> candidates, Stopwatch& stopwatch) {
+size_t race(Trial& trial, std::span<Candidate> candidates, Stopwatch& stopwatch, double submit_seconds) {
   struct Runner {
     TunedStep::Candidate* result;
+    const BuiltKernel* kernel;
     size_t repeats;
-    std::shared_ptr<hal::CommandList> list;
+    std::shared_ptr<hal::CommandList> list;  // null for a kernel that is too long for one submit
   };
   std::vector<Runner> runners;
   for (Candidate& candidate : candidates) {
@@ -136,18 +137,20 @@ size_t race(Trial& trial, std::span<Candidate> candidates, Stopwatch& stopwatch)
       candidate.result.verdict = Verdict::kWrong;
       candidate.result.note = *difference;
     }
-    const double once = stopwatch.time(trial.repeat(candidate.built, 1));
+    const double once = trial.run(candidate.built);
     const auto repeats = static_cast<size_t>(std::clamp<double>(kSecondsPerSample / once, 1, kMostRepeats));
     candidate.result.milliseconds = INFINITY;
-    runners.push_back({&candidate.result, repeats, trial.repeat(candidate.built, repeats)});
+    runners.push_back({&candidate.result, &candidate.built, repeats,
+                       once > submit_seconds ? nullptr : trial.repeat(candidate.built, repeats)});
   }
-  stopwatch.warm_up(runners[0].list);
+  if (runners[0].list) stopwatch.warm_up(runners[0].list);
 
   double best = INFINITY;
   for (int round = 0; round < kRounds; ++round) {
-    for (const auto& [result, repeats, list] : runners) {
+    for (const auto& [result, kernel, repeats, list] : runners) {
       if (round > 1 && result->milliseconds > kHopeless * best) continue;
-      result->milliseconds = std::min(result->milliseconds, 1e3 * stopwatch.time(list) / static_cast<double>(repeats));
+      const double seconds = list ? stopwatch.time(list) / static_cast<double>(repeats) : trial.run(*kernel);
+      result->milliseconds = std::min(result->milliseconds, 1e3 * seconds);
       if (result->verdict == Verdict::kRight) best = std::min(best, result->milliseconds);
     }
   }
@@ -209,8 +212,8 @@ void Tuner::take_hints(std::span<const TuningHints> all) {
   }
 }
 
-void Tuner::improve(const Workload& workload, std::span<const DraftStep> steps) {
-  if (!device_.target().compiles_kernels) return;
+std::set<const plan::Step*> Tuner::improve(const Workload& workload, std::span<const DraftStep> steps) {
+  if (!device_.target().compiles_kernels) return {};
   std::unique_lock turn(tuning_, std::defer_lock);
   if (options_) turn.lock();
 
@@ -229,10 +232,13 @@ void Tuner::improve(const Workload& workload, std::span<const DraftStep> steps) 
   if (!open.empty()) tune(workload, open);
 
   std::vector<std::pair<DraftStep, Winner>> changes;
+  std::set<const plan::Step*> measured;
   for (const Family& family : families) {
-    if (!family.winner || family.winner->choice == 0 || family.winner->choice >= family.alike[0].kernel->choices)
-      continue;
-    for (const DraftStep& draft : family.alike) changes.emplace_back(draft, *family.winner);
+    if (!family.winner || family.winner->choice >= family.alike[0].kernel->choices) continue;
+    for (const DraftStep& draft : family.alike) {
+      measured.insert(draft.step);
+      if (family.winner->choice != 0) changes.emplace_back(draft, *family.winner);
+    }
   }
   run_in_parallel(changes.size(), [&](size_t i) {
     const auto& [draft, winner] = changes[i];
@@ -242,6 +248,7 @@ void Tuner::improve(const Workload& workload, std::span<const DraftStep> steps) 
     } catch (const UnsupportedError&) {  // NOLINT(bugprone-empty-catch): the default stays
     }
   });
+  return measured;
 }
 
 void Tuner::tune(const Workload& workload, std::span<Family* const> families) {
@@ -250,8 +257,11 @@ void Tuner::tune(const Workload& workload, std::span<Family* const> families) {
   std::shared_ptr<hal::CommandList> pastime;
   if (!families.empty() && !device_.target().is_emulated) {
     const Candidate first = build(device_, [&] { return *families[0]->alike[0].kernel; });
-    if (first.result.verdict != Verdict::kRefused)
-      pastime = Trial(device_, workload, families[0]->alike, first.scratch_bytes).repeat(first.built, kMostRepeats);
+    if (first.result.verdict != Verdict::kRefused) {
+      Trial trial(device_, workload, families[0]->alike, first.scratch_bytes);
+      const double repeats = std::min<double>(device_.target().submit_seconds / trial.run(first.built), kMostRepeats);
+      if (repeats >= 1) pastime = trial.repeat(first.built, static_cast<size_t>(repeats));
+    }
   }
   for (size_t done = 0; done < families.size();) {
     std::jthread busy = keep_busy(device_, pastime);
@@ -284,7 +294,7 @@ void Tuner::tune(const Workload& workload, std::span<Family* const> families) {
       } else {
         Trial trial(device_, workload, family.alike,
                     std::ranges::max_element(candidates, {}, &Candidate::scratch_bytes)->scratch_bytes);
-        report.winner = race(trial, candidates, stopwatch);
+        report.winner = race(trial, candidates, stopwatch, device_.target().submit_seconds);
       }
       for (const Candidate& candidate : candidates) report.candidates.push_back(candidate.result);
       const ContentHash kernel = candidates[report.winner].hash;

@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -36,8 +37,8 @@ class Tuner {
   /// With no options it measures nothing, and only applies the winners that are stored.
   Tuner(hal::Device& device, const plan::Backend& backend, std::optional<TuneOptions> options);
 
-  /// Replaces default kernels by those that have won against them.
-  void improve(const Workload& workload, std::span<const DraftStep> steps);
+  /// Replaces default kernels by those that have won against them. Gives the steps whose kernels have been measured.
+  std::set<const plan::Step*> improve(const Workload& workload, std::span<const DraftStep> steps);
 
   bool measures() const { return options_.has_value(); }
   std::vector<TunedStep> measured() const;

@@ -8,6 +8,7 @@
 // objects may be released in any order. Every method may be called from any thread. Failures throw DeviceError.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -59,17 +60,26 @@ inline constexpr uint64_t kPaddingUnit = 64;
 
 inline uint64_t padded_size(uint64_t size) { return size == 0 ? kPaddingUnit : round_up(size, kPaddingUnit); }
 
+/// What a driver says of the code that it has made. All is zero or empty where it says nothing.
+struct ProgramStatistics {
+  int spills = 0;  ///< How often a value goes to memory for want of registers. Drivers count in different units.
+  std::map<std::string, double> reported;  ///< Every figure, under the driver's own name for it.
+};
+
 class Program {
  public:
   virtual ~Program() = default;
   /// Once, for a source whose binary was set and empty: the driver's own form of the program, if it has one.
   virtual std::vector<std::byte> take_binary() { return {}; }
+  virtual ProgramStatistics statistics() const { return {}; }
 };
 
 struct Dispatch {
   std::shared_ptr<Program> program;
   std::vector<BufferRange> bindings;  ///< Not empty, and aligned as the target says.
   Grid workgroups = {1, 1, 1};        ///< Host kernels ignore it.
+  /// The index that the kernel sees in the first of them. So a grid can be run in parts, with the same results.
+  Grid first_workgroup = {0, 0, 0};
 };
 
 struct Copy {
@@ -110,6 +120,8 @@ class Device {
   /// Host memory as a buffer for kernels to read, or null if they cannot. It must outlive the work that reads it.
   virtual std::shared_ptr<Buffer> borrow(std::span<const std::byte> /*bytes*/) { return nullptr; }
   virtual MemoryStats memory_stats() const = 0;
+  /// Makes the peak in those statistics what is live now.
+  virtual void reset_peak() {}
   virtual void trim() = 0;
 
   /// Copies from and to any buffer, after all submitted work. Both are done when they return.
@@ -126,6 +138,12 @@ class Device {
 
   /// Runs `commands`, which name no slots, with a barrier after each dispatch. Gives the seconds that each took.
   virtual std::vector<double> time_dispatches(const std::vector<Command>& commands) = 0;
+
+  /// The operations in a second that measuring has shown it can be trusted with, or 0 before that. See pacing.hpp.
+  std::atomic<double>& trusted_rate() { return trusted_rate_; }
+
+ private:
+  std::atomic<double> trusted_rate_ = 0;
 };
 
 /// The `key=value` pairs of a device URI.

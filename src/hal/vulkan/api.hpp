@@ -41,7 +41,7 @@ struct InstanceApi {
   PFN_vkGetDeviceProcAddr device_lookup = find("vkGetDeviceProcAddr");
 };
 
-/// A device and its functions.
+/// A device and its functions. Those of extensions may be null.
 struct DeviceApi {
   PFN_vkGetDeviceProcAddr lookup = nullptr;
   VkDevice device = VK_NULL_HANDLE;
@@ -70,6 +70,8 @@ struct DeviceApi {
   PFN_vkGetPipelineCacheData get_pipeline_cache_data = find("vkGetPipelineCacheData");
   PFN_vkCreateComputePipelines create_pipelines = find("vkCreateComputePipelines");
   PFN_vkDestroyPipeline destroy_pipeline = find("vkDestroyPipeline");
+  PFN_vkGetPipelineExecutablePropertiesKHR get_executables = find("vkGetPipelineExecutablePropertiesKHR");
+  PFN_vkGetPipelineExecutableStatisticsKHR get_statistics = find("vkGetPipelineExecutableStatisticsKHR");
 
   PFN_vkCreateDescriptorPool create_descriptor_pool = find("vkCreateDescriptorPool");
   PFN_vkDestroyDescriptorPool destroy_descriptor_pool = find("vkDestroyDescriptorPool");
@@ -88,6 +90,7 @@ struct DeviceApi {
   PFN_vkCmdBindPipeline bind_pipeline = find("vkCmdBindPipeline");
   PFN_vkCmdBindDescriptorSets bind_sets = find("vkCmdBindDescriptorSets");
   PFN_vkCmdDispatch dispatch = find("vkCmdDispatch");
+  PFN_vkCmdDispatchBase dispatch_base = find("vkCmdDispatchBase");
   PFN_vkCmdCopyBuffer copy_buffer = find("vkCmdCopyBuffer");
   PFN_vkCmdPipelineBarrier pipeline_barrier = find("vkCmdPipelineBarrier");
   PFN_vkCmdResetQueryPool reset_queries = find("vkCmdResetQueryPool");

@@ -1,7 +1,13 @@
 // Compute pipelines, built from SPIR-V.
 #include "hal/vulkan/program.hpp"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <ctime>
+
 #include "base/check.hpp"
+#include "base/log.hpp"
 #include "hal/shader_dump.hpp"
 
 namespace pumice::hal::vulkan {
@@ -10,11 +16,28 @@ namespace {
 constexpr uint32_t kSpirvMagic = 0x07230203;
 constexpr size_t kSpirvHeaderWords = 5;
 
+double value_of(const VkPipelineExecutableStatisticKHR& statistic) {
+  switch (statistic.format) {
+    case VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_BOOL32_KHR:
+      return statistic.value.b32;
+    case VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_INT64_KHR:
+      return static_cast<double>(statistic.value.i64);
+    case VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_UINT64_KHR:
+      return static_cast<double>(statistic.value.u64);
+    default:
+      return statistic.value.f64;
+  }
+}
+
 }  // namespace
 
 Program::Program(std::shared_ptr<Context> context, std::string name, const SpirvKernel& kernel,
-                 const std::optional<std::vector<std::byte>>& binary)
-    : context_(std::move(context)), name_(std::move(name)), bindings_(static_cast<size_t>(kernel.bindings)) {
+                 const std::optional<std::vector<std::byte>>& binary, VkPipelineCreateFlags flags)
+    : context_(std::move(context)),
+      name_(std::move(name)),
+      bindings_(static_cast<size_t>(kernel.bindings)),
+      flags_(flags),
+      kernel_(kernel) {
   const Target& target = context_->target();
   require<UnsupportedError>(kernel.words.size() > kSpirvHeaderWords && kernel.words.front() == kSpirvMagic,
                             "kernel {:?} is not SPIR-V", name_);
@@ -24,7 +47,19 @@ Program::Program(std::shared_ptr<Context> context, std::string name, const Spirv
   dump_shader_if_asked({reinterpret_cast<const char*>(kernel.words.data()), kernel.words.size() * sizeof(uint32_t)},
                        "spv");
   create_layouts();
+
+  // Asking for statistics may slow a driver or bypass its cache, so that is done only where they are of use.
+  const Capabilities& capabilities = context_->capabilities();
+  captures_statistics_ =
+      capabilities.reports_statistics && (!capabilities.spill_statistics.empty() || is_logged(LogLevel::kDebug));
+  const std::clock_t start = std::clock();
   binary ? create_cached_pipeline(kernel, *binary) : create_pipeline(kernel, VK_NULL_HANDLE);
+  if (!captures_statistics_) return;
+  read_statistics();
+  log_message(LogLevel::kDebug,
+              fmt::format("kernel {:?} has {} spills, and the process worked {:.3f} s while it was built: {}", name_,
+                          statistics_.spills, static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC,
+                          statistics_.reported));
 }
 
 Program& Program::of(const Dispatch& dispatch, const Context& context) {
@@ -32,7 +67,16 @@ Program& Program::of(const Dispatch& dispatch, const Context& context) {
   if (program == nullptr || program->context_.get() != &context) {
     internal_error("a program is used on a device other than its own");
   }
-  return *program;
+  return dispatch.first_workgroup == Grid{} ? *program : program->twin_with_base();
+}
+
+Program& Program::twin_with_base() {
+  const std::scoped_lock lock(twin_mutex_);
+  if (!twin_) {
+    const DriverCall call(DriverCall::Kind::kSetUp);
+    twin_ = std::make_unique<Program>(context_, name_, kernel_, std::nullopt, VK_PIPELINE_CREATE_DISPATCH_BASE_BIT);
+  }
+  return *twin_;
 }
 
 void Program::create_layouts() {
@@ -82,12 +126,14 @@ void Program::create_pipeline(const SpirvKernel& kernel, VkPipelineCache cache) 
   const Owned<VkShaderModule> shader_owner(api.device, shader, api.destroy_shader_module);
 
   VkComputePipelineCreateInfo info{.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+                                   .flags = flags_,
                                    .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                                              .stage = VK_SHADER_STAGE_COMPUTE_BIT,
                                              .module = shader,
                                              .pName = "main"},
                                    .layout = layout_.get(),
                                    .basePipelineIndex = -1};
+  if (captures_statistics_) info.flags |= VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR;
   const Capabilities& capabilities = context_->capabilities();
   const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroup_size{
       .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO,
@@ -101,6 +147,29 @@ void Program::create_pipeline(const SpirvKernel& kernel, VkPipelineCache cache) 
   // Some drivers report a failure of their compiler only by giving no pipeline.
   if (pipeline == VK_NULL_HANDLE) check_build(VK_ERROR_UNKNOWN);
   pipeline_ = {api.device, pipeline, api.destroy_pipeline};
+}
+
+// A driver may make several executables, as Intel's does for several subgroup sizes. The worst figures count.
+void Program::read_statistics() {
+  const DeviceApi& api = context_->api();
+  const VkPipelineInfoKHR whole{.sType = VK_STRUCTURE_TYPE_PIPELINE_INFO_KHR, .pipeline = pipeline()};
+  uint32_t executables = 0;
+  if (api.get_executables(api.device, &whole, &executables, nullptr) != VK_SUCCESS) return;
+  for (uint32_t index = 0; index < executables; ++index) {
+    const VkPipelineExecutableInfoKHR executable{
+        .sType = VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_INFO_KHR, .pipeline = pipeline(), .executableIndex = index};
+    const auto statistics = enumerate<VkPipelineExecutableStatisticKHR>(
+        [&](uint32_t* count, auto items) { return api.get_statistics(api.device, &executable, count, items); },
+        {.sType = VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_STATISTIC_KHR});
+    for (const VkPipelineExecutableStatisticKHR& statistic : statistics) {
+      double& figure = statistics_.reported[statistic.name];
+      figure = std::max(figure, value_of(statistic));
+    }
+  }
+  for (const std::string_view name : context_->capabilities().spill_statistics) {
+    if (const auto found = statistics_.reported.find(std::string(name)); found != statistics_.reported.end())
+      statistics_.spills = static_cast<int>(std::min<double>(found->second, INT32_MAX));
+  }
 }
 
 void Program::check_build(VkResult result) const {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "hal/hal.hpp"
@@ -14,12 +15,14 @@ namespace pumice::hal::vulkan {
 class Program final : public hal::Program {
  public:
   Program(std::shared_ptr<Context> context, std::string name, const SpirvKernel& kernel,
-          const std::optional<std::vector<std::byte>>& binary);
+          const std::optional<std::vector<std::byte>>& binary, VkPipelineCreateFlags flags = 0);
 
-  /// The program of `dispatch`, which must belong to `context`.
+  /// The program of `dispatch`, which must belong to `context`. If the dispatch starts inside its grid, that is a
+  /// twin which takes a base, and is built when it is first needed. So no other dispatch pays for adding one.
   static Program& of(const Dispatch& dispatch, const Context& context);
 
   std::vector<std::byte> take_binary() override { return std::move(binary_); }
+  ProgramStatistics statistics() const override { return statistics_; }
 
   const std::string& name() const { return name_; }
   size_t bindings() const { return bindings_; }
@@ -32,19 +35,27 @@ class Program final : public hal::Program {
   void note_run() { has_run_ = true; }
 
  private:
+  Program& twin_with_base();
   void create_layouts();
   void create_pipeline(const SpirvKernel& kernel, VkPipelineCache cache);
   void create_cached_pipeline(const SpirvKernel& kernel, std::span<const std::byte> binary);
+  void read_statistics();
   void check_build(VkResult result) const;
 
   std::shared_ptr<Context> context_;
   std::string name_;
   size_t bindings_;
+  VkPipelineCreateFlags flags_;
   Owned<VkDescriptorSetLayout> set_layout_;
   Owned<VkPipelineLayout> layout_;
   Owned<VkPipeline> pipeline_;
   std::vector<std::byte> binary_;
+  bool captures_statistics_ = false;
+  ProgramStatistics statistics_;
   std::atomic<bool> has_run_ = false;
+  SpirvKernel kernel_;  // for the twin
+  std::mutex twin_mutex_;
+  std::unique_ptr<Program> twin_;
 };
 
 }  // namespace pumice::hal::vulkan

@@ -7,20 +7,16 @@
 #include <string_view>
 
 #include "base/log.hpp"
+#include "hal/vendors.hpp"
 
 namespace pumice::hal::vulkan {
 namespace {
 
-constexpr uint32_t kAmd = 0x1002;
-constexpr uint32_t kApple = 0x106b;
 constexpr uint32_t kArm = 0x13b5;
 constexpr uint32_t kBroadcom = 0x14e4;
 constexpr uint32_t kGoogle = 0x1ae0;
 constexpr uint32_t kImagination = 0x1010;
-constexpr uint32_t kIntel = 0x8086;
 constexpr uint32_t kMicrosoft = 0x1414;
-constexpr uint32_t kNvidia = 0x10de;
-constexpr uint32_t kQualcomm = 0x5143;
 
 struct Vendor {
   uint32_t id;
@@ -28,16 +24,16 @@ struct Vendor {
 };
 
 constexpr auto kVendors = std::to_array<Vendor>({
-    {.id = kAmd, .name = "AMD"},
-    {.id = kApple, .name = "Apple"},
+    {.id = kAmdVendor, .name = "AMD"},
+    {.id = kAppleVendor, .name = "Apple"},
     {.id = kArm, .name = "Arm"},
     {.id = kBroadcom, .name = "Broadcom"},
     {.id = kGoogle, .name = "Google"},
     {.id = kImagination, .name = "Imagination"},
-    {.id = kIntel, .name = "Intel"},
+    {.id = kIntelVendor, .name = "Intel"},
     {.id = kMicrosoft, .name = "Microsoft"},
-    {.id = kNvidia, .name = "NVIDIA"},
-    {.id = kQualcomm, .name = "Qualcomm"},
+    {.id = kNvidiaVendor, .name = "NVIDIA"},
+    {.id = kQualcommVendor, .name = "Qualcomm"},
     {.id = VK_VENDOR_ID_MESA, .name = "Mesa"},
 });
 
@@ -58,17 +54,18 @@ constexpr auto kRules = std::to_array<Rule>({
      .reason = "AMD's own drivers claim cooperative matrices on GPUs before RDNA3, which lack them"},
     {.quirk = Quirk::kAvoidCooperativeMatrices,
      // Xe2 dropped subgroups of 8.
-     .applies = [](const Identity& device) { return device.vendor == kIntel && device.smallest_subgroup < 16; },
+     .applies = [](const Identity& device) { return device.vendor == kIntelVendor && device.smallest_subgroup < 16; },
      .reason = "cooperative matrices are reported to be slower than plain code on Intel GPUs before Xe2"},
     {.quirk = Quirk::kAvoidCooperativeMatrices,
-     .applies = [](const Identity& device) { return device.vendor == kQualcomm; },
+     .applies = [](const Identity& device) { return device.vendor == kQualcommVendor; },
      .reason = "cooperative matrices are unproven on Adreno, where other runtimes switch them off"},
     {.quirk = Quirk::kAvoidInt64,
      // Its GPUs compute on pairs of words in any case.
      .applies = [](const Identity& device) { return device.driver == VK_DRIVER_ID_NVIDIA_PROPRIETARY; },
      .reason = "NVIDIA's compiler mixes up the values of neighbouring elements in sums of 64-bit integers"},
     {.quirk = Quirk::kAvoidSubgroups,
-     .applies = [](const Identity& device) { return device.driver == VK_DRIVER_ID_MOLTENVK && device.vendor == kAmd; },
+     .applies =
+         [](const Identity& device) { return device.driver == VK_DRIVER_ID_MOLTENVK && device.vendor == kAmdVendor; },
      .reason = "subgroup operations are reported to give wrong results through MoltenVK on AMD GPUs"},
     {.quirk = Quirk::kFusesMultiplyAdd,
      .applies = [](const Identity& device) { return device.driver == VK_DRIVER_ID_NVIDIA_PROPRIETARY; },
@@ -83,7 +80,7 @@ constexpr auto kRules = std::to_array<Rule>({
      .applies = [](const Identity& device) { return device.driver == VK_DRIVER_ID_NVIDIA_PROPRIETARY; },
      .reason = "NVIDIA's driver rounds to nearest when it packs f16, where Vulkan also allows truncating"},
     {.quirk = Quirk::kSubgroupsAreFixed,
-     .applies = [](const Identity& device) { return device.vendor == kNvidia; },
+     .applies = [](const Identity& device) { return device.vendor == kNvidiaVendor; },
      .reason = "NVIDIA GPUs have only warps of 32"},
     {.quirk = Quirk::kSubgroupsAreFixed,
      .applies = [](const Identity& device) { return device.driver == VK_DRIVER_ID_GOOGLE_SWIFTSHADER; },
@@ -91,6 +88,27 @@ constexpr auto kRules = std::to_array<Rule>({
 });
 
 }  // namespace
+
+// NVIDIA's driver reports only a size of local memory, which fast kernels use too.
+std::vector<std::string_view> spill_statistics(const Identity& identity) {
+  switch (identity.driver) {
+    case VK_DRIVER_ID_AMD_OPEN_SOURCE:
+    case VK_DRIVER_ID_AMD_PROPRIETARY:
+      return {"scratchMemUsageInBytes"};
+    case VK_DRIVER_ID_INTEL_OPEN_SOURCE_MESA:
+      return {"Spills", "Spill Count"};
+    case VK_DRIVER_ID_MESA_HONEYKRISP:
+      return {"Spills"};
+    case VK_DRIVER_ID_MESA_NVK:
+      return {"Spills to memory"};
+    case VK_DRIVER_ID_MESA_RADV:
+      return {"Spilled VGPRs"};
+    case VK_DRIVER_ID_MESA_TURNIP:
+      return {"STP Count"};  // stores to private memory, which no kernel declares
+    default:
+      return {};
+  }
+}
 
 bool has_quirk(const Identity& identity, Quirk quirk) {
   for (const Rule& rule : kRules) {

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "hal/vulkan/api.hpp"
 
@@ -28,6 +30,9 @@ enum class Quirk : uint8_t {
 };
 
 bool has_quirk(const Identity& identity, Quirk quirk);
+
+/// The names under which the driver's statistics of a pipeline count its spills, if they are known to.
+std::vector<std::string_view> spill_statistics(const Identity& identity);
 
 std::string vendor_name(uint32_t vendor);
 
