@@ -1,7 +1,7 @@
 // Turns the causal and window masks that models spell out into attention's bounds, so that no such mask is stored.
 //
-// Bounds select exactly as a mask does, so the result is the same, NaNs included. A mask that a model adds to the
-// scores is a bias, which hides no NaN, and stays one.
+// Bounds select exactly as a mask does, so the result is the same, except that a NaN among a hidden key's values may
+// no longer reach it. A mask that a model adds to the scores is a bias, which hides no NaN, and stays one.
 #include <algorithm>
 #include <functional>
 

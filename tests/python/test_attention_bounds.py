@@ -81,6 +81,8 @@ def check_operator(name, device, sizes, dtype="f4", is_fused=True):
 
         # What is hidden has no effect, even if it is no number.
         feed["k"][np.broadcast_to(~is_seen.any(2), feed["k"].shape[:3])] = np.nan
+        in_bounds = np.broadcast_to(sees(p=p, j=np.arange(keys), lengths=lengths, mask=True), mask.shape)
+        feed["v"][np.broadcast_to(~in_bounds.any(2), feed["v"].shape[:3])] = [np.nan, np.inf] * (HEAD_SIZE // 2)
         bias[~is_seen.any((0, 1))] = np.nan
         feed |= {"mask": mask, "bias": bias, "lengths": lengths.ravel()}
         assert_close(model.run(feed)["y"], np.where(is_seen.any(-1, keepdims=True), expected, 0))
@@ -116,6 +118,26 @@ def test_the_numbers_of_heads_may_be_open(heads, shared_heads, device):
     model = pumice.load(build(inputs, "y = Attention <is_causal = 1> (q, k, v)", 25).SerializeToString(), device)
     feed = {name: x[:, :1] if shared_heads == 1 and name != "q" else x for name, x in operands(5, 9).items()}
     assert_close(model.run(feed)["y"], attend(*feed.values(), np.tri(5, 9, dtype=bool)))
+
+
+def check_non_finite_values(device, queries, dtype):
+    """A NaN or an infinity among a key's values reaches the queries that see the key, and no others."""
+    real = {"f2": "float16", "f4": "float"}[dtype]
+    inputs = f"{real}[2,4,{queries},16] q, {real}[2,2,150,16] k, {real}[2,2,150,16] v, int64[2] lengths"
+    source = build(inputs, "y = Attention <is_causal = 1, left_window_size = 90> (q, k, v, , , , lengths)", 25)
+    feed, lengths = operands(queries, 150, dtype), np.array([150, 150])
+    behind = 150 - queries + np.arange(queries)[:, None] - np.arange(150)
+    is_seen = (behind >= 0) & (behind <= 90)
+    expected = attend(*feed.values(), is_seen)
+    for column, key in enumerate([0, 7, 31, 32, 58, 59, 64, 100, 148, 149]):
+        feed["v"][1, 0, key, column] = expected[1, :2, is_seen[:, key], column] = (np.nan, np.inf, -np.inf)[column % 3]
+    assert_close(pumice.load(source.SerializeToString(), device).run(feed | {"lengths": lengths})["y"], expected)
+
+
+@pytest.mark.devices("cpu", "vulkan", *SLOW_GPUS[1:])
+@pytest.mark.parametrize(("queries", "dtype"), [(2, "f4"), (150, "f4"), (150, "f2")])
+def test_values_that_are_not_finite_reach_only_the_queries_that_see_them(queries, dtype, device):
+    check_non_finite_values(device, queries, dtype)
 
 
 def check_grouped(device, queries, keys, dtype="f4"):
@@ -211,7 +233,7 @@ def spelled_out(mask, fill, queries="n", keys="m", scores="u = Identity(x)", res
 
 def spelled_feed(queries, keys):
     feed = draw({"q": (2, 4, queries, 16), "k": (2, 4, keys, 16), "v": (2, 4, keys, 16)}, 0)
-    feed["k"][0, 0, -1] = feed["v"][1, 1, -1, 0] = np.nan
+    feed["k"][0, 0, -1] = np.nan
     return feed | {"real": np.random.default_rng(0).random((2, 1, 1, keys)) < 0.7}
 
 
@@ -221,6 +243,8 @@ def spelled_feed(queries, keys):
 def test_a_spelled_out_causal_mask_becomes_a_bound(name, fill, sizes, device):
     mask, sees, needs_mask = MASKS[name]
     model, feed = pumice.load(spelled_out(mask, fill, *sizes), device), spelled_feed(9, 20)
+    if np.isfinite(fill):  # then hidden keys have a weight, and their values count
+        feed["v"][1, 1, -1, 0] = np.nan
     is_seen = sees(i=np.arange(9)[:, None], j=np.arange(20), past=11, real=feed["real"])
     assert_close(model.run(feed)["y"], attend(feed["q"], feed["k"], feed["v"], is_seen, fill=fill))
     assert score_operands(model, feed) == (["bool"] if needs_mask else [])

@@ -6,8 +6,14 @@
 #include <optional>
 
 #include "cpu/routine.hpp"
+#include "graph/hidden_keys.hpp"
 
 namespace pumice::cpu {
+
+inline Range overlap(Range a, Range b) {
+  const int64_t begin = std::max(a.begin, b.begin);
+  return {begin, std::max<int64_t>(0, std::min(a.end(), b.end()) - begin)};
+}
 
 /// Attention's operands that have one number for each batch, and what follows from them for a query.
 class QueryBounds {
@@ -17,6 +23,7 @@ class QueryBounds {
         keys_(specializer.value(anchor.operands[1].layout.extent(1))),
         offset_(specializer.value(options_.offset)) {
     const AttentionExtras<plan::Access> extras = anchor.attention_extras();
+    skips_keys_ = skips_hidden_keys(options_, extras.bias.has_value());
     if (extras.sinks) sinks_ = specializer.view(*extras.sinks);
     if (extras.offsets) offsets_ = specializer.view(*extras.offsets);
     if (extras.lengths) lengths_ = specializer.view(*extras.lengths);
@@ -33,6 +40,21 @@ class QueryBounds {
     return {first, std::max<int64_t>(end - first, 0)};
   }
 
+  bool skips_keys() const { return skips_keys_; }
+
+  /// The keys that take part in the softmax of any of some queries. No end of a range lies before an earlier query's.
+  Range counted_keys(int64_t batch, Range queries, Bindings bindings) const {
+    if (!skips_keys_) return {0, keys_};
+    const int64_t first = seen_keys(batch, queries.begin, bindings).begin;
+    return {first, seen_keys(batch, queries.end() - 1, bindings).end() - first};
+  }
+
+  /// The keys that take part for all of them.
+  Range common_keys(int64_t batch, Range queries, Bindings bindings) const {
+    if (!skips_keys_) return {0, keys_};
+    return overlap(seen_keys(batch, queries.begin, bindings), seen_keys(batch, queries.end() - 1, bindings));
+  }
+
   /// Minus infinity, which takes no weight, if there are no sinks.
   float sink(int64_t batch, Bindings bindings) const {
     return sinks_ ? *sinks_->at<float>(batch, bindings) : -INFINITY;
@@ -42,6 +64,7 @@ class QueryBounds {
   op::Attention options_;
   int64_t keys_;
   int64_t offset_;
+  bool skips_keys_ = false;
   std::optional<View> sinks_, offsets_, lengths_;
 };
 

@@ -41,38 +41,45 @@ class DecodeAttention final : public Routine {
   void run(Bindings bindings, ThreadPool& threads) const override {
     threads.parallel_for(work_, [&](const ThreadPool::Item& item) {
       const int64_t queries = operands_[0].axes[1].extent(), batch = item.index / queries;
-      float* weights = scores_.in(item.workspace);
       float* results = results_.in(item.workspace);
-      score(batch, item.index % queries, bindings, item.workspace);
-      if (softmax(weights, bounds_.sink(batch, bindings)) || !options_.zero_nan_rows) {
-        weigh(weights, batch, bindings, results);
+      const int64_t query = item.index % queries;
+      const Range keys = bounds_.counted_keys(batch, {query, 1}, bindings);
+      const float sink = bounds_.sink(batch, bindings);
+      if (keys.count == 0) {  // a sink alone takes all the weight, and with none the softmax is 0 / 0
+        std::fill_n(results, panels_.extent, options_.zero_nan_rows || std::isfinite(sink) ? 0.0f : NAN);
       } else {
-        std::fill_n(results, panels_.extent, 0.0f);
+        const std::span weights = score(batch, query, keys, bindings, item.workspace);
+        if (softmax(weights, sink) || !options_.zero_nan_rows) {
+          weigh(weights.data(), batch, keys, bindings, results);
+        } else {
+          std::fill_n(results, panels_.extent, 0.0f);
+        }
       }
       epilogue_.run({{item.index, 1}, {0, panels_.extent}}, results, bindings, item.workspace);
     });
   }
 
  private:
-  void update(float* scores, ScalarOp op, const Operand& other) const {
-    simd_.find_loop(op, DType::kF32)({1, keys_, {Operand{scores}, other}, scores});
+  void update(std::span<float> scores, ScalarOp op, const Operand& other) const {
+    simd_.find_loop(op, DType::kF32)({1, std::ssize(scores), {Operand{scores.data()}, other}, scores.data()});
   }
 
-  float reduce(const float* scores, ScalarOp op) const {
+  float reduce(std::span<const float> scores, ScalarOp op) const {
     float total = 0;
-    simd_.find_reduction(op, DType::kF32, Direction::kAlongLines)({1, keys_, {Operand{scores}}, &total});
+    simd_.find_reduction(op, DType::kF32,
+                         Direction::kAlongLines)({1, std::ssize(scores), {Operand{scores.data()}}, &total});
     return total;
   }
 
-  void score(int64_t batch, int64_t query, Bindings bindings, std::byte* workspace) const {
+  std::span<float> score(int64_t batch, int64_t query, Range keys, Bindings bindings, std::byte* workspace) const {
     const View& q = operands_[0];
-    float* scores = scores_.in(workspace);
-    simd_.dot_products({.rows = keys_,
+    const std::span<float> scores(scores_.in(workspace), keys.count);
+    simd_.dot_products({.rows = keys.count,
                         .k = q.axes[2].extent(),
                         .vector = q.at<float>(batch, bindings) + q.axes[1].offset(query),
                         .matrix = operands_[1].at<float>(batch, bindings),
-                        .row_offsets = key_offsets_.data(),
-                        .out = scores});
+                        .row_offsets = key_offsets_.data() + keys.begin,
+                        .out = scores.data()});
     const float factor = options_.softcap > 0 ? options_.scale / options_.softcap : options_.scale;
     update(scores, ScalarOp::kMul, {.data = &factor, .is_splat = true});
     if (options_.softcap > 0) {
@@ -80,23 +87,27 @@ class DecodeAttention final : public Routine {
       update(scores, ScalarOp::kMul, {.data = &options_.softcap, .is_splat = true});
     }
     const auto row_of = [&]<typename T>(const View& view, T /*element*/) {
-      gather_block(simd_, sizeof(T), view.at<T>(batch, bindings), view.axes[1], view.axes[2], {{query, 1}, {0, keys_}},
+      gather_block(simd_, sizeof(T), view.at<T>(batch, bindings), view.axes[1], view.axes[2], {{query, 1}, keys},
                    row_.in(workspace), keys_);
       return Operand{row_.in(workspace)};
     };
     if (bias_ && options_.bias_first) update(scores, ScalarOp::kAdd, row_of(*bias_, float{}));
     if (mask_) {
       const Operand fill = {.data = &options_.fill, .is_splat = true};
-      simd_.find_loop(ScalarOp::kSelect, DType::kF32)({1, keys_, {row_of(*mask_, uint8_t{}), {scores}, fill}, scores});
+      simd_.find_loop(ScalarOp::kSelect,
+                      DType::kF32)({1, keys.count, {row_of(*mask_, uint8_t{}), {scores.data()}, fill}, scores.data()});
     }
-    const Range seen = bounds_.seen_keys(batch, query, bindings);
-    std::fill(scores, scores + seen.begin, options_.fill);
-    std::fill(scores + seen.end(), scores + keys_, options_.fill);
+    if (!bounds_.skips_keys()) {
+      const Range seen = bounds_.seen_keys(batch, query, bindings);
+      std::ranges::fill(scores.first(seen.begin), options_.fill);
+      std::ranges::fill(scores.subspan(seen.end()), options_.fill);
+    }
     if (bias_ && !options_.bias_first) update(scores, ScalarOp::kAdd, row_of(*bias_, float{}));
+    return scores;
   }
 
   /// Says whether the weights are numbers.
-  bool softmax(float* scores, float sink) const {
+  bool softmax(std::span<float> scores, float sink) const {
     const float largest = std::max(reduce(scores, ScalarOp::kMax), sink);
     update(scores, ScalarOp::kSub, {.data = &largest, .is_splat = true});
     update(scores, ScalarOp::kExp, {});
@@ -105,15 +116,16 @@ class DecodeAttention final : public Routine {
     return !std::isnan(sum);
   }
 
-  void weigh(const float* weights, int64_t batch, Bindings bindings, float* results) const {
+  void weigh(const float* weights, int64_t batch, Range keys, Bindings bindings, float* results) const {
     constexpr int64_t kFirstRow = 0;
     for (int64_t panel = 0; panel < panels_.count(); ++panel) {
       simd_.multiply({.rows = 1,
                       .columns = panels_[panel].count,
-                      .k = keys_,
+                      .k = keys.count,
                       .a = weights,
                       .row_offsets = &kFirstRow,
-                      .b = operands_[2].at<float>(batch, bindings) + panels_[panel].begin,
+                      .b = operands_[2].at<float>(batch, bindings) + operands_[2].axes[1].offset(keys.begin) +
+                           panels_[panel].begin,
                       .b_stride = operands_[2].axes[1].stride(),
                       .out = {results + panels_[panel].begin}});
     }

@@ -51,11 +51,13 @@ void transpose_into_panel(const Simd& simd, const View& view, const T* matrix, R
 template <typename T>
 class ScoreOperand {
  public:
-  ScoreOperand(const Simd& simd, View view, const Cuts& keys, const Cuts& panel_sets, WorkspaceLayout& workspace)
+  /// `is_steady` says that each head visits the same keys.
+  ScoreOperand(const Simd& simd, View view, const Cuts& keys, const Cuts& panel_sets, bool is_steady,
+               WorkspaceLayout& workspace)
       : simd_(simd),
         view_(std::move(view)),
         panel_sets_(panel_sets.count()),
-        is_kept_(keys.extent * panel_sets.size * simd.panel_width * int64_t{sizeof(T)} <= kMostKeptBytes) {
+        is_kept_(is_steady && keys.extent * panel_sets.size * simd.panel_width * int64_t{sizeof(T)} <= kMostKeptBytes) {
     for (int64_t panel = 0; panel < panel_sets.size; ++panel)
       places_.push_back(workspace.reserve<T>((is_kept_ ? keys.extent : keys.size) * simd.panel_width));
   }
@@ -103,8 +105,9 @@ class FlashAttention final : public Routine {
         key_offsets_(keys_.size),
         result_offsets_(value_size_) {
     if (const AttentionExtras<plan::Access> extras = step.anchor->attention_extras(); keys_.extent > 0) {
-      if (extras.bias) bias_.emplace(simd_, specializer.view(*extras.bias), keys_, panel_sets_, workspace_);
-      if (extras.mask) mask_.emplace(simd_, specializer.view(*extras.mask), keys_, panel_sets_, workspace_);
+      const bool is_steady = !bounds_.skips_keys() || (!extras.offsets && !extras.lengths);
+      if (extras.bias) bias_.emplace(simd_, specializer.view(*extras.bias), keys_, panel_sets_, is_steady, workspace_);
+      if (extras.mask) mask_.emplace(simd_, specializer.view(*extras.mask), keys_, panel_sets_, is_steady, workspace_);
     }
     AxisMap(keys_.size, head_size_).write_offsets({0, keys_.size}, key_offsets_.data());
     std::iota(result_offsets_.begin(), result_offsets_.end(), 0);
@@ -126,16 +129,27 @@ class FlashAttention final : public Routine {
   void run(Bindings bindings, ThreadPool& threads) const override {
     threads.parallel_for(work_, [&](const ThreadPool::Item& item) {
       const Task task = {item.index / panel_sets_.count(), &item, bindings, item.workspace};
-      const Range panel_set = panel_sets_[item.index % panel_sets_.count()];
+      // Under a causal bound the last queries take the longest, so they go first.
+      const Range panel_set = panel_sets_[panel_sets_.count() - 1 - item.index % panel_sets_.count()];
       const auto for_each_panel = [&](const auto& visit) {
         for (int64_t index = 0; index < panel_set.count; ++index)
           visit(Panel{task, places_[index], index, panels_[panel_set.begin + index]});
       };
       for_each_panel([&](const Panel& panel) { start(panel); });
-      for (int64_t block = 0; block < keys_.count(); ++block) {
-        copy_rows(k_, keys_[block], key_block_, task);
-        copy_rows(v_, keys_[block], value_block_, task);
-        for_each_panel([&](const Panel& panel) { attend(panel, keys_[block]); });
+      const int64_t first_query = panels_[panel_set.begin].begin;
+      const Range queries = {first_query, panels_[panel_set.end() - 1].end() - first_query};
+      const Range counted = bounds_.counted_keys(task.batch, queries, bindings);
+      const Range common = bounds_.common_keys(task.batch, queries, bindings);
+      for (int64_t index = counted.begin / keys_.size; counted.count > 0 && index * keys_.size < counted.end();
+           ++index) {
+        const Range block = overlap(keys_[index], counted);
+        copy_rows(k_, block, key_block_, task);
+        copy_rows(v_, block, value_block_, task);
+        const bool has_withheld = overlap(block, common).count < block.count && withhold_values(block, task);
+        for_each_panel([&](const Panel& panel) {
+          attend(panel, block);
+          if (has_withheld) restore_values(panel, block);
+        });
       }
       for_each_panel([&](const Panel& panel) { write_results(panel); });
     });
@@ -178,6 +192,8 @@ class FlashAttention final : public Routine {
     const float maximum = std::max(std::numeric_limits<float>::lowest(), sink);
     std::fill_n(panel.maxima.in(panel.workspace), simd_.panel_width, maximum);
     std::fill_n(panel.sums.in(panel.workspace), simd_.panel_width, std::exp(sink - maximum));
+    if (bounds_.counted_keys(panel.batch, panel.queries, panel.bindings).count == 0)
+      std::fill_n(panel.results.in(panel.workspace), value_size_ * simd_.panel_width, 0.0f);
     for (int64_t lane = 0; options_.has_bounds() && lane < simd_.panel_width; ++lane) {
       const Range seen = bounds_.seen_keys(panel.batch, panel.queries.begin + lane, panel.bindings);
       panel.first_keys.in(panel.workspace)[lane] = static_cast<int32_t>(seen.begin);
@@ -185,18 +201,52 @@ class FlashAttention final : public Routine {
     }
   }
 
-  void attend(const Panel& panel, Range keys) const {
+  /// A weight of 0 does not hide a NaN or an infinity, so those leave a block that not all queries see. Says if any
+  /// did.
+  bool withhold_values(Range block, const Task& task) const {
+    const std::span values(value_block_.in(task.workspace), block.count * value_size_);
+    int found = 0;  // a sum, which compilers vectorise
+    for (const float value : values) found += std::isfinite(value) ? 0 : 1;
+    if (found > 0) std::ranges::replace_if(values, [](float value) { return !std::isfinite(value); }, 0.0f);
+    return found > 0;
+  }
+
+  /// Gives what was withheld to the queries that see it.
+  void restore_values(const Panel& panel, Range block) const {
+    const float* values = panel.matrix(v_);
+    const int32_t* first_keys = panel.first_keys.in(panel.workspace);
+    const int32_t* key_ends = panel.key_ends.in(panel.workspace);
+    for (int64_t key = block.begin; key < block.end(); ++key) {
+      for (int64_t column = 0; column < value_size_; ++column) {
+        const float value = values[v_.axes[1].offset(key) + v_.axes[2].offset(column)];
+        if (std::isfinite(value)) continue;
+        float* results = panel.results.in(panel.workspace) + column * simd_.panel_width;
+        for (int64_t lane = 0; lane < panel.queries.count; ++lane)
+          results[lane] += first_keys[lane] <= key && key < key_ends[lane] ? value : 0;
+      }
+    }
+  }
+
+  /// `block` has the keys and values that are in the workspace.
+  void attend(const Panel& panel, Range block) const {
+    const Range counted = bounds_.counted_keys(panel.batch, panel.queries, panel.bindings);
+    const Range keys = overlap(block, counted);
+    if (keys.count == 0) return;
+    const bool needs_bounds =
+        bounds_.skips_keys()
+            ? overlap(keys, bounds_.common_keys(panel.batch, panel.queries, panel.bindings)).count < keys.count
+            : options_.has_bounds();
     const int64_t width = round_up(panel.queries.count, simd_.lanes), stride = simd_.panel_width;
     float* scores = scores_.in(panel.workspace);
     float* results = panel.results.in(panel.workspace);
-    const bool is_first = keys.begin == 0;
+    const bool is_first = keys.begin == counted.begin;
     const auto lines = [&](const auto& operand) {
       return operand.lines(keys, panel.queries, panel.index, *panel.item, panel.bindings);
     };
     simd_.multiply({.rows = keys.count,
                     .columns = width,
                     .k = head_size_,
-                    .a = key_block_.in(panel.workspace),
+                    .a = key_block_.in(panel.workspace) + (keys.begin - block.begin) * head_size_,
                     .row_offsets = key_offsets_.data(),
                     .b = panel.factors.in(panel.workspace),
                     .b_stride = stride,
@@ -208,7 +258,7 @@ class FlashAttention final : public Routine {
                         .softcap = options_.softcap,
                         .bias = bias_ ? lines(*bias_) : kNoBias,
                         .mask = mask_ ? lines(*mask_) : Operand{},
-                        .first_keys = options_.has_bounds() ? panel.first_keys.in(panel.workspace) : nullptr,
+                        .first_keys = needs_bounds ? panel.first_keys.in(panel.workspace) : nullptr,
                         .key_ends = panel.key_ends.in(panel.workspace),
                         .block_start = keys.begin,
                         .fill = options_.fill,
@@ -220,7 +270,7 @@ class FlashAttention final : public Routine {
     simd_.multiply({.rows = value_size_,
                     .columns = width,
                     .k = keys.count,
-                    .a = value_block_.in(panel.workspace),
+                    .a = value_block_.in(panel.workspace) + (keys.begin - block.begin) * value_size_,
                     .row_offsets = result_offsets_.data(),
                     .k_stride = value_size_,
                     .b = scores,

@@ -25,6 +25,10 @@ namespace {
 
 // With more queries, sharing the keys among them pays.
 constexpr int64_t kMaxQueries = 2;
+constexpr int kMostInFlight = 8;
+// Of a thread: those for indices and the softmax, and all that it has in the largest workgroups.
+constexpr int kOtherRegisters = 24;
+constexpr int kUsualRegisters = 64;
 
 struct DecodeShape {
   int run = 1;
@@ -44,25 +48,43 @@ int head_size_of(const Job& job, size_t operand) {
 int pitch_of(const Job& job) { return (head_size_of(job, 2) + 2) | 1; }
 
 std::vector<DecodeShape> rank_shapes(const Job& job) {
-  DecodeShape base{.run = 16 / static_cast<int>(size_of(job.dtype(job.operand(1).tensor)))};
+  const int element_bytes = static_cast<int>(size_of(job.dtype(job.operand(1).tensor)));
+  DecodeShape base{.run = 16 / element_bytes};
   for (size_t operand = 0; operand < 3; ++operand) {
     while (!has_runs(job.operand(operand).layout, 2, base.run)) base.run /= 2;
   }
-  base.lanes = power_of_two_above(std::max(head_size_of(job, 1), head_size_of(job, 2)) / base.run, 32);
+  const Target& target = job.target;
+  const GpuArchitecture& architecture = target.architecture;
+  const int head_size = std::max(head_size_of(job, 1), head_size_of(job, 2));
+  base.lanes = power_of_two_above(head_size / base.run, architecture.subgroup_size);
   const int64_t keys = job.typical(job.operand(1).layout.extent(1));
   const int64_t rows = job.typical(job.step.rows);
 
+  // A lane holds its part of the query and of the results. Keys and values in flight may take up to half its registers.
+  const int elements = round_up(ceil_div(head_size, base.lanes), base.run);
+  const int words = 2 * std::max(4, elements * element_bytes / 4);
+  const auto fits = [&](const DecodeShape& shape) {
+    const int registers = most_registers(target, shape.threads);
+    const int spare =
+        architecture.has_spare_registers() ? registers / 2 : (registers - kOtherRegisters - 2 * elements) / 2;
+    return shape.in_flight == 1 ||
+           (shape.in_flight <= (target.is_emulated ? 2 : kMostInFlight) && shape.in_flight * words <= spare);
+  };
+  const int resident_threads =
+      std::min(architecture.threads_per_core, architecture.registers_per_core / kUsualRegisters);
+  const int most_threads = std::min(target.max_workgroup_threads, resident_threads);
+
   // In cycles: rounds of latency, what a core can load, and the second launch.
   std::vector<std::pair<double, DecodeShape>> ranked;
-  for (DecodeShape shape = base; shape.splits <= (job.target.fast_paths.split_k ? 32 : 1); shape.splits *= 2) {
-    for (shape.threads = 64; shape.threads <= std::min(1024, job.target.max_workgroup_threads); shape.threads *= 2) {
-      if (4 * (shape.lane_groups() * pitch_of(job) + shape.threads) > job.target.shared_memory_bytes) break;
-      for (shape.in_flight = 1; shape.in_flight <= (job.target.is_emulated ? 2 : 4096 / std::max(512, shape.threads));
-           shape.in_flight *= 2) {
+  for (DecodeShape shape = base; shape.splits <= (target.fast_paths.split_k ? 32 : 1); shape.splits *= 2) {
+    for (shape.threads = 64; shape.threads <= most_threads; shape.threads *= 2) {
+      if (4 * (shape.lane_groups() * pitch_of(job) + shape.threads) > target.shared_memory_bytes) break;
+      for (shape.in_flight = 1; fits(shape); shape.in_flight *= 2) {
         const int64_t rounds = ceil_div(keys, shape.splits * shape.lane_groups() * shape.in_flight);
         const int64_t workgroups_per_core = ceil_div(rows * shape.splits, job.target.cores);
         const int64_t loads = workgroups_per_core * shape.threads * (rounds * shape.in_flight + 1);
-        const int64_t cycles = 800 * rounds * ceil_div(workgroups_per_core * shape.threads, 1024) + loads / 2;
+        const int64_t cycles =
+            800 * rounds * ceil_div(workgroups_per_core * shape.threads, resident_threads) + loads / 2;
         ranked.emplace_back(cycles + (shape.splits > 1 ? 5000 + 20 * shape.splits : 0), shape);
       }
     }
@@ -81,10 +103,10 @@ class DecodeBlock {
 
   void run() {
     const Exprs query = load_line(0, query_);
-    const Expr keys = context_.size(job_.operand(1).layout.extent(1));
-    const Expr share = (keys + shape_.splits - 1) / shape_.splits;
-    const Expr end = min((split_ + 1) * share, keys);
-    k_.loop(split_ * share, end, shape_.lane_groups() * shape_.in_flight,
+    const KeyRange keys = KeyRange::counted(context_, attention_, batch_, query_);
+    const Expr share = (keys.count + shape_.splits - 1) / shape_.splits;
+    const Expr end = keys.first + min((split_ + 1) * share, keys.count);
+    k_.loop(keys.first + split_ * share, end, shape_.lane_groups() * shape_.in_flight,
             [&](Expr first) { attend(query, first + lane_group_, end); });
     merge_lane_groups();
   }
@@ -118,8 +140,7 @@ class DecodeBlock {
     for (int i = 0; i < shape_.in_flight; ++i) {
       const Expr wanted = first_key + i * shape_.lane_groups();
       const Expr key = min(wanted, end - 1);
-      loads.push_back(
-          {wanted < end, load_line(1, key), load_line(2, key), {context_, attention_, batch_, query_, range_}});
+      loads.push_back({wanted < end, load_line(1, key), load_line(2, key), {context_, attention_, batch_, query_}});
       loads.back().scorer.fetch(key, 1);
     }
     Exprs scores;
@@ -199,7 +220,6 @@ class DecodeBlock {
   const Expr query_ = row_ % context_.size(job_.operand(0).layout.extent(1));
   const Expr lane_group_ = k_.thread() / shape_.lanes;
   const Expr lane_ = k_.thread() % shape_.lanes;
-  const std::optional<KeyRange> range_ = KeyRange::of(context_, attention_, batch_, query_);
   const Var maximum_ = k_.var(kNoMaximum);
   const Var total_ = k_.var(0.0);
   std::vector<Var> values_;

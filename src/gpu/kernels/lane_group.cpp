@@ -11,6 +11,12 @@ constexpr int kFanIn = 16;
 
 }  // namespace
 
+int most_registers(const Target& target, int threads) {
+  const GpuArchitecture& architecture = target.architecture;
+  return std::min({architecture.registers_per_thread, architecture.registers_per_subgroup / architecture.subgroup_size,
+                   architecture.registers_per_core / threads});
+}
+
 Expr reduce_across(Context& context, LaneGroup lane_group, Expr value, const std::function<Expr(Expr, Expr)>& combine) {
   Kernel& k = context.k;
   const int end = lane_group.stride * lane_group.size;

@@ -9,6 +9,7 @@
 #include "graph/composites/math.hpp"
 #include "graph/composites/normalization.hpp"
 #include "graph/composites/shapes.hpp"
+#include "graph/hidden_keys.hpp"
 
 namespace pumice {
 namespace {
@@ -146,6 +147,28 @@ Value softmax_with_sinks(Value logits, std::optional<Value> sinks) {
   return slice(softmax(concat({logits, column}, -1), {-1}), -1, {0, logits.size(-1), 1});
 }
 
+// The values for each query head, with zeros for the keys that the bounds hide from all queries. A weight of 0 would
+// not hide a NaN, and the unused part of a cache may hold anything.
+Value visible_values(Value q, Value v, const AttentionParts& parts) {
+  const op::Attention& op = parts.op;
+  const auto& [bias, mask, sinks, offsets, lengths] = parts.extras;
+  v = for_each_query_head(v, q);
+  op::Attention with_lengths = op;
+  with_lengths.has_lengths = lengths.has_value();
+  if (!skips_hidden_keys(with_lengths, bias.has_value())) return v;
+
+  const Value key = positions(v, -2);
+  const Value offset = index_scalar(q.builder(), op.offset);
+  const Value ahead = key - (offsets ? offset + *offsets : offset);  // of the first query
+  const auto keep = [&](Value is_seen) { v = select(broadcast_to(is_seen, v.shape()), v, 0); };
+  if (op.keys_before != op::Attention::kUnbounded) keep(ahead >= -static_cast<double>(op.keys_before));
+  const bool reaches_last_key = !offsets && is_at_most(v.size(-2), op.offset + q.size(-2) + op.keys_after);
+  if (op.keys_after != op::Attention::kUnbounded && !reaches_last_key)
+    keep(ahead - index_scalar(q.builder(), q.size(-2)) < static_cast<double>(op.keys_after));
+  if (lengths) keep(key < *lengths);
+  return v;
+}
+
 AttentionStages spell_out_attention(Value q, Value k, Value v, const AttentionParts& parts) {
   const Value scaled = widen(matmul(q, swap_axes(for_each_query_head(k, q), -1, -2))) * parts.scale;
   const Value capped = parts.softcap > 0 ? tanh(scaled / parts.softcap) * parts.softcap : scaled;
@@ -159,7 +182,7 @@ AttentionStages spell_out_attention(Value q, Value k, Value v, const AttentionPa
   const Value logits = parts.op.bias_first ? selected(biased(capped)) : biased(selected(capped));
   Value weights = softmax_with_sinks(logits, parts.extras.sinks);
   if (parts.op.zero_nan_rows) weights = select(is_nan(weights), 0, weights);
-  return {scaled, capped, logits, weights, matmul(cast(weights, v.dtype()), for_each_query_head(v, q))};
+  return {scaled, capped, logits, weights, matmul(cast(weights, v.dtype()), visible_values(q, v, parts))};
 }
 
 bool kernels_can_take(Value q, Value k, Value v) {

@@ -57,22 +57,6 @@ Value write_into(std::optional<Value> past, Value recent, Value places, const Si
   return scatter(past ? concat({*past, zeros}, 2) : zeros, unsqueeze(places, {1, 3}), recent, 2);
 }
 
-// A shorter sequence never writes the newest places of the longest, which in a fresh cache may hold any bits. Attention
-// gives those a weight of 0, which does not hide a NaN. So zeros are written there, along with the new values.
-Value write_values(std::optional<Value> past, Value recent, Value starts, const Size& total) {
-  Builder& builder = recent.builder();
-  const Size& length = recent.size(2);
-  const Value places = starts + builder.iota(length);
-  if (!past || recent.size(0) == 1) return write_into(past, recent, places, total);
-  const Value newest = builder.iota(length) + index_scalar(builder, total - length);
-  const Value unwritten = select(newest >= starts + index_scalar(builder, length), newest, op::Scatter::kNowhere);
-  // Selecting along a new axis fuses into the scatter, where a concatenation would be kernels of its own.
-  const Value is_recent = unsqueeze(equal(builder.iota(2), 0), {1});
-  const Value updates = select(unsqueeze(is_recent, {2}), unsqueeze(recent, {2}), 0);
-  const Value targets = select(is_recent, unsqueeze(places, {1}), unsqueeze(unwritten, {1}));
-  return write_into(past, merge_axes(updates, 2, 4), merge_axes(targets, 1, 3), total);
-}
-
 void require_supported_options(const Call& call) {
   require<UnsupportedError>(!call.is_used(3), "the qk output is not supported");
   require<UnsupportedError>(call.flag("causal", true), "causal=0 is not supported");
@@ -108,7 +92,7 @@ Items group_query_attention(const Call& call) {
       parts[i] = rotate_pairs(parts[i], factors(kCosines), factors(kSines), call.flag("rotary_interleaved"));
   }
   const Value keys = write_into(past(kPastKey), parts[1], places, total);
-  const Value values = write_values(past(kPastValue), parts[2], starts, total);
+  const Value values = write_into(past(kPastValue), parts[2], places, total);
   const auto in_use = [&](Value x, int axis) { return slice(x, axis, {0, total, 1}); };
 
   AttentionOptions options{.softcap = call.real("softcap", 0), .keys_after = 0, .offsets = along_axis(starts, 0, 4)};
