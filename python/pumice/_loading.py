@@ -54,6 +54,7 @@ def load(
             or holds one `*`.
         function: Loads only this one of the model's functions. `outputs` and `state` are for it, or else for the first.
         weights: Inputs that are fixed at these values, and are then packed and folded as a model's own weights are.
+            The name of an ONNX file's initializer replaces that.
         tune: Times candidate kernels whenever the model is compiled for new sizes, and stores the winners, which all
             later loads use. A number is the most candidates to try for a step.
     """

@@ -182,14 +182,8 @@ class Model:
 
         An output with labels is an array of `str` objects, or a list with a dict for each row.
         """
-        results: dict[str, Any] = self._handle.run(
-            self._bind(positions, keywords), self._output_names, np.ndarray, _dtypes.BY_NUMBER
-        )
-        for name, labels in self._labels:
-            results[name] = labels.apply(results[name])
-        if self._containers.outputs:
-            return {name: self._containers.from_tensor(name, result) for name, result in results.items()}
-        return results
+        results = self._handle.run(self._bind(positions, keywords), self._output_names, np.ndarray, _dtypes.BY_NUMBER)
+        return self._converted(results) if self._labels or self._containers.outputs else results
 
     def __call__(self, /, *positions: Any, **keywords: Any) -> Any:
         """Starts the model and returns at once, with an Array, a tuple of them, or the source's own nesting.
@@ -234,7 +228,13 @@ class Model:
     def _run_on_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """As `run`, but the tensors among the results stay on the device. Not public."""
         results = zip(self._output_names, self._handle.start(self._bind((inputs,), {})), strict=True)
-        return {name: self._containers.from_tensor(name, Array(result).wait()) for name, result in results}
+        return self._converted({name: Array(result).wait() for name, result in results})
+
+    def _converted(self, results: dict[str, Any]) -> dict[str, Any]:
+        """The results, with text, maps and sequences in place of the tensors that stand for them."""
+        for name, labels in self._labels:
+            results[name] = labels.apply(results[name])
+        return {name: self._containers.from_tensor(name, result) for name, result in results.items()}
 
     def _dump(self) -> str:
         """The optimised graph and its fused steps. Not public."""

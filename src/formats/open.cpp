@@ -8,19 +8,21 @@
 namespace pumice::formats {
 namespace {
 
-Bundle parse(const Storage& storage) {
+Bundle parse(const Storage& storage, std::span<const Input> weights) {
   const std::span<const std::byte> bytes = storage.model().bytes;
   const std::filesystem::path extension = storage.path().extension();
   if (extension == ".pumice" || module_file::is_module(bytes)) return module_file::read(storage);
   if (extension == ".mlir" || stablehlo::is_mlir(bytes)) return stablehlo::open(bytes);
-  return Bundle::of(onnx::open(storage));
+  std::set<std::string> names;
+  for (const Input& weight : weights) names.insert(weight.name);
+  return onnx::open_bundle(storage, names);
 }
 
 }  // namespace
 
-Bundle open_model(const Storage& storage) {
+Bundle open_model(const Storage& storage, std::span<const Input> weights) {
   Bundle bundle;
-  SourceFiles files = storage.read([&] { bundle = parse(storage); });
+  SourceFiles files = storage.read([&] { bundle = parse(storage, weights); });
   bundle.files = std::move(files);
   return bundle;
 }

@@ -6,6 +6,7 @@
 
 namespace pumice::formats {
 
-Bundle open_model(const Storage& storage);
+/// An ONNX initializer that has the name of one of the `weights` is not read, and becomes an input for them to fix.
+Bundle open_model(const Storage& storage, std::span<const Input> weights = {});
 
 }  // namespace pumice::formats

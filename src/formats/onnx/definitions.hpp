@@ -35,6 +35,8 @@ struct NodeDef {
     kOperator,
     kTrim,   ///< See `split_off_trims`.
     kPhase,  ///< The atan2 of the first two inputs, in the type of the third. See phases.hpp.
+    kPack,   ///< This and the next convert between a container and a tensor. See containers.hpp.
+    kUnpack,
   };
 
   std::string name;
@@ -50,6 +52,7 @@ struct NodeDef {
   std::string operator_name() const;
   /// The prefix of messages: node "merge" (Concat)
   std::string label() const;
+  bool converts_container() const { return role == Role::kPack || role == Role::kUnpack; }
   std::vector<const GraphDef*> subgraphs() const;
   /// Its inputs, and what its subgraphs capture.
   std::vector<std::string_view> names_read() const;
@@ -78,6 +81,25 @@ struct FunctionDef {
   std::vector<Attribute> defaults;
 };
 
+/// An input or output that is not a plain tensor. See containers.hpp.
+struct Container {
+  using Keys = std::variant<std::vector<int64_t>, std::vector<std::string>>;
+
+  DType dtype = DType::kF32;  ///< Of the tensors or values that it holds.
+  bool is_sequence = false;
+  bool is_optional = false;
+  std::optional<std::vector<Dimension>> shape = {};  ///< Of those tensors.
+  std::optional<Keys> keys = {};                     ///< Set for a map: the key of each column of its row.
+};
+
+/// What a file says about its model, which changes no result.
+struct Metadata {
+  std::map<std::string, std::string> texts;  ///< Such as the producer's name, each by ONNX Runtime's name for it.
+  int64_t version = 0;
+  std::map<std::string, std::string> properties;
+  std::map<std::string, std::vector<Dimension>> denotations;  ///< The inputs' dimensions that are "DATA_BATCH" or such.
+};
+
 struct ModelDef {
   GraphDef graph;
   Opsets opsets;
@@ -85,7 +107,11 @@ struct ModelDef {
   std::vector<TensorInfo> outputs;
   std::set<std::string> untyped_outputs;         ///< These have no declared element type, and are listed as f32.
   std::map<std::string, FunctionDef> functions;  ///< By operator name.
-  std::set<std::string> unsupported_types;       ///< If there are any, the tensors that have them are missing.
+  std::map<std::string, Container> input_containers;
+  std::map<std::string, Container> output_containers;
+  std::vector<TensorInfo> overridable_initializers;  ///< Those that the graph also lists as inputs.
+  Metadata metadata;
+  std::set<std::string> unsupported_types;  ///< If there are any, the tensors that have them are missing.
 };
 
 /// The element type that a `TensorProto.DataType` stands for, if Pumice has it.

@@ -5,6 +5,7 @@
 
 #include "base/check.hpp"
 #include "formats/onnx/decode.hpp"
+#include "formats/onnx/description.hpp"
 #include "formats/onnx/operator_table.hpp"
 #include "formats/onnx/schemas.hpp"
 #include "formats/onnx/scope.hpp"
@@ -15,10 +16,6 @@ namespace {
 
 // Of subgraphs and function calls together. Lowering recurses once for each level.
 constexpr int kMaxNesting = 64;
-
-// All other operators meant before the oldest supported opset what they mean in it.
-constexpr std::string_view kChangedEarly[] = {"Cast",    "Concat", "GlobalLpPool", "LpPool", "Pad",
-                                              "Reshape", "Selu",   "Split",        "Tile"};
 
 std::string listed(const std::set<std::string>& names) {
   std::string list;
@@ -68,7 +65,7 @@ class Survey {
       for (const GraphDef* subgraph : node.subgraphs()) include(visit(*subgraph, opsets, depth + 1));
       if (const auto function = model_.functions.find(node.operator_name()); function != model_.functions.end()) {
         include(visit_function(node, function->second, depth + 1));
-      } else {
+      } else if (!node.converts_container()) {
         check_operator(node, opsets);
       }
     }
@@ -84,16 +81,18 @@ class Survey {
   }
 
   void check_operator(const NodeDef& node, const Opsets& opsets) {
+    // Its filters are reordered for a width of vector that the file does not state.
+    require<UnsupportedError>(node.domain != "com.microsoft.nchwc",
+                              "ONNX Runtime has optimised the model for one kind of CPU. Use the original model, or "
+                              "one that was saved at the optimisation level ORT_ENABLE_EXTENDED");
     if (!find_operator(node.operator_name())) {
       unsupported_.insert(node.operator_name());
       return;
     }
     const auto version = opsets.find(node.domain);
     if (version == opsets.end()) fail<ModelError>("{}: the model imports no version of its operator set", node.label());
-    const bool is_too_old = version->second < kOldestOpset && std::ranges::count(kChangedEarly, node.op_type) > 0;
-    require<UnsupportedError>(!node.domain.empty() || (!is_too_old && version->second <= kNewestOpset),
-                              "the model has opset {}, but only {} to {} are supported", version->second, kOldestOpset,
-                              kNewestOpset);
+    require<UnsupportedError>(!node.domain.empty() || (version->second >= 1 && version->second <= kNewestOpset),
+                              "the model has opset {}, but only 1 to {} are supported", version->second, kNewestOpset);
     naming_errors(node, [&] { check_attributes(node); });
   }
 
@@ -109,9 +108,23 @@ void add_node_types(const GraphDef& graph, std::map<std::string, std::string>& t
   }
 }
 
+void add_constants(const GraphDef& graph, std::vector<Literal>& constants) {
+  for (const Initializer& initializer : graph.initializers) constants.push_back(initializer.value);
+  for (const NodeDef& node : graph.nodes) {
+    for (const Attribute& attribute : node.attributes) {
+      if (const auto* tensor = std::get_if<Literal>(&attribute.value)) constants.push_back(*tensor);
+      // Trees and linear models keep their weights so.
+      if (const auto* reals = std::get_if<std::vector<double>>(&attribute.value))
+        constants.push_back(Literal::of_reals(DType::kF32, {std::ssize(*reals)}, *reals));
+    }
+    for (const GraphDef* subgraph : node.subgraphs()) add_constants(*subgraph, constants);
+  }
+}
+
 class OnnxSource final : public Source {
  public:
-  explicit OnnxSource(Storage storage) : storage_(std::move(storage)), model_(decode(storage_)) {
+  OnnxSource(Storage storage, const std::set<std::string>& as_inputs)
+      : storage_(std::move(storage)), model_(decode(storage_, as_inputs)) {
     Survey(model_).require_supported();
     require<ModelError>(!model_.outputs.empty(), "the model has no outputs");
   }
@@ -119,12 +132,20 @@ class OnnxSource final : public Source {
   const std::vector<TensorInfo>& inputs() const override { return model_.inputs; }
   const std::vector<TensorInfo>& outputs() const override { return model_.outputs; }
   const Storage& storage() const { return storage_; }
+  const ModelDef& definition() const { return model_; }
 
   std::map<std::string, std::string> node_types() const override {
     std::map<std::string, std::string> types;
     add_node_types(model_.graph, types);
     for (const auto& [name, function] : model_.functions) add_node_types(function.body, types);
     return types;
+  }
+
+  std::vector<Literal> constants() const override {
+    std::vector<Literal> constants;
+    add_constants(model_.graph, constants);
+    for (const auto& [name, function] : model_.functions) add_constants(function.body, constants);
+    return constants;
   }
 
   std::vector<Value> build(Builder& builder, const std::vector<Value>& inputs) const override {
@@ -153,7 +174,21 @@ class OnnxSource final : public Source {
 
 }  // namespace
 
-std::unique_ptr<Source> open(Storage storage) { return std::make_unique<OnnxSource>(std::move(storage)); }
+std::unique_ptr<Source> open(Storage storage, const std::set<std::string>& as_inputs) {
+  return std::make_unique<OnnxSource>(std::move(storage), as_inputs);
+}
+
+Bundle open_bundle(Storage storage, const std::set<std::string>& as_inputs) {
+  const auto source = std::make_shared<OnnxSource>(std::move(storage), as_inputs);
+  Bundle bundle = Bundle::of(source);
+  bundle.functions[0].nesting = describe_containers(source->definition());
+  return bundle;
+}
+
+std::string description_of(const Source& source) {
+  const auto* model = dynamic_cast<const OnnxSource*>(&source);
+  return model != nullptr ? describe_file(model->definition()) : "{}";
+}
 
 const Storage* storage_of(const Source& source) {
   const auto* model = dynamic_cast<const OnnxSource*>(&source);

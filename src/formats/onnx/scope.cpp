@@ -86,6 +86,7 @@ void Scope::lower(const NodeDef& node) {
 }
 
 Items Scope::results_of(const NodeDef& node) const {
+  if (node.converts_container()) throw NeedsHost{};
   const Call call(*this, node);
   if (node.role == NodeDef::Role::kTrim) return {trim(call)};
   if (node.role == NodeDef::Role::kPhase) return {cast(atan2(call[0], call[1]), call[2].dtype())};

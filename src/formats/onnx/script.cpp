@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "base/check.hpp"
+#include "formats/onnx/containers.hpp"
 #include "formats/onnx/scope.hpp"
 #include "graph/source.hpp"
 
@@ -199,8 +200,8 @@ class GraphScript {
     };
     const auto run_imported = [&] { return imported_results(index, names); };
     const int64_t opset = (frame_ ? frame_->function.opsets : setting_.model.opsets).at(node.domain);
-    return run_on_host(node.operator_name(),
-                       {attributes, setting_.host, opset, std::move(inputs), run_graph, run_imported, kept.subgraphs});
+    const HostCall call{attributes, setting_.host, opset, std::move(inputs), run_graph, run_imported, kept.subgraphs};
+    return node.converts_container() ? convert_container(call) : run_on_host(node.operator_name(), call);
   }
 
   void run_host_node(size_t index, Names& names) {

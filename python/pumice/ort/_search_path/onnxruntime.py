@@ -1,0 +1,5 @@
+"""What a worker of `multiprocessing` finds as `onnxruntime`. It inherits the search path, but no module."""
+
+import pumice.ort
+
+pumice.ort.install()
