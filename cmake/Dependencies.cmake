@@ -1,4 +1,4 @@
-# Finds the libraries that Pumice is built from. All but miniz are headers or static, and so become part of the product.
+# Finds the libraries that Pumice is built from. Those of libpumice are headers or static, and become part of it.
 # Installed ones come first. If any is missing, the whole set is fetched from conda-forge into the build folder.
 
 set(library_variables "^PUMICE_(.*_INCLUDE|.*_LIBRARY|PROTOC.*|ONNX_SCHEMA)$")
@@ -17,6 +17,13 @@ macro(pumice_find_libraries)
   find_path(PUMICE_UPB_INCLUDE upb/generated_code_support.h)
   find_path(PUMICE_MINIZ_INCLUDE miniz/miniz.h)
   find_library(PUMICE_MINIZ_LIBRARY libminiz.so.3)
+  find_path(PUMICE_JPEG_INCLUDE jpeglib.h)
+  find_library(PUMICE_JPEG_LIBRARY libjpeg.so.8)
+  find_path(PUMICE_PNG_INCLUDE png.h)
+  find_library(PUMICE_PNG_LIBRARY libpng16.a)
+  find_library(PUMICE_ZLIB_LIBRARY libz.a)
+  find_path(PUMICE_SNDFILE_INCLUDE sndfile.h)
+  find_library(PUMICE_SNDFILE_LIBRARY libsndfile.so.1)
   find_library(PUMICE_UPB_LIBRARY libupb.a)
   find_library(PUMICE_UTF8_RANGE_LIBRARY libutf8_range.a)
   find_program(PUMICE_PROTOC protoc)
@@ -55,19 +62,28 @@ if(missing)
   endif()
 endif()
 
-foreach(name IN ITEMS fmt highway vulkan spirv vma opencl xxhash hash_map cli11 json upb miniz)
+foreach(name IN ITEMS fmt highway vulkan spirv vma opencl xxhash hash_map cli11 json upb miniz jpeg png sndfile)
   string(TOUPPER ${name} upper)
   add_library(third_party::${name} INTERFACE IMPORTED GLOBAL)
   target_include_directories(third_party::${name} INTERFACE ${PUMICE_${upper}_INCLUDE})
 endforeach()
 target_link_libraries(third_party::upb INTERFACE ${PUMICE_UPB_LIBRARY} ${PUMICE_UTF8_RANGE_LIBRARY})
+target_link_libraries(third_party::png INTERFACE ${PUMICE_PNG_LIBRARY} ${PUMICE_ZLIB_LIBRARY})
 
-# conda-forge has no static miniz, so the command brings its own copy. Linking the original would put that whole folder,
-# with its C++ runtime, on the command's search path.
-cmake_path(GET PUMICE_MINIZ_LIBRARY FILENAME miniz_name)
-set(miniz_copy ${PROJECT_BINARY_DIR}/python/pumice/${miniz_name})
-configure_file(${PUMICE_MINIZ_LIBRARY} ${miniz_copy} COPYONLY)
-target_link_libraries(third_party::miniz INTERFACE ${miniz_copy})
+# conda-forge has no static builds of these, so the command brings its own copies. Linking the originals would put that
+# whole folder, with its C++ runtime, on the command's search path.
+set(copies_folder ${PROJECT_BINARY_DIR}/python/pumice)
+foreach(name IN ITEMS miniz jpeg sndfile)
+  string(TOUPPER ${name} upper)
+  list(APPEND shared_libraries ${PUMICE_${upper}_LIBRARY})
+  cmake_path(GET PUMICE_${upper}_LIBRARY FILENAME file_name)
+  target_link_libraries(third_party::${name} INTERFACE ${copies_folder}/${file_name})
+endforeach()
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shared_libraries})
+execute_process(
+  COMMAND ${CMAKE_COMMAND} "-DLIBRARIES=${shared_libraries}" -DFOLDER=${copies_folder}
+          -P ${CMAKE_CURRENT_LIST_DIR}/CopyLibraries.cmake
+  OUTPUT_VARIABLE command_libraries COMMAND_ERROR_IS_FATAL ANY)
 
 target_compile_definitions(third_party::xxhash INTERFACE XXH_INLINE_ALL)
 

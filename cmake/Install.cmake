@@ -9,7 +9,7 @@ include(CMakePackageConfigHelpers)
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(pumice_cli PROPERTIES EXPORT_NAME command
                       INSTALL_RPATH "$ORIGIN/${bin_to_lib};$ORIGIN/${bin_to_lib}/pumice")
-install(FILES ${miniz_copy} DESTINATION ${CMAKE_INSTALL_LIBDIR}/pumice)
+install(FILES ${command_libraries} DESTINATION ${CMAKE_INSTALL_LIBDIR}/pumice)
 install(TARGETS pumice EXPORT Pumice INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS pumice_cli EXPORT Pumice)
 install(DIRECTORY include/pumice TYPE INCLUDE)

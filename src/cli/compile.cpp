@@ -18,21 +18,27 @@ namespace fs = std::filesystem;
 using Shapes = std::vector<std::vector<int64_t>>;
 using Paths = std::vector<fs::path>;
 
-Shapes input_shapes(const Model& model, const Arguments& arguments) {
-  const std::vector<formats::Tensor> tensors = all_inputs(model, arguments.inputs);
+/// What `show` makes of the model for the shapes of its inputs.
+auto for_input_shapes(const Model& model, const Arguments& arguments, Inputs& inputs, const auto& show) {
+  inputs = all_inputs(model, arguments);
   Shapes shapes;
-  for (const TensorInfo& input : model.inputs())
-    shapes.push_back(std::ranges::find(tensors, input.name, &formats::Tensor::name)->shape);
-  return shapes;
+  for (const TensorInfo& input : model.inputs()) {
+    const auto is_it = [&](const PreparedInput& prepared) { return prepared.tensor.name == input.name; };
+    shapes.push_back(std::ranges::find_if(inputs.prepared, is_it)->tensor.shape);
+  }
+  return inputs.in_first_call([&] { return show(shapes); });
 }
+
+bool names_a_call(const Arguments& arguments) { return !arguments.inputs.empty() || !arguments.shapes.empty(); }
 
 // Some models are compiled only when they are called. A clone leaves the state alone, and shares what is compiled.
-void rehearse(const Model& model, const Arguments& arguments) {
-  model.clone().run(as_inputs(all_inputs(model, arguments.inputs)));
+void rehearse(const Model& model, const Arguments& arguments, Inputs& inputs) {
+  inputs = all_inputs(model, arguments);
+  inputs.in_first_call([&] { model.clone().run(inputs.views()); });
 }
 
-void require_compiled(const Model& model, const Arguments& arguments) {
-  if (!arguments.inputs.empty() || diagnostics::text_of(model).empty()) rehearse(model, arguments);
+void require_compiled(const Model& model, const Arguments& arguments, Inputs& inputs) {
+  if (names_a_call(arguments) || diagnostics::text_of(model).empty()) rehearse(model, arguments, inputs);
 }
 
 // By default in the current folder, and named after the model.
@@ -43,18 +49,20 @@ fs::path destination(const Model& model, const Arguments& arguments, std::string
   return path;
 }
 
-Paths write_text(const Model& model, const Arguments& arguments, const std::string& text) {
+Paths write_text(const Model& model, const Arguments& arguments, const Inputs& inputs, const std::string& text) {
   if (arguments.output.empty()) {
     fmt::print("{}", text);
+    if (!inputs.made_up.empty()) fmt::print("// {}\n", printable(inputs.made_up_note()));
     return {};
   }
   replace_file(destination(model, arguments, "", ""), text);
   return {arguments.output};
 }
 
-Paths write_kernels(const Model& model, const Arguments& arguments, Target::Kind kind, std::string_view extension) {
-  const std::vector<diagnostics::KernelCode> kernels =
-      diagnostics::kernels_of(model, input_shapes(model, arguments), kind);
+Paths write_kernels(const Model& model, const Arguments& arguments, Inputs& inputs, Target::Kind kind,
+                    std::string_view extension) {
+  const std::vector<diagnostics::KernelCode> kernels = for_input_shapes(
+      model, arguments, inputs, [&](const Shapes& shapes) { return diagnostics::kernels_of(model, shapes, kind); });
   const fs::path folder = destination(model, arguments, "", fmt::format("-{}", arguments.emit));
   std::error_code error;
   fs::create_directories(folder, error);
@@ -72,19 +80,21 @@ Paths write_kernels(const Model& model, const Arguments& arguments, Target::Kind
 
 }  // namespace
 
-Paths write_model(const Model& model, const Arguments& arguments) {
+Paths write_model(const Model& model, const Arguments& arguments, Inputs& inputs) {
   const std::string& form = arguments.emit;
-  if (form == "spirv") return write_kernels(model, arguments, Target::Kind::kVulkan, "spv");
-  if (form == "opencl") return write_kernels(model, arguments, Target::Kind::kOpenCl, "cl");
-  if (form == "stablehlo")
-    return write_text(model, arguments, diagnostics::stablehlo_of(model, input_shapes(model, arguments)));
+  if (form == "spirv") return write_kernels(model, arguments, inputs, Target::Kind::kVulkan, "spv");
+  if (form == "opencl") return write_kernels(model, arguments, inputs, Target::Kind::kOpenCl, "cl");
+  if (form == "stablehlo") {
+    const auto show = [&](const Shapes& shapes) { return diagnostics::stablehlo_of(model, shapes); };
+    return write_text(model, arguments, inputs, for_input_shapes(model, arguments, inputs, show));
+  }
   if (form == "ir" || form == "dot") {
-    require_compiled(model, arguments);
-    return write_text(model, arguments,
+    require_compiled(model, arguments, inputs);
+    return write_text(model, arguments, inputs,
                       form == "ir" ? printable(diagnostics::text_of(model), Newlines::kKeep)
                                    : to_dot(diagnostics::diagram_of(model)));
   }
-  if (!arguments.inputs.empty()) rehearse(model, arguments);
+  if (names_a_call(arguments)) rehearse(model, arguments, inputs);
   if (form == "module") {
     const fs::path path = destination(model, arguments, "", ".pumice");
     model.save(path);
@@ -99,11 +109,11 @@ Paths write_model(const Model& model, const Arguments& arguments) {
   return paths;
 }
 
-void draw(const Model& model, const Arguments& arguments) {
+void draw(const Model& model, const Arguments& arguments, Inputs& inputs) {
   require<InputError>(fs::path(arguments.picture).extension() == ".svg", "the picture is SVG, so {:?} must end in .svg",
                       arguments.picture);
   require_writable({arguments.picture}, model, arguments);
-  require_compiled(model, arguments);
+  require_compiled(model, arguments, inputs);
   replace_file(arguments.picture, to_svg(diagnostics::diagram_of(model)));
 }
 

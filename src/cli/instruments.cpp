@@ -1,6 +1,5 @@
 // The subcommands that look inside a run: profile and tune.
 #include <fmt/ranges.h>
-#include <unistd.h>
 
 #include <algorithm>
 
@@ -12,10 +11,6 @@
 
 namespace pumice::cli {
 namespace {
-
-void show_progress(size_t done, size_t total) {
-  if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "Tuned {} of {} steps{}", done, total, done < total ? '\r' : '\n');
-}
 
 std::string describe(std::span<const TunedStep> steps) {
   Rows rows = {{"Count", "Tried", "Default ms", "Best ms", "Node", "Kernel"}};
@@ -45,19 +40,23 @@ std::string describe(std::span<const TunedStep> steps) {
 void profile(const Arguments& arguments) {
   const Model model = load_model(arguments, open_device(arguments));
   require_writable({arguments.csv, arguments.trace}, model, arguments);
-  const Profile profile = model.profile(as_inputs(all_inputs(model, arguments.inputs)), arguments.runs);
+  const Inputs inputs = all_inputs(model, arguments);
+  const Profile profile = inputs.in_first_call([&] { return model.profile(inputs.views(), arguments.runs); });
   if (!arguments.csv.empty()) replace_file(arguments.csv, profile.to_csv());
   if (!arguments.trace.empty()) replace_file(arguments.trace, profile.to_trace());
-  fmt::print("{}", arguments.json ? profile.to_json() + "\n" : profile.to_text(arguments.top));
+  if (arguments.json) return print_with_inputs(profile.to_json(), inputs);
+  fmt::print("{}\n{}", profile.to_text(arguments.top), table(inputs.rows()));
 }
 
 void tune(const Arguments& arguments) {
   Arguments tuning = arguments;
-  tuning.load.tune = {.candidates = arguments.candidates, .all_steps = true, .progress = show_progress};
+  tuning.load.tune = {.candidates = arguments.candidates, .all_steps = true, .progress = Progress::count_tuned};
   const Model model = load_model(tuning, open_device(arguments));
-  model.run(as_inputs(all_inputs(model, arguments.inputs)));  // which compiles for the sizes that loading left open
+  const Inputs inputs = all_inputs(model, arguments);
+  inputs.in_first_call([&] { model.run(inputs.views()); });  // which compiles for the sizes that loading left open
   const std::vector<TunedStep> steps = model.tuning();
   if (arguments.json) return fmt::print("{}\n", to_json(steps));
+  fmt::print("{}\n", table(inputs.rows()));
   fmt::print("{}", steps.empty() ? fmt::format("There is nothing to tune on {}\n", model.device().info().uri)
                                  : describe(steps));
 }

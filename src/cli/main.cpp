@@ -2,15 +2,18 @@
 #include <CLI/CLI.hpp>
 
 #include <charconv>
+#include <cmath>
 #include <cstdio>
 #include <new>
 
 #include "base/check.hpp"
 #include "cli/commands.hpp"
 #include "cli/inputs.hpp"
+#include "cli/literals.hpp"
+#include "cli/progress.hpp"
 #include "cli/tensor_files.hpp"
 #include "cli/text.hpp"
-#include "pumice/log.hpp"
+#include "diagnostics/listening.hpp"
 
 namespace pumice::cli {
 namespace {
@@ -63,13 +66,93 @@ CLI::App* with_model(CLI::App* command, Arguments& arguments) {
   return command;
 }
 
+/// A list of finite numbers. Throws the error for wrong usage, which says that `option` takes `form`.
+std::vector<double> parse_numbers(std::string_view text, DType dtype, const char* option, std::string_view form) try {
+  const formats::Tensor tensor = parse_literal(text, dtype);
+  std::vector<double> numbers;
+  for (size_t index = 0; index < tensor.size(); ++index) numbers.push_back(tensor.at(index).real());
+  require<InputError>(std::ranges::all_of(numbers, [](double number) { return std::isfinite(number); }),
+                      "a number is not finite");
+  return numbers;
+} catch (const InputError& error) {
+  throw CLI::ValidationError(option, fmt::format("expected {}: {}", form, error.what()));
+}
+
+void set_shapes(const std::vector<std::string>& settings, Arguments& arguments) {
+  for (const std::string& setting : settings) {
+    const size_t equals = setting.rfind('=');
+    if (equals == std::string::npos)
+      throw CLI::ValidationError("--shape", "expected INPUT=N,N,..., but got " + setting);
+    std::string sizes = setting.substr(equals + 1);
+    std::ranges::replace(sizes, 'x', ',');
+    const std::vector<double> shape = parse_numbers(sizes, DType::kU32, "--shape", "INPUT=N,N,...");
+    arguments.shapes[setting.substr(0, equals)].assign(shape.begin(), shape.end());
+  }
+}
+
+Range parse_range(const std::string& text) {
+  std::string list = text;
+  if (const size_t dots = list.find(".."); dots != std::string::npos) list.replace(dots, 2, ",");
+  const std::vector<double> ends = parse_numbers(list, DType::kF64, "--scale", "LOW..HIGH");
+  if (ends.size() != 2 || ends[0] == ends[1])
+    throw CLI::ValidationError("--scale", "expected LOW..HIGH, as in 0..1, but got " + text);
+  return {ends[0], ends[1]};
+}
+
+void add_media_options(CLI::App* command, MediaOptions& media) {
+  const auto add = [&](const char* name, const char* form, const char* summary,
+                       const std::function<void(const std::string&)>& set) {
+    return command->add_option_function<std::string>(name, set, summary)->type_name(form)->group("Images and sounds");
+  };
+  add("--layout", "LETTERS", "The input's axes, such as NCHW, NHWC or NCT", [&](auto& text) { media.layout = text; });
+  add("--fit", "HOW", "How a file takes the input's size", [&](auto& text) {
+    media.fit = text;
+  })->check(CLI::IsMember({"crop", "stretch", "pad"}));
+  add("--scale", "LOW..HIGH", "What black and white, or a sound's full scale, become",
+      [&](auto& text) { media.scale = parse_range(text); });
+  add("--channels", "ORDER", "An image's channels", [&](auto& text) {
+    media.channels = text;
+  })->transform(CLI::IsMember({"rgb", "bgr", "rgba", "bgra", "grey", "gray"}, CLI::ignore_case));
+  add("--mean", "N,N,N", "Is then taken from each channel; by default ImageNet's, unless --scale is given",
+      [&](auto& text) { media.mean = parse_numbers(text, DType::kF64, "--mean", "a number for each channel"); });
+  add("--std", "N,N,N", "And each channel is divided by this", [&](auto& text) {
+    media.deviation = parse_numbers(text, DType::kF64, "--std", "a number for each channel");
+    if (std::ranges::count(media.deviation, 0) > 0) throw CLI::ValidationError("--std", "it cannot be 0");
+  });
+  command->add_option("--rate", media.rate, "Resample a sound to this rate")
+      ->type_name("HZ")
+      ->check(CLI::Range(1'000, 1'000'000).description(""))
+      ->group("Images and sounds");
+}
+
 CLI::App* with_inputs(CLI::App* command, Arguments& arguments) {
   command
       ->add_option("--input", arguments.inputs,
-                   "A .npy, .npz or .pb file; without NAME, the next input or those it names")
-      ->type_name("[NAME=]FILE")
+                   "A literal such as [1,2,3], an image, a sound, or a .npy, .npz or .pb file; without NAME, the next "
+                   "input or those it names")
+      ->type_name("[NAME=]VALUE")
       ->allow_extra_args(false);
-  return with_model(command, arguments);
+  const auto set = [&](const std::vector<std::string>& settings) { set_shapes(settings, arguments); };
+  command->add_option_function<std::vector<std::string>>("--shape", set, "Give the open sizes of an input")
+      ->type_name("INPUT=N,N,...")
+      ->allow_extra_args(false);
+  with_model(command, arguments);
+  add_media_options(command, arguments.media);
+  return command;
+}
+
+/// The words after the program's name, last first, as CLI11 takes them. It would split a value in brackets into
+/// several, unless each of its characters is doubled.
+std::vector<std::string> escaped_words(int count, char** words) {
+  std::vector<std::string> escaped;
+  for (int index = count - 1; index > 0; --index) {
+    const std::string_view word = words[index];
+    const size_t value = word.starts_with("--") ? word.find('=') + 1 : 0;
+    const bool is_list = word.substr(value).starts_with('[') && word.ends_with(']');
+    std::string& text = escaped.emplace_back(word.substr(0, value));
+    for (const char character : word.substr(value)) text.append(is_list ? 2 : 1, character);
+  }
+  return escaped;
 }
 
 void add_instruments(CLI::App& app, Arguments& arguments) {
@@ -119,6 +202,24 @@ void add_compile(CLI::App& app, Arguments& arguments) {
       ->allow_extra_args(false);
 }
 
+void check_model_or_device(const Arguments& arguments) {
+  arguments.model.empty() ? check_device(arguments) : check(arguments);
+}
+
+/// The options that it has so far then need a model, but for those that every check takes.
+void make_model_optional(CLI::App* checking, Arguments& arguments) {
+  CLI::Option* model = checking->get_option("model")->required(false)->check(
+      [](const std::string& path) { return path.empty() ? "the name is empty" : ""; });
+  for (CLI::Option* option : checking->get_options()) {
+    const std::string name = option->get_name();
+    if (option != model && name != "--device" && name != "--json" && name != "--help") option->needs(model);
+  }
+  checking->add_option("--only", arguments.families, "With no model: test this family of kernels alone")
+      ->type_name("FAMILY")
+      ->allow_extra_args(false)
+      ->excludes(model);
+}
+
 int parse_and_run(int count, char** words) {
   Arguments arguments;
   CLI::App app("Runs trained models on any GPU through Vulkan or OpenCL, and on the CPU.", "pumice");
@@ -138,7 +239,10 @@ int parse_and_run(int count, char** words) {
       ->check(CLI::Range(1, 100'000'000).description(""))
       ->capture_default_str();
   CLI::App* checking = with_inputs(
-      add_command(app, "check", "Name the first node whose results part from the CPU's", check, arguments), arguments);
+      add_command(app, "check", "Test a device, or name the first node of a model whose results part from the CPU's",
+                  check_model_or_device, arguments),
+      arguments);
+  make_model_optional(checking, arguments);
   checking->add_option("--reference", arguments.reference, "The device to compare with")
       ->type_name("URI")
       ->capture_default_str();
@@ -147,7 +251,7 @@ int parse_and_run(int count, char** words) {
   add_instruments(app, arguments);
   add_compile(app, arguments);
   try {
-    app.parse(count, words);
+    app.parse(escaped_words(count, words));
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }
@@ -160,7 +264,7 @@ int parse_and_run(int count, char** words) {
 }
 
 void print_message(std::string_view kind, std::string_view text) {
-  fmt::print(stderr, "{}: {}\n", kind, printable(text, Newlines::kKeep));
+  Progress::print(fmt::format("{}: {}\n", kind, printable(text, Newlines::kKeep)));
 }
 
 const char* kind_of(const std::exception& error) {
@@ -176,7 +280,8 @@ const char* kind_of(const std::exception& error) {
 
 int main(int count, char** words) {
   using namespace pumice::cli;
-  pumice::set_log_callback([](pumice::LogLevel, std::string_view text) { print_message("Warning", text); });
+  pumice::diagnostics::listen([](pumice::LogLevel, std::string_view text) { print_message("Warning", text); },
+                              Progress::note_phase);
   try {
     return parse_and_run(count, words);
   } catch (const std::bad_alloc&) {

@@ -27,7 +27,7 @@ std::vector<Source> files_read(const Model& model, const Arguments& arguments) {
     for (const fs::path& path : files_behind(file)) files.push_back({path, role});
   };
   if (!arguments.weights_file.empty()) add_tensors(arguments.weights_file, "holds the model's weights");
-  for (const std::string& option : arguments.inputs) add_tensors(file_in(option, model), "holds an input");
+  for (const std::string& file : input_files(model, arguments)) add_tensors(file, "holds an input");
   return files;
 }
 

@@ -6,11 +6,10 @@
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
-#include <system_error>
 
 #include "base/check.hpp"
-#include "base/mapped_file.hpp"
 #include "base/replace_file.hpp"
+#include "cli/reading.hpp"
 #include "cli/zip.hpp"
 #include "formats/onnx/decode.hpp"
 #include "formats/tensors/bytes.hpp"
@@ -82,23 +81,13 @@ std::vector<std::byte> encode_npz(const std::vector<formats::Tensor>& tensors) {
 }
 
 Contents read_contents(const fs::path& path) {
-  try {
-    const auto file = std::make_shared<const MappedFile>(path);
-    SourceFiles files;
-    files.add(path, file);
-    return files.while_unchanged([&]() -> Contents {
-      if (is_zip(file->bytes())) return {decode_npz(file->bytes()), {path}};
-      if (formats::is_npy(file->bytes())) return {{formats::decode_npy(file->bytes())}, {path}};
-      require<InputError>(path.extension() == ".pb", "it is neither a .npy nor a .npz file, and is not named .pb");
-      return read_pb(path);
-    });
-  } catch (const ModelError& error) {
-    fail<InputError>("cannot read {:?}: {}", path.string(), error.what());
-  } catch (const std::system_error& error) {
-    fail<InputError>("cannot read {:?}: {}", path.string(), error.code().message());
-  } catch (const InputError& error) {
-    fail<InputError>("cannot read {:?}: {}", path.string(), error.what());
-  }
+  return read_file(path, [&](std::span<const std::byte> bytes) -> Contents {
+    if (is_zip(bytes)) return {decode_npz(bytes), {path}};
+    if (formats::is_npy(bytes)) return {{formats::decode_npy(bytes)}, {path}};
+    require<InputError>(path.extension() == ".pb",
+                        "it is neither a .npy nor a .npz file, is not named .pb, and is no image or sound for --input");
+    return read_pb(path);
+  });
 }
 
 }  // namespace

@@ -147,6 +147,23 @@ std::string stablehlo_of(const Model& model, const std::vector<std::vector<int64
 
 std::vector<std::filesystem::path> files_of(const Model& model) { return model::loaded(model).bundle().files.paths(); }
 
+uint64_t stored_weight_bytes(const Model& model) {
+  const Bundle& bundle = model::loaded(model).bundle();
+  std::vector<Literal> constants;
+  for (const Variable& variable : bundle.variables) constants.push_back(variable.initial_value);
+  bundle.files.while_unchanged([&] {
+    for (const Bundle::Function& function : bundle.functions)
+      std::ranges::move(function.source->constants(), std::back_inserter(constants));
+  });
+  uint64_t total = 0;
+  std::set<const std::byte*> counted;  // functions share weights
+  for (const Literal& constant : constants) {
+    const std::span<const std::byte> bytes = (constant.packed() != nullptr ? *constant.packed() : constant).bytes();
+    if (!bytes.empty() && counted.insert(bytes.data()).second) total += bytes.size();
+  }
+  return total;
+}
+
 std::vector<KernelCode> kernels_of(const Model& model, const std::vector<std::vector<int64_t>>& shapes,
                                    Target::Kind kind) {
   const Device own = model.device();

@@ -36,6 +36,9 @@ PUMICE_API std::string stablehlo_of(const Model& model, const std::vector<std::v
 /// The model's own file, and those of its external data.
 PUMICE_API std::vector<std::filesystem::path> files_of(const Model& model);
 
+/// The size of the weights as the model stores them, whether or not any has reached the device yet.
+PUMICE_API uint64_t stored_weight_bytes(const Model& model);
+
 struct KernelCode {
   std::string name;
   std::string code;

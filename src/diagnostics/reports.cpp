@@ -118,7 +118,7 @@ std::string node_table(const Profile& profile, std::string_view title, const Nod
     rows.push_back(shares.cells({node->type, fmt::format("{:.4f}", node->first_ms)}, *node));
     rows.back().insert(rows.back().end(), {node->name, kernel_of(*node)});
   }
-  return fmt::format("{}\n{}\n", title, table(rows, "<>>>>>>>>"));
+  return fmt::format("\n{}\n{}", title, table(rows, "<>>>>>>>>"));
 }
 
 Nodes top_by(Nodes nodes, size_t count, double (*measure)(const NodeProfile*)) {
@@ -137,22 +137,22 @@ std::string csv_text(std::string_view text) {
 }  // namespace
 
 std::string Profile::to_text(size_t top) const {
-  Nodes all;
-  for (const NodeProfile& node : nodes) all.push_back(&node);
-  std::string text = node_table(*this, "Run order", all);
-  text += node_table(*this, "Top by time", top_by(all, top, [](const NodeProfile* node) { return node->average_ms; }));
-  text += node_table(*this, "Top by memory",
-                     top_by(all, top, [](const NodeProfile* node) { return static_cast<double>(node->memory_bytes); }));
+  const RunStatistics runs(runs_ms);
+  std::string text =
+      fmt::format("Whole runs on {} ({}), in ms\ncount={} min={:.4f} max={:.4f} mean={:.4f} deviation={:.4f}\n",
+                  device.uri, printable(device.name), runs.count, runs.min, runs.max, runs.mean, runs.deviation);
   Rows types = {Shares::titles({"Node type", "Count"})};
   Shares shares(*this);
   for (const auto& [sum, count] : summarize_types(*this))
     types.push_back(shares.cells({sum.type, fmt::to_string(count)}, sum));
-  const RunStatistics runs(runs_ms);
-  return fmt::format(
-      "{}Summary by node type\n{}\nWhole runs on {} ({}), in ms\n"
-      "count={} min={:.4f} max={:.4f} mean={:.4f} deviation={:.4f}\n",
-      text, table(types, "<>>>>>>>>"), device.uri, printable(device.name), runs.count, runs.min, runs.max, runs.mean,
-      runs.deviation);
+  text += "\nSummary by node type\n" + table(types, "<>>>>>>>>");
+
+  Nodes all;
+  for (const NodeProfile& node : nodes) all.push_back(&node);
+  text += node_table(*this, "Top by time", top_by(all, top, [](const NodeProfile* node) { return node->average_ms; }));
+  text += node_table(*this, "Top by memory",
+                     top_by(all, top, [](const NodeProfile* node) { return static_cast<double>(node->memory_bytes); }));
+  return text + node_table(*this, "Run order", all);
 }
 
 std::string Profile::to_csv() const {

@@ -10,6 +10,32 @@ namespace {
 
 constexpr size_t kMaxEvents = 1'000'000;
 
+// A short loop is unrolled, so that each of its turns has steps of its own. They get one row, as a longer loop's do.
+void merge_repeated_steps(Profile& profile) {
+  std::vector<NodeProfile> merged;
+  std::vector<size_t> new_places;
+  std::map<std::vector<std::string>, size_t> places;
+  for (NodeProfile& node : profile.nodes) {
+    std::vector<std::string> key = {node.name, node.work};
+    for (const NodeProfile::Launch& launch : node.launches) key.push_back(launch.name);
+    const auto [place, is_new] = places.try_emplace(std::move(key), merged.size());
+    new_places.push_back(place->second);
+    if (is_new) {
+      merged.push_back(std::move(node));
+      continue;
+    }
+    NodeProfile& sum = merged[place->second];
+    for (const auto figure : {&NodeProfile::first_ms, &NodeProfile::average_ms, &NodeProfile::times_called,
+                              &NodeProfile::operations, &NodeProfile::bytes_moved})
+      sum.*figure += node.*figure;
+    sum.memory_bytes = std::max(sum.memory_bytes, node.memory_bytes);
+    for (size_t launch = 0; launch < node.launches.size(); ++launch)
+      sum.launches[launch].average_ms += node.launches[launch].average_ms;
+  }
+  profile.nodes = std::move(merged);
+  for (Profile::Event& event : profile.last_run) event.node = new_places[event.node];
+}
+
 }  // namespace
 
 void Profiler::begin_run() {
@@ -52,6 +78,7 @@ void Profiler::clear() {
 }
 
 Profile Profiler::finish() && {
+  merge_repeated_steps(profile_);
   const auto runs = static_cast<double>(profile_.runs_ms.size());
   for (NodeProfile& node : profile_.nodes) {
     for (double* sum : {&node.average_ms, &node.times_called, &node.operations, &node.bytes_moved}) *sum /= runs;

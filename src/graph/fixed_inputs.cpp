@@ -50,6 +50,12 @@ class FixedInputs final : public Source {
   SizePolicy size_policy() const override { return source_->size_policy(); }
   std::map<std::string, std::string> node_types() const override { return source_->node_types(); }
 
+  std::vector<Literal> constants() const override {
+    std::vector<Literal> constants = source_->constants();
+    for (const auto& [position, value] : fixed_) constants.push_back(value);
+    return constants;
+  }
+
   std::vector<Value> build(Builder& builder, const std::vector<Value>& inputs) const override {
     std::vector<Value> all = inputs;
     for (const auto& [position, value] : fixed_) {

@@ -75,6 +75,9 @@ class PUMICE_API Source {
   virtual bool has_script() const { return false; }
   /// If it has one: a script that computes the outputs at these positions. The source outlives it.
   virtual std::shared_ptr<Script> script(Host& /*host*/, std::span<const size_t> /*outputs*/) const { return nullptr; }
+
+  /// The constants that its file stores, for reports. Some may be the same.
+  virtual std::vector<Literal> constants() const { return {}; }
 };
 
 using BuildGraph = std::function<std::vector<Value>(Builder&, const std::vector<Value>& inputs)>;

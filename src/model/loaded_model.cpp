@@ -100,12 +100,9 @@ SpecializationCache::Binding LoadedModel::specialize(std::span<const InputValue*
   } catch (const SourceChanged&) {
     throw;
   } catch (const ModelError& error) {
-    std::string given;
-    for (size_t i = 0; i < described.size(); ++i) {
-      given += fmt::format("{}{:?} is {}{}", i > 0 ? ", " : "", interface().parameters[i].name, described[i].dtype,
-                           to_string(*described[i].shape));
-    }
-    fail<InputError>("the inputs do not fit the model ({}): {}", given, error.what());
+    std::vector<std::vector<int64_t>> shapes;
+    for (const CallInput& input : described) shapes.push_back(*input.shape);
+    refuse_inputs(interface().parameters, shapes, error.what());
   }
 }
 

@@ -115,7 +115,9 @@ std::vector<Array> ScriptRunner::run(const execute::Call& call) {
   } catch (const SourceChanged&) {
     throw;
   } catch (const ModelError& error) {
-    fail<InputError>("the inputs do not fit the model: {}", error.what());
+    std::vector<std::vector<int64_t>> shapes;
+    for (const InputValue* input : call.inputs) shapes.push_back(shape_of(*input));
+    refuse_inputs(source_.inputs(), shapes, error.what());
   }
   return results;
 }

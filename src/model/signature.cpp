@@ -25,6 +25,72 @@ std::string describe_type(const TensorInfo& tensor) {
 }
 
 namespace model {
+namespace {
+
+constexpr size_t kMaxListedInputs = 8;  // a language model has dozens
+
+/// An input that gives a named dimension another size than most do.
+struct Dissent {
+  size_t input;
+  std::string name;
+  size_t other_input;
+  int64_t other_size;
+};
+
+std::optional<Dissent> find_dissent(std::span<const TensorInfo> declared,
+                                    std::span<const std::vector<int64_t>> shapes) {
+  struct Use {
+    size_t input;
+    int64_t size;
+  };
+  std::map<std::string, std::vector<Use>> uses;
+  for (size_t input = 0; input < declared.size(); ++input) {
+    if (!declared[input].shape || declared[input].shape->size() != shapes[input].size()) continue;
+    for (size_t axis = 0; axis < shapes[input].size(); ++axis) {
+      if (const auto* name = std::get_if<std::string>(&(*declared[input].shape)[axis]))
+        uses[*name].push_back({input, shapes[input][axis]});
+    }
+  }
+  for (const auto& [name, list] : uses) {
+    const Use usual =
+        std::ranges::max(list, {}, [&](Use use) { return std::ranges::count(list, use.size, &Use::size); });
+    const auto odd = std::ranges::find_if(list, [&](Use use) { return use.size != usual.size; });
+    if (odd != list.end()) return Dissent{odd->input, name, usual.input, usual.size};
+  }
+  return std::nullopt;
+}
+
+bool has_open_size(const TensorInfo& tensor) {
+  const auto is_fixed = [](const Dimension& dimension) { return std::holds_alternative<int64_t>(dimension); };
+  return !tensor.shape || !std::ranges::all_of(*tensor.shape, is_fixed);
+}
+
+}  // namespace
+
+void refuse_inputs(std::span<const TensorInfo> declared, std::span<const std::vector<int64_t>> shapes,
+                   std::string_view cause) {
+  const auto describe = [&](size_t input) {
+    return fmt::format("{:?} is {}{}", declared[input].name, declared[input].dtype, to_string(shapes[input]));
+  };
+  if (const std::optional<Dissent> dissent = find_dissent(declared, shapes)) {
+    fail<InputError>("input {}, but its dimension {:?} is {} in {:?}; the inputs do not fit the model: {}",
+                     describe(dissent->input), dissent->name, dissent->other_size, declared[dissent->other_input].name,
+                     cause);
+  }
+  // The shape of an input is not to blame if the model fixes it. Its values may be, if it holds integers.
+  std::vector<std::string> suspects;
+  for (size_t input = 0; input < declared.size(); ++input) {
+    if (has_open_size(declared[input]) || !is_float(declared[input].dtype)) suspects.push_back(describe(input));
+  }
+  if (suspects.size() == 1) fail<InputError>("input {}, so the inputs do not fit the model: {}", suspects[0], cause);
+  if (const size_t count = suspects.size(); count > kMaxListedInputs) {
+    suspects.resize(kMaxListedInputs);
+    suspects.push_back(fmt::format("and {} more", count - kMaxListedInputs));
+  }
+  fail<InputError>("the inputs do not fit the model: {}{}", cause,
+                   suspects.empty() ? "" : fmt::format(" ({})", fmt::join(suspects, ", ")));
+}
+
 void check_value(const TensorInfo& declared, const InputValue& value) {
   const std::vector<int64_t>& shape = shape_of(value);
   const auto reject = [&](std::string_view cause) {

@@ -30,6 +30,11 @@ void check_value(const TensorInfo& declared, const InputValue& value);
 /// The call's values in the order of `declared`. Throws InputError for a wrong name, type or shape.
 std::vector<const InputValue*> match_inputs(std::span<const TensorInfo> declared, const std::vector<Input>& given);
 
+/// Throws InputError for shapes that suit their declarations, but that the model refused for this cause. The message
+/// starts with the input at fault, if the declarations show which that is.
+[[noreturn]] void refuse_inputs(std::span<const TensorInfo> declared, std::span<const std::vector<int64_t>> shapes,
+                                std::string_view cause);
+
 /// `"a", "b"`, for anything with names.
 std::string quoted_names(const auto& items) {
   std::string text;

@@ -2,6 +2,8 @@
 
 import json
 import os
+import pty
+import re
 import shlex
 import subprocess
 import sys
@@ -15,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pumice
 from graphs import Graph
-from small_models import ARITHMETIC, DIGITS, ROOT, SEVEN, A, B, command, identity
+from small_models import ARITHMETIC, DIGITS, ROOT, SEVEN, A, B, command, identity, model_bytes
 
 
 @pytest.fixture(autouse=True)
@@ -136,6 +138,84 @@ def test_bench_makes_up_the_inputs_that_are_not_given(options, rows):
     assert [tensor["shape"] for tensor in report["inputs"]] == [[rows, 3], [rows, 3]]
     assert report["runs"] == 5
     assert 0 < report["min_ms"] <= report["median_ms"] <= report["max_ms"]
+    made_up = [{"input": name, "axis": 0, "name": "rows", "size": 1} for name in "ab"]
+    assert report["made_up_sizes"] == ([] if options else made_up)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["bench --runs 1", "profile --runs 1", "tune", "check --reference cpu://?fusion=0", "compile --emit stablehlo"],
+)
+def test_made_up_sizes_are_stated_and_a_failure_names_the_options_that_set_them(tmp_path, line):
+    (tmp_path / "pool.onnx").write_bytes(
+        model_bytes("g (float[1,2,height,?] x) => (float[1,2,?,?] y) { y = MaxPool<kernel_shape=[3,3]>(x) }")
+    )
+    words = [*line.split(), "--device=cpu"]
+    assert "Open sizes were made up: rows=1 (set by --dim" in command(*words, "m.onnx")
+    assert "sizes were made up" not in command(*words, "pool.onnx", "--shape", "x=1x2x5x5")
+    message = command(*words, "pool.onnx", status=1)
+    assert re.search(r'height=1 \(set by --dim.*axis 3 of "x".*--shape', message)
+
+
+@pytest.mark.parametrize("form", ["onnx", "pumice"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = MatMul(x, w)",
+        "h = MatMul(x, w) y = ReduceSum(h, axes)",
+        "s = SequenceConstruct(x) t = ConcatFromSequence<axis=0>(s) h = MatMul(t, w) y = Squeeze(h)",
+    ],
+    ids=["compiled at load", "compiled when called", "a script"],
+)
+def test_inspect_counts_the_weights_of_every_model(tmp_path, body, form):
+    model = onnx.load_from_string(model_bytes(f"g (float[n,64] x, int64[1] axes) => (float[?,?] y) {{ {body} }}"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((64, 32), np.float32), "w"))
+    onnx.save(model, "weighty.onnx")
+    command("compile", "weighty.onnx", "--device=cpu")
+    assert json.loads(command("inspect", f"weighty.{form}", "--device=cpu", "--json"))["weight_bytes"] == 8192
+    assert "Weights  8.0 KiB" in command("inspect", f"weighty.{form}", "--device=cpu")
+
+
+def test_inspect_counts_the_weights_of_stablehlo_once_for_all_its_functions(tmp_path):
+    kind = "tensor<3xf32>"
+    (tmp_path / "m.mlir").write_text(
+        f"""func.func @main() -> {kind} {{ %0 = call @other() : () -> {kind} return %0 : {kind} }}
+        func.func @other() -> {kind} {{ %0 = stablehlo.constant dense<[1.0, 2.0, 3.0]> : {kind} return %0 : {kind} }}"""
+    )
+    assert json.loads(command("inspect", "m.mlir", "--device=cpu", "--json"))["weight_bytes"] == 12
+
+
+def test_check_with_one_device_says_that_it_compared_nothing():
+    words = ("check", "m.onnx", "--device=cpu")
+    assert command(*words).startswith("This compared nothing, since cpu://0")
+    assert json.loads(command(*words, "--json"))["compared"] is False
+    assert json.loads(command(*words, "--json", "--reference=cpu://?fusion=0"))["compared"] is True
+
+
+def test_the_librarys_warnings_reach_standard_error(tmp_path):
+    (tmp_path / "wide.onnx").write_bytes(Graph("y = Exp(x)", {"x": np.ones(5)}).model())
+    words = ["pumice", "compile", "wide.onnx", "--device=cpu", "--emit=spirv"]
+    assert subprocess.run(words, capture_output=True, text=True).stderr.startswith('Warning: node "y" has no kernel')
+
+
+def test_a_long_wait_shows_progress_on_a_terminal(tmp_path):
+    (tmp_path / "endless.onnx").write_bytes(
+        model_bytes("""g (int64 turns, float[4] x) => (float[4] y) {
+          y = Loop(turns, , x) <body = b (int64 i, bool go, float[4] t) => (bool more, float[4] u) {
+            more = Identity(go) u = Sin(t) }> }""")
+    )
+    screen, terminal = pty.openpty()
+    words = ["pumice", "run", "endless.onnx", "--device=cpu", "--input=2000000000", "--input=1"]
+    with subprocess.Popen(words, stderr=terminal) as process:
+        os.close(terminal)
+        try:
+            shown = b""
+            while not re.search(rb"\rRunning the model.* \(\d+ s\)", shown):
+                shown += os.read(screen, 200)
+        finally:
+            process.kill()
+            os.close(screen)
+    assert b"\n" not in shown
 
 
 @pytest.mark.parametrize(
@@ -151,6 +231,9 @@ def test_bench_makes_up_the_inputs_that_are_not_given(options, rows):
         ("run m.onnx --dim rows=-1", "NAME=N"),
         ("run m.onnx --dim rows=2x", "NAME=N"),
         ("bench m.onnx --runs 0", "--runs"),
+        ("bench m.onnx --shape a=2,-3", "INPUT=N,N"),
+        ("run m.onnx --scale 255", "LOW..HIGH"),
+        ("run m.onnx --std 1,0,1", "--std"),
     ],
 )
 def test_wrong_usage_exits_with_2(line, cause):

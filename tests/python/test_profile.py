@@ -65,6 +65,17 @@ def test_only_what_runs_is_counted_and_the_state_stays(device):
     assert model.state["total"].numpy().tolist() == [10] * 4
 
 
+def test_the_turns_of_an_unrolled_loop_share_their_rows():
+    def profile_of(steps):
+        graph = Graph("y = GRU<hidden_size=8>(x, w, r)", {"x": (steps, 1, 4)}, {"w": (1, 24, 4), "r": (1, 24, 8)})
+        return pumice.load(graph.model(), "cpu").profile(graph.feed(), runs=2)
+
+    short, long = profile_of(4), profile_of(8)
+    assert len(long.nodes) == len(short.nodes)
+    assert sum(node["times_called"] for node in long.nodes) == len(json.loads(long.to_trace())["traceEvents"]) - 1
+    assert long.nodes[-1]["cumulative_percent"] == pytest.approx(100)
+
+
 def test_every_run_sees_a_growing_state_at_its_present_length(device):
     text = """<ir_version: 10, opset_import: ["" : 20]> g (float[n,4] x, float[m,4] past) => (float y, float[?,4] all) {
       all = Concat<axis=0>(past, x)
@@ -108,13 +119,13 @@ def test_the_command_prints_the_tables_and_writes_the_files(tmp_path):
     (tmp_path / "m.onnx").write_bytes(LAYER.model())
     words = ("profile", "m.onnx", "--device=cpu", "--runs=4")
     tables = command(*words, "--top=1", "--csv=p.csv", "--trace=p.json", cwd=tmp_path).split("\n\n")
-    assert [(table.splitlines()[0], len(table.splitlines()) - 2) for table in tables[:4]] == [
-        ("Run order", 2),
+    assert [(table.splitlines()[0], len(table.splitlines()) - 2) for table in tables[1:5]] == [
+        ("Summary by node type", 2),
         ("Top by time", 1),
         ("Top by memory", 1),
-        ("Summary by node type", 2),
+        ("Run order", 2),
     ]
-    assert "count=4 min=" in tables[4]
+    assert "count=4 min=" in tables[0]
     assert len((tmp_path / "p.csv").read_text().splitlines()) == 3
     _, first, second = json.loads((tmp_path / "p.json").read_text())["traceEvents"]
     assert (first["ph"], first["name"], first["ts"], second["ts"]) == ("X", "dense", 0, first["dur"])

@@ -34,6 +34,19 @@ def test_sizes_that_do_not_fit_are_named(device):
         model.run({"a": ones(3, 64), "b": ones(2, 64)})
 
 
+@pytest.mark.parametrize("head", ["s = Identity(a)", "q = SequenceConstruct(a) s = ConcatFromSequence<axis=0>(q)"])
+def test_the_input_at_fault_is_named_first(head):
+    graph = Graph(f"{head} t = Add(s, b) y = Add(t, c)", {"a": ("n",), "b": ("n",), "c": ("n",)})
+    model = pumice.load(graph.model(), "cpu")
+    with pytest.raises(pumice.InputError, match=r'^input "a" is f32\[2\], but its dimension "n" is 3 in "b"'):
+        model.run(ones(2), ones(3), ones(3))
+    with pytest.raises(pumice.InputError, match=r'^input "c" is f32\[2\]'):
+        model.run(ones(3), ones(3), ones(2))
+    model = pumice.load(Graph(f"{head} y = Add(s, b)", {"b": (3,), "a": ("n",)}).model(), "cpu")
+    with pytest.raises(pumice.InputError, match=r'^input "a" is f32\[2\], so the inputs do not fit'):
+        model.run(ones(3), ones(2))
+
+
 def test_a_warm_call_records_nothing(device):
     model = pumice.load(PROJECTED_SUM.model(), device=device)
     for rows in (30, 25, 32, 30):

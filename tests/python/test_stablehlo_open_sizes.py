@@ -81,6 +81,66 @@ def test_an_input_may_be_empty(tmp_path):
         assert each(np.zeros(0, np.float32)).shape == (0,)
 
 
+def region(operation, result="f32"):
+    return f"""{{ ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+      %c = stablehlo.{operation} %a, %b : (tensor<f32>, tensor<f32>) -> tensor<{result}>
+      stablehlo.return %c : tensor<{result}> }}"""
+
+
+def summed(name, start, padding, size):
+    return f"""%{name} = "stablehlo.reduce_window"(%x, %{start}) ({region("add")})
+      {{window_dimensions = array<i64: {size}>, window_strides = array<i64: 2>,
+      padding = dense<[{list(padding)}]> : tensor<1x2xi64>}} : ({V}, tensor<f32>) -> {V}"""
+
+
+def convolved(padding, size):
+    image, weights = "tensor<1x?x1xf32>", f"tensor<{size}x1x1xf32>"
+    return f"""%0 = stablehlo.concatenate %ones, %list, %ones, dim = 0 : ({LIST}, {LIST}, {LIST}) -> tensor<3xi32>
+    %1 = stablehlo.dynamic_reshape %x, %0 : ({V}, tensor<3xi32>) -> {image}
+    %w = stablehlo.constant dense<1.0> : {weights}
+    %2 = stablehlo.convolution(%1, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f],
+      window = {{stride = [2], pad = [{list(padding)}]}} {{batch_group_count = 1 : i64, feature_group_count = 1 : i64}}
+      : ({image}, {weights}) -> {image}
+    %y = stablehlo.reduce(%2 init: %zero) applies stablehlo.add across dimensions = [0, 2]
+      : ({image}, tensor<f32>) -> {V}"""
+
+
+def windows_of(x, padding, size):
+    padded = [x[i] if 0 <= i < len(x) else 0 for i in range(-padding[0], len(x) + padding[1])]
+    return [padded[start : start + size] for start in range(0, len(padded) - size + 1, 2)]
+
+
+@pytest.mark.parametrize(("padding", "size"), [((0, 0), 5), ((1, 1), 4), ((0, 0), 1), ((-3, 4), 2), ((-1, -1), 2)])
+@pytest.mark.parametrize("kind", ["convolution", "pool", "gathered"])
+def test_a_module_serves_an_axis_that_is_too_short_for_its_window(kind, padding, size, tmp_path):
+    bodies = {
+        "convolution": convolved(padding, size),
+        "pool": summed("y", "zero", padding, size),
+        # No pool starts from a value that is computed.
+        "gathered": f"""%0 = stablehlo.reduce(%x init: %zero) applies stablehlo.multiply across dimensions = [0]
+          : ({V}, tensor<f32>) -> tensor<f32> {summed("y", "0", padding, size)}""",
+    }
+    model = load(bodies[kind])
+    model.save(tmp_path / "m.pumice")
+    saved = pumice.load(tmp_path / "m.pumice", "cpu")
+    for length in (9, *range(7)):
+        x = np.arange(1, length + 1, dtype=np.float32)
+        for each in (model, saved):
+            assert each(x).numpy().tolist() == [sum(window) for window in windows_of(x, padding, size)], length
+        if length == 9:
+            assert saved.stats() == model.stats()
+
+
+def test_a_module_serves_the_gradient_of_a_pool_that_has_no_windows(tmp_path):
+    model = load(f"""{summed("0", "zero", (0, 0), 3)}
+    %y = "stablehlo.select_and_scatter"(%x, %0, %zero) ({region("compare GE,", "i1")}, {region("add")})
+      {{window_dimensions = array<i64: 3>, window_strides = array<i64: 2>}} : ({V}, {V}, tensor<f32>) -> {V}""")
+    model.save(tmp_path / "m.pumice")
+    for each in (model, pumice.load(tmp_path / "m.pumice", "cpu")):
+        for x, expected in [([1, 3, 2], [0, 6, 0]), ([1, 3], [0, 0]), ([1], [0]), ([], [])]:
+            assert each(np.array(x, np.float32)).numpy().tolist() == expected
+
+
 def test_an_assertion_refuses_sizes_with_its_own_message():
     body = f"""%m = stablehlo.get_dimension_size %other, dim = 0 : ({V}) -> tensor<i32>
     %0 = stablehlo.compare EQ, %m, %n : (tensor<i32>, tensor<i32>) -> tensor<i1>

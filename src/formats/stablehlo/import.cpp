@@ -107,6 +107,14 @@ void attach_reducers(const ModuleDef& module, std::vector<Type>& types, Region& 
   }
 }
 
+void add_constants(const Region& region, std::vector<Literal>& constants) {
+  for (const Operation& operation : region.operations) {
+    const Attribute* value = operation.attributes.find("value");
+    if (value != nullptr && value->elements) constants.push_back(*value->elements);
+    for (const Region& inner : operation.regions) add_constants(inner, constants);
+  }
+}
+
 class FunctionSource final : public Source {
  public:
   FunctionSource(std::shared_ptr<const ModuleDef> module, const FunctionDef& function, const Region& body)
@@ -117,6 +125,15 @@ class FunctionSource final : public Source {
 
   const std::vector<TensorInfo>& inputs() const override { return inputs_; }
   const std::vector<TensorInfo>& outputs() const override { return outputs_; }
+
+  std::vector<Literal> constants() const override {
+    std::vector<Literal> constants;
+    for (const auto& [name, bytes] : module_->resources) constants.push_back(bytes);
+    for (const FunctionDef& function : module_->functions) {
+      if (function.body) add_constants(*function.body, constants);
+    }
+    return constants;
+  }
 
   Values build(Builder& builder, const Values& inputs) const override {
     try {

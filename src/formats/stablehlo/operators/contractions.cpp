@@ -199,7 +199,8 @@ Value convolve(const OperationCall& call, Value x, Value filter) {
   Value y = broadcast_to(scalar_like(x, 0), shape);
   if (element_count(shape) != 0 && element_count(x.shape()) != 0) {
     const bool has_kernel = arithmetic_type(dtype) == DType::kF32 && spatial >= 1 && spatial <= 3;
-    y = has_kernel ? convolution(x, filter, window, groups) : convolve_by_matmul(x, filter, window, groups);
+    const auto convolve = [&](const Window& fitting) { return convolution(x, filter, fitting, groups); };
+    y = has_kernel ? slide_window(x, window, convolve) : convolve_by_matmul(x, filter, window, groups);
   }
   return cast(transpose(y, inverse(output_axes)), call.result_type().dtype);
 }

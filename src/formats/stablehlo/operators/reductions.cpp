@@ -180,8 +180,9 @@ std::optional<Value> as_pool(ScalarOp op, Value x, const Window& window) {
   const Axes order = chained(axis_range(0, batch), chained(spatial, {still.begin() + batch, still.end()}));
   const int channels = batch + static_cast<int>(spatial.size());
   const Value images = merge_axes(merge_axes(transpose(x, order), channels, x.rank()), 0, batch);
-  const Window along = permuted(window, spatial);
-  const Value pooled = op == kMin ? -pool(kMax, -images, along) : pool(op, images, along);
+  const Value pooled = slide_window(images, permuted(window, spatial), [&](const Window& fitting) {
+    return op == kMin ? -pool(kMax, -images, fitting) : pool(op, images, fitting);
+  });
   return transpose(reshape(pooled, permuted(window_positions(x, 0, window), order)), inverse(order));
 }
 

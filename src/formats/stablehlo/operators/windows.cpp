@@ -36,27 +36,38 @@ Value dilate_and_crop(Value x, int first, const Integers& dilations, Window& win
     const Size size = x.size(axis);
     const Size low = window[i].pad_before;
     const Size high = window[i].pad_after;
-    Size before = x.builder().likely_max(low, 0);
-    Size after = x.builder().likely_max(high, 0);
-    Size kept = size - (before - low) - (after - high);
-    if (!x.builder().assume_at_most(0, kept)) {  // the crop at one end reaches into the padding at the other
-      kept = after = 0;
-      before = max(0, low + size + high);
-    }
+    Builder& builder = x.builder();
+    const Size before = builder.likely_max(low, 0);
+    const Size after = builder.likely_max(high, 0);
+    // If this is negative, the crop at one end reaches into the padding at the other, and only padding is left.
+    const Size rest = size - (before - low) - (after - high);
+    const Size kept = builder.likely_max(rest, 0);
     x = slice(x, axis, {kept == 0 ? 0 : before - low, kept, 1});
-    window[i].pad_before = before;
-    window[i].pad_after = after;
+    window[i].pad_before = builder.choose(0, rest, before, max(0, low + size + high));
+    window[i].pad_after = builder.choose(0, rest, after, 0);
   }
   return x;
 }
 
 Shape window_positions(Value x, int first, const Window& window) {
   Shape shape;
-  for (const WindowAxis& axis : window) {
-    const Size count = axis.positions(x.size(first + std::ssize(shape)));
-    shape.push_back(x.builder().assume_at_most(0, count) ? count : 0);
-  }
+  for (const WindowAxis& axis : window)
+    shape.push_back(x.builder().likely_max(axis.positions(x.size(first + std::ssize(shape))), 0));
   return shape;
+}
+
+// A short axis gets the padding for one position, which is then cut off. Where the builder may guess that the axis is
+// long enough, neither leaves a trace.
+Value slide_window(Value x, const Window& window, const std::function<Value(const Window&)>& kernel) {
+  const Shape positions = window_positions(x, 1, window);
+  Window padded = window;
+  for (int axis = 1; WindowAxis& along : padded) {
+    const Size lacking = along.span() - (along.pad_before + x.size(axis++) + along.pad_after);
+    along.pad_after = along.pad_after + x.builder().likely_max(0, lacking);
+  }
+  Value y = kernel(padded);
+  for (int axis = 1; const Size& count : positions) y = slice(y, axis++, {0, count, 1});
+  return y;
 }
 
 Value gather_windows(Value x, const Window& window, Value fill) {

@@ -2,6 +2,8 @@
 // negative.
 #pragma once
 
+#include <functional>
+
 #include "formats/stablehlo/operation_call.hpp"
 
 namespace pumice::stablehlo {
@@ -15,7 +17,12 @@ Window read_window(const OperationCall& call, const Integers& sizes, std::string
 
 /// Puts `fill` between the elements, and crops where the padding is negative. The window keeps the positive padding.
 Value dilate_and_crop(Value x, int first, const Integers& dilations, Window& window, Value fill);
+/// None along an axis that is too short for the window.
 Shape window_positions(Value x, int first, const Window& window);
+
+/// What `kernel`, a convolution or a pool, gives for `x`, which is [n, spatial..., c]. Unlike the kernel, this serves
+/// an axis that turns out too short for the window.
+Value slide_window(Value x, const Window& window, const std::function<Value(const Window&)>& kernel);
 
 /// [positions..., taps], for a window on every axis.
 Value gather_windows(Value x, const Window& window, Value fill);
