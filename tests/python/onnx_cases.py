@@ -1,10 +1,8 @@
 """The backend tests that come with the `onnx` package. As a script, it writes their models to a folder."""
 
-import contextlib
-import re
 import sys
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +11,6 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import DATA_DIR, load_model_tests
 
 DATA = Path(DATA_DIR)
-NEWEST_OPSET = 26
-# These pass the checker in that opset, but test a meaning that came later.
-LATER_MEANINGS = r"hammingwindow(_symmetric)?|scatter.*_mean.*"
-# These hold GELU's tail to 0.1%, where 1 + erf(x) has cancelled. That takes an erf which is right to its last bit.
-BEYOND_F32 = r"geglu(_approximate_none|_float16)?_expanded"
 
 
 @dataclass(frozen=True)
@@ -28,8 +21,11 @@ class Case:
     atol: float
 
     @property
-    def is_too_new(self):
-        return any(not entry.domain and entry.version > NEWEST_OPSET for entry in self.model.opset_import)
+    def is_plain(self):
+        """Whether all inputs and outputs are tensors of NumPy's own real types."""
+        graph = self.model.graph
+        codes = {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)}
+        return all(0 < code <= onnx.TensorProto.UINT64 and code != onnx.TensorProto.STRING for code in codes)
 
 
 def as_array(value):
@@ -56,30 +52,8 @@ def model_cases():
     return cases
 
 
-def backdated(cases):
-    """Those of newer opsets that are also valid in the newest that Pumice loads, moved to that.
-
-    The package tests only an operator's last version, so `Cast`, `Gemm` and others would otherwise have no tests.
-    """
-    moved = {}
-    for name, case in cases.items():
-        if not case.is_too_new or re.fullmatch(f"{LATER_MEANINGS}|{BEYOND_F32}", name):
-            continue
-        model = onnx.ModelProto()
-        model.CopyFrom(case.model)
-        next(entry for entry in model.opset_import if not entry.domain).version = NEWEST_OPSET
-        with contextlib.suppress(onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-            onnx.checker.check_model(model, full_check=True)
-            moved[name] = replace(case, model=model)
-    return moved
-
-
 NODES = node_cases()
-SUITES = {
-    "node": {name: case for name, case in NODES.items() if not case.is_too_new},
-    "backdated": backdated(NODES),
-    "simple": model_cases(),
-}
+SUITES = {"node": NODES, "simple": model_cases()}
 CASES = {f"{suite}/{name}": cases[name] for suite, cases in SUITES.items() for name in sorted(cases)}
 
 if __name__ == "__main__":

@@ -63,8 +63,7 @@ def damaged(case, seed):
     choose = random.Random(f"{case} {seed}").choice
     model = copy.deepcopy(CASES[case].model)
     graph = model.graph
-    ports = [port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)]
-    if not all(0 < code <= TensorProto.UINT64 and code != TensorProto.STRING for code in ports):
+    if not CASES[case].is_plain:
         return None
     inputs, _ = CASES[case].data_sets[0]
     arrays = {port.name: as_array(value).copy() for port, value in zip(graph.input, inputs, strict=True)}

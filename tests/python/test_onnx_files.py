@@ -175,9 +175,9 @@ def test_all_unsupported_operators_are_listed_at_once():
         load(model)
 
 
-@pytest.mark.parametrize("opset", [5, 27])
+@pytest.mark.parametrize("opset", [0, 30])
 def test_an_opset_whose_meaning_is_unknown_is_refused(opset):
-    with pytest.raises(pumice.UnsupportedError, match=f"opset {opset}, but only 6 to 26"):
+    with pytest.raises(pumice.UnsupportedError, match=f"opset {opset}, but only 1 to 29"):
         load(parse("g (float[2] x) => (float[2] y) { y = Selu(x) }", opset))
 
 

@@ -21,18 +21,15 @@ GPU_SAMPLE = set(random.Random(0).sample(list(CASES), 60))
 
 # Patterns of whole names, by the reason that they are refused.
 UNSUPPORTED = {
-    "other domains": r"ai_onnx_ml_.*|ada(grad|m).*|(nesterov_)?momentum.*|gradient_.*|flexattention(?!.*_expanded).*",
-    "strings and images": r"(equal_string|string_|strnorm|regex_|image_decoder).*",
-    "sequences and optionals as inputs or outputs": r"identity_(opt|sequence)|if_(opt|seq)|loop1[36]_seq.*"
-    r"|optional_get_element_(optional_.*|sequence)|optional_has_element_(empty_optional|optional|tensor)_input"
-    r"|sequence_(insert|map)_.*|split_to_sequence_.*",
+    "gradients": r"gradient_.*",
+    "strings and images": r"(equal_string|string_|strnorm|regex_|image_decoder|ai_onnx_ml_label_encoder_).*",
 }
 # The outputs of these hold NumPy's random numbers, so only their types are compared.
 RANDOM = r"bernoulli.*|training_dropout(_default)?(_mask)?"
 # These have no f64 among their inputs and outputs, but compute in it.
 DOUBLES_INSIDE = (
-    r"pow_types_int(32|64)_float32|reduce_log_sum_exp_(empty_set|float16_large_sum)_expanded"
-    r"|attention_local_window_gqa_rank4_mask_expanded"
+    r"pow_types_int(32|64)_float32|reduce_log_sum_exp_(empty_set|float16_large_sum)_expanded.*"
+    r"|attention_local_window_gqa_rank4_mask_expanded|(mish|selu|softplus).*_expanded_ver29"
 )
 
 
@@ -68,7 +65,9 @@ CORRECTED = {
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": mean_of_what_is_there,
     # They expect LogSoftmax's accuracy of a graph that takes Log(1 + tiny), where the sum rounds to 1.
     **{
-        rf"logsoftmax_small_log_probability_float(32|64)_axis_{axis}_expanded.*": partial(as_spelled_out, axis=axis)
+        rf"logsoftmax_small_log_probability_float(32|64)_axis_{axis}_expanded(_ver18)?": partial(
+            as_spelled_out, axis=axis
+        )
         for axis in (0, 1, -1)
     },
     # ONNX leaves floats out of range undefined, and what ml_dtypes makes of them depends on its version. Pumice wraps.
@@ -92,14 +91,30 @@ def uses_doubles(graph):
     return any(port.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE for port in (*graph.input, *graph.output))
 
 
+def as_value(value):
+    """A sequence stays a list, and an empty optional None."""
+    return [*map(as_array, value)] if isinstance(value, list) else None if value is None else as_array(value)
+
+
+def paired_tensors(results, wanted):
+    for (output, actual), expected in zip(results.items(), wanted, strict=True):
+        if isinstance(expected, list):
+            assert isinstance(actual, list), output
+            yield from ((output, *pair) for pair in zip(actual, expected, strict=True))
+        elif expected is None:
+            assert actual is None, output
+        else:
+            yield output, actual, expected
+
+
 def check(case, device):
     name, test = case.split("/")[1], CASES[case]
     model = pumice.load(test.model.SerializeToString(), device)
     for inputs, outputs in test.data_sets:
-        results = model.run(*map(as_array, inputs))
+        results = model.run(*map(as_value, inputs))
         correction = next((mend for pattern, mend in CORRECTED.items() if re.fullmatch(pattern, name)), None)
-        wanted = correction(*inputs) if correction else map(as_array, outputs)
-        for (output, actual), expected in zip(results.items(), wanted, strict=True):
+        wanted = correction(*inputs) if correction else map(as_value, outputs)
+        for output, actual, expected in paired_tensors(results, wanted):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), output
             if re.fullmatch(RANDOM, name):
                 continue
@@ -133,13 +148,6 @@ def test_on_a_gpu(device, case):
     matches_or_is_refused_as_expected(device, case)
 
 
-def test_a_newer_opset_is_refused():
-    for case in NODES.values():
-        if case.is_too_new:
-            with pytest.raises(pumice.UnsupportedError):
-                pumice.load(case.model.SerializeToString(), "cpu")
-
-
 LIGHT_MODELS = sorted(path.stem.removeprefix("light_") for path in DATA.glob("light/*.onnx"))
 
 
@@ -168,9 +176,9 @@ def outcome(case):
 
 def test_the_manual_has_the_outcomes_that_the_tests_above_demand():
     columns = [Counter(outcome(case) for case in CASES if case.startswith(f"{suite}/")) for suite in SUITES]
-    columns[0]["Refused: newer opsets"] = len(NODES) - len(SUITES["node"])
+    columns.insert(1, Counter(outcome(f"node/{name}") for name, case in NODES.items() if case.is_plain))
     rows = [(name, *(column[name] for column in columns)) for name, _ in sum(columns, Counter()).most_common()]
-    rows = [("", "Node tests", "Backdated", "Models"), ("---",) * 4, *rows]
+    rows = [("", "Node tests", "On plain numeric tensors", "Models"), ("---",) * 4, *rows]
     rows.append(("In all", *(column.total() for column in columns)))
     table = "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
 

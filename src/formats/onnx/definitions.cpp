@@ -131,13 +131,14 @@ std::optional<DType> dtype_from_code(int64_t code) { return element_type(code).d
 std::string_view type_name_from_code(int64_t code) { return element_type(code).name; }
 
 void split_off_trims(GraphDef& graph) {
-  constexpr std::string_view kSelecting[] = {"Compress", "NonMaxSuppression", "NonZero", "Unique"};
+  constexpr std::string_view kSelecting[] = {"Compress", "NonMaxSuppression", "NonZero", "Unique",
+                                             "com.microsoft.Unique"};
   std::vector<NodeDef> nodes;
   nodes.reserve(graph.nodes.size());
   for (NodeDef& node : graph.nodes) {
     const size_t index = nodes.size();
     nodes.push_back(std::move(node));
-    if (!nodes[index].domain.empty() || std::ranges::count(kSelecting, nodes[index].op_type) == 0) continue;
+    if (std::ranges::count(kSelecting, nodes[index].operator_name()) == 0) continue;
     for (const std::string& output : std::exchange(nodes[index].outputs, {})) {
       const std::string padded = output.empty() ? "" : output + " (before it is trimmed)";
       const std::string shape = output.empty() ? "" : output + " (its trimmed shape)";

@@ -201,6 +201,7 @@ constexpr Schema kSchemas[] = {
      "com.microsoft.Gelu com.microsoft.GemmFastGelu com.microsoft.Inverse",
      "fff", ""},
     {"com.microsoft.CDist", "ff", "metric"},
+    {"com.microsoft.CausalConvWithState", "ffff", "activation ndim"},
     {"com.microsoft.ConvTransposeWithDynamicPads", "ffif",
      "auto_pad dilations group kernel_shape output_padding strides"},
     {"com.microsoft.CropAndResize", "ffii", "extrapolation_value mode"},
@@ -221,6 +222,7 @@ constexpr Schema kSchemas[] = {
      "causal do_rotary k_norm_epsilon k_quant_type kv_cache_bit_width kv_num_heads local_window_size num_heads "
      "q_norm_epsilon qk_norm_epsilon qk_output rotary_interleaved scale sliding_window_cache smooth_softmax softcap "
      "v_quant_type"},
+    {"com.microsoft.LinearAttention", "ffffff", "chunk_size kv_num_heads q_num_heads scale update_rule"},
     {"com.microsoft.MatMulBnb4", "fif", "K N block_size quant_type training_mode transB"},
     {"com.microsoft.MatMulInteger16", "ii", ""},
     {"com.microsoft.MatMulIntegerToFloat", "iiffiif", ""},

@@ -147,11 +147,13 @@ Expr tanh(Expr x) {
                                  {1, 0.467130368, 0.0258710895, 0.000328309947, 7.76205375e-07}));
 }
 
+// The same two fits as on the CPU. Beyond 1 it is 1 - erfc(x), which rounds only once: GELU's tail is made of that bit.
 Expr erf(Expr x) {
-  return saturating(
-      x, 3.8,
-      odd_rational(x, {1.12837915, 0.190406558, 0.0527487395, 0.00376562181, 0.000284882989, 2.05008871e-06},
-                   {1, 0.50207616, 0.114109153, 0.0149692265, 0.00116253696, 3.80917434e-05}));
+  const Expr series =
+      polynomial(x * x, {0.128379121, -0.376123279, 0.11280182, -0.0267113503, 0.00491759041, -0.000563156325});
+  const Expr log_erfc = polynomial(
+      abs(x), {-0.004058163468, -1.112438273, -0.6615694592, -0.08371959602, 0.0131080872, -0.0009284084037});
+  return saturating(x, 4, select(abs(x) > 1.0, copy_sign(1.0 - exp(log_erfc), x), fma(series, x, x)));
 }
 
 Expr sin(Expr x) { return bitcast(bits(shifted_sine(x, 0)) ^ (bits(x) & kSignBit), Type::kF32); }

@@ -29,8 +29,7 @@ std::string wrapped(const std::vector<std::string_view>& names) {
 }
 
 std::string listing() {
-  std::string text =
-      fmt::format("\nStandard operators have the meaning of each opset from {} to {}.\n", kOldestOpset, kNewestOpset);
+  std::string text = fmt::format("\nStandard operators have the meaning of each opset from 1 to {}.\n", kNewestOpset);
   for (const auto& [title, operators] : operator_table()) {
     std::vector<std::string_view> names;
     std::string limits;

@@ -8,8 +8,10 @@
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
 #include "formats/onnx/operators/grouped_attention.hpp"
+#include "formats/onnx/scope.hpp"
 #include "graph/composites/indexing.hpp"
 #include "graph/composites/math.hpp"
+#include "graph/composites/normalization.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice::onnx {
@@ -91,6 +93,27 @@ Items standard_attention(const Call& call) {
   return {as_given(y), keys, values, cast(std::array{scaled, capped, logits, weights}[stage], queries.dtype())};
 }
 
+// Subgraphs may rewrite the scores before the softmax, and the weights after it.
+Value flex_attention(const Call& call) {
+  const Value queries = call.ranked(0, 4);
+  const Value values = call.ranked(2, 4);
+  AttentionOptions options;
+  if (call.attribute("scale")) options.scale = call.real("scale");
+  if (!call.attribute("score_mod") && !call.attribute("prob_mod"))
+    return attention(queries, call.ranked(1, 4), values, options);
+
+  const auto modified = [&](Value x, std::string_view name) {
+    if (!call.attribute(name)) return x;
+    const Items results = call.scope().inner(call.builder()).lower(call.graph(name), {x});
+    require<ModelError>(results.size() == 1, "{} gives {} values, but must give 1", name, results.size());
+    return broadcast_to(tensor_of(results[0], name), x.shape());
+  };
+  const Value scaled = attention_stages(queries, call.ranked(1, 4), values, options).scaled;
+  const Value scores = modified(cast(scaled, call.dtype("softmax_precision", scaled.dtype())), "score_mod");
+  const Value weights = cast(modified(softmax(scores, {-1}), "prob_mod"), values.dtype());
+  return matmul(weights, repeat_each(values, 1, floor_div(queries.size(1), values.size(1))));
+}
+
 // A padding mask is [batch] lengths, or is 1 where a key is not padding. Microsoft's operators add a finite penalty to
 // the scores of padding. One as low as the default hides those keys, except from a query that has no others.
 void hide_padding(const Call& call, Value queries, Value keys, Value padding, AttentionOptions& options) {
@@ -127,22 +150,33 @@ Value contrib_attention(const Call& call, Value queries, Value keys, Value value
   return merge_heads(attention(queries, keys, values, options));
 }
 
-Items projected_attention(const Call& call) {
+// `projected` has the queries, keys and values side by side. The others are the places of inputs.
+Items self_attention(const Call& call, Value projected, size_t padding, size_t past, std::optional<Value> bias) {
   require<UnsupportedError>(!call.flag("do_rotary") && !call.flag("past_present_share_buffer"),
                             "do_rotary and past_present_share_buffer are not supported");
-  Value projected = matmul(call.ranked(0, 3), call.ranked(1, 2));
-  if (call.has(2)) projected = projected + call[2];
   std::vector<Value> parts = call.attribute("qkv_hidden_sizes")
                                  ? split(projected, 2, to_shape(call.integers("qkv_hidden_sizes")))
                                  : split_evenly(projected, 2, 3);
   require<ModelError>(parts.size() == 3, "qkv_hidden_sizes must have 3 values");
   for (Value& part : parts) part = split_heads(part, call.integer("num_heads"));
-  if (call.has(4)) {
-    for (const int i : {0, 1}) parts[1 + i] = after(take(call.ranked(4, 5), 0, i), parts[1 + i]);
+  if (call.has(past)) {
+    for (const int i : {0, 1}) parts[1 + i] = after(take(call.ranked(past, 5), 0, i), parts[1 + i]);
   }
-  Items results{contrib_attention(call, parts[0], parts[1], parts[2], call.optional(3), call.optional(5))};
+  Items results{contrib_attention(call, parts[0], parts[1], parts[2], call.optional(padding), bias)};
   if (call.is_used(1)) results.emplace_back(stack({parts[1], parts[2]}, 0));
   return results;
+}
+
+Items projected_attention(const Call& call) {
+  const Value product = matmul(call.ranked(0, 3), call.ranked(1, 2));
+  return self_attention(call, call.has(2) ? product + call[2] : product, 3, 4, call.optional(5));
+}
+
+// The inputs are (x, weights, bias, the scales of x and of the weights, padding, their zero points, past).
+Items quantized_attention(const Call& call) {
+  const auto zero_point = [&](size_t index) { return call.has(index) ? call.item(index) : Item(); };
+  const Items product{call.ranked(0, 3), call.ranked(1, 2), call[3], call[4], zero_point(6), zero_point(7), call[2]};
+  return self_attention(call, lower_as("com.microsoft.MatMulIntegerToFloat", call, product), 5, 8, {});
 }
 
 // Queries, keys or values. The first input may hold all three, or the second two, as [batch, length, heads, part,
@@ -209,12 +243,14 @@ Value contrib_rotary_embedding(const Call& call) {
 constexpr Operator kOperators[] = {
     {"Attention", 7, standard_attention},
     {"RotaryEmbedding", 4, rotary_embedding},
+    {"ai.onnx.preview.FlexAttention", 3, flex_attention},
     {"com.microsoft.Attention", 7, projected_attention,
      "no rotation or shared past buffer; a mask of lengths, or of 2 or 3 axes"},
     {"com.microsoft.GroupQueryAttention", 17, group_query_attention,
      "causal only; no qk output, norms, query_seqlens, or quantised or windowed cache"},
     {"com.microsoft.MultiHeadAttention", 10, multi_head_attention,
      "no shared past buffer or qk output; a mask of lengths, or of 2 or 3 axes"},
+    {"com.microsoft.QAttention", 9, quantized_attention, "as com.microsoft.Attention"},
     {"com.microsoft.RotaryEmbedding", 4, contrib_rotary_embedding, "no packed batches or scale"},
 };
 

@@ -1,11 +1,15 @@
 // Elementwise operators: arithmetic, logic, casts and activations.
+#include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "base/check.hpp"
+#include "formats/onnx/definitions.hpp"
 #include "formats/onnx/operator_table.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
 #include "graph/composites/small_types.hpp"
+#include "graph/composites/special.hpp"
 
 namespace pumice::onnx {
 namespace {
@@ -48,6 +52,7 @@ Value with_attributes(const Call& call) {
 
 Value celu(const Call& call, Value x) { return elu(x / call.real("alpha", 1), 1) * call.real("alpha", 1); }
 Value selu(const Call& call, Value x) {
+  if (call.opset() < 6) return elu(x, call.real("alpha", 1.6732F)) * call.real("gamma", 1.0507F);
   return elu(x, call.real("alpha", 1.67326319217681884765625)) * call.real("gamma", 1.05070102214813232421875);
 }
 Value thresholded_relu(const Call& call, Value x) { return select(x > call.real("alpha", 1), x, 0); }
@@ -137,7 +142,9 @@ Value divide(const Call& call) {
 Value mod(const Call& call) {
   if (call.flag("fmod")) return call[0] % call[1];
   if (const auto folded = on_sizes(call, call[0].dtype(), modulus)) return *folded;
-  return floor_mod(call[0], call[1]);
+  const Value remainder = floor_mod(call[0], call[1]);
+  if (!is_float(remainder.dtype())) return remainder;
+  return select(equal(remainder, 0), select(call[1] < 0, scalar_like(remainder, -0.0), 0), remainder);
 }
 
 Value equals(const Call& call) {
@@ -167,10 +174,38 @@ Value converted(const Call& call, DType dtype) {
                  {call.flag("saturate", true), mode == "up" ? kUp : (mode == "down" ? kDown : kNearest)});
 }
 
+// Before opset 6, the type is given by its name.
+Value cast_to(const Call& call) {
+  if (call.opset() >= 6 || !call.attribute("to") || !std::holds_alternative<std::string>(call.attribute("to")->value))
+    return converted(call, call.dtype("to"));
+  constexpr int64_t kLastEarlyType = 13;
+  for (int64_t code = 1; code <= kLastEarlyType; ++code) {
+    const std::optional<DType> dtype = dtype_from_code(code);
+    if (dtype && type_name_from_code(code) == call.text("to")) return converted(call, *dtype);
+  }
+  fail<UnsupportedError>("the element type {:?} is not supported", call.text("to"));
+}
+
 Value bit_cast(const Call& call) { return bitcast(call[0], call.dtype("to")); }
 
 Value gelu(const Call& call) {
   return call.choice("approximate", {"none", "tanh"}) == "tanh" ? gelu_tanh(call[0]) : pumice::gelu(call[0]);
+}
+
+// A gate can be multiplied by any number, so its negative tail keeps its digits, which 1 + erf(x) would cancel.
+Value gelu_gate(const Call& call, Value x) {
+  if (call.choice("approximate", {"none", "tanh"}) == "none") return x * 0.5 * erfc(x * (-1 / std::numbers::sqrt2));
+  return x * sigmoid(x * (1 + 0.044715 * x * x) * (2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi));
+}
+
+Value swish(const Call& call, Value x) { return x * sigmoid(x * call.real("alpha", 1)); }
+
+template <Value (*kGate)(const Call&, Value)>
+Value gated_linear_unit(const Call& call) {
+  const auto is_equal = [&](const Size& a, const Size& b) { return call.builder().assume_equal(a, b); };
+  require<ModelError>(std::ranges::equal(call[0].shape(), call[1].shape(), is_equal),
+                      "the inputs {} and {} must have one shape", call[0].type(), call[1].type());
+  return cast(kGate(call, widen(call[0])) * widen(call[1]), call[0].dtype());
 }
 
 Value biased(const Call& call) { return call.has(1) ? call[0] + call[1] : call[0]; }
@@ -191,7 +226,7 @@ constexpr Operator kOperators[] = {
     {"BitwiseNot", 1, unary<ScalarOp::kNot>},
     {"BitwiseOr", 2, binary<ScalarOp::kOr>},
     {"BitwiseXor", 2, binary<ScalarOp::kXor>},
-    {"Cast", 1, [](const Call& call) { return converted(call, call.dtype("to")); }},
+    {"Cast", 1, cast_to},
     {"CastLike", 2, [](const Call& call) { return converted(call, call[1].dtype()); }},
     {"Ceil", 1, unary<ScalarOp::kCeil>},
     {"Celu", 1, with_attributes<celu>},
@@ -206,7 +241,9 @@ constexpr Operator kOperators[] = {
        return is_float(call[0].dtype()) ? erf(call[0]) : cast(erf(cast(call[0], DType::kF32)), call[0].dtype());
      }},
     {"Exp", 1, unary<ScalarOp::kExp>},
+    {"Expm1", 1, of_float<expm1>},
     {"Floor", 1, unary<ScalarOp::kFloor>},
+    {"GeGLU", 2, gated_linear_unit<gelu_gate>},
     {"Gelu", 1, gelu},
     {"Greater", 2, [](const Call& call) { return call[0] > second(call); }},
     {"GreaterOrEqual", 2, [](const Call& call) { return call[0] >= call[1]; }},
@@ -219,6 +256,7 @@ constexpr Operator kOperators[] = {
     {"Less", 2, binary<ScalarOp::kLess>},
     {"LessOrEqual", 2, binary<ScalarOp::kLessEqual>},
     {"Log", 1, unary<ScalarOp::kLog>},
+    {"Log1p", 1, of_float<log1p>},
     {"Max", kAnyCount, fold<ScalarOp::kMax>},
     {"Mean", kAnyCount,
      [](const Call& call) { return fold<ScalarOp::kAdd>(call) / static_cast<double>(call.items().size()); }},
@@ -245,7 +283,8 @@ constexpr Operator kOperators[] = {
     {"Sqrt", 1, unary<ScalarOp::kSqrt>},
     {"Sub", 2, binary<ScalarOp::kSub>},
     {"Sum", kAnyCount, fold<ScalarOp::kAdd>},
-    {"Swish", 1, [](const Call& call) { return call[0] * sigmoid(call[0] * call.real("alpha", 1)); }},
+    {"SwiGLU", 2, gated_linear_unit<swish>},
+    {"Swish", 1, [](const Call& call) { return swish(call, call[0]); }},
     {"Tan", 1, of_float<tan>},
     {"Tanh", 1, unary<ScalarOp::kTanh>},
     {"ThresholdedRelu", 1, with_attributes<thresholded_relu>},

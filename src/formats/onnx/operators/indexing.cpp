@@ -4,10 +4,13 @@
 #include <algorithm>
 
 #include "base/check.hpp"
+#include "formats/onnx/definitions.hpp"
 #include "formats/onnx/operator_table.hpp"
+#include "graph/composites/loops.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/ordering.hpp"
 #include "graph/composites/shapes.hpp"
+#include "graph/composites/windows.hpp"
 
 namespace pumice::onnx {
 namespace {
@@ -58,10 +61,51 @@ Value cumulative(const Call& call) {
   return directed(accumulate(kOp, directed(call[0]), axis, call.flag("exclusive")));
 }
 
+Value log_add_exp(Value a, Value b) {
+  return maximum(a, b) + log1p(exp(select(equal(a, b), 0, -abs(a - b))));  // equal infinities have no difference
+}
+
+// No one shift keeps the sums of all prefixes in range, so this is Hillis and Steele's scan: each iteration doubles the
+// number of elements that a result has taken in.
+Value log_cumulative_sum_exp(const Call& call) {
+  const Value x = widen(call[0]);
+  const int axis = call.axis(x, 0);
+  if (element_count(x.shape()) == 0) return call[0];
+  const auto iteration = [&](const Values& now, const Values& /*fixed*/) -> Values {
+    Builder& builder = now[1].builder();
+    const Value earlier = builder.iota(x.size(axis)) - now[1];
+    const Value sums = log_add_exp(now[2], gather(now[2], earlier, axis, op::Gather::Bounds::kClamped));
+    return {now[1] < index_scalar(builder, x.size(axis)) - now[1], now[1] * 2,
+            select(along_axis(earlier >= 0, axis, x.rank()), sums, now[2])};
+  };
+  const Values start{call.builder().scalar(DType::kBool, 1), index_scalar(call.builder(), 1), x};
+  return cast(repeat_while(start, {}, iteration)[2], call[0].dtype());
+}
+
+// PyTorch's unfold: the windows replace the axis, and their elements are a new last one.
+Value unfold(const Call& call) {
+  const Value x = call[0];
+  const int axis = call.axis(x, -1, "dim");
+  const WindowAxis window{.size = call.integer("size"), .stride = call.integer("step", 1)};
+  require<ModelError>(window.size > 0 && window.stride > 0 && call.builder().assume_at_most(window.size, x.size(axis)),
+                      "axis {} of {} has no windows of size {} and step {}", axis, x.type(), window.size,
+                      window.stride);
+  const Value taps = window_taps(call.builder(), window, x.size(axis));
+  return move_axis(gather(x, taps, axis, op::Gather::Bounds::kClamped), axis + 1, -1);
+}
+
 Items top_k(const Call& call) {
   const Size count = call.opset() < 10 ? call.integer("k") : call.size(1);
   const Ranked ranked = pumice::top_k(call[0], call.axis(call[0], -1), count, call.flag("largest", true));
   return {ranked.values, cast(ranked.positions, DType::kI64)};
+}
+
+// The standard operator, unsorted and without its second output, which is two items (see `split_off_trims`).
+Items contrib_unique(const Call& call) {
+  const NodeDef node{.domain = call.node().domain, .attributes = {{"sorted", int64_t{0}}}};
+  Items results = find_operator("Unique")->lower(Call(call.scope(), node).with_inputs({call.ranked(0, 1)}));
+  results.erase(results.begin() + 2, results.begin() + 4);
+  return results;
 }
 
 constexpr Operator kOperators[] = {
@@ -71,10 +115,15 @@ constexpr Operator kOperators[] = {
     {"Gather", 2, [](const Call& call) { return gather(call[0], call[1], call.axis(call[0], 0)); }},
     {"GatherElements", 2, [](const Call& call) { return gather_elements(call[0], call[1], call.axis(call[0], 0)); }},
     {"GatherND", 2, gather_nd},
+    {"LogCumSumExp", 1, log_cumulative_sum_exp},
     {"OneHot", 3, one_hot},
     {"ReverseSequence", 2, reverse_sequence},
     {"TopK", 2, top_k},
     {"Trilu", 2, trilu},
+    {"com.microsoft.GatherND", 2, gather_nd},
+    {"com.microsoft.Trilu", 2, trilu},
+    {"com.microsoft.UnfoldTensor", 1, unfold},
+    {"com.microsoft.Unique", 1, contrib_unique},
 };
 
 }  // namespace

@@ -31,6 +31,12 @@ Value product_scale(Value sums, Value of_rows, Value of_columns) {
 
 Value matmul_integer(const Call& call) { return integer_matmul(left(call, 0, 2), right(call, 1, 3)); }
 
+Value matmul_integer16(const Call& call) {
+  const bool is_unsigned = is_unsigned_integer(call[0].dtype()) && is_unsigned_integer(call[1].dtype());
+  const DType dtype = is_unsigned ? DType::kU32 : DType::kI32;
+  return matmul(cast(call[0], dtype), cast(call[1], dtype));
+}
+
 Value matmul_integer_to_float(const Call& call) {
   const Value sums = integer_matmul(left(call, 0, 4), right(call, 1, 5));
   const Value product = cast(as_f32(sums) * product_scale(sums, call[2], call[3]), call[2].dtype());
@@ -119,8 +125,24 @@ Value qlinear_concat(const Call& call) {
 Value pooled(const Call& call, std::string_view name) {
   const bool moves = call.flag("channels_last");
   const Value x = moves ? move_axis(real_input(call, 0), -1, 1) : real_input(call, 0);
-  const Value y = tensor_of(find_operator(name)->lower(call.with_inputs({x}))[0], "the result");
+  const Value y = lower_as(name, call, {x});
   return quantized_result(call, moves ? move_axis(y, 1, -1) : y, 3);
+}
+
+// The inputs are those of EmbedLayerNormalization up to its mask, then the five tables' scales, then their zero points.
+Items quantized_embedding(const Call& call) {
+  constexpr size_t kFirstTable = 2;
+  constexpr size_t kTables = 5;
+  constexpr size_t kFirstScale = 8;
+  Items inputs = call.items();
+  inputs.resize(kFirstScale);
+  for (size_t i = 0; i < kTables; ++i) {
+    if (!call.has(kFirstTable + i)) continue;
+    const Value table = call[kFirstTable + i];
+    inputs[kFirstTable + i] = dequantize(table, call.scalar(kFirstScale + i), call.scalar(kFirstScale + kTables + i),
+                                         Integers(table.rank(), kWholeAxis), DType::kF32);
+  }
+  return find_operator("com.microsoft.EmbedLayerNormalization")->lower(call.with_inputs(inputs));
 }
 
 constexpr Operator kOperators[] = {
@@ -129,7 +151,9 @@ constexpr Operator kOperators[] = {
     {"QLinearConv", 9, qlinear_conv},
     {"QLinearMatMul", 8, qlinear_matmul, "not on 8-bit floats"},
     {"com.microsoft.DynamicQuantizeMatMul", 5, dynamic_quantize_matmul},
+    {"com.microsoft.MatMulInteger16", 2, matmul_integer16},
     {"com.microsoft.MatMulIntegerToFloat", 7, matmul_integer_to_float},
+    {"com.microsoft.QEmbedLayerNormalization", 18, quantized_embedding},
     {"com.microsoft.QGemm", 9, qgemm},
     {"com.microsoft.QLinearAdd", 8, qlinear_add},
     {"com.microsoft.QLinearAveragePool", 5, [](const Call& call) { return pooled(call, "AveragePool"); }},

@@ -137,9 +137,13 @@ Value lp_normalization(const Call& call) {
 
 Value mean_variance_normalization(const Call& call) {
   const Value x = widen(call[0]);
-  const Axes axes = checked_axes(to_shape(call.integers("axes", Integers{0, 2, 3})), x.rank());
+  // The two flags are those of the experiment that came before opset 9.
+  const Integers usual = call.flag("across_channels") ? Integers{0, 1, 2, 3} : Integers{0, 2, 3};
+  Axes axes = checked_axes(to_shape(call.integers("axes", usual)), x.rank());
+  if (axes.empty()) axes = axis_range(0, x.rank());
   const Value centred = x - mean(x, axes);
-  return cast(centred / (sqrt(mean(centred * centred, axes)) + 1e-9), call[0].dtype());
+  if (!call.flag("normalize_variance", true)) return cast(centred, call[0].dtype());
+  return cast(centred / (sqrt(mean(centred * centred, axes)) + call.real("epsilon", 1e-9)), call[0].dtype());
 }
 
 Value local_response_normalization(const Call& call) {

@@ -49,10 +49,11 @@ Value scaled(Value x, double factor) {
 }
 
 Value gemm(const Call& call) {
-  const auto matrix = [&](size_t index, std::string_view transposed) {
-    return call.flag(transposed) ? swap_axes(call.ranked(index, 2), 0, 1) : call.ranked(index, 2);
+  const auto matrix = [&](Value x, std::string_view transposed) {
+    return call.flag(transposed) && x.rank() > 1 ? swap_axes(x, -1, -2) : x;
   };
-  const Value y = scaled(matmul(matrix(0, "transA"), matrix(1, "transB")), call.real("alpha", 1));
+  const Value a = matrix(call.opset() < 29 ? call.ranked(0, 2) : call[0], "transA");
+  const Value y = scaled(matmul(a, matrix(call.ranked(1, 2), "transB")), call.real("alpha", 1));
   const double beta = call.real("beta", 1);
   return call.has(2) && beta != 0 ? y + broadcast_to(scaled(call[2], beta), y.shape()) : y;
 }
@@ -91,6 +92,39 @@ Value determinant(const Call& call) {
   return cast(reshape(end[2], batch), call[0].dtype());
 }
 
+// Gauss-Jordan elimination with partial pivoting, which turns the matrix beside the identity into the reverse.
+Value invert(const Call& call) {
+  Builder& builder = call.builder();
+  const Value x = widen(call[0]);
+  const Size& order = x.size(-1);
+  require<ModelError>(builder.assume_equal(x.size(-2), order), "{} is not square", x.type());
+  if (element_count(x.shape()) == 0) return call[0];
+  const int rows = x.rank() - 2;
+  const auto eliminate = [&](Value step, const Values& now, const Values& /*fixed*/) -> Values {
+    const auto at_step = [&](Value y, int axis) { return gather(y, flat(step), axis, op::Gather::Bounds::kClamped); };
+    const Value row = positions(now[0], rows);
+    const Value chosen =
+        position_of_extreme(ScalarOp::kMax, select(row < step, -1, abs(at_step(now[0], -1))), rows, false);
+    const Value pivot_row = gather_along(now[0], chosen, rows);
+    const Value unit_row = pivot_row / at_step(pivot_row, -1);
+    const Value swapped = select(equal(row, chosen), at_step(now[0], rows), now[0]);
+    return {select(equal(row, step), unit_row, swapped - at_step(swapped, -1) * unit_row)};
+  };
+  const Value identity = broadcast_to(cast(equal(diagonal_offsets(x), 0), x.dtype()), x.shape());
+  const Value both = repeat(builder, order, {concat({x, identity}, -1)}, {}, eliminate)[0];
+  return cast(slice(both, -1, {order, order, 1}), call[0].dtype());
+}
+
+// Of each row of one matrix to each of another. The differences are summed, since a matmul's terms would cancel.
+Value distances(const Call& call) {
+  const Value a = call.ranked(0, 2);
+  const Value b = call.ranked(1, 2);
+  require<ModelError>(call.builder().assume_equal(a.size(1), b.size(1)), "the rows of {} and {} differ in length",
+                      a.type(), b.type());
+  const Value squares = squeeze(sum_of_squares(unsqueeze(a, {1}) - b, {2}), {2});
+  return cast(call.choice("metric", {"sqeuclidean", "euclidean"}) == "euclidean" ? sqrt(squares) : squares, a.dtype());
+}
+
 constexpr Operator kOperators[] = {
     {"ArgMax", 1, arg_extreme<ScalarOp::kMax>},
     {"ArgMin", 1, arg_extreme<ScalarOp::kMin>},
@@ -108,7 +142,10 @@ constexpr Operator kOperators[] = {
     {"ReduceProd", 2, reduction<product>},
     {"ReduceSum", 2, reduction<sum, 13>},
     {"ReduceSumSquare", 2, reduction<sum_of_squares>},
+    {"com.microsoft.CDist", 2, distances, "Euclidean distances and their squares"},
     {"com.microsoft.FusedMatMul", 2, fused_matmul},
+    {"com.microsoft.Inverse", 1, invert},
+    {"com.microsoft.TransposeMatMul", 2, fused_matmul},
 };
 
 }  // namespace

@@ -121,22 +121,18 @@ bool only_repeats(std::string_view mode, const Filter& filter, const Scaling& sc
   return mode == "half_pixel" && (filter.rounding == Rounding::kHalfDown || filter.rounding == Rounding::kHalfUp);
 }
 
-// The coordinates of the resized axis within the region that input 1 gives.
-Value cropped_coordinates(const Call& call, const Scaling& scaling, int64_t index, int64_t count) {
-  Builder& builder = call.builder();
-  const Value region = reshape(cast(call[1], DType::kF32), {2, count});
-  const Value start = take(take(region, 0, 0), 0, index);
-  const Value end = take(take(region, 0, 1), 0, index);
-  const Value last = builder.size_scalar(DType::kF32, call[0].size(scaling.axis) - 1);
+// `count` coordinates along a last axis, from one fraction of the way through `extent` elements to another.
+Value cropped_coordinates(Value start, Value end, const Size& extent, const Size& count) {
+  Builder& builder = start.builder();
+  const Value last = builder.size_scalar(DType::kF32, extent - 1);
   const Value middle = (start + end) * 0.5 * last;
-  if (is_at_most(scaling.size, 1)) return broadcast_to(middle, {scaling.size});
+  if (is_at_most(count, 1)) return broadcast_to(middle, broadcast_shapes(builder, middle.shape(), {count}));
   // The ends are exact, so that a region which reaches the border does not leave it.
-  const Value step = builder.iota(scaling.size);
-  const Value inner = start * last + cast(step, DType::kF32) * (end - start) * last /
-                                         builder.size_scalar(DType::kF32, scaling.size - 1);
-  const Value spaced = select(equal(step, index_scalar(builder, scaling.size - 1)), end * last, inner);
-  return builder.guess_at_most(2, scaling.size) ? spaced
-                                                : select(index_scalar(builder, scaling.size) < 2, middle, spaced);
+  const Value step = builder.iota(count);
+  const Value inner =
+      start * last + cast(step, DType::kF32) * (end - start) * last / builder.size_scalar(DType::kF32, count - 1);
+  const Value spaced = select(equal(step, index_scalar(builder, count - 1)), end * last, inner);
+  return builder.guess_at_most(2, count) ? spaced : select(index_scalar(builder, count) < 2, middle, spaced);
 }
 
 Value resize(const Call& call) {
@@ -160,7 +156,8 @@ Value resize(const Call& call) {
     filter.rounding = rounding(call, scaling);
     filter.stretch = call.flag("antialias") && scaling.size != 0 ? std::max(1 / scaling.factor(), 1.0) : 1;
     if (mode == "tf_crop_and_resize") {
-      const Value reals = cropped_coordinates(call, scaling, i, std::ssize(all));
+      const Value ends = take(reshape(cast(call[1], DType::kF32), {2, std::ssize(all)}), 1, i);
+      const Value reals = cropped_coordinates(take(ends, 0, 0), take(ends, 0, 1), extent, scaling.size);
       const Value beyond =
           along_axis((reals < 0) | (reals > builder.size_scalar(DType::kF32, extent - 1)), scaling.axis, x.rank());
       is_outside = is_outside ? *is_outside | beyond : beyond;
@@ -173,6 +170,28 @@ Value resize(const Call& call) {
   }
   if (is_outside) x = select(*is_outside, call.real("extrapolation_value", 0), x);
   return is_rounded ? cast(round(x), call[0].dtype()) : x;
+}
+
+// TensorFlow's operator. The inputs are (images, boxes as fractions, each box's image, the size of a crop).
+Value crop_and_resize(const Call& call) {
+  const Value x = call.ranked(0, 4);
+  const Value boxes = cast(call.ranked(1, 2), DType::kF32);
+  const Shape sizes = call.sizes(3);
+  require<ModelError>(sizes.size() == 2 && call.builder().assume_equal(boxes.size(1), 4),
+                      "a crop must have 2 sizes, and a box 4 coordinates");
+  const Filter::Kind kind = filter_kind(call.choice("mode", {"bilinear", "nearest"}));
+  Values coordinates;
+  Value is_outside = call.builder().scalar(DType::kBool, 0);
+  for (const int i : {0, 1}) {
+    const Size& extent = x.size(2 + i);
+    const Value reals = unsqueeze(
+        cropped_coordinates(slice(boxes, 1, {i, 1, 1}), slice(boxes, 1, {2 + i, 1, 1}), extent, sizes[i]), {2 - i});
+    is_outside = is_outside | (reals < 0) | (reals > call.builder().size_scalar(DType::kF32, extent - 1));
+    coordinates.push_back(kind == Filter::Kind::kNearest ? floor(reals + 0.5) : reals);
+  }
+  const Value images = along_axis(cast(call.ranked(2, 1), DType::kI32), 0, 3);
+  const Value crops = sample(x, images, coordinates, {.kind = kind, .outside = Sampling::Outside::kEdge});
+  return move_axis(select(unsqueeze(is_outside, {3}), call.real("extrapolation_value", 0), crops), -1, 1);
 }
 
 Value grid_sample(const Call& call) {
@@ -319,8 +338,14 @@ Value max_roi_pool(const Call& call) {
 }
 
 constexpr Operator kOperators[] = {
-    {"AffineGrid", 2, affine_grid}, {"GridSample", 2, grid_sample}, {"MaxRoiPool", 2, max_roi_pool},
-    {"Resize", 4, resize},          {"RoiAlign", 3, roi_align},     {"Upsample", 2, resize},
+    {"AffineGrid", 2, affine_grid},
+    {"GridSample", 2, grid_sample},
+    {"MaxRoiPool", 2, max_roi_pool},
+    {"Resize", 4, resize},
+    {"RoiAlign", 3, roi_align},
+    {"Upsample", 2, resize},
+    {"com.microsoft.CropAndResize", 4, crop_and_resize},
+    {"com.microsoft.GridSample", 2, grid_sample},
 };
 
 }  // namespace

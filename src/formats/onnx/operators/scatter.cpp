@@ -2,6 +2,7 @@
 #include "graph/composites/scatter.hpp"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
@@ -11,15 +12,41 @@
 namespace pumice::onnx {
 namespace {
 
-std::optional<ScalarOp> reduction(const Call& call) {
-  const std::string_view name = call.choice("reduction", {"none", "add", "mul", "max", "min"});
-  if (name == "none") return std::nullopt;
-  if (name == "add" || name == "mul") return name == "add" ? ScalarOp::kAdd : ScalarOp::kMul;
-  return name == "max" ? ScalarOp::kMax : ScalarOp::kMin;
+using Scatterer = std::function<Value(Value data, Value updates, std::optional<ScalarOp> combine)>;
+
+// The data counts as one of the terms. A mean of integers is rounded down.
+Value scatter_mean(Value data, Value updates, const Scatterer& scatter) {
+  require<ModelError>(data.dtype() != DType::kBool && updates.dtype() == data.dtype(), "{} and {} have no mean",
+                      data.type(), updates.type());
+  DType wide = arithmetic_type(data.dtype());
+  if (is_integer(wide)) wide = is_unsigned_integer(wide) ? DType::kU64 : DType::kI64;
+  const auto ones = [](Value x) { return broadcast_to(index_scalar(x.builder(), 1), x.shape()); };
+  const Value counts = cast(scatter(ones(data), ones(updates), ScalarOp::kAdd), wide);
+  const Value sums = scatter(cast(data, wide), cast(updates, wide), ScalarOp::kAdd);
+  return cast(is_float(wide) ? sums / counts : sums / counts - cast(sums % counts < 0, wide), data.dtype());
+}
+
+Value with_reduction(const Call& call, const Scatterer& scatter) {
+  const std::string_view name = call.choice("reduction", {"none", "add", "mul", "max", "min", "mean"});
+  if (name == "mean") return scatter_mean(call[0], call[2], scatter);
+  std::optional<ScalarOp> combine;
+  if (name == "add" || name == "mul") combine = name == "add" ? ScalarOp::kAdd : ScalarOp::kMul;
+  if (name == "max" || name == "min") combine = name == "max" ? ScalarOp::kMax : ScalarOp::kMin;
+  return scatter(call[0], call[2], combine);
 }
 
 Value elements(const Call& call) {
-  return scatter_elements(call[0], call[1], call[2], call.axis(call[0], 0), reduction(call));
+  return with_reduction(call, [&](Value data, Value updates, std::optional<ScalarOp> combine) {
+    return scatter_elements(data, call[1], updates, call.axis(data, 0), combine);
+  });
+}
+
+Value slices(const Call& call) {
+  return with_reduction(call, [&](Value data, Value updates, std::optional<ScalarOp> combine) {
+    if (call[1].size(-1) != 0) return scatter_slices(data, call[1], updates, combine);
+    // An index of no coordinates names the whole tensor.
+    return squeeze(scatter_slices(unsqueeze(data, {0}), pad_or_crop(call[1], -1, 0, 1), updates, combine), {0});
+  });
 }
 
 Value tensor_scatter(const Call& call) {
@@ -114,12 +141,9 @@ Value tf_idf(const Call& call) {
 }
 
 constexpr Operator kOperators[] = {
-    {"MaxUnpool", 3, max_unpool},
-    {"Scatter", 3, elements},
-    {"ScatterElements", 3, elements},
-    {"ScatterND", 3, [](const Call& call) { return scatter_slices(call[0], call[1], call[2], reduction(call)); }},
-    {"TensorScatter", 3, tensor_scatter},
-    {"TfIdfVectorizer", 1, tf_idf, "integers, in n-grams and skips of up to 64"},
+    {"MaxUnpool", 3, max_unpool},         {"Scatter", 3, elements},
+    {"ScatterElements", 3, elements},     {"ScatterND", 3, slices},
+    {"TensorScatter", 3, tensor_scatter}, {"TfIdfVectorizer", 1, tf_idf, "integers, in n-grams and skips of up to 64"},
 };
 
 }  // namespace

@@ -63,7 +63,8 @@ Size range_count(const Call& call) {
     return delta > 0 ? count_steps(call.builder(), *limit - *start, *step)
                      : count_steps(call.builder(), *start - *limit, -*step);
   }
-  const double distance = Scalar::of_real(call[0].dtype(), call.constant_real(1) - call.constant_real(0)).real();
+  const double distance =
+      Scalar::of_real(arithmetic_type(call[0].dtype()), call.constant_real(1) - call.constant_real(0)).real();
   return max(Scalar::of_real(DType::kI64, std::ceil(distance / delta)).integer(), 0);
 }
 
@@ -74,6 +75,10 @@ Value range(const Call& call) {
   if (uniform_value(step) != Scalar::of_integer(step.dtype(), 1)) values = values * step;
   if (uniform_value(start) != Scalar::of_integer(start.dtype(), 0)) values = values + start;
   return cast(values, call[0].dtype());
+}
+
+Value contrib_range(const Call& call) {
+  return range(call.with_inputs({call[0], call[1], call.optional(2).value_or(scalar_like(call[0], 1))}));
 }
 
 Value shape(const Call& call) {
@@ -90,7 +95,8 @@ Value shape(const Call& call) {
 Value reshape(const Call& call) {
   Builder& builder = call.builder();
   const Value x = call[0];
-  const Shape requested = call.sizes(1);
+  // Some early exporters already gave the shape as an input.
+  const Shape requested = call.has(1) ? call.sizes(1) : required_list(call, "shape", 5, 1);
   const auto require_fit = [&](bool fits) {
     if (!fits) fail<ModelError>("{} cannot be reshaped to {}", x.type(), to_string(requested));
   };
@@ -148,6 +154,10 @@ Value unsqueeze(const Call& call) {
   return pumice::unsqueeze(call[0], checked_axes(axes, call[0].rank() + static_cast<int>(axes.size())));
 }
 
+Value expand_dims(const Call& call) {
+  return pumice::unsqueeze(call[0], checked_axes({call.size(1)}, call[0].rank() + 1));
+}
+
 Value transpose(const Call& call) {
   const Value x = call[0];
   if (call.attribute("perm")) return pumice::transpose(x, checked_axes(to_shape(call.integers("perm")), x.rank()));
@@ -165,14 +175,16 @@ Value concat(const Call& call) {
   // PyTorch lets the empty vector be joined with anything.
   const auto is_empty_vector = [](Value part) { return part.shape() == Shape{0}; };
   if (!std::ranges::all_of(parts, is_empty_vector)) std::erase_if(parts, is_empty_vector);
-  return pumice::concat(parts, call.axis(parts[0], {}));
+  return pumice::concat(parts, call.axis(parts[0], call.opset() < 4 ? std::optional(1) : std::nullopt));
 }
 
 Items split(const Call& call) {
   const Value x = call[0];
   const int axis = call.axis(x, 0);
   const auto count = static_cast<int64_t>(call.output_count());
-  std::vector<Size> sizes = call.moved_list("split", 13, 1).value_or(Shape());
+  // In opset 1, the sizes may be an input too, of the data's type.
+  std::vector<Size> sizes = call.opset() == 1 && call.has(1) ? call.builder().require_sizes(cast(call[1], DType::kI64))
+                                                             : call.moved_list("split", 13, 1).value_or(Shape());
   if (sizes.empty()) {
     require<ModelError>(call.integer("num_outputs", count) == count, "num_outputs is not the number of outputs, {}",
                         count);
@@ -184,12 +196,13 @@ Items split(const Call& call) {
   return {parts.begin(), parts.end()};
 }
 
+template <int kBoundsAreInputsSince>
 Value slice(const Call& call) {
   Value x = call[0];
-  const std::vector<Size> starts = required_list(call, "starts", 10, 1);
-  const std::vector<Size> ends = required_list(call, "ends", 10, 2);
+  const std::vector<Size> starts = required_list(call, "starts", kBoundsAreInputsSince, 1);
+  const std::vector<Size> ends = required_list(call, "ends", kBoundsAreInputsSince, 2);
   const std::vector<Size> steps = call.has(4) ? call.sizes(4) : Shape(starts.size(), 1);
-  const auto named = call.moved_list("axes", 10, 3);
+  const auto named = call.moved_list("axes", kBoundsAreInputsSince, 3);
   const Axes axes = named ? checked_axes(*named, x.rank()) : axis_range(0, static_cast<int>(starts.size()));
   require<ModelError>(ends.size() == starts.size() && steps.size() == starts.size() && axes.size() == starts.size(),
                       "starts, ends, axes and steps differ in length");
@@ -200,15 +213,23 @@ Value slice(const Call& call) {
 
 Value tile(const Call& call) {
   Value x = call[0];
+  if (call.has(2)) {
+    require<ModelError>(call.opset() < 6, "an axis is an input only before opset 6");
+    const Size times = call.builder().require_sizes(cast(call.scalar(1), DType::kI64))[0];
+    return pumice::tile(x, x.axis(call.builder().require_constant(cast(call.scalar(2), DType::kI64))[0].integer()),
+                        times);
+  }
   const std::vector<Size> repeats = call.sizes(1);
   require<ModelError>(std::ssize(repeats) == x.rank(), "there are {} repeats for {}", repeats.size(), x.type());
   for (int axis = 0; axis < x.rank(); ++axis) x = pumice::tile(x, axis, repeats[axis]);
   return x;
 }
 
+template <int kPadsAreInputSince>
 Value pad(const Call& call) {
   Value x = call[0];
-  const std::vector<Size> amounts = required_list(call, "pads", 11, 1);
+  const std::vector<Size> amounts =
+      required_list(call, call.opset() == 1 && call.attribute("paddings") ? "paddings" : "pads", kPadsAreInputSince, 1);
   const Axes axes = call.has(3) ? checked_axes(call.sizes(3), x.rank()) : axis_range(0, x.rank());
   require<ModelError>(amounts.size() == 2 * axes.size(), "there are {} pads for {} axes", amounts.size(), axes.size());
   Shape before(x.rank(), 0);
@@ -265,7 +286,8 @@ Value space_to_depth(const Call& call) {
   const Size block = block_size(call);
   const Value blocks = pumice::reshape(
       x, {x.size(0), x.size(1), floor_div(x.size(2), block), block, floor_div(x.size(3), block), block});
-  return merge_axes(pumice::transpose(blocks, {0, 3, 5, 1, 2, 4}), 1, 4);
+  const Axes order = call.choice("mode", {"DCR", "CRD"}) == "DCR" ? Axes{0, 3, 5, 1, 2, 4} : Axes{0, 1, 3, 5, 2, 4};
+  return merge_axes(pumice::transpose(blocks, order), 1, 4);
 }
 
 constexpr Operator kOperators[] = {
@@ -274,22 +296,26 @@ constexpr Operator kOperators[] = {
     {"Constant", 0, [](const Call& call) { return call.builder().constant(constant_value(call)); }},
     {"ConstantOfShape", 1, constant_of_shape},
     {"DepthToSpace", 1, depth_to_space},
+    {"DynamicSlice", 4, slice<1>},
     {"Expand", 2, expand},
     {"Flatten", 1, flatten},
     {"Identity", 1, [](const Call& call) { return call.items(); }},
-    {"Pad", 4, pad},
+    {"Pad", 4, pad<11>},
     {"Range", 3, range},
     {"Reshape", 2, reshape},
     {"Shape", 1, shape},
     {"Size", 1,
      [](const Call& call) { return call.builder().size_scalar(DType::kI64, element_count(call[0].shape())); }},
-    {"Slice", 5, slice},
+    {"Slice", 5, slice<10>},
     {"SpaceToDepth", 1, space_to_depth},
     {"Split", 2, split},
     {"Squeeze", 2, squeeze},
-    {"Tile", 2, tile},
+    {"Tile", 3, tile},
     {"Transpose", 1, transpose},
     {"Unsqueeze", 2, unsqueeze},
+    {"com.microsoft.ExpandDims", 2, expand_dims},
+    {"com.microsoft.Pad", 3, pad<1>},
+    {"com.microsoft.Range", 3, contrib_range},
 };
 
 }  // namespace

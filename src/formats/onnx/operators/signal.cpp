@@ -38,6 +38,11 @@ Value cosine_window(const Call& call, double a, double b, double c) {
   return table(call, {size}, values);
 }
 
+Value hamming_window(const Call& call) {
+  if (call.opset() < 29) return cosine_window(call, 25.0 / 46, 21.0 / 46, 0);
+  return cosine_window(call, call.real("alpha", 0.54F), call.real("beta", 0.46F), 0);
+}
+
 Value mel_weight_matrix(const Call& call) {
   const int64_t bands = call.constant_integer(0);
   const int64_t length = call.constant_integer(1);
@@ -168,7 +173,7 @@ constexpr std::string_view kShort = "a length with no prime factor over 2048, co
 constexpr Operator kOperators[] = {
     {"BlackmanWindow", 1, [](const Call& call) { return cosine_window(call, 0.42, 0.5, 0.08); }},
     {"DFT", 3, dft, kShort},
-    {"HammingWindow", 1, [](const Call& call) { return cosine_window(call, 25.0 / 46, 21.0 / 46, 0); }},
+    {"HammingWindow", 1, hamming_window},
     {"HannWindow", 1, [](const Call& call) { return cosine_window(call, 0.5, 0.5, 0); }},
     {"MelWeightMatrix", 5, mel_weight_matrix},
     {"STFT", 4, stft, kShort},

@@ -65,9 +65,12 @@ Value conv(const Call& call) {
                   call.integer("group", 1));
 }
 
-Value conv_transpose(const Call& call) {
+// Any `pads` stand in for the attribute.
+Value conv_transpose(const Call& call, const Shape& pads, std::optional<Value> bias) {
   const Value x = call[0];
   Window window = explicit_window(call, x, filter_sizes(call, call[1]));
+  require<ModelError>(pads.empty() || pads.size() == 2 * window.size(), "there are {} pads for {} spatial axes",
+                      pads.size(), window.size());
   const Integers extra = per_axis(call, "output_padding", window.size(), 0);
   const Integers wanted = call.integers("output_shape", Integers());
   require<ModelError>(wanted.empty() || wanted.size() == window.size() || wanted.size() == x.shape().size(),
@@ -75,6 +78,10 @@ Value conv_transpose(const Call& call) {
   for (size_t i = 0; i < window.size(); ++i) {
     WindowAxis& axis = window[i];
     const Size& extent = x.shape()[2 + i];
+    if (!pads.empty()) {
+      axis.pad_before = pads[i];
+      axis.pad_after = pads[window.size() + i];
+    }
     if (!wanted.empty() || auto_pad(call).starts_with("SAME")) {
       const Size size = wanted.empty() ? extent * axis.stride : wanted[wanted.size() - window.size() + i];
       const Size total = (extent - 1) * axis.stride + axis.span() + extra[i] - size;
@@ -83,7 +90,7 @@ Value conv_transpose(const Call& call) {
     }
     axis.pad_after = axis.pad_after - extra[i];
   }
-  return convolve_transposed(x, call[1], call.optional(2), window, call.integer("group", 1));
+  return convolve_transposed(x, call[1], bias, window, call.integer("group", 1));
 }
 
 Window pool_window(const Call& call) {
@@ -123,7 +130,7 @@ Value average_pool(const Call& call) {
 
 template <bool kIsGlobal>
 Value lp_pool(const Call& call) {
-  const auto p = static_cast<double>(call.integer("p", 2));
+  const double p = call.opset() < 2 ? call.real("p", 2) : static_cast<double>(call.integer("p", 2));
   const Value powers = power(abs(widen(call[0])), p);
   const Value sum =
       kIsGlobal ? reduce(ScalarOp::kAdd, powers, spatial_axes(powers)) : sum_pool(powers, pool_window(call));
@@ -198,13 +205,15 @@ constexpr Operator kOperators[] = {
     {"AveragePool", 1, average_pool},
     {"Col2Im", 3, columns_to_image},
     {"Conv", 3, conv},
-    {"ConvTranspose", 3, conv_transpose},
+    {"ConvTranspose", 3, [](const Call& call) { return conv_transpose(call, {}, call.optional(2)); }},
     {"DeformConv", 5, deformable_conv},
     {"GlobalAveragePool", 1, [](const Call& call) { return mean(call[0], spatial_axes(call[0])); }},
     {"GlobalLpPool", 1, lp_pool<true>},
     {"GlobalMaxPool", 1, [](const Call& call) { return reduce(ScalarOp::kMax, call[0], spatial_axes(call[0])); }},
     {"LpPool", 1, lp_pool<false>},
     {"MaxPool", 1, max_pool},
+    {"com.microsoft.ConvTransposeWithDynamicPads", 4,
+     [](const Call& call) { return conv_transpose(call, call.has(2) ? call.sizes(2) : Shape(), call.optional(3)); }},
 };
 
 }  // namespace
