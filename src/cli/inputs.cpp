@@ -242,7 +242,7 @@ Rows Inputs::rows() const {
   for (const auto& [tensor, source, options] : prepared) {
     const std::string type = tensor.name + ": " + type_of(tensor);
     const bool is_brief = options.empty();
-    rows.push_back({"Input", is_brief && !source.empty() ? type + ", " + source : type});
+    rows.push_back({"Input", is_brief && !source.empty() ? fmt::format("{}, {}", type, source) : type});
     if (!is_brief) rows.insert(rows.end(), {{"", source}, {"", "read as by " + options}});
   }
   if (!made_up.empty()) rows.push_back({"Note", made_up_note()});
