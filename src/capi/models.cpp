@@ -12,7 +12,7 @@ class Declarations {
  public:
   explicit Declarations(const std::vector<TensorInfo>& tensors) : shapes_(tensors.size()), names_(tensors.size()) {
     for (size_t i = 0; i < tensors.size(); ++i) {
-      const auto& [name, dtype, shape] = tensors[i];
+      const auto& [name, dtype, shape, labels] = tensors[i];
       for (size_t axis = 0; shape && axis < shape->size(); ++axis) {
         const Dimension& dimension = (*shape)[axis];
         shapes_[i].push_back(std::holds_alternative<int64_t>(dimension) ? std::get<int64_t>(dimension) : -1);
