@@ -12,7 +12,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,8 @@ from tools import mesa
 from tools.workspace import CORES, ROOT, build, environment_with, need, need_mesa
 
 _MOST_SECONDS = 1.0
+# By the word that a kernel's name has for it.
+_PATHS = {"cooperative": "matrices", "plain": "f32", "halves": "f16", "bytes": "int8"}
 _SHORT_FORM = ("bert/f16", "resnet50-stem/f32", "decode-4bit/f16", "attention-128/f16", "bert/int8")
 
 
@@ -39,7 +41,7 @@ _AMD = Driver("radeon", "amdgpu", "AMDGPU_GPU_ID", "VGPRs", occupancy="Subgroups
 GPUS = {
     "iris-xe": (_INTEL, "tgl"),
     "arc-a770": (_INTEL, "dg2"),
-    "battlemage": (_INTEL, "bmg"),
+    "battlemage": (replace(_INTEL, words_per_register=0.5), "bmg"),
     "vega": (_AMD, "renoir"),
     "rdna2": (_AMD, "navi21"),
     "rdna3": (_AMD, "navi31"),
@@ -88,10 +90,10 @@ class Report:
 
     def summary(self) -> str:
         used = [kernel for kernel in self.kernels if not kernel.gave_way]
-        has_matrices = any(word in kernel.name for kernel in used for word in ("cooperative", "registers"))
+        words = {word for kernel in used for word in kernel.name.split()}
         return _row(
             self.gpu,
-            "matrices" if has_matrices else "plain",
+            ", ".join(path for word, path in _PATHS.items() if word in words),
             len(used),
             max((kernel.registers for kernel in used), default=0),
             sum(kernel.spills > 0 for kernel in used),
@@ -102,8 +104,8 @@ class Report:
         )
 
 
-def _row(gpu: str, *cells: object) -> str:
-    return f"{gpu:11}" + "".join(f"{cell!s:>12}" for cell in cells)
+def _row(gpu: str, path: str, *cells: object) -> str:
+    return f"{gpu:12}{path:25}" + "".join(f"{cell!s:>11}" for cell in cells)
 
 
 def _survey(options: argparse.Namespace, environment: Mapping[str, str], gpu: str) -> Report:

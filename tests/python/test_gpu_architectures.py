@@ -1,5 +1,6 @@
 """The kernels that each GPU architecture gets, run for their results on a device that stands in for it."""
 
+import itertools
 import random
 
 import pytest
@@ -9,10 +10,8 @@ from graphs import check, with_options
 from test_attention_bounds import check_grouped, check_non_finite_values
 from test_kernels import MATRIX_CASES, ROW_CASES, attention
 
-ARCHITECTURES = [
-    *("generic", "nvidia", "nvidia-rtx", "intel-xe", "intel-xe2", "apple", "adreno"),
-    *("amd-gcn", "amd-rdna2", "amd-rdna3", "amd-rdna4"),
-]
+WITHOUT_MATRICES = ["generic", "intel-xe", "amd-gcn", "amd-rdna2", "apple", "adreno"]
+ARCHITECTURES = [*WITHOUT_MATRICES, "nvidia", "nvidia-rtx", "intel-xe2", "amd-rdna3", "amd-rdna4"]
 GRAPHS = {
     "attention of many queries": attention(3, 150, 200, 64, mask=(3, 1, 200)),
     "attention of a head in slices": attention(2, 70, 96, 128),
@@ -29,17 +28,15 @@ BOUNDS = {
 
 
 def sample():
-    """All the cases, of which one for each architecture is not slow."""
-    chooser = random.Random(0)
-    cases = [(name, precision) for name in (*GRAPHS, *BOUNDS) for precision in (None, "f16")]
-    for architecture in ARCHITECTURES:
-        quick = chooser.choice(cases)
-        for case in cases:
-            yield pytest.param(architecture, *case, marks=() if case == quick else pytest.mark.slow)
+    """All the cases, of which a few are not slow. lavapipe takes long to build a real GPU's tiles of fragments."""
+    cases = list(itertools.product(ARCHITECTURES, (*GRAPHS, *BOUNDS), (None, "f16")))
+    plain = [case for case in cases if case[0] in WITHOUT_MATRICES and not case[1].startswith("a window")]
+    quick = [*random.Random(0).sample(plain, 5), ("intel-xe2", "values that are not finite", "f16")]
+    return [pytest.param(*case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
 @pytest.mark.devices("vulkan")
-@pytest.mark.parametrize(("architecture", "name", "precision"), list(sample()))
+@pytest.mark.parametrize(("architecture", "name", "precision"), sample())
 def test_each_architectures_kernels_are_right(architecture, name, precision, device):
     """With one core, even a small step gets the tiles of a large one."""
     uri = with_options(device, f"architecture={architecture}&cores=1")

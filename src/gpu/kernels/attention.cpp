@@ -52,8 +52,11 @@ Exprs PartialAttention::results(Context& context, const op::Attention& attention
 AttentionSources AttentionSources::of(Context& context, Expr batch) {
   const Job& job = context.job;
   const auto source = [&](const plan::Access& access) { return strided_source(context, access, batch); };
-  return {source(job.operand(0)), source(job.operand(1)),
-          source({job.operand(2).tensor, job.operand(2).layout.transposed({0, 2, 1})})};
+  return {source(job.operand(0)), source(job.operand(1)), source(transposed_values(job))};
+}
+
+plan::Access AttentionSources::transposed_values(const Job& job) {
+  return {job.operand(2).tensor, job.operand(2).layout.transposed({0, 2, 1})};
 }
 
 bool skips_keys(const Job& job, const op::Attention& attention) {

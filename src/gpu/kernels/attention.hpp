@@ -31,6 +31,7 @@ struct AttentionSources {
   MatrixSource values;
 
   static AttentionSources of(Context& context, Expr batch);
+  static plan::Access transposed_values(const Job& job);
 };
 
 /// Whether keys beyond the bounds take no part, so that kernels need not visit them.

@@ -14,6 +14,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "gpu/kernels/key_blocks.hpp"
@@ -28,11 +29,15 @@ struct Blocking {
   int queries = 0;
   int keys = 0;
   int lanes = 0;
-  int head_size = 0;   ///< Of queries and keys, in whole units.
-  int value_size = 0;  ///< The head size of the values, likewise.
+  int head_size = 0;                 ///< Of queries and keys, in whole units.
+  int value_size = 0;                ///< The head size of the values, likewise.
+  std::array<bool, 3> along_k = {};  ///< How each operand lies.
 
   int threads() const { return queries * lanes; }
-  TileShape tile(int outer, int tile_k, bool along_k = true) const { return {outer, tile_k, along_k, engine.format}; }
+  TileShape query_tile() const { return {queries, head_size, along_k[0], engine.format}; }
+  TileShape key_tile() const { return {keys, head_size, along_k[1], engine.format}; }
+  TileShape value_tile() const { return {value_size, keys, along_k[2], engine.format}; }
+  TileShape weight_tile() const { return {queries, keys, true, engine.format}; }
 
   // Partitions a result into as many subtiles as divide its units evenly.
   TilePartition partition(int columns) const {
@@ -48,15 +53,12 @@ struct Blocking {
     return {down / subtiles_down, across / subtiles_across, subtiles_down, subtiles_across, 1};
   }
 
-  int either_way(int outer, int tile_k) const { return longest_tile(outer, tile_k, engine.format); }
   int spill_length(int columns) const { return partition(columns).spill_length(engine, partition(columns).units_down); }
 
   // Shared memory holds the queries, the keys or the values, the weights, and the scores or the block's results.
-  int operand_start() const { return either_way(queries, head_size); }
-  int weights_start() const {
-    return operand_start() + std::max(either_way(keys, head_size), either_way(value_size, keys));
-  }
-  int spill_start() const { return weights_start() + tile(queries, keys).length(); }
+  int operand_start() const { return query_tile().length(); }
+  int weights_start() const { return operand_start() + std::max(key_tile().length(), value_tile().length()); }
+  int spill_start() const { return weights_start() + weight_tile().length(); }
   int length() const { return spill_start() + std::max(spill_length(keys), spill_length(value_size)); }
   int shared_bytes() const { return 16 * length() + 4 * threads() + 16; }
 };
@@ -74,7 +76,9 @@ int count_registers(const Job& job, const Blocking& blocking) {
   };
   const int scores = blocking.keys / blocking.lanes;
   const int results = blocking.value_size / blocking.lanes;
-  const int chunks = ceil_div(blocking.keys * (blocking.head_size + blocking.value_size), 8 * blocking.threads());
+  const int in_flight = architecture.has_spare_registers() ? blocking.head_size + blocking.value_size
+                                                           : std::max(blocking.head_size, blocking.value_size);
+  const int chunks = ceil_div(blocking.keys * in_flight, blocking.engine.format.per_chunk() * blocking.threads());
   const int loading = chunks * (2 * static_cast<int>(size_of(job.dtype(job.operand(1).tensor))) + 2);
   return kOtherRegisters + results + loading + (job.operands().size() > 3 ? scores : 0) +
          std::max({multiplying(blocking.keys), multiplying(blocking.value_size), 2 * scores, results});
@@ -108,15 +112,18 @@ std::vector<Blocking> rank_blockings(const Job& job, const op::Attention& attent
   const auto [m, n, k] = engine.unit;
   const int head_size = static_cast<int>(round_up(job.operand(0).layout.extent(2).constant(), k));
   const int value_size = static_cast<int>(round_up(job.step.columns.constant(), n));
+  const std::array along_k = {lies_along_k(job, job.operand(0)), lies_along_k(job, job.operand(1)),
+                              lies_along_k(job, AttentionSources::transposed_values(job))};
+  const AttentionCostModel model(job, attention);
   std::vector<std::pair<double, Blocking>> ranked;
   for (int queries = m; queries <= 64; queries *= 2) {
     for (int keys = std::max({32, n, k}); keys <= 128; keys *= 2) {
       for (int lanes = 4; lanes <= keys / engine.format.per_chunk(); lanes *= 2) {
-        const Blocking blocking{engine, queries, keys, lanes, head_size, value_size};
+        const Blocking blocking{engine, queries, keys, lanes, head_size, value_size, along_k};
         if (blocking.threads() % engine.subtile_threads != 0 || blocking.threads() > job.target.max_workgroup_threads)
           continue;
         if (const BlockCost cost = block_cost(job, blocking); cost.resident > 0)
-          ranked.emplace_back(estimate_attention_cycles(job, attention, {queries, keys}, cost), blocking);
+          ranked.emplace_back(model.estimate({queries, keys}, cost).in_turn(), blocking);
       }
     }
   }
@@ -133,14 +140,10 @@ class AttentionBlock {
 
   void run() {
     const AttentionSources sources = AttentionSources::of(context_, blocks_.batch());
-    const SharedTile queries{blocking_.tile(blocking_.queries, blocking_.head_size, sources.queries.along_k), shared_,
-                             0};
-    const SharedTile keys{blocking_.tile(blocking_.keys, blocking_.head_size, sources.keys.along_k), shared_,
-                          blocking_.operand_start()};
-    const SharedTile values{blocking_.tile(blocking_.value_size, blocking_.keys, sources.values.along_k), shared_,
-                            blocking_.operand_start()};
-    const SharedTile weights{blocking_.tile(blocking_.queries, blocking_.keys), shared_, blocking_.weights_start()};
-
+    const SharedTile queries{blocking_.query_tile(), shared_, 0};
+    const SharedTile keys{blocking_.key_tile(), shared_, blocking_.operand_start()};
+    const SharedTile values{blocking_.value_tile(), shared_, blocking_.operand_start()};
+    const SharedTile weights{blocking_.weight_tile(), shared_, blocking_.weights_start()};
     const AttentionFeed feed(context_, sources, {queries, keys, values}, blocks_);
 
     k_.loop(blocks_.first(), blocks_.end(), blocking_.keys, [&](Expr first_key) {

@@ -56,6 +56,12 @@ Expr KeyBlocks::is_edge(Expr first_key) const {
   return keys_of(context_.job).is_multiple_of(size_.keys) ? Expr(false) : overhangs;
 }
 
+std::optional<Expr> KeyBlocks::to_fetch_after(Expr first_key) const {
+  const Expr next = first_key + size_.keys;
+  const Expr exists = next < end_;
+  return exists.known() == 0 ? std::nullopt : std::optional(select(exists, next, first_key));
+}
+
 Scorer KeyBlocks::scorer(Expr row) const { return {context_, attention_, batch_, query(row)}; }
 
 KeyRange KeyBlocks::counted(Expr row) const { return KeyRange::counted(context_, attention_, batch_, query(row)); }
@@ -125,22 +131,33 @@ AttentionFeed::AttentionFeed(Context& context, const AttentionSources& sources, 
   query_loader_.fetch(query_registers_, 0);
   context.k.when(blocks.first() < blocks.end(), [&] {
     first_keys_.fetch(key_registers_, 0);
-    value_loader_.fetch(value_registers_, blocks.first());
+    if (!takes_turns_) value_loader_.fetch(value_registers_, blocks.first());
   });
   query_loader_.stash(query_registers_, tiles.queries);
+}
+
+void AttentionFeed::fetch_keys(Expr first_key) const {
+  TileLoader(context_, keys_, tiles_.keys.shape, first_key).fetch(key_registers_, 0);
 }
 
 void AttentionFeed::advance_keys(Expr first_key) const {
   const Expr next = first_key + tiles_.keys.shape.outer;
   first_keys_.stash(key_registers_, tiles_.keys);
-  context_.k.when(next < blocks_.end(),
-                  [&] { TileLoader(context_, keys_, tiles_.keys.shape, next).fetch(key_registers_, 0); });
+  if (takes_turns_) {
+    value_loader_.fetch(value_registers_, first_key);
+  } else {
+    context_.k.when(next < blocks_.end(), [&] { fetch_keys(next); });
+  }
 }
 
 void AttentionFeed::advance_values(Expr first_key) const {
   const Expr next = first_key + tiles_.keys.shape.outer;
   value_loader_.stash(value_registers_, tiles_.values);
-  context_.k.when(next < blocks_.end(), [&] { value_loader_.fetch(value_registers_, next); });
+  if (takes_turns_) {
+    if (const std::optional<Expr> key = blocks_.to_fetch_after(first_key)) fetch_keys(*key);
+  } else {
+    context_.k.when(next < blocks_.end(), [&] { value_loader_.fetch(value_registers_, next); });
+  }
   blocks_.withhold_values(value_loader_, tiles_.values, first_key);
 }
 
@@ -167,25 +184,28 @@ plan::Kernel launch_query_blocks(const Job& job, const op::Attention& attention,
                                       job.typical(q.extent(1)), job.typical(keys_of(job)), q.extent(2), variant))}};
 }
 
-double estimate_attention_cycles(const Job& job, const op::Attention& attention, BlockSize size,
-                                 const BlockCost& cost) {
-  const int64_t queries = job.typical(queries_of(job));
-  int64_t most_keys = job.typical(keys_of(job));
-  auto mean_blocks = static_cast<double>(ceil_div(most_keys, size.keys));
-  if (skips_keys(job, attention) && attention.has_window()) {  // the last query is taken to stand at the last key
-    const int64_t spared = std::max<int64_t>(0, std::min(queries, most_keys) - std::max(size.queries, size.keys));
-    mean_blocks -= static_cast<double>(spared) / (2 * size.keys);
-    most_keys = std::min(most_keys, attention.keys_before + attention.keys_after + size.queries + size.keys);
-  }
-  const auto most_blocks = static_cast<double>(ceil_div(most_keys, size.keys));
-  mean_blocks = std::min(mean_blocks, most_blocks);
+AttentionCostModel::AttentionCostModel(const Job& job, const op::Attention& attention)
+    : cores_(job.target.cores),
+      batches_(job.typical(job.operand(0).layout.extent(0))),
+      queries_(job.typical(queries_of(job))),
+      keys_(job.typical(keys_of(job))) {
+  if (skips_keys(job, attention) && attention.has_window()) window_ = attention.keys_before + attention.keys_after;
+}
 
-  const int64_t workgroups = job.typical(job.operand(0).layout.extent(0)) * ceil_div(queries, size.queries);
-  const int64_t workgroups_per_core = ceil_div(workgroups, job.target.cores);
+AttentionCostModel::Cycles AttentionCostModel::estimate(BlockSize size, const BlockCost& cost) const {
+  const int64_t most_keys = window_ ? std::min(keys_, *window_ + size.queries + size.keys) : keys_;
+  const auto most_blocks = static_cast<double>(ceil_div(most_keys, size.keys));
+  // The last query is taken to stand at the last key, so that the bound cuts off a triangle.
+  const int64_t side =
+      window_ ? std::max<int64_t>(0, std::min(queries_, keys_) - std::max(size.queries, size.keys)) : 0;
+  const double mean_blocks =
+      std::min(most_blocks, static_cast<double>(round_up(keys_, size.keys) - side / 2) / size.keys);
+
+  const int64_t workgroups_per_core = ceil_div(batches_ * ceil_div(queries_, size.queries), cores_);
   const auto rounds = static_cast<double>(ceil_div(workgroups_per_core, std::max(1, cost.resident)));
   const auto blocks_of = [&](double turns) { return std::max(most_blocks, turns * mean_blocks); };
-  return blocks_of(static_cast<double>(workgroups_per_core)) * cost.work + blocks_of(rounds) * cost.latency +
-         rounds * kStartCycles;
+  return {blocks_of(static_cast<double>(workgroups_per_core)) * cost.work,
+          blocks_of(rounds) * cost.latency + rounds * kStartCycles};
 }
 
 }  // namespace pumice::gpu

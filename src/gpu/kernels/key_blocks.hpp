@@ -11,6 +11,8 @@
 // them.
 #pragma once
 
+#include <cmath>
+
 #include "gpu/kernels/attention.hpp"
 
 namespace pumice::gpu {
@@ -36,6 +38,9 @@ class KeyBlocks {
   Expr first() const { return first_; }
   Expr end() const { return end_; }
   Expr is_edge(Expr first_key) const;
+  /// The next block, or the last one again. A fetch under a branch would keep its registers in use all through the
+  /// loop.
+  std::optional<Expr> to_fetch_after(Expr first_key) const;
 
   /// It leaves it to the caller to give minus infinity to the keys outside `counted`, in edge blocks.
   Scorer scorer(Expr row) const;
@@ -62,6 +67,7 @@ class KeyBlocks {
 };
 
 /// Feeds tiles that hold a whole head. Each block of keys and values is fetched while the one before it is multiplied.
+/// Where registers are scarce, only the keys or the values are on their way at any time.
 class AttentionFeed {
  public:
   struct Tiles {
@@ -73,15 +79,18 @@ class AttentionFeed {
   /// Fills the tile of queries, and starts to fetch the first block.
   AttentionFeed(Context& context, const AttentionSources& sources, const Tiles& tiles, const KeyBlocks& blocks);
 
-  // These fill a tile with the block at `first_key`, and start to fetch the next.
+  // These fill a tile with the block at `first_key`, and start the next fetch.
   void advance_keys(Expr first_key) const;
   void advance_values(Expr first_key) const;
 
  private:
+  void fetch_keys(Expr first_key) const;
+
   Context& context_;
   MatrixSource keys_;
   Tiles tiles_;
   const KeyBlocks& blocks_;
+  bool takes_turns_ = !context_.job.target.architecture.has_spare_registers();
   TileLoader query_loader_;
   TileLoader first_keys_;
   TileLoader value_loader_;
@@ -101,6 +110,28 @@ struct BlockCost {
   int resident = 1;    ///< Workgroups that share a core.
 };
 
-double estimate_attention_cycles(const Job& job, const op::Attention& attention, BlockSize size, const BlockCost& cost);
+/// Adds up what a core spends on a whole step.
+class AttentionCostModel {
+ public:
+  struct Cycles {
+    double work = 0;
+    double latency = 0;
+
+    double in_turn() const { return work + latency; }
+    /// For a kernel whose workgroups hide most of each other's waits.
+    double overlapped() const { return std::hypot(work, latency); }
+  };
+
+  AttentionCostModel(const Job& job, const op::Attention& attention);
+
+  Cycles estimate(BlockSize size, const BlockCost& cost) const;
+
+ private:
+  int cores_;
+  int64_t batches_;
+  int64_t queries_;
+  int64_t keys_;
+  std::optional<int64_t> window_;  // how many keys a query can see, if others are skipped
+};
 
 }  // namespace pumice::gpu

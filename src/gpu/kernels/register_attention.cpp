@@ -72,6 +72,7 @@ std::vector<Blocking> rank_blockings(const Job& job, const op::Attention& attent
            blocking.shared_bytes() <= target.shared_memory_bytes &&
            (target.is_emulated ? blocking.key_units == 1 : registers <= most_registers(target, threads));
   };
+  const AttentionCostModel model(job, attention);
   std::vector<std::pair<double, Blocking>> ranked;
   for (const int key_units : {1, 2, 4, 8}) {
     for (const int down : {1, 2, 3, 4, 5, 6, 8}) {
@@ -79,8 +80,7 @@ std::vector<Blocking> rank_blockings(const Job& job, const op::Attention& attent
         const Blocking blocking{
             unit, padded(job.operand(0).layout.extent(2)), padded(job.step.columns), key_units, down, key_share};
         if (!fits(blocking)) continue;
-        ranked.emplace_back(estimate_attention_cycles(job, attention, blocking.size(), block_cost(job, blocking)),
-                            blocking);
+        ranked.emplace_back(model.estimate(blocking.size(), block_cost(job, blocking)).in_turn(), blocking);
       }
     }
   }

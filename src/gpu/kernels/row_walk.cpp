@@ -11,11 +11,13 @@ RowWalk::RowWalk(Context& context, const plan::Step& step, const RowShape& shape
   const int64_t runs = ceil_div(context.job.typical(step.columns), stride());
   const bool may_be_empty = step.columns.bounds(context.job.capacity).low <= 0;
   const Expr columns = context.size(step.columns);
-  for (int i = 0; !may_be_empty && runs * shape.width <= RowShape::kMaxHeldElements && i < runs; ++i) {
+  const bool holds_row = !may_be_empty && runs * shape.width <= RowShape::most_held(context.job.target);
+  for (int i = 0; holds_row && i < runs; ++i) {
     const Expr column = first_column_ + i * stride();
     const bool is_inside = is_at_most(int64_t{i + 1} * stride(), step.columns);
     const Point point(context, step, row, is_inside ? column : min(column, columns - shape.width), shape.width);
-    held_.emplace_back(point, is_inside ? Expr(true) : column < columns).first.prefetch();
+    held_.emplace_back(point, is_inside ? Expr(true) : column < columns);
+    if (loads_ahead()) held_.back().first.prefetch();
   }
   for (plan::InstructionId id = 0; id < step.body.size(); ++id) {
     if (const auto* reduction = step.body[id].as<plan::body::Reduce>()) reduce(id, *reduction, step.body[id].dtype);
@@ -25,10 +27,12 @@ RowWalk::RowWalk(Context& context, const plan::Step& step, const RowShape& shape
 void RowWalk::for_each_run(const Visit& visit) {
   for (auto& [point, is_inside] : held_) visit(with_totals(point), is_inside);
   if (!held_.empty()) return;
-  context_.k.loop(first_column_, context_.size(step_.columns), stride(), [&](Expr column) {
+  const auto visit_run = [&](Expr column) {
     Point point(context_, step_, row_, column, shape_.width);
     visit(with_totals(point), true);
-  });
+  };
+  context_.k.loop(first_column_, context_.size(step_.columns), stride(), visit_run,
+                  loads_ahead() ? Unrolling::kAny : Unrolling::kNone);
 }
 
 Point& RowWalk::with_totals(Point& point) const {

@@ -4,6 +4,8 @@
 // once. If not, each reduction is a loop over the row that computes again what it needs.
 #pragma once
 
+#include <algorithm>
+
 #include "gpu/kernels/lane_group.hpp"
 #include "gpu/kernels/point.hpp"
 
@@ -11,7 +13,7 @@ namespace pumice::gpu {
 
 struct RowShape {
   /// The most elements of a row that a thread holds.
-  static constexpr int kMaxHeldElements = 32;
+  static int most_held(const Target& target) { return std::min(32, most_registers(target, 1) / 4); }
 
   int width = 1;
   LaneGroup lane_group;
@@ -33,6 +35,7 @@ class RowWalk {
 
  private:
   int stride() const { return shape_.lane_group.size * shape_.width; }
+  bool loads_ahead() const { return context_.job.target.architecture.has_spare_registers(); }
   void reduce(plan::InstructionId id, const plan::body::Reduce& reduction, DType dtype);
 
   Context& context_;

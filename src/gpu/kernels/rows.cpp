@@ -9,6 +9,8 @@
 namespace pumice::gpu {
 namespace {
 
+constexpr int kMostThreads = 1024;
+
 // Whether it is the rows that lie side by side in memory, as channels do when an image is averaged.
 bool runs_across_rows(const plan::Step& step) {
   for (const plan::Instruction& instruction : step.body) {
@@ -20,7 +22,11 @@ bool runs_across_rows(const plan::Step& step) {
 }
 
 RowShape guess_shape(const Job& job) {
-  const int largest_workgroup = std::min(1024, job.largest_workgroup());
+  const GpuArchitecture& architecture = job.target.architecture;
+  int largest_workgroup = std::min(kMostThreads, job.largest_workgroup());
+  const int held = RowShape::most_held(job.target);
+  // A thread needs twice as many registers as it holds elements.
+  while (largest_workgroup * 2 * held > architecture.registers_per_core) largest_workgroup /= 2;
   const int max_threads = std::min(256, largest_workgroup);
   const int64_t rows = job.typical(job.step.rows);
   const bool is_across = runs_across_rows(job.step);
@@ -34,7 +40,7 @@ RowShape guess_shape(const Job& job) {
     // With rows enough to fill the device, one subgroup a row needs no barrier. With few, latency is what counts.
     const bool is_plentiful = rows >= int64_t{16} * job.target.cores;
     const int64_t wanted =
-        is_plentiful ? std::max(std::min<int64_t>(runs, 32), ceil_div(runs * shape.width, RowShape::kMaxHeldElements))
+        is_plentiful ? std::max(std::min<int64_t>(runs, architecture.subgroup_size), ceil_div(runs * shape.width, held))
                      : runs;
     // A few rows as long as a vocabulary take the largest workgroups there are.
     const bool is_long = rows <= job.target.cores && runs > int64_t{4} * max_threads;
