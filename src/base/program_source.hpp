@@ -25,8 +25,10 @@ struct SpirvKernel {
 /// OpenCL C 1.2 with the kernel "run", which takes a global pointer and a `ulong` byte offset for each binding.
 struct OpenClKernel {
   std::string text;
-  std::vector<bool> writes;  ///< For each binding, whether the kernel may write it.
-  int threads = 1;           ///< In a workgroup, along the first axis.
+  std::vector<bool> writes;     ///< For each binding, whether the kernel may write it.
+  int threads = 1;              ///< In a workgroup, along the first axis.
+  bool uses_subgroups = false;  ///< It needs subgroups of at least the target's size.
+  bool needs_opencl_2 = false;  ///< It uses an extension that compilers offer only from OpenCL C 2.0 on.
 };
 
 /// A kernel for the CPU, called with the address of each binding. Several calls may run at once.

@@ -20,7 +20,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint32_t kDefaultMegabytes = 512;
-constexpr uint64_t kTuningShare = 16;                  // one part in this many
+constexpr uint64_t kTuningShare = 16;  // one part in this many
+constexpr uint64_t kProbesShare = 256;
 constexpr uint64_t kBlockBytes = 4096;                 // what even the smallest file takes
 constexpr std::string_view kEnding = ".pumice-cache";  // no file without it is ever removed
 
@@ -58,8 +59,13 @@ DiskCache::DiskCache(Shelf shelf, const DeviceInfo& device) {
   const uint64_t limit = cache_limit_bytes();
   const fs::path root = cache_folder();
   if (limit == 0 || root.empty()) return;
-  folder_ = root / (shelf == Shelf::kTuning ? "tuning" : "pipelines");
-  limit_bytes_ = shelf == Shelf::kTuning ? limit / kTuningShare : limit - limit / kTuningShare;
+  const uint64_t tuning = limit / kTuningShare;
+  const uint64_t probes = limit / kProbesShare;
+  const std::array shelves = {std::pair("pipelines", limit - tuning - probes), std::pair("tuning", tuning),
+                              std::pair("probes", probes)};
+  const auto& [name, share] = shelves.at(static_cast<size_t>(shelf));
+  folder_ = root / name;
+  limit_bytes_ = share;
   owner_ = fmt::format("{:?} {:?} {:?} {}", device.vendor, device.name, device.driver_version, PUMICE_VERSION);
 }
 

@@ -17,7 +17,7 @@ namespace pumice::compile {
 class DiskCache {
  public:
   /// Each has its own share of the space, so that pipelines never push out the results of tuning.
-  enum class Shelf : uint8_t { kPipelines, kTuning };
+  enum class Shelf : uint8_t { kPipelines, kTuning, kProbes };
 
   DiskCache(Shelf shelf, const DeviceInfo& device);
 

@@ -7,9 +7,12 @@
 #include <atomic>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <random>
 
 #include "base/parallel.hpp"
+#include "hal/pacing.hpp"
+#include "plan/work.hpp"
 
 namespace pumice::compile {
 namespace {
@@ -136,6 +139,17 @@ hal::BufferRange Trial::find(TensorId tensor, size_t turn) {
   return places[turn % places.size()];
 }
 
+double Trial::run(const BuiltKernel& kernel) {
+  std::vector<hal::Task> tasks;
+  tasks.reserve(kernel.launches.size());
+  for (const BuiltLaunch& launch : kernel.launches) {
+    tasks.push_back({launch.bind(device_.target(), [&](TensorId tensor) { return find(tensor, 0); }),
+                     plan::estimate_operations(step_, launch.bindings, workload_.capacity)});
+  }
+  const std::vector<double> seconds = hal::time_tasks(device_, tasks);
+  return std::accumulate(seconds.begin(), seconds.end(), 0.0);
+}
+
 std::shared_ptr<hal::CommandList> Trial::repeat(const BuiltKernel& kernel, size_t count) {
   std::vector<hal::Command> commands;
   for (size_t turn = 0; turn < count; ++turn) {
@@ -154,7 +168,7 @@ std::optional<std::string> Trial::check(const BuiltKernel& kernel) {
     std::memset(staging_.data(), static_cast<int>(kPoison), staging_.size());
     device_.write(range, staging_);
   }
-  device_.submit(std::array{repeat(kernel, 1)})->wait();
+  run(kernel);
   for (const TensorId tensor : written_) {
     const hal::BufferRange range = find(tensor, 0);
     staging_.resize(range.size);

@@ -20,6 +20,9 @@ class Trial {
   /// Runs the kernel, and says how its result differs from that of the first kernel that was checked.
   std::optional<std::string> check(const BuiltKernel& kernel);
 
+  /// Runs the kernel once, in several submits if it is long, and gives its seconds by the device's clock.
+  double run(const BuiltKernel& kernel);
+
   /// The kernel run `count` times over, with its barriers. It takes the weights of each of the alike steps in turn, so
   /// that they are no more in the device's cache than in a real run.
   std::shared_ptr<hal::CommandList> repeat(const BuiltKernel& kernel, size_t count);

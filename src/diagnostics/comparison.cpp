@@ -41,34 +41,6 @@ double distance(Scalar found, Scalar expected) {
   return a == b || (std::isnan(a) && std::isnan(b)) ? 0 : INFINITY;
 }
 
-Difference compare(std::string name, const HostView& found, const HostView& expected, double tolerance) {
-  const std::string type = fmt::format("{}[{}]", found.dtype, fmt::join(found.shape, ","));
-  if (found.shape != expected.shape) {
-    return {std::move(name), INFINITY, false,
-            fmt::format("it is {}, where [{}] is expected", type, fmt::join(expected.shape, ","))};
-  }
-  const auto at = [](const HostView& view, size_t index) {
-    return Scalar::load(view.dtype, &view.bytes[index * size_of(view.dtype)]);
-  };
-  const size_t count = found.bytes.size() / size_of(found.dtype);
-  long double error = 0;  // whose range holds the square of any f64
-  long double norm = 0;
-  double largest = 0;
-  size_t worst = 0;
-  for (size_t i = 0; i < count; ++i) {
-    const long double gap = distance(at(found, i), at(expected, i));
-    const long double size = at(expected, i).real();
-    error += gap * gap;
-    norm += std::isfinite(size) ? size * size : 0;
-    if (gap > largest) std::tie(largest, worst) = std::pair(static_cast<double>(gap), i);
-  }
-  if (error == 0) return {std::move(name)};
-  const auto measure = static_cast<double>(is_float(found.dtype) ? std::sqrt(error / norm) : error / count);
-  return {std::move(name), measure, is_float(found.dtype) && measure <= tolerance,
-          fmt::format("{} has {} at {}, where {} is expected", type, formats::text_of(at(found, worst)),
-                      place_of(static_cast<int64_t>(worst), found.shape), formats::text_of(at(expected, worst)))};
-}
-
 std::optional<Difference> first_intolerable(std::span<const Difference> differences) {
   const auto found = std::ranges::find(differences, false, &Difference::is_tolerated);
   return found == differences.end() ? std::nullopt : std::optional(*found);
@@ -179,6 +151,34 @@ Parting bisect(const Invocation& invocation, const LoadOptions& options, const D
 }
 
 }  // namespace
+
+Difference compare(std::string name, const HostView& found, const HostView& expected, double tolerance) {
+  const std::string type = fmt::format("{}[{}]", found.dtype, fmt::join(found.shape, ","));
+  if (found.shape != expected.shape) {
+    return {std::move(name), INFINITY, false,
+            fmt::format("it is {}, where [{}] is expected", type, fmt::join(expected.shape, ","))};
+  }
+  const auto at = [](const HostView& view, size_t index) {
+    return Scalar::load(view.dtype, &view.bytes[index * size_of(view.dtype)]);
+  };
+  const size_t count = found.bytes.size() / size_of(found.dtype);
+  long double error = 0;  // whose range holds the square of any f64
+  long double norm = 0;
+  double largest = 0;
+  size_t worst = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const long double gap = distance(at(found, i), at(expected, i));
+    const long double size = at(expected, i).real();
+    error += gap * gap;
+    norm += std::isfinite(size) ? size * size : 0;
+    if (gap > largest) std::tie(largest, worst) = std::pair(static_cast<double>(gap), i);
+  }
+  if (error == 0) return {std::move(name)};
+  const auto measure = static_cast<double>(is_float(found.dtype) ? std::sqrt(error / norm) : error / count);
+  return {std::move(name), measure, is_float(found.dtype) && measure <= tolerance,
+          fmt::format("{} has {} at {}, where {} is expected", type, formats::text_of(at(found, worst)),
+                      place_of(static_cast<int64_t>(worst), found.shape), formats::text_of(at(expected, worst)))};
+}
 
 Comparison compare_devices(const std::filesystem::path& path, const LoadOptions& options, const Device& reference,
                            const std::vector<Input>& inputs, std::optional<double> tolerance) {

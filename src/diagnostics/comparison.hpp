@@ -34,6 +34,9 @@ struct Comparison {
   std::optional<Parting> parting;
 };
 
+/// Floats are tolerated up to that relative L2 error, and other types only if they are equal.
+Difference compare(std::string name, const HostView& found, const HostView& expected, double tolerance);
+
 /// The default tolerance suits the narrowest float type that the model or the precision has.
 PUMICE_API Comparison compare_devices(const std::filesystem::path& path, const LoadOptions& options,
                                       const Device& reference, const std::vector<Input>& inputs,

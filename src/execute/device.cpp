@@ -8,6 +8,7 @@
 
 #include "base/check.hpp"
 #include "base/log.hpp"
+#include "compile/probe.hpp"
 #include "execute/pooled_device.hpp"
 #include "hal/leak_report.hpp"
 #include "hal/options.hpp"
@@ -63,7 +64,7 @@ std::shared_ptr<hal::Device> with_pool(std::shared_ptr<hal::Device> device) {
 }
 
 std::shared_ptr<hal::Device> open(hal::Driver& driver, int device_id, const hal::DeviceOptions& options) {
-  return with_pool(hal::with_leak_report(driver.open(device_id, options)));
+  return with_pool(hal::with_leak_report(compile::without_faulty_fast_paths(driver.open(device_id, options))));
 }
 
 /// The devices that `get_device` shares, by the one spelling of their URIs. Guarded by `lock_process_tables`.

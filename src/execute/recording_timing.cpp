@@ -2,10 +2,8 @@
 #include <chrono>
 #include <utility>
 
-#include "base/activity.hpp"
 #include "execute/profiler.hpp"
 #include "execute/recording.hpp"
-#include "hal/binding_table.hpp"
 
 namespace pumice::execute {
 
@@ -14,15 +12,14 @@ void Recording::time_segment(size_t segment, const Progress& progress) const {
   const plan::Segment& steps = plan_.segments[segment];
   const std::vector<compile::BuiltKernel>& kernels = (*kernels_->kernels)[segment];
   std::vector<size_t> pending;
-  double operations = 0;
+  const std::vector<Interval> sizes = exact_sizes(call);
   const auto run_pending = [&] {
-    check_cancelled();
-    std::vector<hal::Command> commands;
+    Tasks tasks;
     for (const size_t step : pending) {
       for (const compile::BuiltLaunch& launch : kernels[step].launches)
-        commands.emplace_back(hal::resolve(bind(segment, step, launch), progress.table));
+        tasks.push_back(bind(segment, step, launch, sizes));
     }
-    const std::vector<double> seconds = commands.empty() ? std::vector<double>() : device().time_dispatches(commands);
+    const std::vector<double> seconds = hal::time_tasks(device(), tasks, progress.table);
     size_t first = 0;
     for (const size_t step : std::exchange(pending, {})) {
       const size_t count = kernels[step].launches.size();
@@ -30,7 +27,6 @@ void Recording::time_segment(size_t segment, const Progress& progress) const {
         call.profiler->add(plan_, steps[step], kernels[step], call.symbols, std::span(seconds).subspan(first, count));
       first += count;
     }
-    operations = 0;
   };
   for (const plan::Wave& wave : kernels_->schedule.waves[segment]) {
     for (const size_t step : wave) {
@@ -44,8 +40,6 @@ void Recording::time_segment(size_t segment, const Progress& progress) const {
         continue;
       }
       pending.push_back(step);
-      operations += count_operations(steps[step], kernels_->capacity);
-      if (fills_a_submit(operations)) run_pending();
     }
   }
   run_pending();

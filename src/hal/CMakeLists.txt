@@ -1,1 +1,1 @@
-pumice_layer(hal pumice_base third_party::vulkan third_party::vma third_party::opencl)
+pumice_layer(hal pumice_base third_party::vulkan third_party::spirv third_party::vma third_party::opencl)

@@ -30,7 +30,7 @@ BufferRange resolve(const BufferRange& range, BindingTable table) {
 }
 
 Dispatch resolve(const Dispatch& dispatch, BindingTable table) {
-  Dispatch resolved{dispatch.program, {}, dispatch.workgroups};
+  Dispatch resolved{dispatch.program, {}, dispatch.workgroups, dispatch.first_workgroup};
   resolved.bindings.reserve(dispatch.bindings.size());
   for (const BufferRange& binding : dispatch.bindings) resolved.bindings.push_back(resolve(binding, table));
   return resolved;

@@ -17,6 +17,7 @@ class ForwardingDevice : public Device {
   std::shared_ptr<Buffer> allocate(uint64_t size, Memory memory) override { return inner_->allocate(size, memory); }
   std::shared_ptr<Buffer> borrow(std::span<const std::byte> bytes) override { return inner_->borrow(bytes); }
   MemoryStats memory_stats() const override { return inner_->memory_stats(); }
+  void reset_peak() override { inner_->reset_peak(); }
   void trim() override { inner_->trim(); }
   void write(const BufferRange& to, std::span<const std::byte> bytes) override { inner_->write(to, bytes); }
   void read(const BufferRange& from, std::span<std::byte> bytes) override { inner_->read(from, bytes); }

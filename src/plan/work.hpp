@@ -1,11 +1,11 @@
-// How much work a step is at given sizes, for reports.
+// How much work a step is at given sizes, for reports and to size submits.
 #pragma once
 
 #include <span>
 #include <string>
 #include <string_view>
 
-#include "plan/plan.hpp"
+#include "plan/backend.hpp"
 
 namespace pumice::plan {
 
@@ -16,6 +16,10 @@ struct Work {
 };
 
 Work measure_work(const Plan& plan, const Step& step, std::span<const int64_t> symbols);
+
+/// About how much work the step's launch with these bindings is at the top of the capacity, as a count of arithmetic
+/// operations that takes as long.
+double estimate_operations(const Step& step, std::span<const TensorId> bindings, Capacity capacity);
 
 /// "matmul", "rows", "map"
 std::string_view kind_of(const Step& step);

@@ -32,6 +32,8 @@ def pytest_configure(config):
     # No test may depend on what another left. Those of the disk cache switch it on, in folders of their own.
     os.environ["PUMICE_CACHE_DIR"] = str(Path(folder.name) / "cache")
     os.environ["PUMICE_CACHE_MB"] = "0"
+    # With no cache each process would probe, and could switch off the very fault that a test should find.
+    os.environ["PUMICE_PROBE"] = "0"
 
 
 def pytest_generate_tests(metafunc):

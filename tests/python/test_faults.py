@@ -39,7 +39,7 @@ def test_after_a_device_is_lost_a_new_one_opens(device):
         assert pumice.get_first_device([uri]) is pumice.get_device(uri) is not lost
         assert pumice.load(path, uri).run(x)["digit"] == 7
     """
-    assert run_script(script, device, PUMICE_VULKAN_LOADER=str(ROOT / "build/tests/liblosing_loader.so")) == ""
+    assert run_script(script, device, PUMICE_VULKAN_LOADER=str(ROOT / "build/tests/libfaulty_loader.so")) == ""
 
 
 @pytest.mark.devices("vulkan", "swiftshader", "opencl")

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -26,6 +27,48 @@ uint narrow_to_half(float value) {
   return bits;
 }
 )";
+
+// How each dialect exchanges words among lanes, and adds the products of signed bytes, or of unsigned by signed ones.
+// Whole subgroups reach every shuffle together, as PTX requires with a full mask.
+struct Dialect {
+  std::string_view shuffle_extension;
+  std::string_view shuffle;
+  std::string_view dot_extension;
+  std::string_view signed_dot;
+  std::string_view mixed_dot;
+};
+
+// In the order of OpenClDialect.
+constexpr auto kDialects = std::to_array<Dialect>({
+    {.shuffle_extension = "cl_khr_subgroups",
+     .shuffle = "x = sub_group_shuffle_xor(x, mask)",
+     .signed_dot = "sum += as_uint(dot_4x8packed_ss_int(a, b))",
+     .mixed_dot = "sum += as_uint(dot_4x8packed_us_int(a, b))"},
+    {.shuffle_extension = "cl_intel_subgroups", .shuffle = "x = intel_sub_group_shuffle_xor(x, mask)"},
+    {.dot_extension = "cl_arm_integer_dot_product_int8",
+     .signed_dot = "sum += as_uint(arm_dot(as_char4(a), as_char4(b)))"},
+    {.shuffle = R"(asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;" : "+r"(x) : "r"(mask)))",
+     .signed_dot = R"(asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b)))",
+     .mixed_dot = R"(asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b)))"},
+});
+
+std::string enable(std::string_view extension) {
+  return extension.empty() ? "" : fmt::format("#pragma OPENCL EXTENSION {} : enable\n", extension);
+}
+
+std::string define_shuffle(const Target& target) {
+  const Dialect& dialect = kDialects.at(static_cast<size_t>(target.shuffle_dialect));
+  return fmt::format("{}\nuint shuffle_word(uint x, uint mask) {{\n  {};\n  return x;\n}}\n",
+                     enable(dialect.shuffle_extension), dialect.shuffle);
+}
+
+std::string define_dot(Dot kind, const Target& target) {
+  const Dialect& dialect = kDialects.at(static_cast<size_t>(target.dot_dialect));
+  const std::string_view statement = kind == Dot::kSignedBytes ? dialect.signed_dot : dialect.mixed_dot;
+  ensure(kind != Dot::kHalves && !statement.empty(), "a kernel has a dot product that its target lacks");
+  return fmt::format("{}\nuint dot_product{}(uint a, uint b, uint sum) {{\n  {};\n  return sum;\n}}\n",
+                     enable(dialect.dot_extension), static_cast<int>(kind), statement);
+}
 
 // How an operation is spelled: {0} to {2} are its operands, {signed} and {unsigned} the integer types of their width,
 // and {immediate} the instruction's own. A class of operand without a spelling takes the general one.
@@ -49,7 +92,7 @@ struct Spelling {
 // Indices are signed: where a loop steps an unsigned one backwards, NVIDIA's compiler reads outside the buffer.
 constexpr auto kSpellings = std::to_array<Spelling>({
     {Op::kThread, "(uint)get_local_id(0)"},
-    {Op::kWorkgroup, "(uint)get_group_id({immediate})"},
+    {Op::kWorkgroup, "(uint)get_group_id({immediate}) + (uint)get_global_offset({immediate})"},
     {Op::kAdd, "{0} + {1}"},
     {Op::kSub, "{0} - {1}"},
     {Op::kMul, "{0} * {1}"},
@@ -73,6 +116,7 @@ constexpr auto kSpellings = std::to_array<Spelling>({
     {Op::kExp, "exp({0})"},
     {Op::kLog, "log({0})"},
     {Op::kFma, "fma({0}, {1}, {2})"},
+    {Op::kDot, "dot_product{immediate}({0}, {1}, {2})"},
     {Op::kEqual, "{0} == {1}"},
     {Op::kLess, "{0} < {1}", {}, "as_{signed}({0}) < as_{signed}({1})"},
     {Op::kLessEqual, "{0} <= {1}", {}, "as_{signed}({0}) <= as_{signed}({1})"},
@@ -80,6 +124,7 @@ constexpr auto kSpellings = std::to_array<Spelling>({
     {Op::kExtract, "{0}.s{immediate}"},
     {Op::kPackHalves, "narrow_to_half({0}) | narrow_to_half({1}) << 16"},
     {Op::kUnpackHalf, "widen_half((ushort)({0} >> 16 * {immediate}))"},
+    {Op::kShuffleXor, "shuffle_word({0}, {1})", "as_float(shuffle_word(as_uint({0}), {1}))"},
     {Op::kRead, "{0}"},
     {Op::kLoad, "a{immediate}[as_int({0})]"},
 
@@ -115,15 +160,23 @@ class Emitter {
       declare(array, id);
     }
     for (const Instruction& instruction : kernel_.instructions) names_.push_back(emit(instruction));
-    return {fmt::format("{}\n{} {{\n{}}}\n", preamble(), signature(writes), body_), writes, kernel_.threads};
+    return {fmt::format("{}\n{} {{\n{}}}\n", preamble(), signature(writes), body_), writes, kernel_.threads,
+            kernel_.uses_subgroups(),
+            shuffles_in(OpenClDialect::kKhronos) || (!dots_.empty() && target_.dot_dialect == OpenClDialect::kKhronos)};
   }
 
  private:
+  bool shuffles_in(OpenClDialect dialect) const {
+    return target_.shuffle_dialect == dialect && kernel_.uses_subgroups();
+  }
+
   std::string preamble() const {
     std::string text = "#pragma OPENCL FP_CONTRACT OFF\n";
-    if (uses_f64_) text += "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n";
+    if (uses_f64_) text += enable("cl_khr_fp64");
     if (kernel_.uses(Op::kUnpackHalf)) text += kUnpackHalf;
     if (kernel_.uses(Op::kPackHalves)) text += kPackHalf;
+    if (kernel_.uses_subgroups()) text += define_shuffle(target_);
+    for (const Dot kind : dots_) text += define_dot(kind, target_);
     return text;
   }
 
@@ -134,8 +187,10 @@ class Emitter {
       parameters.push_back(
           fmt::format("\n    __global {0}uchar* restrict buffer{1}, ulong offset{1}", writes[i] ? "" : "const ", i));
     }
-    return fmt::format("__kernel __attribute__((reqd_work_group_size({}, 1, 1))) void run({})", kernel_.threads,
-                       fmt::join(parameters, ","));
+    std::string attributes = fmt::format("reqd_work_group_size({}, 1, 1)", kernel_.threads);
+    if (shuffles_in(OpenClDialect::kIntel))
+      attributes += fmt::format(", intel_reqd_sub_group_size({})", target_.subgroup_size);
+    return fmt::format("__kernel __attribute__(({})) void run({})", attributes, fmt::join(parameters, ","));
   }
 
   std::string_view name_of(Type type) {
@@ -225,6 +280,7 @@ class Emitter {
     }
     const std::string_view type = name_of(instruction.type);
     if (instruction.op == Op::kConstant) return constant(instruction.type, instruction.immediate);
+    if (instruction.op == Op::kDot) dots_.insert(static_cast<Dot>(instruction.immediate));
     if (instruction.op == Op::kLoop) {
       line(fmt::format("for (uint {0} = {1}; {0} < {2}; {0} += {3}) {{", name, operands[0], operands[1], operands[2]));
     } else {
@@ -239,6 +295,7 @@ class Emitter {
   std::string body_;
   size_t indent_ = 1;
   bool uses_f64_ = false;
+  std::set<Dot> dots_;
 };
 
 }  // namespace

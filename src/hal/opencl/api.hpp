@@ -20,6 +20,7 @@ struct Api {
   PUMICE_FUNCTION(get_platforms, clGetPlatformIDs);
   PUMICE_FUNCTION(get_devices, clGetDeviceIDs);
   PUMICE_FUNCTION(get_device_info, clGetDeviceInfo);
+  PUMICE_FUNCTION(get_extension_function, clGetExtensionFunctionAddressForPlatform);
   PUMICE_FUNCTION(create_context, clCreateContext);
   PUMICE_FUNCTION(release_context, clReleaseContext);
 
@@ -54,6 +55,10 @@ struct Api {
   PUMICE_FUNCTION(release_kernel, clReleaseKernel);
 #undef PUMICE_FUNCTION
 };
+
+/// clGetKernelSubGroupInfo, of cl_khr_subgroups.
+using GetSubgroupInfo = cl_int(CL_API_CALL*)(cl_kernel, cl_device_id, cl_uint name, size_t input_size,
+                                             const void* input, size_t capacity, void* value, size_t* size);
 
 template <typename Handle>
 struct Release {

@@ -83,8 +83,12 @@ Owned<cl_event> CommandList::enqueue(cl_command_queue queue, const Dispatch& dis
   const std::array<size_t, 3> workgroup = {Program::of(dispatch, *context_).threads(), 1, 1};
   const std::array<size_t, 3> threads = {dispatch.workgroups[0] * workgroup[0], dispatch.workgroups[1],
                                          dispatch.workgroups[2]};
+  // The offset counts workgroups, and not threads: OpenCL leaves it out of a workgroup's id, and kernels add it.
+  const auto [x, y, z] = dispatch.first_workgroup;
+  const std::array<size_t, 3> offset = {x, y, z};
+  const size_t* first = dispatch.first_workgroup == Grid{} ? nullptr : offset.data();
   cl_event event = nullptr;
-  context_->check(context_->api().enqueue_kernel(queue, kernel, workgroup.size(), nullptr, threads.data(),
+  context_->check(context_->api().enqueue_kernel(queue, kernel, workgroup.size(), first, threads.data(),
                                                  workgroup.data(), 0, nullptr, is_timed ? &event : nullptr),
                   "launch a kernel");
   return {event, {context_->api().release_event}};

@@ -18,6 +18,7 @@ class Context {
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
 
+  const PhysicalDevice& physical() const { return physical_; }
   const Api& api() const { return physical_.api; }
   const DeviceInfo& info() const { return physical_.info; }
   const Target& target() const { return physical_.target; }

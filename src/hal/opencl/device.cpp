@@ -34,6 +34,11 @@ class OpenClDevice final : public Device {
     return allocator_->stats();
   }
 
+  void reset_peak() override {
+    const DriverCall call;
+    allocator_->reset_peak();
+  }
+
   void trim() override {
     const DriverCall call;
     queue_->retire();

@@ -67,6 +67,11 @@ void Allocator::release(uint64_t size, std::unique_ptr<Block> block) {
   block.reset();  // now, while the caller holds the gate
 }
 
+void Allocator::reset_peak() {
+  const std::scoped_lock lock(mutex_);
+  stats_.peak_bytes = stats_.live_bytes;
+}
+
 MemoryStats Allocator::stats() const {
   const std::scoped_lock lock(mutex_);
   MemoryStats stats = stats_;

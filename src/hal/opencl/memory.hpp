@@ -39,6 +39,7 @@ class Allocator {
       : context_(std::move(context)), limit_bytes_(limit_bytes) {}
 
   MemoryStats stats() const;
+  void reset_peak();
 
  private:
   friend class Buffer;

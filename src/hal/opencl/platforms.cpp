@@ -3,16 +3,42 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 
 #include "hal/uri.hpp"
+#include "hal/vendors.hpp"
 #include "pumice/errors.hpp"
 
 namespace pumice::hal::opencl {
 namespace {
 
-constexpr cl_device_info kDeviceUuid = 0x106A;  // of cl_khr_device_uuid
+// Queries from extensions and later versions, which not all headers have.
+constexpr cl_device_info kPreferredWorkgroupMultiple = 0x1067;  // OpenCL 3.0
+constexpr cl_device_info kDeviceUuid = 0x106A;                  // cl_khr_device_uuid
+constexpr cl_device_info kPackedDotAcceleration = 0x1075;       // cl_khr_integer_dot_product
+constexpr cl_device_info kNvidiaMajorCapability = 0x4000;       // cl_nv_device_attribute_query
+constexpr cl_device_info kNvidiaMinorCapability = 0x4001;
+constexpr cl_device_info kAmdWavefrontWidth = 0x4043;      // cl_amd_device_attribute_query
+constexpr cl_device_info kIntelSubgroupSizes = 0x4108;     // cl_intel_required_subgroup_size
+constexpr cl_device_info kIntelUnitsPerSubslice = 0x4254;  // cl_intel_device_attribute_query
+
+/// What kPackedDotAcceleration gives.
+struct DotAcceleration {
+  cl_bool is_signed;
+  cl_bool is_unsigned;
+  cl_bool is_mixed;
+  std::array<cl_bool, 3> saturating;
+};
+
+// NVIDIA's compute capabilities, times ten, from which PTX has `shfl.sync` and `dp4a`.
+constexpr cl_uint kPtxShuffles = 30;
+constexpr cl_uint kPtxDots = 61;
+constexpr int kWarpSize = 32;
+// Intel's drivers that do not say are for GPUs before Xe.
+constexpr cl_uint kOlderUnitsPerSubslice = 8;
 
 // Drivers report more for the device, but promise no more than this to a kernel that is short of registers.
 constexpr size_t kMostGroupThreads = 256;
@@ -74,6 +100,98 @@ DeviceInfo info_of(const PhysicalDevice& device) {
           .driver_version = text(device, CL_DEVICE_VERSION) + " " + text(device, CL_DRIVER_VERSION)};
 }
 
+// A driver of OpenCL 3.0 may answer only under the name that the function has there.
+GetSubgroupInfo find_subgroup_query(const PhysicalDevice& device) try {
+  if (!has_extension(device, "cl_khr_subgroups")) return nullptr;
+  if (device.version >= 3) return device.api.loader.function<GetSubgroupInfo>("clGetKernelSubGroupInfo");
+  return reinterpret_cast<GetSubgroupInfo>(
+      device.api.get_extension_function(device.platform, "clGetKernelSubGroupInfoKHR"));
+} catch (const std::runtime_error&) {  // the loader is older than the driver
+  return nullptr;
+}
+
+// It is 0 for other vendors.
+cl_uint compute_capability(const PhysicalDevice& device) {
+  if (!has_extension(device, "cl_nv_device_attribute_query")) return 0;
+  return 10 * property<cl_uint>(device, kNvidiaMajorCapability) + property<cl_uint>(device, kNvidiaMinorCapability);
+}
+
+/// Those that a kernel may ask for, from the least up.
+std::vector<int> required_subgroup_sizes(const PhysicalDevice& device) {
+  std::vector<int> sizes;
+  if (!has_extension(device, "cl_intel_required_subgroup_size")) return sizes;
+  for (const size_t size : property<std::array<size_t, 8>>(device, kIntelSubgroupSizes)) {
+    if (std::has_single_bit(size)) sizes.push_back(static_cast<int>(size));
+  }
+  std::ranges::sort(sizes);
+  return sizes;
+}
+
+/// What its subgroups have unless a kernel asks otherwise, or 0.
+int usual_subgroup_size(const PhysicalDevice& device) {
+  return static_cast<int>(has_extension(device, "cl_amd_device_attribute_query")
+                              ? property<cl_uint>(device, kAmdWavefrontWidth)
+                              : property<size_t>(device, kPreferredWorkgroupMultiple));
+}
+
+void choose_dot_products(const PhysicalDevice& device, Target& target) {
+  if (compute_capability(device) >= kPtxDots) {
+    target.dots = {.signed_bytes = true, .mixed_bytes = true};
+    target.dot_dialect = OpenClDialect::kPtx;
+    return;
+  }
+  if (has_extension(device, "cl_khr_integer_dot_product")) {  // which a driver may only spell out
+    const auto accelerated = property<DotAcceleration>(device, kPackedDotAcceleration);
+    target.dots = {.signed_bytes = accelerated.is_signed != CL_FALSE, .mixed_bytes = accelerated.is_mixed != CL_FALSE};
+  }
+  if (!target.dots.signed_bytes && has_extension(device, "cl_arm_integer_dot_product_int8")) {
+    target.dots = {.signed_bytes = true};
+    target.dot_dialect = OpenClDialect::kArm;
+  }
+}
+
+// Kernels only exchange values within aligned runs of lanes, so subgroups that are wider than the target says serve
+// too.
+void choose_shuffles(const PhysicalDevice& device, Target& target) {
+  const int wanted = target.architecture.subgroup_size;
+  const std::vector<int> sizes = required_subgroup_sizes(device);
+  if (compute_capability(device) >= kPtxShuffles) {
+    target.subgroup_size = kWarpSize;
+    target.shuffle_dialect = OpenClDialect::kPtx;
+  } else if (!sizes.empty() && has_extension(device, "cl_intel_subgroups")) {
+    const auto wide_enough = std::ranges::lower_bound(sizes, wanted);
+    target.subgroup_size = wide_enough == sizes.end() ? sizes.back() : *wide_enough;
+    target.shuffle_dialect = OpenClDialect::kIntel;
+  } else if (device.get_subgroup_info != nullptr && has_extension(device, "cl_khr_subgroup_shuffle")) {
+    // No kernel can ask for a size here, so each is checked as it is built.
+    target.subgroup_size =
+        static_cast<int>(std::bit_floor<unsigned>(std::clamp(usual_subgroup_size(device), 1, wanted)));
+  }
+}
+
+// Intel's compute units are its execution units, of which a core has several.
+int count_cores(const PhysicalDevice& device, const GpuArchitecture& architecture) {
+  const auto units = property<cl_uint>(device, CL_DEVICE_MAX_COMPUTE_UNITS);
+  if (!architecture.name.starts_with("intel")) return static_cast<int>(std::max(units, 1U));
+  const auto reported = property<cl_uint>(device, kIntelUnitsPerSubslice);
+  return static_cast<int>(std::max(units / (reported > 0 ? reported : kOlderUnitsPerSubslice), 1U));
+}
+
+// A software device gets none of this: it has no GPU's architecture, and would only spell the instructions out.
+void describe_gpu(PhysicalDevice& device) {
+  Target& target = device.target;
+  choose_dot_products(device, target);
+  const std::vector<int> sizes = required_subgroup_sizes(device);
+  target.architecture =
+      recognize_architecture({.vendor = property<cl_uint>(device, CL_DEVICE_VENDOR_ID),
+                              .name = device.info.name,
+                              .smallest_subgroup = sizes.empty() ? usual_subgroup_size(device) : sizes[0],
+                              .fast_mixed_sign_dot = target.dots.mixed_bytes,
+                              .is_discrete = device.info.type == "discrete"});
+  target.cores = count_cores(device, target.architecture);
+  choose_shuffles(device, target);
+}
+
 Target target_of(const PhysicalDevice& device) {
   const auto largest = property<cl_ulong>(device, CL_DEVICE_MAX_MEM_ALLOC_SIZE);
   const size_t bindings = property<size_t>(device, CL_DEVICE_MAX_PARAMETER_SIZE) / (sizeof(cl_mem) + sizeof(cl_ulong));
@@ -114,9 +232,13 @@ std::vector<PhysicalDevice> find_devices(const Api& api) {
       PhysicalDevice device{.api = api, .platform = platform, .handle = handle};
       if (!is_usable(device)) continue;
       device.info = info_of(device);
+      for (const char* later : {"OpenCL 2", "OpenCL 3"})
+        device.version += text(device, CL_DEVICE_VERSION) >= later ? 1 : 0;
+      device.get_subgroup_info = find_subgroup_query(device);
       device.target = target_of(device);
       device.target.is_emulated = device.info.type == "software";
       device.target.has_fragile_barriers = device.target.is_emulated;
+      if (!device.target.is_emulated) describe_gpu(device);
       usable.push_back(std::move(device));
     }
   }

@@ -15,6 +15,8 @@ struct PhysicalDevice {
   cl_device_id handle = nullptr;
   DeviceInfo info;
   Target target;
+  int version = 1;                              ///< The major one, of OpenCL.
+  GetSubgroupInfo get_subgroup_info = nullptr;  ///< If it has cl_khr_subgroups.
 };
 
 /// Discrete GPUs come first and CPUs last, whatever the order of their platforms. Throws DeviceError if there is none.

@@ -12,8 +12,13 @@
 namespace pumice::hal::opencl {
 namespace {
 
+constexpr cl_uint kMaxSubgroupSize = 0x2033;  // CL_KERNEL_MAX_SUB_GROUP_SIZE_FOR_NDRANGE_KHR
+
 // Without warnings, which some drivers print to the process's standard error.
-constexpr const char* kBuildOptions = "-cl-std=CL1.2 -w";
+std::string build_options(const OpenClKernel& source, int version) {
+  if (!source.needs_opencl_2 || version < 2) return "-cl-std=CL1.2 -w";
+  return fmt::format("-cl-std=CL{}.0 -cl-uniform-work-group-size -w", version);
+}
 
 }  // namespace
 
@@ -37,14 +42,31 @@ Program::Program(std::shared_ptr<Context> context, std::string name, const OpenC
     handle_ = {api.create_program(context_->handle(), 1, &text, nullptr, &result), {api.release_program}};
   }
   check_build(result);
-  check_build(api.build_program(handle_.get(), 1, &device, kBuildOptions, nullptr, nullptr));
+  const std::string options = build_options(source, context_->physical().version);
+  check_build(api.build_program(handle_.get(), 1, &device, options.c_str(), nullptr, nullptr));
+  check_sizes(source);
+  if (binary && binary->empty()) binary_ = read_binary();
+}
 
+// A kernel that needs many registers may get smaller workgroups and subgroups than the device has.
+void Program::check_sizes(const OpenClKernel& source) const {
+  const Owned<cl_kernel> kernel = create_kernel();
   size_t most_threads = 0;
-  check_build(api.get_group_info(create_kernel().get(), device, CL_KERNEL_WORK_GROUP_SIZE, sizeof most_threads,
-                                 &most_threads, nullptr));
+  check_build(context_->api().get_group_info(kernel.get(), context_->device(), CL_KERNEL_WORK_GROUP_SIZE,
+                                             sizeof most_threads, &most_threads, nullptr));
   if (most_threads < threads_)
     reject(fmt::format("it needs workgroups of {} threads, and gets {}", threads_, most_threads));
-  if (binary && binary->empty()) binary_ = read_binary();
+
+  const Target& target = context_->target();
+  const GetSubgroupInfo get_subgroup_info = context_->physical().get_subgroup_info;
+  if (!source.uses_subgroups || target.shuffle_dialect != OpenClDialect::kKhronos || get_subgroup_info == nullptr)
+    return;
+  const std::array<size_t, 3> workgroup = {threads_, 1, 1};
+  size_t lanes = 0;
+  check_build(get_subgroup_info(kernel.get(), context_->device(), kMaxSubgroupSize, sizeof workgroup, workgroup.data(),
+                                sizeof lanes, &lanes, nullptr));
+  if (lanes == 0 || lanes % target.subgroup_size != 0)
+    reject(fmt::format("it needs subgroups of {} threads, and gets {}", target.subgroup_size, lanes));
 }
 
 std::vector<std::byte> Program::read_binary() const {

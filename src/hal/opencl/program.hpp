@@ -12,7 +12,7 @@ namespace pumice::hal::opencl {
 
 class Program final : public hal::Program {
  public:
-  /// Throws UnsupportedError if the driver rejects the code, or cannot run it in workgroups of its size.
+  /// Throws UnsupportedError if the driver rejects the code, or cannot run it in workgroups and subgroups of its sizes.
   Program(std::shared_ptr<Context> context, std::string name, const OpenClKernel& source,
           const std::optional<std::vector<std::byte>>& binary);
 
@@ -29,6 +29,7 @@ class Program final : public hal::Program {
   void set_arguments(cl_kernel kernel, const Dispatch& dispatch) const;
 
  private:
+  void check_sizes(const OpenClKernel& source) const;
   std::vector<std::byte> read_binary() const;
   std::string build_log() const;
   void check_build(cl_int result) const;

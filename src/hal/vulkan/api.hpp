@@ -90,7 +90,7 @@ struct DeviceApi {
   PFN_vkCmdBindPipeline bind_pipeline = find("vkCmdBindPipeline");
   PFN_vkCmdBindDescriptorSets bind_sets = find("vkCmdBindDescriptorSets");
   PFN_vkCmdDispatch dispatch = find("vkCmdDispatch");
-  PFN_vkCmdDispatchBase dispatch_base = find("vkCmdDispatchBase");
+  PFN_vkCmdPushConstants push_constants = find("vkCmdPushConstants");
   PFN_vkCmdCopyBuffer copy_buffer = find("vkCmdCopyBuffer");
   PFN_vkCmdPipelineBarrier pipeline_barrier = find("vkCmdPipelineBarrier");
   PFN_vkCmdResetQueryPool reset_queries = find("vkCmdResetQueryPool");

@@ -66,6 +66,8 @@ void CommandBuffer::add(const Dispatch& dispatch, const Bindings& bindings) {
     api.bind_pipeline(handle_, VK_PIPELINE_BIND_POINT_COMPUTE, program.pipeline());
   }
   api.bind_sets(handle_, VK_PIPELINE_BIND_POINT_COMPUTE, program.layout(), 0, 1, &bindings.set, 0, nullptr);
+  if (const Grid& first = dispatch.first_workgroup; first != Grid{})
+    api.push_constants(handle_, program.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof first, first.data());
   api.dispatch(handle_, dispatch.workgroups[0], dispatch.workgroups[1], dispatch.workgroups[2]);
 }
 

@@ -71,9 +71,6 @@ void CommandList::drop_encodings() {
 }
 
 void CommandList::create_timestamps() {
-  const PhysicalDevice& physical = context_->physical();
-  require<UnsupportedError>(physical.timestamp_bits > 0, "{} ({}) has no timestamps", physical.info.uri,
-                            physical.info.name);
   const DeviceApi& api = context_->api();
   const VkQueryPoolCreateInfo info{.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
                                    .queryType = VK_QUERY_TYPE_TIMESTAMP,

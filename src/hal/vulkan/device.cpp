@@ -2,6 +2,7 @@
 #include "hal/vulkan/device.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <mutex>
 #include <optional>
 
@@ -50,6 +51,11 @@ class VulkanDevice final : public Device {
     const DriverCall call;
     queue_->retire();
     return allocator_->stats();
+  }
+
+  void reset_peak() override {
+    const DriverCall call;
+    allocator_->reset_peak();
   }
 
   void trim() override {
@@ -132,6 +138,7 @@ class VulkanDevice final : public Device {
 
   std::vector<double> time_dispatches(const std::vector<Command>& commands) override {
     const Work work(*context_);
+    if (context_->physical().timestamp_bits == 0) return time_on_the_host(commands);
     const auto list = std::make_shared<CommandList>(context_, spares_, commands, CommandList::Timing::kOn);
     submit(std::array<std::shared_ptr<hal::CommandList>, 1>{list}, {})->wait();
     return list->dispatch_seconds();
@@ -140,6 +147,19 @@ class VulkanDevice final : public Device {
  private:
   CommandList& own(const std::shared_ptr<hal::CommandList>& list) const {
     return CommandList::of(list.get(), *context_);
+  }
+
+  std::vector<double> time_on_the_host(const std::vector<Command>& commands) {
+    queue_->wait_for_all();
+    std::vector<double> seconds;
+    for (const Command& command : commands) {
+      const std::array lists = {record({command})};
+      const auto start = std::chrono::steady_clock::now();
+      submit(lists, {})->wait();
+      const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+      if (std::holds_alternative<Dispatch>(command)) seconds.push_back(taken.count());
+    }
+    return seconds;
   }
 
   // Their descriptor sets and command buffers take memory too, and most name buffers that a trim has just freed.

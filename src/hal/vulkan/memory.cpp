@@ -162,6 +162,11 @@ uint64_t Allocator::budget_bytes() const {
   return std::min(budget.heapBudget[physical.main_heap], physical.info.memory_bytes);
 }
 
+void Allocator::reset_peak() {
+  const std::scoped_lock lock(mutex_);
+  stats_.peak_bytes = stats_.live_bytes;
+}
+
 MemoryStats Allocator::stats() const {
   const uint64_t budget = std::min(budget_bytes(), limit_bytes_);
   const std::scoped_lock lock(mutex_);

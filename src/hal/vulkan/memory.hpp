@@ -58,6 +58,7 @@ class Allocator {
   Allocator& operator=(const Allocator&) = delete;
 
   MemoryStats stats() const;
+  void reset_peak();
   void trim();
 
  private:

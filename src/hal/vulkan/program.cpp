@@ -9,6 +9,7 @@
 #include "base/check.hpp"
 #include "base/log.hpp"
 #include "hal/shader_dump.hpp"
+#include "hal/vulkan/first_workgroup.hpp"
 
 namespace pumice::hal::vulkan {
 namespace {
@@ -32,11 +33,10 @@ double value_of(const VkPipelineExecutableStatisticKHR& statistic) {
 }  // namespace
 
 Program::Program(std::shared_ptr<Context> context, std::string name, const SpirvKernel& kernel,
-                 const std::optional<std::vector<std::byte>>& binary, VkPipelineCreateFlags flags)
+                 const std::optional<std::vector<std::byte>>& binary, bool is_twin)
     : context_(std::move(context)),
       name_(std::move(name)),
       bindings_(static_cast<size_t>(kernel.bindings)),
-      flags_(flags),
       kernel_(kernel) {
   const Target& target = context_->target();
   require<UnsupportedError>(kernel.words.size() > kSpirvHeaderWords && kernel.words.front() == kSpirvMagic,
@@ -46,7 +46,7 @@ Program::Program(std::shared_ptr<Context> context, std::string name, const Spirv
   ensure(kernel.bindings > 0, "a kernel binds no buffer");
   dump_shader_if_asked({reinterpret_cast<const char*>(kernel.words.data()), kernel.words.size() * sizeof(uint32_t)},
                        "spv");
-  create_layouts();
+  create_layouts(is_twin);
 
   // Asking for statistics may slow a driver or bypass its cache, so that is done only where they are of use.
   const Capabilities& capabilities = context_->capabilities();
@@ -67,19 +67,20 @@ Program& Program::of(const Dispatch& dispatch, const Context& context) {
   if (program == nullptr || program->context_.get() != &context) {
     internal_error("a program is used on a device other than its own");
   }
-  return dispatch.first_workgroup == Grid{} ? *program : program->twin_with_base();
+  return dispatch.first_workgroup == Grid{} ? *program : program->twin();
 }
 
-Program& Program::twin_with_base() {
+Program& Program::twin() {
   const std::scoped_lock lock(twin_mutex_);
   if (!twin_) {
     const DriverCall call(DriverCall::Kind::kSetUp);
-    twin_ = std::make_unique<Program>(context_, name_, kernel_, std::nullopt, VK_PIPELINE_CREATE_DISPATCH_BASE_BIT);
+    const SpirvKernel shifted{add_first_workgroup(kernel_.words), kernel_.bindings, kernel_.uses_subgroups};
+    twin_ = std::make_unique<Program>(context_, name_, shifted, std::nullopt, true);
   }
   return *twin_;
 }
 
-void Program::create_layouts() {
+void Program::create_layouts(bool is_twin) {
   const DeviceApi& api = context_->api();
   std::vector<VkDescriptorSetLayoutBinding> bindings(bindings_);
   for (uint32_t index = 0; index < bindings.size(); ++index) {
@@ -93,8 +94,12 @@ void Program::create_layouts() {
                                                  .pBindings = bindings.data()};
   set_layout_ = context_->create(api.create_set_layout, api.destroy_set_layout, set_info, "lay out a kernel's buffers");
   VkDescriptorSetLayout set_layout = set_layout_.get();
-  const VkPipelineLayoutCreateInfo info{
-      .sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO, .setLayoutCount = 1, .pSetLayouts = &set_layout};
+  const VkPushConstantRange first_workgroup{.stageFlags = VK_SHADER_STAGE_COMPUTE_BIT, .size = sizeof(Grid)};
+  const VkPipelineLayoutCreateInfo info{.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
+                                        .setLayoutCount = 1,
+                                        .pSetLayouts = &set_layout,
+                                        .pushConstantRangeCount = is_twin ? 1U : 0U,
+                                        .pPushConstantRanges = &first_workgroup};
   layout_ = context_->create(api.create_pipeline_layout, api.destroy_pipeline_layout, info, "lay out a kernel");
 }
 
@@ -126,14 +131,13 @@ void Program::create_pipeline(const SpirvKernel& kernel, VkPipelineCache cache) 
   const Owned<VkShaderModule> shader_owner(api.device, shader, api.destroy_shader_module);
 
   VkComputePipelineCreateInfo info{.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
-                                   .flags = flags_,
                                    .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                                              .stage = VK_SHADER_STAGE_COMPUTE_BIT,
                                              .module = shader,
                                              .pName = "main"},
                                    .layout = layout_.get(),
                                    .basePipelineIndex = -1};
-  if (captures_statistics_) info.flags |= VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR;
+  if (captures_statistics_) info.flags = VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR;
   const Capabilities& capabilities = context_->capabilities();
   const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroup_size{
       .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO,

@@ -15,10 +15,10 @@ namespace pumice::hal::vulkan {
 class Program final : public hal::Program {
  public:
   Program(std::shared_ptr<Context> context, std::string name, const SpirvKernel& kernel,
-          const std::optional<std::vector<std::byte>>& binary, VkPipelineCreateFlags flags = 0);
+          const std::optional<std::vector<std::byte>>& binary, bool is_twin = false);
 
   /// The program of `dispatch`, which must belong to `context`. If the dispatch starts inside its grid, that is a
-  /// twin which takes a base, and is built when it is first needed. So no other dispatch pays for adding one.
+  /// twin which takes its first workgroup as push constants. It is built when first needed, so no other dispatch pays.
   static Program& of(const Dispatch& dispatch, const Context& context);
 
   std::vector<std::byte> take_binary() override { return std::move(binary_); }
@@ -35,8 +35,8 @@ class Program final : public hal::Program {
   void note_run() { has_run_ = true; }
 
  private:
-  Program& twin_with_base();
-  void create_layouts();
+  Program& twin();
+  void create_layouts(bool is_twin);
   void create_pipeline(const SpirvKernel& kernel, VkPipelineCache cache);
   void create_cached_pipeline(const SpirvKernel& kernel, std::span<const std::byte> binary);
   void read_statistics();
@@ -45,7 +45,6 @@ class Program final : public hal::Program {
   std::shared_ptr<Context> context_;
   std::string name_;
   size_t bindings_;
-  VkPipelineCreateFlags flags_;
   Owned<VkDescriptorSetLayout> set_layout_;
   Owned<VkPipelineLayout> layout_;
   Owned<VkPipeline> pipeline_;

@@ -1,6 +1,7 @@
 // What is particular to the OpenCL driver, on PoCL behind functions that count calls and fail on demand.
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <tuple>
 #include <utility>
 
@@ -120,6 +121,74 @@ TEST_F(OpenCl, AGpuComesFirstThoughItsPlatformIsListedLast) {
   std::vector<std::string> seen;
   for (const auto& device : opencl::find_devices(api)) seen.push_back(device.info.uri + " " + device.info.type);
   EXPECT_EQ(seen, (std::vector<std::string>{"opencl://0 discrete", "opencl://1 software"}));
+}
+
+using Answers = std::map<cl_device_info, std::string>;
+
+template <typename Value>
+std::string bytes_of(const Value& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+/// The target of PoCL's device, if it were a GPU that answered some queries otherwise.
+Target target_with(const std::string& name, cl_uint vendor, cl_uint units, const std::string& extensions,
+                   Answers more) {
+  static Answers answers;
+  answers = std::move(more);
+  answers.insert({{CL_DEVICE_TYPE, bytes_of(cl_device_type{CL_DEVICE_TYPE_GPU})},
+                  {CL_DEVICE_NAME, name},
+                  {CL_DEVICE_VENDOR_ID, bytes_of(vendor)},
+                  {CL_DEVICE_MAX_COMPUTE_UNITS, bytes_of(units)},
+                  {CL_DEVICE_EXTENSIONS, extensions}});
+  Api api = real();
+  api.get_device_info = [](cl_device_id device, cl_device_info query, size_t capacity, void* value, size_t* size) {
+    if (!answers.contains(query)) return real().get_device_info(device, query, capacity, value, size);
+    const std::string& answer = answers.at(query);
+    if (size != nullptr) *size = answer.size();
+    if (value != nullptr && capacity < answer.size()) return CL_INVALID_VALUE;
+    if (value != nullptr) std::ranges::copy(answer, static_cast<char*>(value));
+    return CL_SUCCESS;
+  };
+  return opencl::find_devices(api).back().target;
+}
+
+TEST_F(OpenCl, EachVendorsGpuGetsItsOwnInstructionsAndCores) {
+  using enum OpenClDialect;
+  const auto summary = [](const Target& target) {
+    return std::tuple(target.architecture.name, target.cores, target.subgroup_size, target.shuffle_dialect,
+                      target.dots.signed_bytes, target.dots.mixed_bytes, target.dot_dialect);
+  };
+  const std::string intel = "cl_intel_subgroups cl_intel_required_subgroup_size cl_khr_integer_dot_product";
+  const std::string khronos = "cl_khr_subgroups cl_khr_subgroup_shuffle";
+  const std::string sizes = bytes_of(std::array<size_t, 3>{8, 16, 32});
+  const std::string accelerated = bytes_of(std::array<cl_bool, 6>{1, 1, 1, 1, 1, 1});
+  const auto nvidia = [](cl_uint major) { return Answers{{0x4000, bytes_of(major)}, {0x4001, bytes_of(0U)}}; };
+
+  EXPECT_EQ(summary(target_with("Iris Xe", 0x8086, 96, intel,
+                                {{0x4108, sizes}, {0x4254, bytes_of(16U)}, {0x1075, accelerated}})),
+            std::tuple("intel-xe", 6, 16, kIntel, true, true, kKhronos));
+  EXPECT_EQ(summary(target_with("UHD Graphics 620", 0x8086, 24, intel, {{0x4108, sizes}})),
+            std::tuple("intel-xe", 3, 16, kIntel, false, false, kKhronos));
+  EXPECT_EQ(summary(target_with("NVIDIA H100", 0x10de, 132, "cl_nv_device_attribute_query", nvidia(9))),
+            std::tuple("nvidia", 132, 32, kPtx, true, true, kPtx));
+  EXPECT_EQ(summary(target_with("Tesla P100", 0x10de, 56, "cl_nv_device_attribute_query", nvidia(6))),
+            std::tuple("nvidia", 56, 32, kPtx, false, false, kKhronos));
+  EXPECT_EQ(summary(target_with("Mali-G78", 0x13b5, 14, khronos + " cl_arm_integer_dot_product_int8",
+                                {{0x1067, bytes_of(size_t{16})}})),
+            std::tuple("generic", 14, 16, kKhronos, true, false, kArm));
+  EXPECT_EQ(summary(target_with("Other", 1, 4, "", {})), std::tuple("generic", 4, 1, kKhronos, false, false, kKhronos));
+}
+
+TEST_F(OpenCl, AKernelThatGetsNarrowerSubgroupsThanItNeedsIsUnsupported) {
+  pocl.target.subgroup_size = 16;
+  pocl.get_subgroup_info = [](cl_kernel, cl_device_id, cl_uint, size_t, const void*, size_t, void* lanes, size_t*) {
+    *static_cast<size_t*>(lanes) = 8;
+    return CL_SUCCESS;
+  };
+  OpenClKernel kernel{"__kernel void run(__global uint* out, ulong offset) { *out = 1; }", {true}, 64};
+  EXPECT_NO_THROW(open()->build({"plain", kernel}));
+  kernel.uses_subgroups = true;
+  EXPECT_THROW(open()->build({"shuffling", kernel}), UnsupportedError);
 }
 
 TEST_F(OpenCl, AnyCallMayRunOutOfMemoryAndTheDeviceWorksOn) {
