@@ -79,10 +79,9 @@ def main() -> int:
         error = float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
         is_right &= error < _TOLERANCE
         seconds = submits.seconds or [0.0]
-        print(
-            f"{name}: {len(submits.seconds)} submits in {sum(seconds):.3g} s, of which the longest took "
-            f"{max(seconds):.3f} s and the median {np.median(seconds):.3f} s; error {error:.1e} against the CPU"
-        )
+        longest = ", ".join(f"{seconds[index]:.3f} s (number {index + 1})" for index in np.argsort(seconds)[:-5:-1])
+        print(f"{name}: {len(submits.seconds)} submits in {sum(seconds):.3g} s, median {np.median(seconds):.3f} s")
+        print(f"  the longest: {longest}; error against the CPU: {error:.1e}")
     return 0 if is_right else 1
 
 

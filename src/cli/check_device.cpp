@@ -59,6 +59,7 @@ std::string report_as_json(const DeviceReport& report, const DeviceInfo& device,
                       {"switched_off", report.switched_off},
                       {"cases", cases},
                       {"rates", rates},
+                      {"compared", device.uri != reference.uri},
                       {"agrees", agrees}};
   return whole.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
@@ -90,7 +91,10 @@ std::string report_as_text(const DeviceReport& report, const DeviceInfo& device,
     faults += fmt::format("\n{}, {}: {}\n", checked.family, checked.name, printable(checked.fault));
     if (!checked.kernels.empty()) faults += fmt::format("  Kernels: {}\n", fmt::join(checked.kernels, "; "));
   }
-  return fmt::format("{}\n{}{}", table(rows), table(families, "<>>"), faults);
+  const std::string summary = device.uri != reference.uri
+                                  ? table(families, "<>>")
+                                  : "This compared nothing, since the device is also the reference.\n";
+  return fmt::format("{}\n{}{}", table(rows), summary, faults);
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ def check(device, *words, **variables):
 
 
 def test_a_sound_device_passes_the_probe_and_a_family(device):
-    result = check(device, "--only", "pool", "--json", PUMICE_PROBE="1")
+    result = check(device, "--reference", "cpu://?fusion=0", "--only", "pool", "--json", PUMICE_PROBE="1")
     assert (result.returncode, result.stderr) == (0, "")
     report = json.loads(result.stdout)
     assert (report["agrees"], report["switched_off"], report["rates"]) == (True, [], [])
@@ -44,8 +44,9 @@ def test_a_sound_device_passes_the_probe_and_a_family(device):
 
 
 @pytest.mark.slow
+@pytest.mark.devices("cpu", "vulkan")
 def test_a_sound_device_passes_the_whole_check(device):
-    result = check(device, "--json", PUMICE_PROBE="1")
+    result = check(device, "--reference", "cpu://?fusion=0", "--json", PUMICE_PROBE="1")
     report = json.loads(result.stdout)
     assert [case for case in report["cases"] if not case["agrees"]] == []
     assert result.returncode == 0
@@ -54,7 +55,9 @@ def test_a_sound_device_passes_the_whole_check(device):
 
 
 def test_the_report_for_people_and_wrong_usage():
-    lines = [line.split() for line in command("check", "--device", "cpu", "--only", "types").splitlines()]
+    assert "compared nothing" in command("check", "--device", "cpu", "--only", "pool")
+    report = command("check", "--device", "cpu", "--reference", "cpu://?isa=baseline&fusion=0", "--only", "types")
+    lines = [line.split() for line in report.splitlines()]
     assert lines[1][:2] == ["Device", "cpu://0"]
     assert lines[-2:] == [["Family", "Cases", "Failed"], ["types", "23", "0"]]
     assert "there are types, elementwise" in command("check", "--device", "cpu", "--only", "typos", status=1)
