@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from onnx import AttributeProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, helper, numpy_helper
 
 import pumice
 from onnx_cases import CASES, as_array
