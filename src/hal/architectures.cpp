@@ -44,6 +44,7 @@ constexpr auto kArchitectures = std::to_array<KnownArchitecture>({
                      .simd_units_per_core = 16,
                      .shared_bytes_per_core = 128 * kKiB,
                      .multiply_adds_per_cycle = 128,
+                     .byte_multiply_adds_per_cycle = 512,
                      .reads_halves = true},
      .dots = kByteDots},
     // 8 vector engines of 8 hardware threads, each with 128 registers of 16 words.

@@ -76,6 +76,12 @@ ChunkReader::Chunk ChunkReader::fetch(Expr offset, int count) const {
   return chunk;
 }
 
+ChunkReader::Chunk ChunkReader::part(const Chunk& chunk, int count, int first, int length) const {
+  Chunk words(chunk.begin() + element_words(first), chunk.begin() + element_words(first + length));
+  words.insert(words.end(), chunk.begin() + element_words(count), chunk.end());
+  return words;
+}
+
 Exprs ChunkReader::unscaled(const Chunk& chunk, int count) const {
   if (is_float(dtype_)) return gpu::decode(dtype_, chunk, count);
   Kernel& k = context_->k;

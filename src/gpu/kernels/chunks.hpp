@@ -26,6 +26,9 @@ class ChunkReader {
   /// How many words that gives. If all are 0, so are the elements.
   size_t words(int count) const;
 
+  /// `length` of the chunk's `count` elements from `first` on, as a chunk of their own. They must be whole words.
+  Chunk part(const Chunk& chunk, int count, int first, int length) const;
+
   /// The elements, as f32.
   Exprs decode(const Chunk& chunk, int count) const;
   /// The same in two parts, so that a dot product can be scaled once. The scale of plain elements folds away.

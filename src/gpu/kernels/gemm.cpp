@@ -19,6 +19,15 @@ int count_max_splits(const Job& job, const GemmProblem& problem) {
   return static_cast<int>(std::clamp<uint64_t>(spare_bytes / bytes_each, 1, 64));
 }
 
+int epilogue_cost(const plan::Step& step) {
+  int cost = 0;
+  for (const plan::Instruction& instruction : step.body) {
+    const auto* apply = instruction.as<plan::body::Apply>();
+    cost += apply ? info(apply->op).cost : 1;
+  }
+  return cost;
+}
+
 bool prefers_registers(const Job& job, const GemmSizes& sizes, const Engine& engine, const Tiling& tiled,
                        const RegisterTiling& in_registers) {
   if (job.target.is_emulated) return !sizes.gathers;
@@ -33,9 +42,9 @@ bool prefers_registers(const Job& job, const GemmSizes& sizes, const Engine& eng
 }  // namespace
 
 plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem, const Engine& engine) {
-  const GemmSizes sizes{job.typical(problem.batch),    job.typical(problem.rows),     job.typical(problem.columns),
-                        job.typical(problem.k_extent), problem.is_convolution,        problem.gathers_singly(),
-                        multiplies_bytes(job),         count_max_splits(job, problem)};
+  const GemmSizes sizes{job.typical(problem.batch),    job.typical(problem.rows),      job.typical(problem.columns),
+                        job.typical(problem.k_extent), problem.is_convolution,         problem.gathers_singly(),
+                        multiplies_bytes(job),         count_max_splits(job, problem), epilogue_cost(job.step)};
   const std::vector<Tiling> tiled = rank_tilings(sizes, engine, job.target);
   const bool can_use_registers = job.fragment_layout && engine.cooperative() && problem.lies_along_k && !sizes.is_exact;
   const std::vector<RegisterTiling> in_registers =

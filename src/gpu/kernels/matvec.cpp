@@ -17,26 +17,34 @@
 #include <algorithm>
 #include <list>
 
-#include "gpu/kernels/byte_activations.hpp"
 #include "gpu/kernels/chunks.hpp"
-#include "gpu/kernels/row_walk.hpp"
+#include "gpu/kernels/lane_group.hpp"
+#include "gpu/kernels/matvec_rows.hpp"
+#include "gpu/kernels/point.hpp"
 
 namespace pumice::gpu {
 namespace {
 
 constexpr int64_t kMaxRows = 8;
-constexpr int64_t kMaxDynamicRows = 4;  // more would fall in the class of 32 (see Job::typical)
-constexpr int kFewestThreads = 128;     // of a workgroup; an OpenCL device may allow fewer
+constexpr int kDecodedAtOnce = 8;  // elements of a column
 
-const plan::Access& left_of(const plan::Step& step) { return step.anchor->operands[0]; }
-const plan::Access& right_of(const plan::Step& step) { return step.anchor->operands[1]; }
-Size k_extent_of(const plan::Step& step) { return left_of(step).layout.extent(2); }
+// The registers that a chunk of `count` elements of every row takes, if a compiler starts all their loads at once.
+int registers_for_rows(const Job& job, const plan::Step& step, int count) {
+  return count_held_rows(job) *
+         (rounds_to_bytes(job, step) ? ceil_div(count, 4) + ceil_div(count, kLongestChunk) : count);
+}
 
 int chunk_of(const Job& job, const plan::Step& step) {
   const plan::Tensor& weights = job.plan.tensors[right_of(step).tensor];
+  const GpuArchitecture& architecture = job.target.architecture;
+  const int shortest = rounds_to_bytes(job, step) ? kLongestChunk : kDecodedAtOnce;
   int count = ChunkReader::longest(weights);
   // A chunk holds many quantised codes, so a short row would have too few chunks for all the lanes.
-  while (count > 8 && job.typical(k_extent_of(step)) < int64_t{64} * count) count /= 2;
+  while (count > shortest && job.typical(k_extent_of(step)) < int64_t{64} * count) count /= 2;
+  while (count > shortest && !architecture.has_spare_registers() &&
+         2 * registers_for_rows(job, step, count) > architecture.registers_per_thread) {
+    count /= 2;
+  }
   while (!weights.pack && !has_runs(right_of(step).layout, 1, count)) count /= 2;
   return count;
 }
@@ -68,7 +76,7 @@ struct OutputSpace {
       : batch(job.step.anchor ? left_of(job.step).layout.extent(0) : 1),
         rows(job.step.anchor ? left_of(job.step).layout.extent(1) : 1),
         outputs(job.step.anchor ? job.step.columns : job.step.rows * job.step.columns),
-        held_rows(static_cast<int>(rows.is_constant() || job.most(rows) == 1 ? job.most(rows) : kMaxDynamicRows)) {}
+        held_rows(count_held_rows(job)) {}
 
   Size batch;
   Size rows;
@@ -85,16 +93,25 @@ struct MatvecShape {
   int outputs_per_workgroup() const { return threads / lanes * outputs; }
 };
 
+// The cost model's constants, fitted to timings on Hopper GPUs.
+constexpr int64_t kLatencyCycles = 700;
+constexpr int64_t kSetUpInstructions = 40;
+constexpr int64_t kCyclesPerInstruction = 12;  // of a thread that has the core to itself
+constexpr int64_t kThreadsIssuedPerCycle = 64;
+constexpr int kUsualRegisters = 64;
+
 // In cycles: the rounds of latency, and the instructions that a core issues.
 double estimate_cycles(const Job& job, const OutputSpace& space, std::span<const Matmul> matmuls,
                        const MatvecShape& shape) {
+  const GpuArchitecture& architecture = job.target.architecture;
   const int64_t workgroups =
       job.typical(space.batch) * ceil_div(job.typical(space.outputs), shape.outputs_per_workgroup());
   const int64_t threads_per_core = ceil_div(workgroups, job.target.cores) * shape.threads;
-  const int64_t rounds_of_workgroups = ceil_div(threads_per_core, 1024);
+  const int64_t rounds_of_workgroups = ceil_div(
+      threads_per_core, std::min(architecture.threads_per_core, architecture.registers_per_core / kUsualRegisters));
   const int64_t sums = int64_t{shape.outputs} * space.held_rows;
   int64_t rounds = 0;
-  int64_t instructions = 40;
+  int64_t instructions = kSetUpInstructions;
   for (const Matmul& matmul : matmuls) {
     const int count = chunk_of(job, *matmul.step);
     const int64_t chunks = ceil_div(job.typical(k_extent_of(*matmul.step)), count * shape.lanes);
@@ -103,10 +120,27 @@ double estimate_cycles(const Job& job, const OutputSpace& space, std::span<const
         chunks * count * (shape.outputs + sums + 2 * space.held_rows) + sums * 3 * std::bit_width(shape.lanes * 1U);
   }
   for (const plan::Step& inlined : job.step.inlined) {
-    if (!inlined.anchor) instructions += 40 + 8 * ceil_div(job.typical(inlined.rows * inlined.columns), shape.threads);
+    if (!inlined.anchor)
+      instructions += kSetUpInstructions + 8 * ceil_div(job.typical(inlined.rows * inlined.columns), shape.threads);
   }
-  const int64_t cycles = 700 * rounds_of_workgroups * (1 + rounds) + instructions * (12 + threads_per_core / 64);
+  const int64_t cycles = kLatencyCycles * rounds_of_workgroups * (1 + rounds) +
+                         instructions * (kCyclesPerInstruction + threads_per_core / kThreadsIssuedPerCycle);
   return static_cast<double>(cycles);
+}
+
+// How many chunks of each column the registers have room for, twice over: one round is multiplied while the next loads.
+int count_in_flight(const Job& job, const OutputSpace& space, std::span<const Matmul> matmuls,
+                    const MatvecShape& shape) {
+  constexpr int kEnoughLoads = 10;   // to hide the latency of memory
+  constexpr int kWordsPerChunk = 6;  // with its scale and zero point
+  constexpr int kOtherRegisters = 32;
+  const int spare = most_registers(job.target, shape.threads) - kOtherRegisters -
+                    shape.outputs * (kDecodedAtOnce + 2 * space.held_rows);
+  const int columns = shape.outputs * static_cast<int>(matmuls.size());
+  const plan::Step& first = *matmuls[0].step;
+  const int rows =
+      job.target.architecture.has_spare_registers() ? 0 : registers_for_rows(job, first, chunk_of(job, first));
+  return std::min(std::max(1, kEnoughLoads / columns), spare / (2 * kWordsPerChunk * columns + rows));
 }
 
 std::vector<MatvecShape> rank_shapes(const Job& job, const OutputSpace& space, std::span<const Matmul> matmuls) {
@@ -114,8 +148,10 @@ std::vector<MatvecShape> rank_shapes(const Job& job, const OutputSpace& space, s
   for (const int threads : {kFewestThreads, 2 * kFewestThreads}) {
     for (const int lanes : {8, 16, 32}) {
       for (const int outputs : {1, 2, 4}) {
-        const int lines = outputs * static_cast<int>(matmuls.size());
-        const MatvecShape shape{threads, lanes, outputs, job.target.is_emulated ? 1 : std::max(1, 10 / lines)};
+        MatvecShape shape{threads, lanes, outputs};
+        const int in_flight = count_in_flight(job, space, matmuls, shape);
+        if (in_flight < 1 && outputs > 1) continue;
+        shape.in_flight = job.target.is_emulated ? 1 : std::max(1, in_flight);
         if (threads <= job.target.max_workgroup_threads && outputs * space.held_rows <= 8)
           ranked.emplace_back(estimate_cycles(job, space, matmuls, shape), shape);
       }
@@ -123,138 +159,6 @@ std::vector<MatvecShape> rank_shapes(const Job& job, const OutputSpace& space, s
   }
   return best_first(std::move(ranked));
 }
-
-// Tensors that the workgroup has computed for itself, as f32.
-class StagedTensors {
- public:
-  explicit StagedTensors(Context& context) : context_(context) {}
-
-  void compute(const plan::Step& step) {
-    Kernel& k = context_.k;
-    const plan::Store& store = step.stores[0];
-    const int64_t length = context_.job.typical(context_.job.plan.tensors[store.to.tensor].elements);
-    const Memory memory = k.shared(Type::kU32x4, static_cast<int>(*index_of(length).known()) + 1);
-    memories_.emplace(store.to.tensor, memory);
-
-    RowShape shape{.width = kStagedRun,
-                   .rows_per_workgroup = power_of_two_above(context_.job.most(step.rows), k.threads())};
-    shape.lane_group = {k.threads() / shape.rows_per_workgroup};
-    k.loop(0, context_.size(step.rows), shape.rows_per_workgroup, [&](Expr first) {
-      const Expr wanted_row = first + k.thread() / shape.lane_group.size;
-      const Expr row = min(wanted_row, context_.size(step.rows) - 1);
-      RowWalk(context_, step, shape, row, k.thread() % shape.lane_group.size)
-          .for_each_run([&](Point& point, Expr is_inside) {
-            Exprs words = point[store.value];
-            for (Expr& word : words) word = bitcast(word, Type::kU32);
-            words.resize(kStagedRun, Expr(words[0]));
-            k.when(is_inside & (wanted_row == row), [&] {
-              memory.store(index_of(point.offset(store.to.layout)), k.add(Op::kCompose, Type::kU32x4, words));
-            });
-          });
-    });
-  }
-
-  void publish() const {
-    if (!memories_.empty()) context_.k.barrier();
-  }
-
-  // Loads a run from shared memory if the tensor is staged, and else from its buffer.
-  Exprs load(plan::TensorId tensor, Expr offset, int count) const {
-    const auto staged = memories_.find(tensor);
-    if (staged == memories_.end()) return context_.load(tensor, offset, count);
-    Exprs components;
-    for (int first = 0; first < count; first += kStagedRun) {
-      const Expr chunk = staged->second[index_of(offset + first)];
-      for (int i = 0; i < kStagedRun; ++i) components.push_back(bitcast(extract(chunk, i), Type::kF32));
-    }
-    return components;
-  }
-
- private:
-  // Neighbours read runs that lie a power of two apart, so the index is skewed over the banks.
-  static Expr index_of(Expr offset) { return offset / kStagedRun + offset / (8 * kStagedRun); }
-
-  Context& context_;
-  std::map<plan::TensorId, Memory> memories_;
-};
-
-// Some elements of one row of a step's left operand, with zeros past K.
-Exprs load_left(Context& context, const StagedTensors& staging, const plan::Step& step, Expr batch, Expr row,
-                Expr first, int count) {
-  const auto& [tensor, layout] = left_of(step);
-  const int run = longest_run(layout, 2, count);
-  const Expr start = context.offset(layout, batch, row.known() == 0 ? 0 : min(row, context.size(layout.extent(1)) - 1));
-  Exprs values;
-  for (int i = 0; i < count; i += run) {
-    const Expr exists =
-        i == 0 || k_extent_of(step).is_multiple_of(count) ? Expr(true) : first + i < context.size(k_extent_of(step));
-    const Expr offset = start + context.offset(layout.axes[2], select(exists, first + i, 0));
-    for (const Expr value : staging.load(tensor, offset, run)) values.push_back(select(exists, value, 0.0));
-  }
-  return values;
-}
-
-// A step's left operand in shared memory, rounded to bytes. Each chunk has a scale, so that a thread works alone.
-class RoundedRows {
- public:
-  static constexpr int kBytesPerChunk = 16 + sizeof(float);
-
-  // Nothing if the step may not round its activations, or they do not fit.
-  static std::optional<RoundedRows> make(Context& context, const StagedTensors& staging, const plan::Step& step,
-                                         int rows, Expr batch) {
-    const Job& job = context.job;
-    const Size k_extent = k_extent_of(step);
-    if (!may_round_activations(job, step) || !k_extent.is_constant() || !k_extent.is_multiple_of(kScaledBlock))
-      return std::nullopt;
-    int64_t bytes = rows * k_extent.constant() / kLongestChunk * kBytesPerChunk;
-    for (const ArrayDeclaration& array : context.k.ir().arrays)
-      bytes += int64_t{array.length} * bytes_of(array.element);
-    if (bytes > job.target.shared_memory_bytes || chunk_of(job, step) < kLongestChunk) return std::nullopt;
-    return RoundedRows(context, staging, step, rows, batch);
-  }
-
-  bool serves(const plan::Step& step) const {
-    return may_round_activations(context_->job, step) && left_of(step) == left_of(*step_) &&
-           chunk_of(context_->job, step) >= kLongestChunk && weight_bits(step) == weight_bits(*step_);
-  }
-
-  std::vector<RoundedBlock> load(int row, Expr first, int count) const {
-    std::vector<RoundedBlock> blocks;
-    for (int i = 0; i < count; i += kLongestChunk) {
-      const Expr index = row * chunks_ + (first + i) / kLongestChunk;
-      const Expr chunk = codes_[index];
-      blocks.push_back({{extract(chunk, 0), extract(chunk, 1), extract(chunk, 2), extract(chunk, 3)}, scales_[index]});
-    }
-    return blocks;
-  }
-
- private:
-  RoundedRows(Context& context, const StagedTensors& staging, const plan::Step& step, int rows, Expr batch)
-      : context_(&context),
-        step_(&step),
-        chunks_(static_cast<int>(k_extent_of(step).constant() / kLongestChunk)),
-        codes_(context.k.shared(Type::kU32x4, rows * chunks_)),
-        scales_(context.k.shared(Type::kF32, rows * chunks_)) {
-    Kernel& k = context.k;
-    k.loop(k.thread(), rows * chunks_, k.threads(), [&](Expr index) {
-      const Expr row = rows == 1 ? 0 : index / chunks_;
-      const Exprs values =
-          load_left(context, staging, step, batch, row, (index - row * chunks_) * kLongestChunk, kLongestChunk);
-      const RoundedBlock block = round_block(values, weight_bits(step));
-      codes_.store(index, k.add(Op::kCompose, Type::kU32x4, block.words));
-      scales_.store(index, block.scale);
-    });
-    k.barrier();
-  }
-
-  int weight_bits(const plan::Step& step) const { return ChunkReader(*context_, right_of(step).tensor).bits(); }
-
-  Context* context_;
-  const plan::Step* step_;
-  int chunks_;  // of a row
-  Memory codes_;
-  Memory scales_;
-};
 
 // A lane group's dot products with some columns of one step's weights.
 class Dots {
@@ -276,22 +180,24 @@ class Dots {
   // Gives the totals, indexed by column and then by row.
   Exprs finish(const StagedTensors& staging, const RoundedRows* rounded) const {
     const int round = in_flight_ * lanes_;
-    k_.loop(0, rounds_ == 1 ? 1 : chunks_, round, [&](Expr first) {
+    const auto multiply_round = [&](Expr first) {
       const Exprs words(words_.begin(), words_.end());
       if (rounds_ > 1) k_.when(first + round < chunks_, [&] { fetch(first + round); });
       auto next = words.begin();
       for (int i = 0; i < in_flight_; ++i) {
         const Expr wanted = first + i * lanes_ + lane_;
         const Expr k_index = min(wanted, chunks_ - 1) * count_;
-        const Products multiply = rounded ? byte_products(*rounded, k_index) : float_products(staging, k_index);
-        for (auto sum = sums_.begin(); sum != sums_.end();) {
-          const ChunkReader::Chunk chunk(next, next + static_cast<int>(reader_.words(count_)));
-          next += std::ssize(chunk);
-          for (const Expr product : multiply(chunk))
-            *sum++ += select(wanted < chunks_, product * reader_.scale(chunk, count_), 0.0);
-        }
+        std::vector<ChunkReader::Chunk> chunks;
+        for (; chunks.size() < lines_.size(); next += std::ssize(chunks.back()))
+          chunks.emplace_back(next, next + static_cast<int>(reader_.words(count_)));
+        const Exprs products =
+            rounded ? byte_products(*rounded, chunks, k_index) : float_products(staging, chunks, k_index);
+        for (size_t sum = 0; sum < sums_.size(); ++sum)
+          sums_[sum] += select(wanted < chunks_, products[sum] * reader_.scale(chunks[sum / rows_], count_), 0.0);
       }
-    });
+    };
+    const bool is_roomy = context_.job.target.architecture.has_spare_registers();
+    k_.loop(0, rounds_ == 1 ? 1 : chunks_, round, multiply_round, is_roomy ? Unrolling::kAny : Unrolling::kNone);
     Exprs totals;
     for (const Var& sum : sums_) totals.push_back(reduce_across(context_, {lanes_}, sum, std::plus()));
     return totals;
@@ -309,42 +215,46 @@ class Dots {
     }
   }
 
-  // Gives the unscaled dot products of a chunk of weights with each row of the left operand, which it has loaded.
-  using Products = std::function<Exprs(const ChunkReader::Chunk&)>;
+  // These give the unscaled dot products of a chunk of each column with each row of the left operand. They go a few
+  // elements at a time, so that few are in registers at once.
 
-  Products float_products(const StagedTensors& staging, Expr k_index) const {
-    std::vector<Exprs> rows;
-    rows.reserve(rows_);
-    for (int row = 0; row < rows_; ++row)
-      rows.push_back(load_left(context_, staging, step_, batch_, row, k_index, count_));
-    return [this, rows](const ChunkReader::Chunk& chunk) {
-      const Exprs weights = reader_.unscaled(chunk, count_);
-      Exprs products;
-      for (const Exprs& row : rows) {
-        Expr& product = products.emplace_back(row[0] * weights[0]);
-        for (int j = 1; j < count_; ++j) product = fma(row[j], weights[j], product);
+  Exprs float_products(const StagedTensors& staging, std::span<const ChunkReader::Chunk> chunks, Expr k_index) const {
+    const int length = std::min(count_, std::max(kDecodedAtOnce, 32 / reader_.bits()));
+    Exprs products(sums_.size(), 0);
+    for (int first = 0; first < count_; first += length) {
+      std::vector<Exprs> columns;
+      for (const ChunkReader::Chunk& chunk : chunks)
+        columns.push_back(reader_.unscaled(reader_.part(chunk, count_, first, length), length));
+      for (int row = 0; row < rows_; ++row) {
+        const Exprs values = load_left(context_, staging, step_, batch_, row, k_index + first, length, count_);
+        for (size_t column = 0; column < columns.size(); ++column) {
+          Expr& product = products[column * rows_ + row];
+          for (int i = 0; i < length; ++i)
+            product = first + i == 0 ? values[i] * columns[column][i] : fma(values[i], columns[column][i], product);
+        }
       }
-      return products;
-    };
+    }
+    return products;
   }
 
-  Products byte_products(const RoundedRows& rounded, Expr k_index) const {
-    std::vector<std::vector<RoundedBlock>> rows;
-    rows.reserve(rows_);
-    for (int row = 0; row < rows_; ++row) rows.push_back(rounded.load(row, k_index, count_));
-    return [this, rows](const ChunkReader::Chunk& chunk) {
-      const std::vector<Expr> weights = reader_.signed_bytes(chunk, count_);
-      Exprs products;
-      for (const std::vector<RoundedBlock>& row : rows) {
-        Expr& product = products.emplace_back(0.0);
-        for (auto weight = weights.begin(); const RoundedBlock& block : row) {
+  Exprs byte_products(const RoundedRows& rounded, std::span<const ChunkReader::Chunk> chunks, Expr k_index) const {
+    Exprs products(sums_.size(), 0.0);
+    for (int first = 0; first < count_; first += kLongestChunk) {
+      std::vector<Exprs> columns;
+      for (const ChunkReader::Chunk& chunk : chunks)
+        columns.push_back(reader_.signed_bytes(reader_.part(chunk, count_, first, kLongestChunk), kLongestChunk));
+      for (int row = 0; row < rows_; ++row) {
+        const RoundedBlock block = rounded.load(row, k_index + first);
+        for (size_t column = 0; column < columns.size(); ++column) {
           Expr sum = k_.constant(Type::kI32, 0);
-          for (const Expr word : block.words) sum = dot(Dot::kSignedBytes, word, *weight++, sum);
+          for (size_t i = 0; i < block.words.size(); ++i)
+            sum = dot(Dot::kSignedBytes, block.words[i], columns[column][i], sum);
+          Expr& product = products[column * rows_ + row];
           product = fma(convert(sum, Type::kF32), block.scale, product);
         }
       }
-      return products;
-    };
+    }
+    return products;
   }
 
   Context& context_;
@@ -364,8 +274,7 @@ class Dots {
   std::vector<Var> sums_;
 };
 
-// Says whether it rounded activations to bytes.
-bool multiply(Context& context, const OutputSpace& space, std::span<const Matmul> matmuls, const MatvecShape& shape,
+void multiply(Context& context, const OutputSpace& space, std::span<const Matmul> matmuls, const MatvecShape& shape,
               Expr workgroup) {
   Kernel& k = context.k;
   const plan::Step& step = context.job.step;
@@ -412,8 +321,9 @@ bool multiply(Context& context, const OutputSpace& space, std::span<const Matmul
   }
   staging.publish();
 
-  const std::optional<RoundedRows> rounded =
-      RoundedRows::make(context, staging, *matmuls[0].step, space.held_rows, batch);
+  std::optional<RoundedRows> rounded;
+  if (rounds_to_bytes(context.job, *matmuls[0].step))
+    rounded.emplace(context, staging, *matmuls[0].step, space.held_rows, batch);
 
   auto producer = producers.begin();
   for (auto next_dots = dots.begin(); const Matmul& matmul : matmuls) {
@@ -424,7 +334,6 @@ bool multiply(Context& context, const OutputSpace& space, std::span<const Matmul
     if (matmul.load) point.set(*matmul.load, (*producer++)[matmul.value]);
   }
   point.store((lane < results) & (output < outputs) & (row < rows));
-  return rounded.has_value();
 }
 
 }  // namespace
@@ -442,9 +351,9 @@ plan::Kernel generate_matvec(const Job& job) {
   const std::vector<Matmul> matmuls = matmuls_of(job.step);
   const MatvecShape shape = job.pick(rank_shapes(job, space, matmuls));
   Context context(job, shape.threads);
-  bool rounds = false;
+  const bool rounds = rounds_to_bytes(job, *matmuls[0].step);
   context.for_each_workgroup(space.batch * ceil_div(space.outputs, shape.outputs_per_workgroup()),
-                             [&](Expr workgroup) { rounds = multiply(context, space, matmuls, shape, workgroup); });
+                             [&](Expr workgroup) { multiply(context, space, matmuls, shape, workgroup); });
   return {
       {context.finish(fmt::format("matvec{} {}x{}x{} with {} {}x{}x{}", rounds ? " of bytes" : "", space.held_rows,
                                   job.typical(space.outputs), job.typical(k_extent_of(*matmuls[0].step)),

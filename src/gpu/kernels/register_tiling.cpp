@@ -43,15 +43,6 @@ constexpr auto kDirectShapes = std::to_array<TilePartition>({
     {2, 2, 2, 2},
 });
 
-int epilogue_cost(const plan::Step& step) {
-  int cost = 0;
-  for (const plan::Instruction& instruction : step.body) {
-    const auto* apply = instruction.as<plan::body::Apply>();
-    cost += apply ? info(apply->op).cost : 1;
-  }
-  return cost;
-}
-
 class Ranking {
  public:
   Ranking(const Job& job, const GemmSizes& sizes) : job_(job), sizes_(sizes) {}
@@ -102,9 +93,8 @@ class Ranking {
     // A GEMM with a short K and a residual mostly moves memory, which takes many small workgroups on each core.
     const int results = units * layout_.lines() * layout_.items();  // of a thread
     if (results > 32 && sizes_.k_extent <= 256 && count_residuals(job_.step) > 0) return;
-    constexpr int kMaxUnrolledCost = 1000;
     tiling.rolls_epilogue = partition.k_slices == 1 && partition.units_down > 1 && results > 16 &&
-                            results * epilogue_cost(job_.step) > kMaxUnrolledCost;
+                            results * sizes_.epilogue_cost > kMaxUnrolledCost;
     if (std::ranges::count(ranked_, tiling, &Rated::second) == 0)
       ranked_.emplace_back(estimate_cycles(tiling, sizes_, job_), tiling);
   }
@@ -172,14 +162,15 @@ double estimate_cycles(const RegisterTiling& tiling, const GemmSizes& sizes, con
     registers += 4 * loads * tiling.steps;
     bytes_per_k_tile += 2 * lines * tile_k * (readers + (is_staged ? 6 : 0));
   }
-  const double epilogue =
-      rows * columns / (32 * subgroups) * (0.15 * epilogue_cost(job.step) + 0.17 * partition.k_slices);
+  const double epilogue = rows * columns / (32 * subgroups) * (0.15 * sizes.epilogue_cost + 0.17 * partition.k_slices);
   const double instructions = k_tiles * tiling.steps * step + epilogue;
   const double work =
       k_tiles * (rows * columns * tile_k / 3000 + (rows + columns) * tile_k / 38 + bytes_per_k_tile / 290) +
       instructions * subgroups / 49 + rows * columns / 13 + 120 * subgroups;
   const double latency = 3.6 * instructions + k_tiles * 440 + 210 * partition.units_down;
-  const double resident = std::max(1.0, std::floor(2048 / std::min(255.0, registers) / subgroups));
+  const GpuArchitecture& architecture = job.target.architecture;
+  const double held = std::min<double>(architecture.registers_per_thread, registers) * architecture.subgroup_size;
+  const double resident = std::max(1.0, std::floor(architecture.registers_per_core / held / subgroups));
   return 2.4 * (tiling.steps * step + epilogue) +
          std::hypot(workgroups_per_core * work, std::ceil(workgroups_per_core / resident) * latency);
 }

@@ -48,7 +48,8 @@ void TileAccumulator::accumulate(const SharedTile& left, const SharedTile& right
                           : multiply_blocks(left, right, first + k_index);
   };
   k.when(is_working_, [&] {
-    if (engine_.cooperative() && !target.is_emulated && !target.emulates_fragments) {
+    if (engine_.cooperative() && target.architecture.has_spare_registers() && !target.is_emulated &&
+        !target.emulates_fragments) {
       for (int k_index = 0; k_index < left.shape.tile_k; k_index += stride) multiply(k_index);
     } else {  // One iteration is hundreds of instructions. A driver that overlaps several needs registers for them all.
       k.loop(0, left.shape.tile_k, stride, multiply,
@@ -70,52 +71,90 @@ void TileAccumulator::multiply_fragments(const SharedTile& left, const SharedTil
   }
 }
 
+// For a tile that lies along K.
+TileAccumulator::Line TileAccumulator::load_line(const SharedTile& tile, Expr outer, int line, Expr k_index) const {
+  const int per_chunk = tile.shape.format.per_chunk();
+  Line loaded;
+  for (int part = 0; part < engine_.unit.k / per_chunk; ++part) {
+    const Expr chunk = tile.memory[tile.at(outer, k_index / per_chunk) + (line * tile.shape.pitch() + part)];
+    for (int i = 0; i < kBlock; ++i) loaded.words.push_back(extract(chunk, i));
+  }
+  if (tile.shape.format.has_scales) loaded.scale = tile.load_scale(outer + line, k_index);
+  return loaded;
+}
+
 // Four lines of four words are four chunks, whichever way the tile lies.
-TileAccumulator::Block TileAccumulator::load_block(const SharedTile& tile, Expr outer, Expr k_index) const {
+std::vector<TileAccumulator::Line> TileAccumulator::load_block(const SharedTile& tile, Expr outer, Expr k_index) const {
   const TileShape& shape = tile.shape;
-  const int per_chunk = shape.format.per_chunk();
-  const Expr first =
-      shape.along_k ? tile.at(outer, k_index / per_chunk) : tile.at(k_index / shape.line_depth(), outer / kBlock);
-  Block block{std::vector<Exprs>(kBlock), {}};
+  std::vector<Line> block(kBlock);
   for (int line = 0; line < kBlock; ++line) {
-    for (int part = 0; part < engine_.unit.k / per_chunk; ++part) {
-      const Expr chunk = tile.memory[first + (line * shape.pitch() + part)];
-      for (int i = 0; i < kBlock; ++i) block.lines[shape.along_k ? line : i].push_back(extract(chunk, i));
+    if (shape.along_k) {
+      block[line] = load_line(tile, outer, line, k_index);
+      continue;
     }
-    if (shape.format.has_scales) block.scales.push_back(tile.load_scale(outer + line, k_index));
+    const Expr chunk = tile.memory[tile.at(k_index / shape.line_depth(), outer / kBlock) + line * shape.pitch()];
+    for (int i = 0; i < kBlock; ++i) block[i].words.push_back(extract(chunk, i));
   }
   return block;
 }
 
+// Where both tiles lie across K, a line of each gives an outer product, so a thread need hold no more than that.
+void TileAccumulator::multiply_lines(const SharedTile& left, const SharedTile& right, Expr k_index) const {
+  const auto load = [&](const SharedTile& tile, Expr outer, int line) {
+    return tile.memory[tile.at(k_index / tile.shape.line_depth(), outer / kBlock) + line * tile.shape.pitch()];
+  };
+  for (int line = 0; line < kBlock; ++line) {
+    Exprs columns;
+    for (int j = 0; j < shape_.units_across; ++j) columns.push_back(load(right, unit_column(j), line));
+    for (int i = 0; i < shape_.units_down; ++i) {
+      const Expr rows = load(left, unit_row(i), line);
+      for (int j = 0; j < shape_.units_across; ++j) {
+        for (int element = 0; element < kBlock * kBlock; ++element) {
+          sum(i, j, element) = multiply_words(extract(rows, element / kBlock), extract(columns[j], element % kBlock),
+                                              sum(i, j, element));
+        }
+      }
+    }
+  }
+}
+
 void TileAccumulator::multiply_blocks(const SharedTile& left, const SharedTile& right, Expr k_index) const {
-  std::vector<Block> columns;
+  if (!left.shape.along_k && !right.shape.along_k && is_float(engine_.format.dtype)) {
+    multiply_lines(left, right, k_index);
+    return;
+  }
+  std::vector<std::vector<Line>> columns;
   columns.reserve(shape_.units_across);
   for (int j = 0; j < shape_.units_across; ++j) columns.push_back(load_block(right, unit_column(j), k_index));
   for (int i = 0; i < shape_.units_down; ++i) {
-    const Block rows = load_block(left, unit_row(i), k_index);
-    for (int j = 0; j < shape_.units_across; ++j) multiply_unit(rows, columns[j], i, j);
+    // Rows are loaded as late as they can be, to save registers.
+    const std::vector<Line> block = left.shape.along_k ? std::vector<Line>() : load_block(left, unit_row(i), k_index);
+    for (int place = 0; place < kBlock; ++place) {
+      const Line row = left.shape.along_k ? load_line(left, unit_row(i), place, k_index) : block[place];
+      for (int j = 0; j < shape_.units_across; ++j) multiply_row(row, columns[j], i, j, place);
+    }
   }
   for (size_t column = 0; column < column_sums_.size(); ++column) {
-    for (const Expr word : columns[column / kBlock].lines[column % kBlock])
+    for (const Expr word : columns[column / kBlock][column % kBlock].words)
       column_sums_[column] = dot(Dot::kSignedBytes, 0x01010101, word, column_sums_[column]);
   }
 }
 
-void TileAccumulator::multiply_unit(const Block& rows, const Block& columns, int down, int across) const {
+// `place` says which row of its unit it is.
+void TileAccumulator::multiply_row(const Line& row, std::span<const Line> columns, int down, int across,
+                                   int place) const {
   const bool is_scaled = engine_.format.has_scales;
-  for (int row = 0; row < kBlock; ++row) {
-    Exprs totals;
+  Exprs totals;
+  for (int column = 0; column < kBlock; ++column)
+    totals.push_back(is_scaled ? context_.k.constant(Type::kI32, 0) : sum(down, across, place * kBlock + column));
+  for (size_t word = 0; word < row.words.size(); ++word) {
     for (int column = 0; column < kBlock; ++column)
-      totals.push_back(is_scaled ? context_.k.constant(Type::kI32, 0) : sum(down, across, row * kBlock + column));
-    for (size_t word = 0; word < rows.lines[row].size(); ++word) {
-      for (int column = 0; column < kBlock; ++column)
-        totals[column] = multiply_words(rows.lines[row][word], columns.lines[column][word], totals[column]);
-    }
-    for (int column = 0; column < kBlock; ++column) {
-      const Var& total = sum(down, across, row * kBlock + column);
-      total = is_scaled ? fma(convert(totals[column], Type::kF32) * columns.scales[column], rows.scales[row], total)
-                        : totals[column];
-    }
+      totals[column] = multiply_words(row.words[word], columns[column].words[word], totals[column]);
+  }
+  for (int column = 0; column < kBlock; ++column) {
+    const Var& total = sum(down, across, place * kBlock + column);
+    total =
+        is_scaled ? fma(convert(totals[column], Type::kF32) * columns[column].scale, row.scale, total) : totals[column];
   }
 }
 

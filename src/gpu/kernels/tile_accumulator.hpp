@@ -25,8 +25,8 @@ struct TilePartition {
   int subtiles_down = 1;
   int subtiles_across = 1;
   int k_slices = 1;  ///< Copies of the tile that each sum a slice of K (sliced-K), and are added as they are read.
-  /// Neighbouring threads take two rows of subtiles in turn. Then of each operand, every other thread or pair of threads
-  /// reads the same chunk, which some GPUs serve at twice the rate. It needs an even number of such rows.
+  /// Neighbouring threads take two rows of subtiles in turn. Then of each operand, every other thread or pair of
+  /// threads reads the same chunk, which some GPUs serve at twice the rate. It needs an even number of such rows.
   bool pairs_rows = false;
 
   int subtiles() const { return subtiles_down * subtiles_across * k_slices; }
@@ -34,7 +34,6 @@ struct TilePartition {
   int band_rows(const Engine& engine) const { return subtiles_down * engine.unit.m; }
   int rows(const Engine& engine) const { return units_down * band_rows(engine); }
   int columns(const Engine& engine) const { return units_across * subtiles_across * engine.unit.n; }
-  bool threads_own_results(const Engine& engine) const { return !engine.cooperative() && k_slices == 1; }
   /// The chunks of shared memory that spilling `bands` takes.
   int spill_length(const Engine& engine, int bands) const {
     return k_slices * bands * band_rows(engine) * spill_pitch(engine);
@@ -51,7 +50,7 @@ class TileAccumulator {
   void accumulate(const SharedTile& left, const SharedTile& right);
 
   /// Where this thread's units start in the tile.
-  Expr unit_row(Expr band) const { return (band * shape_.subtiles_down + down_) * engine_.unit.m; }
+  Expr unit_row(int band) const { return (band * shape_.subtiles_down + down_) * engine_.unit.m; }
   Expr unit_column(int unit) const { return (unit * shape_.subtiles_across + across_) * engine_.unit.n; }
   /// A row of one of a plain thread's units.
   Exprs own_row(int band, int across, int row) const;
@@ -69,18 +68,20 @@ class TileAccumulator {
     Expr base;
     int rows;
   };
-  /// A unit's words of one operand, by outer index and then along K, and for scaled bytes each line's scale.
-  struct Block {
-    std::vector<Exprs> lines;
-    Exprs scales;
+  /// A unit's words along K of one row or column, and for scaled bytes their scale.
+  struct Line {
+    Exprs words;
+    Expr scale = 1;
   };
 
   Type sum_type() const;
   const Var& sum(int down, int across, int element = 0) const;
   void multiply_fragments(const SharedTile& left, const SharedTile& right, Expr k_index) const;
-  Block load_block(const SharedTile& tile, Expr outer, Expr k_index) const;
+  Line load_line(const SharedTile& tile, Expr outer, int line, Expr k_index) const;
+  std::vector<Line> load_block(const SharedTile& tile, Expr outer, Expr k_index) const;
+  void multiply_lines(const SharedTile& left, const SharedTile& right, Expr k_index) const;
   void multiply_blocks(const SharedTile& left, const SharedTile& right, Expr k_index) const;
-  void multiply_unit(const Block& rows, const Block& columns, int down, int across) const;
+  void multiply_row(const Line& row, std::span<const Line> columns, int down, int across, int place) const;
   Expr multiply_words(Expr left, Expr right, Expr total) const;
 
   Context& context_;

@@ -30,7 +30,7 @@ class GemmTile {
   void run() {
     if (sums_in_parts_) {
       sum_in_parts();
-    } else if (partition_.threads_own_results(engine_)) {
+    } else if (tiling_.keeps_results) {
       sum_in_threads();
     } else {
       sum_through_shared_memory();
@@ -41,8 +41,6 @@ class GemmTile {
   // A tile with this few results for each thread has registers to spare, and latency to hide: its epilogue's loads
   // start before all else.
   static constexpr int kMaxEarlyElements = 16;
-  // A tile with more goes band by band, since an epilogue for all its elements would not fit the instruction cache.
-  static constexpr int kMaxUnrolledElements = 32;
 
   // A run of results that this thread takes out of shared memory.
   struct Exit {
@@ -51,16 +49,11 @@ class GemmTile {
     TilePlace::Exit finish;
   };
 
-  // Registers cannot be indexed at run time, so a loop over bands has a branch for each.
-  void for_band(Expr band, int step, const std::function<void(int)>& body) {
-    for (int first = 0; first < partition_.units_down; first += step) k_.when(band == first, [&] { body(first); });
-  }
-
   void sum_in_threads() {
     TileAccumulator accumulator(context_, engine_, partition_);
     const int rows = engine_.unit.m;
     const int runs = rows * partition_.units_across;
-    const auto prepare = [&](Expr band) {
+    const auto prepare = [&](int band) {
       std::vector<TilePlace::Exit> exits;
       exits.reserve(runs);
       for (int run = 0; run < runs; ++run) {
@@ -72,29 +65,15 @@ class GemmTile {
     const bool is_small = starts_epilogue_early();
     std::vector<TilePlace::Exit> exits = is_small ? prepare(0) : std::vector<TilePlace::Exit>();
     walk_k(accumulator, place_.split, tiling_.splits);
-
-    std::vector<Var> results;
-    while (std::ssize(results) < int64_t{runs} * engine_.unit.n)
-      results.push_back(k_.var(engine_.sums_integers() ? Type::kI32 : Type::kF32));
-    const auto finish_band = [&](Expr band) {
+    for (int band = 0; band < partition_.units_down; ++band) {
       if (!is_small) exits = prepare(band);
-      for_band(band, 1, [&](int known) {
-        auto result = results.begin();
-        for (int run = 0; run < runs; ++run) {
-          for (const Expr sum : accumulator.own_row(known, run / rows, run % rows)) *result++ = sum;
-        }
-      });
-      for (auto first = results.begin(); const TilePlace::Exit& exit : exits) {
-        exit({first, first + engine_.unit.n});
-        first += engine_.unit.n;
-      }
-    };
-    k_.loop(0, partition_.units_down, 1, finish_band, Unrolling::kNone);
+      for (int run = 0; run < runs; ++run) exits[run](accumulator.own_row(band, run / rows, run % rows));
+    }
   }
 
   // The results reuse the shared memory of the operands, in as few rounds as its size allows.
   void sum_through_shared_memory() {
-    int bands = elements_each_ > kMaxUnrolledElements ? 1 : partition_.units_down;
+    int bands = elements_each_ > kMaxUnrolledResults ? 1 : partition_.units_down;
     while (partition_.units_down % bands != 0 || partition_.spill_length(engine_, bands) > shared_length_) --bands;
     TileAccumulator accumulator(context_, engine_, partition_);
     const bool is_small = bands == partition_.units_down && starts_epilogue_early();
@@ -104,7 +83,9 @@ class GemmTile {
     k_.loop(0, partition_.units_down, bands, [&](Expr band) {
       if (!is_small) exits = prepare_exits(band, bands);
       if (bands < partition_.units_down || tiling_.stages > 1) k_.barrier();
-      for_band(band, bands, [&](int first) { accumulator.spill(shared_, 0, first, bands); });
+      for (int first = 0; first < partition_.units_down; first += bands) {  // registers cannot be indexed at run time
+        k_.when(band == first, [&] { accumulator.spill(shared_, 0, first, bands); });
+      }
       k_.barrier();
       for (const Exit& exit : exits) exit.finish(accumulator.read(exit.row, exit.column, run_));
     });

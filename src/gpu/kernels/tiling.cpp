@@ -42,13 +42,8 @@ constexpr auto kPlainTilings = std::to_array<Tiling>({
 
 // A unit of these is two chunks deep.
 constexpr auto kScaledTilings = std::to_array<Tiling>({
-    {{2, 2, 16, 16, 1}, 4, 1, 1},
-    {{2, 2, 16, 16, 1}, 2, 2, 1},
-    {{2, 2, 8, 16, 1}, 4, 1, 1},
     {{2, 2, 8, 16, 1}, 2, 2, 1},
     {{4, 1, 8, 16, 1}, 4, 1, 1},
-    {{4, 1, 8, 32, 1}, 4, 1, 1},
-    {{2, 1, 16, 16, 1}, 4, 1, 1},
     {{2, 1, 8, 16, 1}, 4, 1, 1},
     {{1, 1, 16, 16, 1}, 4, 2, 1},
     {{1, 1, 8, 8, 4}, 8, 1, 2},
@@ -87,11 +82,17 @@ class Footprint {
   int multiplying_registers() const {
     const auto [m, n, k] = engine_.unit;
     const int sums = partition_.units_down * partition_.units_across * m * n / subtile_threads();
-    const int copies = engine_.cooperative() ? architecture_.fragment_operand_copies : 1;
-    const int operands = (partition_.units_across * n + m) * k * copies / engine_.format.per_word() / subtile_threads();
-    // Exact sums of floats are also kept as integers.
-    return sums * (sizes_.is_exact && !engine_.sums_integers() ? 2 : 1) + operands +
-           (engine_.format.has_scales ? partition_.units_across * n + 2 * m : 0);
+    // A plain thread holds all its columns, and takes its rows one by one.
+    const int lines = partition_.units_across * n + (engine_.cooperative() ? m : 1);
+    int copies = engine_.cooperative() ? architecture_.fragment_operand_copies : 1;
+    if (!engine_.cooperative() && engine_.format.dtype == DType::kF16) copies = 3;  // a compiler may also widen them
+    const int operands = lines * k * copies / engine_.format.per_word() / subtile_threads();
+    // Exact sums of floats are also kept as integers. Intel's compiler holds a sum before and after
+    // each step, and needs room to put an operand together.
+    const bool has_totals = sizes_.is_exact && !engine_.sums_integers();
+    const bool copies_sums = engine_.cooperative() && !architecture_.has_spare_registers();
+    return sums * (has_totals ? 2 : 1) + (copies_sums ? sums + operands / 2 : 0) + operands +
+           (engine_.format.has_scales ? lines + n : 0);
   }
 
   int registers() const { return kOtherRegisters + loading_registers() + multiplying_registers(); }
@@ -123,16 +124,31 @@ class TilingFitter {
     while (footprint(tiling).registers() > target_.architecture.registers_per_thread) {
       if (!save_registers(tiling)) return std::nullopt;
     }
+    tiling.keeps_results = can_keep_results(tiling);
     while (!footprint(tiling).fills_core() && !target_.is_emulated) {
       if (!save_shared_memory(tiling)) return std::nullopt;
     }
+    tiling.partition.pairs_rows =
+        !engine_.cooperative() && tiling.partition.k_slices == 1 && tiling.partition.subtiles_down % 2 == 0;
     return is_usable(tiling) ? std::optional(tiling) : std::nullopt;
   }
 
  private:
-  static constexpr int kMostThreads = 256;
-
   Footprint footprint(const Tiling& tiling) const { return {tiling, sizes_, engine_, target_}; }
+
+  // A core should have room for two workgroups, so that one works while the other waits at a barrier.
+  int most_threads() const {
+    const GpuArchitecture& architecture = target_.architecture;
+    return std::min(std::max(256, architecture.registers_per_core / (2 * architecture.registers_per_thread)),
+                    target_.max_workgroup_threads);
+  }
+
+  bool can_keep_results(const Tiling& tiling) const {
+    const TilePartition& partition = tiling.partition;
+    if (engine_.cooperative() || partition.k_slices > 1) return false;
+    const int results = partition.rows(engine_) * partition.columns(engine_) / partition.subtiles();
+    return results <= kMaxUnrolledResults || results * sizes_.epilogue_cost <= kMaxUnrolledCost;
+  }
 
   // A line of a K tile keeps at least 32 bytes, the least that memory moves.
   bool halve_k(Tiling& tiling) const {
@@ -150,7 +166,7 @@ class TilingFitter {
     int& units = cuts_down ? partition.units_down : partition.units_across;
     if (units % 2 != 0) return false;
     units /= 2;
-    if (2 * footprint(tiling).threads() <= std::min(kMostThreads, target_.max_workgroup_threads))
+    if (2 * footprint(tiling).threads() <= most_threads())
       (cuts_down ? partition.subtiles_down : partition.subtiles_across) *= 2;
     return true;
   }
@@ -203,7 +219,7 @@ constexpr double kRegistersBesideSums = 56;
 
 int Tiling::spill_length(const Engine& engine, bool at_once) const {
   if (at_once) return partition.spill_length(engine, partition.units_down);
-  return partition.threads_own_results(engine) ? 0 : partition.spill_length(engine, 1);
+  return keeps_results ? 0 : partition.spill_length(engine, 1);
 }
 
 int Tiling::scales(const Engine& engine) const {

@@ -18,14 +18,21 @@ struct GemmSizes {
   bool gathers_singly = false;
   bool is_exact = false;  ///< The operands are bytes, and the results integers.
   int max_splits = 1;
+  int epilogue_cost = 0;  ///< For each result, in instructions.
 };
+
+/// An epilogue is rolled into a loop if a thread has more results than this and, for some kernels, if they cost more
+/// than this in all. Otherwise it would not fit the instruction cache.
+inline constexpr int kMaxUnrolledResults = 32;
+inline constexpr int kMaxUnrolledCost = 1000;
 
 struct Tiling {
   TilePartition partition;
-  int k_units = 1;    ///< The length of a K tile, in units.
-  int stages = 1;     ///< K tiles in shared memory. A second saves one of the two barriers for each K tile.
-  int in_flight = 1;  ///< K tiles whose loads have started. More of them hide more latency.
-  int splits = 1;     ///< Workgroups that share a tile's K (split-K). A second launch adds their sums.
+  int k_units = 1;             ///< The length of a K tile, in units.
+  int stages = 1;              ///< K tiles in shared memory. A second saves one of the two barriers for each K tile.
+  int in_flight = 1;           ///< K tiles whose loads have started. More of them hide more latency.
+  int splits = 1;              ///< Workgroups that share a tile's K (split-K). A second launch adds their sums.
+  bool keeps_results = false;  ///< Each thread runs the epilogue on its own sums, which skip shared memory.
 
   int tile_k(const Engine& engine) const { return k_units * engine.unit.k; }
   int threads(const Engine& engine) const { return partition.subtiles() * engine.subtile_threads; }
