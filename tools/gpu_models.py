@@ -15,6 +15,8 @@ import onnx
 from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
+Precision = Literal["f32", "f16", "int8"]
+
 _MICROSOFT_OPERATORS = ("GroupQueryAttention", "MatMulNBits")
 _BLOCK = 32  # of 4-bit weights
 
@@ -182,7 +184,7 @@ def _group_norm(net: Net) -> None:
 @dataclass(frozen=True)
 class Case:
     name: str
-    precision: Literal["f32", "f16", "int8"]
+    precision: Precision
     build: Callable[[Net], None]
 
     @property
@@ -225,8 +227,9 @@ _FLOAT_MODELS: dict[str, Callable[[Net], None]] = {
     **{f"rows-norm-{columns}": partial(_layer_norm, rows, columns) for rows, columns in ((4096, 4096), (8, 16384))},
     "rows-group-norm": _group_norm,
 }
+_FLOATS: tuple[Precision, ...] = ("f32", "f16")
 CASES = (
-    *(Case(name, precision, build) for name, build in _FLOAT_MODELS.items() for precision in ("f32", "f16")),
+    *(Case(name, precision, build) for name, build in _FLOAT_MODELS.items() for precision in _FLOATS),
     Case("gemm", "int8", partial(_integer_gemm, 4096, 4096, 4096, np.int8)),
     Case("bert", "int8", partial(_integer_gemm, 128, 768, 3072, np.uint8)),
     Case("decode", "int8", partial(_integer_gemm, 1, 2048, 2048, np.uint8)),

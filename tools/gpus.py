@@ -29,7 +29,7 @@ _SHORT_FORM = ("bert/f16", "resnet50-stem/f32", "decode-4bit/f16", "attention-12
 class Driver:
     name: str
     shim: str
-    variable: str  # which tells the shim what GPU to be
+    variable: str | None  # which tells the shim what GPU to be, if it can be several
     registers: str  # the statistic that counts them
     words_per_register: float = 1
     occupancy: str | None = None
@@ -46,7 +46,7 @@ GPUS = {
     "rdna2": (_AMD, "navi21"),
     "rdna3": (_AMD, "navi31"),
     "rdna4": (_AMD, "gfx1201"),
-    "m1": (Driver("asahi", "asahi", "AGX_GPU", "GPRs", 0.5, "Threads"), ""),
+    "m1": (Driver("asahi", "asahi", None, "GPRs", 0.5, "Threads"), ""),
     "adreno-740": (Driver("freedreno", "freedreno", "FD_GPU_ID", "Registers used", 4, "Max Waves Per Core"), "740"),
     "nvk": (Driver("nouveau", "nouveau", "NOUVEAU_CHIPSET", "Number of GPRs", occupancy="Max warps/SM"), "0x172"),
 }
@@ -111,8 +111,10 @@ def _row(gpu: str, path: str, *cells: object) -> str:
 def _survey(options: argparse.Namespace, environment: Mapping[str, str], gpu: str) -> Report:
     driver, model = GPUS[gpu]
     python = [*mesa.launcher(need_mesa(), driver.name, driver.shim), str(need("testing") / "bin/python")]
-    environment = {**environment, driver.variable: model, "PUMICE_CACHE_MB": "0", "OPENBLAS_NUM_THREADS": "1"}
+    environment = {**environment, "PUMICE_CACHE_MB": "0", "OPENBLAS_NUM_THREADS": "1"}
     environment["PUMICE_PROBE"] = "0"  # a simulated GPU runs nothing
+    if driver.variable:
+        environment[driver.variable] = model
     report, done, left = Report(gpu), 0, 1
     while left:
         worker = [*python, "-m", "tools.gpu_worker", options.device, str(options.candidates), str(done), *options.cases]

@@ -60,7 +60,8 @@ std::vector<DecodeShape> rank_shapes(const Job& job) {
   const int64_t keys = job.typical(job.operand(1).layout.extent(1));
   const int64_t rows = job.typical(job.step.rows);
 
-  // A lane holds its part of the query and of the results. Keys and values in flight may take up to half its registers.
+  // Keys and values in flight may take half of a lane's registers. Where those are scarce, it is half of what its parts
+  // of the query and of the results leave.
   const int elements = round_up(ceil_div(head_size, base.lanes), base.run);
   const int words = 2 * std::max(4, elements * element_bytes / 4);
   const auto fits = [&](const DecodeShape& shape) {

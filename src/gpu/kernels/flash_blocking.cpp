@@ -128,7 +128,10 @@ class BlockingFitter {
     const int bytes = blocking.shared_bytes();
     if (bytes > target_.shared_memory_bytes) return false;
     const int subgroups = architecture_.shared_bytes_per_core / bytes * lanes(blocking) / architecture_.subgroup_size;
-    return !is_choosy_ || (subgroups >= 2 * architecture_.simd_units_per_core &&
+    // With more sums than this, compilers spill whatever the estimate says.
+    const bool has_few_sums =
+        2 * (sums_of(blocking.scores) + sums_of(blocking.results)) <= architecture_.registers_per_thread + 1;
+    return !is_choosy_ || (has_few_sums && subgroups >= 2 * architecture_.simd_units_per_core &&
                            registers(blocking) <= architecture_.registers_per_thread && resident(blocking) > 0);
   }
 
