@@ -198,8 +198,8 @@ AttentionCostModel::Cycles AttentionCostModel::estimate(BlockSize size, const Bl
   // The last query is taken to stand at the last key, so that the bound cuts off a triangle.
   const int64_t side =
       window_ ? std::max<int64_t>(0, std::min(queries_, keys_) - std::max(size.queries, size.keys)) : 0;
-  const double mean_blocks =
-      std::min(most_blocks, static_cast<double>(round_up(keys_, size.keys) - side / 2) / size.keys);
+  const int64_t mean_keys = round_up(keys_, size.keys) - side / 2;
+  const double mean_blocks = std::min(most_blocks, static_cast<double>(mean_keys) / size.keys);
 
   const int64_t workgroups_per_core = ceil_div(batches_ * ceil_div(queries_, size.queries), cores_);
   const auto rounds = static_cast<double>(ceil_div(workgroups_per_core, std::max(1, cost.resident)));
