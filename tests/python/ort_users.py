@@ -50,7 +50,7 @@ def portrait():
 def rapidocr(folder, use_cuda=False):
     from rapidocr import RapidOCR
 
-    engine = RapidOCR(params={"EngineConfig.onnxruntime.use_cuda": use_cuda, "Global.max_side_len": 480})
+    engine = RapidOCR(params={"EngineConfig.onnxruntime.use_cuda": use_cuda, "Det.limit_side_len": 160})
     result = engine(page())
     assert "Harbour" in result.txts[0]
     return engine.text_rec.session.session, {

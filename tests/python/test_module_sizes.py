@@ -196,6 +196,10 @@ def shrunk_feeds(feed):
         }
 
 
+def has_only_tensors(graph):
+    return all(port.type.HasField("tensor_type") for port in (*graph.input, *graph.output))
+
+
 # Casts and expanded functions bring no new handling of sizes, and the last two fit no input that has elements.
 LEFT_OUT = rf"{suite.RANDOM}|cast.*|.*_expanded.*|reshape_allowzero_reordered|split_zero_size.*"
 OPERATOR_CASES = [
@@ -203,6 +207,7 @@ OPERATOR_CASES = [
     for name in suite.CASES
     if name.startswith("node/")
     and not suite.is_unsupported(name)
+    and has_only_tensors(suite.CASES[name].model.graph)
     and not re.fullmatch(LEFT_OUT, name.removeprefix("node/"))
 ]
 OPERATOR_SAMPLE = set(random.Random(1).sample(OPERATOR_CASES, 40))

@@ -14,6 +14,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import pumice
 from tools.workspace import need
 
 pytestmark = pytest.mark.slow
@@ -36,6 +37,8 @@ USES = {
     "optimum_language_models": (GPU, 1e-4),
     "optimum_whisper": (GPU, 1e-4),
 }
+# A software GPU would spend many minutes on each of these. `--device` runs them on a real one.
+LARGE = ("kokoro", "quantized_kokoro", "optimum_whisper")
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +78,8 @@ def test_onnx_runtime_is_not_installed():
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.devices("cpu", "vulkan")
 def test_a_library_gives_the_same_answers(use, device, folder):
+    if use in LARGE and pumice.get_device(device).info["type"] == "software":
+        pytest.skip("the model is too large for a software GPU")
     expected = reference(use, folder)
     module, provider, actual = run(use, folder, "-m", "pumice.ort", PUMICE_DEFAULT_DEVICE=device)
     provider_with_gpu, bound = USES[use]
