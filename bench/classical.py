@@ -26,7 +26,7 @@ class Recipe:
     estimator: str
     """Its class, with the module."""
     classes: int = 0
-    """None for a regressor."""
+    """0 for a regressor."""
     arguments: dict[str, Any] = field(default_factory=dict)
     steps: tuple[str, ...] = ()
     """The transformers before it in a pipeline."""
@@ -99,7 +99,9 @@ def train_and_convert(recipe: Recipe) -> bytes:
     types = "skl2onnx.common.data_types" if library == "sklearn" else "onnxmltools.convert.common.data_types"
     with warnings.catch_warnings(action="ignore"):
         estimator.fit(features, targets)
-        model = convert(estimator, initial_types=[("x", _named(f"{types}.FloatTensorType")([None, _FEATURES]))])
+        declared = [("x", _named(f"{types}.FloatTensorType")([None, _FEATURES]))]
+        options = {"target_opset": {"": 20, "ai.onnx.ml": 3}} if library == "sklearn" else {}
+        model = convert(estimator, initial_types=declared, **options)
     return bytes(model.SerializeToString())
 
 

@@ -63,7 +63,9 @@ class Sort final : public Routine {
       const uint32_t* keys = keys_.at<uint32_t>(item.index, bindings);
       const int64_t words = keys_.axes[2].extent();
       const auto key = [&](uint32_t position, int64_t word) -> uint64_t {
-        return word < words ? keys[keys_.axes[1].offset(position) + keys_.axes[2].offset(word)] : 0;
+        if (word >= words) return 0;
+        const uint32_t bits = keys[keys_.axes[1].offset(position) + keys_.axes[2].offset(word)];
+        return keys_.dtype == DType::kF32 ? ~ordered_bits_of(std::bit_cast<float>(bits)) : bits;
       };
       // An entry is a key's first word above its position, so most comparisons look no further.
       const auto precedes = [&](uint64_t a, uint64_t b) {
@@ -81,10 +83,9 @@ class Sort final : public Routine {
         count = wanted_;
         bar = entries[wanted_ - 1];
       };
-      const bool can_skip = words > 0 && keys_.axes[1].is_strided() && keys_.axes[1].stride() == 1;
       for (int64_t position = 0; position < length_; ++position) {
         if (count == room_) keep_the_least();
-        if (bar && can_skip) position += simd_.find_at_most(keys + position, length_ - position, *bar >> 32);
+        if (bar) position = next_of_interest(keys, position, *bar);
         if (position == length_) break;
         const uint64_t entry = key(position, 0) << 32 | position;
         if (!bar || precedes(entry, *bar)) entries[count++] = entry;
@@ -98,6 +99,15 @@ class Sort final : public Routine {
 
  private:
   static constexpr int64_t kLeastRoom = 16;
+
+  // Skips the keys from `position` on that clearly come after the entry `bar`.
+  int64_t next_of_interest(const uint32_t* keys, int64_t position, uint64_t bar) const {
+    if (keys_.axes[2].extent() == 0 || !keys_.axes[1].is_strided() || keys_.axes[1].stride() != 1) return position;
+    if (keys_.dtype != DType::kF32)
+      return position + simd_.find_at_most(keys + position, length_ - position, bar >> 32);
+    const auto* scores = reinterpret_cast<const float*>(keys);
+    return position + simd_.find_above(scores + position, length_ - position, scores[static_cast<uint32_t>(bar)]);
+  }
 
   const Simd& simd_;
   View keys_;

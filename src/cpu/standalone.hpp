@@ -1,6 +1,7 @@
 // Routines for the primitives that fuse with nothing. Each is in a file of its own.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <type_traits>
 
@@ -14,6 +15,13 @@ std::unique_ptr<Routine> make_concat(const plan::Step& step, Specializer& specia
 std::unique_ptr<Routine> make_suppression(const plan::Standalone& standalone, Specializer& specializer);
 std::unique_ptr<Routine> make_forest(const plan::Standalone& standalone, Specializer& specializer);
 std::unique_ptr<Routine> make_recurrence(const plan::Standalone& standalone, Specializer& specializer);
+
+/// An integer that is ordered as the score is. The two zeros are equal, and NaN is the greatest.
+inline uint32_t ordered_bits_of(float score) {
+  constexpr uint32_t kSign = uint32_t{1} << 31;
+  const auto bits = std::bit_cast<uint32_t>(score);
+  return std::isnan(score) ? UINT32_MAX : bits > kSign ? kSign - (bits - kSign) : bits | kSign;
+}
 
 /// One step of a reduction by kAdd, kMul, kMin or kMax.
 template <typename T>

@@ -1,7 +1,6 @@
 // Non-maximum suppression. One class of one image is one thread's work, which starts by finding the few scores that
 // pass.
 #include <algorithm>
-#include <bit>
 
 #include "cpu/standalone.hpp"
 
@@ -25,10 +24,7 @@ struct Corners {
 
 // Greater for a higher score, and among equal scores for an earlier position.
 uint64_t candidate_of(float score, int64_t position) {
-  constexpr uint32_t kSign = uint32_t{1} << 31;
-  const auto bits = std::bit_cast<uint32_t>(score);
-  const uint32_t key = std::isnan(score) ? UINT32_MAX : bits > kSign ? kSign - (bits - kSign) : bits | kSign;
-  return uint64_t{key} << 32 | ~static_cast<uint32_t>(position);
+  return uint64_t{ordered_bits_of(score)} << 32 | ~static_cast<uint32_t>(position);
 }
 
 class Suppression final : public Routine {
@@ -55,7 +51,8 @@ class Suppression final : public Routine {
       uint64_t* end = heap;
       for (int64_t position = 0; position < boxes_; ++position) {
         if (least != nullptr) position += simd_.find_above(scores + position, boxes_ - position, *least);
-        if (position < boxes_) *end++ = candidate_of(scores[position], position);
+        if (position < boxes_ && (least == nullptr || scores[position] > *least))
+          *end++ = candidate_of(scores[position], position);
       }
       std::make_heap(heap, end);
 

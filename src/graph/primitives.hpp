@@ -204,7 +204,8 @@ struct Scan {
 };
 
 /// u32 keys [batch..., n, words] -> i32 [batch..., n]: the positions of the keys from the least to the greatest. Keys
-/// compare word by word, and equal ones keep their order.
+/// compare word by word, and equal ones keep their order. Keys of one f32 are scores, and go from the greatest to the
+/// least instead, with NaN first and the two zeros equal.
 struct Sort {
   static constexpr std::string_view kName = "sort";
   std::optional<Size> limit = {};  ///< The result has only the first so many, at most n. The rest are never ordered.

@@ -194,7 +194,8 @@ class TypeRules {
 
   TensorType operator()(const op::Sort& sort) const {
     const TensorType& keys = sole_operand();
-    expect(keys.dtype == DType::kU32 && keys.rank() >= 2, "{} are not keys to sort by", keys);
+    expect(keys.rank() >= 2 && (keys.dtype == DType::kU32 || (keys.dtype == DType::kF32 && columns(0) == 1)),
+           "{} are not keys to sort by", keys);
     TensorType result{DType::kI32, {keys.shape.begin(), keys.shape.end() - 1}};
     if (sort.limit) {
       expect(!is_negative(rows(0) - *sort.limit), "{} are fewer than {} keys", keys, *sort.limit);

@@ -11,9 +11,9 @@ from onnx import TensorProto, helper, numpy_helper
 import pumice
 from small_models import command
 
-pytestmark = pytest.mark.devices(
-    "cpu", "vulkan", *(pytest.param(name, marks=pytest.mark.slow) for name in ("swiftshader", "opencl"))
-)
+SLOW_GPUS = [pytest.param(name, marks=pytest.mark.slow) for name in ("swiftshader", "opencl")]
+pytestmark = pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow), *SLOW_GPUS)
+always_on_a_gpu = pytest.mark.devices("cpu", "vulkan", *SLOW_GPUS)
 
 FEATURES = 6
 # Thresholds and features both come from these, so that every comparison meets its ties.
@@ -117,6 +117,16 @@ def test_trees_take_every_comparison_as_onnx_runtime_does(device, name):
     assert_same_as_reference(model_of(ENSEMBLES[name]), device, awkward_rows(), awkward_rows(1))
 
 
+@always_on_a_gpu
+def test_equal_counts_of_votes_tie(device):
+    count = 150
+    trees = random_trees("class", count, lambda _: [0])
+    trees["class_ids"] = np.random.default_rng(0).integers(3, size=len(trees["class_ids"])).tolist()
+    trees["class_weights"] = [1 / count] * len(trees["class_ids"])
+    source = model_of(ml("TreeEnsembleClassifier", outputs=("y", "y1"), classlabels_int64s=[0, 1, 2], **trees))
+    assert_same_as_reference(source, device, awkward_rows(300))
+
+
 @pytest.mark.parametrize("dtype", ["d", "q"])
 def test_trees_take_other_features(device, dtype):
     feed = awkward_rows(dtype="d") if dtype == "d" else {"x": np.arange(-15, 15).reshape(-1, FEATURES) % 5 - 2}
@@ -141,6 +151,7 @@ def set_tree(dtype, **changes):
 
 
 @pytest.mark.parametrize("dtype", ["f", "d"])
+@always_on_a_gpu
 def test_trees_test_membership(device, dtype):
     x = np.random.default_rng(0).choice([*VALUES, np.nan], (200, 50)).astype(dtype)
     passes = [np.isin(x[:, 40], [3, -1, 0.5, 0]) | np.isnan(x[:, 40]), x[:, 2] == 1]
@@ -246,6 +257,7 @@ LABELLED = model_of(
 )
 
 
+@always_on_a_gpu
 def test_text_and_maps_are_outputs(device):
     rows = normal(5, FEATURES)
     model = assert_same_as_reference(LABELLED, device, {"x": rows})

@@ -1,18 +1,21 @@
 """Suppression, top-k, wide concatenations and loops, which each have fast paths of their own."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import pumice
 from graphs import reference
+from test_onnx_ml import SLOW_GPUS, always_on_a_gpu
 from test_onnx_operators import build, compare
 
-pytestmark = pytest.mark.devices(
-    "cpu", "vulkan", *(pytest.param(name, marks=pytest.mark.slow) for name in ("swiftshader", "opencl"))
-)
+pytestmark = pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow), *SLOW_GPUS)
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("limits", ["few, overlap, least", "all, overlap", "most, overlap, least"])
+@pytest.mark.parametrize("limits", ["few, overlap, least", slow("all, overlap"), slow("most, overlap, least")])
+@always_on_a_gpu
 def test_suppression_takes_what_onnx_runtime_does(device, limits):
     constants = {"few": [7], "all": [2**62], "overlap": [0.25], "least": [0.8]}
     inputs = "float[b,n,4] boxes, float[b,3,n] scores, int64[1] most"
@@ -39,7 +42,17 @@ def test_the_top_of_long_rows_is_that_of_a_stable_sort(device, dtype, count):
         np.testing.assert_array_equal(results["y"], np.take_along_axis(x, results["y1"], 1))
 
 
-@pytest.mark.parametrize(("element", "dtype"), [("float", "f"), ("uint8", "B"), ("double", "d")])
+@always_on_a_gpu
+def test_nan_is_the_greatest_and_the_zeros_are_equal(device):
+    x = np.random.default_rng(0).choice(np.float32([0.0, -0.0, -1e-42, -np.inf]), 500)
+    x[[499, 70, 300, 200]] = [np.nan, -np.nan, np.inf, 1e-42]
+    model = pumice.load(build("float[n] x", "y, y1 = TopK(x, k)", k=[9]).SerializeToString(), device)
+    for each in (model, pumice.load(model._mlir([x.shape]).encode(), "cpu")):
+        assert each.run(x)["y1"].tolist() == [70, 499, 300, 200, *np.flatnonzero(x == 0)[:5]]
+
+
+@pytest.mark.parametrize(("element", "dtype"), [("float", "f"), slow("uint8", "B"), slow("double", "d")])
+@always_on_a_gpu
 def test_many_parts_take_few_kernels(device, element, dtype):
     widths = [index % 5 for index in range(70)]
     inputs = ", ".join(
@@ -73,16 +86,19 @@ CARRIED = {
         far=[-99],
         first=[0],
     ),
-    # A turn beyond the last would read outside the table, and fail the run.
-    "ended by data": looping(
-        "e = Gather(table, i) more = Less(e, end) a1 = Add(a, e) b1 = Neg(b)", table=[1.0] * 36 + [3.0], end=2.0
-    ),
 }
 
 
 @pytest.mark.parametrize("name", CARRIED)
 def test_a_loop_s_values_reach_the_next_turn(device, name):
     compare(CARRIED[name], device)
+
+
+@always_on_a_gpu
+def test_a_loop_ends_where_its_data_says(device):
+    """A turn beyond the last would read outside the table, and fail the run."""
+    body = "e = Gather(table, i) more = Less(e, end) a1 = Add(a, e) b1 = Neg(b)"
+    compare(looping(body, table=[1.0] * 36 + [3.0], end=2.0), device)
 
 
 @pytest.mark.parametrize("hidden", [5, 16])

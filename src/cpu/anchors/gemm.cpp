@@ -36,6 +36,9 @@ constexpr int64_t kResidentElements = 64 << 10;
 constexpr int64_t kRowsWhenResident = 48;
 // Reading a panel once more costs about as much as multiplying this many rows by it.
 constexpr int64_t kRowsPerReading = 4;
+// One panel of so few rows is too little to interpret an epilogue for. It then runs on up to this many columns at once.
+constexpr int64_t kFewRows = 4;
+constexpr int64_t kEpilogueColumns = 256;
 
 class RowsInPlace final : public RowSource {
  public:
@@ -131,6 +134,7 @@ struct Blocking {
   Cuts blocks;      ///< Of the rows.
   /// Each thread takes its own rows and reads all of B, which suits a large A. Otherwise it takes its own panels.
   bool shares_rows;
+  int64_t panels_per_epilogue = 1;
 
   Blocking(const GemmShape& shape, int64_t most_rows, bool is_packed, const Specializer& specializer)
       : panels{shape.columns, specializer.simd().panel_width}, shares_rows(shape.rows > shape.columns) {
@@ -144,6 +148,11 @@ struct Blocking {
     // Otherwise a long A would come in again for each panel, and only B is fetched ahead.
     shares_rows = shares_rows || outgrows_cache || (is_resident && has_blocks_to_spare);
     panel_sets = Cuts::even(panels.count(), is_resident && has_blocks_to_spare ? panels.count() : 1);
+    if (shape.rows <= kFewRows && is_packed) {
+      const int64_t sets = specializer.threads() > 1 ? 4 * specializer.threads() : 1;
+      panel_sets = Cuts::even(panels.count(), std::min(panels.count() / sets, kEpilogueColumns / panels.size));
+      panels_per_epilogue = panel_sets.size;
+    }
     blocks = balanced_blocks(shape.rows, fewest_blocks, shape.batches * panel_sets.count(), specializer.threads());
   }
 
@@ -167,7 +176,8 @@ class BlockedGemm final : public Routine {
         b_(std::move(b)),
         k_tiles_(cut_k(shape)),
         blocking_(shape, a_->most_rows(), !b_->packs(), specializer),
-        epilogue_(step, blocking_.blocks.size, std::min(shape.columns, simd_.panel_width), specializer, workspace_) {
+        epilogue_(step, blocking_.blocks.size,
+                  std::min(shape.columns, blocking_.panels_per_epilogue * simd_.panel_width), specializer, workspace_) {
     const int64_t rows = blocking_.blocks.size;
     a_->reserve(rows, workspace_);
     row_offsets_ = workspace_.reserve<int64_t>(rows);
@@ -189,8 +199,10 @@ class BlockedGemm final : public Routine {
       if (item.previous < 0 || last.batch != batch || last.block != block) {
         a_->fetch(batch, rows, bindings, item.workspace, row_offsets_.in(item.workspace));
       }
-      for (int64_t panel = panels.begin; panel < panels.end(); ++panel) {
-        multiply(batch, {rows, blocking_.panels[panel]}, bindings, item.workspace);
+      for (int64_t panel = panels.begin; panel < panels.end(); panel += blocking_.panels_per_epilogue) {
+        const int64_t last_panel = std::min(panel + blocking_.panels_per_epilogue, panels.end()) - 1;
+        const int64_t first = blocking_.panels[panel].begin;
+        compute(batch, {rows, {first, blocking_.panels[last_panel].end() - first}}, bindings, item.workspace);
       }
     });
   }
@@ -198,7 +210,7 @@ class BlockedGemm final : public Routine {
  private:
   int64_t full_k() const { return shape_.segments * shape_.k; }
 
-  void multiply(int64_t batch, const Block& block, Bindings bindings, std::byte* workspace) const {
+  void compute(int64_t batch, const Block& block, Bindings bindings, std::byte* workspace) const {
     Block tile = block;
     if (shape_.side_by_side) {
       tile.columns.begin += batch * shape_.columns;
@@ -206,7 +218,15 @@ class BlockedGemm final : public Routine {
       tile.lines.begin += batch * shape_.rows;
     }
     const Output output = epilogue_.output(tile.lines.begin, tile.columns.begin, bindings, workspace);
+    for (int64_t column = 0; column < block.columns.count; column += simd_.panel_width) {
+      const Range panel{block.columns.begin + column, std::min(simd_.panel_width, block.columns.count - column)};
+      multiply(batch, {block.lines, panel}, output.at(0, column), bindings, workspace);
+    }
+    epilogue_.complete(tile, output, bindings, workspace);
+  }
 
+  void multiply(int64_t batch, const Block& block, const Output& output, Bindings bindings,
+                std::byte* workspace) const {
     PanelGemm gemm = a_->operand(batch, bindings, workspace);
     const float* a = gemm.a;
     gemm.rows = block.lines.count;
@@ -222,7 +242,6 @@ class BlockedGemm final : public Routine {
       b_->multiply(batch, {k, block.columns}, bindings, workspace, gemm);
       gemm.partial = partial_.in(workspace);
     }
-    epilogue_.complete(tile, output, bindings, workspace);
   }
 
   const Simd& simd_;

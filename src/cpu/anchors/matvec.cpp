@@ -141,7 +141,10 @@ std::unique_ptr<Routine> make_matvec(const plan::Step& step, Specializer& specia
     return std::make_unique<NarrowMatVec>(step, std::move(a), b, specializer);
   if (weights.pack || !is_float(b.dtype)) return nullptr;
   std::swap(b.axes[1], b.axes[2]);
-  if (b.axes[1].extent() <= kMostVectors && has_long_rows(a)) {
+  // Each dot product ends in a sum across the lanes. For many short rows that costs more than a GEMM's idle lanes do.
+  const int64_t vectors = b.axes[1].extent();
+  const bool suits_gemm = a.axes[1].extent() >= kBlockRows && a.axes[2].extent() < 2 * kLeastK * vectors * vectors;
+  if (vectors <= kMostVectors && has_long_rows(a) && !suits_gemm) {
     return std::make_unique<MatVec>(step, std::move(a), std::move(b), true, specializer);
   }
   if (a.axes[1].extent() <= kMostVectors && has_long_rows(b)) {

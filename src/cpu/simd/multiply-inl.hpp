@@ -111,7 +111,27 @@ HWY_NOINLINE void multiply_tile(const PanelGemm& gemm, int64_t first, const Outp
   const int64_t a_step = gemm.k_stride, b_step = gemm.b_stride;
   for (int64_t segment = 0; segment < gemm.segments; ++segment) {
     const float* a = gemm.a + gemm.row_offsets[first] + segment * gemm.segment_stride;
-    for (int64_t left = gemm.k; left > 0; --left, a += a_step, b += b_step) {
+    int64_t left = gemm.k;
+    if constexpr (Rows == 1 && std::is_same_v<Arithmetic, Floats>) {
+      // The few sums of one row would each wait for their last multiply-add, so they come in several chains.
+      constexpr int kChains = 4;
+      Tile<1, Vectors> chains[kChains];
+#pragma GCC unroll 4
+      for (auto& chain : chains) chain.clear();
+      for (; left >= kChains; left -= kChains) {
+#pragma GCC unroll 4
+        for (auto& chain : chains) {
+          prefetcher.advance();
+          chain.template add_product<Arithmetic>(a, row_offsets, b);
+          a += a_step;
+          b += b_step;
+        }
+      }
+#pragma GCC unroll 16
+      for (int index = 0; index < kChains * Vectors; ++index)
+        tile.sums[index % Vectors] = hn::Add(tile.sums[index % Vectors], chains[index / Vectors].sums[index % Vectors]);
+    }
+    for (; left > 0; --left, a += a_step, b += b_step) {
       prefetcher.advance();
       tile.template add_product<Arithmetic>(a, row_offsets, b);
     }

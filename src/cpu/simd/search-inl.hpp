@@ -17,7 +17,7 @@ HWY_INLINE int64_t find_first(const T* elements, int64_t count, const Passes& pa
 }
 
 inline int64_t find_above(const float* numbers, int64_t count, float bar) {
-  return find_first(numbers, count, [bar](Vector x) HWY_ATTR { return hn::Gt(x, splat(bar)); });
+  return find_first(numbers, count, [bar](Vector x) HWY_ATTR { return hn::Not(hn::Le(x, splat(bar))); });
 }
 
 inline int64_t find_at_most(const uint32_t* keys, int64_t count, uint32_t bar) {

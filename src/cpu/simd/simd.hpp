@@ -252,7 +252,7 @@ struct Simd {
   void (*dot_products)(const DotProducts& products);
   void (*multiply_vector)(const VectorProduct& product);
   void (*advance_cell)(const CellStep& step);
-  // The position of the first such element, or `count`.
+  // The position of the first such element, or `count`. A NaN on either side counts as above.
   int64_t (*find_above)(const float* numbers, int64_t count, float bar);
   int64_t (*find_at_most)(const uint32_t* keys, int64_t count, uint32_t bar);
   void (*slide_window)(const WindowRun& run);

@@ -61,9 +61,24 @@ HWY_INLINE void write(Vector sums, const Output& out, int64_t row, int64_t colum
   store(at_most(at_least(sums, splat(finish.low)), splat(finish.high)), out.data + row * out.stride + column, count);
 }
 
+/// The same for one sum. On some processors, to store part of a vector takes as long as several of these.
+HWY_INLINE void write_one(float sum, const Output& out, int64_t row, int64_t column) {
+  const Finish& finish = out.finish;
+  if (finish.factor != nullptr) sum *= finish.factor[column];
+  if (finish.bias != nullptr) sum += finish.bias[column];
+  if (finish.addend != nullptr) sum += finish.addend[row * finish.addend_stride + column];
+  out.data[row * out.stride + column] = std::min(std::max(sum, finish.low), finish.high);
+}
+
 inline HWY_NOINLINE void finish_rows(int64_t rows, int64_t columns, const float* sums, int64_t stride,
                                      const Output& output) {
   const Output out = output;  // Vector stores may alias anything, so arguments are copied before loops.
+  if (constexpr int64_t kFewColumns = 4; columns <= kFewColumns) {
+    for (int64_t column = 0; column < columns; ++column) {
+      for (int64_t row = 0; row < rows; ++row) write_one(sums[row * stride + column], out, row, column);
+    }
+    return;
+  }
   for (int64_t row = 0; row < rows; ++row, sums += stride) {
     int64_t column = 0;
     for (; column + kLanes <= columns; column += kLanes) write(load(sums + column), out, row, column);

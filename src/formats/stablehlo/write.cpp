@@ -126,7 +126,7 @@ class Writer {
         [&](const op::Scan& op) { return in.size() == 1 ? scan(op, in[0]) : scan_groups(op, in[0], in[1]); },
         [&](const op::Sort&) {
           const Shape all(in[0].type.shape.begin(), in[0].type.shape.end() - 1);
-          const Named order = sort(in[0], {type.dtype, all});
+          const Named order = sort(is_float(in[0].type.dtype) ? ranking_keys(in[0]) : in[0], {type.dtype, all});
           return all == type.shape ? order
                                    : text_.slice(order, with_range(all, type.rank() - 1, {0, type.shape.back()}));
         },
@@ -249,6 +249,21 @@ class Writer {
       x = text_.map("select", {joins, map(op.op, {earlier(x), x}, x.type), x});
     }
     return x;
+  }
+
+  // Words that ascend as the scores descend, with the two zeros equal, and all NaNs first.
+  Named ranking_keys(const Named& scores) {
+    const TensorType type{DType::kU32, scores.type.shape};
+    const auto word = [&](int64_t bits) { return text_.filled(Scalar::of_integer(type.dtype, bits), type.shape); };
+    const auto choose = [&](const Named& condition, const Named& a, const Named& b) {
+      return map(ScalarOp::kSelect, {condition, a, b}, type);
+    };
+    const Named bits = text_.apply("bitcast_convert", {scores}, type);
+    const Named sign = word(0x80000000);
+    const Named magnitude = text_.map("and", {bits, word(0x7fffffff)});
+    const Named key = choose(text_.compare("LT", sign, bits), text_.map("add", {sign, magnitude}),
+                             text_.map("subtract", {sign, magnitude}));
+    return choose(text_.compare("LT", word(0x7f800000), magnitude), word(0), key);
   }
 
   Named sort(const Named& keys, const TensorType& type) {

@@ -108,7 +108,8 @@ Expr precedes(Context& context, const Access& keys, Expr row, Expr other, Expr o
   context.k.loop(0, words, 1, [&](Expr turn) {  // the most significant word has the last say
     const Expr word = context.offset(keys.layout.axes[2], words - 1 - turn);
     const auto key = [&](Expr at) {
-      return context.load(keys.tensor, context.offset(keys.layout, row, at) + word, 1)[0];
+      const Expr value = context.load(keys.tensor, context.offset(keys.layout, row, at) + word, 1)[0];
+      return is_float(value.type()) ? ~ordered_bits_of(value) : value;
     };
     const Expr a = key(other);
     const Expr b = key(own);
@@ -154,6 +155,14 @@ plan::Launch merge(const Job& job, const Access& keys, const std::optional<Size>
 }
 
 }  // namespace
+
+Expr ordered_bits_of(Expr score) {
+  constexpr uint32_t kSign = uint32_t{1} << 31;
+  constexpr uint32_t kInfinity = 0x7f800000;
+  const Expr bits = bitcast(score, Type::kU32);
+  const Expr magnitude = bits & ~kSign;
+  return select(magnitude > kInfinity, UINT32_MAX, select(bits > kSign, kSign - magnitude, kSign + magnitude));
+}
 
 plan::Kernel generate_scan(const Job& job, const op::Scan& scan) {
   return Scanner(job, *job.step.standalone, scan.op).generate();

@@ -13,15 +13,6 @@ namespace {
 
 constexpr uint32_t kNoBox = UINT32_MAX;
 
-// An integer that is ordered as the score is, with NaN as the greatest. None is 0.
-Expr key_of(Expr score) {
-  constexpr uint32_t kSign = uint32_t{1} << 31;
-  constexpr uint32_t kInfinity = 0x7f800000;
-  const Expr bits = bitcast(score, Type::kU32);
-  const Expr magnitude = bits & ~kSign;
-  return select(magnitude > kInfinity, UINT32_MAX, select(bits > kSign, kSign - magnitude, kSign + magnitude));
-}
-
 Expr overlap_of(const Exprs& a, const Exprs& b) {
   const auto area = [](const Exprs& box) { return (box[2] - box[0]) * (box[3] - box[1]); };
   const auto side = [&](int axis) { return max(min(a[axis + 2], b[axis + 2]) - max(a[axis], b[axis]), 0.0); };
@@ -62,7 +53,7 @@ plan::Kernel generate_suppression(const Job& job) {
     const auto list = [&](Expr position) {
       store(step.spare.value(), row * count + end, position);
       end += threads;
-      const Expr key = key_of(score_at(position));
+      const Expr key = ordered_bits_of(score_at(position));
       best = select(key > best_key, position, best);
       best_key = max(key, best_key);
     };

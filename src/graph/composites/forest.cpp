@@ -112,6 +112,9 @@ class ForestTables {
   Literal nodes() const {
     return literal(sizeof(Word) == 4 ? DType::kU32 : DType::kU64, nodes_, op::Forest::kNodeWords);
   }
+  /// Whether most leaves equal others, as those of a forest that counts votes do.
+  bool repeats_leaves() const { return 2 * rows_.size() < leaves_seen_; }
+
   Literal leaves() const { return literal(kType, leaves_, width_); }
 
  private:
@@ -161,6 +164,7 @@ class ForestTables {
               : op_ == ScalarOp::kMin ? std::min(total, weight)
                                       : std::max(total, weight);
     }
+    ++leaves_seen_;
     // Most leaves of a classifier's deep trees are the same few rows, which then stay in the cache.
     const auto [known, is_new] =
         rows_.try_emplace(std::string(reinterpret_cast<const char*>(row.data()), width_ * sizeof(Real)), rows_.size());
@@ -225,6 +229,7 @@ class ForestTables {
   std::vector<Record> nodes_;
   std::vector<Real> leaves_;
   HashMap<std::string, Word> rows_;
+  size_t leaves_seen_ = 0;
 };
 
 // The keys of the features, with only those that the trees test if they are few. Fills in the column of each.
@@ -275,21 +280,28 @@ Value combine_votes_in(const DecisionTrees& trees, Value x, ScalarOp op) {
   const Value keys = keys_for(trees, x, columns);
   const std::vector<std::vector<size_t>> lists = list_trees(trees, subtrees);
   const int64_t width = trees.targets / std::ssize(lists);
-  int64_t longest = 1;
-  for (const std::vector<size_t>& list : lists) longest = std::max(longest, std::ssize(list));
-  const int64_t groups = std::min(ceil_div(longest, kTreesPerGroup),
-                                  std::clamp<int64_t>(kMostPartialTotals / trees.targets, 1, kMostGroups));
-  const int64_t group_size = ceil_div(longest, groups);
-
   ForestTables<Real> tables(trees, op, width, columns);
-  std::vector<int64_t> roots;
+  std::vector<std::vector<int64_t>> listed_roots;
+  int64_t longest = 1;
   int64_t depth = 0;
   for (const std::vector<size_t>& list : lists) {
+    listed_roots.emplace_back();
     for (const size_t root : list) {
-      roots.push_back(tables.add_tree(root));
+      listed_roots.back().push_back(tables.add_tree(root));
       depth = std::max(depth, subtrees[root].depth);
     }
-    roots.insert(roots.end(), groups * group_size - list.size(), ForestTables<Real>::kEmptyTree);
+    longest = std::max(longest, std::ssize(list));
+  }
+
+  // Counted votes often tie, and their sums are then equal only if each is taken in the order of the trees.
+  const int64_t most_groups =
+      tables.repeats_leaves() ? 1 : std::clamp<int64_t>(kMostPartialTotals / trees.targets, 1, kMostGroups);
+  const int64_t groups = std::min(ceil_div(longest, kTreesPerGroup), most_groups);
+  const int64_t group_size = ceil_div(longest, groups);
+  std::vector<int64_t> roots;
+  for (std::vector<int64_t>& list : listed_roots) {
+    list.resize(groups * group_size, ForestTables<Real>::kEmptyTree);
+    roots.insert(roots.end(), list.begin(), list.end());
   }
   const Literal nodes = tables.nodes();
   const Value totals =

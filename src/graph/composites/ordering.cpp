@@ -7,6 +7,17 @@
 #include "graph/composites/shapes.hpp"
 
 namespace pumice {
+namespace {
+
+// What op::Sort takes to order `axis`. Scores are ranked as they are, since to convert them all would take longer than
+// to select a few.
+Value keys_in_order(Value x, int axis, bool descending) {
+  x = move_axis(x, axis, -1);
+  if (descending && arithmetic_type(x.dtype()) == DType::kF32) return unsqueeze(widen(x), {x.rank()});
+  return descending ? ~sort_keys(x) : sort_keys(x);
+}
+
+}  // namespace
 
 // Floats are only looked at as bits, since a GPU's comparisons may take subnormals for zero.
 Value ordered_bits(Value x) {
@@ -48,8 +59,7 @@ Value sort_keys(Value x) {
 }
 
 Value argsort(Value x, int axis, bool descending) {
-  const Value keys = sort_keys(move_axis(x, axis, -1));
-  return move_axis(sort(descending ? ~keys : keys), -1, axis);
+  return move_axis(sort(keys_in_order(x, axis, descending)), -1, axis);
 }
 
 Value is_last_of_run(Value x, int axis) {
@@ -69,8 +79,7 @@ Ranked top_k(Value x, int axis, const Size& count, bool greatest) {
     const Value first = reduce(ScalarOp::kMin, select(is_best, positions(x, axis), kMaxElements), {axis});
     return {gather_along(x, first, axis), first};
   }
-  const Value keys = sort_keys(move_axis(x, axis, -1));
-  const Value order = move_axis(builder.add(op::Sort{count}, {greatest ? ~keys : keys}), -1, axis);
+  const Value order = move_axis(builder.add(op::Sort{count}, {keys_in_order(x, axis, greatest)}), -1, axis);
   return {gather_along(x, order, axis), order};
 }
 

@@ -121,8 +121,8 @@ Value pair_margins(const Call& call, const Integers& sizes, int64_t pairs) {
     starts.push_back(starts.back() + size);
   }
   const int64_t count = starts.back();
-  require<UnsupportedError>(count <= kMostPairWeights / pairs, "{} support vectors are too many for {} classes", count,
-                            sizes.size());
+  require<UnsupportedError>(std::max(count, std::ssize(sizes)) <= kMostPairWeights / pairs,
+                            "{} support vectors are too many for {} classes", count, sizes.size());
   const std::vector<double> coefficients = call.reals("coefficients");
   require<ModelError>(std::ssize(coefficients) >= (std::ssize(sizes) - 1) * count,
                       "{} coefficients are too few for {} vectors in {} classes", coefficients.size(), count,
@@ -139,18 +139,31 @@ Value pair_margins(const Call& call, const Integers& sizes, int64_t pairs) {
          reals_as(call, "rho", {pairs});
 }
 
-// From what each pair gives its first class and its second, [rows, pairs], to [class, opponent, rows].
-Value by_opponent(Value for_first, Value for_second, int64_t classes) {
-  const int64_t pairs = for_first.size(1).constant();
-  Integers places(classes * classes, 2 * pairs);  // a class gets nothing against itself
+// [rows, classes]: how many of its pairs each class wins.
+Value count_wins(Value margins, int64_t classes) {
+  const int64_t pairs = margins.size(1).constant();
+  std::vector<double> gains(pairs * classes), as_second(classes);
   for_each_pair(classes, [&](int64_t pair, int64_t first, int64_t second) {
-    places[first * classes + second] = pair;
-    places[second * classes + first] = pairs + pair;
+    gains[pair * classes + first] = 1;
+    gains[pair * classes + second] = -1;
+    as_second[second] += 1;
   });
-  const Value nothing = broadcast_to(scalar_like(for_first, 0), {1, for_first.size(0)});
-  return gather(concat({swap_axes(for_first, 0, 1), swap_axes(for_second, 0, 1), nothing}, 0),
-                for_first.builder().constant(Literal::of_integers(DType::kI32, {classes, classes}, places)), 0,
-                op::Gather::Bounds::kClamped);
+  Builder& builder = margins.builder();
+  return matmul(cast(margins > 0, DType::kF32),
+                builder.constant(Literal::of_reals(DType::kF32, {pairs, classes}, gains))) +
+         builder.constant(Literal::of_reals(DType::kF32, {classes}, as_second));
+}
+
+// From the chance of each pair's first class, [rows, pairs], to that of each class, [class, opponent, rows].
+Value by_opponent(Value chances, int64_t classes) {
+  Integers places(classes * classes);
+  for_each_pair(classes, [&](int64_t pair, int64_t first, int64_t second) {
+    places[first * classes + second] = places[second * classes + first] = pair;
+  });
+  const Value table = chances.builder().constant(Literal::of_integers(DType::kI32, {classes, classes}, places));
+  const Value of_first = gather(swap_axes(chances, 0, 1), table, 0, op::Gather::Bounds::kClamped);
+  const Value own = positions(of_first, 0), other = positions(of_first, 1);
+  return select(own < other, of_first, select(own > other, 1 - of_first, 0));
 }
 
 // The probabilities of the classes, [classes, rows], from each one's chance against each other. This is the second
@@ -172,19 +185,19 @@ Value couple_pairwise(Value chances) {
     return {p, gradient, objective, reduce(ScalarOp::kMax, abs(gradient - objective), {0}) >= tolerance};
   };
   const auto any = [](Value mask) { return reshape(reduce(ScalarOp::kMax, cast(mask, DType::kI32), {1}) > 0, {}); };
+  // The method scales p to a sum of 1 after each class. That comes to the same as keeping the sum, and scaling once.
   const auto improve_class = [](Value index, const Values& now, const Values& given) -> Values {
-    const Value p = now[0], gradient = now[1], objective = now[2];
+    const Value gradient = now[0], objective = now[1], total = now[2];
     const Value own = at_step(gradient, index), curvature = at_step(given[1], index);
-    const Value change = select(given[2], (objective - own) / curvature, 0);
-    const Value shrink = 1 / (1 + change);
-    return {(p + select(equal(positions(p, 0), index), change, 0)) * shrink,
-            (gradient + change * at_step(given[0], index)) * shrink,
-            (objective + change * (change * curvature + 2 * own)) * shrink * shrink};
+    const Value change = (objective / total - own) / curvature;
+    return {gradient + change * at_step(given[0], index), objective + change * (change * curvature + 2 * own),
+            total + change, flat(change)};
   };
   const auto sweep = [&](const Values& now, const Values& given) {
-    const Value p = run_over_time(now[0].builder(), classes, {now[2], now[3], now[4]}, {given[0], given[1], now[5]},
-                                  improve_class)[0];
-    Values next = assess(p, given[0]);
+    const Values swept =
+        run_over_time(now[0].builder(), classes, {now[3], now[4], broadcast_to(scalar_like(now[4], 1), now[4].shape())},
+                      given, improve_class);
+    Values next = assess(select(now[5], (now[2] + swept[3]) / swept[2], now[2]), given[0]);
     next.insert(next.begin(), {any(next[3]) & (now[1] > 1), now[1] - 1});
     return next;
   };
@@ -207,13 +220,8 @@ Items svm_classifier(const Call& call) {
                       "there are support vectors for {} classes, and {} labels", sizes.size(), classes);
   const int64_t pairs = classes * (classes - 1) / 2;
   const Value margins = pair_margins(call, sizes, pairs);
-  const Value wins = cast(margins > 0, DType::kF32);
   const Value label =
-      classes == 2
-          ? label_of_two(~(margins > 0), labels)
-          : label_of_best(
-                swap_axes(squeeze(reduce(ScalarOp::kAdd, by_opponent(wins, 1 - wins, classes), {1}), {1}), 0, 1),
-                labels);
+      classes == 2 ? label_of_two(~(margins > 0), labels) : label_of_best(count_wins(margins, classes), labels);
   if (call.reals("prob_a", std::vector<double>()).empty()) {
     return {label, classes == 2 ? scores_of_both(margins, transform, transform != PostTransform::kNone)
                                 : transform_scores(margins, transform)};
@@ -221,8 +229,7 @@ Items svm_classifier(const Call& call) {
   constexpr double kLeastChance = 1e-7;
   const Value odds = margins * reals_as(call, "prob_a", {pairs}) + reals_as(call, "prob_b", {pairs});
   const Value chances = clamp(sigmoid(-odds), kLeastChance, 1 - kLeastChance);
-  return {label,
-          transform_scores(swap_axes(couple_pairwise(by_opponent(chances, 1 - chances, classes)), 0, 1), transform)};
+  return {label, transform_scores(swap_axes(couple_pairwise(by_opponent(chances, classes)), 0, 1), transform)};
 }
 
 constexpr Operator kOperators[] = {

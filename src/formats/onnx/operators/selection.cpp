@@ -85,7 +85,7 @@ Items non_max_suppression(const Call& call) {
   if (call.has(4)) operands.push_back(cast(call.scalar(4), DType::kF32));
   Value taken = builder.add(op::Suppress{limit}, operands);
 
-  const Value counts = reduce(ScalarOp::kAdd, select(taken < 0, scalar_like(taken, 0), 1), {2});
+  const Value counts = index_scalar(builder, limit) + reduce(ScalarOp::kAdd, minimum(taken, 0), {2});
   const Value count = reshape(reduce(ScalarOp::kAdd, counts, {0, 1}), {});
   constexpr int64_t kShortRow = 128;  // whose padding costs less than another open size would
   if (!is_at_most(limit, kShortRow))
