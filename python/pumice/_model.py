@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy import ndarray  # NumPy has a `__getattr__`, so Python never caches the lookup `np.ndarray`
 
 from pumice import _convert, _dtypes, _messages, _native
 from pumice._array import Array, Donated
@@ -28,6 +29,7 @@ _PRECISIONS: dict[str | None, _native.Precision] = {
     **{name: _native.Precision[name] for name in ("f16", "bf16", "f32")},
 }
 # A model's names need not be valid UTF-8, and must reach the library again unchanged.
+_CONTIGUOUS_AND_ALIGNED = 0x101  # NPY_ARRAY_CARRAY_RO
 _NAME_ENCODING = ("utf-8", "surrogateescape")
 
 
@@ -182,7 +184,7 @@ class Model:
 
         An output with labels is an array of `str` objects, or a list with a dict for each row.
         """
-        results = self._handle.run(self._bind(positions, keywords), self._output_names, np.ndarray, _dtypes.BY_NUMBER)
+        results = self._handle.run(self._bind(positions, keywords), self._output_names, ndarray, _dtypes.BY_NUMBER)
         return self._converted(results) if self._labels or self._containers.outputs else results
 
     def __call__(self, /, *positions: Any, **keywords: Any) -> Any:
@@ -304,11 +306,13 @@ def _expectations(tensors: list[_native.TensorInfo]) -> _Expectations:
 
 
 def _argument(expected: _Expectations, name: str, value: Any) -> _native.Argument:
-    if name not in expected:
+    try:
+        encoded, dtype, numpy_dtype = expected[name]
+    except KeyError:
         return str(name).encode(*_NAME_ENCODING), _native.DType.u8, b""  # the library refuses it by name
-    encoded, dtype, numpy_dtype = expected[name]
-    if type(value) is np.ndarray:
-        if value.dtype == numpy_dtype and (flags := value.flags).c_contiguous and flags.aligned:
+    if type(value) is ndarray:
+        is_same = value.dtype is numpy_dtype or value.dtype == numpy_dtype
+        if is_same and value.flags.num & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED:
             return encoded, dtype, value
     elif isinstance(value, Array) and value._handle.dtype is dtype:
         return (encoded, dtype, value._handle, True) if type(value) is Donated else (encoded, dtype, value._handle)
