@@ -153,7 +153,8 @@ Expr erf(Expr x) {
       polynomial(x * x, {0.128379121, -0.376123279, 0.11280182, -0.0267113503, 0.00491759041, -0.000563156325});
   const Expr log_erfc = polynomial(
       abs(x), {-0.004058163468, -1.112438273, -0.6615694592, -0.08371959602, 0.0131080872, -0.0009284084037});
-  return saturating(x, 4, select(abs(x) > 1.0, copy_sign(1.0 - exp(log_erfc), x), fma(series, x, x)));
+  // The second fit keeps falling past its range, so it saturates by itself.
+  return select(abs(x) > 1.0, copy_sign(1.0 - exp(log_erfc), x), fma(series, x, x));
 }
 
 Expr sin(Expr x) { return bitcast(bits(shifted_sine(x, 0)) ^ (bits(x) & kSignBit), Type::kF32); }
