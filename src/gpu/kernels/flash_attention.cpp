@@ -36,9 +36,13 @@ class AttentionBlock {
     if (is_roomy_) k_.when(blocks_.first() < blocks_.end(), [&] { fetch_slice(blocks_.first(), 0); });
     k_.loop(blocks_.first(), blocks_.end(), blocking_.keys(), [&](Expr first_key) {
       if (!is_roomy_) fetch_slice(first_key, 0);
-      const TileAccumulator products = multiply_keys(first_key);
+      TileAccumulator products(context_, engine_, blocking_.scores);
+      if (!blocking_.starts_early) multiply_keys(products, first_key);
       value_loader_.fetch(value_registers_, first_key);
-      weigh(products, first_key);
+      std::vector<Row> rows = fetch_rows(products, first_key);
+      if (blocking_.starts_early) multiply_keys(products, first_key);
+      score(rows, products, first_key);
+      weigh(rows, products);
       add_values(first_key);
       as_owner([&](Expr row) { combine_parts(total_, row, std::plus()); });
     });
@@ -46,6 +50,13 @@ class AttentionBlock {
   }
 
  private:
+  // A thread's scores in one row.
+  struct Row {
+    Expr index;
+    Scorer scorer;
+    std::vector<Var> scores = {};
+  };
+
   SharedTile tile(int outer, int tile_k, const MatrixSource& source, int base) const {
     return {{outer, tile_k, source.along_k, engine_.format}, shared_, base};
   }
@@ -56,8 +67,7 @@ class AttentionBlock {
     key_loader(first_key).fetch(key_registers_, first_k);
   }
 
-  TileAccumulator multiply_keys(Expr first_key) {
-    TileAccumulator products(context_, engine_, blocking_.scores);
+  void multiply_keys(TileAccumulator& products, Expr first_key) const {
     const auto multiply_slice = [&](Expr first_k) {
       query_loader_.stash(query_registers_, queries_);
       first_keys_.stash(key_registers_, keys_);
@@ -68,7 +78,6 @@ class AttentionBlock {
       if (blocking_.head_slices() > 1) k_.barrier();
     };
     k_.loop(0, blocking_.head_size, blocking_.head_slice, multiply_slice, Unrolling::kNone);
-    return products;
   }
 
   // The first threads each own a row.
@@ -88,36 +97,36 @@ class AttentionBlock {
     k_.loop(0, lanes, step, combine_some, Unrolling::kNone);
   }
 
-  // A thread's scores in one row.
-  struct Row {
-    Expr index;
-    std::vector<Var> scores;
-  };
-
-  std::vector<Row> score(const TileAccumulator& products, Expr first_key) const {
-    const auto key_of = [&](int i) { return first_key + products.unit_column(i / kUnit) + i % kUnit; };
+  std::vector<Row> fetch_rows(const TileAccumulator& products, Expr first_key) const {
     std::vector<Row> rows;
     for (int own = 0; own < blocking_.scores.units_down * kUnit; ++own) {
-      Row& row = rows.emplace_back(Row{products.unit_row(own / kUnit) + own % kUnit, {}});
-      Scorer scorer = blocks_.scorer(row.index);
-      for (int unit = 0; unit < blocking_.scores.units_across; ++unit) {
-        scorer.fetch(key_of(unit * kUnit), kUnit);
-        for (const Expr product : products.own_row(own / kUnit, unit, own % kUnit))
-          row.scores.push_back(k_.var(scorer.score(row.scores.size(), product)));
-      }
+      const Expr index = products.unit_row(own / kUnit) + own % kUnit;
+      Scorer& scorer = rows.emplace_back(Row{index, blocks_.scorer(index)}).scorer;
+      for (int unit = 0; unit < blocking_.scores.units_across; ++unit)
+        scorer.fetch(first_key + products.unit_column(unit), kUnit);
     }
+    return rows;
+  }
+
+  void score(std::span<Row> rows, const TileAccumulator& products, Expr first_key) const {
+    for (int own = 0; Row& row : rows) {
+      for (int unit = 0; unit < blocking_.scores.units_across; ++unit) {
+        for (const Expr product : products.own_row(own / kUnit, unit, own % kUnit))
+          row.scores.push_back(k_.var(row.scorer.score(row.scores.size(), product)));
+      }
+      ++own;
+    }
+    const auto key_of = [&](int i) { return first_key + products.unit_column(i / kUnit) + i % kUnit; };
     k_.when(blocks_.is_edge(first_key), [&] {
       for (const Row& row : rows) {
         const KeyRange counted = blocks_.counted(row.index);
         for (int i = 0; const Var& score : row.scores) score = select(counted.contains(key_of(i++)), score, -INFINITY);
       }
     });
-    return rows;
   }
 
   // Brings the sums to the new maxima, and stores the weights, and each thread's part of their totals.
-  void weigh(const TileAccumulator& products, Expr first_key) const {
-    const std::vector<Row> rows = score(products, first_key);
+  void weigh(std::span<const Row> rows, const TileAccumulator& products) const {
     const Expr own_parts = products.unit_column(0) / kUnit * blocking_.row_pitch();
     for (const Row& row : rows) {
       Expr highest = row.scores[0];  // a NaN that this drops still reaches the total

@@ -18,12 +18,14 @@ constexpr int kOtherRegisters = 28;
 constexpr int kOtherScarceRegisters = 40;
 constexpr int kUnpackedRegisters = 24;
 
-// The cost model's constants, fitted to timings of about 100 blockings on a Hopper GPU. Costs are in multiply-adds of
+// The cost model's constants, fitted to timings of about 130 blockings on a Hopper GPU. Costs are in multiply-adds of
 // one thread.
-constexpr double kChunkCost = 4;   // reading a chunk of shared memory
-constexpr double kStashCost = 44;  // bringing one there
-constexpr double kScoreCost = 68;  // making a score a weight
-constexpr double kSliceCycles = 70;
+constexpr double kChunkCost = 3;    // reading a chunk of shared memory
+constexpr double kStashCost = 52;   // bringing one there
+constexpr double kSliceCost = 47;   // a slice's barriers and loop
+constexpr double kScoreCost = 22;   // making a score a weight
+constexpr double kRowCost = 82;     // a row's maximum and total
+constexpr double kResultCost = 64;  // taking a result through the epilogue
 
 int sums_of(const TilePartition& partition) { return partition.units_down * partition.units_across * kUnit * kUnit; }
 
@@ -39,6 +41,8 @@ class BlockingFitter {
     const int step = engine_.unit.k;
     const int padded = round_up(head_size_, step);
     FlashBlocking blocking{engine_, scores, partition_results(scores), head_size_};
+    blocking.starts_early =
+        architecture_.has_spare_registers() && sums_of(scores) == kUnit * kUnit && most_keys_ <= blocking.keys();
     std::pair<double, FlashBlocking> best{INFINITY, blocking};
     for (blocking.head_slice = padded; blocking.head_slice >= step; blocking.head_slice -= step) {
       if (padded % blocking.head_slice != 0) continue;
@@ -58,12 +62,13 @@ class BlockingFitter {
     const int chunks = blocking.head_slices() * key_chunks(blocking) + blocking.key_slices() * value_chunks(blocking);
     // A spilled register is stored and loaded in every step.
     const int spills = std::max(0, registers(blocking) - architecture_.registers_per_thread);
-    const double instructions = head_steps * (step_cost(blocking.scores) + 2 * kChunkCost * spills) +
-                                key_steps * step_cost(blocking.results) + kStashCost * chunks +
-                                kScoreCost * sums_of(blocking.scores) + sums_of(blocking.results);
     const int slices = blocking.head_slices() + blocking.key_slices();
-    return {instructions * lanes(blocking) / architecture_.multiply_adds_per_cycle,
-            instructions + kSliceCycles * (slices + 1), std::max(1, resident(blocking))};
+    const double softmax = kScoreCost * sums_of(blocking.scores) + kRowCost * kUnit * blocking.scores.units_down;
+    const double instructions = head_steps * (step_cost(blocking.scores) + 2 * kChunkCost * spills) +
+                                key_steps * step_cost(blocking.results) + kStashCost * chunks + kSliceCost * slices +
+                                softmax + sums_of(blocking.results);
+    return {instructions * lanes(blocking) / architecture_.multiply_adds_per_cycle, instructions,
+            std::max(1, resident(blocking)), kResultCost * sums_of(blocking.results)};
   }
 
   // A step of a matmul, for one thread.
@@ -107,9 +112,10 @@ class BlockingFitter {
     const int keys = key_chunks(blocking) * chunk_registers(blocking, blocking.head_slice / engine_.unit.k);
     const int values = value_chunks(blocking) * chunk_registers(blocking, blocking.columns() / kUnit);
     const int unpacked = engine_.format.per_word() > 1 && !target_.dots.halves ? kUnpackedRegisters : 0;
+    const int fetched = values + (has_bias_or_mask_ ? sums_of(scores) : 0);
     const int scoring = sums_of(scores) + (scores.units_across + 1) * kUnit * kUnit + unpacked +
-                        (blocking.head_slices() > 1 ? keys : 0);
-    const int weighing = sums_of(scores) + values + (has_bias_or_mask_ ? sums_of(scores) : 0);
+                        (blocking.head_slices() > 1 ? keys : 0) + (blocking.starts_early ? fetched : 0);
+    const int weighing = sums_of(scores) + fetched;
     const int adding = 2 * kUnit * (blocking.results.units_down + blocking.results.units_across) + unpacked +
                        (architecture_.has_spare_registers() ? keys : 0) + (blocking.key_slices() > 1 ? values : 0);
     return (architecture_.has_spare_registers() ? kOtherRegisters : kOtherScarceRegisters) + sums_of(blocking.results) +
@@ -142,6 +148,7 @@ class BlockingFitter {
   const Target& target_ = job_.target;
   const GpuArchitecture& architecture_ = target_.architecture;
   const int head_size_ = static_cast<int>(job_.operand(0).layout.extent(2).constant());
+  const int64_t most_keys_ = job_.typical(job_.operand(1).layout.extent(1));
   const int value_units_ = ceil_div(static_cast<int>(job_.step.columns.constant()), kUnit);
   const bool has_bias_or_mask_ = job_.step.anchor->attention_extras().bias || job_.step.anchor->attention_extras().mask;
   const int element_bytes_ = static_cast<int>(size_of(job_.dtype(job_.operand(1).tensor)));
@@ -159,6 +166,8 @@ std::vector<TilePartition> score_partitions(const Target& target) {
   std::vector<TilePartition> partitions;
   for (const auto& [down, across] : {std::pair{1, 1}, {2, 1}, {2, 2}}) {
     if (target.is_emulated && down > 1) continue;  // long code is slow to build there
+    // A larger tile only spares the bandwidth of shared memory, of which a core with few multipliers has enough.
+    if (2 * down * across * kUnit * kUnit > target.architecture.multiply_adds_per_cycle) continue;
     for (const int lanes : {8, 16, 32, 64}) {
       for (int rows = 2; rows * lanes <= std::min(kMostThreads, target.max_workgroup_threads); rows *= 2) {
         partitions.push_back({down, across, rows, lanes, 1, true});

@@ -17,6 +17,9 @@ struct FlashBlocking {
   int head_size = 0;
   int head_slice = 0;
   int key_slice = 0;  ///< Of the values.
+  /// The values, bias and mask are fetched before the keys are multiplied. With one small block, latency is what
+  /// counts.
+  bool starts_early = false;
 
   int threads() const { return scores.subtiles(); }
   int queries() const { return scores.rows(engine); }

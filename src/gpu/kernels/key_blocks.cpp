@@ -11,7 +11,7 @@ namespace {
 
 // With more workgroups for each core than this, the long ones at the end hardly matter.
 constexpr int64_t kManyRounds = 128;
-// For fetching the queries, and for the epilogue.
+// For fetching the queries, and for storing the results.
 constexpr double kStartCycles = 1500;
 
 Size queries_of(const Job& job) { return job.operand(0).layout.extent(1); }
@@ -205,7 +205,7 @@ AttentionCostModel::Cycles AttentionCostModel::estimate(BlockSize size, const Bl
   const auto rounds = static_cast<double>(ceil_div(workgroups_per_core, std::max(1, cost.resident)));
   const auto blocks_of = [&](double turns) { return std::max(most_blocks, turns * mean_blocks); };
   return {blocks_of(static_cast<double>(workgroups_per_core)) * cost.work,
-          blocks_of(rounds) * cost.latency + rounds * kStartCycles};
+          blocks_of(rounds) * cost.latency + rounds * (kStartCycles + cost.epilogue)};
 }
 
 }  // namespace pumice::gpu

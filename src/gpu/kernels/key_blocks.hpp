@@ -105,9 +105,10 @@ plan::Kernel launch_query_blocks(const Job& job, const op::Attention& attention,
 
 /// What a workgroup spends on one block of keys, in cycles.
 struct BlockCost {
-  double work = 0;     ///< For which it keeps a core busy.
-  double latency = 0;  ///< For which it waits, while others can work.
-  int resident = 1;    ///< Workgroups that share a core.
+  double work = 0;      ///< For which it keeps a core busy.
+  double latency = 0;   ///< For which it waits, while others can work.
+  int resident = 1;     ///< Workgroups that share a core.
+  double epilogue = 0;  ///< More latency, once for all the blocks.
 };
 
 /// Adds up what a core spends on a whole step.
