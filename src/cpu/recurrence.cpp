@@ -1,6 +1,8 @@
 // A small recurrent layer. A thread takes some rows of the batch through all the steps, with the weights in its cache.
+// Where there is one row and the weights are many, the threads share each step's columns instead.
 #include <algorithm>
 
+#include "base/machine.hpp"
 #include "cpu/standalone.hpp"
 
 namespace pumice::cpu {
@@ -17,7 +19,9 @@ class Recurrence final : public Routine {
         hidden_(result_.axes[2].extent()),
         width_(layer_.gates * hidden_),
         blocks_(Cuts::even(batch_, std::min(kMostRows, ceil_div(batch_, specializer.threads())))),
-        packs_(blocks_.size >= kFewestRowsToPack && blocks_.size * steps_ >= kFewestProductsToPack) {
+        packs_(blocks_.size >= kFewestRowsToPack && blocks_.size * steps_ >= kFewestProductsToPack),
+        shares_columns_(batch_ == 1 && specializer.threads() > 1 && hidden_ * width_ > 2 * kWeightsPerPart),
+        parts_(Cuts::even(hidden_, kWeightsPerPart / std::max<int64_t>(width_, 1), kPartUnit)) {
     for (const plan::Access& operand : standalone.operands) operands_.push_back(specializer.view(operand));
     for (int64_t row = 0; row < kMostRows; ++row) row_offsets_[row] = row * hidden_;
     WorkspaceLayout workspace;
@@ -28,20 +32,11 @@ class Recurrence final : public Routine {
   }
 
   void run(Bindings bindings, ThreadPool& threads) const override {
+    if (shares_columns_)
+      return run_rows(blocks_[0], {bindings, allocate_host_memory(work_.workspace_bytes).get(), &threads});
     threads.parallel_for(work_, [&](const ThreadPool::Item& item) {
-      const Range rows = blocks_[item.index];
-      float* states = states_.in(item.workspace);
-      const int64_t state_floats = blocks_.size * hidden_;
       if (packs_ && item.previous < 0) pack(operands_[1].origin<float>(bindings), panels_.in(item.workspace));
-      for (int64_t state = 0; state < layer_.states(); ++state) {
-        std::copy_n(operands_[3].origin<float>(bindings) + (state * batch_ + rows.begin) * hidden_,
-                    rows.count * hidden_, states + state * state_floats);
-      }
-      for (int64_t step = 0; step < steps_; ++step) advance(step, rows, bindings, item.workspace);
-      for (int64_t state = 0; state < layer_.states(); ++state) {
-        std::copy_n(states + state * state_floats, rows.count * hidden_,
-                    result_.origin<float>(bindings) + ((steps_ + state) * batch_ + rows.begin) * hidden_);
-      }
+      run_rows(blocks_[item.index], {bindings, item.workspace});
     });
   }
 
@@ -50,6 +45,18 @@ class Recurrence final : public Routine {
   // A GEMM needs its weights in panels, and the copy has to pay for itself.
   static constexpr int64_t kFewestRowsToPack = 2;
   static constexpr int64_t kFewestProductsToPack = 16;
+  // A part of the weights is half of a small second-level cache, in whole steps of `multiply_vector`.
+  static constexpr int64_t kWeightsPerPart = 64 << 10;
+  static constexpr int64_t kPartUnit = 8;
+  // A thread's share of one row's columns is whole cache lines, and enough of them to stream.
+  static constexpr int64_t kLeastShare = 128;
+  static constexpr int64_t kShareUnit = kCacheLineBytes / sizeof(float);
+
+  struct Setting {
+    Bindings bindings;
+    std::byte* workspace = nullptr;
+    ThreadPool* threads = nullptr;  ///< Set if they share the columns of the one row.
+  };
 
   /// Of one gate.
   int64_t panel_floats() const { return hidden_ * round_up(hidden_, simd_.panel_width); }
@@ -64,21 +71,56 @@ class Recurrence final : public Routine {
     }
   }
 
+  void run_rows(Range rows, const Setting& setting) const {
+    const Bindings bindings = setting.bindings;
+    const auto own_state = [&](int64_t state) {
+      return states_.in(setting.workspace) + state * blocks_.size * hidden_;
+    };
+    for (int64_t state = 0; state < layer_.states(); ++state) {
+      std::copy_n(operands_[3].origin<float>(bindings) + (state * batch_ + rows.begin) * hidden_, rows.count * hidden_,
+                  own_state(state));
+    }
+    for (int64_t step = 0; step < steps_; ++step) advance(step, rows, setting);
+    for (int64_t state = 0; state < layer_.states(); ++state) {
+      std::copy_n(own_state(state), rows.count * hidden_,
+                  result_.origin<float>(bindings) + ((steps_ + state) * batch_ + rows.begin) * hidden_);
+    }
+  }
+
+  // The weights may be more than the cache holds. Every other step therefore starts with the part that was read last.
+  void multiply_row(const float* vector, Range columns, float* sums, int64_t step, Bindings bindings) const {
+    const float* earlier = operands_[2].origin<float>(bindings) + columns.begin;
+    for (int64_t turn = 0; turn < parts_.count(); ++turn) {
+      const Range part = parts_[step % 2 == 0 ? turn : parts_.count() - 1 - turn];
+      simd_.multiply_vector({.k = part.count,
+                             .columns = columns.count,
+                             .vector = vector + part.begin,
+                             .matrix = operands_[1].origin<float>(bindings) + part.begin * width_ + columns.begin,
+                             .stride = width_,
+                             .bias = earlier,
+                             .out = sums + columns.begin});
+      earlier = sums + columns.begin;
+    }
+  }
+
   // Sets the sums of these gates to `vectors` times their weights, plus their bias.
-  void recall(const float* vectors, int64_t rows, Range gates, Bindings bindings, std::byte* workspace) const {
-    const float* bias = operands_[2].origin<float>(bindings);
-    const Output sums = {sums_.in(workspace), width_, {.bias = bias}};
+  void recall(const float* vectors, int64_t rows, Range gates, int64_t step, const Setting& setting) const {
+    const auto [bindings, workspace, threads] = setting;
+    const Output sums = {sums_.in(workspace), width_, {.bias = operands_[2].origin<float>(bindings)}};
+    const Range columns{gates.begin * hidden_, gates.count * hidden_};
+    if (threads != nullptr) {
+      const Cuts shares = Cuts::even(
+          columns.count, std::max(kLeastShare, round_up(ceil_div(columns.count, int64_t{threads->size()}), kShareUnit)),
+          kShareUnit);
+      threads->parallel_for({.count = shares.count()}, [&](const ThreadPool::Item& item) {
+        const Range share = shares[item.index];
+        multiply_row(vectors, {columns.begin + share.begin, share.count}, sums.data, step, setting.bindings);
+      });
+      return;
+    }
     if (!packs_) {
-      const int64_t first = gates.begin * hidden_;
-      for (int64_t row = 0; row < rows; ++row) {
-        simd_.multiply_vector({.k = hidden_,
-                               .columns = gates.count * hidden_,
-                               .vector = vectors + row * hidden_,
-                               .matrix = operands_[1].origin<float>(bindings) + first,
-                               .stride = width_,
-                               .bias = bias + first,
-                               .out = sums.at(row, first).data});
-      }
+      for (int64_t row = 0; row < rows; ++row)
+        multiply_row(vectors + row * hidden_, columns, sums.at(row, 0).data, step, bindings);
       return;
     }
     for (int64_t gate = gates.begin; gate < gates.end(); ++gate) {
@@ -95,8 +137,10 @@ class Recurrence final : public Routine {
     }
   }
 
-  void advance(int64_t step, Range rows, Bindings bindings, std::byte* workspace) const {
+  void advance(int64_t step, Range rows, const Setting& setting) const {
     using enum CellStep::Kind;
+    const Bindings bindings = setting.bindings;
+    std::byte* const workspace = setting.workspace;
     float* hidden = states_.in(workspace);
     float* second = hidden + blocks_.size * hidden_;
     const int64_t first = step * batch_ + rows.begin;
@@ -118,12 +162,12 @@ class Recurrence final : public Routine {
       }
     };
     if (layer_.gates == op::Recurrence::kGru && !layer_.resets_product) {
-      recall(hidden, rows.count, {0, 2}, bindings, workspace);
+      recall(hidden, rows.count, {0, 2}, step, setting);
       apply(kGruReset);
-      recall(second, rows.count, {2, 1}, bindings, workspace);
+      recall(second, rows.count, {2, 1}, step, setting);
       apply(kGru);
     } else {
-      recall(hidden, rows.count, {0, layer_.gates}, bindings, workspace);
+      recall(hidden, rows.count, {0, layer_.gates}, step, setting);
       apply(layer_.gates == op::Recurrence::kLstm  ? kLstm
             : layer_.gates == op::Recurrence::kGru ? kGruOfProduct
                                                    : kElman);
@@ -137,6 +181,8 @@ class Recurrence final : public Routine {
   int64_t steps_, batch_, hidden_, width_;
   Cuts blocks_;
   bool packs_;
+  bool shares_columns_;
+  Cuts parts_;  // of the weights' rows
   std::array<int64_t, kMostRows> row_offsets_ = {};
   Place<float> states_, sums_, panels_;
   ThreadPool::Work work_;

@@ -126,6 +126,20 @@ def test_a_small_recurrent_layer(device, operator, gates, options, hidden):
             np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=5e-5, err_msg=name, strict=True)
 
 
+@pytest.mark.parametrize(("operator", "gates", "hidden"), [("LSTM", 4, 203), ("GRU", 3, 250), ("LSTM", 4, 260)])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_one_row_of_a_wider_recurrent_layer(operator, gates, hidden, threads):
+    random = np.random.default_rng(0)
+    shapes = {"w": (1, gates * hidden, 3), "r": (1, gates * hidden, hidden), "b": (1, 2 * gates * hidden)}
+    weights = {name: random.standard_normal(shape, "f") / 16 for name, shape in shapes.items()}
+    source = build(
+        "float[t,1,3] x", f"y = {operator} <hidden_size = {hidden}> (x, w, r, b)", **weights
+    ).SerializeToString()
+    feed = {"x": random.standard_normal((7, 1, 3), "f")}
+    actual = pumice.load(source, f"cpu://?threads={threads}").run(feed)["y"]
+    np.testing.assert_allclose(actual, reference(source, feed)[0], rtol=1e-4, atol=1e-6, strict=True)
+
+
 def test_a_turn_of_an_lstm_is_three_steps(device):
     source = build("float[t,1,8] x", "y, y1, y2 = LSTM <hidden_size = 8, clip = 9.0> (x, w, w)", w=(1, 32, 8))
     model = pumice.load(source.SerializeToString(), device)

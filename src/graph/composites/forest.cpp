@@ -100,8 +100,8 @@ class ForestTables {
   int32_t add_tree(size_t root) {
     const size_t place = reserve(1);
     pending_ = {{place, root}};
-    for (size_t next = 0; next < pending_.size(); ++next) {  // the list grows as we go
-      const auto [at, node] = pending_[next];
+    for (size_t next = 0; next < pending_.size();) {  // the list grows as we go
+      const auto [at, node] = pending_[next++];
       if (!records_[node]) records_[node] = record_of(node);
       nodes_[at] = *records_[node];
       if (std::holds_alternative<DecisionTrees::Leaf>(trees_.nodes[node])) nodes_[at].child = at;

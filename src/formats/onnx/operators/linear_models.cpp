@@ -171,7 +171,7 @@ Value by_opponent(Value chances, int64_t classes) {
 // the result.
 Value couple_pairwise(Value chances) {
   constexpr int kMostSweeps = 100;
-  const Size classes = chances.size(0);
+  const Size& classes = chances.size(0);
   const double tolerance = 0.005 / static_cast<double>(classes.constant());
   const auto sum = [](Value x, int axis) { return reduce(ScalarOp::kAdd, x, {axis}); };
   const Value mirrored = swap_axes(chances, 0, 1);

@@ -15,8 +15,8 @@
 namespace pumice::onnx {
 namespace {
 
-// Up to this many weights of the hidden state, which then stay in one core's cache, a layer is one primitive.
-constexpr int64_t kMostWeightsOfSmallLayer = int64_t{1} << 17;
+// Up to this many weights of the hidden state, about what one core's cache holds, a layer is one primitive.
+constexpr int64_t kMostWeightsOfSmallLayer = int64_t{1} << 18;
 
 struct Activation {
   std::string_view name;
