@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -202,8 +203,12 @@ def time_pumice(model: pumice.Model, prompts: list[int]) -> dict[str, float]:
         if not np.isfinite(np.asarray(model.run(feed(length, total))["logits"])).all():
             raise ArithmeticError("the logits are not finite")
 
-    rates = {f"prompt of {n}": rate(n, lambda n=n: step(n, n)) for n in prompts}  # type: ignore[misc]
-    return rates | {"decode": rate(_DECODED_TOKENS, lambda: [step(1, 1 + n) for n in range(_DECODED_TOKENS)])}
+    def decode() -> None:
+        for cached in range(_DECODED_TOKENS):
+            step(1, cached + 1)
+
+    rates = {f"prompt of {length}": rate(length, partial(step, length, length)) for length in prompts}
+    return rates | {"decode": rate(_DECODED_TOKENS, decode)}
 
 
 def time_llama_cpp(program: Path, path: Path, prompts: list[int], *, matrices: bool) -> dict[str, float]:

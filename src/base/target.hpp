@@ -6,9 +6,11 @@
 #include <optional>
 #include <string_view>
 
+#include "pumice/dtype.hpp"
+
 namespace pumice {
 
-/// A cooperative matrix multiply: a subgroup adds f16[m,k] x f16[k,n] to f32[m,n].
+/// A cooperative matrix multiply: a subgroup adds [m,k] x [k,n], of 16-bit floats, to f32[m,n].
 struct FragmentShape {
   int m = 0;
   int n = 0;
@@ -109,6 +111,8 @@ struct Target {
   int subgroup_size = 1;
   std::optional<FragmentShape> fragment;  ///< Implies a subgroup size, 16-bit storage and the Vulkan memory model.
   bool emulates_fragments = false;        ///< That shape is another GPU's, and is spelled out in plain arithmetic.
+  bool has_bf16_fragments = false;        ///< It also multiplies bf16 in that shape.
+  DType fragment_dtype = DType::kF16;     ///< What the fragments of the kernel at hand hold.
   DotProducts dots;
   OpenClDialect shuffle_dialect = OpenClDialect::kKhronos;
   OpenClDialect dot_dialect = OpenClDialect::kKhronos;

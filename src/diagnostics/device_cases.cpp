@@ -294,6 +294,7 @@ void add_attention(Cases& cases) {
   const auto add = [&](const char* name, const BuildCase& build) { cases.push_back({"attention", name, build}); };
   add("f32 flash", attend(kF32, 70, 90, 32, Hiding::kNone));
   add_on_each_engine(cases, "attention", "f16 causal flash", attend(kF16, 100, 150, 64, Hiding::kCausal));
+  add("bf16 causal flash", attend(kBF16, 100, 150, 64, Hiding::kCausal));
   add("f16 flash with a mask", attend(kF16, 50, 77, 40, Hiding::kMask));
   add("f16 flash of head size 128", attend(kF16, 64, 128, 128, Hiding::kNone));
   add("f32 decode", attend(kF32, 1, 77, 64, Hiding::kMask));

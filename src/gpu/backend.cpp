@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <ranges>
 
 #include "base/check.hpp"
 #include "base/visit.hpp"
@@ -67,9 +68,11 @@ class GpuBackend final : public plan::Backend {
     job.target.max_workgroup_threads = std::min(target_.max_workgroup_threads, variant.max_threads);
     if (variant.plain) {
       job.target.fragment.reset();
+      job.target.has_bf16_fragments = false;
       job.target.dots = {};
       job.target.subgroup_size = 1;
     }
+    if (job.target.has_bf16_fragments && multiplies_bf16(job)) job.target.fragment_dtype = DType::kBF16;
     if (gains_from_fragment_layout(job)) job.fragment_layout = fragment_layout();
     plan::Kernel kernel = lower(job, generate(job));
     kernel.choices = job.choice->count;
@@ -77,6 +80,12 @@ class GpuBackend final : public plan::Backend {
   }
 
  private:
+  // Nothing else is ever rounded to bf16, which would lose too much.
+  static bool multiplies_bf16(const Job& job) {
+    const auto is_bf16 = [&](const plan::Access& operand) { return job.dtype(operand.tensor) == DType::kBF16; };
+    return job.operands().size() >= 2 && std::ranges::all_of(job.operands() | std::views::take(3), is_bf16);
+  }
+
   static bool gains_from_fragment_layout(const Job& job) {
     return job.target.fast_paths.fragment_layout && job.operands().size() >= 2 && !is_matvec(job, job.step) &&
            Engine::for_job(job, std::min<size_t>(job.operands().size(), 3)).cooperative();

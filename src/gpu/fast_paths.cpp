@@ -25,12 +25,15 @@ class Probe {
   static constexpr int kThreads = 128;  // which every device allows
   using WordOf = std::function<uint32_t(int index)>;
 
-  explicit Probe(hal::Device& device) : device(device), target(device.target()) {}
+  explicit Probe(hal::Device& device, DType fragment_dtype = DType::kF16) : device(device), target(device.target()) {
+    target.fragment_dtype = fragment_dtype;
+  }
 
   hal::Device& device;
-  const Target& target;
+  Target target;
   Kernel k{kThreads};
   Grid workgroup = {0, 0, 0};  ///< Its place in the grid.
+  bool has_failed = false;     ///< In a trial that needed a kernel of its own.
 
   Memory input(Type element = Type::kU32) { return k.buffer(0, element); }
   Memory output(Type element = Type::kU32) { return k.buffer(1, element); }
@@ -49,6 +52,7 @@ class Probe {
   }
 
   bool passes() {
+    if (has_failed) return false;
     std::vector<uint32_t> found = expected_;
     for (uint32_t& word : found) word = ~word;  // so that one which is never written shows
     const hal::Dispatch dispatch{build(), {upload(input_), upload(found)}, {1, 1, 1}, workgroup};
@@ -90,11 +94,14 @@ Probe::WordOf noise_of(uint32_t stream) {
   return [stream](int index) { return noise(index, stream); };
 }
 
-/// Whole numbers that f16 holds. Sums of their products are exact in f32, in any order, and would not be in f16.
+/// Whole numbers that f16 and bf16 hold. Sums of their products are exact in f32, in any order, and would not be in
+/// f16.
 float whole_number(int index, uint32_t stream) { return static_cast<float>(noise(index, stream) % 511) - 255; }
 
 uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
-uint32_t two_halves(float low, float high) { return f32_to_f16(low) | uint32_t{f32_to_f16(high)} << 16; }
+uint32_t two_halves(float low, float high, DType dtype = DType::kF16) {
+  return static_cast<uint32_t>(Scalar::of_real(dtype, low).bits() | Scalar::of_real(dtype, high).bits() << 16);
+}
 
 void try_plain_arithmetic(Probe& probe) {
   probe.expect(probe.given(noise_of(0)) * 3 + probe.k.thread(), [](int t) { return noise(t) * 3 + t; });
@@ -131,7 +138,8 @@ void try_cooperative_matrices(Probe& probe) {
   const auto stage = [&](int lines, uint32_t stream) {
     const int chunks = lines * shape.k / 8;
     const int first = probe.add_input(4 * chunks, [&](int word) {
-      return two_halves(whole_number(2 * word, stream), whole_number(2 * word + 1, stream));
+      return two_halves(whole_number(2 * word, stream), whole_number(2 * word + 1, stream),
+                        probe.target.fragment_dtype);
     });
     const Memory tile = k.shared(Type::kU32x4, chunks);
     k.loop(k.thread(), chunks, k.threads(),
@@ -172,7 +180,7 @@ void try_fragment_layout(Probe& probe) {
         const auto at = [&](FragmentLayout::Place place) {
           return whole_number(line_of(t, place) * layout.size + item_of(t, place), stream);
         };
-        return two_halves(at(places[i]), at(places[std::min(i + 1, places.size() - 1)]));
+        return two_halves(at(places[i]), at(places[std::min(i + 1, places.size() - 1)]), probe.target.fragment_dtype);
       });
       elements.push_back({word, 0});
       if (i + 1 < places.size()) elements.push_back({word, 1});
@@ -289,6 +297,14 @@ void try_packing_halves(Probe& probe) {
                [&](int t) { return two_halves(number(t), -number(t)); });
 }
 
+// A kernel's fragments all hold one type.
+void try_bf16_matrices(Probe& outer) {
+  Probe probe(outer.device, DType::kBF16);
+  try_cooperative_matrices(probe);
+  if (probe.target.fast_paths.fragment_layout) try_fragment_layout(probe);
+  if (!probe.passes()) outer.has_failed = true;
+}
+
 struct FastPath {
   std::string_view name;
   bool (*is_on)(const Target&);
@@ -334,6 +350,8 @@ constexpr auto kFastPaths = std::to_array<FastPath>({
     {"cooperative matrices", has_own_fragments, [](Target& t) { t.fragment.reset(); }, try_cooperative_matrices},
     {"fragment layout", [](const Target& t) { return has_own_fragments(t) && t.fast_paths.fragment_layout; },
      [](Target& t) { t.fast_paths.fragment_layout = false; }, try_fragment_layout},
+    {"bf16 matrices", [](const Target& t) { return has_own_fragments(t) && t.has_bf16_fragments; },
+     [](Target& t) { t.has_bf16_fragments = false; }, try_bf16_matrices},
 });
 
 bool trials_pass(hal::Device& device, std::span<const FastPath> paths) try {

@@ -135,8 +135,9 @@ class Packer {
   // A model with state probably decodes, and mat-vec reads whole lines. An embedding that also makes the logits is
   // better kept as one copy. Sizes play no part, so that all of a model's compilations share their weights.
   bool suits_panels(plan::TensorId weights) const {
-    return target_.fragment && plan_.tensors[weights].dtype == DType::kF16 && plan_.states.empty() &&
-           !tables_.contains(weights);
+    const DType dtype = plan_.tensors[weights].dtype;
+    const bool suits_fragments = dtype == DType::kF16 || (dtype == DType::kBF16 && target_.has_bf16_fragments);
+    return target_.fragment && suits_fragments && plan_.states.empty() && !tables_.contains(weights);
   }
 
   std::optional<Access> pack_in_panels(plan::TensorId source, const Layout& from) {

@@ -110,6 +110,7 @@ void impersonate(const KnownArchitecture& architecture, Target& target) {
   if (!target.fragment) return;
   target.emulates_fragments = architecture.fragment && architecture.fragment != target.fragment;
   target.fragment = architecture.fragment;
+  if (target.emulates_fragments || !target.fragment) target.has_bf16_fragments = false;
   // Only NVIDIA's fragments have a layout that the register kernels can use.
   if (target.emulates_fragments || !architecture.description.name.starts_with("nvidia"))
     target.fast_paths.fragment_layout = false;

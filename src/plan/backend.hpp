@@ -40,6 +40,8 @@ struct Kernel {
 struct Variant {
   bool plain = false;  ///< It avoids fast paths, for a device that rejected them.
   int choice = 0;      ///< Among Kernel::choices, which are ranked: 0 is the heuristics' best guess.
+  /// In a workgroup, for a driver that allows some kernels fewer than it does others.
+  int max_threads = std::numeric_limits<int>::max();
 };
 
 /// Every binding starts on a multiple of this, and is a whole, non-zero number of these long.

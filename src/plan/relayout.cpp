@@ -108,6 +108,9 @@ void copy_walks(std::span<const Walk> walks, const Literal& source, int64_t from
     copy_elements<uint16_t, float>(walks, first, target, [](uint16_t bits) { return widen(bits); });
   } else if (is(DType::kBF16, DType::kF32)) {
     copy_elements<uint16_t, uint32_t>(walks, first, target, [](uint16_t bits) { return uint32_t{bits} << 16; });
+  } else if (is(DType::kBF16, DType::kF16)) {
+    const auto convert = [](uint16_t bits) { return narrow_saturating(std::bit_cast<float>(uint32_t{bits} << 16)); };
+    copy_elements<uint16_t, uint16_t>(walks, first, target, convert);
   } else {
     internal_error(fmt::format("a weight of {} cannot be stored as {}", source.dtype(), dtype));
   }

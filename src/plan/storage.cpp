@@ -16,17 +16,20 @@ bool is_internal(const Tensor& tensor) {
   return tensor.role == Tensor::Role::kTemporary || tensor.role == Tensor::Role::kWeight;
 }
 
-void narrow(Tensor& tensor, DType dtype = DType::kF16) {
-  if (!is_internal(tensor) || tensor.dtype != DType::kF32) return;
+void narrow(Tensor& tensor, DType dtype = DType::kF16, DType from = DType::kF32) {
+  if (!is_internal(tensor) || tensor.dtype != from) return;
   tensor.dtype = dtype;
   tensor.saturates = true;
 }
 
-void narrow_operands(Plan& plan, const Step& step) {
+void narrow_operands(Plan& plan, const Step& step, const Target& target) {
   if (step.anchor) {
     constexpr size_t kAttentionBias = 3;
     for (size_t i = 0; i < std::min(step.anchor->operands.size(), kAttentionBias); ++i) {
-      narrow(plan.tensors[step.anchor->operands[i].tensor]);
+      Tensor& operand = plan.tensors[step.anchor->operands[i].tensor];
+      narrow(operand);
+      // It would otherwise miss the matrix hardware.
+      if (target.fragment && !target.has_bf16_fragments) narrow(operand, DType::kF16, DType::kBF16);
     }
   }
   for (const Instruction& instruction : step.body) {
@@ -86,7 +89,7 @@ void choose_storage(Plan& plan, Precision precision, const Target& target) {
       if (precision == Precision::kF16 && narrows_only_weights) {
         narrow_matmul_weights(plan, step, DType::kF16);
       } else if (precision == Precision::kF16 && target.storage_16bit) {
-        narrow_operands(plan, step);
+        narrow_operands(plan, step, target);
       } else if (precision == Precision::kBF16 && target.instruction_set == InstructionSet::kAvx512Bf16) {
         narrow_matmul_weights(plan, step, DType::kBF16);
       }

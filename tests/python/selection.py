@@ -8,6 +8,7 @@ DEVICE_SUITES = {
         "arrays",
         "attention_bounds",
         "attention_masks",
+        "bf16",
         "bool_bytes",
         "calls",
         "donation",

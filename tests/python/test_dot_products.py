@@ -1,5 +1,7 @@
 """GEMMs without matrix hardware, on tiles of f16 and of bytes, and with activations that are rounded to bytes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -22,31 +24,32 @@ def run(case, uri):
     )
 
 
+def narrowed(graph):
+    """A matmul's left operand becomes a temporary, which f16 precision narrows."""
+    return replace(graph, body="r = Relu(a) " + graph.body.replace("(a,", "(r,")) if "a" in graph.inputs else graph
+
+
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 @pytest.mark.parametrize(
     "name",
     [
-        "matmul of ragged tiles",
-        "matmul of odd sizes",
-        "matmul of activations",
-        "matmul of ragged activations",
-        "matmul of a long K",
-        "convolution of 3x3",
-        "convolution with dilation",
+        *("matmul of odd sizes", "matmul of activations"),
+        *slow("matmul of ragged tiles", "matmul of ragged activations", "matmul of a long K"),
+        *slow("convolution of 3x3", "convolution with dilation"),
     ],
 )
 def test_f16_stays_narrow_in_tiles(name, device):
-    graph = MATRIX_CASES[name]
-    narrowed = type(graph)("r = Relu(a) " + graph.body.replace("(a,", "(r,"), graph.inputs, graph.weights)
-    uri = with_options(device, "architecture=apple&checked=1")
-    check_launch(narrowed if "a" in graph.inputs else graph, uri, " halves ", "f16")
+    check_launch(narrowed(MATRIX_CASES[name]), with_options(device, "architecture=apple&checked=1"), " halves ", "f16")
 
 
-def test_dot_products_of_halves(device, monkeypatch):
+@pytest.mark.parametrize("name", ["matmul of a batch and shared weights", *slow("convolution of 3x3")])
+def test_dot_products_of_halves(name, device, monkeypatch):
     """The validation layer does not know the extension, so a validated device does without it."""
     monkeypatch.delenv("PUMICE_VULKAN_VALIDATE", raising=False)
-    for name in ("convolution of 3x3", "convolution of an image"):
-        graph = MATRIX_CASES[name]
-        check_launch(graph, with_options(device, "architecture=amd-rdna2&cores=3"), " halves ", "f16")
+    check_launch(narrowed(MATRIX_CASES[name]), with_options(device, "architecture=amd-rdna2"), " halves ", "f16")
 
 
 def integer_matmul(rows, k, columns, fed):
@@ -56,7 +59,7 @@ def integer_matmul(rows, k, columns, fed):
 
 @pytest.mark.parametrize("architecture", ["intel-xe", "amd-rdna2"], ids=["mixed signs", "signed only"])
 @pytest.mark.parametrize(
-    "sizes", [(70, 256, 136, "x"), (3, 4000, 9, "x"), (19, 44, 24, "x,w"), (19, 37, 23, "x,w")], ids=str
+    "sizes", [(19, 44, 24, "x,w"), *slow((70, 256, 136, "x"), (3, 4000, 9, "x"), (19, 37, 23, "x,w"))], ids=str
 )
 def test_dot_products_of_bytes_are_exact(sizes, architecture, device):
     case, expected = integer_matmul(*sizes)
@@ -100,25 +103,27 @@ def n_bits(x, outputs, bits=4, block=32, has_zeros=False, accuracy_level=4):
 ROUNDED = {
     "ragged tiles": ((2, 35, 160), {"outputs": 70}),
     "zero points": ((20, 256), {"outputs": 24, "block": 128, "has_zeros": True}),
+    "one row": ((1, 2048), {"outputs": 19, "has_zeros": True}),
+}
+SLOWLY_ROUNDED = {
     "two bits": ((12, 192), {"outputs": 16, "bits": 2, "block": 64, "has_zeros": True}),
     "eight bits": ((12, 96), {"outputs": 16, "bits": 8}),
     "a last block that is cut short": ((9, 75), {"outputs": 9}),
     "a long K": ((9, 16384), {"outputs": 8}),
-    "one row": ((1, 2048), {"outputs": 19, "has_zeros": True}),
     "a few rows": ((3, 1024), {"outputs": 10, "bits": 2, "block": 64}),
 }
 
 
-@pytest.mark.parametrize("name", ROUNDED)
+@pytest.mark.parametrize("name", [*ROUNDED, *slow(*SLOWLY_ROUNDED)])
 def test_activations_are_rounded_block_by_block(name, device):
-    shape, options = ROUNDED[name]
+    shape, options = (ROUNDED | SLOWLY_ROUNDED)[name]
     case, expected = n_bits(on_a_grid(*shape).astype(np.float32), **options)
     result, launches = run(case, with_options(device, f"{PLAIN}&cores=64&checked=1"))
     assert_close(result, expected, 2e-6)
     assert "bytes" in launches
 
 
-@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("rows", [1, *slow(16)])
 def test_activations_are_rounded_only_if_the_model_allows(rows, device):
     x = floats(rows, 1024)
     for options in ({"accuracy_level": 0}, {"bits": 8, "has_zeros": True}):
@@ -130,7 +135,7 @@ def test_activations_are_rounded_only_if_the_model_allows(rows, device):
     assert 1e-3 < error < 1e-2
 
 
-@pytest.mark.parametrize("rows", [4, 16])
+@pytest.mark.parametrize("rows", [4, *slow(16)])
 def test_rounding_hides_no_nan_or_infinity(rows, device):
     x = on_a_grid(rows, 1024).astype(np.float16)
     x[0, 40], x[1, 700], x[2] = np.nan, np.inf, 0
@@ -148,7 +153,7 @@ def test_a_module_keeps_leave_to_round(device, tmp_path):
     assert "scaled bytes" in run(case, with_options(device, PLAIN))[1]
 
 
-@pytest.mark.parametrize("architecture", ["intel-xe2", "amd-rdna3"])
-@pytest.mark.parametrize("name", ["matmul of activations", "convolution of 3x3"])
+@pytest.mark.parametrize("architecture", ["intel-xe2", *slow("amd-rdna3")])
+@pytest.mark.parametrize("name", ["matmul of activations", *slow("convolution of 3x3")])
 def test_fragments_of_another_shape(name, architecture, device):
     check_launch(MATRIX_CASES[name], with_options(device, f"architecture={architecture}"), " cooperative ", "f16")

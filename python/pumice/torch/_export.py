@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 import warnings
 from collections.abc import Mapping, Sequence
@@ -112,7 +113,7 @@ def _paths_of(call: Mapping[str, Any], arguments: Sequence[Any]) -> dict[Path, N
     """Each tensor of the call, under the names that guards may give it."""
     paths: dict[Path, Any] = {("flat_args", place): node for place, node in enumerate(arguments)}
     for keys, node in pytree.tree_leaves_with_path(call):
-        paths[tuple(value for key in keys for value in vars(key).values())] = node
+        paths[tuple(value for key in keys for value in dataclasses.astuple(key))] = node
     return {path: node for path, node in paths.items() if isinstance(node, Node)}
 
 

@@ -165,34 +165,39 @@ class Emitter {
   uint32_t fragment_type(Type type) {
     if (!target_.fragment) internal_error("a kernel uses fragments on a device that has none");
     module_.require(spv::Capability::CooperativeMatrixKHR, "SPV_KHR_cooperative_matrix");
-    module_.require(spv::Capability::Float16);
-    const auto declare = [&](int bits, int rows, int columns, spv::CooperativeMatrixUse use) {
-      return module_.type(OpTypeCooperativeMatrixKHR, {module_.type(OpTypeFloat, {bits}), number(spv::Scope::Subgroup),
-                                                       number(rows), number(columns), number(use)});
+    if (target_.fragment_dtype == DType::kBF16) module_.require(spv::Capability::BFloat16CooperativeMatrixKHR);
+    const auto declare = [&](uint32_t element, int rows, int columns, spv::CooperativeMatrixUse use) {
+      return module_.type(OpTypeCooperativeMatrixKHR,
+                          {element, number(spv::Scope::Subgroup), number(rows), number(columns), number(use)});
     };
     const auto [m, n, k] = *target_.fragment;
-    if (type == Type::kLeftFragment) return declare(16, m, k, spv::CooperativeMatrixUse::MatrixAKHR);
-    if (type == Type::kRightFragment) return declare(16, k, n, spv::CooperativeMatrixUse::MatrixBKHR);
-    return declare(32, m, n, spv::CooperativeMatrixUse::MatrixAccumulatorKHR);
+    if (type == Type::kLeftFragment) return declare(element_type(), m, k, spv::CooperativeMatrixUse::MatrixAKHR);
+    if (type == Type::kRightFragment) return declare(element_type(), k, n, spv::CooperativeMatrixUse::MatrixBKHR);
+    return declare(type_of(Type::kF32), m, n, spv::CooperativeMatrixUse::MatrixAccumulatorKHR);
   }
 
   uint32_t half_type() {
     module_.require(spv::Capability::Float16);
     return module_.type(OpTypeFloat, {16});
   }
-  uint32_t half_pair_type() { return module_.type(OpTypeVector, {half_type(), 2}); }
+  uint32_t bfloat_type() {
+    module_.require(spv::Capability::BFloat16TypeKHR, "SPV_KHR_bfloat16");
+    return module_.type(OpTypeFloat, {16, spv::FPEncoding::BFloat16KHR});
+  }
+  uint32_t element_type() { return target_.fragment_dtype == DType::kBF16 ? bfloat_type() : half_type(); }
+  uint32_t pair_of(uint32_t type) { return module_.type(OpTypeVector, {type, 2}); }
 
   // Float controls govern a conversion, but not the library's packing.
   uint32_t pack_halves(uint32_t floats) {
     const uint32_t word = type_of(Type::kU32);
     if (!target_.controls_halves) return call(word, GLSLstd450PackHalf2x16, {floats});
-    return module_.compute(word, OpBitcast, {module_.compute(half_pair_type(), OpFConvert, {floats})});
+    return module_.compute(word, OpBitcast, {module_.compute(pair_of(half_type()), OpFConvert, {floats})});
   }
 
   uint32_t dot(Dot kind, uint32_t type, const Words& operands) {
     if (kind == Dot::kHalves) {
       module_.require(kHalfDotCapability, "SPV_VALVE_mixed_float_dot_product");
-      const auto pair = [&](Word word) { return module_.compute(half_pair_type(), OpBitcast, {word}); };
+      const auto pair = [&](Word word) { return module_.compute(pair_of(half_type()), OpBitcast, {word}); };
       return module_.compute(type, kHalfDotOp, {pair(operands[0]), pair(operands[1]), operands[2]});
     }
     // The signed operand comes first. Drivers fuse the addition: the form that has it built in would also saturate.
@@ -210,8 +215,8 @@ class Emitter {
     for (size_t i = 0; i < operands.size(); ++i) {
       Word element = operands[i];
       if (instruction.type != Type::kSumFragment) {
-        const uint32_t pair = module_.compute(half_pair_type(), OpBitcast, {element});
-        element = module_.compute(half_type(), OpCompositeExtract, {pair, instruction.immediate >> i & 1});
+        const uint32_t pair = module_.compute(pair_of(element_type()), OpBitcast, {element});
+        element = module_.compute(element_type(), OpCompositeExtract, {pair, instruction.immediate >> i & 1});
       }
       fragment = module_.compute(type, OpCompositeInsert, {element, fragment, i});
     }
@@ -420,7 +425,8 @@ class Emitter {
       case Op::kExtract:
         if (!is_fragment(operand_type) || operand_type == Type::kSumFragment) return component(operands[0]);
         return module_.compute(
-            type, OpFConvert, {module_.compute(half_type(), OpCompositeExtract, {operands[0], instruction.immediate})});
+            type, OpFConvert,
+            {module_.compute(element_type(), OpCompositeExtract, {operands[0], instruction.immediate})});
       case Op::kFragmentLength:
         return module_.compute(type, OpCooperativeMatrixLengthKHR, {type_of(operand_type)});
       case Op::kUnpackHalf:

@@ -12,7 +12,8 @@ Engine Engine::for_job(const Job& job, size_t operands) {
   if (!fragment || fragment->m % 8 != 0 || fragment->n % 8 != 0 || fragment->k % 8 != 0) return {};
   for (size_t i = 0; i < operands; ++i) {
     const DType dtype = job.dtype(job.operand(i).tensor);
-    if (dtype == DType::kF16 || dtype == DType::kI8) return {kFragmentTiles, *fragment, job.target.subgroup_size};
+    if (dtype == job.target.fragment_dtype || dtype == DType::kI8)
+      return {fragment_tiles(job.target), *fragment, job.target.subgroup_size};
   }
   return {};
 }

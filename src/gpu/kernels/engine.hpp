@@ -17,8 +17,8 @@ struct Engine {
   static Engine plain(DType dtype);
   /// For block-quantised operands: the exact sum of each block is scaled, and added to an f32.
   static Engine for_scaled_bytes();
-  /// Uses cooperative matrices if the device has them, and one of the step's first `operands` is i8 or f16, and else
-  /// f32. An f16 operand permits rounding the others to f16.
+  /// Uses cooperative matrices if the device has them, and one of the step's first `operands` is i8 or of their type,
+  /// and else f32. Such an operand permits rounding the others.
   static Engine for_job(const Job& job, size_t operands);
   /// The same, but with plain threads it keeps bytes and f16 narrow where the device multiplies them so.
   static Engine for_gemm(const Job& job);

@@ -68,8 +68,13 @@ plan::Kernel generate_matmul(const Job& job) {
   if (!engine.cooperative() && may_round_activations(job, job.step)) {
     if (std::optional<plan::Kernel> kernel = generate_rounded_matmul(job)) return std::move(*kernel);
   }
-  const plan::Access& a = job.operand(0);
+  plan::Access a = job.operand(0);
   const plan::Access b{job.operand(1).tensor, job.operand(1).layout.transposed({0, 2, 1})};
+  // Against one shared matrix, a batch is only more rows, however they lie.
+  if (b.layout.is_uniform(0) && a.layout.stride(2) == 1) {
+    a.layout = a.layout.merged(std::array<size_t, 2>{2, 3});
+    a.layout.axes.emplace(a.layout.axes.begin());
+  }
   const auto source = [](const plan::Access& access) {
     return [&access](Context& context, Expr batch) { return strided_source(context, access, batch); };
   };

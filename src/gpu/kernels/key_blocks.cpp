@@ -21,7 +21,8 @@ Size keys_of(const Job& job) { return job.operand(1).layout.extent(1); }
 // into the sign.
 Expr find_non_finite(Expr word, DType dtype) {
   if (dtype == DType::kF32) return (((word & 0x7f800000) + 0x00800000) >> 31) * 0xffffffffU;
-  return ((((word & 0x7c007c00) + 0x04000400) >> 15) & 0x00010001) * 0xffff;
+  const Expr carried = dtype == DType::kF16 ? (word & 0x7c007c00) + 0x04000400 : (word & 0x7f807f80) + 0x00800080;
+  return ((carried >> 15) & 0x00010001) * 0xffff;
 }
 
 }  // namespace

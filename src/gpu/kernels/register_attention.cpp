@@ -101,12 +101,11 @@ class AttentionBlock {
 
   void run() {
     const AttentionSources sources = AttentionSources::of(context_, blocks_.batch());
-    const SharedTile queries{
-        {blocking_.queries(), blocking_.head_size, sources.queries.along_k, kFragmentTiles}, shared_, 0};
-    const SharedTile keys{{blocking_.keys(), blocking_.head_size, sources.keys.along_k, kFragmentTiles}, shared_, 0};
-    const SharedTile values{{blocking_.value_size, blocking_.keys(), sources.values.along_k, kFragmentTiles},
-                            shared_,
-                            blocking_.values_start()};
+    const TileFormat format = fragment_tiles(context_.job.target);
+    const SharedTile queries{{blocking_.queries(), blocking_.head_size, sources.queries.along_k, format}, shared_, 0};
+    const SharedTile keys{{blocking_.keys(), blocking_.head_size, sources.keys.along_k, format}, shared_, 0};
+    const SharedTile values{
+        {blocking_.value_size, blocking_.keys(), sources.values.along_k, format}, shared_, blocking_.values_start()};
 
     const AttentionFeed feed(context_, sources, {queries, keys, values}, blocks_);
     k_.barrier();
@@ -205,12 +204,22 @@ class AttentionBlock {
       Exprs elements;
       for (const auto [line, item] : layout_.left)
         elements.push_back(weights[line * keys_each() + unit * layout_.items() + item]);
-      const std::vector<Expr> words = encode(DType::kF16, elements, context_.job.target);
-      std::vector<Half> halves;
-      for (int i = 0; i < std::ssize(elements); ++i) halves.push_back({words[i / 2], i % 2});
-      fragments.push_back(compose_fragment(Type::kLeftFragment, halves));
+      fragments.push_back(compose_fragment(Type::kLeftFragment, narrow_weights(elements)));
     }
     return fragments;
+  }
+
+  // Weights lie between 0 and 1, so one addition rounds them to bf16. A NaN that it spoils is in the total already.
+  std::vector<Half> narrow_weights(const Exprs& weights) const {
+    const Target& target = context_.job.target;
+    std::vector<Half> halves;
+    if (target.fragment_dtype == DType::kBF16) {
+      for (const Expr weight : weights) halves.push_back({bitcast(weight, Type::kU32) + 0x8000, 1});
+      return halves;
+    }
+    const std::vector<Expr> words = encode(DType::kF16, weights, target);
+    for (int i = 0; i < std::ssize(weights); ++i) halves.push_back({words[i / 2], i % 2});
+    return halves;
   }
 
   void add_values(const Exprs& weights, const SharedTile& values) const {

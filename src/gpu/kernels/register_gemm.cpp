@@ -110,9 +110,11 @@ class RegisterTile {
     std::optional<Feed::Staging> staging;
     if (shared && tiling_.is_staged.at(side))
       staging = {*shared, side == 0 ? 0 : tiling_.staged_length(layout_, 0), tiling_.stage_length(layout_), side == 0};
+    TileShape tile = tiling_.tile(layout_, side);
+    tile.format = fragment_tiles(context_.job.target);
     return {context_,
             (side == 0 ? problem_.left : problem_.right)(context_, place_.batch),
-            tiling_.tile(layout_, side),
+            tile,
             side == 0 ? place_.first_row : place_.first_column,
             std::move(lines),
             k_slice_ * tiling_.steps * layout_.lanes + lane_,

@@ -1,8 +1,8 @@
 // Tiles of a GEMM's operands in shared memory, and how they get there.
 //
 // An operand has the axis K, which the GEMM sums over, and an *outer* axis: the left one's rows, or the right one's
-// columns. Shared memory is in chunks of 16 bytes. For cooperative matrices a chunk is eight f16, along either axis.
-// For plain threads it is four words along either axis, and a word is one f32, or two f16 or four bytes along K.
+// columns. Shared memory is in chunks of 16 bytes. For cooperative matrices a chunk is eight f16 or bf16, along either
+// axis. For plain threads it is four words along either axis, and a word is one f32, or two f16 or four bytes along K.
 #pragma once
 
 #include <algorithm>
@@ -18,17 +18,22 @@ inline constexpr int kLongestChunk = 16;
 inline constexpr int kScaledBlock = 32;
 
 struct TileFormat {
-  /// f32, f16, u8 or i8. A tile of u8 has the bytes of either type as they are. In a tile of i8, a u8 is held less 128,
-  /// and a quantised code less its zero point.
+  /// f32, f16, bf16, u8 or i8. A tile of u8 has the bytes of either type as they are. In a tile of i8, a u8 is held
+  /// less 128, and a quantised code less its zero point.
   DType dtype = DType::kF32;
   bool cooperative = false;
   bool has_scales = false;
 
-  constexpr int per_word() const { return dtype == DType::kF32 ? 1 : (dtype == DType::kF16 ? 2 : 4); }
+  constexpr int per_word() const {
+    return dtype == DType::kF32 ? 1 : (dtype == DType::kF16 || dtype == DType::kBF16 ? 2 : 4);
+  }
   constexpr int per_chunk() const { return 4 * per_word(); }
 };
 
+/// For sizes, which are the same in f16 and bf16.
 inline constexpr TileFormat kFragmentTiles{DType::kF16, true};
+
+inline TileFormat fragment_tiles(const Target& target) { return {target.fragment_dtype, true}; }
 
 /// An operand in device memory.
 struct MatrixSource {

@@ -22,8 +22,8 @@ enum class Type : uint8_t {
   kU16,
   kU32x2,
   kU32x4,
-  kLeftFragment,   ///< f16[m,k]
-  kRightFragment,  ///< f16[k,n]
+  kLeftFragment,   ///< [m,k], of the target's `fragment_dtype`
+  kRightFragment,  ///< [k,n], likewise
   kSumFragment,    ///< f32[m,n]
 };
 
@@ -85,7 +85,7 @@ enum class Op : uint8_t {
 
   kConvert,  ///< By value. A float must be in the integer's range.
   kBitcast,
-  /// A fragment takes the thread's own elements. Those of f16 come in words, and bit i of the immediate says which
+  /// A fragment takes the thread's own elements. Those of 16 bits come in words, and bit i of the immediate says which
   /// half of operand i is meant.
   kCompose,
   kExtract,     ///< immediate: the component, or of a fragment the thread's own element, which comes as f32

@@ -127,6 +127,7 @@ struct Features {
     ask(subgroup_types, VK_KHR_SHADER_SUBGROUP_EXTENDED_TYPES_EXTENSION_NAME, VK_API_VERSION_1_2);
     ask(size_control, VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME, VK_API_VERSION_1_3);
     ask(cooperative_matrix, VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME, kNeverCore);
+    ask(bfloat16, VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME, kNeverCore);
     ask(integer_dot, VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME, VK_API_VERSION_1_3);
     if (wants_half_dots) ask(float_dot, MixedFloatDotFeatures::kExtension, kNeverCore);
     ask(statistics, VK_KHR_PIPELINE_EXECUTABLE_PROPERTIES_EXTENSION_NAME, kNeverCore);
@@ -162,6 +163,7 @@ struct Features {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR};
   VkPhysicalDeviceShaderIntegerDotProductFeatures integer_dot{
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_FEATURES};
+  VkPhysicalDeviceShaderBfloat16FeaturesKHR bfloat16{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR};
   MixedFloatDotFeatures float_dot;
   VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR statistics{
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PIPELINE_EXECUTABLE_PROPERTIES_FEATURES_KHR};
@@ -270,26 +272,33 @@ bool can_use_cooperative_matrices(const Capabilities& result, const Properties& 
          !has_quirk(properties.identity(), Quirk::kAvoidCooperativeMatrices);
 }
 
-std::optional<FragmentShape> choose_fragment(const PhysicalDevice& device) {
-  if (device.api.get_cooperative_matrices == nullptr) return std::nullopt;
+// The shapes in which the device multiplies this type, with sums in f32.
+std::vector<FragmentShape> list_fragments(const PhysicalDevice& device, VkComponentTypeKHR type) {
+  if (device.api.get_cooperative_matrices == nullptr) return {};
   const auto offers = enumerate<VkCooperativeMatrixPropertiesKHR>(
       [&](uint32_t* count, auto items) { return device.api.get_cooperative_matrices(device.handle, count, items); },
       {.sType = VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR, .scope = VK_SCOPE_DEVICE_KHR});
-  const auto merit = [](const FragmentShape& shape) {
-    return std::tuple(shape.m == 16 && shape.n == 16 && shape.k == 16, shape.m == shape.n, shape.m * shape.n * shape.k);
-  };
-  std::optional<FragmentShape> best;
+  std::vector<FragmentShape> shapes;
   for (const VkCooperativeMatrixPropertiesKHR& offer : offers) {
-    if (offer.AType != VK_COMPONENT_TYPE_FLOAT16_KHR || offer.BType != VK_COMPONENT_TYPE_FLOAT16_KHR ||
-        offer.CType != VK_COMPONENT_TYPE_FLOAT32_KHR || offer.ResultType != VK_COMPONENT_TYPE_FLOAT32_KHR ||
-        offer.scope != VK_SCOPE_SUBGROUP_KHR || offer.saturatingAccumulation == VK_TRUE) {
-      continue;
+    if (offer.AType == type && offer.BType == type && offer.CType == VK_COMPONENT_TYPE_FLOAT32_KHR &&
+        offer.ResultType == VK_COMPONENT_TYPE_FLOAT32_KHR && offer.scope == VK_SCOPE_SUBGROUP_KHR &&
+        offer.saturatingAccumulation != VK_TRUE) {
+      shapes.push_back({static_cast<int>(offer.MSize), static_cast<int>(offer.NSize), static_cast<int>(offer.KSize)});
     }
-    const FragmentShape shape{
-        .m = static_cast<int>(offer.MSize), .n = static_cast<int>(offer.NSize), .k = static_cast<int>(offer.KSize)};
-    if (!best || merit(shape) > merit(*best)) best = shape;
   }
-  return best;
+  return shapes;
+}
+
+void choose_fragments(Target& target, const PhysicalDevice& device, const Features& features) {
+  const std::vector<FragmentShape> shapes = list_fragments(device, VK_COMPONENT_TYPE_FLOAT16_KHR);
+  if (shapes.empty()) return;
+  const FragmentShape best = std::ranges::max(shapes, {}, [](const FragmentShape& shape) {
+    return std::tuple(shape.m == 16 && shape.n == 16 && shape.k == 16, shape.m == shape.n, shape.m * shape.n * shape.k);
+  });
+  target.fragment = best;
+  target.has_bf16_fragments = features.bfloat16.shaderBFloat16Type == VK_TRUE &&
+                              features.bfloat16.shaderBFloat16CooperativeMatrix == VK_TRUE &&
+                              std::ranges::count(list_fragments(device, VK_COMPONENT_TYPE_BFLOAT16_KHR), best) > 0;
 }
 
 }  // namespace
@@ -325,7 +334,7 @@ Capabilities query_capabilities(const PhysicalDevice& device) {
   result.target.architecture = recognize_architecture(properties.gpu());
   fill_limits(result.target, device, properties);
   choose_subgroups(result, properties, features);
-  if (can_use_cooperative_matrices(result, properties, features)) result.target.fragment = choose_fragment(device);
+  if (can_use_cooperative_matrices(result, properties, features)) choose_fragments(result.target, device, features);
   return result;
 }
 
