@@ -116,8 +116,9 @@ std::vector<Job> attempt_smaller_workgroups(Compiler& compiler, const Workload& 
     const auto larger = std::ranges::stable_partition(
         jobs, [&](const Job& job) { return std::ranges::none_of(job.kernel->launches, is_larger); });
     if (larger.empty()) continue;
-    const std::vector<Job> failed =
-        attempt(compiler, workload, {larger.begin(), larger.end()}, Attempt::kPlain, threads);
+    std::vector<Job> failed = attempt(compiler, workload, {larger.begin(), larger.end()}, Attempt::kPlain, threads);
+    // The driver's refusal is the cause. That no generator serves so few threads is only its consequence.
+    for (Job& job : failed) job.refusal = std::ranges::find(larger, job.step, &Job::step)->refusal;
     jobs.erase(larger.begin(), larger.end());
     jobs.insert(jobs.end(), failed.begin(), failed.end());
   }

@@ -108,7 +108,8 @@ MeasuredRate measure_gemm(const Device& device, DType dtype) {
     if (!rate.size.empty() && 1e-6 * operations / rate.billions_per_second > kLongestGemmMs) break;
     const auto build = [&](Operands& operands) -> std::vector<Value> {
       const Value x = operands.input(dtype == DType::kI8 ? DType::kU8 : dtype, {size, size});
-      return {operands.builder.add(op::MatMul{}, {x, operands.weight(dtype, {size, size})})};
+      const Value product = operands.builder.add(op::MatMul{}, {x, operands.weight(dtype, {size, size})});
+      return {reduce(ScalarOp::kMax, product, {1})};  // or the GEMM would be timed writing across the bus
     };
     rate.billions_per_second = 1e-6 * operations / time_case({.build = build}, device);
     rate.size = fmt::format("{0} x {0} x {0}", size);
