@@ -120,7 +120,7 @@ def test_threads_that_race_to_open_a_device_share_one(device):
         ("cpu://?thread=1", 'no option "thread"'),
         ("cpu://?threads=0", "whole number from 1"),
         ("vulkan://?threads=1", 'no option "threads"; it has cooperative_matrix, '),
-        ("opencl://?subgroups=0", 'no option "subgroups"; it has max_binding_bytes, '),
+        ("opencl://?cooperative_matrix=0", 'no option "cooperative_matrix"; it has .*max_binding_bytes, '),
         ("vulkan://?subgroups=off", 'subgroups must be a whole number from 0 to 1, but is "off"'),
     ],
 )

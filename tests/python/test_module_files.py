@@ -92,7 +92,7 @@ def test_one_name_may_stand_for_two_sizes(path):
 
 def test_inputs_that_do_not_fit_get_an_error_with_their_sizes(path):
     with pytest.raises(
-        pumice.InputError, match=r'"a" is f32\[2,3\], "b" is f32\[3,3\].*"quotient": .* cannot be broadcast'
+        pumice.InputError, match=r'^input "b" is f32\[3,3\], .* is 2 in "a".*"quotient": .* cannot be broadcast'
     ):
         reloaded(ARITHMETIC, path).run(A, np.ones((3, 3)))
 

@@ -6,7 +6,7 @@ import ctypes
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from pumice.ort import _element_types, _errors
 from pumice.ort._errors import InvalidArgument
 from pumice.ort._providers import numbered_device
 from pumice.ort._values import OrtValue, describe, is_on_host, value_with_handle
-
-if TYPE_CHECKING:
-    from pumice.ort._session import InferenceSession
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,8 @@ def _checked(value: OrtValue) -> OrtValue:
 class IOBinding:
     """Each call reads the inputs as they are at that moment. Tensors on the session's device are never copied."""
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: object) -> None:
+        """Takes a session because ONNX Runtime's does. A binding serves any."""
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, OrtValue | _Place] = {}
         self._results: dict[str, OrtValue] = {}
