@@ -39,7 +39,8 @@ AxisLabels parse(std::string_view text, int64_t ellipsis_rank) {
   const auto is_letter = [](char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); };
   require<ModelError>(std::ranges::all_of(labels, is_letter), "the term {:?} must be letters and at most one ellipsis",
                       text);
-  if (dots != AxisLabels::npos && ellipsis_rank > 0) labels.insert(dots, kEllipsisLabels.substr(kMaxRank - ellipsis_rank));
+  if (dots != AxisLabels::npos && ellipsis_rank > 0)
+    labels.insert(dots, kEllipsisLabels.substr(kMaxRank - ellipsis_rank));
   return labels;
 }
 
@@ -145,8 +146,8 @@ Value einsum(std::string_view equation, const std::vector<Value>& operands) {
     start += written.size() + 1;
   }
   const AxisLabels output = arrow == AxisLabels::npos
-                            ? implicit_output(all)
-                            : parse(text.substr(arrow + 2), std::ssize(among(AxisLabels(kEllipsisLabels), all)));
+                                ? implicit_output(all)
+                                : parse(text.substr(arrow + 2), std::ssize(among(AxisLabels(kEllipsisLabels), all)));
   for (const char label : output) {
     require<ModelError>(has(all, label) && std::ranges::count(output, label) == 1,
                         "the output's label {:?} repeats, or is in no operand", label);
