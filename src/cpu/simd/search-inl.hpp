@@ -10,8 +10,9 @@ HWY_INLINE int64_t find_first(const T* elements, int64_t count, const Passes& pa
     if (!hn::AllFalse(kLanesOf<T>, hn::Or(hn::Or(part(0), part(1)), hn::Or(part(2), part(3))))) break;
   }
   for (; at < count; at += kLanes) {
-    const int64_t lane = hn::FindFirstTrue(kLanesOf<T>, passes(load(elements + at, std::min(kLanes, count - at))));
-    if (lane >= 0) return std::min(at + lane, count);  // the zeros beyond the end may pass
+    // Under a sanitizer, FindFirstTrue has an assertion that needs Highway's library, which is not linked.
+    const uint64_t lanes = hn::BitsFromMask(kLanesOf<T>, passes(load(elements + at, std::min(kLanes, count - at))));
+    if (lanes != 0) return std::min(at + std::countr_zero(lanes), count);  // the zeros beyond the end may pass
   }
   return count;
 }

@@ -2,6 +2,7 @@
 #include "cpu/simd/simd.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <type_traits>
 #include <utility>
 
