@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -216,10 +217,20 @@ Target target_of(const PhysicalDevice& device) {
           .multiply_add = MultiplyAdd::kFused};
 }
 
+// Khronos's loader, which NVIDIA ships too, splits this variable where it lies. Child processes would inherit only its
+// first driver, and so find other devices under the same URIs.
+std::vector<cl_platform_id> find_platforms(const Api& api) {
+  char* const drivers = std::getenv("OCL_ICD_FILENAMES");
+  const std::string whole = drivers != nullptr ? drivers : "";
+  std::vector<cl_platform_id> platforms = enumerate<cl_platform_id, cl_uint>(api.get_platforms);
+  if (drivers != nullptr && drivers == std::getenv("OCL_ICD_FILENAMES")) std::ranges::copy(whole, drivers);
+  return platforms;
+}
+
 }  // namespace
 
 std::vector<PhysicalDevice> find_devices(const Api& api) {
-  const auto platforms = enumerate<cl_platform_id, cl_uint>(api.get_platforms);
+  const std::vector<cl_platform_id> platforms = find_platforms(api);
   if (platforms.empty()) throw DeviceError(DeviceError::Reason::kMissing, "the OpenCL loader found no driver");
   note_driver_loaded();
 

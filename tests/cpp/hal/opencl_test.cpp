@@ -1,5 +1,6 @@
 // What is particular to the OpenCL driver, on PoCL behind functions that count calls and fail on demand.
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <tuple>
@@ -95,6 +96,18 @@ class OpenCl : public ValidatedTest {
 
   opencl::PhysicalDevice pocl{.api = real()};
 };
+
+TEST_F(OpenCl, ChildProcessesInheritAllTheListedDrivers) {
+  setenv("OCL_ICD_FILENAMES", "first.so:second.so", 1);
+  Api api = real();
+  api.get_platforms = [](auto... arguments) {  // as Khronos's loader does
+    if (char* separator = std::strchr(std::getenv("OCL_ICD_FILENAMES"), ':')) *separator = '\0';
+    return real().get_platforms(arguments...);
+  };
+  opencl::find_devices(api);
+  EXPECT_STREQ(std::getenv("OCL_ICD_FILENAMES"), "first.so:second.so");
+  unsetenv("OCL_ICD_FILENAMES");
+}
 
 TEST_F(OpenCl, AGpuComesFirstThoughItsPlatformIsListedLast) {
   static char card = 0;  // its address stands for the platform and its device
