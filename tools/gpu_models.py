@@ -12,10 +12,11 @@ from typing import Any, Literal
 
 import numpy as np
 import onnx
+from ml_dtypes import bfloat16
 from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
-Precision = Literal["f32", "f16", "int8"]
+Precision = Literal["f32", "f16", "bf16", "int8"]
 
 _MICROSOFT_OPERATORS = ("GroupQueryAttention", "MatMulNBits")
 _BLOCK = 32  # of 4-bit weights
@@ -192,7 +193,7 @@ class Case:
         return 99 if self.name.endswith("-256") else 0
 
     def serialize(self) -> bytes:
-        net = Net(np.float16 if self.precision == "f16" else np.float32)
+        net = Net({"f16": np.float16, "bf16": bfloat16}.get(self.precision, np.float32))
         self.build(net)
         return net.serialize()
 
@@ -230,6 +231,7 @@ _FLOAT_MODELS: dict[str, Callable[[Net], None]] = {
 _FLOATS: tuple[Precision, ...] = ("f32", "f16")
 CASES = (
     *(Case(name, precision, build) for name, build in _FLOAT_MODELS.items() for precision in _FLOATS),
+    *(Case(name, "bf16", _FLOAT_MODELS[name]) for name in ("gemm", "vit", "resnet50", "attention-128", "decode")),
     Case("gemm", "int8", partial(_integer_gemm, 4096, 4096, 4096, np.int8)),
     Case("bert", "int8", partial(_integer_gemm, 128, 768, 3072, np.uint8)),
     Case("decode", "int8", partial(_integer_gemm, 1, 2048, 2048, np.uint8)),
