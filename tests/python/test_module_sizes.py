@@ -200,8 +200,9 @@ def has_only_tensors(graph):
     return all(port.type.HasField("tensor_type") for port in (*graph.input, *graph.output))
 
 
-# Casts and expanded functions bring no new handling of sizes, and the last two fit no input that has elements.
+# Casts and expanded functions bring no new handling of sizes, and the others fit no input that has elements.
 LEFT_OUT = rf"{suite.RANDOM}|cast.*|.*_expanded.*|reshape_allowzero_reordered|split_zero_size.*"
+LEFT_OUT += "|unpack_empty|dequantizepacked_empty"
 OPERATOR_CASES = [
     name
     for name in suite.CASES

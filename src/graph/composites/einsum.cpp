@@ -91,7 +91,24 @@ Value arrange(const Term& term, const AxisLabels& labels) {
   return unsqueeze(transpose(squeeze(reduce(ScalarOp::kAdd, term.value, summed), summed), order), added);
 }
 
-Term contract(const Term& left, const Term& right, const AxisLabels& needed) {
+// Gives each shared label one size. Axes that are known to be 1 are gone, but an open one may yet turn out to be.
+void broadcast_shared(Term& left, Term& right, const AxisLabels& shared) {
+  Builder& builder = left.value.builder();
+  Shape left_shape = left.value.shape();
+  Shape right_shape = right.value.shape();
+  for (const char label : shared) {
+    Size& a = left_shape[left.labels.find(label)];
+    Size& b = right_shape[right.labels.find(label)];
+    const Size both = builder.broadcast_size(a, b);
+    require<ModelError>(builder.assume_broadcasts(a, both) && builder.assume_broadcasts(b, both),
+                        "the axes labelled {:?} differ in size", label);
+    a = b = both;
+  }
+  left.value = broadcast_to(left.value, left_shape);
+  right.value = broadcast_to(right.value, right_shape);
+}
+
+Term contract(Term left, Term right, const AxisLabels& needed) {
   const AxisLabels shared = among(left.labels, right.labels);
   const AxisLabels batch = among(shared, needed);
   const AxisLabels depth = without(shared, needed);
@@ -100,15 +117,12 @@ Term contract(const Term& left, const Term& right, const AxisLabels& needed) {
   const AxisLabels result = batch + rows + columns;
   if (depth.empty()) return {arrange(left, result) * arrange(right, result), result};
 
+  broadcast_shared(left, right, shared);
   const Value a = arrange(left, batch + rows + depth);
   const Value b = arrange(right, batch + depth + columns);
   const int first = static_cast<int>(batch.size());
   const int rows_end = first + static_cast<int>(rows.size());
   const int depth_end = first + static_cast<int>(depth.size());
-  for (int i = 0; i < std::ssize(depth); ++i) {
-    require<ModelError>(a.builder().assume_equal(a.size(rows_end + i), b.size(first + i)),
-                        "the axes labelled {:?} differ in size", depth[i]);
-  }
   const auto matrices = [&](Value x, int middle) { return merge_axes(merge_axes(x, middle, x.rank()), first, middle); };
   const Value contracted = matmul(matrices(a, rows_end), matrices(b, depth_end));
   return {reshape(contracted, joined(sizes_between(a, 0, rows_end), sizes_between(b, depth_end, b.rank()))), result};

@@ -73,6 +73,13 @@ class Granularity {
   int axis_ = 0;
 };
 
+// One zero point may serve all the scales, also where its size is open and only turns out to be 1.
+Value zero_points_of(const Call& call) {
+  const Value given = held(call[2]);
+  const bool is_open = !element_count(given.shape()).is_constant() && given.rank() == call[1].rank();
+  return is_open ? broadcast_to(given, call[1].shape()) : given;
+}
+
 Value quantize_linear(const Call& call) {
   const Granularity granularity(call);
   const DType precision = call.dtype("precision", is_float(call[1].dtype()) ? call[1].dtype() : DType::kF32);
@@ -80,7 +87,7 @@ Value quantize_linear(const Call& call) {
   const Value steps = cast(operand(call[0]) / operand(granularity.by_element(call[1])), precision);
   const bool saturates = call.flag("saturate", true);
   if (!call.has(2)) return quantize(steps, {}, call.dtype("output_dtype", DType::kU8), saturates);
-  return quantize(steps, granularity.by_element(held(call[2])), call[2].dtype(), saturates);
+  return quantize(steps, granularity.by_element(zero_points_of(call)), call[2].dtype(), saturates);
 }
 
 Value dequantize_linear(const Call& call) {
@@ -88,7 +95,7 @@ Value dequantize_linear(const Call& call) {
                       "the input is {}, but must be quantised", call[0].type());
   const Granularity granularity(call);
   return dequantize(held(call[0]), held(granularity.by_block(call[1])),
-                    call.has(2) ? std::optional(held(granularity.by_block(call[2]))) : std::nullopt,
+                    call.has(2) ? std::optional(granularity.by_block(zero_points_of(call))) : std::nullopt,
                     granularity.block(), call.dtype("output_dtype", held_type(call[1].dtype())));
 }
 
