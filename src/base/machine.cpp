@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "base/check.hpp"
+#include "base/instruction_sets.hpp"
 #include "base/integers.hpp"
 #include "base/system.hpp"
 
@@ -14,25 +15,6 @@ namespace pumice {
 namespace {
 
 constexpr size_t kHugePageBytes = size_t{2} << 20;
-
-std::vector<InstructionSet> find_instruction_sets() {
-  std::vector<InstructionSet> sets = {InstructionSet::kBaseline};
-#ifdef __x86_64__
-  // These also check that the operating system saves the registers. Every processor with AVX2 has F16C.
-  if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2"))) return sets;
-  sets.push_back(InstructionSet::kAvx2);
-  if (__builtin_cpu_supports("avxvnni")) sets.push_back(InstructionSet::kAvx2Vnni);
-  if (!(__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")))
-    return sets;
-  sets.push_back(InstructionSet::kAvx512);
-  if (!__builtin_cpu_supports("avx512vnni")) return sets;
-  sets.push_back(InstructionSet::kAvx512Vnni);
-  if (__builtin_cpu_supports("avx512bf16")) sets.push_back(InstructionSet::kAvx512Bf16);
-#elif defined(__aarch64__)
-  sets.push_back(InstructionSet::kNeon);
-#endif
-  return sets;
-}
 
 /// The positive number that is word `index` of a file. A limit that is not set is "max" or -1.
 std::optional<uint64_t> read_limit(const std::filesystem::path& file, int index = 0) {

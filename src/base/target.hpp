@@ -48,7 +48,17 @@ struct GpuArchitecture {
 };
 
 /// The vector instructions that CPU kernels use.
-enum class InstructionSet : uint8_t { kBaseline, kNeon, kAvx2, kAvx2Vnni, kAvx512, kAvx512Vnni, kAvx512Bf16 };
+enum class InstructionSet : uint8_t {
+  kBaseline,
+  kNeon,
+  kNeonDot,
+  kNeonI8mm,
+  kAvx2,
+  kAvx2Vnni,
+  kAvx512,
+  kAvx512Vnni,
+  kAvx512Bf16,
+};
 
 /// What a device's URI may switch off, to narrow a fault down.
 struct FastPaths {
@@ -126,6 +136,8 @@ struct Target {
   bool controls_halves = false;
   bool preserves_nan = false;  ///< Kernels may ask that infinities, NaNs and signed zeros be kept (float controls).
   MultiplyAdd multiply_add = MultiplyAdd::kUnknown;
+  /// Its compiler may fuse and regroup sums of products, because forbidding that is slow. Elsewhere it may do neither.
+  bool relaxes_sums = false;
   /// Its compiler simplifies arithmetic on a float constant of zero as if it were on integers.
   bool misfolds_zeros = false;
   /// Its compiler turns a workgroup into loops over the threads, and goes wrong around barriers unless it is held back.

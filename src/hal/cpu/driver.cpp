@@ -26,8 +26,8 @@ namespace {
 constexpr int kMaxThreads = 1024;
 
 // In the order of InstructionSet.
-constexpr auto kInstructionSetNames =
-    std::to_array<std::string_view>({"baseline", "neon", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16"});
+constexpr auto kInstructionSetNames = std::to_array<std::string_view>(
+    {"baseline", "neon", "neon-dot", "neon-i8mm", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16"});
 
 void copy_bytes(std::byte* to, const std::byte* from, size_t count) {
   if (count > 0) std::memmove(to, from, count);
