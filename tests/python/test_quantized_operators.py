@@ -204,7 +204,7 @@ def test_a_quantised_table_stays_packed(device, name):
     assert stats["weight_bytes"] < 1.2 * case.constant_bytes
 
 
-@pytest.mark.parametrize("isa", ["baseline", "avx2", "avx2-vnni", "avx512", "avx512-vnni"])
+@pytest.mark.parametrize("isa", ["baseline", "neon-dot", "neon-i8mm", "avx2", "avx2-vnni", "avx512", "avx512-vnni"])
 def test_each_instruction_set_multiplies_quantised_numbers(isa):
     for case in EXACT.values():
         np.testing.assert_array_equal(case.run(f"cpu://?isa={isa}")[0], exact_result(case))

@@ -51,13 +51,11 @@ struct Bf16Halves : Halves {
   }
 };
 
-#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
 struct F16Halves : Halves {
   static HWY_INLINE Vector get(const uint32_t* words, int64_t width, int64_t column, int row) {
     return from_f16(load(reinterpret_cast<const uint16_t*>(words) + row * width + column));
   }
 };
-#endif
 
 template <typename Format>
 void widen_panel(const NarrowPanel& arguments, int64_t begin, int64_t end, float* out) {
@@ -140,9 +138,7 @@ constexpr NarrowKernels kNarrowKernels = {widen_panel<Format>, multiply_narrow<F
 
 inline const NarrowKernels* find_half_kernels(DType dtype) {
   if (dtype == DType::kBF16) return &kNarrowKernels<Bf16Halves>;
-#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
-  if (dtype == DType::kF16) return &kNarrowKernels<F16Halves>;
-#endif
+  if (dtype == DType::kF16 && kConvertsF16) return &kNarrowKernels<F16Halves>;
   return nullptr;
 }
 

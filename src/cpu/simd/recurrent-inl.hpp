@@ -38,13 +38,12 @@ inline void advance_cell(const CellStep& given) {
   const CellStep step = given;
   for (int64_t at = 0; at < step.size; at += kLanes) {
     const int64_t count = std::min(kLanes, step.size - at);
-    Vector inputs[4] = {}, sums[4] = {};
+    Vector inputs[4], sums[4];
     const int gates = step.kind == kLstm ? 4 : step.kind == kElman ? 1 : step.kind == kGruReset ? 2 : 3;
 #pragma GCC unroll 4
     for (int gate = 0; gate < 4; ++gate) {
-      if (gate >= gates) break;
-      inputs[gate] = load(step.inputs + gate * step.size + at, count);
-      sums[gate] = load(step.sums + gate * step.size + at, count);
+      inputs[gate] = gate < gates ? load(step.inputs + gate * step.size + at, count) : splat(0);
+      sums[gate] = gate < gates ? load(step.sums + gate * step.size + at, count) : splat(0);
     }
     Vector hidden = load(step.hidden + at, count);
     if (step.kind == kGruReset) {

@@ -6,6 +6,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "base/integers.hpp"
+
 // Only the baseline, and on x86 AVX2 and AVX-512: each further target would cost as much to build, and gain little.
 #ifndef HWY_DISABLED_TARGETS
 // Highway 1.3 asks clang 18 and later for the feature evex512. Clang 22 no longer has it, and ignores the whole target.
@@ -76,12 +78,18 @@ constexpr Simd kSimd = {
     .winograd_output = winograd_output,
 };
 
-#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
-constexpr Simd kWithVnni = [] {
+/// The table for a processor that has a dot product of bytes.
+constexpr Simd with_byte_kernel(Multiply kernel) {
   Simd simd = kSimd;
-  simd.multiply_bytes = simd.multiply_small_bytes = multiply_words<VnniBytes>;
+  simd.multiply_bytes = simd.multiply_small_bytes = kernel;
   return simd;
-}();
+}
+
+#if HWY_ARCH_ARM_A64
+constexpr Simd kWithDot = with_byte_kernel(multiply_centred_bytes);
+constexpr Simd kWithI8mm = with_byte_kernel(multiply_words<I8mmBytes>);
+#elif HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+constexpr Simd kWithVnni = with_byte_kernel(multiply_words<VnniBytes>);
 #endif
 
 #if HWY_TARGET == HWY_AVX3
@@ -109,6 +117,10 @@ const Simd& simd_for([[maybe_unused]] InstructionSet instruction_set) {
 #if HWY_TARGETS & HWY_AVX2
   if (instruction_set == InstructionSet::kAvx2) return N_AVX2::kSimd;
   if (instruction_set == InstructionSet::kAvx2Vnni) return N_AVX2::kWithVnni;
+#endif
+#if HWY_ARCH_ARM_A64
+  if (instruction_set == InstructionSet::kNeonDot) return HWY_STATIC_DISPATCH(kWithDot);
+  if (instruction_set == InstructionSet::kNeonI8mm) return HWY_STATIC_DISPATCH(kWithI8mm);
 #endif
   return HWY_STATIC_DISPATCH(kSimd);
 }

@@ -1,7 +1,7 @@
 // GEMMs of operands that hold several numbers along K in each 32-bit word: four bytes, or two bf16. They
 // run in the tiles of the f32 GEMM, whose floats then only carry the bits. Part of simd.cpp.
 //
-// The newest instructions are written in assembly, which spares compiling all of simd.cpp for two more targets.
+// The newest instructions are written in assembly, which spares compiling all of simd.cpp for more targets.
 
 namespace pumice::cpu::HWY_NAMESPACE {
 
@@ -48,6 +48,37 @@ struct VnniBytes {
 };
 #else
 using SmallBytes = AnyBytes;
+#endif
+
+#if HWY_ARCH_ARM_A64
+// The assembler refuses instructions that the build's own architecture lacks, until it is told of them.
+#ifdef __ARM_FEATURE_DOTPROD
+#define PUMICE_ALLOW_DOTS ".arch_extension i8mm\n"
+#else
+#define PUMICE_ALLOW_DOTS ".arch armv8.2-a+dotprod+i8mm\n"
+#endif
+
+/// Arm's first dot product takes bytes of one sign, so this one multiplies by A less 128.
+struct CentredBytes {
+  static constexpr bool kIsInteger = true;
+  static constexpr int kRows = kTileRows;
+
+  static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
+    const auto centred = hn::Xor(hn::BitCast(kUnsignedBytes, a), hn::Set(kUnsignedBytes, 128));
+    asm(PUMICE_ALLOW_DOTS "sdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(centred.raw), "w"(b.raw));
+    return sum;
+  }
+};
+
+struct I8mmBytes {
+  static constexpr bool kIsInteger = true;
+  static constexpr int kRows = kTileRows;
+
+  static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
+    asm(PUMICE_ALLOW_DOTS "usdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(a.raw), "w"(b.raw));
+    return sum;
+  }
+};
 #endif
 
 #if HWY_TARGET == HWY_AVX3
@@ -109,5 +140,32 @@ void multiply_words(const PanelGemm& gemm) {
   for (int64_t column = 0; column < gemm.columns; column += kLanes)
     multiply_word_columns<Arithmetic, 1>(gemm, column, upcoming);
 }
+
+#if HWY_ARCH_ARM_A64
+/// Centring A puts each sum off by what a row of zeros would give, so such a row is multiplied too, and subtracted.
+inline void multiply_centred_bytes(const PanelGemm& gemm) {
+  constexpr float kZeroBytes = 0;
+  constexpr int64_t kOnlyRow = 0;
+  HWY_ALIGN float errors[kPanelWidth];
+  multiply_words<CentredBytes>({.rows = 1,
+                                .columns = round_up(gemm.columns, kLanes),
+                                .k = gemm.segments * gemm.k,
+                                .a = &kZeroBytes,
+                                .row_offsets = &kOnlyRow,
+                                .k_stride = 0,
+                                .b = gemm.b,
+                                .b_stride = gemm.b_stride,
+                                .out = {.data = errors}});
+  multiply_words<CentredBytes>(gemm);
+  for (int64_t column = 0; column < gemm.columns; column += kLanes) {
+    const int64_t count = std::min(kLanes, gemm.columns - column);
+    const auto error = hn::BitCast(kInts, load(errors + column));
+    for (int64_t row = 0; row < gemm.rows; ++row) {
+      float* sums = gemm.out.data + row * gemm.out.stride + column;
+      store(hn::BitCast(kFloats, hn::Sub(hn::BitCast(kInts, load(sums, count)), error)), sums, count);
+    }
+  }
+}
+#endif
 
 }  // namespace pumice::cpu::HWY_NAMESPACE

@@ -1,4 +1,6 @@
 // Matmuls of bytes, and matmuls with weights that are narrower than f32.
+#include "base/instruction_sets.hpp"
+#include "cpu/simd/simd.hpp"
 #include "graph/quantized.hpp"
 #include "step_case.hpp"
 
@@ -43,6 +45,14 @@ TEST(MatmulsOfBytes, AreExact) {
   }
 }
 
+TEST(MatmulsOfBytes, HaveAKernelForEachDotProductOfTheProcessor) {
+  const std::vector<InstructionSet> sets = find_instruction_sets();
+  for (size_t i = 1; i < sets.size(); ++i) {
+    const bool adds_none = sets[i] == InstructionSet::kNeon || sets[i] == InstructionSet::kAvx512Bf16;
+    EXPECT_EQ(simd_for(sets[i]).multiply_bytes == simd_for(sets[i - 1]).multiply_bytes, adds_none) << i;
+  }
+}
+
 // The reference reads the weights in full, and the back end is given `describe`'s form of them.
 void check_matmul(const Sizes& sizes, const Literal& weights, const std::function<void(plan::Tensor&)>& describe) {
   SCOPED_TRACE(::testing::Message() << sizes.rows << " rows");
@@ -63,6 +73,15 @@ TEST(NarrowWeights, OfSixteenBitsAreWidenedAsTheyAreRead) {
       const Literal weights = scrambled(dtype, sizes.k * sizes.columns, -0.01);
       check_matmul(sizes, weights, [&](plan::Tensor& tensor) { tensor.literal = weights; });
     }
+  }
+}
+
+TEST(NarrowWeights, OfF16StayNarrowWhereInstructionsConvertThem) {
+  for (const InstructionSet set : find_instruction_sets()) {
+    if (set == InstructionSet::kBaseline) continue;
+    EXPECT_NE(simd_for(set).find_half_kernels(DType::kF16), nullptr);
+    EXPECT_NE(simd_for(set).find_conversion(DType::kF16, DType::kF32), nullptr);
+    EXPECT_NE(simd_for(set).find_conversion(DType::kF32, DType::kF16), nullptr);
   }
 }
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "base/machine.hpp"
+#include "base/instruction_sets.hpp"
 #include "base/thread_pool.hpp"
 #include "cpu/backend.hpp"
 
@@ -163,7 +163,7 @@ void StepCase::check(Tolerance tolerance, std::vector<std::vector<int64_t>> symb
   for (const std::vector<int64_t>& symbols : symbol_values)
     run_reference(plan, step, symbols, expected.emplace_back(memory_));
 
-  static const std::vector<InstructionSet> kSets = describe_processor().instruction_sets;
+  static const std::vector<InstructionSet> kSets = find_instruction_sets();
   for (const InstructionSet set : kSets) {
     for (const int threads : {1, 3}) {
       const std::vector<Memory> found = run({.cores = threads, .instruction_set = set}, symbol_values);
