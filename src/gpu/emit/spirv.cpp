@@ -388,7 +388,10 @@ class Emitter {
       const spv::Op op = core->choose(operand_type);
       ensure(op != OpNop, "a kernel applies an operation to a type that it does not take");
       const uint32_t id = module_.compute(type, op, operands);
-      if (op == OpFAdd || op == OpFSub || op == OpFMul) module_.decorate(id, spv::Decoration::NoContraction);
+      // Vulkan lets a driver rearrange whatever is not decorated.
+      const bool is_relaxed = target_.relaxes_sums && instruction.is_relaxed();
+      if ((op == OpFAdd || op == OpFSub || op == OpFMul) && !is_relaxed)
+        module_.decorate(id, spv::Decoration::NoContraction);
       return id;
     }
     const auto* library = std::ranges::find(kLibrarySpellings, instruction.op, &Spelling<GLSLstd450>::op);

@@ -24,7 +24,7 @@ PartialAttention PartialAttention::merge(std::span<const PartialAttention> parts
   for (const PartialAttention& part : parts) {
     const Expr factor = exp(part.maximum - all.maximum);
     const auto add = [&](Expr& sum, Expr term) {
-      sum = &part == parts.data() ? term * factor : fma(term, factor, sum);
+      sum = &part == parts.data() ? relaxed_mul(term, factor) : fma(term, factor, sum);
     };
     add(all.total, part.total);
     for (size_t i = 0; i < all.values.size(); ++i) add(all.values[i], part.values[i]);
@@ -45,7 +45,8 @@ Exprs PartialAttention::results(Context& context, const op::Attention& attention
       attention.zero_nan_rows ? ~(sum > 0.0) : context.size(context.job.operand(1).layout.extent(1)) == 0;
   const Expr factor = rescale.value_or(1.0) / sum;
   Exprs results;
-  for (const Expr value : values) results.push_back(context.k.value(select(is_zero, 0.0, value * factor), Type::kF32));
+  for (const Expr value : values)
+    results.push_back(context.k.value(select(is_zero, 0.0, relaxed_mul(value, factor)), Type::kF32));
   return results;
 }
 
@@ -123,12 +124,12 @@ Expr Scorer::score(size_t index, Expr product) const {
   }
   const bool selects = range_ || !mask_.empty();
   const bool adds_first = !bias_.empty() && (attention_.bias_first || !selects);
-  Expr score = adds_first ? fma(product, factor, bias_[index].value()) : product * factor;
+  Expr score = adds_first ? fma(product, factor, bias_[index].value()) : relaxed_mul(product, factor);
   if (!selects) return score;
   Expr is_seen = mask_.empty() ? Expr(true) : mask_[index].value();
   if (range_) is_seen = is_seen & range_->contains(keys_[index]);
   score = select(is_seen, score, attention_.fill);
-  return bias_.empty() || adds_first ? score : score + bias_[index].value();
+  return bias_.empty() || adds_first ? score : relaxed_add(score, bias_[index].value());
 }
 
 plan::Kernel generate_attention(const Job& job, const op::Attention& attention) {

@@ -62,7 +62,7 @@ RoundedBlock round_block(const Exprs& values, int weight_bits) {
     const Expr code = bitcast(fma(values[code_in_byte(byte, weight_bits)], factor, kRounder), Type::kU32) & 0xFF;
     words[byte / 4] = words[byte / 4] | code << byte % 4 * 8;
   }
-  return {words, largest * (1.0 / 127)};
+  return {words, relaxed_mul(largest, 1.0 / 127)};
 }
 
 std::optional<plan::Kernel> generate_rounded_matmul(const Job& job) {

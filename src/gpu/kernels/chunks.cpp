@@ -29,6 +29,12 @@ Expr code_less(const ChunkReader::Chunk& words, int bits, int index, Expr zero, 
   return zero_is_whole ? based - (zero + base) : (based - base) - zero;
 }
 
+// The same in integers, for a driver on which those subtractions, which must not be rearranged, are slower still.
+Expr code_less_in_integers(const ChunkReader::Chunk& words, int bits, int index, Expr whole_zero) {
+  const Expr code = (words[index * bits / 32] >> index * bits % 32) & ((1 << bits) - 1);
+  return convert(bitcast(code, Type::kI32) - convert(whole_zero, Type::kI32), Type::kF32);
+}
+
 }  // namespace
 
 ChunkReader::ChunkReader(Context& context, plan::TensorId tensor)
@@ -94,9 +100,14 @@ Exprs ChunkReader::unscaled(const Chunk& chunk, int count) const {
   const std::optional<DType> own_zero = format_ ? format_->zero_points : std::nullopt;
   const Expr zero = own_zero ? convert(gpu::decode(*own_zero, {&chunk.back(), 1}, 1)[0], Type::kF32)
                              : k.value(common_zero, Type::kF32);
-  const bool is_whole = own_zero ? is_integer(*own_zero) : common_zero == std::floor(common_zero);
+  const bool is_whole = own_zero ? is_integer(*own_zero)
+                                 : common_zero == std::floor(common_zero) && std::abs(common_zero) < 1 << kFractionBits;
+  const bool in_integers = is_whole && context_->job.target.relaxes_sums;
   Exprs components;
-  for (int i = 0; i < count; ++i) components.push_back(code_less(codes, bits(), i, zero, is_whole));
+  for (int i = 0; i < count; ++i) {
+    components.push_back(in_integers ? code_less_in_integers(codes, bits(), i, zero)
+                                     : code_less(codes, bits(), i, zero, is_whole));
+  }
   return components;
 }
 
@@ -107,7 +118,7 @@ Expr ChunkReader::scale(const Chunk& chunk, int count) const {
 Exprs ChunkReader::decode(const Chunk& chunk, int count) const {
   Exprs components = unscaled(chunk, count);
   const Expr factor = scale(chunk, count);
-  for (Expr& component : components) component = component * factor;
+  for (Expr& component : components) component = relaxed_mul(component, factor);
   return components;
 }
 

@@ -199,10 +199,10 @@ class AttentionBlock {
     highest = reduce_across(context_, {blocking_.lanes}, highest, max);
     const Expr rescale = exp(maximum_ - highest);
     maximum_ = highest;
-    total_ = total_ * rescale;
+    total_ = relaxed_mul(total_, rescale);
     for (const Var& score : scores) {
       score = exp(score - highest);
-      total_ += score;
+      total_ = relaxed_add(total_, score);
     }
     for (int i = 0; i < keys_per_thread(); i += chunk()) {
       weights.store(context_, row_, key_of(i) / chunk(), {scores.begin() + i, scores.begin() + i + chunk()});

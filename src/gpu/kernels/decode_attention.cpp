@@ -147,7 +147,7 @@ class DecodeBlock {
     Exprs scores;
     Expr highest = maximum_;
     for (const Loaded& loaded : loads) {
-      Expr product = query[0] * loaded.key[0];
+      Expr product = relaxed_mul(query[0], loaded.key[0]);
       for (size_t i = 1; i < query.size(); ++i) product = fma(query[i], loaded.key[i], product);
       product = reduce_across(context_, {shape_.lanes}, product, std::plus());
       const Expr score = loaded.scorer.score(0, product);
@@ -155,11 +155,11 @@ class DecodeBlock {
     }
     const Expr factor = exp(maximum_ - highest);
     maximum_ = highest;
-    total_ = total_ * factor;
-    for (const Var& value : values_) value = value * factor;
+    total_ = relaxed_mul(total_, factor);
+    for (const Var& value : values_) value = relaxed_mul(value, factor);
     for (size_t key = 0; key < loads.size(); ++key) {
       const Expr weight = exp(scores[key] - highest);
-      total_ += weight;
+      total_ = relaxed_add(total_, weight);
       for (size_t i = 0; i < values_.size(); ++i)
         values_[i] = select(loads[key].exists, fma(weight, loads[key].value[i], values_[i]), values_[i]);
     }
@@ -190,7 +190,9 @@ class DecodeBlock {
       const PartialAttention part = PartialAttention::merge(own);
       const Expr maximum = reduce_across(context_, mergers, part.maximum, max);
       const Expr factor = exp(part.maximum - maximum);
-      const auto sum = [&](Expr term) { return reduce_across(context_, mergers, term * factor, std::plus()); };
+      const auto sum = [&](Expr term) {
+        return reduce_across(context_, mergers, relaxed_mul(term, factor), std::plus());
+      };
       finish({maximum, sum(part.total), {sum(part.values[0])}}, column, (wanted == column) & (merger == 0));
     });
   }

@@ -44,7 +44,7 @@ class AttentionBlock {
       score(rows, products, first_key);
       weigh(rows, products);
       add_values(first_key);
-      as_owner([&](Expr row) { combine_parts(total_, row, std::plus()); });
+      as_owner([&](Expr row) { combine_parts(total_, row, relaxed_add); });
     });
     finish();
   }
@@ -138,7 +138,7 @@ class AttentionBlock {
       const Expr earlier = maximum_;
       combine_parts(maximum_, row, max);
       const Expr factor = exp(earlier - maximum_);
-      total_ = total_ * factor;
+      total_ = relaxed_mul(total_, factor);
       maxima_.store(row, maximum_);
       factors_.store(row, factor);
     });
@@ -148,7 +148,7 @@ class AttentionBlock {
       const Expr highest = maxima_[row.index];
       for (const Var& score : row.scores) score = exp(score - highest);
       Expr total = row.scores[0];
-      for (const Var& weight : std::span(row.scores).subspan(1)) total = total + weight;
+      for (const Var& weight : std::span(row.scores).subspan(1)) total = relaxed_add(total, weight);
       parts_.store(own_parts + row.index, total);
     }
     store_weights(products, rows);

@@ -16,7 +16,8 @@ plan::Launch sum_splits(const Job& job, const GemmProblem& problem, int splits) 
         for (int split = 1; split < splits; ++split) {
           const Exprs part =
               context.load(plan::kScratch, start + split * context.size(job.step.rows * job.step.columns), width);
-          for (int component = 0; component < width; ++component) sums[component] = sums[component] + part[component];
+          for (int component = 0; component < width; ++component)
+            sums[component] = relaxed_add(sums[component], part[component]);
         }
         return sums;
       });

@@ -14,8 +14,8 @@ struct LaneGroup {
 /// The most that each of a workgroup's `threads` can hold, in a kernel whose lanes meet in subgroups.
 int most_registers(const Target& target, int threads);
 
-/// Combines a value from each lane of a lane group, and gives all of them the same total. It may hold
-/// barriers, so every thread of the workgroup must call it.
+/// Combines a value from each lane of a lane group, and gives all of them the total, with the same bits unless
+/// `combine` is relaxed. It may hold barriers, so every thread of the workgroup must call it.
 Expr reduce_across(Context& context, LaneGroup lane_group, Expr value, const std::function<Expr(Expr, Expr)>& combine);
 
 }  // namespace pumice::gpu

@@ -192,14 +192,17 @@ class Dots {
           chunks.emplace_back(next, next + static_cast<int>(reader_.words(count_)));
         const Exprs products =
             rounded ? byte_products(*rounded, chunks, k_index) : float_products(staging, chunks, k_index);
-        for (size_t sum = 0; sum < sums_.size(); ++sum)
-          sums_[sum] += select(wanted < chunks_, products[sum] * reader_.scale(chunks[sum / rows_], count_), 0.0);
+        for (size_t sum = 0; sum < sums_.size(); ++sum) {
+          const Expr scaled = relaxed_mul(products[sum], reader_.scale(chunks[sum / rows_], count_));
+          const Expr term = select(wanted < chunks_, scaled, 0.0);
+          sums_[sum] = relaxed_add(sums_[sum], term);
+        }
       }
     };
     const bool is_roomy = context_.job.target.architecture.has_spare_registers();
     k_.loop(0, rounds_ == 1 ? 1 : chunks_, round, multiply_round, is_roomy ? Unrolling::kAny : Unrolling::kNone);
     Exprs totals;
-    for (const Var& sum : sums_) totals.push_back(reduce_across(context_, {lanes_}, sum, std::plus()));
+    for (const Var& sum : sums_) totals.push_back(reduce_across(context_, {lanes_}, sum, relaxed_add));
     return totals;
   }
 
@@ -230,7 +233,8 @@ class Dots {
         for (size_t column = 0; column < columns.size(); ++column) {
           Expr& product = products[column * rows_ + row];
           for (int i = 0; i < length; ++i)
-            product = first + i == 0 ? values[i] * columns[column][i] : fma(values[i], columns[column][i], product);
+            product = first + i == 0 ? relaxed_mul(values[i], columns[column][i])
+                                     : fma(values[i], columns[column][i], product);
         }
       }
     }

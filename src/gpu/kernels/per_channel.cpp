@@ -81,7 +81,7 @@ plan::Kernel generate_depthwise(const Job& job, const op::Convolution& convoluti
 plan::Kernel generate_pool(const Job& job, const op::Pool& pool) {
   const auto merge = [&](Context&, Expr, Expr, Exprs totals, const Exprs& elements) {
     for (size_t component = 0; component < totals.size(); ++component)
-      totals[component] = combine(pool.op, totals[component], elements[component], DType::kF32);
+      totals[component] = accumulate(pool.op, totals[component], elements[component], DType::kF32);
     return totals;
   };
   return slide(job, job.operand(0), pool.window, 1, identity_of(pool.op, DType::kF32).real(), "pool", merge);

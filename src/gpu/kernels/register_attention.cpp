@@ -188,14 +188,14 @@ class AttentionBlock {
       Expr highest = maximum;
       for (const Var& score : row) highest = max(highest, score);  // a NaN that this drops still reaches the sum
       highest = reduce_across(context_, {layout_.lanes}, highest, max);
-      total = total * factors.emplace_back(exp(maximum - highest));
+      total = relaxed_mul(total, factors.emplace_back(exp(maximum - highest)));
       maximum = highest;
-      for (const Var& score : row) total += weights.emplace_back(exp(score - highest));
+      for (const Var& score : row) total = relaxed_add(total, weights.emplace_back(exp(score - highest)));
     }
     for (const Var& result : results_) {
       Exprs elements;
       for (const FragmentLayout::Place place : layout_.sum)
-        elements.push_back(layout_.element(result, place) * factors[place.line]);
+        elements.push_back(relaxed_mul(layout_.element(result, place), factors[place.line]));
       result = k_.add(Op::kCompose, Type::kSumFragment, elements);
     }
 

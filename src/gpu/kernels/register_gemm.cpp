@@ -262,7 +262,7 @@ class RegisterTile {
       const Expr chunk = shared[index * k_.threads() + k_.thread() % layer + k_slice * layer];
       for (int i = 0; i < run_; ++i) {
         const Expr part = bitcast(extract(chunk, i), Type::kF32);
-        totals[i] = k_slice == 0 ? part : totals[i] + part;
+        totals[i] = k_slice == 0 ? part : relaxed_add(totals[i], part);
       }
     }
     return totals;

@@ -41,7 +41,8 @@ Point& RowWalk::with_totals(Point& point) const {
 }
 
 void RowWalk::reduce(plan::InstructionId id, const plan::body::Reduce& reduction, DType dtype) {
-  const auto merge = [&](Expr a, Expr b) { return combine(reduction.op, a, b, dtype); };
+  const auto merge = [&](Expr a, Expr b) { return accumulate(reduction.op, a, b, dtype); };
+  const auto merge_lanes = [&](Expr a, Expr b) { return combine(reduction.op, a, b, dtype); };
   const Var total = context_.k.var(constant(context_.k, identity_of(reduction.op, dtype)));
   for_each_run([&](Point& point, Expr is_inside) {
     Exprs components = point[reduction.operand];
@@ -51,7 +52,7 @@ void RowWalk::reduce(plan::InstructionId id, const plan::body::Reduce& reduction
     }
     total = select(is_inside, merge(total, components[0]), total);
   });
-  totals_.emplace_back(id, reduce_across(context_, shape_.lane_group, total, merge));
+  totals_.emplace_back(id, reduce_across(context_, shape_.lane_group, total, merge_lanes));
 }
 
 }  // namespace pumice::gpu

@@ -14,4 +14,10 @@ Expr apply(ScalarOp op, std::span<const Expr> operands, DType from, DType to);
 
 inline Expr combine(ScalarOp op, Expr a, Expr b, DType dtype) { return apply(op, std::array{a, b}, dtype, dtype); }
 
+/// The same as a step of a reduction, in which a sum may be regrouped.
+inline Expr accumulate(ScalarOp op, Expr a, Expr b, DType dtype) {
+  const bool is_float_sum = op == ScalarOp::kAdd && pumice::is_float(dtype);
+  return is_float_sum ? relaxed_add(a, b) : combine(op, a, b, dtype);
+}
+
 }  // namespace pumice::gpu

@@ -153,8 +153,8 @@ void TileAccumulator::multiply_row(const Line& row, std::span<const Line> column
   }
   for (int column = 0; column < kBlock; ++column) {
     const Var& total = sum(down, across, place * kBlock + column);
-    total =
-        is_scaled ? fma(convert(totals[column], Type::kF32) * columns[column].scale, row.scale, total) : totals[column];
+    total = is_scaled ? fma(relaxed_mul(convert(totals[column], Type::kF32), columns[column].scale), row.scale, total)
+                      : totals[column];
   }
 }
 
@@ -183,7 +183,7 @@ Exprs TileAccumulator::own_row(int band, int across, int row) const {
 void TileAccumulator::scale_row(int band, int row, Expr factor) const {
   for (int column = 0; column < shape_.units_across * kBlock; ++column) {
     const Var& total = sum(band, column / kBlock, row * kBlock + column % kBlock);
-    total = total * factor;
+    total = relaxed_mul(total, factor);
   }
 }
 
@@ -220,7 +220,7 @@ Exprs TileAccumulator::read(Expr row, Expr column, int count) const {
       const Expr chunk = spill_->memory[start + (k_slice * spill_->rows * pitch + first / 4)];
       for (int i = 0; i < 4; ++i) {
         const Expr part = bitcast(extract(chunk, i), engine_.sums_integers() ? Type::kI32 : Type::kF32);
-        values[first + i] = k_slice == 0 ? part : values[first + i] + part;
+        values[first + i] = k_slice == 0 ? part : relaxed_add(values[first + i], part);
       }
     }
   }

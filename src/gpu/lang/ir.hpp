@@ -47,14 +47,14 @@ constexpr int bytes_of(Type element) {
   }
 }
 
-/// Each float operation rounds once, as written: emitters may not contract or reorder them.
+/// Each float operation rounds once, as written: emitters may not contract or reorder any that is not relaxed.
 enum class Op : uint8_t {
   kConstant,   ///< immediate: the bits. A fragment is filled with them.
   kThread,     ///< The index within the workgroup. Subgroups are runs of consecutive threads.
   kWorkgroup,  ///< immediate: the axis
 
   // Of one type, and meaning what suits it.
-  kAdd,
+  kAdd,  ///< The immediate of this and of kMul is a Rounding.
   kSub,
   kMul,
   kDiv,
@@ -75,7 +75,7 @@ enum class Op : uint8_t {
   kSqrt,
   kExp,
   kLog,
-  kFma,       ///< The one exception: a driver may round the product too.
+  kFma,       ///< An exception: a driver may round the product too.
   kResidual,  ///< (a, q, b): exactly a - q * b, for a float quotient q of a and b that is a few last places off.
   kDot,       ///< (word, word, sum). immediate: a Dot, which says what the words hold.
   kEqual,
@@ -115,6 +115,9 @@ enum class Op : uint8_t {
   kEndLoop,
 };
 
+/// A driver may fuse and regroup relaxed operations by the rules of real numbers, but never across one that is not.
+enum class Rounding : uint8_t { kAsWritten, kRelaxed };
+
 /// Two f16 each, with a sum in f32; or four bytes each, with a sum in i32. Of mixed bytes, the first word's are
 /// unsigned.
 enum class Dot : uint8_t { kHalves, kSignedBytes, kMixedBytes };
@@ -130,6 +133,10 @@ struct Instruction {
   Type type = Type::kVoid;
   std::vector<ValueId> operands;
   uint64_t immediate = 0;
+
+  bool is_relaxed() const {
+    return (op == Op::kAdd || op == Op::kMul) && static_cast<Rounding>(immediate) == Rounding::kRelaxed;
+  }
 };
 
 /// A view of a bound buffer, of which there may be several, or else an array in shared memory.

@@ -23,6 +23,10 @@ Expr fold_or_apply(Op op, Expr a, Expr b, Function function) {
   return Kernel::apply(op, {a, b}, compares ? std::optional(Type::kBool) : std::nullopt);
 }
 
+Expr apply_relaxed(Op op, Expr a, Expr b) {
+  return Kernel::apply(op, {a, b}, std::nullopt, static_cast<uint64_t>(Rounding::kRelaxed));
+}
+
 }  // namespace
 
 bool KernelIr::uses(Op op) const { return std::ranges::find(instructions, op, &Instruction::op) != instructions.end(); }
@@ -186,6 +190,9 @@ Expr operator~(Expr x) { return x.type() == Type::kBool && x.known() ? Expr(is(x
 Expr min(Expr a, Expr b) {
   return fold_or_apply(Op::kMin, a, b, [](uint32_t x, uint32_t y) { return std::min(x, y); });
 }
+
+Expr relaxed_add(Expr a, Expr b) { return are_exact(a, b) ? a + b : apply_relaxed(Op::kAdd, a, b); }
+Expr relaxed_mul(Expr a, Expr b) { return is(b, 1) || are_exact(a, b) ? a * b : apply_relaxed(Op::kMul, a, b); }
 
 Expr select(Expr condition, Expr if_true, Expr if_false) {
   if (condition.known()) return is(condition, 0) ? if_false : if_true;

@@ -136,6 +136,10 @@ Expr operator~(Expr x);
 Expr min(Expr a, Expr b);
 Expr select(Expr condition, Expr if_true, Expr if_false);
 
+// For the terms and factors of a sum whose order is the kernel's to choose, and in which nothing has to cancel exactly.
+Expr relaxed_add(Expr a, Expr b);
+Expr relaxed_mul(Expr a, Expr b);
+
 inline Expr operator!=(Expr a, Expr b) { return ~(a == b); }
 inline Expr operator>(Expr a, Expr b) { return b < a; }
 inline Expr operator>=(Expr a, Expr b) { return b <= a; }

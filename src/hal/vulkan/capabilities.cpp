@@ -329,6 +329,9 @@ Capabilities query_capabilities(const PhysicalDevice& device) {
   if (has_quirk(properties.identity(), Quirk::kAvoidInt64)) result.target.int64 = false;
   if (has_quirk(properties.identity(), Quirk::kLosesNans)) result.target.preserves_nan = false;
   if (has_quirk(properties.identity(), Quirk::kFusesMultiplyAdd)) result.target.multiply_add = MultiplyAdd::kFused;
+  // Without float controls, NoContraction is also all that keeps a driver from folding a NaN away.
+  result.target.relaxes_sums =
+      result.target.preserves_nan && has_quirk(properties.identity(), Quirk::kSlowNoContraction);
   result.target.misfolds_zeros = has_quirk(properties.identity(), Quirk::kMisfoldsZeros);
   result.target.dots = find_dot_products(properties, features, result.target.is_emulated);
   result.target.architecture = recognize_architecture(properties.gpu());

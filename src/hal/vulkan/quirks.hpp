@@ -26,6 +26,7 @@ enum class Quirk : uint8_t {
   kLosesNans,
   kMisfoldsZeros,
   kPacksHalvesToNearest,
+  kSlowNoContraction,
   kSubgroupsAreFixed,  ///< Every kernel runs in full subgroups of the reported size, without being asked to.
 };
 

@@ -270,6 +270,8 @@ TEST(VulkanQuirks, ApplyOnlyToTheDevicesThatHaveThem) {
   for (const auto& [identity, expected] : avoids_matrices) {
     EXPECT_EQ(has_quirk(identity, Quirk::kAvoidCooperativeMatrices), expected) << identity.vendor;
   }
+  EXPECT_FALSE(has_quirk(nvidia, Quirk::kSlowNoContraction));
+  EXPECT_TRUE(has_quirk({.vendor = 0x106b, .driver = VK_DRIVER_ID_MOLTENVK}, Quirk::kSlowNoContraction));
   EXPECT_FALSE(has_quirk(nvidia, Quirk::kAvoidSubgroups));
   EXPECT_TRUE(has_quirk({.vendor = 0x1002, .driver = VK_DRIVER_ID_MOLTENVK}, Quirk::kAvoidSubgroups));
 }
