@@ -9,10 +9,11 @@ cmake_path(GET javac PARENT_PATH jdk_programs)
 find_path(PUMICE_JNI_INCLUDE jni.h HINTS ${jdk_programs}/../include ENV JAVA_HOME PATH_SUFFIXES include
           NO_CMAKE_FIND_ROOT_PATH REQUIRED)
 
-add_library(pumice_jni SHARED entry.cpp natives.cpp)
+add_library(pumice_jni SHARED entry.cpp natives.cpp signals.cpp)
 target_include_directories(pumice_jni PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(pumice_jni SYSTEM PRIVATE ${PUMICE_JNI_INCLUDE})
-target_link_libraries(pumice_jni PRIVATE pumice)
+find_package(Threads REQUIRED)
+target_link_libraries(pumice_jni PRIVATE pumice Threads::Threads)
 get_target_property(library_folder pumice LIBRARY_OUTPUT_DIRECTORY)
 set_target_properties(pumice_jni PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${library_folder} INSTALL_RPATH "${origin}"
                                             BUILD_WITH_INSTALL_RPATH ON)

@@ -8,6 +8,8 @@
 #include <mutex>
 #include <new>
 
+#include "signals.hpp"
+
 namespace pumice::java {
 namespace {
 
@@ -78,12 +80,13 @@ void throw_in_java(JNIEnv* env) noexcept try {
 
 void collect_messages(pumice_log_level lowest) { check(pumice_set_log_callback(post, nullptr, lowest)); }
 
-void deliver_messages(JNIEnv* env, jclass natives) noexcept {
-  if (!mailbox().has_messages || env->ExceptionCheck() == JNI_TRUE) return;
+Epilogue::~Epilogue() {
+  restore_signal_handlers();
+  if (!mailbox().has_messages || env_->ExceptionCheck() == JNI_TRUE) return;
   try {
-    for (const auto& [is_warning, text] : take_messages()) call_static(env, natives, "log", is_warning, text);
+    for (const auto& [is_warning, text] : take_messages()) call_static(env_, natives_, "log", is_warning, text);
   } catch (...) {
-    env->ExceptionClear();  // A logger that throws must not cost the call its result.
+    env_->ExceptionClear();  // A logger that throws must not cost the call its result.
   }
 }
 

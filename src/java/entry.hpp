@@ -14,9 +14,21 @@ void check(pumice_status status);
 /// Makes a Java exception of the C++ one that is being handled.
 void throw_in_java(JNIEnv* env) noexcept;
 
-/// Starts keeping the library's messages for `deliver_messages`.
+/// From now on, the library's messages go to Java.
 void collect_messages(pumice_log_level lowest);
-void deliver_messages(JNIEnv* env, jclass natives) noexcept;
+
+/// However a call of the library ends, this then restores the JVM's signal handlers and delivers the messages.
+class Epilogue {
+ public:
+  Epilogue(JNIEnv* env, jclass natives) : env_(env), natives_(natives) {}
+  ~Epilogue();
+  Epilogue(const Epilogue&) = delete;
+  Epilogue& operator=(const Epilogue&) = delete;
+
+ private:
+  JNIEnv* env_;
+  jclass natives_;
+};
 
 struct NativeMethod {
   const char* name;
@@ -33,14 +45,9 @@ struct Adapter<kFunction> {
 
   static JavaType<Result> JNICALL entry(JNIEnv* env, jclass natives,
                                         JavaType<std::decay_t<Parameters>>... arguments) noexcept {
-    struct Delivery {
-      JNIEnv* env;
-      jclass natives;
-      ~Delivery() { deliver_messages(env, natives); }
-    };
     try {
       const auto call = [&] {
-        const Delivery on_the_way_out{env, natives};
+        const Epilogue epilogue(env, natives);
         return kFunction(Marshal<std::decay_t<Parameters>>::from_java(env, arguments)...);
       };
       if constexpr (std::is_void_v<Result>) {

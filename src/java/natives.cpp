@@ -3,6 +3,7 @@
 
 #include "entry.hpp"
 #include "records.hpp"
+#include "signals.hpp"
 
 namespace pumice::java {
 namespace {
@@ -24,6 +25,7 @@ pumice_token* create_token() { return result_of<pumice_token*>(pumice_token_crea
 // ---- Devices
 
 std::vector<DeviceInfo> list_devices() {
+  const SignalWatch watch;
   std::vector<DeviceInfo> devices;
   const auto add = [](void* list, const pumice_device_info* info) {
     static_cast<std::vector<DeviceInfo>*>(list)->emplace_back(*info);
@@ -32,7 +34,10 @@ std::vector<DeviceInfo> list_devices() {
   return devices;
 }
 
-pumice_device* open_device(const Text& uri) { return result_of<pumice_device*>(pumice_device_open, uri.c_str()); }
+pumice_device* open_device(const Text& uri) {
+  const SignalWatch watch;
+  return result_of<pumice_device*>(pumice_device_open, uri.c_str());
+}
 
 DeviceInfo describe_device(const pumice_device* device) {
   return DeviceInfo(result_of<pumice_device_info>(pumice_device_describe, device));
@@ -211,6 +216,7 @@ std::vector<NativeMethod> native_methods() {
 extern "C" JNIEXPORT jint JNICALL JNI_OnLoad(JavaVM* vm, void* /*reserved*/) try {
   JNIEnv* env = nullptr;
   if (vm->GetEnv(reinterpret_cast<void**>(&env), JNI_VERSION_10) != JNI_OK) return JNI_ERR;
+  pumice::java::remember_signal_handlers();
   pumice::java::register_methods(env, pumice::java::native_methods());
   return JNI_VERSION_10;
 } catch (...) {

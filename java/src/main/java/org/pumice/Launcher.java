@@ -73,7 +73,7 @@ final class Launcher {
   private void launch() throws IOException {
     String name;
     try (InputStream main = Launcher.class.getResourceAsStream("/" + Model.BUNDLED + "main")) {
-      name = new String(main.readAllBytes(), UTF_8);
+      name = new String(main.readAllBytes(), UTF_8).replaceFirst("\\.pumice$", "");
     }
     try (Model whole = Model.loadBundled(name, options);
         Model model = function == null ? whole : whole.function(function)) {

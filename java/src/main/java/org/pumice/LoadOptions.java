@@ -6,6 +6,7 @@ import static org.pumice.NativeText.encode;
 import java.util.List;
 import java.util.function.LongConsumer;
 import java.util.function.LongFunction;
+import java.util.function.Supplier;
 import java.util.stream.Stream;
 
 /**
@@ -16,14 +17,19 @@ import java.util.stream.Stream;
  * }</pre>
  */
 public final class LoadOptions {
-  private static final LoadOptions DEFAULTS = new LoadOptions(List.of(), List.of());
+  private static final LoadOptions DEFAULTS =
+      new LoadOptions(opening(Device::open), List.of(), List.of());
 
-  /** Each is applied in turn to a {@code pumice_options}. */
+  /** Each setting is applied to the address of a {@code pumice_options}. */
+  private final LongConsumer deviceSetting;
+
   private final List<LongConsumer> settings;
 
   private final List<CancellationToken> tokens;
 
-  private LoadOptions(List<LongConsumer> settings, List<CancellationToken> tokens) {
+  private LoadOptions(
+      LongConsumer deviceSetting, List<LongConsumer> settings, List<CancellationToken> tokens) {
+    this.deviceSetting = deviceSetting;
     this.settings = settings;
     this.tokens = tokens;
   }
@@ -40,8 +46,7 @@ public final class LoadOptions {
    * @return the new options
    */
   public LoadOptions withDevice(Device device) {
-    Handle handle = device.handle;
-    return with(options -> handle.use(address -> Native.setDevice(options, address)));
+    return new LoadOptions(using(device), settings, tokens);
   }
 
   /**
@@ -52,12 +57,7 @@ public final class LoadOptions {
    */
   public LoadOptions withDevice(String uri) {
     requireNonNull(uri);
-    return with(
-        options -> {
-          try (Device device = Device.open(uri)) {
-            device.handle.use(address -> Native.setDevice(options, address));
-          }
-        });
+    return new LoadOptions(opening(() -> Device.open(uri)), settings, tokens);
   }
 
   /**
@@ -127,17 +127,35 @@ public final class LoadOptions {
    * @return the new options
    */
   public LoadOptions withCancellation(CancellationToken token) {
-    return new LoadOptions(settings, List.of(token));
+    return new LoadOptions(deviceSetting, settings, List.of(token));
   }
 
   private LoadOptions with(LongConsumer setting) {
-    return new LoadOptions(Stream.concat(settings.stream(), Stream.of(setting)).toList(), tokens);
+    return new LoadOptions(
+        deviceSetting, Stream.concat(settings.stream(), Stream.of(setting)).toList(), tokens);
+  }
+
+  private static LongConsumer using(Device device) {
+    Handle handle = device.handle;
+    return options -> handle.use(address -> Native.setDevice(options, address));
+  }
+
+  /**
+   * Even the default device is opened here, since that is when the glue watches over the drivers.
+   */
+  private static LongConsumer opening(Supplier<Device> open) {
+    return options -> {
+      try (Device device = open.get()) {
+        using(device).accept(options);
+      }
+    };
   }
 
   /** Runs {@code load}, which is given the address of these as a {@code pumice_options}. */
   Model applyTo(LongFunction<Model> load) {
     long options = Native.createOptions();
     try {
+      deviceSetting.accept(options);
       settings.forEach(setting -> setting.accept(options));
       return CancellableCall.run(
           tokens,

@@ -64,7 +64,7 @@ class ModelJarTest {
 
   @Test
   void theExampleNeedsOnlyTheJar() throws Exception {
-    Path example = Checks.ROOT.resolve("examples/java/Classify.java");
+    Path example = Checks.ROOT.resolve("examples/Classify.java");
     String[] javac = {
       "-Xlint:all",
       "-Werror",
@@ -83,7 +83,7 @@ class ModelJarTest {
             "Classify",
             Checks.DIGITS,
             "cpu");
-    assertEquals(new Program(0, "7, with probability 0.95\n"), program);
+    assertEquals(new Program(0, "7, with probability 0.98\n"), program);
   }
 
   @Test

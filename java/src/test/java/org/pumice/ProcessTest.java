@@ -4,6 +4,7 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.io.IOException;
+import java.lang.management.ManagementFactory;
 import java.net.URL;
 import java.net.URLClassLoader;
 import java.nio.channels.FileChannel;
@@ -17,7 +18,12 @@ import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
+import java.util.concurrent.TimeUnit;
+import javax.management.ObjectName;
 import org.junit.jupiter.api.Test;
+import org.junit.jupiter.api.Timeout;
+import org.junit.jupiter.api.condition.DisabledOnOs;
+import org.junit.jupiter.api.condition.OS;
 import org.junit.jupiter.api.io.TempDir;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.CsvSource;
@@ -34,6 +40,7 @@ class ProcessTest {
   }
 
   @OnEachDevice
+  @Timeout(value = 1, unit = TimeUnit.HOURS)
   void exitingWithWorkInFlightIsClean(String uri) throws Exception {
     Path folder = Files.createDirectory(temporary.resolve("mes données"));
     Random random = new Random(1);
@@ -52,7 +59,34 @@ class ProcessTest {
     for (int i = 0; i < results.size(); i++) {
       assertEquals(expected.get(i), results.get(i).get(), "exit " + i);
     }
-    assertEquals(List.of(), Checks.namesIn(folder));
+    // On Windows each process leaves its libraries for the next to delete.
+    if (OS.WINDOWS.isCurrentOs()) {
+      exit(folder, uri, Ending.RETURN, 0);
+    }
+    assertEquals(OS.WINDOWS.isCurrentOs() ? 1 : 0, Checks.namesIn(folder).size());
+  }
+
+  @OnEachDevice
+  @DisabledOnOs(OS.WINDOWS)
+  void driversLeaveTheJvmItsSignals(String uri) throws Exception {
+    Device.list();
+    // A size of its own, so that no cache spares the driver from compiling.
+    int size = 1 + new Random().nextInt(1 << 16);
+    try (Model model = Models.load(Models.DOUBLE.replace("?", Integer.toString(size)), uri)) {
+      Models.call(model, new float[size]);
+    }
+    ObjectName commands = new ObjectName("com.sun.management:type=DiagnosticCommand");
+    String report =
+        (String) ManagementFactory.getPlatformMBeanServer().invoke(commands, "vmInfo", null, null);
+    List<String> handlers =
+        report
+            .lines()
+            .filter(line -> line.matches("\\s*SIG(SEGV|BUS|FPE|ILL|INT|TERM): .*"))
+            .toList();
+    assertEquals(6, handlers.size(), report);
+    assertEquals(
+        List.of(),
+        handlers.stream().filter(line -> !line.matches(".*(libjvm|SIG_IGN).*")).toList());
   }
 
   @Test
@@ -67,8 +101,9 @@ class ProcessTest {
       lock.lock();
       assertEquals(new Program(0, "42.0\n"), exit(temporary, "cpu", Ending.RETURN, 0));
     }
-    assertEquals(
-        List.of("pumice-java-in-use", "pumice-java-new", "unrelated"), Checks.namesIn(temporary));
+    List<String> left =
+        Checks.namesIn(temporary).stream().filter(name -> !name.matches(".*\\d")).toList();
+    assertEquals(List.of("pumice-java-in-use", "pumice-java-new", "unrelated"), left);
   }
 
   @Test

@@ -42,6 +42,8 @@ record Program(int status, String output) {
         Stream.of(
             JAVA,
             "-Xcheck:jni",
+            // Those checks would report the instant for which PoCL holds the signals.
+            "-XX:+AllowUserSignalHandlers",
             "-XX:TieredStopAtLevel=1",
             "-Duser.language=en",
             "-Djava.io.tmpdir=" + folder);

@@ -5,7 +5,7 @@ import org.pumice.Model;
 import org.pumice.PumiceException;
 import org.pumice.Tensor;
 
-/** Reads a digit: {@code java -cp pumice.jar Classify.java MODEL [DEVICE]}. */
+/** Reads a digit: {@code java -cp pumice.jar examples/Classify.java [MODEL [DEVICE]]}. */
 public final class Classify {
   /** A handwritten 7, from 0 for paper to 16 for ink. */
   private static final float[] DRAWING = {
@@ -21,17 +21,14 @@ public final class Classify {
 
   private Classify() {}
 
-  /** Takes the model's file, and perhaps a device. */
+  /** Takes the model's file and a device, or neither. */
   public static void main(String[] arguments) {
-    if (arguments.length < 1 || arguments.length > 2) {
-      System.err.println("usage: Classify MODEL [DEVICE]");
-      System.exit(2);
-    }
+    Path file = Path.of(arguments.length > 0 ? arguments[0] : "examples/digits/model.onnx");
     LoadOptions options = LoadOptions.defaults();
-    if (arguments.length == 2) {
+    if (arguments.length > 1) {
       options = options.withDevice(arguments[1]);
     }
-    try (Model model = Model.load(Path.of(arguments[0]), options)) {
+    try (Model model = Model.load(file, options)) {
       Map<String, Tensor> outputs = model.run(Map.of("images", Tensor.of(DRAWING, 1, 8, 8)));
       int digit = outputs.get("digit").toIntArray()[0];
       float probability = outputs.get("probabilities").toFloatArray()[digit];
