@@ -4,7 +4,8 @@ if(POLICY CMP0207)
   cmake_policy(SET CMP0207 NEW) # only silences a warning about the doubled slash in a search path
 endif()
 file(GET_RUNTIME_DEPENDENCIES LIBRARIES ${LIBRARIES} RESOLVED_DEPENDENCIES_VAR needed
-     PRE_EXCLUDE_REGEXES "^(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|gcc_s|stdc\\+\\+))\\.so")
+     PRE_EXCLUDE_REGEXES "^(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|gcc_s|stdc\\+\\+))\\.so" "libc\\+\\+"
+     "^/(usr/lib|System)/")
 file(MAKE_DIRECTORY ${FOLDER})
 foreach(library IN LISTS LIBRARIES needed)
   cmake_path(GET library FILENAME name)

@@ -1,6 +1,14 @@
 # Finds the libraries that Pumice is built from. Those of libpumice are headers or static, and become part of it.
 # Installed ones come first. If any is missing, the whole set is fetched from conda-forge into the build folder.
 
+# A folder with the package set `libraries` in conda/, and the builds of tools/static_libraries.py in static/.
+set(PUMICE_PREPARED "" CACHE STRING "Libraries that were prepared for a package, relative to the sources")
+if(PUMICE_PREPARED)
+  set(prepared ${PROJECT_SOURCE_DIR}/${PUMICE_PREPARED})
+  list(PREPEND CMAKE_PREFIX_PATH ${prepared}/static ${prepared}/conda ${prepared}/conda/Library)
+  set(PUMICE_LICENSES ${prepared}/static/licenses CACHE PATH "")
+endif()
+
 set(library_variables "^PUMICE_(.*_INCLUDE|.*_LIBRARY|PROTOC.*|ONNX_SCHEMA)$")
 
 macro(pumice_find_libraries)
@@ -12,25 +20,27 @@ macro(pumice_find_libraries)
   find_path(PUMICE_OPENCL_INCLUDE CL/cl.h)
   find_path(PUMICE_XXHASH_INCLUDE xxhash.h)
   find_path(PUMICE_HASH_MAP_INCLUDE ankerl/unordered_dense.h)
+  find_path(PUMICE_FAST_FLOAT_INCLUDE fast_float/fast_float.h)
   find_path(PUMICE_CLI11_INCLUDE CLI/CLI.hpp)
   find_path(PUMICE_JSON_INCLUDE nlohmann/json.hpp)
   find_path(PUMICE_UPB_INCLUDE upb/generated_code_support.h)
   find_path(PUMICE_MINIZ_INCLUDE miniz/miniz.h)
-  find_library(PUMICE_MINIZ_LIBRARY libminiz.so.3)
+  find_library(PUMICE_MINIZ_LIBRARY NAMES libminiz.so.3 libminiz.3.dylib libminiz.a miniz.lib NAMES_PER_DIR)
   find_path(PUMICE_JPEG_INCLUDE jpeglib.h)
-  find_library(PUMICE_JPEG_LIBRARY libjpeg.so.8)
+  find_library(PUMICE_JPEG_LIBRARY NAMES libjpeg.so.8 libjpeg.8.dylib libjpeg.a jpeg.lib NAMES_PER_DIR)
   find_path(PUMICE_PNG_INCLUDE png.h)
-  find_library(PUMICE_PNG_LIBRARY libpng16.a)
-  find_library(PUMICE_ZLIB_LIBRARY libz.a)
+  find_library(PUMICE_PNG_LIBRARY NAMES libpng16.a png16.lib NAMES_PER_DIR)
+  find_library(PUMICE_ZLIB_LIBRARY NAMES libz.a z.lib NAMES_PER_DIR)
   find_path(PUMICE_SNDFILE_INCLUDE sndfile.h)
-  find_library(PUMICE_SNDFILE_LIBRARY libsndfile.so.1)
-  find_library(PUMICE_UPB_LIBRARY libupb.a)
-  find_library(PUMICE_UTF8_RANGE_LIBRARY libutf8_range.a)
+  find_library(PUMICE_SNDFILE_LIBRARY NAMES libsndfile.so.1 libsndfile.1.dylib libsndfile.a sndfile.lib NAMES_PER_DIR)
+  find_library(PUMICE_UPB_LIBRARY NAMES libupb.a upb.lib NAMES_PER_DIR)
+  find_library(PUMICE_UTF8_RANGE_LIBRARY NAMES libutf8_range.a utf8_range.lib NAMES_PER_DIR)
   find_program(PUMICE_PROTOC protoc)
   find_program(PUMICE_PROTOC_UPB protoc-gen-upb)
   find_program(PUMICE_PROTOC_UPB_MINITABLE protoc-gen-upb_minitable)
   list(TRANSFORM CMAKE_PREFIX_PATH APPEND "/lib/python3*/site-packages/onnx" OUTPUT_VARIABLE onnx_patterns)
-  file(GLOB onnx_packages ${onnx_patterns} "/usr/lib/python3/dist-packages/onnx")
+  list(TRANSFORM CMAKE_PREFIX_PATH APPEND "/Lib/site-packages/onnx" OUTPUT_VARIABLE on_windows)
+  file(GLOB onnx_packages ${onnx_patterns} ${on_windows} "/usr/lib/python3/dist-packages/onnx")
   find_file(PUMICE_ONNX_SCHEMA onnx-ml.proto HINTS ${onnx_packages} PATH_SUFFIXES onnx)
 
   get_cmake_property(missing CACHE_VARIABLES)
@@ -62,7 +72,7 @@ if(missing)
   endif()
 endif()
 
-foreach(name IN ITEMS fmt highway vulkan spirv vma opencl xxhash hash_map cli11 json upb miniz jpeg png sndfile)
+foreach(name IN ITEMS fmt highway vulkan spirv vma opencl xxhash hash_map fast_float cli11 json upb miniz jpeg png sndfile)
   string(TOUPPER ${name} upper)
   add_library(third_party::${name} INTERFACE IMPORTED GLOBAL)
   target_include_directories(third_party::${name} INTERFACE ${PUMICE_${upper}_INCLUDE})
@@ -70,20 +80,26 @@ endforeach()
 target_link_libraries(third_party::upb INTERFACE ${PUMICE_UPB_LIBRARY} ${PUMICE_UTF8_RANGE_LIBRARY})
 target_link_libraries(third_party::png INTERFACE ${PUMICE_PNG_LIBRARY} ${PUMICE_ZLIB_LIBRARY})
 
-# conda-forge has no static builds of these, so the command brings its own copies. Linking the originals would put that
+# Of those that are shared, as conda-forge's are, the command brings its own copies. Linking the originals would put that
 # whole folder, with its C++ runtime, on the command's search path.
 set(copies_folder ${PROJECT_BINARY_DIR}/python/pumice)
 foreach(name IN ITEMS miniz jpeg sndfile)
   string(TOUPPER ${name} upper)
-  list(APPEND shared_libraries ${PUMICE_${upper}_LIBRARY})
-  cmake_path(GET PUMICE_${upper}_LIBRARY FILENAME file_name)
-  target_link_libraries(third_party::${name} INTERFACE ${copies_folder}/${file_name})
+  set(library ${PUMICE_${upper}_LIBRARY})
+  if(NOT library MATCHES "\\.(a|lib)$")
+    list(APPEND shared_libraries ${library})
+    cmake_path(GET library FILENAME file_name)
+    set(library ${copies_folder}/${file_name})
+  endif()
+  target_link_libraries(third_party::${name} INTERFACE ${library})
 endforeach()
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shared_libraries})
-execute_process(
-  COMMAND ${CMAKE_COMMAND} "-DLIBRARIES=${shared_libraries}" -DFOLDER=${copies_folder}
-          -P ${CMAKE_CURRENT_LIST_DIR}/CopyLibraries.cmake
-  OUTPUT_VARIABLE command_libraries COMMAND_ERROR_IS_FATAL ANY)
+if(shared_libraries)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shared_libraries})
+  execute_process(
+    COMMAND ${CMAKE_COMMAND} "-DLIBRARIES=${shared_libraries}" -DFOLDER=${copies_folder}
+            -P ${CMAKE_CURRENT_LIST_DIR}/CopyLibraries.cmake
+    OUTPUT_VARIABLE command_libraries COMMAND_ERROR_IS_FATAL ANY)
+endif()
 
 target_compile_definitions(third_party::xxhash INTERFACE XXH_INLINE_ALL)
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-from tools import gpus, linters, sanitizers, windows
+from tools import dist, emulation, gpus, java, linters, sanitizers
 from tools.programs import CPP_TESTS, conclude, failure_of
 from tools.workspace import BUILD, CORES, build, call, environment_with, need
 
@@ -60,7 +60,7 @@ def test(*arguments: str) -> None:
     if not arguments:
         failures.append(failure_of([*pytest, torch_tests, page("pytorch")], environment_with("frameworks")))
     if arguments == ("--all",):
-        for check in (["sanitize", "undefined", "thread"], ["windows", "--apart"]):
+        for check in (["sanitize", "undefined", "thread"], ["windows", "--all"], ["arm", "--all"]):
             failures.append(failure_of([sys.executable, "dev", *check], os.environ))
         failures.append(failure_of([*pytest, xla_tests, page("stablehlo")], environment_with("xla")))
         failures.append(failure_of([*pytest, "tests/python/test_classical_models.py"], environment_with("classical")))
@@ -73,7 +73,10 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "lint": linters.lint,
     "sanitize": sanitizers.sanitize,
     "fuzz": sanitizers.fuzz,
-    "windows": windows.check,
+    "windows": emulation.windows,
+    "arm": emulation.arm,
+    "dist": dist.make,
+    "java": java.check,
     "gpus": gpus.check,
     "install": install,
     "bench": bench,

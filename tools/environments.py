@@ -7,6 +7,7 @@ not installed. Installing needs py-rattler; everything else here needs only the 
 from __future__ import annotations
 
 import asyncio
+import os
 import struct
 import subprocess
 import sys
@@ -20,6 +21,8 @@ class PackageSet:
     # Wanted only for the files inside them, so their dependencies are left out.
     files_only: tuple[str, ...] = ()
     from_pypi: tuple[str, ...] = ()
+    # conda's name for the system that they are for, if that is not this one.
+    platform: str | None = None
 
 
 _PYTHON = ("python 3.12.*", "numpy 2.*")
@@ -55,6 +58,9 @@ _FOR_ORT_USERS_FROM_PYPI = (
     *("scikit-image", "shapely", "six", "tifffile", "tokenizers==0.22.*", "transformers==4.57.*"),
 )
 
+# What the packages for other systems may ask of them.
+_OLDEST_SYSTEMS = {"__glibc": "2.28", "__linux": "4.18", "__osx": "14", "__unix": "0", "__win": "10"}
+
 SETS = {
     "libraries": PackageSet(
         (
@@ -69,6 +75,7 @@ SETS = {
             "nlohmann_json 3.12.*",
             "xxhash 0.8.*",
             "unordered_dense 4.8.*",
+            "fast_float 8.*",
             "miniz 3.1.*",
             "libjpeg-turbo 3.*",
             "libpng 1.6.*",
@@ -85,6 +92,21 @@ SETS = {
     # Apart from the other drivers: beside lavapipe's LLVM, the solver falls back to a PoCL that is years old.
     "opencl": PackageSet(("pocl-cpu 7.*", "ocl-icd 2.*")),
     "mingw": PackageSet(("gxx_impl_win-64 14.*",)),
+    "gcc-x86_64": PackageSet(("gxx_impl_linux-64 14.*", "sysroot_linux-64 2.28.*")),
+    "gcc-aarch64": PackageSet(("gxx_impl_linux-aarch64 14.*", "sysroot_linux-aarch64 2.28.*")),
+    # Zig is wanted for the C headers of macOS, and the list of its system library's symbols.
+    "clang-macos": PackageSet(
+        ("clang-22", "lld 22.*", "llvm-tools 22.*", "libcxx-headers 22.*", "python 3.12.*"),
+        from_pypi=("--no-compile", "ziglang==0.15.2"),
+    ),
+    "qemu": PackageSet(("qemu-execve-aarch64",)),
+    "python-linux-aarch64": PackageSet(("python 3.12.*",), platform="linux-aarch64"),
+    "python-macos-arm64": PackageSet(("python 3.12.*", "libcxx 22.*"), platform="osx-arm64"),
+    "python-windows-x86_64": PackageSet(("python 3.12.*",), platform="win-64"),
+    "packaging": PackageSet(
+        ("python 3.12.*",),
+        from_pypi=("abi3audit", "auditwheel>=6.4", "build", "nanobind==2.12.*", "scikit-build-core", "wheel"),
+    ),
     "testing": PackageSet(_TESTING, from_pypi=_ONNX),
     "frameworks": PackageSet((*_TESTING, *_TORCH), from_pypi=_FOR_TORCH_TESTS),
     # The tests keep these apart from PyTorch, so that neither has to be imported beside the other.
@@ -98,9 +120,13 @@ SETS = {
         (*_TESTING, "scikit-learn", "py-xgboost * cpu*", "lightgbm * cpu*", "protobuf"),
         from_pypi=("--no-compile", *_ONNX, "skl2onnx==1.20.*", "onnxmltools==1.16.*"),
     ),
+    "java": PackageSet(("openjdk 17.*", "maven 3.9.*")),
+    "java-linters": PackageSet(("checkstyle 13.*", "google-java-format 1.35.*")),  # which need a newer Java
     "fuzzing": PackageSet(("clangxx 22.*", "compiler-rt 22.*")),
     # clang-22 has the built-in headers that clang-tidy needs. From 22 on, that skips system headers, and is far faster.
-    "linters": PackageSet((*_PYTHON, "clang-format 22.*", "clang-tools 22.*", "clang-22", "ruff", "mypy")),
+    "linters": PackageSet(
+        (*_PYTHON, "clang-format 22.*", "clang-tools 22.*", "clang-22", "ruff", "mypy", "actionlint")
+    ),
 }
 
 
@@ -138,6 +164,7 @@ def _has_avx2() -> bool:
 
 async def install(name: str, prefix: Path) -> None:
     import rattler
+    from rattler.package_streaming import download_and_extract
 
     wanted = SETS[name]
     cache = prefix.parent / "cache"
@@ -147,11 +174,25 @@ async def install(name: str, prefix: Path) -> None:
     generic = rattler.VirtualPackageOverrides(archspec=rattler.Override.string("x86_64_v3"))
     machine = rattler.VirtualPackage.detect(generic if has_xla and _has_avx2() else None)
     packages = (*wanted.packages, "pip") if wanted.from_pypi else wanted.packages
-    records = await rattler.solve(["conda-forge"], packages, gateway=gateway, virtual_packages=machine)
+    platform = rattler.Subdir(wanted.platform) if wanted.platform else rattler.Subdir.current()
+    if wanted.platform:
+        machine = [
+            rattler.GenericVirtualPackage(
+                rattler.PackageName(feature), rattler.Version(version), rattler.BuildString("0")
+            )
+            for feature, version in _OLDEST_SYSTEMS.items()
+        ]
+    records = await rattler.solve(
+        ["conda-forge"], packages, platforms=[platform, "noarch"], gateway=gateway, virtual_packages=machine
+    )
     for spec in wanted.files_only:
         solved = await rattler.solve(["conda-forge"], [spec], gateway=gateway, virtual_packages=machine)
         records += [record for record in solved if record.name.normalized == spec.split()[0]]
-    await rattler.install(records, prefix, cache_dir=cache / "packages", show_progress=False)
+    if wanted.platform:  # only unpacked, since to fit them to their folder would take that system's own tools
+        for record in records:
+            await download_and_extract(rattler.Client(), record.url, prefix, record.sha256)
+    else:
+        await rattler.install(records, prefix, cache_dir=cache / "packages", show_progress=False)
     if wanted.from_pypi:
         pip = ["-I", "-m", "pip", "install", "--quiet", "--no-user", "--root-user-action=ignore"]
         subprocess.run([prefix / "bin/python", *pip, *wanted.from_pypi], check=True)
@@ -166,6 +207,7 @@ def main(name: str, folder: str) -> None:
     if not is_current(name, prefix):
         print(f"Installing the {name} packages into {prefix}", file=sys.stderr)
         asyncio.run(install(name, prefix))
+        os._exit(0)  # rattler's threads now and then crash an interpreter that is shutting down
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any
 
 from tools import mesa
-from tools.workspace import CORES, ROOT, build, environment_with, need, need_mesa
+from tools.workspace import CORES, ROOT, build, environment_with, installed, need
 
 _MOST_SECONDS = 1.0
 # By the word that a kernel's name has for it.
@@ -110,7 +110,10 @@ def _row(gpu: str, path: str, *cells: object) -> str:
 
 def _survey(options: argparse.Namespace, environment: Mapping[str, str], gpu: str) -> Report:
     driver, model = GPUS[gpu]
-    python = [*mesa.launcher(need_mesa(), driver.name, driver.shim), str(need("testing") / "bin/python")]
+    python = [
+        *mesa.launcher(installed("mesa", mesa.install), driver.name, driver.shim),
+        str(need("testing") / "bin/python"),
+    ]
     environment = {**environment, "PUMICE_CACHE_MB": "0", "OPENBLAS_NUM_THREADS": "1"}
     environment["PUMICE_PROBE"] = "0"  # a simulated GPU runs nothing
     if driver.variable:
@@ -151,7 +154,7 @@ def survey(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
     options = parser.parse_args(arguments)
     if options.is_short:
         options.cases = _SHORT_FORM
-    need_mesa()
+    installed("mesa", mesa.install)
 
     print(_row("GPU", "path", "kernels", "registers", "that spill", "spills", "gave way", "occupancy", "compile"))
     failed = []

@@ -1,4 +1,4 @@
-"""`./dev lint`: clang-format, clang-tidy, ruff and mypy."""
+"""`./dev lint`: clang-format, clang-tidy, ruff, mypy and actionlint."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tools.workspace import BUILD, CORES, PACKAGES, ROOT, build, need, sources_in
 
-_SOURCE_FOLDERS = ("bench", "examples", "include", "python", "src", "tests", "tools")
+_SOURCE_FOLDERS = (".github", "bench", "cmake", "examples", "include", "python", "src", "tests", "tools")
 # One empty file for each clean run of clang-tidy, named by the digest of all that the run read.
 _PASSED = PACKAGES / "clang-tidy-passed"
 # The compile commands, less the precompiled header, which only the compiler that made it can read.
@@ -79,6 +79,8 @@ def lint(*paths: str) -> None:
     if cpp:
         results["clang-format"] = _passes("clang-format", "--dry-run", "--Werror", *cpp)
         results["clang-tidy"] = _clang_tidy(cpp)
+    if workflows := [file for file in files if file.parent == ROOT / ".github/workflows"]:
+        results["actionlint"] = _passes("actionlint", *workflows)
     if failed := [name for name, passed in results.items() if not passed]:
         sys.exit(f"dev: failed: {', '.join(failed)}")
     print(f"{len(cpp)} C++ and {len(python)} Python files are clean")

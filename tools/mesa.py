@@ -13,11 +13,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tools.debian import Apt, UnavailableError, run
+from tools.debian import Apt, UnavailableError, run, unpack
 
 _RELEASE = "trixie"
 _BACKPORTS = f"{_RELEASE}-backports"
-_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _PACKAGES = ("mesa-vulkan-drivers", "mesa-drm-shim", "libvulkan1")
 _LIBRARIES = "usr/lib/x86_64-linux-gnu"
 
@@ -42,27 +41,10 @@ _SHIM_DEFINITIONS = (
 )
 
 
-def _mirror(folder: Path) -> str:
-    """Where Debian's packages are: as the user says, or else where this system gets those of its own release."""
-    if chosen := os.environ.get("PUMICE_DEBIAN_MIRROR"):
-        return chosen
-    system = platform.freedesktop_os_release()
-    if system["ID"] == "debian":
-        query = ("indextargets", "--no-release-info", "--format", "$(REPO_URI)")
-        for address in run("apt-get", *query, f"Release: {system.get('VERSION_CODENAME')}", folder=folder).split():
-            return address
-    raise UnavailableError("install debian-archive-keyring, and set PUMICE_DEBIAN_MIRROR to a mirror of Debian")
-
-
-def _unpack(packages: Path, root: Path) -> None:
-    for package in packages.glob("*.deb"):
-        run("dpkg-deb", "--extract", package, root, folder=packages)
-
-
 def _build_intel_shim(apt: Apt, folder: Path, shim: Path) -> None:
     apt.get("download", *_SHIM_BUILD_PACKAGES)
     apt.get("source", "--download-only", f"mesa/{_BACKPORTS}")
-    _unpack(folder, folder)
+    unpack(folder, folder)
     wanted = ["--wildcards", "--no-wildcards-match-slash", *(f"*/{name}" for name in _SHIM_FOLDERS)]
     run("tar", "-xf", next(folder.glob("mesa_*.orig.tar.?z")), "--strip-components=1", *wanted, folder=folder)
     python = ("env", f"PYTHONPATH={folder}/usr/lib/python3/dist-packages", sys.executable)
@@ -82,12 +64,9 @@ def install(root: Path) -> None:
     print(f"Installing Mesa's drivers into {root}", file=sys.stderr)
     with tempfile.TemporaryDirectory(dir=root.parent) as name:
         folder = Path(name)
-        suites = (("deb", _RELEASE), ("deb", _BACKPORTS), ("deb-src", _BACKPORTS))
-        mirror = _mirror(folder)
-        apt = Apt(folder, "".join(f"{kind} [signed-by={_KEYRING}] {mirror} {suite} main\n" for kind, suite in suites))
-        apt.get("update")
+        apt = Apt.of_debian(folder, [("deb", _RELEASE), ("deb", _BACKPORTS), ("deb-src", _BACKPORTS)])
         apt.get("install", "--download-only", "--yes", "--no-install-recommends", "-t", _BACKPORTS, *_PACKAGES)
-        _unpack(folder / "archives", folder / "root")
+        unpack(folder / "archives", folder / "root")
         _build_intel_shim(apt, folder, folder / "root" / _LIBRARIES / "libintel_noop_drm_shim.so")
         shutil.move(folder / "root", root)
 

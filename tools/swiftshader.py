@@ -5,7 +5,6 @@ conda-forge has no build of it, but Debian's Chromium brings one. The system's o
 
 from __future__ import annotations
 
-import contextlib
 import json
 import sys
 import tempfile
@@ -18,10 +17,7 @@ _LIBRARY = "libvk_swiftshader.so"
 
 
 def _download(folder: Path) -> Path:
-    apt = Apt(folder)
-    with contextlib.suppress(UnavailableError):  # a source that fails may not be the one needed
-        apt.get("update")
-    apt.get("download", _PACKAGE)
+    Apt.of_this_system(folder).get("download", _PACKAGE)
     run("dpkg-deb", "--extract", next(folder.glob("*.deb")), "files", folder=folder)
     for library in folder.glob(f"files/**/{_LIBRARY}"):
         return library

@@ -9,10 +9,10 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from tools import environments, mesa, swiftshader
+from tools import environments, swiftshader
 from tools.debian import UnavailableError
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -28,9 +28,9 @@ def call(*command: str | Path, environment: dict[str, str] | None = None) -> Non
 
 
 @contextlib.contextmanager
-def _turn_at(folder: Path) -> Iterator[None]:
+def turn_at(folder: Path) -> Iterator[None]:
     """Makes commands that run at once take turns at changing `folder`."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
@@ -52,7 +52,7 @@ def need(name: str) -> Path:
     """The folder of a package set, installed first if it has to be."""
     prefix = PACKAGES / name
     if not environments.is_current(name, prefix):
-        with _turn_at(PACKAGES):
+        with turn_at(PACKAGES):
             environment = {**os.environ, "PYTHONPATH": str(_installer())}
             call(sys.executable, environments.__file__, name, prefix, environment=environment)
     return prefix
@@ -65,7 +65,7 @@ def _swiftshader() -> list[Path]:
     manifest = PACKAGES / "swiftshader/vk_swiftshader_icd.json"
     try:
         if not manifest.exists():
-            with _turn_at(PACKAGES):
+            with turn_at(PACKAGES):
                 swiftshader.install(manifest)
     except UnavailableError as error:
         advice = "To test on it, set PUMICE_SWIFTSHADER to a vk_swiftshader_icd.json, such as Chrome's."
@@ -74,16 +74,16 @@ def _swiftshader() -> list[Path]:
     return [manifest]
 
 
-def need_mesa() -> Path:
-    """The folder of Mesa's drivers for simulated GPUs, installed first if it has to be."""
-    root = PACKAGES / "mesa"
+def installed(name: str, install: Callable[[Path], None]) -> Path:
+    """A folder beside the package sets, which `install` first makes if it has to, whole or not at all."""
+    folder = PACKAGES / name
     try:
-        if not root.exists():
-            with _turn_at(PACKAGES):
-                mesa.install(root)
+        with turn_at(PACKAGES / f"turn-at-{name}"):
+            if not folder.exists():
+                install(folder)
     except UnavailableError as error:
-        sys.exit(f"dev: Mesa's drivers are not installed: {error}")
-    return root
+        sys.exit(f"dev: cannot install {name}: {error}")
+    return folder
 
 
 def _configure(*, command_only: bool) -> None:
@@ -104,7 +104,7 @@ def _configure(*, command_only: bool) -> None:
 
 def build(*targets: str, quiet: bool = False) -> None:
     """Builds `targets`, or everything. With `quiet`, a terminal shows progress and anything else only faults."""
-    with _turn_at(BUILD):
+    with turn_at(BUILD):
         _configure(command_only=targets == ("pumice_cli",))
         ninja = [str(need("tools") / "bin/ninja"), "-C", str(BUILD), f"-j{CORES}", *targets]
         if not quiet or (sys.stderr.isatty() and not (BUILD / "bin/pumice").exists()):
@@ -127,8 +127,7 @@ def build_variant(name: str, options: list[str], targets: list[str]) -> Path:
     folder, tools = BUILD / name, need("tools") / "bin"
     prefixes = f"-DCMAKE_PREFIX_PATH={need('libraries')};{need('bindings')}"
     options = [f"-DCMAKE_MAKE_PROGRAM={tools / 'ninja'}", prefixes, "-DPUMICE_BUILD_TESTS=ON", *options]
-    BUILD.mkdir(exist_ok=True)
-    with _turn_at(folder):
+    with turn_at(folder):
         call(tools / "cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", "--log-level=WARNING", *options)
         call(tools / "ninja", "-C", folder, f"-j{CORES}", *targets)
     return folder

@@ -13,7 +13,7 @@
 namespace pumice {
 
 namespace execute {
-struct ArrayStorage;
+class ArrayStorage;
 }
 
 /// Row-major elements in host memory, borrowed for the length of a call.

@@ -2,14 +2,14 @@
 //
 // A function that can fail returns a status, and pumice_last_error() says why. It then gives no handles: each that it
 // would have given is NULL. Handles may be released in any order, and releasing NULL does nothing. Any number of
-// threads may use a handle at once, except to release it or to set options.
+// threads may use a handle at once, except to release it or to set options. Text and paths are in UTF-8.
 #ifndef PUMICE_PUMICE_H
 #define PUMICE_PUMICE_H
 
 #include <stddef.h>
 #include <stdint.h>
 
-#ifdef __GNUC__
+#if defined(__GNUC__) && !defined(_WIN32)
 #define PUMICE_C_API __attribute__((visibility("default")))
 #else
 #define PUMICE_C_API

@@ -4,6 +4,9 @@ import importlib
 import os
 from types import ModuleType
 
+from pumice import _process  # noqa: F401
+
+# isort: split
 from pumice import _native
 from pumice._array import Array, asarray, donate
 from pumice._device import Device, Driver, get_device, get_driver, get_first_device, query_available_drivers

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,8 +10,14 @@ from pumice import _native
 
 
 def main() -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which the command would inherit
-    os.execv(Path(_native.__file__).parent / "bin/pumice", ["pumice", *sys.argv[1:]])
+    command = Path(_native.__file__).parent / "bin/pumice"
+    if sys.platform == "win32":
+        # A process cannot become another there. Ctrl-C reaches both, and this one only waits for the command's end.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        sys.exit(subprocess.call([command.with_suffix(".exe"), *sys.argv[1:]]))
+    else:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which the command would inherit
+        os.execv(command, ["pumice", *sys.argv[1:]])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterable
@@ -69,9 +70,10 @@ class Driver:
 _drivers: dict[str, Driver] = {}
 _devices: weakref.WeakValueDictionary[int, Device] = weakref.WeakValueDictionary()
 _devices_lock = threading.RLock()
-os.register_at_fork(
-    before=_devices_lock.acquire, after_in_parent=_devices_lock.release, after_in_child=_devices_lock.release
-)
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_devices_lock.acquire, after_in_parent=_devices_lock.release, after_in_child=_devices_lock.release
+    )
 
 
 def device_of(handle: _native.Device) -> Device:

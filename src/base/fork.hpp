@@ -6,7 +6,8 @@
 
 namespace pumice {
 
-/// How many forks lie between this process and the one that first asked.
+/// How many forks lie between this process and the one that first asked. The end of a Windows process counts as one,
+/// since it too leaves locks without their threads.
 uint32_t fork_depth();
 
 /// Counts the calls that are using an object, so that a child can tell whether one was cut off by the fork.

@@ -1,8 +1,6 @@
 // What the processor and the operating system offer this process.
 #include "base/machine.hpp"
 
-#include <malloc.h>
-
 #include <algorithm>
 #include <fstream>
 
@@ -45,14 +43,8 @@ void apply_group(const std::filesystem::path& group, ContainerLimits& limits) {
 }  // namespace
 
 Processor describe_processor() {
-  Processor processor = {.name = "CPU", .instruction_sets = find_instruction_sets()};
-  std::ifstream facts("/proc/cpuinfo");
-  for (std::string line; std::getline(facts, line) && !line.empty();) {
-    const size_t colon = line.find(": ");
-    if (colon == std::string::npos) continue;
-    if (line.starts_with("model name")) processor.name = line.substr(colon + 2);
-    if (line.starts_with("vendor_id")) processor.vendor = line.substr(colon + 2);
-  }
+  const auto [model, vendor] = os::processor_name();
+  Processor processor = {model.empty() ? "CPU" : model, vendor, find_instruction_sets()};
   if (processor.vendor == "AuthenticAMD") processor.vendor = "AMD";
   if (processor.vendor == "GenuineIntel") processor.vendor = "Intel";
   return processor;
@@ -94,12 +86,6 @@ HostMemory allocate_host_memory(size_t bytes) {
     throw DeviceError(DeviceError::Reason::kOutOfMemory, fmt::format("the host has no room for {} bytes", bytes));
   if (is_huge) os::prefer_huge_pages({memory.get(), bytes / kHugePageBytes * kHugePageBytes});
   return memory;
-}
-
-void trim_host_memory() {
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
 }
 
 }  // namespace pumice

@@ -40,7 +40,4 @@ inline constexpr size_t kCacheLineBytes = 64;
 /// Whole, aligned cache lines with undefined contents, in huge pages if there are many. Throws DeviceError.
 HostMemory allocate_host_memory(size_t bytes);
 
-/// Hands memory that was freed back to the operating system.
-void trim_host_memory();
-
 }  // namespace pumice

@@ -40,6 +40,9 @@ class MappedFile {
   static void release_pages(std::span<const std::byte> range);
 
  private:
+#ifdef _WIN32
+  void* handle_;
+#else
   /// What the file system says of the file.
   struct Stamp {
     std::array<int64_t, 2> contents;    ///< Its size, and the time of the last write.
@@ -52,6 +55,7 @@ class MappedFile {
   int descriptor_;
   Stamp opened_ = {};
   mutable std::atomic<bool> has_changed_ = false;
+#endif
   std::span<const std::byte> bytes_;
 };
 

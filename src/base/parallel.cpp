@@ -17,6 +17,7 @@
 namespace pumice {
 
 int available_cores() {
+  if (os::were_other_threads_killed()) return 1;
   const int cores = os::allowed_cores().value_or(static_cast<int>(std::thread::hardware_concurrency()));
   return std::max(1, std::min(cores, container_limits().cores.value_or(cores)));
 }
@@ -52,10 +53,12 @@ void run_side_by_side(const std::function<void()>& own, const std::function<void
   constexpr std::chrono::milliseconds kLookInterval(20);
   std::stop_source abandon;
   // With no thread to be had, it runs afterwards on this one.
-  std::future<void> other = std::async([&, caller = Activity::current()] {
-    const Activity helping({.stop = abandon.get_token()}, caller);
-    beside();
-  });
+  using enum std::launch;
+  std::future<void> other =
+      std::async(os::were_other_threads_killed() ? deferred : async | deferred, [&, caller = Activity::current()] {
+        const Activity helping({.stop = abandon.get_token()}, caller);
+        beside();
+      });
   try {
     own();
     while (other.wait_for(kLookInterval) == std::future_status::timeout) check_cancelled();

@@ -7,7 +7,7 @@
 #include <system_error>
 
 #include "base/check.hpp"
-#include "base/system.hpp"
+#include "base/files.hpp"
 
 namespace pumice {
 namespace {
@@ -25,22 +25,22 @@ void write_in_place(const fs::path& path, Parts parts) {
 }  // namespace
 
 void replace_file(const fs::path& path, Parts parts, const std::function<void()>& confirm) try {
-  const fs::file_status old = fs::status(path);
+  const fs::file_status old = fs::status(os::openable(path));
   if (fs::exists(old) && !fs::is_regular_file(old)) return write_in_place(path, parts);
-  const fs::path target = fs::exists(old) ? fs::canonical(path) : path;
+  const fs::path target = os::resolve(path);
   const fs::path fresh = target.parent_path() / fmt::format(".pumice-{:08x}", std::random_device()());
   std::error_code ignored;
   try {
     os::write_new_file(fresh, parts);
     if (confirm) confirm();
     if (fs::exists(old)) fs::permissions(fresh, old.permissions(), ignored);
-    fs::rename(fresh, target);
+    os::rename_over(fresh, target);
   } catch (...) {
     fs::remove(fresh, ignored);
     throw;
   }
 } catch (const std::system_error& error) {
-  fail<Error>("cannot write {:?}: {}", path.string(), error.code().message());
+  fail<Error>("cannot write {:?}: {}", os::to_text(path), error.code().message());
 }
 
 void replace_file(const fs::path& path, std::string_view contents) {

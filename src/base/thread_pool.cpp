@@ -54,9 +54,15 @@ class ThreadPool::Crew {
   Crew(const Crew&) = delete;
   Crew& operator=(const Crew&) = delete;
 
-  ~Crew() {
+  /// Ends the workers. The last of its owners to leave deletes the crew.
+  void disband() {
     post(started_, State::kStopping);
-    for (int member = 1; member < started_; ++member) members_[member].thread.join();
+    for (int member = 1; member < started_; ++member) {
+      std::thread& thread = members_[member].thread;
+      // Windows runs the destructors of DLLs and of thread_locals under a lock that an ending thread needs too.
+      os::kSystem == os::System::kWindows ? thread.detach() : thread.join();
+    }
+    leave();
   }
 
   bool is_from_parent_process() const { return fork_depth_ != fork_depth(); }
@@ -96,9 +102,15 @@ class ThreadPool::Crew {
     std::thread thread;
   };
 
+  void leave() {
+    if (--owners_ == 0) delete this;
+  }
+
   void start_workers(int count) {
+    if (started_ >= count || os::were_other_threads_killed()) return;
     try {
-      for (; started_ < count; ++started_) members_[started_].thread = std::thread(&Crew::serve, this, started_);
+      for (; started_ < count; ++started_, ++owners_)
+        members_[started_].thread = std::thread(&Crew::serve, this, started_);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): fewer threads only take longer
     }
   }
@@ -142,6 +154,7 @@ class ThreadPool::Crew {
       work(member);
       state.store(State::kIdle, std::memory_order_release);
     }
+    leave();
   }
 
   void work(int member) noexcept {
@@ -168,6 +181,7 @@ class ThreadPool::Crew {
   std::vector<Member> members_;
   std::atomic<bool> held_ = false;
   int started_ = 1;
+  std::atomic<int> owners_ = 1;  // the pool, and each worker
 
   Job job_;
   int taking_part_ = 0;
@@ -179,7 +193,7 @@ ThreadPool::ThreadPool(int threads) : size_(std::max(threads, 1)), crew_(new Cre
 
 // A parent's crew is abandoned, here and below: its threads do not exist in this process, so cannot be joined.
 ThreadPool::~ThreadPool() {
-  if (!crew_.load()->is_from_parent_process()) delete crew_.load();
+  if (!crew_.load()->is_from_parent_process()) crew_.load()->disband();
 }
 
 ThreadPool::Crew& ThreadPool::crew() {

@@ -9,6 +9,7 @@ foreach(layer IN ITEMS graph compile execute model diagnostics) # whole, for wha
 endforeach()
 target_include_directories(pumice PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(pumice INTERFACE cxx_std_20)
-target_link_options(pumice PRIVATE LINKER:-z,nodelete LINKER:--no-undefined LINKER:-Bsymbolic-functions
-                    LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+pumice_limit_exports(pumice)
+# macOS never unloads a library with thread-local data, and on Windows the library pins itself.
+target_link_options(pumice PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete>)
 set_target_properties(pumice PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python/pumice)

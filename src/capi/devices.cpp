@@ -69,7 +69,7 @@ pumice_status pumice_device_trim(const pumice_device* device) {
   return attempt([&] { given(device, "device")->device.trim(); });
 }
 
-void pumice_device_release(pumice_device* device) { delete device; }
+void pumice_device_release(pumice_device* device) { release(device); }
 
 const char* pumice_dtype_name(pumice_dtype dtype) {
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals
@@ -102,4 +102,4 @@ pumice_status pumice_array_read(const pumice_array* array, pumice_dtype dtype, v
   });
 }
 
-void pumice_array_release(pumice_array* array) { delete array; }
+void pumice_array_release(pumice_array* array) { release(array); }

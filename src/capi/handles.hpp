@@ -4,6 +4,7 @@
 #include <stop_token>
 
 #include "base/check.hpp"
+#include "base/system.hpp"
 #include "pumice/pumice.h"
 #include "pumice/pumice.hpp"
 
@@ -48,6 +49,11 @@ pumice_status create(Handle** result, const auto& make) noexcept {
     *result = nullptr;
     *result = new Handle{make()};  // NOLINT(bugprone-unhandled-exception-at-new): `attempt` handles it
   });
+}
+
+/// A DLL's static destructors may call this after Windows has killed a thread that held a lock which it would take.
+void release(auto* handle) {
+  if (!os::were_other_threads_killed()) delete handle;
 }
 
 std::span<const std::byte> bytes_at(const void* data, size_t size);

@@ -1,6 +1,7 @@
 // The C interface's models, and the options of loading them.
 #include <algorithm>
 
+#include "base/files.hpp"
 #include "capi/handles.hpp"
 #include "model/saving.hpp"
 
@@ -145,10 +146,10 @@ pumice_status pumice_options_set_token(pumice_options* options, const pumice_tok
   return attempt([&] { settings(options).stop = given(token, "token")->source.get_token(); });
 }
 
-void pumice_options_release(pumice_options* options) { delete options; }
+void pumice_options_release(pumice_options* options) { release(options); }
 
 pumice_status pumice_model_load(const char* path, const pumice_options* options, pumice_model** model) {
-  return create(model, [&] { return load(std::filesystem::path(given(path, "path")), or_defaults(options)); });
+  return create(model, [&] { return load(os::to_path(given(path, "path")), or_defaults(options)); });
 }
 
 pumice_status pumice_model_load_bytes(const void* data, size_t size, const pumice_options* options,
@@ -162,7 +163,8 @@ pumice_status pumice_model_load_static(const void* data, size_t size, const pumi
 }
 
 pumice_status pumice_model_save(const pumice_model* model, const char* path, int current_state) {
-  return attempt([&] { model_of(model).save(given(path, "path"), {.current_state = current_state != 0}); });
+  return attempt(
+      [&] { model_of(model).save(os::to_path(given(path, "path")), {.current_state = current_state != 0}); });
 }
 
 pumice_status pumice_model_clone(const pumice_model* model, pumice_model** clone) {
@@ -173,7 +175,7 @@ pumice_status pumice_model_device(const pumice_model* model, pumice_device** dev
   return create(device, [&] { return model_of(model).device(); });
 }
 
-void pumice_model_release(pumice_model* model) { delete model; }
+void pumice_model_release(pumice_model* model) { release(model); }
 
 const pumice_tensor_info* pumice_model_inputs(const pumice_model* model, size_t* count) {
   return listed(model, &pumice_model::inputs, count);

@@ -1,6 +1,5 @@
 // `pumice check` with no model, which tests the device itself.
 #include <fmt/ranges.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
@@ -9,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/check.hpp"
+#include "base/system.hpp"
 #include "cli/commands.hpp"
 #include "cli/text.hpp"
 #include "diagnostics/device_check.hpp"
@@ -19,12 +19,11 @@ namespace {
 using diagnostics::CheckedCase;
 using diagnostics::DeviceReport;
 
-constexpr std::string_view kClearLine = "\r\033[K";
+// Spaces wipe the old text on any terminal, even one that knows no escape sequence.
+void show_line(std::string_view text) { fmt::print(stderr, "\r{:79.79}\r", text); }
 
 // If a driver crashes, this line is left to say where.
-void show_case(const CheckedCase& next) {
-  fmt::print(stderr, "{}Checking {}: {} ", kClearLine, next.family, next.name);
-}
+void show_case(const CheckedCase& next) { show_line(fmt::format("Checking {}: {}", next.family, next.name)); }
 
 bool is_right(const CheckedCase& checked) { return checked.fault.empty(); }
 
@@ -102,10 +101,10 @@ std::string report_as_text(const DeviceReport& report, const DeviceInfo& device,
 void check_device(const Arguments& arguments) {
   const Device device = open_device(arguments);
   const Device reference = get_device(arguments.reference);
-  const bool shows_progress = isatty(STDERR_FILENO) != 0;
+  const bool shows_progress = os::is_terminal(stderr);
   const DeviceReport report = diagnostics::check_device(
       device, reference, {arguments.families, arguments.tolerance, shows_progress ? show_case : nullptr});
-  if (shows_progress) fmt::print(stderr, "{}", kClearLine);
+  if (shows_progress) show_line("");
 
   const auto failed = std::ranges::count_if(report.cases, std::not_fn(is_right));
   const bool agrees = failed == 0 && report.switched_off.empty();

@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/check.hpp"
+#include "base/files.hpp"
 #include "base/visit.hpp"
 #include "cli/inputs.hpp"
 #include "cli/outputs.hpp"
@@ -229,7 +230,7 @@ void compile(const Arguments& arguments) {
   const Model model = load_model(arguments, open_device(arguments));
   for (const std::filesystem::path& path : write_model(model, arguments, inputs)) {
     std::error_code is_a_pipe;
-    const uintmax_t bytes = std::filesystem::file_size(path, is_a_pipe);
+    const uintmax_t bytes = std::filesystem::file_size(os::openable(path), is_a_pipe);
     if (is_a_pipe) continue;
     files.push_back({{"path", path.string()}, {"bytes", bytes}});
     if (!arguments.json) fmt::print("Wrote {} ({})\n", printable(path.string()), byte_size(bytes));

@@ -26,7 +26,8 @@ struct Arguments {
   std::optional<double> tolerance;
   std::vector<std::string> families;  ///< Of kernels, for checking a device.
   std::string emit = "module";
-  std::string name;  ///< That emitted functions start with.
+  std::string name;     ///< That emitted functions start with, or that a jar has its model under.
+  std::string runtime;  ///< A jar of Pumice.
   std::string picture;
   std::string csv;
   std::string trace;

@@ -3,12 +3,14 @@
 #include <cctype>
 
 #include "base/check.hpp"
+#include "base/files.hpp"
 #include "base/replace_file.hpp"
 #include "base/text.hpp"
 #include "cli/commands.hpp"
 #include "cli/drawing.hpp"
 #include "cli/embedding.hpp"
 #include "cli/inputs.hpp"
+#include "cli/jar.hpp"
 #include "cli/outputs.hpp"
 
 namespace pumice::cli {
@@ -43,7 +45,7 @@ void require_compiled(const Model& model, const Arguments& arguments, Inputs& in
 
 // By default in the current folder, and named after the model.
 fs::path destination(const Model& model, const Arguments& arguments, std::string_view prefix, std::string_view suffix) {
-  const std::string stem = fs::path(arguments.model).stem();
+  const std::string stem = fs::path(arguments.model).stem().string();
   const fs::path path = arguments.output.empty() ? fmt::format("{}{}{}", prefix, stem, suffix) : arguments.output;
   require_writable({path}, model, arguments);
   return path;
@@ -82,6 +84,7 @@ Paths write_kernels(const Model& model, const Arguments& arguments, Inputs& inpu
 
 Paths write_model(const Model& model, const Arguments& arguments, Inputs& inputs) {
   const std::string& form = arguments.emit;
+  require<InputError>(arguments.runtime.empty() || form == "jar", "--runtime is only for --emit jar");
   if (form == "spirv") return write_kernels(model, arguments, inputs, Target::Kind::kVulkan, "spv");
   if (form == "opencl") return write_kernels(model, arguments, inputs, Target::Kind::kOpenCl, "cl");
   if (form == "stablehlo") {
@@ -98,6 +101,11 @@ Paths write_model(const Model& model, const Arguments& arguments, Inputs& inputs
   if (form == "module") {
     const fs::path path = destination(model, arguments, "", ".pumice");
     model.save(path);
+    return {path};
+  }
+  if (form == "jar") {
+    const fs::path path = destination(model, arguments, "", ".jar");
+    write_jar(model, path, arguments.name, os::to_path(arguments.runtime));
     return {path};
   }
   const Binary kind = form == "obj" ? Binary::kObject : Binary::kLibrary;

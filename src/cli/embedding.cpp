@@ -1,21 +1,16 @@
 // A model inside an object file or a shared library, made with the system's C compiler.
 #include "cli/embedding.hpp"
 
-#include <dlfcn.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstdlib>
-#include <cstring>
 #include <fstream>
 #include <iterator>
+#include <random>
 #include <sstream>
 
 #include "base/check.hpp"
 #include "base/mapped_file.hpp"
 #include "base/replace_file.hpp"
+#include "base/system.hpp"
 #include "pumice/pumice.h"
 
 namespace pumice::cli {
@@ -54,8 +49,15 @@ const void* {name}_module(size_t* size);
 
 // It needs no header, so the compiler need not know where Pumice is.
 constexpr std::string_view kSource = R"(
-__asm__(".pushsection .rodata\n.balign 4096\nmodule_bytes:\n.incbin \"{path}\"\n.popsection\n");
-extern const char module_bytes[] __attribute__((visibility("hidden")));
+#if defined(__APPLE__)
+#define SECTION ".const"
+#elif defined(_WIN32)
+#define SECTION ".section .rdata, \"dr\""
+#else
+#define SECTION ".section .rodata"
+#endif
+__asm__(SECTION "\n.balign 4096\nmodule_bytes:\n.incbin \"{path}\"\n.text\n");
+extern const char module_bytes[] __asm__("module_bytes") __attribute__((visibility("hidden")));
 
 int pumice_model_load_static(const void* data, __SIZE_TYPE__ size, const void* options, void* model);
 
@@ -112,9 +114,11 @@ std::string list_tensors(const Model& model) {
 class TemporaryFolder {
  public:
   TemporaryFolder() {
-    std::string pattern = fs::temp_directory_path() / "pumice-XXXXXX";
-    if (mkdtemp(pattern.data()) == nullptr) fail<Error>("cannot create {:?}: {}", pattern, std::strerror(errno));
-    path_ = fs::absolute(pattern);
+    std::random_device random;
+    do {
+      path_ = fs::absolute(fs::temp_directory_path()) / fmt::format("pumice-{:08x}{:08x}", random(), random());
+    } while (!fs::create_directory(path_));
+    fs::permissions(path_, fs::perms::owner_all);
   }
   ~TemporaryFolder() {
     std::error_code ignored;
@@ -123,7 +127,7 @@ class TemporaryFolder {
   TemporaryFolder(const TemporaryFolder&) = delete;
   TemporaryFolder& operator=(const TemporaryFolder&) = delete;
 
-  std::string file(std::string_view name) const { return path_ / name; }
+  std::string file(std::string_view name) const { return (path_ / name).string(); }
 
  private:
   fs::path path_;
@@ -131,26 +135,33 @@ class TemporaryFolder {
 
 // As make does, it takes CC to be a command with options.
 void run_c_compiler(const std::vector<std::string>& arguments) {
-  const char* chosen = std::getenv("CC");
-  std::istringstream command(chosen != nullptr ? chosen : "");
+  std::istringstream command(os::environment_variable("CC"));
   std::vector<std::string> words(std::istream_iterator<std::string>(command), {});
-  if (words.empty()) words = {"cc"};
+  if (words.empty()) words = {os::kSystem == os::System::kWindows ? "gcc" : "cc"};
   words.insert(words.end(), arguments.begin(), arguments.end());
-  std::vector<char*> pointers(words.size() + 1);
-  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
-
-  pid_t child = 0;
-  const int error = posix_spawnp(&child, pointers[0], nullptr, nullptr, pointers.data(), environ);
-  require<Error>(error == 0, "cannot run the C compiler {:?}: {}. Install one, or name one in CC", words[0],
-                 std::strerror(error));
-  int status = 0;
-  require<Error>(waitpid(child, &status, 0) == child && status == 0, "the C compiler {:?} failed", words[0]);
+  try {
+    require<Error>(os::run_program(words), "the C compiler {:?} failed", words[0]);
+  } catch (const std::system_error& error) {
+    fail<Error>("cannot run the C compiler {:?}: {}. Install one, or name one in CC", words[0], error.code().message());
+  }
 }
 
-fs::path library_folder() {
-  Dl_info library;
-  ensure(dladdr(pumice_version(), &library) != 0, "the library cannot be found");
-  return fs::canonical(library.dli_fname).parent_path();
+// The library finds Pumice beside itself, or else where that is now. Models point into it, so it is best never
+// unloaded.
+std::vector<std::string> linking_options(const std::string& name) {
+  const fs::path pumice = os::file_of(pumice_version());
+  const std::string folder = pumice.parent_path().string();
+  switch (os::kSystem) {
+    case os::System::kWindows:
+      return {"-shared", pumice.string()};
+    case os::System::kMacos:
+      return {"-shared", pumice.string(), "-rpath",        "@loader_path",
+              "-rpath",  folder,          "-install_name", "@rpath/" + name};
+    case os::System::kLinux:
+      break;
+  }
+  return {"-shared",  "-L" + folder,      "-lpumice", "-Wl,-z,nodelete", "-Wl,-rpath,$ORIGIN",
+          "-Xlinker", "-rpath=" + folder, "-Xlinker", "-soname=" + name};
 }
 
 void require_ours(const fs::path& header) {
@@ -163,7 +174,7 @@ void require_ours(const fs::path& header) {
 }  // namespace
 
 fs::path header_beside(const fs::path& output, Binary kind) {
-  std::string stem = output.stem();
+  std::string stem = output.stem().string();
   if (kind == Binary::kLibrary && stem.starts_with("lib") && stem != "lib") stem.erase(0, 3);
   const fs::path header = output.parent_path() / (stem + ".h");
   require<InputError>(header != output, "{:?} is the name that its header needs", output.string());
@@ -174,7 +185,7 @@ void embed(const Model& model, Binary kind, const fs::path& output, std::string 
   const fs::path header = header_beside(output, kind);
   require_ours(header);
   if (name.empty()) {
-    const std::string stem = header.stem();
+    const std::string stem = header.stem().string();
     std::ranges::replace_copy_if(stem, std::back_inserter(name), std::not_fn(is_word_character), '_');
     if (!can_start_names(name)) name = "model_" + name;
   }
@@ -189,19 +200,15 @@ void embed(const Model& model, Binary kind, const fs::path& output, std::string 
                             kMaxEmbeddedBytes);
   replace_file(folder.file("model.c"), fmt::format(kSource, fmt::arg("path", in_octal(folder.file("module"), "\\\\")),
                                                    fmt::arg("name", name), fmt::arg("size", size)));
-  std::vector<std::string> arguments = {"-O1", "-fPIC", "-o", folder.file("binary"), folder.file("model.c")};
-  if (kind == Binary::kObject) {
-    arguments.emplace_back("-c");
-  } else {
-    // It finds Pumice beside itself, or else where that is now. Models point into it, so it is never unloaded.
-    const std::string library = library_folder();
-    arguments.insert(arguments.end(),
-                     {"-shared", "-L" + library, "-lpumice", "-Wl,-z,nodelete", "-Wl,-rpath,$ORIGIN", "-Xlinker",
-                      "-rpath=" + library, "-Xlinker", "-soname=" + output.filename().string()});
-  }
+  // A DLL keeps the name that it was linked under.
+  fs::create_directory(folder.file("built"));
+  const std::string built = folder.file("built/" + output.filename().string());
+  std::vector<std::string> arguments =
+      kind == Binary::kObject ? std::vector<std::string>{"-c"} : linking_options(output.filename().string());
+  arguments.insert(arguments.begin(), {"-O1", "-fPIC", "-o", built, folder.file("model.c")});
   run_c_compiler(arguments);
 
-  const MappedFile binary(folder.file("binary"));
+  const MappedFile binary(built);
   replace_file(output, std::array{binary.bytes()});
   replace_file(header, fmt::format(kHeader, fmt::arg("mark", kHeaderMark), fmt::arg("name", name),
                                    fmt::arg("file", in_octal(output.filename().string(), "\\")),

@@ -9,6 +9,7 @@
 #include <random>
 #include <variant>
 
+#include "base/files.hpp"
 #include "cli/image_inputs.hpp"
 #include "cli/literals.hpp"
 #include "cli/reading.hpp"
@@ -47,7 +48,7 @@ const TensorInfo& input_named(const Declared& inputs, const std::string& name) {
 
 bool exists(const std::string& path) {
   std::error_code ignored;
-  return std::filesystem::exists(path, ignored);
+  return std::filesystem::exists(os::openable(path), ignored);
 }
 
 /// The parts of NAME=VALUE, of which either may hold an equals sign itself, and the first may be absent.

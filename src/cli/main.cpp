@@ -181,9 +181,14 @@ void add_compile(CLI::App& app, Arguments& arguments) {
   compiling->add_option("-o,--output", arguments.output, "The file, or for spirv and opencl the folder")
       ->type_name("PATH");
   compiling->add_option("--emit", arguments.emit, "What to write")
-      ->check(CLI::IsMember({"module", "obj", "lib", "ir", "stablehlo", "spirv", "opencl", "dot"}))
+      ->check(CLI::IsMember({"module", "obj", "lib", "jar", "ir", "stablehlo", "spirv", "opencl", "dot"}))
       ->capture_default_str();
-  compiling->add_option("--name", arguments.name, "What the functions of obj and lib start with")->type_name("NAME");
+  compiling
+      ->add_option("--name", arguments.name, "What the functions of obj and lib start with, or a jar's model is called")
+      ->type_name("NAME");
+  compiling
+      ->add_option("--runtime", arguments.runtime, "For jar: a jar of Pumice, whose platforms the new one then runs on")
+      ->type_name("JAR");
   using Words = std::vector<std::string>;
   const auto set_outputs = [&](const Words& names) { arguments.load.outputs = names; };
   compiling->add_option_function<Words>("--keep", set_outputs, "Keep this output, and drop those that are not named")
@@ -223,6 +228,7 @@ void make_model_optional(CLI::App* checking, Arguments& arguments) {
 int parse_and_run(int count, char** words) {
   Arguments arguments;
   CLI::App app("Runs trained models on any GPU through Vulkan or OpenCL, and on the CPU.", "pumice");
+  app.allow_windows_style_options(false);  // or a path that starts with a slash would be an option
   app.set_version_flag("--version", "pumice " PUMICE_VERSION);
   app.require_subcommand(0, 1);
   add_command(app, "devices", "List the devices of this machine", list_devices, arguments);

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/check.hpp"
+#include "base/files.hpp"
 #include "cli/inputs.hpp"
 #include "cli/tensor_files.hpp"
 #include "diagnostics/dumps.hpp"
@@ -41,11 +42,13 @@ void require_writable(const std::vector<fs::path>& outputs, const Model& model, 
     // A pipe or a terminal loses nothing by being written to.
     if (output.empty() || fs::is_other(output, absent)) continue;
     for (const auto& [path, role] : sources) {
-      require<InputError>(!fs::equivalent(output, path, absent), "{:?} {}; name another file to write to",
-                          output.string(), role);
+      require<InputError>(!fs::equivalent(os::openable(output), os::openable(path), absent),
+                          "{:?} {}; name another file to write to", output.string(), role);
     }
-    const fs::path place = fs::weakly_canonical(fs::absolute(output), absent);
-    require<InputError>(place.empty() || taken.insert(place).second, "{:?} is named for two outputs", output.string());
+    try {
+      require<InputError>(taken.insert(os::resolve(output)).second, "{:?} is named for two outputs", output.string());
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): writing to it will say what is wrong
+    }
   }
 }
 

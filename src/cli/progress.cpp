@@ -2,13 +2,14 @@
 #include "cli/progress.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <chrono>
 #include <condition_variable>
 #include <cstdio>
 #include <mutex>
 #include <string>
+
+#include "base/system.hpp"
 
 namespace pumice::cli {
 namespace {
@@ -55,7 +56,7 @@ void tick(const std::stop_token& stop, const std::string& task) {
 }  // namespace
 
 Progress::Progress(std::string_view task) {
-  if (isatty(fileno(stderr)) != 0) ticker_ = std::jthread(tick, std::string(task));
+  if (os::is_terminal(stderr)) ticker_ = std::jthread(tick, std::string(task));
 }
 
 void Progress::note_phase(std::string_view phase) {

@@ -52,6 +52,12 @@ struct MemoryFile {
   sf_count_t position = 0;
 };
 
+// The packages' libsndfile is built without those of FLAC, Ogg and MP3.
+bool has_codecs() {
+  SF_FORMAT_INFO flac = {.format = SF_FORMAT_FLAC};
+  return sf_command(nullptr, SFC_GET_FORMAT_INFO, &flac, sizeof flac) == 0;
+}
+
 // libsndfile reads as much of such a file as there is, without a word.
 bool is_cut_short(std::string_view file) {
   constexpr uint64_t kUnknownLength = 0x7FFF0000;  // a program that writes to a pipe puts this or more
@@ -72,7 +78,8 @@ bool is_sound(std::span<const std::byte> bytes) { return !format_of(formats::as_
 
 Sound decode_sound(std::span<const std::byte> bytes) {
   const std::string_view format = format_of(formats::as_text(bytes), kSignatures);
-  require<InputError>(format != "MP4" && format != "WebM", "it is in the {} format; save its sound as WAV", format);
+  const bool is_known = format == "WAV" || format == "AIFF" || (format != "MP4" && format != "WebM" && has_codecs());
+  require<InputError>(is_known, "it is in the {} format; save its sound as WAV", format);
   const auto require_sound = [&](bool condition, std::string_view cause) {
     require<InputError>(condition, "the {} file cannot be decoded: {}", format, cause);
   };

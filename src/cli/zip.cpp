@@ -1,4 +1,4 @@
-// ZIP archives, as far as .npz files use them. The format itself is miniz's business.
+// ZIP archives, as far as .npz files and jars use them. The format itself is miniz's business.
 #include "cli/zip.hpp"
 
 #define MINIZ_NO_ZLIB_COMPATIBLE_NAMES
@@ -73,7 +73,8 @@ std::vector<ZipMember> decode_zip(std::span<const std::byte> bytes) {
   return members;
 }
 
-std::vector<std::byte> encode_zip(const std::vector<ZipMember>& members) {
+std::vector<std::byte> encode_zip(const std::vector<ZipMember>& members, Compression compression) {
+  const mz_uint level = compression == Compression::kDeflate ? MZ_BEST_SPEED : MZ_NO_COMPRESSION;
   mz_zip_archive archive = {};
   // Always in the 64-bit form, so that small and large archives take the same path.
   bool is_sound = mz_zip_writer_init_heap_v2(&archive, 0, 0, MZ_ZIP_FLAG_WRITE_ZIP64) != 0;
@@ -81,7 +82,7 @@ std::vector<std::byte> encode_zip(const std::vector<ZipMember>& members) {
   MZ_TIME_T modified = 315'619'200;  // 2 January 1980, so that equal results give equal files
   for (const auto& [name, bytes] : members) {
     is_sound = is_sound && mz_zip_writer_add_mem_ex_v2(&archive, name.c_str(), bytes.data(), bytes.size(), nullptr, 0,
-                                                       MZ_NO_COMPRESSION, 0, 0, &modified, nullptr, 0, nullptr, 0);
+                                                       level, 0, 0, &modified, nullptr, 0, nullptr, 0);
   }
   void* data = nullptr;
   size_t size = 0;

@@ -1,7 +1,8 @@
-// ZIP archives, as far as .npz files use them: stored or deflated members, of any size.
+// ZIP archives, as far as .npz files and jars use them: stored or deflated members, of any size.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string>
 #include <vector>
@@ -18,7 +19,8 @@ bool is_zip(std::span<const std::byte> bytes);
 /// Throws InputError.
 std::vector<ZipMember> decode_zip(std::span<const std::byte> bytes);
 
-/// Stores the members without compressing them.
-std::vector<std::byte> encode_zip(const std::vector<ZipMember>& members);
+enum class Compression : uint8_t { kNone, kDeflate };
+
+std::vector<std::byte> encode_zip(const std::vector<ZipMember>& members, Compression compression = Compression::kNone);
 
 }  // namespace pumice::cli

@@ -10,8 +10,10 @@
 #include <random>
 
 #include "base/check.hpp"
+#include "base/files.hpp"
 #include "base/integers.hpp"
 #include "base/log.hpp"
+#include "base/system.hpp"
 #include "hal/options.hpp"
 
 namespace pumice::compile {
@@ -35,15 +37,14 @@ Checksum checksum_of(ContentHash name, std::span<const std::byte> value) {
 
 // Empty if the user has none.
 fs::path cache_folder() {
-  if (fs::path chosen = hal::environment_variable("PUMICE_CACHE_DIR"); !chosen.empty()) return chosen;
-  if (const fs::path caches = hal::environment_variable("XDG_CACHE_HOME"); caches.is_absolute())
-    return caches / "pumice";
-  const fs::path home = hal::environment_variable("HOME");
-  return home.is_absolute() ? home / ".cache" / "pumice" : fs::path();
+  fs::path chosen = os::to_path(os::environment_variable("PUMICE_CACHE_DIR"));
+  if (!chosen.empty()) return chosen;
+  const fs::path caches = os::cache_folder();
+  return caches.empty() ? caches : caches / "pumice";
 }
 
 uint64_t cache_limit_bytes() {
-  const std::string text = hal::environment_variable("PUMICE_CACHE_MB");
+  const std::string text = os::environment_variable("PUMICE_CACHE_MB");
   const char* const end = text.data() + text.size();
   uint32_t megabytes = kDefaultMegabytes;
   const auto [stop, error] = std::from_chars(text.data(), end, megabytes);
@@ -110,7 +111,7 @@ void DiskCache::store(ContentHash key, std::span<const std::byte> value) const {
   if (file) fs::rename(partial, path_of(name), error);
   if (file && !error) return;
   fs::remove(partial, error);
-  log_message(LogLevel::kDebug, fmt::format("cannot write to the cache in {:?}", folder_.string()));
+  log_message(LogLevel::kDebug, fmt::format("cannot write to the cache in {:?}", os::to_text(folder_)));
 }
 
 void DiskCache::trim() const {

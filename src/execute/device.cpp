@@ -8,6 +8,7 @@
 
 #include "base/check.hpp"
 #include "base/log.hpp"
+#include "base/system.hpp"
 #include "compile/probe.hpp"
 #include "execute/pooled_device.hpp"
 #include "hal/leak_report.hpp"
@@ -167,7 +168,7 @@ Device get_device(std::string_view uri, bool cache) {
 Device get_first_device(const std::vector<std::string>& uris) {
   if (!uris.empty()) return first_that_opens(uris, "those given");
   constexpr const char* kVariable = "PUMICE_DEFAULT_DEVICE";
-  const std::vector<std::string> defaults = hal::split_uris(hal::environment_variable(kVariable));
+  const std::vector<std::string> defaults = hal::split_uris(os::environment_variable(kVariable));
   return defaults.empty() ? best_device() : first_that_opens(defaults, kVariable);
 }
 

@@ -1,7 +1,10 @@
 // The bytes of a model: its own file or copy, and the external data beside it.
 #include "formats/storage.hpp"
 
+#include <algorithm>
+
 #include "base/check.hpp"
+#include "base/files.hpp"
 
 namespace pumice::formats {
 namespace {
@@ -17,8 +20,8 @@ SharedBytes copy_of(std::span<const std::byte> bytes) {
 }
 
 bool is_inside(const fs::path& file, const fs::path& folder) {
-  const fs::path relative = file.lexically_relative(folder);
-  return !relative.empty() && *relative.begin() != "..";
+  const fs::path whole = folder.has_filename() ? folder : folder.parent_path();
+  return std::mismatch(whole.begin(), whole.end(), file.begin(), file.end()).first == whole.end();
 }
 
 }  // namespace
@@ -37,22 +40,25 @@ SharedBytes Storage::external(const std::string& location) {
   if (const auto known = externals_.find(location); known != externals_.end()) return known->second;
   require<ModelError>(!path_.empty(), "its data is in the file {:?}, so the model must be loaded by its path",
                       location);
-  const fs::path relative = fs::path(location).lexically_normal();
-  require<ModelError>(location.find('\0') == std::string::npos && is_inside(relative, "."),
+  const fs::path relative = os::to_path(location).lexically_normal();
+  const bool leads_down = !relative.empty() && !relative.has_root_path() && *relative.begin() != "..";
+  require<ModelError>(location.find('\0') == std::string::npos && leads_down,
                       "its data is in {:?}, which is outside the model's folder", location);
   try {
-    const fs::path folder = fs::canonical(fs::absolute(path_).parent_path());
-    const fs::path file = fs::weakly_canonical(folder / relative);
+    const fs::path folder = os::resolve(path_.has_parent_path() ? path_.parent_path() : ".");
+    const fs::path file = os::resolve(folder / relative);
     // In a Hugging Face cache, the model and its data are both links into one other folder.
-    require<ModelError>(is_inside(file, folder) || file.parent_path() == fs::canonical(path_).parent_path(),
+    require<ModelError>(is_inside(file, folder) || file.parent_path() == os::resolve(path_).parent_path(),
                         "its data is in {:?}, which is a link that leaves the model's folder", location);
     return externals_[location] = open(file, "its data in");
-  } catch (const fs::filesystem_error& error) {
+  } catch (const std::system_error& error) {
     fail<ModelError>("cannot read its data in {:?}: {}", location, error.code().message());
   }
 }
 
-std::string Storage::description() const { return path_.empty() ? "the data" : fmt::format("{:?}", path_.string()); }
+std::string Storage::description() const {
+  return path_.empty() ? "the data" : fmt::format("{:?}", os::to_text(path_));
+}
 
 SourceFiles Storage::read(const std::function<void()>& parse) const {
   files_->all.while_unchanged(parse);
@@ -69,7 +75,7 @@ SharedBytes Storage::open(const fs::path& path, std::string_view role) {
     std::string cause = error.code().message();
     if (error.code() == std::errc::is_a_directory) cause = "it is a folder, not a file";
     if (error.code() == std::errc::invalid_seek) cause = "it is not a regular file";
-    fail<ModelError>("cannot read {} {:?}: {}", role, path.string(), cause);
+    fail<ModelError>("cannot read {} {:?}: {}", role, os::to_text(path), cause);
   }
   files_->all.add(path, file);
   files_->being_read.push_back(file);

@@ -3,6 +3,7 @@
 
 #include <fmt/ranges.h>
 
+#include <fast_float/fast_float.h>
 #include <algorithm>
 #include <cctype>
 #include <charconv>
@@ -57,7 +58,7 @@ class Tokens {
   Number number() {
     const std::string_view next = rest();
     Number value{};
-    const auto [end, error] = std::from_chars(next.data(), next.data() + next.size(), value);
+    const auto [end, error] = fast_float::from_chars(next.data(), next.data() + next.size(), value);
     if (error != std::errc()) refuse("a number");
     advance(end - next.data());
     return value;

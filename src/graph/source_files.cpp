@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "base/check.hpp"
+#include "base/files.hpp"
 #include "graph/source.hpp"
 
 namespace pumice {
@@ -27,7 +28,7 @@ void SourceFiles::require_unchanged() const {
   for (const File& file : files_) {
     const std::shared_ptr<const MappedFile> mapping = file.mapping.lock();
     if (mapping && mapping->has_changed())
-      fail<SourceChanged>("{:?} has changed since it was opened; load it again", file.path.string());
+      fail<SourceChanged>("{:?} has changed since it was opened; load it again", os::to_text(file.path));
   }
 }
 

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "base/activity.hpp"
+#include "base/system.hpp"
 #include "hal/forwarding_device.hpp"
 #include "hal/options.hpp"
 #include "hal/process_gate.hpp"
@@ -90,7 +91,7 @@ class TrackedDevice final : public ForwardingDevice {
 
 }  // namespace
 
-bool is_reporting_leaks() { return environment_variable("PUMICE_LEAK_REPORT") == "1"; }
+bool is_reporting_leaks() { return os::environment_variable("PUMICE_LEAK_REPORT") == "1"; }
 
 std::shared_ptr<Device> with_leak_report(std::shared_ptr<Device> device) {
   if (!is_reporting_leaks()) return device;

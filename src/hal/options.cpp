@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "base/check.hpp"
+#include "base/system.hpp"
 #include "hal/architectures.hpp"
 
 namespace pumice::hal {
@@ -56,6 +57,7 @@ void read_gpu_limits(OptionReader& options, Target& target) {
   lower("max_shared_bytes", 16384, target.shared_memory_bytes);
   if (!options.flag("int64", true)) target.int64 = false;
   if (!options.flag("fma", true)) target.multiply_add = MultiplyAdd::kSplit;
+  target.relaxes_sums = options.flag("relaxed_sums", target.relaxes_sums);
   if (!options.flag("narrow_storage", true)) {
     target.storage_8bit = target.storage_16bit = false;
     target.fragment.reset();
@@ -65,7 +67,7 @@ void read_gpu_limits(OptionReader& options, Target& target) {
     target.subgroup_size = 1;
     target.fragment.reset();
   }
-  target.is_probed = options.flag("probe", environment_variable("PUMICE_PROBE") != "0");
+  target.is_probed = options.flag("probe", os::environment_variable("PUMICE_PROBE") != "0");
   if (const auto microseconds = options.number("submit_us", 1, UINT32_MAX))
     target.submit_seconds = 1e-6 * static_cast<double>(*microseconds);
   read_common_options(options, target);
@@ -81,11 +83,6 @@ void read_common_options(OptionReader& options, Target& target) {
                        .winograd = options.flag("winograd", true),
                        .fragment_layout = options.flag("fragment_layout", true),
                        .split_k = options.flag("split_k", true)};
-}
-
-std::string environment_variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
 }
 
 }  // namespace pumice::hal

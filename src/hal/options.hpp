@@ -35,7 +35,4 @@ void read_gpu_limits(OptionReader& options, Target& target);
 /// Applies the options that every driver has: the checked mode, and the switches of fast paths.
 void read_common_options(OptionReader& options, Target& target);
 
-/// Empty if the variable is not set.
-std::string environment_variable(const char* name);
-
 }  // namespace pumice::hal

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <iostream>
 #include <map>
+#include <optional>
 #include <thread>
 #include <utility>
 
@@ -15,6 +16,9 @@
 
 namespace pumice::hal {
 namespace {
+
+// On Windows each DLL has a list of its own, which runs after the program's. Ours is then always ahead of a driver's.
+constexpr bool kSharesExitHandlers = os::kSystem != os::System::kWindows;
 
 struct Gate {
   std::atomic<int> active_calls = 0;
@@ -46,22 +50,24 @@ void close_and_drain() {
   for (const auto& [ticket, drain] : drains) drain();
 }
 
-void handle_exit(int status) {
+void handle_exit(std::optional<int> status) {
   if (!gate().forked) {
     close_and_drain();
     return;
   }
+  if (!status) return;
   // The drivers' own handlers would wait for threads that the child lacks, or close the parent's device.
   std::cout.flush();
   std::clog.flush();
   static_cast<void>(std::fflush(nullptr));
-  std::_Exit(status);
+  std::_Exit(*status);
 }
 
 /// Handlers run last to first, so this puts ours ahead of all that are registered by now.
 void register_exit_handler() { os::at_exit(handle_exit); }
 
 void move_exit_handler_first() {
+  if (!kSharesExitHandlers) return;
   const auto lock = lock_process_tables();  // so that no child inherits the C library's lock on its handlers
   register_exit_handler();
 }
@@ -81,7 +87,9 @@ struct ExitSentinel {
   }
 };
 
-void post_sentinel() { thread_local const ExitSentinel kSentinel; }
+void post_sentinel() {
+  if constexpr (kSharesExitHandlers) thread_local const ExitSentinel kSentinel;
+}
 
 void before_fork() {
   gate().tables.lock();
@@ -100,12 +108,12 @@ void after_fork_in_child() {
 
 [[gnu::constructor]] void on_library_load() {
   post_sentinel();
-  move_exit_handler_first();
+  register_exit_handler();
   os::at_fork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
 bool enter() {
-  if (gate().closed) return false;
+  if (is_gate_closed()) return false;
   post_sentinel();
   // Counted before the second look, so that the handler either sees this call or has shut it out.
   ++gate().active_calls;
@@ -150,10 +158,10 @@ ExitDrain::~ExitDrain() {
 
 void note_driver_loaded() { gate().driver_loaded = true; }
 
-bool is_gate_closed() { return gate().closed; }
+bool is_gate_closed() { return gate().closed || os::were_other_threads_killed(); }
 
 void require_gate_open() {
-  if (!gate().closed) return;
+  if (!is_gate_closed()) return;
   if (!gate().forked) {
     throw DeviceError(DeviceError::Reason::kLost, "the GPU can no longer be used, because the process is exiting");
   }

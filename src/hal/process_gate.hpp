@@ -4,7 +4,8 @@
 // have work queued. So every call into one passes a gate, and an exit handler that runs before theirs closes the gate,
 // waits for the calls inside, and drains the queues. From then on calls throw and releases do nothing: no device or
 // instance is destroyed at exit. In a forked child the gate is closed from the start, because the drivers' threads are
-// gone and their connections to the kernel belong to the parent.
+// gone and their connections to the kernel belong to the parent. It is closed likewise once Windows has killed the
+// other threads, which ExitProcess does with no call of any handler.
 #pragma once
 
 #include <cstdint>

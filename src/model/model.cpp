@@ -3,6 +3,7 @@
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
+#include "base/files.hpp"
 #include "formats/open.hpp"
 #include "model/assembly.hpp"
 #include "model/loaded_model.hpp"
@@ -79,7 +80,7 @@ void Model::reset_state(std::optional<std::string_view> name) const { InUse(*imp
 Model Model::clone() const { return Model(InUse(*impl_)->clone()); }
 
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
-  const std::string name = path.string();
+  const std::string name = os::to_text(path);
   const Activity activity({.what = "loading", .subject = name, .stop = options.stop});
   return Model(model::LoadedModel::load(formats::open_model(formats::Storage(path), options.weights), options));
 }

@@ -5,6 +5,7 @@
 
 #include "base/activity.hpp"
 #include "base/check.hpp"
+#include "base/files.hpp"
 #include "base/replace_file.hpp"
 #include "execute/cpu_evaluator.hpp"
 #include "formats/module/module_file.hpp"
@@ -69,7 +70,7 @@ Pickle pickle(const Model& model) {
 }  // namespace model
 
 void Model::save(const std::filesystem::path& path, const SaveOptions& options) const {
-  const std::string name = path.string();
+  const std::string name = os::to_text(path);
   const Activity activity({.what = "saving", .subject = name, .stop = options.stop});
   const SourceFiles& files = impl_->bundle().files;
   files.while_unchanged([&] {

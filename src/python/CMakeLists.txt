@@ -1,22 +1,28 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS ${SKBUILD_SABI_COMPONENT})
 execute_process(
   COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 set(package ${PROJECT_BINARY_DIR}/python/pumice)
-nanobind_add_module(pumice_python NOMINSIZE NB_SUPPRESS_WARNINGS building.cpp graph.cpp interpreter.cpp module.cpp
-                    subgraphs.cpp)
+nanobind_add_module(pumice_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS building.cpp graph.cpp interpreter.cpp
+                    module.cpp subgraphs.cpp)
 target_include_directories(pumice_python PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(pumice_python PRIVATE PUMICE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(pumice_python PRIVATE pumice)
-target_link_options(pumice_python PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/bindings.map)
-# An RPATH, unlike a RUNPATH, lets the interpreter's own be searched too. Or a conda environment would get the system's
-# C++ runtime from this module, and frameworks that are imported later would find that too old.
-target_link_options(pumice_python PRIVATE LINKER:--disable-new-dtags)
+target_link_libraries(pumice_python PRIVATE pumice third_party::fmt)
+if(LINUX)
+  target_link_options(pumice_python PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports/bindings.map)
+  # An RPATH, unlike a RUNPATH, lets the interpreter's own be searched too. Or a conda environment would get the system's
+  # C++ runtime from this module, and frameworks that are imported later would find that too old.
+  target_link_options(pumice_python PRIVATE LINKER:--disable-new-dtags)
+endif()
 set_target_properties(
   pumice_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package}
                            BUILD_RPATH_USE_ORIGIN ON)
+
+if(SKBUILD)
+  return()
+endif()
 
 # Links, so that the build folder is importable and an edit to the Python source needs no build.
 file(GLOB entries CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/python/pumice/*)

@@ -1,7 +1,6 @@
 // Running Python code that builds a graph, and how the builder's types cross into that code.
 #include "python/building.hpp"
 
-#include <cxxabi.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
@@ -49,7 +48,7 @@ class Build {
     PyObject* result = nullptr;
     try {
       result = PyObject_CallObject(function.ptr(), arguments.ptr());
-    } catch (const abi::__forced_unwind&) {  // a daemon thread at exit, as in WithoutGil
+    } catch (...) {  // only the unwinding of a daemon thread at exit, as in WithoutGil
       while (true) std::this_thread::sleep_for(std::chrono::hours(1));
     }
     if (result != nullptr) return nb::steal(result);

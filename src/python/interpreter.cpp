@@ -1,8 +1,6 @@
 // Crossing between the interpreter and the library: the GIL, log messages and errors.
 #include "python/interpreter.hpp"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
@@ -100,16 +98,19 @@ constexpr std::chrono::milliseconds kLookInterval{100};
 
 thread_local WithoutGil* call_on_this_thread = nullptr;
 
-bool is_main_thread() {
-  thread_local const bool kIsMain = gettid() == getpid();
-  return kIsMain;
-}
+std::atomic<uint64_t> main_thread = 0;
 
-/// Right to a few milliseconds, and quicker to read than `steady_clock`.
+bool is_main_thread() { return PyThread_get_thread_ident() == main_thread.load(std::memory_order_relaxed); }
+
+/// Right to a few milliseconds, and quick to read.
 std::chrono::nanoseconds rough_time() {
+#ifdef __linux__
   timespec now = {};
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
   return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
+#else
+  return std::chrono::steady_clock::now().time_since_epoch();
+#endif
 }
 
 /// The user's line that is calling, as "file:line", if the leak report wants it.
@@ -184,6 +185,8 @@ WithoutGil::~WithoutGil() noexcept(false) {
   }
   if (has_raised_ && std::uncaught_exceptions() == 0) throw nb::python_error();  // the call ended all the same
 }
+
+void note_main_thread(uint64_t identifier) { main_thread = identifier; }
 
 void spare_unwound_threads() {
   static const std::terminate_handler kEarlier = std::set_terminate([] {

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <chrono>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -36,6 +37,9 @@ class WithoutGil {
   std::chrono::nanoseconds next_look_{0};
   bool has_raised_ = false;
 };
+
+/// Says which thread runs Python's signal handlers, by its `threading.get_ident()`.
+void note_main_thread(uint64_t identifier);
 
 /// Keeps the process from aborting when Python, as it shuts down, unwinds a daemon thread through another library's
 /// frames that cannot be unwound. Any other call of std::terminate goes to the handler that was there before.

@@ -404,6 +404,7 @@ NB_MODULE(_native, module) {
   translate_errors(nb::module_::import_("pumice._errors"));
   module.attr("VERSION") = PUMICE_VERSION;
   module.def("forward_messages", &forward_messages);
+  module.def("note_main_thread", &note_main_thread);
   module.def("spare_unwound_threads", &spare_unwound_threads);
   module.def("flush_messages", [] {}, ReleasesGil());
   bind_devices(module);

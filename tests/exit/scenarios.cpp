@@ -1,6 +1,10 @@
 // Ways for a C++ program to end: `exit_scenarios SCENARIO MODEL URI`. Each prints "done" and exits with status 7.
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <array>
@@ -137,6 +141,16 @@ void uncaught_exception() {
   throw std::runtime_error("nobody catches this");
 }
 
+#ifdef _WIN32
+/// No exit handler runs, as after Ctrl-C, and the DLLs are told only when the other threads are dead.
+void exit_process_beside_a_busy_thread() {
+  thread_still_running();
+  global_session.emplace(open_session()).start();
+  std::puts("done");
+  std::fflush(stdout);
+  ExitProcess(kStatus);
+}
+#else
 /// The child loads and runs a model on the CPU, and then does `more`.
 void fork_and_wait(void (*more)()) {
   const pid_t child = fork();
@@ -172,6 +186,7 @@ void fork_beside_a_busy_thread() {
   repeat_on_detached_thread([device] { pumice::load(model_path, {.device = device}); });
   fork_and_wait([] {});
 }
+#endif
 
 }  // namespace
 
@@ -188,8 +203,12 @@ int main(int count, char** arguments) {
       {"thread_still_loading", thread_still_loading},
       {"exit_from_another_thread", exit_from_another_thread},
       {"uncaught_exception", uncaught_exception},
+#ifdef _WIN32
+      {"exit_process_beside_a_busy_thread", exit_process_beside_a_busy_thread},
+#else
       {"forked_child", forked_child},
       {"fork_beside_a_busy_thread", fork_beside_a_busy_thread},
+#endif
   };
   if (count != 4) return 2;
   model_path = arguments[2];

@@ -17,6 +17,11 @@
 namespace pumice {
 namespace {
 
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
 int64_t nanoseconds(const timespec& time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; }
 
 // What the handler of SIGBUS knows. It may lock the mutex, since no thread reads a mapping while it holds that.
@@ -54,7 +59,8 @@ bool blank_out(std::byte* address) {
 }
 
 void on_bus_error(int signal, siginfo_t* info, void* context) {
-  const bool is_fault = info->si_code == BUS_ADRERR;
+  // macOS reports every bus error as one of alignment.
+  const bool is_fault = info->si_code == (os::kSystem == os::System::kMacos ? BUS_ADRALN : BUS_ADRERR);
   if (is_fault && blank_out(static_cast<std::byte*>(info->si_addr))) return;
   const struct sigaction& displaced = mappings().displaced;
   const bool is_function = displaced.sa_handler != SIG_DFL && displaced.sa_handler != SIG_IGN;

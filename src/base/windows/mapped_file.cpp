@@ -1,12 +1,9 @@
 // A file mapped into memory, read-only, for Windows.
 #include "base/mapped_file.hpp"
 
-#include <fcntl.h>
-#include <io.h>
-#include <share.h>
-#include <windows.h>
-
 #include <cerrno>
+
+#include "base/windows/win32.hpp"
 
 namespace pumice {
 
@@ -14,28 +11,26 @@ namespace pumice {
 MappedFile::Guard::Guard() = default;
 MappedFile::Guard::~Guard() = default;
 
-MappedFile::MappedFile(const std::filesystem::path& path)
-    : descriptor_(_wsopen(path.c_str(), _O_RDONLY | _O_BINARY | _O_NOINHERIT, _SH_DENYWR)) {
-  const auto give_up = [&](int error) {
-    if (descriptor_ >= 0) _close(descriptor_);
-    throw std::system_error(error, std::generic_category());
-  };
-  if (descriptor_ < 0) give_up(errno);
-  const int64_t size = _filelengthi64(descriptor_);
-  if (size < 0) give_up(ESPIPE);
-  if (size == 0) return;
-  HANDLE mapping =
-      CreateFileMappingW(reinterpret_cast<HANDLE>(_get_osfhandle(descriptor_)), nullptr, PAGE_READONLY, 0, 0, nullptr);
-  if (mapping == nullptr) give_up(EIO);
-  const void* address = MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, 0);
-  CloseHandle(mapping);
-  if (address == nullptr) give_up(ENOMEM);
-  bytes_ = {static_cast<const std::byte*>(address), static_cast<size_t>(size)};
+MappedFile::MappedFile(const std::filesystem::path& path) {
+  os::FileHandle file = os::open_file(path, GENERIC_READ, OPEN_EXISTING, FILE_FLAG_BACKUP_SEMANTICS);
+  if (!file) os::throw_last_error();
+  BY_HANDLE_FILE_INFORMATION facts = {};
+  if (GetFileType(file.get()) != FILE_TYPE_DISK || !GetFileInformationByHandle(file.get(), &facts))
+    throw std::system_error(ESPIPE, std::generic_category());
+  if ((facts.dwFileAttributes & FILE_ATTRIBUTE_DIRECTORY) != 0)
+    throw std::system_error(EISDIR, std::generic_category());
+  if (const size_t size = size_t{facts.nFileSizeHigh} << 32 | facts.nFileSizeLow; size > 0) {
+    const os::FileHandle mapping(CreateFileMappingW(file.get(), nullptr, PAGE_READONLY, 0, 0, nullptr), CloseHandle);
+    const void* address = mapping ? MapViewOfFile(mapping.get(), FILE_MAP_READ, 0, 0, 0) : nullptr;
+    if (address == nullptr) os::throw_last_error();
+    bytes_ = {static_cast<const std::byte*>(address), size};
+  }
+  handle_ = file.release();
 }
 
 MappedFile::~MappedFile() {
   if (!bytes_.empty()) UnmapViewOfFile(bytes_.data());
-  _close(descriptor_);
+  CloseHandle(handle_);
 }
 
 bool MappedFile::has_changed() const { return false; }

@@ -3,6 +3,7 @@
 
 #include <fmt/ranges.h>
 
+#include <fast_float/fast_float.h>
 #include <algorithm>
 #include <charconv>
 #include <utility>
@@ -54,7 +55,7 @@ Type read_tensor_type(Scanner& scanner) {
 
 template <typename Number, typename... Base>
 bool parse_whole(std::string_view text, Number& number, Base... base) {
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number, base...);
+  const auto [end, error] = fast_float::from_chars(text.data(), text.data() + text.size(), number, base...);
   return error == std::errc() && end == text.data() + text.size();
 }
 

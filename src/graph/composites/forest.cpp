@@ -290,7 +290,7 @@ Value combine_votes_in(const DecisionTrees& trees, Value x, ScalarOp op) {
       listed_roots.back().push_back(tables.add_tree(root));
       depth = std::max(depth, subtrees[root].depth);
     }
-    longest = std::max(longest, std::ssize(list));
+    longest = std::max<int64_t>(longest, std::ssize(list));
   }
 
   // Counted votes often tie, and their sums are then equal only if each is taken in the order of the trees.

@@ -118,7 +118,7 @@ class HostDevice final : public Device, public std::enable_shared_from_this<Host
             .budget_bytes = info_.memory_bytes};
   }
 
-  void trim() override { trim_host_memory(); }
+  void trim() override { os::trim_heap(); }
 
   void write(const BufferRange& destination, std::span<const std::byte> bytes) override {
     ensure(bytes.size() <= destination.size, "a write is longer than its range");

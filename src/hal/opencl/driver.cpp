@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "base/check.hpp"
-#include "base/system.hpp"
 #include "hal/llvm_clash.hpp"
+#include "hal/loaders.hpp"
 #include "hal/opencl/device.hpp"
 #include "hal/options.hpp"
 #include "hal/uri.hpp"
@@ -18,12 +18,10 @@ namespace {
 using Reason = DeviceError::Reason;
 
 constexpr const char* kName = "opencl";
-constexpr const char* kLoader = os::kIsWindows ? "OpenCL.dll" : "libOpenCL.so.1";
 
 Api open_loader() {
-  const std::string chosen = environment_variable("PUMICE_OPENCL_LOADER");
   try {
-    return {.loader = SharedLibrary(chosen.empty() ? kLoader : chosen)};
+    return {.loader = open_first(opencl_loaders())};
   } catch (const std::runtime_error& error) {
     throw DeviceError(Reason::kMissing, fmt::format("the OpenCL loader is missing ({})", error.what()));
   }

@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "base/check.hpp"
-#include "base/shared_library.hpp"
 #include "base/system.hpp"
 #include "hal/llvm_clash.hpp"
+#include "hal/loaders.hpp"
 #include "hal/options.hpp"
 #include "hal/process_gate.hpp"
 #include "hal/uri.hpp"
@@ -19,15 +19,13 @@ namespace {
 using Reason = DeviceError::Reason;
 
 constexpr const char* kName = "vulkan";
-constexpr const char* kLoader = os::kIsWindows ? "vulkan-1.dll" : "libvulkan.so.1";
 
 PFN_vkGetInstanceProcAddr open_loader() {
-  const std::string chosen = environment_variable("PUMICE_VULKAN_LOADER");
   try {
-    return SharedLibrary(chosen.empty() ? kLoader : chosen)
-        .function<PFN_vkGetInstanceProcAddr>("vkGetInstanceProcAddr");
+    return open_first(vulkan_loaders()).function<PFN_vkGetInstanceProcAddr>("vkGetInstanceProcAddr");
   } catch (const std::runtime_error& error) {
-    throw DeviceError(Reason::kMissing, fmt::format("the Vulkan loader is missing ({})", error.what()));
+    const char* advice = os::kSystem == os::System::kMacos ? "; `brew install molten-vk` installs a driver" : "";
+    throw DeviceError(Reason::kMissing, fmt::format("the Vulkan loader is missing ({}){}", error.what(), advice));
   }
 }
 
@@ -67,7 +65,7 @@ class VulkanDriver final : public Driver {
     OptionReader reader(kName, options);
     restrict_target(capabilities.target, reader);
     const uint64_t limit_bytes = reader.number("max_memory_bytes", 0, UINT64_MAX).value_or(UINT64_MAX);
-    const bool validate = reader.flag("validate", false) || environment_variable("PUMICE_VULKAN_VALIDATE") == "1";
+    const bool validate = reader.flag("validate", false) || os::environment_variable("PUMICE_VULKAN_VALIDATE") == "1";
     reader.finish();
 
     if (validate) {

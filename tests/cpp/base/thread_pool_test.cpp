@@ -2,14 +2,17 @@
 #include "base/thread_pool.hpp"
 
 #include <gtest/gtest.h>
+#ifndef _WIN32
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <cstring>
 #include <ctime>
 #include <fstream>
 #include <latch>
+#include <random>
 #include <stdexcept>
 #include <thread>
 #include <vector>
@@ -76,16 +79,24 @@ TEST(ThreadPool, ServesSeveralCallersAndItsOwnTasks) {
   call_often();
 }
 
+// On Windows, std::clock also counts the time asleep.
+double processor_seconds() {
+  timespec time = {};
+  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
 TEST(ThreadPool, SleepsWhenIdleAndWakesAgain) {
   using std::chrono_literals::operator""ms;
   ThreadPool pool(3);
   meet(pool);
-  const std::clock_t before = std::clock();
+  const double before = processor_seconds();
   std::this_thread::sleep_for(200ms);
-  EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 20);
+  EXPECT_LT(processor_seconds() - before, 0.05);
   meet(pool);
 }
 
+#ifndef _WIN32
 // Named so that ThreadSanitizer, which cannot start threads in a forked child, leaves it out.
 TEST(ForkedPool, AChildGetsItsOwnWorkers) {
   auto pool = std::make_unique<ThreadPool>(3);
@@ -104,6 +115,7 @@ TEST(ForkedPool, AChildGetsItsOwnWorkers) {
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
 }
+#endif
 
 TEST(ContainerLimits, AreTheTightestOfAGroupAndItsAncestors) {
   struct Case {
@@ -126,7 +138,8 @@ TEST(ContainerLimits, AreTheTightestOfAGroupAndItsAncestors) {
        8192},
       {"1:cpu:/\n", {{"cpu/cpu.cfs_quota_us", "-1"}, {"cpu/cpu.cfs_period_us", "100000"}}, {}, {}},
   };
-  const auto root = std::filesystem::path(testing::TempDir()) / ("pumice-groups-" + std::to_string(getpid()));
+  const auto root =
+      std::filesystem::path(testing::TempDir()) / ("pumice-groups-" + std::to_string(std::random_device()()));
   const auto write = [](const std::filesystem::path& path, const char* text) {
     std::filesystem::create_directories(path.parent_path());
     std::ofstream(path) << text;

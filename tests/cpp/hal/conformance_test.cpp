@@ -4,6 +4,7 @@
 #include <cstring>
 #include <thread>
 
+#include "base/system.hpp"
 #include "fixture.hpp"
 #include "hal/options.hpp"
 #include "hal/registry.hpp"
@@ -23,7 +24,7 @@ class Conformance : public ValidatedTest, public ::testing::WithParamInterface<s
     uri = GetParam();
     if (uri == "swiftshader") {
       const std::optional<int> id = find_device(*find_driver("vulkan"), "SwiftShader");
-      if (!id && environment_variable("CI").empty()) GTEST_SKIP() << "SwiftShader is missing";
+      if (!id && os::environment_variable("CI").empty()) GTEST_SKIP() << "SwiftShader is missing";
       ASSERT_TRUE(id) << "SwiftShader is missing";
       uri = format_uri("vulkan", id.value_or(0));
     }
@@ -358,7 +359,7 @@ TEST_P(Conformance, ManyThreadsWaitOnOneFence) {
 
 std::vector<std::string> device_uris() {
   return split_uris("cpu, vulkan, vulkan://?fast_upload=0, swiftshader, opencl," +
-                    environment_variable("PUMICE_TEST_DEVICES"));
+                    os::environment_variable("PUMICE_TEST_DEVICES"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Drivers, Conformance, ::testing::ValuesIn(device_uris()), [](const auto& parameter) {

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "base/system.hpp"
 #include "hal/registry.hpp"
 #include "hal/uri.hpp"
 #include "pumice/log.hpp"
@@ -30,7 +31,7 @@ std::shared_ptr<Device> open_device(const std::string& uri) {
     const int last = driver->devices().back().device_id;
     return driver->open(parsed.device.empty() ? last : std::stoi(parsed.device), parsed.options);
   }
-  parsed.options.emplace("validate", "1");
+  if (os::kSystem == os::System::kLinux) parsed.options.emplace("validate", "1");  // only there is the layer set up
   return driver->open(parsed.device.empty() ? lavapipe_id(*driver) : std::stoi(parsed.device), parsed.options);
 }
 

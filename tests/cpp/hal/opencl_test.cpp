@@ -6,7 +6,9 @@
 #include <tuple>
 #include <utility>
 
+#include "../environment.hpp"
 #include "fixture.hpp"
+#include "hal/loaders.hpp"
 #include "hal/opencl/device.hpp"
 
 namespace pumice::hal::testing {
@@ -18,7 +20,7 @@ using Reason = DeviceError::Reason;
 constexpr size_t kCount = 256;
 
 const Api& real() {
-  static const Api kApi{.loader = SharedLibrary("libOpenCL.so.1")};
+  static const Api kApi{.loader = open_first(opencl_loaders())};
   return kApi;
 }
 
@@ -98,7 +100,7 @@ class OpenCl : public ValidatedTest {
 };
 
 TEST_F(OpenCl, ChildProcessesInheritAllTheListedDrivers) {
-  setenv("OCL_ICD_FILENAMES", "first.so:second.so", 1);
+  set_environment_variable("OCL_ICD_FILENAMES", "first.so:second.so");
   Api api = real();
   api.get_platforms = [](auto... arguments) {  // as Khronos's loader does
     if (char* separator = std::strchr(std::getenv("OCL_ICD_FILENAMES"), ':')) *separator = '\0';
@@ -106,7 +108,7 @@ TEST_F(OpenCl, ChildProcessesInheritAllTheListedDrivers) {
   };
   opencl::find_devices(api);
   EXPECT_STREQ(std::getenv("OCL_ICD_FILENAMES"), "first.so:second.so");
-  unsetenv("OCL_ICD_FILENAMES");
+  set_environment_variable("OCL_ICD_FILENAMES", "");
 }
 
 TEST_F(OpenCl, AGpuComesFirstThoughItsPlatformIsListedLast) {

@@ -1,15 +1,19 @@
 // The order of events at exit and after fork, with a stand-in for a driver that prints what happens to it.
 #include "hal/process_gate.hpp"
 
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
 
 #include "fixture.hpp"
+
+// On Windows a driver's exit handlers are in its own DLL, which this stand-in cannot mimic. tests/exit covers that
+// system.
+#ifndef _WIN32
+#include <sys/wait.h>
+#include <unistd.h>
 
 namespace pumice::hal::testing {
 namespace {
@@ -40,7 +44,7 @@ void start_long_call() {
     const DriverCall call;
     inside = true;
     while (!is_gate_closed()) std::this_thread::yield();
-    usleep(20'000);
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
     say(reason_of([] { const DriverCall next; }) ? "call ends" : "another call began");
   }).detach();
   while (!inside) std::this_thread::yield();
@@ -101,3 +105,4 @@ TEST_F(ProcessGateDeathTest, AChildForkedBeforeAnyDriverIsLikeAnyProcess) {
 
 }  // namespace
 }  // namespace pumice::hal::testing
+#endif

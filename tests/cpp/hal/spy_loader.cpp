@@ -9,6 +9,7 @@
 
 #include "base/shared_library.hpp"
 #include "fixture.hpp"
+#include "hal/loaders.hpp"
 #include "hal/vulkan/driver.hpp"
 
 namespace pumice::hal::testing::spy {
@@ -126,8 +127,7 @@ PFN_vkVoidFunction instance_lookup(VkInstance instance, const char* text) {
 }
 
 std::shared_ptr<Driver> create_driver() {
-  state().instance_lookup =
-      SharedLibrary("libvulkan.so.1").function<PFN_vkGetInstanceProcAddr>("vkGetInstanceProcAddr");
+  state().instance_lookup = open_first(vulkan_loaders()).function<PFN_vkGetInstanceProcAddr>("vkGetInstanceProcAddr");
   return vulkan::create_driver_over(reinterpret_cast<vulkan::LoaderEntry>(&instance_lookup));
 }
 

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <random>
 
+#include "../environment.hpp"
 #include "gpu/backend.hpp"
 #include "turns.hpp"
 
@@ -19,14 +20,13 @@ constexpr int64_t kElements = 512;
 constexpr size_t kSlowLaunches = 100;
 
 // No test of the runtime may touch the user's cache.
-// NOLINTBEGIN(concurrency-mt-unsafe)
-[[gnu::constructor]] void switch_cache_off() { setenv("PUMICE_CACHE_MB", "0", 1); }
+[[gnu::constructor]] void switch_cache_off() { set_environment_variable("PUMICE_CACHE_MB", "0"); }
 
 class TemporaryCache {
  public:
   TemporaryCache() {
-    setenv("PUMICE_CACHE_DIR", folder_.c_str(), 1);
-    setenv("PUMICE_CACHE_MB", "1", 1);
+    set_environment_variable("PUMICE_CACHE_DIR", folder_.string());
+    set_environment_variable("PUMICE_CACHE_MB", "1");
   }
   ~TemporaryCache() {
     switch_cache_off();
@@ -39,7 +39,6 @@ class TemporaryCache {
  private:
   std::filesystem::path folder_ = ::testing::TempDir() + "pumice-cache-" + std::to_string(std::random_device()());
 };
-// NOLINTEND(concurrency-mt-unsafe)
 
 plan::Step map_step(ScalarOp op, int64_t elements) {
   const plan::Layout layout = plan::Layout::dense({1, elements});

@@ -121,7 +121,7 @@ Value pair_margins(const Call& call, const Integers& sizes, int64_t pairs) {
     starts.push_back(starts.back() + size);
   }
   const int64_t count = starts.back();
-  require<UnsupportedError>(std::max(count, std::ssize(sizes)) <= kMostPairWeights / pairs,
+  require<UnsupportedError>(std::max<int64_t>(count, std::ssize(sizes)) <= kMostPairWeights / pairs,
                             "{} support vectors are too many for {} classes", count, sizes.size());
   const std::vector<double> coefficients = call.reals("coefficients");
   require<ModelError>(std::ssize(coefficients) >= (std::ssize(sizes) - 1) * count,

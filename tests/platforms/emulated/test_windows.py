@@ -1,0 +1,45 @@
+"""What is particular to Windows."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import matrix
+from small_models import DIGITS, SEVEN
+from test_any_system import assert_tests_ran
+
+SCENARIOS = [
+    *(name for name in matrix.IN_BOTH if "fork" not in name),
+    *("exit_from_another_thread", "exit_process_beside_a_busy_thread", "plugin"),
+]
+
+
+@pytest.fixture
+def vulkan():
+    if "DISPLAY" not in os.environ:
+        pytest.skip("Wine reaches Vulkan only through a display, such as that of xvfb-run")
+    return "vulkan://0"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("vulkan", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_the_process_ends_cleanly(run, built, scenario, device, request):
+    program = ["exit_plugin_host", "libexit_plugin.dll"] if scenario == "plugin" else ["exit_scenarios", scenario]
+    uri = request.getfixturevalue("vulkan") if device == "vulkan" else "cpu://0?threads=3"
+    assert run(*program, built / "tests/models/echo.onnx", uri, status=matrix.STATUS, timeout=60) == "done\n"
+
+
+@pytest.mark.slow
+def test_the_conformance_suite_passes_on_vulkan(run, vulkan):
+    assert_tests_ran(run("hal_test", "--gtest_brief=1", "--gtest_filter=*Conformance*/vulkan*"))
+
+
+@pytest.mark.slow
+def test_pipelines_are_kept_in_the_users_own_folder(run, emulator, vulkan, tmp_path):
+    variables = {"PUMICE_CACHE_DIR": emulator.path(tmp_path / "Zoë")}
+    assert "[7]" in run("pumice", "run", DIGITS, "--input", SEVEN, "--device", vulkan, variables=variables)
+    assert list(tmp_path.glob("Zoë/*/*.pumice-cache"))
+    run("pumice", "run", DIGITS, "--input", SEVEN, "--device", vulkan)
+    prefix = emulator.environment["WINEPREFIX"]
+    assert list(Path(prefix).glob("drive_c/users/*/AppData/Local/pumice/*/*.pumice-cache"))
