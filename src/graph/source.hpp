@@ -27,14 +27,14 @@ struct Argument {
 
 /// Thrown while importing, when a rank, axis or size hangs on something that only a call can tell. The model is then
 /// imported again at each call that brings something new.
-struct NeedsSpecialization {
+struct PUMICE_API NeedsSpecialization {
   bool static_sizes = false;   ///< The inputs' exact sizes are needed.
   std::vector<int> values_of;  ///< The values of these inputs are needed.
   bool sizes_suffice = false;  ///< What is computed from them is wanted as sizes, which may be symbolic.
 };
 
 /// Thrown while importing, when a rank or a choice hangs on what the model computes. The model then runs as a Script.
-struct NeedsHost {};
+struct PUMICE_API NeedsHost {};
 
 /// Thrown while importing, when the model's files are no longer those that were opened.
 class PUMICE_API SourceChanged : public ModelError {

@@ -37,8 +37,8 @@ def run_identity(tmp_path, array, *options, **names):
     return command("run", "identity.onnx", "--device=cpu", "--input", "x.npy", *options)
 
 
-def test_the_readmes_first_command_prints_what_the_readme_shows():
-    blocks = (ROOT / "README.md").read_text().split("```")[1::2]
+def test_the_readmes_command_for_a_checkout_prints_what_the_readme_shows():
+    blocks = (ROOT / "README.md").read_text().split("## From a checkout")[1].split("```")[1::2]
     words = shlex.split(blocks[0].splitlines()[1], comments=True)
     assert words[:2] == ["./dev", "run"]
     printed = command(*words[1:], cwd=ROOT).splitlines()

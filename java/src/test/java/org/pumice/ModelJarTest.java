@@ -5,7 +5,6 @@ import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.io.File;
-import java.io.IOException;
 import java.nio.file.FileSystem;
 import java.nio.file.FileSystems;
 import java.nio.file.Files;
@@ -32,7 +31,7 @@ class ModelJarTest {
   @TempDir static Path temporary;
   private static Path folder;
 
-  private static Program compile(Object... arguments) throws IOException, InterruptedException {
+  private static Program compile(Object... arguments) throws Exception {
     Stream<Object> start = Stream.of(COMMAND, "compile", "--emit", "jar", "--device", "cpu");
     return Program.run(folder, Stream.concat(start, Stream.of(arguments)).toArray());
   }

@@ -3,7 +3,6 @@ package org.pumice;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
-import java.io.IOException;
 import java.lang.management.ManagementFactory;
 import java.net.URL;
 import java.net.URLClassLoader;
@@ -33,8 +32,7 @@ import org.pumice.ExitingProgram.Ending;
 class ProcessTest {
   @TempDir Path temporary;
 
-  private static Program exit(Path folder, String uri, Ending ending, int delay)
-      throws IOException, InterruptedException {
+  private static Program exit(Path folder, String uri, Ending ending, int delay) throws Exception {
     return Program.java(
         folder, "-cp", Program.classPath(), ExitingProgram.class.getName(), uri, ending, delay);
   }

@@ -4,11 +4,10 @@ import static java.nio.charset.StandardCharsets.UTF_8;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.io.File;
-import java.io.IOException;
 import java.net.URI;
-import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.List;
+import java.util.concurrent.FutureTask;
 import java.util.concurrent.TimeUnit;
 import java.util.stream.Collectors;
 import java.util.stream.Stream;
@@ -18,26 +17,25 @@ record Program(int status, String output) {
   static final String JAVA = Path.of(System.getProperty("java.home"), "bin", "java").toString();
 
   /** Runs a command in {@code folder}. One that hangs is killed, and fails the test. */
-  static Program run(Path folder, Object... words) throws IOException, InterruptedException {
-    Path log = Files.createTempFile("output", ".txt");
+  static Program run(Path folder, Object... words) throws Exception {
     Process process =
         new ProcessBuilder(Stream.of(words).map(Object::toString).toList())
             .directory(folder.toFile())
             .redirectErrorStream(true)
-            .redirectOutput(log.toFile())
             .start();
+    FutureTask<byte[]> printed = new FutureTask<>(process.getInputStream()::readAllBytes);
+    new Thread(printed).start();
     try {
       assertTrue(process.waitFor(2, TimeUnit.MINUTES), "it hangs: " + List.of(words));
-      String output = new String(Files.readAllBytes(log), UTF_8);
+      String output = new String(printed.get(), UTF_8);
       return new Program(process.exitValue(), output.replace(System.lineSeparator(), "\n"));
     } finally {
       process.destroyForcibly().waitFor();
-      Files.delete(log);
     }
   }
 
   /** Runs a JVM that checks each use of JNI, and has {@code folder} for its temporary files. */
-  static Program java(Path folder, Object... arguments) throws IOException, InterruptedException {
+  static Program java(Path folder, Object... arguments) throws Exception {
     Stream<Object> start =
         Stream.of(
             JAVA,
