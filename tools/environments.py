@@ -99,6 +99,8 @@ SETS = {
         ("clang-22", "lld 22.*", "llvm-tools 22.*", "libcxx-headers 22.*", "python 3.12.*"),
         from_pypi=("--no-compile", "ziglang==0.15.2"),
     ),
+    # The oldest C++ runtime that manylinux_2_28 allows, for the packages to be run with.
+    "oldest-runtime": PackageSet(("libstdcxx-ng 8.*", "libgcc-ng 8.*")),
     "qemu": PackageSet(("qemu-execve-aarch64",)),
     "python-linux-aarch64": PackageSet(("python 3.12.*",), platform="linux-aarch64"),
     "python-macos-arm64": PackageSet(("python 3.12.*", "libcxx 22.*"), platform="osx-arm64"),

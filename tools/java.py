@@ -87,7 +87,7 @@ def _lint() -> list[str | None]:
 
     def failure(linter: str, properties: list[str], *arguments: str) -> str | None:
         jar = need("java-linters") / "libexec" / linter / f"{linter}.jar"
-        java = [_jdk("java-linters") / "bin/java", *_SHORT_RUN, *properties]
+        java: list[str | Path] = [_jdk("java-linters") / "bin/java", *_SHORT_RUN, *properties]
         return failure_of([*java, "-jar", jar, *arguments, *sources], os.environ) and linter
 
     google = "-Dorg.checkstyle.google"

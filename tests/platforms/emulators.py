@@ -36,6 +36,7 @@ def emulator_for(platform):
         with wine.session() as environment:
             yield Emulator(["wine64"], environment, ".exe")
     else:
-        tools = need("gcc-aarch64") / "aarch64-conda-linux-gnu"
-        qemu = [need("qemu") / "bin/qemu-execve-aarch64", "-L", tools / "sysroot"]
-        yield Emulator([*qemu, "-E", f"LD_LIBRARY_PATH={tools / 'lib'}"], {"QEMU_CPU": "max,sve=off,pauth=off"})
+        system = need("gcc-aarch64") / "aarch64-conda-linux-gnu/sysroot"
+        runtime = next(need("gcc-aarch64").glob("lib/gcc/*/*/libstdc++.so.6")).parent
+        qemu = [need("qemu") / "bin/qemu-execve-aarch64", "-L", system, "-E", f"LD_LIBRARY_PATH={runtime}"]
+        yield Emulator(qemu, {"QEMU_CPU": "max,sve=off,pauth=off"})

@@ -67,6 +67,15 @@ def test_the_wheel_for_this_machine_runs_the_readme(tmp_path):
     check_the_readme(venv, tmp_path)
 
 
+def test_the_wheel_for_arm_runs_the_readme(tmp_path):
+    wheel, tag = wheel_of("linux-aarch64"), PLATFORMS["linux-aarch64"].wheel_tag
+    install = ["install", "--no-compile", "--only-binary=:all:", f"--platform={tag}", "--target", tmp_path]
+    subprocess.run([sys.executable, "-m", "pip", *install, wheel], check=True)
+    with emulator_for("linux-aarch64") as emulator:
+        python, variables = need("python-linux-aarch64") / "bin/python3.12", {"PYTHONPATH": str(tmp_path)}
+        assert emulator.run(python, "-c", README_EXAMPLE, cwd=ROOT, variables=variables) == "[7]\n"
+
+
 def test_the_macos_binaries_need_only_the_systems_symbols_and_pythons(tmp_path):
     tools = need("clang-macos") / "bin"
     python_api = "".join(file.read_text() for file in need(f"python-{MACOS.name}").glob("include/python3.12/**/*.h"))
@@ -98,7 +107,7 @@ def test_the_command_of_an_archive_runs_from_any_folder(platform, tmp_path):
     (command,) = (file for file in tree.glob("bin/pumice*") if file.suffix in ("", ".exe") and file.stem == "pumice")
     words = [command, "run", DIGITS, "--input", SEVEN, "--device", "cpu"]
     if platform == "linux-x86_64":
-        assert "[7]" in output_of(*words)
+        assert "[7]" in output_of(*words, LD_LIBRARY_PATH=str(need("oldest-runtime") / "lib"))
     else:
         with emulator_for(platform) as emulator:
             assert "[7]" in emulator.run(*words)
