@@ -42,7 +42,8 @@ def session() -> Iterator[dict[str, str]]:
         "LC_ALL": "C.UTF-8",  # in which Wine reads the names of files
         "WINEDEBUG": "-all",
         # Without these, it offers no download, writes no menus, and waits in no window after a crash.
-        "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=d",
+        # Without WMI, Python names the system in an older way, and so avoids a function that Wine 8 lacks.
+        "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe,wbemprox=d",
         "WINEPREFIX": str(root / "prefix"),
         "WINESERVER": str(server),
     }

@@ -19,6 +19,9 @@ endif()
 set_target_properties(
   pumice_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package}
                            BUILD_RPATH_USE_ORIGIN ON)
+if(WIN32) # In a cross build, nanobind would add the ABI's tag, which Python on Windows does not look for.
+  set_target_properties(pumice_python PROPERTIES SUFFIX .pyd)
+endif()
 
 if(SKBUILD)
   return()
