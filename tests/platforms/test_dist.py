@@ -131,13 +131,14 @@ def test_the_jar_has_the_libraries_of_each_platform():
 def windows_python(tmp_path_factory):
     """Runs the Python of a virtual environment, into which its own pip has installed the wheel."""
     wheel, wheels = wheel_of(WINDOWS.name), PACKAGES / "windows-wheels"
-    # Later releases of NumPy call functions that Wine 8 lacks.
-    wanted = ["numpy==2.2.1", "colorama", "ml_dtypes", "onnx==1.24.*", "pytest", "pytest-xdist"]
+    wanted = ["numpy", "colorama", "ml_dtypes", "onnx==1.24.*", "pytest", "pytest-xdist"]
     download = ["download", "--quiet", "--only-binary=:all:", "--platform=win_amd64", "--dest", wheels]
     subprocess.run([sys.executable, "-m", "pip", *download, *wanted], check=True)
     venv, home = tmp_path_factory.mktemp("Zoë's venv"), need(f"python-{WINDOWS.name}")
     with emulator_for(WINDOWS.name) as emulator:
         emulator.environment |= {"WINEPATH": emulator.path(home / "Library/bin"), "PYTHONPATH": "", "PYTHONUTF8": "1"}
+        # Python comes with Microsoft's own C runtime. Wine's lacks the complex functions that NumPy calls.
+        emulator.environment["WINEDLLOVERRIDES"] += ";ucrtbase=n,b"
         emulator.run(home / "python.exe", "-m", "venv", emulator.path(venv))
 
         def run(program, *words, **options):
