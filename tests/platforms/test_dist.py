@@ -31,7 +31,7 @@ def wheel_of(platform):
 
 
 def unpacked(file, folder):
-    shutil.unpack_archive(file, folder, "zip" if file.suffix == ".whl" else None)
+    shutil.unpack_archive(file, folder, **({"filter": "data"} if file.suffix == ".gz" else {"format": "zip"}))
     return folder
 
 

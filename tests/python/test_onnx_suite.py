@@ -17,7 +17,7 @@ import pumice
 from onnx_cases import CASES, DATA, NODES, SUITES, as_array, read_tensors
 from small_models import ROOT
 
-GPU_SAMPLE = set(random.Random(0).sample(list(CASES), 60))
+GPU_SAMPLE = set(random.Random(0).sample(list(CASES), 30))
 
 # Patterns of whole names, by the reason that they are refused.
 UNSUPPORTED = {

@@ -36,6 +36,11 @@ def test_the_conformance_suite_passes_on_vulkan(run, vulkan):
 
 
 @pytest.mark.slow
+def test_the_conformance_suite_passes_on_opencl(run):
+    assert_tests_ran(run("hal_test", "--gtest_brief=1", "--gtest_filter=*Conformance*/opencl*"))
+
+
+@pytest.mark.slow
 def test_pipelines_are_kept_in_the_users_own_folder(run, emulator, vulkan, tmp_path):
     variables = {"PUMICE_CACHE_DIR": emulator.path(tmp_path / "Zoë")}
     assert "[7]" in run("pumice", "run", DIGITS, "--input", SEVEN, "--device", vulkan, variables=variables)
