@@ -25,8 +25,10 @@ def _install(root: Path) -> None:
         Apt.of_this_system(folder).get("download", "wine64", "libwine", "libz-mingw-w64", "libunwind8")
         files = folder / "root"
         unpack(folder, files)
-        # The package's own script would do this.
-        shutil.copy(files / "usr/x86_64-w64-mingw32/lib/zlib1.dll", files / _LIBRARIES / "wine/x86_64-windows")
+        # The package's own script would put zlib where Wine's DLLs find it, before and after the prefix is made.
+        for place in (files / _LIBRARIES / "wine/x86_64-windows", files / "prefix/drive_c/windows/system32"):
+            place.mkdir(parents=True, exist_ok=True)
+            shutil.copy(files / "usr/x86_64-w64-mingw32/lib/zlib1.dll", place)
         files.rename(root)
 
 
@@ -47,7 +49,6 @@ def session() -> Iterator[dict[str, str]]:
         "WINEPREFIX": str(root / "prefix"),
         "WINESERVER": str(server),
     }
-    (root / "prefix").mkdir(exist_ok=True)
 
     # A server that a program started would keep that program's pipes open, and end and start again all the time.
     def silently(*command: str | Path) -> None:

@@ -22,8 +22,8 @@ class Emulator:
         result = subprocess.run(command, env=environment, input=b"", capture_output=True, timeout=timeout, **options)
         output, errors = (text.decode().replace("\r\n", "\n") for text in (result.stdout, result.stderr))
         assert result.returncode == status, output[-8000:] + errors[-8000:]
-        # Wine says this itself, of a thread that is ending just as its process does.
-        return output + re.sub(r"wine client error:\w+: sendmsg: Bad file descriptor\n", "", errors)
+        # Wine says this itself, of a thread that is ending just as its process does, and may be cut short.
+        return output + re.sub(r"wine client error:\w+: (sendmsg: Bad file descriptor\n)?", "", errors)
 
     def path(self, path):
         """As the program would be told it."""

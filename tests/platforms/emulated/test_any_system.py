@@ -14,7 +14,7 @@ import pumice
 from small_models import DIGITS, ROOT, SEVEN, identity
 from test_c_api import MODELS
 
-NEEDS_A_GPU = "*ulkan*:*OpenCl*:*opencl*:*swiftshader*"
+NEEDS_A_GPU = "*ulkan*:*OpenCl*:*opencl*:*swiftshader*:Gpus/*:Drivers/*/1:Drivers/*/2:Drivers/*/3"
 
 
 def assert_tests_ran(report):
