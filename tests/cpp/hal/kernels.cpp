@@ -3,7 +3,10 @@
 
 #include <fmt/format.h>
 
-#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <random>
 #include <stdexcept>
 
 namespace pumice::hal::testing {
@@ -218,12 +221,16 @@ std::shared_ptr<Fence> submit(Device& device, const std::shared_ptr<CommandList>
 void run(Device& device, std::vector<Command> commands) { submit(device, device.record(std::move(commands)))->wait(); }
 
 Words assemble(const std::string& text) {
-  const std::string command = fmt::format("spirv-as --target-env vulkan1.1 -o - - <<'END'\n{}\nEND", text);
-  FILE* output = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
-  if (output == nullptr) throw std::runtime_error("cannot start a shell");
-  Words words(4096);
-  words.resize(std::fread(words.data(), sizeof(uint32_t), words.size(), output));
-  if (pclose(output) != 0) throw std::runtime_error("spirv-as failed; `./dev exec` puts it in reach");
+  namespace fs = std::filesystem;
+  const fs::path file = fs::temp_directory_path() / fmt::format("pumice-{}.spv", std::random_device()());
+  std::ofstream(file) << text;
+  const std::string command = fmt::format(R"(spirv-as --target-env vulkan1.1 "{0}" -o "{0}")", file.string());
+  const int status = std::system(command.c_str());  // NOLINT(bugprone-command-processor, concurrency-mt-unsafe)
+  Words words(fs::file_size(file) / sizeof(uint32_t));
+  std::ifstream(file, std::ios::binary)
+      .read(reinterpret_cast<char*>(words.data()), static_cast<std::streamsize>(words.size() * sizeof(uint32_t)));
+  fs::remove(file);
+  if (status != 0) throw std::runtime_error("spirv-as failed; `./dev exec` puts it in reach");
   return words;
 }
 

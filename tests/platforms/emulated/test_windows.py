@@ -8,6 +8,7 @@ import pytest
 import matrix
 from small_models import DIGITS, SEVEN
 from test_any_system import assert_tests_ran
+from tools.workspace import need
 
 SCENARIOS = [
     *(name for name in matrix.IN_BOTH if "fork" not in name),
@@ -22,17 +23,21 @@ def vulkan():
     return "vulkan://0"
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("vulkan", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "device", ["cpu", *(pytest.param(gpu, marks=pytest.mark.slow) for gpu in ("vulkan", "opencl"))]
+)
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_process_ends_cleanly(run, built, scenario, device, request):
     program = ["exit_plugin_host", "libexit_plugin.dll"] if scenario == "plugin" else ["exit_scenarios", scenario]
-    uri = request.getfixturevalue("vulkan") if device == "vulkan" else "cpu://0?threads=3"
+    uri = {"cpu": "cpu://0?threads=3", "opencl": "opencl://0"}.get(device) or request.getfixturevalue("vulkan")
     assert run(*program, built / "tests/models/echo.onnx", uri, status=matrix.STATUS, timeout=60) == "done\n"
 
 
 @pytest.mark.slow
-def test_the_conformance_suite_passes_on_vulkan(run, vulkan):
-    assert_tests_ran(run("hal_test", "--gtest_brief=1", "--gtest_filter=*Conformance*/vulkan*"))
+def test_the_conformance_suite_passes_on_vulkan(run, emulator, vulkan):
+    tools = need("spirv-tools-windows")
+    variables = {"WINEPATH": f"{emulator.path(tools)};{emulator.path(tools / 'Library/bin')}"}
+    assert_tests_ran(run("hal_test", "--gtest_brief=1", "--gtest_filter=*Conformance*/vulkan*", variables=variables))
 
 
 @pytest.mark.slow
