@@ -105,7 +105,6 @@ SETS = {
     "python-linux-aarch64": PackageSet(("python 3.12.*",), platform="linux-aarch64"),
     "python-macos-arm64": PackageSet(("python 3.12.*", "libcxx 22.*"), platform="osx-arm64"),
     "python-windows-x86_64": PackageSet(("python 3.12.*",), platform="win-64"),
-    "spirv-tools-windows": PackageSet(("spirv-tools",), platform="win-64"),
     "packaging": PackageSet(
         ("python 3.12.*",),
         from_pypi=("abi3audit", "auditwheel>=6.4", "build", "nanobind==2.12.*", "scikit-build-core", "wheel"),

@@ -21,7 +21,7 @@ class Emulator:
         command = [*map(str, [*self.launcher, *words])]
         result = subprocess.run(command, env=environment, input=b"", capture_output=True, timeout=timeout, **options)
         output, errors = (text.decode().replace("\r\n", "\n") for text in (result.stdout, result.stderr))
-        assert result.returncode == status, output[-8000:] + errors[-8000:]
+        assert result.returncode == status, f"status {result.returncode}\n{output[-8000:]}{errors[-8000:]}"
         # Wine says this itself, of a thread that is ending just as its process does, and may be cut short.
         return output + re.sub(r"wine client error:\w+: (sendmsg: Bad file descriptor\n)?", "", errors)
 
