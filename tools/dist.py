@@ -37,7 +37,7 @@ def _python_options(platform: Platform) -> list[str]:
 
 
 def _wheel(platform: Platform) -> None:
-    # -O3 gains nothing that can be measured, and makes the wheel larger.
+    # -O2 is the level at which the CPU kernels are tuned and timed.
     options = [*platform.options(), *_python_options(platform), *java.cmake_options()]
     options += ["-DCMAKE_CXX_FLAGS_RELEASE=-O2 -DNDEBUG", f"-DPUMICE_LICENSES={platform.libraries()}/licenses"]
     settings = [f"-Ccmake.define.{option.removeprefix('-D')}" for option in options]
