@@ -39,17 +39,17 @@ def _write_stub(table: str, folder: Path) -> None:
 
 def link_options(tool_prefix: str, folder: Path) -> str:
     """The options for the g++ whose tools' paths start with `tool_prefix`. What they name is made in `folder`."""
-    script = folder / "libstdc++.so"
+    compiler, script = f"{tool_prefix}g++", folder / "libstdc++.so"
+    folder.mkdir(parents=True, exist_ok=True)
+    library = Path(run(compiler, "-print-file-name=libstdc++.so", folder=folder).strip())
     if not script.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        compiler = f"{tool_prefix}g++"
-        library = run(compiler, "-print-file-name=libstdc++.so", folder=folder).strip()
         _write_stub(run(f"{tool_prefix}readelf", "--dyn-syms", "--wide", library, folder=folder), folder)
         linking = ("-shared", "-nostdlib", "-Wl,-soname=libstdc++.so.6,--version-script=stub.map")
         run(compiler, *linking, "stub.s", "-o", "stub.so", folder=folder)
         run(compiler, "-c", "-O1", "-fPIC", "-fvisibility=hidden", _GLUE, "-o", "glue.o", folder=folder)
-        # libgcc's archive has the conversions of f16, which an old libgcc_s.so lacks.
         # conda's g++ has settings that put its own folder on every program's search path. These are GCC's own.
         (folder / "specs").write_text(run(compiler, "-dumpspecs", folder=folder))
+        # libgcc's archive has the conversions of f16, which an old libgcc_s.so lacks.
         script.write_text(f'INPUT("{folder}/glue.o" "{folder}/stub.so" -l:libstdc++.a -lgcc)\n')
-    return f"-L{folder} -specs={folder}/specs"
+    # To link a C program with Pumice's library, the linker must find the libraries that that one needs.
+    return f"-L{folder} -specs={folder}/specs -Wl,-rpath-link,{library.parent}"
