@@ -64,7 +64,8 @@ void add_licenses(Jar& jar, const fs::path& folder) {
   std::error_code absent;
   for (const fs::path& file : std::set<fs::path>(fs::recursive_directory_iterator(folder, absent), {})) {
     if (!fs::is_regular_file(file)) continue;
-    std::string name = os::to_text(file.lexically_relative(folder));
+    // lexically_relative gives nothing for a path in Windows' extended form.
+    std::string name = os::to_text(file).substr(os::to_text(folder).size() + 1);
     std::ranges::replace(name, '\\', '/');
     jar.push_back({kLicenseFolder + name, read_file(file, copy_of)});
   }

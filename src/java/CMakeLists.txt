@@ -12,7 +12,6 @@ find_path(PUMICE_JNI_INCLUDE jni.h HINTS ${jdk_programs}/../include ENV JAVA_HOM
 add_library(pumice_jni SHARED entry.cpp natives.cpp signals.cpp)
 target_include_directories(pumice_jni PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(pumice_jni SYSTEM PRIVATE ${PUMICE_JNI_INCLUDE})
-find_package(Threads REQUIRED)
 target_link_libraries(pumice_jni PRIVATE pumice Threads::Threads)
 get_target_property(library_folder pumice LIBRARY_OUTPUT_DIRECTORY)
 set_target_properties(pumice_jni PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${library_folder} INSTALL_RPATH "${origin}"

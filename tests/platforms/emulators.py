@@ -1,4 +1,4 @@
-"""Runs another system's programs on this one."""
+"""Runs another system's programs on this one. Those for x86-64 Linux get the oldest C++ runtime that they allow."""
 
 import contextlib
 import re
@@ -35,6 +35,8 @@ def emulator_for(platform):
     if platform == "windows-x86_64":
         with wine.session() as environment:
             yield Emulator(["wine64"], environment, ".exe")
+    elif platform == "linux-x86_64":
+        yield Emulator([], {"LD_LIBRARY_PATH": str(need("oldest-runtime") / "lib")})
     else:
         system = need("gcc-aarch64") / "aarch64-conda-linux-gnu/sysroot"
         runtime = next(need("gcc-aarch64").glob("lib/gcc/*/*/libstdc++.so.6")).parent

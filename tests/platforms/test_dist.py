@@ -101,16 +101,23 @@ def test_the_windows_binaries_need_only_the_systems_dlls_and_pythons(tmp_path):
 
 
 @pytest.mark.parametrize("platform", [*LINUX, WINDOWS.name])
-def test_the_command_of_an_archive_runs_from_any_folder(platform, tmp_path):
+def test_the_command_of_an_archive_runs_from_any_folder_and_makes_a_jar(platform, tmp_path):
     (tree,) = unpacked(built(f"pumice-{pumice.__version__}-{platform}.*"), tmp_path / "à moi").iterdir()
     assert (tree / "include/pumice/pumice.h").exists()
     (command,) = (file for file in tree.glob("bin/pumice*") if file.suffix in ("", ".exe") and file.stem == "pumice")
-    words = [command, "run", DIGITS, "--input", SEVEN, "--device", "cpu"]
-    if platform == "linux-x86_64":
-        assert "[7]" in output_of(*words, LD_LIBRARY_PATH=str(need("oldest-runtime") / "lib"))
-    else:
-        with emulator_for(platform) as emulator:
-            assert "[7]" in emulator.run(*words)
+    with emulator_for(platform) as emulator:
+        assert "[7]" in emulator.run(command, "run", DIGITS, "--input", SEVEN, "--device", "cpu")
+        emulator.run(command, "compile", DIGITS, "--emit", "jar", "--output", "digits.jar", cwd=tmp_path)
+    names = zipfile.ZipFile(tmp_path / "digits.jar").namelist()
+    assert {"org/pumice/models/digits.pumice", "META-INF/licenses/sndfile/COPYING"} <= set(names)
+    assert sum(name.startswith(f"org/pumice/native/{platform}/") for name in names) == 2
+
+
+def test_a_model_in_a_jar_runs_with_the_packaged_libraries(tmp_path):
+    wheel_of("linux-x86_64")
+    runtime, jar = built(f"pumice-{pumice.__version__}.jar"), tmp_path / "digits.jar"
+    subprocess.run(["pumice", "compile", DIGITS, "--emit", "jar", "--runtime", runtime, "--output", jar], check=True)
+    assert "[7]" in output_of(need("java") / "lib/jvm/bin/java", "-jar", jar, "--input", SEVEN)
 
 
 def test_the_sdist_has_the_sources_and_no_build():
