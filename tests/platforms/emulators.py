@@ -40,5 +40,7 @@ def emulator_for(platform):
     else:
         system = need("gcc-aarch64") / "aarch64-conda-linux-gnu/sysroot"
         runtime = next(need("gcc-aarch64").glob("lib/gcc/*/*/libstdc++.so.6")).parent
-        qemu = [need("qemu") / "bin/qemu-execve-aarch64", "-L", system, "-E", f"LD_LIBRARY_PATH={runtime}"]
-        yield Emulator(qemu, {"QEMU_CPU": "max,sve=off,pauth=off"})
+        qemu = need("qemu") / "bin/qemu-execve-aarch64"
+        # As variables, the settings also reach the programs that a program starts.
+        settings = {"QEMU_EXECVE": qemu, "QEMU_LD_PREFIX": system, "QEMU_CPU": "max,sve=off,pauth=off"}
+        yield Emulator([qemu, "-E", f"LD_LIBRARY_PATH={runtime}"], settings)

@@ -15,6 +15,8 @@
 #include <array>
 #include <cmath>
 #include <fstream>
+#include <functional>
+#include <map>
 
 #include "execute/cpu_evaluator.hpp"
 #include "graph/parse.hpp"
@@ -119,6 +121,28 @@ void expect_same_results(const Graph& before, const Graph& after) {
   }
 }
 
+// C++ leaves open which argument of a call is built first, so the order of a pass's nodes depends on the compiler. This
+// puts them in the order that a walk from the results finds them, with the unused ones last.
+Graph in_canonical_order(const Graph& graph) {
+  Graph sorted = graph;
+  sorted.nodes.clear();
+  std::map<uint32_t, uint32_t> new_index;
+  const std::function<uint32_t(uint32_t)> place = [&](uint32_t index) {
+    if (!new_index.contains(index)) {
+      Node node = graph.nodes[index];
+      for (Ref& operand : node.operands) operand.node = place(operand.node);
+      for (Graph& region : node.regions) region = in_canonical_order(region);
+      new_index[index] = sorted.nodes.size();
+      sorted.nodes.push_back(std::move(node));
+    }
+    return new_index[index];
+  };
+  for (uint32_t index = 0; index < graph.parameter_count; ++index) place(index);
+  for (Ref& result : sorted.results) result.node = place(result.node);
+  for (uint32_t index = 0; index < graph.nodes.size(); ++index) place(index);
+  return sorted;
+}
+
 class PassTest : public testing::TestWithParam<Case> {};
 
 TEST_P(PassTest, GivesTheGraphAfter) {
@@ -132,8 +156,9 @@ TEST_P(PassTest, GivesTheGraphAfter) {
   verify(after);
   expect_same_results(before, after);
   after.guards = guards;
-  const std::string text = to_string(after);
-  EXPECT_EQ(text, to_string(test.is_unchanged() ? before : parse_graph(test.after))) << "the pass gives\n" << text;
+  const std::string text = to_string(in_canonical_order(after));
+  const Graph expected = test.is_unchanged() ? before : parse_graph(test.after);
+  EXPECT_EQ(text, to_string(in_canonical_order(expected))) << "the pass gives\n" << text;
 }
 
 INSTANTIATE_TEST_SUITE_P(, PassTest, testing::ValuesIn(all_cases()), test_name);

@@ -15,6 +15,7 @@ from small_models import DIGITS, ROOT, SEVEN, identity
 from test_c_api import MODELS
 
 NEEDS_A_GPU = "*ulkan*:*OpenCl*:*opencl*:*swiftshader*:Gpus/*:Drivers/*/1:Drivers/*/2:Drivers/*/3"
+ABORTS_QEMU = "ForkedPool.*"  # It cannot start a thread in the child of a process that had several.
 
 
 def assert_tests_ran(report):
@@ -30,7 +31,8 @@ def assert_tests_ran(report):
     ],
 )
 def test_the_cpp_tests_pass_on_the_cpu(run, layer):
-    assert_tests_ran(run(f"{layer}_test", "--gtest_brief=1", f"--gtest_filter=-{NEEDS_A_GPU}", timeout=3000))
+    left_out = f"--gtest_filter=-{NEEDS_A_GPU}:{ABORTS_QEMU}"
+    assert_tests_ran(run(f"{layer}_test", "--gtest_brief=1", left_out, timeout=3000))
 
 
 def test_the_c_program_passes(run, tmp_path):
