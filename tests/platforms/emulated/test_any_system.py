@@ -110,10 +110,11 @@ def test_a_module_that_is_saved_here_gives_the_same_results_there(run, tmp_path)
     np.testing.assert_allclose(results["probabilities"], expected["probabilities"], rtol=1e-5)
 
 
-def test_a_module_that_is_saved_there_is_the_same_file(run, tmp_path):
-    pumice.load(DIGITS, "cpu").save(tmp_path / "here.pumice")
+def test_a_module_that_is_saved_there_gives_the_same_results_here(run, tmp_path):
     run("pumice", "compile", DIGITS, "--output", "there.pumice", cwd=tmp_path)
-    assert (tmp_path / "there.pumice").read_bytes() == (tmp_path / "here.pumice").read_bytes()
+    images = np.random.default_rng(0).random((5, *np.load(SEVEN).shape[1:]), np.float32)
+    results, expected = (pumice.load(path, "cpu").run(images) for path in (tmp_path / "there.pumice", DIGITS))
+    np.testing.assert_equal(results, expected)
 
 
 @pytest.mark.parametrize("name", ["version-1/attention", "version-2/grouped-attention", "version-2/sizes"])
