@@ -49,7 +49,7 @@ def _parse_arguments() -> argparse.Namespace:
     add(
         "--models",
         type=_names(models),
-        help=f"some of {','.join(models)}; on a CPU the default is all but the batches and gemm",
+        help=f"some of {','.join(models)}; the default leaves out the heavy ones, and on a CPU the batches and gemm",
     )
     add("--peers", type=_names(peers), help=f"some of {','.join(peers)}; the default is all that suit the device")
     add("--device", help="Pumice's device URI; by default the best GPU, or else the CPU")
@@ -82,7 +82,7 @@ def _make_files(pairs: list[tuple[Case, Engine]], setting: Setting, timeout: flo
     recipes: dict[Path, Callable[[], None]] = {}
     for case, engine in pairs:
         recipes[exports.reference_path(case)] = partial(exports.write_reference, case)
-        if engine.reads_onnx:
+        if engine.reads_onnx(case):
             precision = engine.precision(setting)
             recipes[exports.model_path(case, precision)] = partial(exports.write_model, case, precision)
     missing = [path for path in recipes if not path.exists()]
@@ -108,9 +108,9 @@ def _measure_all(
         return Worker(partial(measure, engine, case, setting), timeout, takes_turn=True)
 
     # PyTorch needs no export, so it compiles meanwhile.
-    workers = {(case, engine): start(case, engine) for case, engine in pairs if not engine.reads_onnx}
+    workers = {(case, engine): start(case, engine) for case, engine in pairs if not engine.reads_onnx(case)}
     faults = _make_files(pairs, setting, timeout)
-    workers |= {(case, engine): start(case, engine) for case, engine in pairs if engine.reads_onnx}
+    workers |= {(case, engine): start(case, engine) for case, engine in pairs if engine.reads_onnx(case)}
     for worker in workers.values():
         worker.settle()
     for case, engine in pairs:
@@ -118,7 +118,7 @@ def _measure_all(
             result = workers[case, engine].result()
         except Failure as failure:
             needed = [exports.reference_path(case)]
-            needed += [exports.model_path(case, engine.precision(setting))] if engine.reads_onnx else []
+            needed += [exports.model_path(case, engine.precision(setting))] if engine.reads_onnx(case) else []
             result = Result("failed", next((faults[path] for path in needed if path in faults), str(failure)))
         yield case, engine, result
 
@@ -127,16 +127,15 @@ def _run(arguments: argparse.Namespace) -> bool:
     """Whether Pumice was right on every case."""
     setting, device_name = _setting(arguments)
     engines = _engines(arguments.peers, setting)
-    cases = [case for case in CASES if setting.on_gpu or not case.needs_gpu]
+    cases = [case for case in CASES if not case.is_heavy and (setting.on_gpu or not case.needs_gpu)]
     if arguments.models:
         cases = [case for case in CASES if filter_name(case) in arguments.models]
     print(f"{device_name} ({setting.device}), {setting.precision}", flush=True)
     exports.drop_stale()
     results: report.Results = {}
     for first in range(0, len(cases), _CORES):  # a model for each core at a time, to bound the memory in use
-        pairs = [(case, engine) for case in cases[first : first + _CORES] for engine in engines]
+        pairs = [(case, engine) for case in cases[first : first + _CORES] for engine in engines if engine.runs(case)]
         pairs = [(case, engine) for case, engine in pairs if not case.is_gemm or engine.name in _GEMM_ENGINES]
-        pairs = [(case, engine) for case, engine in pairs if not engine.only or case.name in engine.only]
         for case, engine, result in _measure_all(pairs, setting, arguments.timeout):
             results.setdefault(case.name, {})[engine.name] = result
             print(report.progress_line(case.name, engine.name, result), flush=True)

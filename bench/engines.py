@@ -35,9 +35,26 @@ def _decoding(step: Run, set_cache: Callable[[Any], None], precision: Precision,
     return Prepared({"run": run}, version, rewind=rewind)
 
 
+def _pumice_from_pytorch(job: Job) -> Prepared:
+    import pumice.torch
+    from bench import networks
+
+    network = networks.build_in(job.case.network, job.setting.precision)
+    examples = [networks.to_tensor(array) for array in job.case.inputs(job.setting.precision).values()]
+    model = pumice.torch.export(network, examples, device=job.setting.device)
+    names, output = [port.name for port in model.inputs], model.outputs[0].name
+
+    def run(inputs: Inputs) -> NDArray[Any]:
+        return model.run(dict(zip(names, inputs.values(), strict=True)))[output]
+
+    return Prepared({"run": run}, pumice.__version__, model.stats)
+
+
 def _pumice(job: Job) -> Prepared:
     import pumice
 
+    if job.case.is_heavy:
+        return _pumice_from_pytorch(job)
     if job.case.is_decode:
         path = exports.model_path(job.case, job.setting.precision)
         decoder = pumice.load(path, job.setting.device, state={"present.*": "past_key_values.*"})

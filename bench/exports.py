@@ -56,8 +56,11 @@ def write_reference(case: Case) -> None:
 
     from bench import networks
 
-    network = networks.build(case.network)
-    output = getattr(network, "reference", network)(*map(torch.from_numpy, case.inputs("f32").values()))
+    place = "cuda" if case.is_heavy and torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.allow_tf32 = False
+    network = networks.build(case.network).to(place)
+    inputs = [torch.from_numpy(array).to(place) for array in case.inputs("f32").values()]
+    output = getattr(network, "reference", network)(*inputs).cpu()
     with _whole_or_absent(reference_path(case)) as path:
         np.save(path, output.numpy())
 
@@ -70,7 +73,7 @@ def write_model(case: Case, precision: Precision) -> None:
 
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    network = networks.build(case.network).to(torch.float16 if precision == "f16" else torch.float32)
+    network = networks.build_in(case.network, precision)
     if isinstance(network, decoding.Decoder):
         with _whole_or_absent(model_path(case, precision)) as path:
             decoding.write_model(network, path, is_4_bit=case.name.endswith("4bit"))

@@ -55,9 +55,13 @@ class Engine:
     on_gpu: bool = False
     only: tuple[str, ...] = ()  # the cases that it runs, if not all
 
-    @property
-    def reads_onnx(self) -> bool:
-        return self.package not in ("torch", "ncnn")
+    def runs(self, case: Case) -> bool:
+        if case.is_heavy:
+            return self.package in ("pumice", "torch")
+        return not self.only or case.name in self.only
+
+    def reads_onnx(self, case: Case) -> bool:
+        return self.package not in ("torch", "ncnn") and not case.is_heavy
 
     @property
     def is_installed(self) -> bool:

@@ -79,7 +79,7 @@ def _check_and_time(
 
 
 def measure(engine: Engine, case: Case, setting: Setting, wait_for_turn: Callable[[], None]) -> Result:
-    setting = replace(setting, precision=engine.precision(setting))
+    setting = replace(setting, precision=case.precision or engine.precision(setting))
     job = Job(case, setting, functools.cache(wait_for_turn))
     inputs, other_inputs = (case.inputs(setting.precision, seed) for seed in (0, 1))
     try:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bench import decoding, networks
 from bench.jobs import Job, Prepared, Run, Unavailable
+from bench.networks import to_array, to_tensor
 from bench.suite import Inputs
 
 
@@ -51,15 +52,15 @@ def _transfer_ways(step: Callable[[], Tensor], slots: list[Tensor]) -> dict[str,
 
     def direct(inputs: Inputs) -> NDArray[Any]:
         for slot, array in zip(slots, inputs.values(), strict=True):
-            slot.copy_(torch.from_numpy(array), non_blocking=True)
-        return step().cpu().numpy()
+            slot.copy_(to_tensor(array), non_blocking=True)
+        return to_array(step().cpu())
 
     def staged(inputs: Inputs) -> NDArray[Any]:
         for slot, pinned, array in zip(slots, pinned_inputs, inputs.values(), strict=True):
-            slot.copy_(pinned.copy_(torch.from_numpy(array)), non_blocking=True)
+            slot.copy_(pinned.copy_(to_tensor(array)), non_blocking=True)
         pinned_output.copy_(step(), non_blocking=True)
         stream.synchronize()
-        return pinned_output.clone().numpy()
+        return to_array(pinned_output.clone())
 
     return {"direct": direct, "staged": staged}
 
@@ -70,8 +71,7 @@ def prepare(job: Job, *, graphed: bool, compiled: bool) -> Prepared:
         raise Unavailable("PyTorch has no CUDA device")
     torch.set_num_threads(setting.threads)
     torch.set_grad_enabled(False)
-    dtype = torch.float16 if setting.precision == "f16" else torch.float32
-    network = networks.build(job.case.network).to(dtype=dtype, memory_format=torch.channels_last)
+    network = networks.build_in(job.case.network, setting.precision).to(memory_format=torch.channels_last)
     on_gpu = setting.on_gpu or graphed
     network = network.to("cuda" if on_gpu else "cpu")
     if isinstance(network, decoding.Decoder):
@@ -80,11 +80,11 @@ def prepare(job: Job, *, graphed: bool, compiled: bool) -> Prepared:
         network = decoding.StaticStep(network)
     prepared = partial(Prepared, version=str(torch.__version__), rewind=getattr(network, "rewind", lambda: None))
     if not on_gpu:
-        return prepared({"run": lambda x: network(*map(torch.from_numpy, x.values())).numpy()})
+        return prepared({"run": lambda x: to_array(network(*map(to_tensor, x.values())))})
 
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # f32 means f32 for every engine
-    slots = [torch.from_numpy(array).cuda() for array in job.case.inputs(setting.precision).values()]
+    slots = [to_tensor(array).cuda() for array in job.case.inputs(setting.precision).values()]
     forward = _compile(network, job) if compiled else network
     if not compiled:
         job.wait_for_turn()
