@@ -1,10 +1,12 @@
 // Turns the causal and window masks that models spell out into attention's bounds, so that no such mask is stored.
 //
 // Bounds select exactly as a mask does, so the result is the same, except that a NaN among a hidden key's values may
-// no longer reach it. A mask that a model adds to the scores is a bias, which hides no NaN, and stays one.
+// no longer reach it. The same goes for a NaN among its scores, where the model adds its mask to them.
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
+#include "base/dtype.hpp"
 #include "passes/rewriter.hpp"
 
 namespace pumice::passes {
@@ -261,6 +263,111 @@ bool set_window(op::Attention& attention, Band band, const Size& queries, const 
   return true;
 }
 
+// Whether a bias of this much leaves a key no weight beside one with no bias. Frameworks use their type's lowest
+// number.
+bool is_hiding(double bias) { return bias <= -kLargestF16; }
+
+// A bias that only hides keys: it is 0 where `is_seen`, and else at most `fill`.
+struct AddedMask {
+  Value is_seen;
+  double fill = -INFINITY;
+};
+
+std::optional<AddedMask> constant_as_added_mask(Value bias, const Literal& literal) {
+  double fill = -INFINITY;
+  for (size_t i = 0; i < literal.size(); ++i) {
+    const double element = literal[i].real();
+    if (element != 0 && !is_hiding(element)) return std::nullopt;
+    if (element != 0) fill = std::max(fill, element);
+  }
+  return AddedMask{equal(bias, 0), fill};
+}
+
+std::optional<AddedMask> as_added_mask(Value bias, int depth_left = 32) {
+  if (depth_left == 0 || !is_float(bias.dtype())) return std::nullopt;
+  const auto operand = [&](size_t i) { return as_added_mask(bias.operand(i), depth_left - 1); };
+  const auto hiding_number = [&](size_t i) {
+    const std::optional<Scalar> number = uniform_value(bias.operand(i));
+    return number && is_hiding(number->real()) ? std::optional(number->real()) : std::nullopt;
+  };
+  if (const auto* constant = bias.as<op::Constant>()) return constant_as_added_mask(bias, Literal(constant->value));
+  if (is_view(bias.node().primitive) || bias.is(ScalarOp::kCast)) {
+    std::optional<AddedMask> mask = operand(0);
+    if (mask && !bias.is(ScalarOp::kCast)) mask->is_seen = bias.builder().add(bias.node().primitive, {mask->is_seen});
+    return mask;
+  }
+  for (const size_t side : {0, 1}) {
+    if (const std::optional<double> fill = bias.is(ScalarOp::kSelect) ? hiding_number(1 + side) : std::nullopt) {
+      const std::optional<AddedMask> other = operand(2 - side);
+      if (!other) return std::nullopt;
+      const Value is_other = side == 0 ? ~bias.operand(0) : bias.operand(0);
+      const bool is_all_seen = uniform_value(bias.operand(2 - side)).has_value() && !hiding_number(2 - side);
+      return AddedMask{broadcast_to(is_all_seen ? is_other : is_other & other->is_seen, bias.shape()),
+                       std::max(*fill, other->fill)};
+    }
+    if (const std::optional<double> fill = bias.is(ScalarOp::kMul) ? hiding_number(side) : std::nullopt) {
+      const Value flags = bias.operand(1 - side);
+      if (std::isinf(*fill) || !flags.is(ScalarOp::kCast) || flags.operand(0).dtype() != DType::kBool) break;
+      return AddedMask{broadcast_to(~flags.operand(0), bias.shape()), *fill};
+    }
+  }
+  return std::nullopt;
+}
+
+// The band of a mask of [..., queries, keys], and what else it hides.
+std::pair<Band, std::optional<Value>> find_band(Value mask) {
+  const bool has_one_query = mask.size(-2) == 1;
+  Indices indices(mask.rank());
+  indices.end()[-2] = Affine{.per_query = has_one_query ? 0 : 1};
+  indices.back() = Affine{.per_key = 1};
+  MaskReader reader(has_one_query);
+  const std::optional<Value> rest = reader.without_bands(mask, indices);
+  return {reader.band(), rest};
+}
+
+// A finite fill gives all keys a weight for a query that sees none, as one in a prompt's padding may. These offsets
+// lift the causal bound in each sequence that has such a query.
+Value offsets_for_blind_queries(Value is_seen, const Size& lift) {
+  Shape shape = is_seen.shape();
+  shape.end()[-2] = shape.back() = 1;
+  if (is_seen.as<op::Broadcast>()) is_seen = is_seen.operand(0);
+  const Value sees_any = reduce(ScalarOp::kMax, cast(is_seen, DType::kI32), {-1});
+  return broadcast_to((1 - reduce(ScalarOp::kMin, sees_any, {-2})) * is_seen.builder().size_scalar(DType::kI32, lift),
+                      shape);
+}
+
+// Gives whether it has changed anything.
+bool bound_by_bias(op::Attention& attention, AttentionExtras<Value>& extras) {
+  // Finding blind queries takes two kernels, which only longer sequences repay.
+  constexpr int64_t kFewQueries = 256;
+  const std::optional<AddedMask> added = extras.bias && !extras.lengths ? as_added_mask(*extras.bias) : std::nullopt;
+  if (!added) return false;
+  const Size queries = added->is_seen.size(-2), keys = added->is_seen.size(-1);
+  const auto [band, rest] = find_band(added->is_seen);
+  attention.fill = -INFINITY;
+  const bool all_see_keys =
+      !rest && is_at_most(0, band.highest.value_or(0)) && (!band.lowest || is_at_most(*band.lowest + queries, keys));
+  if (std::isinf(added->fill) || all_see_keys) {
+    extras.bias.reset();
+    extras.mask = rest;
+    attention.bias_first = false;
+    return set_window(attention, band, queries, keys) && (attention.has_window() || !rest);
+  }
+  if (is_at_most(queries, kFewQueries) || !set_window(attention, {.highest = band.highest}, queries, keys) ||
+      !attention.has_window()) {
+    return false;
+  }
+  attention.bias_first = true;
+  extras.offsets = offsets_for_blind_queries(added->is_seen, keys - attention.offset);
+  return true;
+}
+
+bool bound_by_mask(op::Attention& attention, AttentionExtras<Value>& extras, Value mask) {
+  const auto [band, rest] = find_band(mask);
+  extras.mask = rest;
+  return rest != mask && set_window(attention, band, mask.size(-2), mask.size(-1));
+}
+
 Value replace_mask_by_bounds(Value value) {
   const auto* original = value.as<op::Attention>();
   if (!original || original->has_window() || original->has_offsets) return value;
@@ -268,16 +375,7 @@ Value replace_mask_by_bounds(Value value) {
   std::vector<Value> operands;
   for (const Ref operand : value.node().operands) operands.emplace_back(value.builder(), operand);
   AttentionExtras<Value> extras = AttentionExtras<Value>::of(attention, operands);
-  if (!extras.mask) return value;
-
-  const Value mask = *extras.mask;
-  const Size &queries = mask.size(-2), &keys = mask.size(-1);
-  Indices indices(mask.rank());
-  indices.end()[-2] = Affine{.per_query = queries == 1 ? 0 : 1};
-  indices.back() = Affine{.per_key = 1};
-  MaskReader reader(queries == 1);
-  extras.mask = reader.without_bands(mask, indices);
-  if (extras.mask == mask || !set_window(attention, reader.band(), queries, keys)) return value;
+  if (!(extras.mask ? bound_by_mask(attention, extras, *extras.mask) : bound_by_bias(attention, extras))) return value;
   operands.erase(operands.begin() + 3, operands.end());
   extras.append_to(attention, operands);
   return value.builder().add(attention, operands);

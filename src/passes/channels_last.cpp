@@ -35,7 +35,7 @@ std::optional<Primitive> before_transposing(const Node& node, const Axes& permut
   if (const auto* pad = node.as<op::Pad>()) return op::Pad{permuted(pad->before, undo), permuted(pad->after, undo)};
   if (const auto* slice = node.as<op::Slice>()) return op::Slice{permuted(slice->ranges, undo)};
   if (const auto* broadcast = node.as<op::Broadcast>()) return op::Broadcast{permuted(broadcast->shape, undo)};
-  if (const auto* gather = node.as<op::Gather>(); gather && node.types[0].shape.size() == permutation.size()) {
+  if (const auto* gather = node.as<op::Gather>(); gather && node.types[0].shape.size() >= permutation.size()) {
     return op::Gather{permutation[gather->axis], gather->bounds};
   }
   if (const auto* reduce = node.as<op::Reduce>()) {
@@ -44,6 +44,20 @@ std::optional<Primitive> before_transposing(const Node& node, const Axes& permut
     return op::Reduce{reduce->op, axes};
   }
   return std::nullopt;
+}
+
+// The same transpose for the node's result. A gather may have made several axes of one.
+Axes after_sinking(const Node& node, const Axes& permutation) {
+  const auto* gather = node.as<op::Gather>();
+  if (!gather) return permutation;
+  const int gathered = permutation[gather->axis];
+  const auto added = static_cast<int>(node.types[0].shape.size() - permutation.size());
+  Axes axes;
+  for (const int axis : permutation) {
+    axes.push_back(axis > gathered ? axis + added : axis);
+    for (int i = 1; axis == gathered && i <= added; ++i) axes.push_back(axis + i);
+  }
+  return axes;
 }
 
 // A reshape of a transposed channels-last value, as the same with no axis split after the transpose.
@@ -142,7 +156,7 @@ Value sink_transposes(Value value, ChannelsLastValues& channels_last) {
   }
   const Value sunk = value.builder().add(*primitive, operands);
   channels_last.insert(sunk.ref());
-  return transpose(sunk, *permutation);
+  return transpose(sunk, after_sinking(node, *permutation));
 }
 
 }  // namespace

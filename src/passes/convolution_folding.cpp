@@ -1,4 +1,5 @@
-// Folds zero padding into a convolution, and the biases and batch norms after it into one factor and one bias.
+// Folds zero padding into a convolution, and the biases and batch norms after it into one factor and one bias. One
+// that cuts a picture into patches becomes a matmul.
 #include <algorithm>
 
 #include "passes/rewriter.hpp"
@@ -22,6 +23,33 @@ Value fold_padding(Value value) {
     padded.window[i].pad_after = padded.window[i].pad_after + after[i + 1];
   }
   return value.builder().add(padded, {transpose(x.operand(0), order), value.operand(1)});
+}
+
+// A convolution reads along the channels, of which a channels-first picture has few, far apart. Where its windows tile
+// the picture, as a vision transformer's do, a matmul can read along their lines instead.
+std::optional<Value> as_matmul_of_patches(Value value) {
+  constexpr int64_t kFewChannels = 7, kShortestLine = 4;
+  const auto& [window, groups] = *value.as<op::Convolution>();
+  const Value x = value.operand(0), filter = value.operand(1);
+  const int axes = static_cast<int>(window.size());
+  Value weight = filter;
+  while (is_view(weight.node().primitive)) weight = weight.operand(0);
+  if (groups != 1 || axes != 2 || !x.as<op::Transpose>() || !is_float(x.dtype()) || weight.as<op::Dequantize>() ||
+      !is_at_most(x.size(-1), kFewChannels) || window.back().size < kShortestLine) {
+    return std::nullopt;
+  }
+  for (int i = 0; i < axes; ++i) {
+    const WindowAxis& axis = window[i];
+    const bool tiles = axis.stride == axis.size && axis.dilation == 1 && axis.pad_before == 0 && axis.pad_after == 0;
+    if (!tiles || value.size(i + 1) * axis.size != x.size(i + 1)) return std::nullopt;
+  }
+  const Size &images = x.size(0), &down = value.size(1), &across = value.size(2), &channels = x.size(3);
+  const Size k_extent = channels * window[0].size * window[1].size;
+  const Value cut =
+      reshape(transpose(x, {0, 3, 1, 2}), {images, channels, down, window[0].size, across, window[1].size});
+  const Value patches = reshape(transpose(cut, {0, 2, 4, 1, 3, 5}), {images * down * across, k_extent});
+  const Value weights = reshape(transpose(filter, {3, 2, 0, 1}), {value.size(3), k_extent});
+  return reshape(matmul(patches, transpose(weights, {1, 0})), value.shape());
 }
 
 bool is_channel_constant(Value value) {
@@ -53,7 +81,10 @@ Value fold_affine(Value value, const Rewriter& rewriter) {
 Graph fold_into_convolutions(Graph graph, const Context& context) {
   Rewriter rewriter(std::move(graph), context, fold_into_convolutions);
   return rewriter.run([&](Value value) {
-    if (value.as<op::Convolution>()) return fold_padding(value);
+    if (value.as<op::Convolution>()) {
+      const std::optional<Value> product = as_matmul_of_patches(value);
+      return product ? *product : fold_padding(value);
+    }
     const bool is_affine = applies_to_channels(value, ScalarOp::kMul) || applies_to_channels(value, ScalarOp::kAdd);
     return is_affine ? fold_affine(value, rewriter) : value;
   });

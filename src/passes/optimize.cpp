@@ -38,6 +38,7 @@ constexpr auto kPipeline = std::to_array<Pass>({
     {"attention", raise_attention, contains<op::MatMul>, &FastPaths::attention},
     {"attention bounds", find_attention_bounds, contains<op::Attention>},
     {"unused rows", drop_unused_rows, contains<op::Slice>},
+    {"gated projections", split_gated_projections, contains<op::Slice>},
     {"channels last", make_channels_last, contains<op::Transpose>},
     {"folding into convolutions", fold_into_convolutions, contains<op::Convolution>},
     {"long reductions", split_long_reductions, contains<op::Reduce>},

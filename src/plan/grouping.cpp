@@ -62,7 +62,7 @@ void Grouping::add_reduction(Ref value) {
   };
   const Layout placement = in_rows(Layout::dense(shape));
 
-  // It may share the latest row group, as the next stage of a norm or as a sibling over the same rows.
+  // It may share its operand's row group, as the next stage of a norm, or the latest, as a sibling over the same rows.
   const auto can_share = [&](size_t group) {
     const ValueInfo& source = info_of(operand);
     const bool is_at_hand =
@@ -70,11 +70,15 @@ void Grouping::add_reduction(Ref value) {
         (std::cmp_equal(source.latest_group, group) && source.residence && source.residence->placement == placement);
     return is_at_hand && groups_[group].reduced_placement == placement && can_take(group, node);
   };
-  if (!last_row_group_ || !can_share(*last_row_group_)) {
-    last_row_group_ = open_group(node.name, placement.extent(0), placement.extent(1));
+  size_t group = 0;
+  if (const int own = info_of(operand).latest_group; own >= first_open_group_ && can_share(own)) {
+    group = own;
+  } else if (last_row_group_ && can_share(*last_row_group_)) {
+    group = *last_row_group_;
+  } else {
+    last_row_group_ = group = open_group(node.name, placement.extent(0), placement.extent(1));
     groups_.back().reduced_placement = placement;
   }
-  const size_t group = *last_row_group_;
   const InstructionId total =
       groups_[group].builder.add({body::Reduce{op, emit(group, operand, placement)}, node.types[0].dtype});
   admit(group, value, total, in_rows(Layout::dense(node.types[0].shape).broadcast(shape)));
@@ -186,7 +190,8 @@ void Grouping::make_lazy(Ref value) {
   const auto* elementwise = node.as<op::Elementwise>();
   ValueInfo& lazy = info_of(value);
   lazy.leaves = leaves_of(node);
-  if (node.as<op::Gather>()) lazy.leaves.push_back(value);  // stands for its fault signal
+  if (const auto* gather = node.as<op::Gather>(); gather && gather->bounds == op::Gather::Bounds::kChecked)
+    lazy.leaves.push_back(value);  // stands for its fault signal
   lazy.cost = elementwise ? info(elementwise->op).cost : 1;
   for (const Ref operand : node.operands) lazy.cost += is_lazy(operand) ? info_of(operand).cost : 0;
   // A node has up to three operands, so the step for one past these limits still has enough bindings.

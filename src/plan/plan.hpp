@@ -157,7 +157,7 @@ struct Store {
 ///   Pool         x [n, spatial..., c]
 ///
 /// Every axis is strided but `batch`, and those of weights that a back end has packed. Any stride may be 0 or negative.
-/// A u8 operand lies in whole words along its last axis.
+/// A u8 operand lies in whole words along its last axis. Packing may add operands that it derives from a weight.
 struct Anchor {
   std::variant<op::MatMul, op::Convolution, op::Pool, op::Attention> op;
   std::vector<Access> operands;

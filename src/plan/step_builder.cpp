@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/visit.hpp"
+#include "plan/step_space.hpp"
 
 namespace pumice::plan {
 namespace {
@@ -37,38 +38,14 @@ void remove_unused(Step& step) {
   }
 }
 
-std::vector<Layout*> layouts_of(Step& step) {
-  std::vector<Layout*> layouts;
-  for (Instruction& instruction : step.body) {
-    match(
-        instruction.kind, [&](body::Position& position) { layouts.push_back(&position.layout); },
-        [&](body::Load& load) { layouts.push_back(&load.from.layout); },
-        [&](body::Lookup& lookup) { layouts.push_back(&lookup.from.layout); }, [](auto&) {});
-  }
-  for (Store& store : step.stores) layouts.push_back(&store.to.layout);
-  return layouts;
-}
-
-bool try_cut(Step& step, const std::vector<Layout*>& layouts, const Size& columns) {
-  const std::optional<Size> rows = exact_div(step.columns, columns);
-  if (!rows) return false;
-  std::vector<Layout> cut;
-  for (const Layout* layout : layouts) {
-    std::optional<Layout> reshaped = layout->reshaped({*rows, columns});
-    if (!reshaped || !reshaped->is_strided(1)) return false;
-    cut.push_back(std::move(*reshaped));
-  }
-  step.rows = *rows;
-  step.columns = columns;
-  for (size_t i = 0; i < layouts.size(); ++i) *layouts[i] = std::move(cut[i]);
-  return true;
-}
-
 // The longest strided run that all layouts share is the shortest of their last digits.
 void cut_into_rows(Step& step) {
-  const std::vector<Layout*> layouts = layouts_of(step);
-  for (const Layout* layout : layouts) {
-    if (!layout->is_strided(1) && try_cut(step, layouts, Size(layout->axes[1].back().extent))) return;
+  const auto is_strided = [](const Layout* layout) { return layout->is_strided(1); };
+  for (const Layout* layout : layouts_of(step)) {
+    std::optional<Step> cut = is_strided(layout) ? std::nullopt : with_columns(step, layout->axes[1].back().extent);
+    if (!cut || !std::ranges::all_of(layouts_of(*cut), is_strided)) continue;
+    step = std::move(*cut);
+    return;
   }
 }
 

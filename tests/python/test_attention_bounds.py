@@ -140,6 +140,29 @@ def test_values_that_are_not_finite_reach_only_the_queries_that_see_them(queries
     check_non_finite_values(device, queries, dtype)
 
 
+# What each key adds to its scores. Lazy rescaling has to notice a later score that is far above the earlier ones.
+TRENDS = {
+    "level": lambda key: 0 * key,
+    "rising": lambda key: key / 4,
+    "a late spike": lambda key: 30.0 * (key == 500),
+    "too low to be exact at first": lambda key: np.where(key < 300, -4000.0, 0),
+    "huge": lambda key: 0 * key + 2000.0,
+}
+
+
+@pytest.mark.devices("vulkan")
+@pytest.mark.parametrize("is_causal", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_scores_may_rise_along_the_keys(is_causal, device):
+    inputs = "float16[2,4,40,16] q, float16[2,2,700,16] k, float16[2,2,700,16] v, int64[2] lengths"
+    source = build(inputs, f"y = Attention <is_causal = {is_causal}> (q, k, v, , , , lengths)", 25)
+    model, feed = pumice.load(source.SerializeToString(), device), operands(40, 700, "f2")
+    is_seen = np.tri(40, 700, 660, bool) | (not is_causal)
+    feed["q"][..., 0] = np.where(np.arange(40) == 21, 4, 0)  # so that one query objects for all
+    for trend in TRENDS.values():
+        feed["k"][..., 0] = trend(np.arange(700))
+        assert_close(model.run(feed | {"lengths": np.array([700, 700])})["y"], attend(*feed.values(), is_seen))
+
+
 def check_grouped(device, queries, keys, dtype="f4"):
     """GroupQueryAttention with all that kernels must evaluate: offsets, a window, a cap, a bias and sinks."""
     real = {"f2": "float16", "f4": "float"}[dtype]
@@ -213,7 +236,15 @@ MASKS = {
 }
 
 
-def spelled_out(mask, fill, queries="n", keys="m", scores="u = Identity(x)", result="y = Identity(r)"):
+def spelled_out(
+    mask,
+    fill,
+    queries="n",
+    keys="m",
+    scores="u = Identity(x)",
+    result="y = Identity(r)",
+    masking="z = Where(seen, u, fill)",
+):
     holed = TRIANGLE.copy()
     holed[..., 17, 2] = False
     source = build(
@@ -223,7 +254,7 @@ def spelled_out(mask, fill, queries="n", keys="m", scores="u = Identity(x)", res
         " starts = Concat <axis = 0> (past1, zero1) ends = Concat <axis = 0> (m1, m1)"
         f" rows = Range(zero, n, one) i = Unsqueeze(rows, one1) j = Range(zero, m, one) {mask}"
         f" t = Transpose <perm = [0, 1, 3, 2]> (k) g = MatMul(q, t) x = Mul(g, scale) {scores}"
-        f" z = Where(seen, u, fill) w = Softmax(z) r = MatMul(w, v) {result}",
+        f" {masking} w = Softmax(z) r = MatMul(w, v) {result}",
         **{"zero": 0, "one": 1, "three": 3, "zero1": [0], "one1": [1], "two1": [2], "back": [-2], "far": [99]},
         **{"axes": [2, 3], "yes": True, "triangle": TRIANGLE, "holed": holed, "reals": TRIANGLE.astype("f4")},
         **{"nought": 0.0, "scale": 0.25, "cap": 1.5, "fill": fill},
@@ -248,6 +279,34 @@ def test_a_spelled_out_causal_mask_becomes_a_bound(name, fill, sizes, device):
     is_seen = sees(i=np.arange(9)[:, None], j=np.arange(20), past=11, real=feed["real"])
     assert_close(model.run(feed)["y"], attend(feed["q"], feed["k"], feed["v"], is_seen, fill=fill))
     assert score_operands(model, feed) == (["bool"] if needs_mask else [])
+
+
+LOWEST = float(np.finfo(np.float32).min)
+CAUSAL, PADDED = "seen = LessOrEqual(j, i)", "c = LessOrEqual(j, i) seen = And(c, real)"
+SELECTED = "bias = Where(seen, nought, fill)"
+# Masks that are added to the scores, as transformers' are: how, what they hide, and what the kernel still has to read.
+ADDED_MASKS = {
+    "minus infinity": (CAUSAL, SELECTED, -np.inf, []),
+    "the lowest number": (CAUSAL, SELECTED, LOWEST, []),
+    "a product": (CAUSAL, "h = Not(seen) f = Cast <to = 1> (h) bias = Mul(fill, f)", LOWEST, []),
+    "minus infinity, padded": (PADDED, SELECTED, -np.inf, ["bool"]),
+    "the lowest number, padded": (PADDED, SELECTED, LOWEST, ["f32"]),
+    "filled twice": (PADDED, "b = Where(c, nought, fill) bias = Where(real, b, fill)", LOWEST, ["f32"]),
+}
+
+
+@pytest.mark.devices("cpu", SLOW_GPUS[0])
+@pytest.mark.parametrize("name", ADDED_MASKS)
+def test_an_added_causal_mask_becomes_a_bound(name, device):
+    """The first queries of a sequence that starts with padding see no key. A finite fill then weighs all alike."""
+    mask, bias, fill, stored = ADDED_MASKS[name]
+    source = spelled_out(f"{mask} {bias}", fill, keys="n", masking="z = Add(u, bias)")
+    model, feed = pumice.load(source, device), spelled_feed(70, 70)
+    feed["k"][0, 0, -1], feed["real"][:, 0, 0, :2] = 1, [[True], [False]]
+    is_seen = np.tri(70, dtype=bool) & (feed["real"] if mask == PADDED else True)
+    assert_close(model.run(feed)["y"], attend(feed["q"], feed["k"], feed["v"], is_seen, fill=fill))
+    assert "keys_after=0" in model._dump()
+    assert score_operands(model, feed) == stored
 
 
 @pytest.mark.devices("cpu")

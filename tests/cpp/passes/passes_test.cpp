@@ -43,6 +43,7 @@ constexpr auto kPasses = std::to_array<std::pair<std::string_view, Pass>>({
     {"raise_attention", raise_attention},
     {"shrink_uniform_operands", shrink_uniform_operands},
     {"simplify_concatenations", simplify_concatenations},
+    {"split_gated_projections", split_gated_projections},
     {"split_long_reductions", split_long_reductions},
 });
 

@@ -3,9 +3,12 @@
 import functools
 
 import networks
+import numpy as np
 import pytest
 import torch
 from networks import assert_matches, moved
+
+import pumice.torch
 
 pytestmark = pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
 
@@ -49,3 +52,21 @@ def test_gpt2_generates_the_same_tokens(way, compiled, lazy, grown):
     assert_matches((results.sequences, results.logits), (expected.sequences, expected.logits))
     assert grown["fallbacks"] == {}
     assert 0 < grown["compilations"] < 20
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", pytest.param("eager", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_padded", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_the_causal_mask_of_transformers_becomes_a_bound(implementation, is_padded, device):
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = LlamaConfig(
+        num_hidden_layers=1, vocab_size=50, use_cache=False, attn_implementation=implementation, **sizes
+    )
+    network, inputs = LlamaModel(config).eval(), {"input_ids": torch.randint(50, (2, 300)), "return_dict": False}
+    if is_padded:
+        inputs["attention_mask"] = (torch.arange(300) >= torch.tensor([[0], [40]])).long()
+    with torch.no_grad():
+        model = pumice.torch.export(network, (), inputs, device=device)
+        assert_matches(torch.tensor(np.asarray(model(**inputs)[0])), network(**inputs)[0])
+    assert "keys_after=0" in model._dump()

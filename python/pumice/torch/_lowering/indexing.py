@@ -147,7 +147,18 @@ class _Selection:
         self.shape = (*self.merged.shape[: self.axis], *self.index.shape, *self.merged.shape[self.axis + 1 :])
 
 
-@lowers("index.Tensor _unsafe_index.Tensor", Trait.CHECKS_INDICES)
+@lowers("_unsafe_index.Tensor")
+def unsafe_index(site: Site, x: Value, indices: Sequence[Value | None]) -> Value:
+    """Resizing and padding decompose into this, and promise indices in range. With no checks, all their taps fuse."""
+    selection = _Selection(x, indices)
+    if 0 in selection.shape:
+        return site.builder.full(selection.shape, 0, x.dtype)
+    extent = selection.index.like(selection.merged.shape[selection.axis])
+    places = (selection.index < 0).select(selection.index + extent, selection.index)
+    return _graph.clamped_gather(selection.merged, places, selection.axis)
+
+
+@lowers("index.Tensor", Trait.CHECKS_INDICES)
 def index(site: Site, x: Value, indices: Sequence[Value | None]) -> Value:
     selection = _Selection(x, indices)
     if 0 in selection.shape:
