@@ -38,11 +38,8 @@ Epilogue::Epilogue(const plan::Step& step, int64_t rows, int64_t columns, Specia
   ensure(!step.has_reductions(), "an epilogue has a reduction");
   const Space space(step, specializer);
   const InstructionId finished = take_finish(step, space);
-  if (step.stores.size() == 1 && step.stores[0].value == finished && !step.stores[0].index &&
-      is_float_matrix(space.writes[0])) {
-    destination_ = space.writes[0];
-    return;
-  }
+  if (!step.stores.empty() && !step.stores[0].index && is_float_matrix(space.writes[0])) destination_ = space.writes[0];
+  if (destination_ && step.stores.size() == 1 && step.stores[0].value == finished) return;
   rest_.emplace(step, space, Program::Options{.anchored = finished}, specializer);
   tile_stride_ = round_up(columns, simd_.lanes);
   tile_ = workspace.reserve<float>(rows * tile_stride_);
@@ -92,8 +89,12 @@ Output Epilogue::output(int64_t row, int64_t column, Bindings bindings, std::byt
   const auto corner = [&](const View& view) {
     return view.origin<float>(bindings) + row * view.axes[0].stride() + column;
   };
-  Output out = destination_ ? Output{corner(*destination_), destination_->axes[0].stride(), finish_}
-                            : Output{tile_.in(workspace) + tile_row * tile_stride_, tile_stride_, finish_};
+  Output out = rest_ ? Output{tile_.in(workspace) + tile_row * tile_stride_, tile_stride_, finish_}
+                     : Output{corner(*destination_), destination_->axes[0].stride(), finish_};
+  if (destination_) {
+    out.home = corner(*destination_);
+    out.home_stride = destination_->axes[0].stride();
+  }
   if (factor_) out.finish.factor = corner(*factor_);
   if (bias_) out.finish.bias = corner(*bias_);
   if (addend_) {

@@ -147,6 +147,10 @@ class Program::Interpreter {
       const std::byte* table = origin_of(operation) + offset * Bytes;
       const auto* entry = entries.line<int64_t>(line);
       std::byte* out = memory.data + (line * memory.stride + columns.begin) * Bytes;
+      if (entries.is_splat && step == 1) {
+        std::memcpy(out, table + *entry * Bytes, columns.count * Bytes);
+        return;
+      }
       if (entries.is_splat)
         return copy_block(program_.simd_, Bytes, 1, columns.count, {table + *entry * Bytes, 0, step}, {out});
 #pragma GCC unroll 4

@@ -2,6 +2,8 @@
 #include "cpu/body/space.hpp"
 
 #include <cstdlib>
+#include <ranges>
+#include <span>
 
 namespace pumice::cpu {
 namespace {
@@ -48,6 +50,26 @@ template <typename Suits>
 void promote(std::vector<Factor>& factors, int position, const Suits& suits) {
   const auto found = std::find_if(factors.begin() + position, factors.end(), suits);
   if (found != factors.end()) std::rotate(factors.begin() + position, found, found + 1);
+}
+
+AxisMap axis_of(const AxisMap& map, std::span<const Factor> factors) {
+  AxisMap axis;
+  for (const Factor& factor : factors | std::views::reverse) axis.append(factor.extent, map.offset(factor.weight));
+  return axis;
+}
+
+/// Whether a line should be the first two factors, as a pixel's groups of channels are. That suits where the first is
+/// short, and each view either is contiguous over both, or stays the same from line to line and so is gathered once.
+bool joins_short_lines(std::span<const Factor> factors, const std::vector<AxisMap>& maps) {
+  constexpr int64_t kLongLine = 32;
+  return factors.size() > 2 && factors[0].extent < kLongLine &&
+         std::ranges::all_of(
+             maps,
+             [&](const AxisMap& map) {
+               const bool is_contiguous =
+                   map.offset(factors[0].weight) == 1 && map.offset(factors[1].weight) == factors[0].extent;
+               return is_contiguous || (&map != maps.data() && map.offset(factors[2].weight) == 0);
+             });
 }
 
 }  // namespace
@@ -101,6 +123,14 @@ bool Space::refactor() {
 
   // Lines follow the first store, unless they would be short. Neighbouring lines follow any view that lies otherwise.
   promote(factors, 0, [&](const Factor& factor) { return maps.front().offset(factor.weight) == 1; });
+  if (joins_short_lines(factors, maps)) {
+    for (size_t index = 0; index < all.size(); ++index)
+      all[index]->axes = {axis_of(maps[index], std::span(factors).subspan(2)),
+                          axis_of(maps[index], std::span(factors).first(2))};
+    lines = all[0]->axes[0].extent();
+    width = all[0]->axes[1].extent();
+    return true;
+  }
   promote(factors, 0, [](const Factor& factor) { return factor.extent >= kShortLine; });
   const Factor along = factors.front();
   promote(factors, 1, [&](const Factor& factor) {
@@ -111,13 +141,8 @@ bool Space::refactor() {
 
   lines = lines * width / along.extent;
   width = along.extent;
-  for (size_t index = 0; index < all.size(); ++index) {
-    AxisMap outer;
-    for (size_t factor = factors.size() - 1; factor > 0; --factor) {
-      outer.append(factors[factor].extent, maps[index].offset(factors[factor].weight));
-    }
-    all[index]->axes = {outer, {width, maps[index].offset(along.weight)}};
-  }
+  for (size_t index = 0; index < all.size(); ++index)
+    all[index]->axes = {axis_of(maps[index], std::span(factors).subspan(1)), {width, maps[index].offset(along.weight)}};
   return true;
 }
 

@@ -120,6 +120,8 @@ inline Loop f32_loop(ScalarOp op) {
     case kLog: return map_block<log, float, float>;
     case kTanh: return map_block<tanh, float, float>;
     case kErf: return map_block<erf, float, float>;
+    case kSin: return map_block<sine<0>, float, float>;
+    case kCos: return map_block<sine<1>, float, float>;
     case kDiv: return kBinary<kDiv, float>;
     default: return number_loop<float>(op);
   }

@@ -1,4 +1,4 @@
-// exp, log, tanh and erf of vectors, each within 2 units in the last place. Part of simd.cpp.
+// exp, log, tanh, erf, sin and cos of vectors, each within 2 units in the last place. Part of simd.cpp.
 // The polynomials are minimax fits, with the highest power first.
 
 namespace pumice::cpu::HWY_NAMESPACE {
@@ -92,6 +92,45 @@ HWY_INLINE Vector erf(Vector x) {
       polynomial(size, -0.0013394102f, 0.0189109724f, -0.120781846f, -0.954442978f, -1.60490918f, -0.00585469231f);
   const Vector far = hn::Sub(splat(1), bounded_exp2(log2_erfc));
   return hn::CopySign(hn::IfThenElse(hn::Gt(size, splat(1)), far, near), x);
+}
+
+/// sin(x + QuarterTurns * pi / 2), for an x whose number of quarter turns has at most 11 bits.
+template <int QuarterTurns>
+HWY_INLINE Vector bounded_sine(Vector x) {
+  const Vector rounded = hn::MulAdd(x, splat(0.636619772f), splat(kRounder));
+  const Vector n = hn::Sub(rounded, splat(kRounder));
+  // x - n * pi / 2, by Cody and Waite's method: three of the four parts of pi / 2 have exact products with n.
+  const Vector coarse = hn::NegMulAdd(n, splat(0x1.f6ap-13f), hn::NegMulAdd(n, splat(0x1.921p0f), x));
+  const Vector third = hn::Mul(n, splat(0x1.11p-26f));
+  const Vector fine = hn::Sub(coarse, third);
+  const Vector lost = hn::NegMulAdd(n, splat(0x1.68c234p-39f), hn::Sub(hn::Sub(coarse, fine), third));
+  const Vector rest = hn::Add(fine, lost);
+
+  const Vector square = hn::Mul(rest, rest);
+  const Vector sine_series = polynomial(square, -0.000195138971f, 0.00833215099f, -0.166666538f);
+  const Vector sine = hn::MulAdd(hn::Mul(sine_series, square), rest, rest);
+  const Vector cosine = polynomial(square, 2.44315706e-05f, -0.00138873025f, 0.0416666456f, -0.5f, 1.0f);
+  const auto quadrant = hn::Add(hn::BitCast(kInts, rounded), hn::Set(kInts, QuarterTurns));
+  const auto is_odd = hn::RebindMask(kFloats, hn::TestBit(quadrant, hn::Set(kInts, 1)));
+  const Vector sign = hn::BitCast(kFloats, hn::ShiftLeft<31>(hn::ShiftRight<1>(quadrant)));
+  const Vector result = hn::Xor(hn::IfThenElse(is_odd, cosine, sine), sign);
+  return QuarterTurns == 0 ? hn::IfThenElse(hn::Eq(x, hn::Zero(kFloats)), x, result) : result;  // which keeps -0
+}
+
+/// The same for any x. Large ones are rare, and go to the C library.
+template <int QuarterTurns>
+HWY_INLINE Vector sine(Vector x) {
+  constexpr float kLargest = 3000;
+  const Vector result = bounded_sine<QuarterTurns>(x);
+  if (hn::AllFalse(kFloats, hn::Gt(hn::Abs(x), splat(kLargest)))) return result;
+  std::array<float, kLanes> angles, results;
+  store(x, angles.data());
+  store(result, results.data());
+  for (int64_t lane = 0; lane < kLanes; ++lane) {
+    if (std::abs(angles[lane]) > kLargest)
+      results[lane] = QuarterTurns == 0 ? std::sin(angles[lane]) : std::cos(angles[lane]);
+  }
+  return load(results.data());
 }
 
 }  // namespace pumice::cpu::HWY_NAMESPACE

@@ -155,6 +155,14 @@ constexpr std::array<TileKernel, kTileRows> kKernelsByRows = {multiply_tile<1, V
 constexpr std::array kTileKernels = {kKernelsByRows<1>, kKernelsByRows<2>, kKernelsByRows<std::min(3, kPanelVectors)>,
                                      kKernelsByRows<kPanelVectors>};
 
+/// A tile's rows lie far apart in a tensor, so the processor does not foresee them.
+HWY_INLINE void prefetch_rows(const float* first, int64_t stride, int64_t rows, int64_t columns) {
+  constexpr int64_t kLine = 16;
+  for (int64_t row = 0; first != nullptr && row < rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kLine) __builtin_prefetch(first + row * stride + column, 0, 2);
+  }
+}
+
 inline void multiply(const PanelGemm& gemm) {
   const auto& kernels = kTileKernels[(gemm.columns - 1) / kLanes];
   Prefetcher upcoming = Prefetcher::over(gemm, kTileRows);
@@ -162,12 +170,15 @@ inline void multiply(const PanelGemm& gemm) {
     // A tile of one or two rows would wait on loads, so the last two share their rows evenly.
     const int64_t left = gemm.rows - first;
     const int64_t rows = left <= kTileRows ? left : std::min(kTileRows, (left + 1) / 2);
+    const Output out = gemm.out.at(first, 0);
+    prefetch_rows(out.home, out.home_stride, rows, gemm.columns);
+    prefetch_rows(out.finish.addend, out.finish.addend_stride, rows, gemm.columns);
     if (gemm.columns % kLanes == 0) {
-      kernels[rows - 1](gemm, first, gemm.out.at(first, 0), upcoming);
+      kernels[rows - 1](gemm, first, out, upcoming);
     } else {
       HWY_ALIGN float sums[kTileRows * kPanelWidth];
       kernels[rows - 1](gemm, first, {.data = sums, .stride = kPanelWidth}, upcoming);
-      finish_rows(rows, gemm.columns, sums, kPanelWidth, gemm.out.at(first, 0));
+      finish_rows(rows, gemm.columns, sums, kPanelWidth, out);
     }
     first += rows;
   }

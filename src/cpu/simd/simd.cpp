@@ -2,7 +2,9 @@
 #include "cpu/simd/simd.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <cmath>
 #include <type_traits>
 #include <utility>
 

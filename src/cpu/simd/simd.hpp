@@ -61,6 +61,9 @@ struct Output {
   float* data = nullptr;
   int64_t stride = 0;
   Finish finish;
+  /// The tensor that the results end up in, if set, at once or after more work. A GEMM prefetches its lines.
+  const float* home = nullptr;
+  int64_t home_stride = 0;
 
   /// The part that starts at `row` and `column`.
   Output at(int64_t row, int64_t column) const {
@@ -69,6 +72,7 @@ struct Output {
     if (finish.factor != nullptr) part.finish.factor += column;
     if (finish.bias != nullptr) part.finish.bias += column;
     if (finish.addend != nullptr) part.finish.addend += row * finish.addend_stride + column;
+    if (home != nullptr) part.home += row * home_stride + column;
     return part;
   }
 };

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "step_case.hpp"
@@ -76,10 +77,11 @@ TEST(ScalarOps, VectorFunctionsAreWithinTwoUnitsInTheLastPlace) {
   }
   for (int step = -4400; step < 4400; ++step) {
     values.insert(values.end(), {Scalar::of_real(kF32, step * 0.001), Scalar::of_real(kF32, step * 0.0241)});
+    values.push_back(Scalar::of_real(kF32, step * std::numbers::pi / 2));  // where a sine or cosine nearly vanishes
   }
   StepCase c(1, std::ssize(values));
   const InstructionId x = c.load({c.tensor(kF32, values), c.dense()});
-  for (const ScalarOp op : {kExp, kLog, kTanh, kErf}) c.store(c.apply(op, {x}));
+  for (const ScalarOp op : {kExp, kLog, kTanh, kErf, kSin, kCos}) c.store(c.apply(op, {x}));
   c.check(kTwoUnits);
 }
 
