@@ -199,7 +199,7 @@ class Case:
 
 
 _SMOLLM, _LLAMA = _Decoder(576, 1536, 9, 3), _Decoder(2048, 8192, 32, 8)
-_HEAD_SIZES = (64, 80, 128, 256)
+_HEAD_SIZES = (40, 64, 80, 128, 256)
 _FLOAT_MODELS: dict[str, Callable[[Net], None]] = {
     "gemm": _gemm,
     "vit": partial(_encoder_layer, 1, 197, 768, 12),

@@ -10,7 +10,7 @@
 
 namespace pumice {
 
-/// A cooperative matrix multiply: a subgroup adds [m,k] x [k,n], of 16-bit floats, to f32[m,n].
+/// A cooperative matrix multiply: a subgroup adds [m,k] x [k,n], of 16-bit floats to f32[m,n], or of i8 to i32.
 struct FragmentShape {
   int m = 0;
   int n = 0;
@@ -122,7 +122,9 @@ struct Target {
   std::optional<FragmentShape> fragment;  ///< Implies a subgroup size, 16-bit storage and the Vulkan memory model.
   bool emulates_fragments = false;        ///< That shape is another GPU's, and is spelled out in plain arithmetic.
   bool has_bf16_fragments = false;        ///< It also multiplies bf16 in that shape.
-  DType fragment_dtype = DType::kF16;     ///< What the fragments of the kernel at hand hold.
+  std::optional<FragmentShape>
+      byte_fragment;                   ///< The shape in which it multiplies i8. It counts only beside `fragment`.
+  DType fragment_dtype = DType::kF16;  ///< What the fragments of the kernel at hand hold, in the shape `fragment`.
   DotProducts dots;
   OpenClDialect shuffle_dialect = OpenClDialect::kKhronos;
   OpenClDialect dot_dialect = OpenClDialect::kKhronos;

@@ -9,6 +9,7 @@
 #include "base/visit.hpp"
 #include "gpu/inlining.hpp"
 #include "gpu/kernels/fragment_layout.hpp"
+#include "gpu/kernels/gemm.hpp"
 #include "gpu/kernels/kernels.hpp"
 #include "gpu/kernels/matvec.hpp"
 #include "gpu/kernels/standalone.hpp"
@@ -73,6 +74,8 @@ class GpuBackend final : public plan::Backend {
       job.target.subgroup_size = 1;
     }
     if (job.target.has_bf16_fragments && multiplies_bf16(job)) job.target.fragment_dtype = DType::kBF16;
+    if (job.target.fragment && job.target.byte_fragment && job.operands().size() >= 2 && multiplies_bytes(job))
+      job.target = with_byte_fragments(job.target);
     if (gains_from_fragment_layout(job)) job.fragment_layout = fragment_layout();
     plan::Kernel kernel = lower(job, generate(job));
     kernel.choices = job.choice->count;
@@ -88,7 +91,7 @@ class GpuBackend final : public plan::Backend {
 
   static bool gains_from_fragment_layout(const Job& job) {
     return job.target.fast_paths.fragment_layout && job.operands().size() >= 2 && !is_matvec(job, job.step) &&
-           Engine::for_job(job, std::min<size_t>(job.operands().size(), 3)).cooperative();
+           !multiplies_bytes(job) && Engine::for_job(job, std::min<size_t>(job.operands().size(), 3)).cooperative();
   }
 
   const FragmentLayout* fragment_layout() const {

@@ -13,6 +13,7 @@
 #include "gpu/emit/opencl.hpp"
 #include "gpu/emit/spirv.hpp"
 #include "gpu/kernels/fragment_layout.hpp"
+#include "gpu/kernels/tiles.hpp"
 #include "gpu/lang/kernel.hpp"
 #include "pumice/errors.hpp"
 
@@ -122,10 +123,25 @@ void try_subgroups(Probe& probe) {
 }
 
 // The operands of a fragment multiply are streams 0 and 1, each with K as its fast axis.
-uint32_t fragment_product(const FragmentShape& shape, int row, int column) {
-  float sum = 0;
-  for (int k = 0; k < shape.k; ++k) sum += whole_number(row * shape.k + k, 0) * whole_number(column * shape.k + k, 1);
-  return bits_of(sum);
+Scalar fragment_element(const Target& target, int index, uint32_t stream) {
+  const float number = whole_number(index, stream);
+  return Scalar::of_real(target.fragment_dtype, target.fragment_dtype == DType::kI8 ? std::floor(number / 2) : number);
+}
+
+uint32_t fragment_word(const Target& target, int index, uint32_t stream) {
+  const int fields = fragment_tiles(target).per_word(), bits = 32 / fields;
+  uint32_t word = 0;
+  for (int field = 0; field < fields; ++field)
+    word |= (fragment_element(target, index * fields + field, stream).bits() & ((1U << bits) - 1)) << field * bits;
+  return word;
+}
+
+uint32_t fragment_product(const Target& target, int row, int column) {
+  const int depth = target.fragment.value_or(FragmentShape{}).k;
+  double sum = 0;
+  for (int k = 0; k < depth; ++k)
+    sum += fragment_element(target, row * depth + k, 0).real() * fragment_element(target, column * depth + k, 1).real();
+  return target.fragment_dtype == DType::kI8 ? static_cast<int32_t>(sum) : bits_of(static_cast<float>(sum));
 }
 
 Expr multiply_from_zero(Kernel& k, Expr left, Expr right) {
@@ -135,12 +151,10 @@ Expr multiply_from_zero(Kernel& k, Expr left, Expr right) {
 void try_cooperative_matrices(Probe& probe) {
   Kernel& k = probe.k;
   const FragmentShape shape = probe.target.fragment.value_or(FragmentShape{});
+  const int pitch = shape.k / fragment_tiles(probe.target).per_chunk();
   const auto stage = [&](int lines, uint32_t stream) {
-    const int chunks = lines * shape.k / 8;
-    const int first = probe.add_input(4 * chunks, [&](int word) {
-      return two_halves(whole_number(2 * word, stream), whole_number(2 * word + 1, stream),
-                        probe.target.fragment_dtype);
-    });
+    const int chunks = lines * pitch;
+    const int first = probe.add_input(4 * chunks, [&](int word) { return fragment_word(probe.target, word, stream); });
     const Memory tile = k.shared(Type::kU32x4, chunks);
     k.loop(k.thread(), chunks, k.threads(),
            [&](Expr chunk) { tile.store(chunk, probe.input(Type::kU32x4)[chunk + first / 4]); });
@@ -153,12 +167,12 @@ void try_cooperative_matrices(Probe& probe) {
   k.barrier();
   k.when(k.thread() < probe.target.subgroup_size, [&] {
     sums.store_fragment(0, shape.n / 4,
-                        multiply_from_zero(k, left.load_fragment(Type::kLeftFragment, 0, shape.k / 8, false),
-                                           right.load_fragment(Type::kRightFragment, 0, shape.k / 8, true)));
+                        multiply_from_zero(k, left.load_fragment(Type::kLeftFragment, 0, pitch, false),
+                                           right.load_fragment(Type::kRightFragment, 0, pitch, true)));
   });
   k.barrier();
   const int first =
-      probe.add_output(4 * chunks, [&](int i) { return fragment_product(shape, i / shape.n, i % shape.n); });
+      probe.add_output(4 * chunks, [&](int i) { return fragment_product(probe.target, i / shape.n, i % shape.n); });
   k.loop(k.thread(), chunks, k.threads(),
          [&](Expr chunk) { probe.output(Type::kU32x4).store(chunk + first / 4, sums[chunk]); });
 }
@@ -190,9 +204,8 @@ void try_fragment_layout(Probe& probe) {
   const Expr left = compose(Type::kLeftFragment, layout.left, 0);
   const Expr sum = multiply_from_zero(probe.k, left, compose(Type::kRightFragment, layout.right, 1));
   for (const FragmentLayout::Place place : layout.sum) {
-    probe.expect(layout.element(sum, place), [&](int t) {
-      return fragment_product({layout.size, layout.size, layout.size}, line_of(t, place), item_of(t, place));
-    });
+    probe.expect(layout.element(sum, place),
+                 [&](int t) { return fragment_product(probe.target, line_of(t, place), item_of(t, place)); });
   }
 }
 
@@ -305,6 +318,13 @@ void try_bf16_matrices(Probe& outer) {
   if (!probe.passes()) outer.has_failed = true;
 }
 
+void try_byte_matrices(Probe& outer) {
+  Probe probe(outer.device);
+  probe.target = with_byte_fragments(probe.target);
+  try_cooperative_matrices(probe);
+  if (!probe.passes()) outer.has_failed = true;
+}
+
 struct FastPath {
   std::string_view name;
   bool (*is_on)(const Target&);
@@ -352,6 +372,8 @@ constexpr auto kFastPaths = std::to_array<FastPath>({
      [](Target& t) { t.fast_paths.fragment_layout = false; }, try_fragment_layout},
     {"bf16 matrices", [](const Target& t) { return has_own_fragments(t) && t.has_bf16_fragments; },
      [](Target& t) { t.has_bf16_fragments = false; }, try_bf16_matrices},
+    {"i8 matrices", [](const Target& t) { return has_own_fragments(t) && t.byte_fragment; },
+     [](Target& t) { t.byte_fragment.reset(); }, try_byte_matrices},
 });
 
 bool trials_pass(hal::Device& device, std::span<const FastPath> paths) try {

@@ -110,18 +110,23 @@ class Packer {
     if (!is_packable(from)) return;
 
     const Shape shape = from.shape();
+    const plan::TensorId source = weights.tensor;
     const int64_t unit = std::max(kFragmentTiles.per_chunk(), ChunkReader::longest(plan_.tensors[weights.tensor]));
     const Packing lines =
         is_depthwise(anchor) ? Packing{Layout::dense(shape), element_count(shape)} : in_lines(shape, unit);
     std::optional<Access> panels = is_depthwise(anchor) ? std::nullopt : pack_in_panels(weights.tensor, from);
-    if (!panels && lines.layout == from && lines.elements == element_count(shape)) return;
-    Access packed = panels ? std::move(*panels) : Access{packed_tensor(weights.tensor, from, lines), lines.layout};
-    if (!is_matmul) {
-      packed.layout.axes.erase(packed.layout.axes.begin());
-    } else if (is_one_matrix) {
-      packed.layout.axes[0] = weights.layout.axes[0];
+    if (panels || lines.layout != from || lines.elements != element_count(shape)) {
+      Access packed = panels ? std::move(*panels) : Access{packed_tensor(source, from, lines), lines.layout};
+      if (!is_matmul) {
+        packed.layout.axes.erase(packed.layout.axes.begin());
+      } else if (is_one_matrix) {
+        packed.layout.axes[0] = weights.layout.axes[0];
+      }
+      weights = std::move(packed);
     }
-    weights = std::move(packed);
+    const bool has_byte_fragments = target_.fragment && target_.byte_fragment;
+    if (has_byte_fragments && plan_.tensors[source].dtype == DType::kI8 && is_one_matrix && !is_depthwise(anchor))
+      anchor.operands.push_back({column_sums(source, from, lines), Layout::dense({shape.back()})});
   }
 
  private:
@@ -168,6 +173,26 @@ class Packer {
           {.role = plan::Tensor::Role::kWeight, .dtype = original.dtype, .elements = packing.elements, .pack = fill});
     }
     return entry->second;
+  }
+
+  // See Engine::has_column_sums.
+  plan::TensorId column_sums(plan::TensorId source, const Layout& from, const Packing& lines) {
+    const auto [entry, is_new] = packed_.try_emplace({source, format_as(from)});
+    if (!is_new) return entry->second;
+    const Size columns = from.shape().back();
+    const auto fill = [literal = plan_.tensors[source].literal, from, lines, columns](std::span<std::byte> bytes) {
+      if (!literal || columns == 0) return;
+      std::vector<int8_t> codes(lines.elements.constant());
+      plan::relayout(*literal, from, std::as_writable_bytes(std::span(codes)), DType::kI8, lines.layout);
+      const int64_t length = std::ssize(codes) / columns.constant();
+      for (int64_t column = 0; column < columns.constant(); ++column) {
+        const auto line = codes.begin() + column * length;
+        const int64_t sum = std::accumulate(line, line + length, int64_t{0});
+        Scalar::of_integer(DType::kI32, sum).store(&bytes[column * sizeof(int32_t)]);
+      }
+    };
+    return entry->second = plan_.add(
+               {.role = plan::Tensor::Role::kWeight, .dtype = DType::kI32, .elements = columns, .pack = fill});
   }
 
   plan::Plan& plan_;

@@ -26,7 +26,8 @@ constexpr auto kArchitectures = std::to_array<KnownArchitecture>({
                      .multiply_adds_per_cycle = 128,
                      .fragment_multiply_adds_per_cycle = 1536},
      .dots = kByteDots,
-     .fragment = kSquareFragment},
+     .fragment = kSquareFragment,
+     .byte_fragment = FragmentShape{16, 16, 32}},
     {.description = {.name = "nvidia-rtx",
                      .registers_per_thread = 255,
                      .threads_per_core = 1536,
@@ -34,7 +35,8 @@ constexpr auto kArchitectures = std::to_array<KnownArchitecture>({
                      .multiply_adds_per_cycle = 128,
                      .fragment_multiply_adds_per_cycle = 256},
      .dots = kByteDots,
-     .fragment = kSquareFragment},
+     .fragment = kSquareFragment,
+     .byte_fragment = FragmentShape{16, 16, 32}},
     // 16 vector engines of 7 or 8 hardware threads, each with 128 registers of 8 words.
     {.description = {.name = "intel-xe",
                      .subgroup_size = 16,
@@ -57,7 +59,8 @@ constexpr auto kArchitectures = std::to_array<KnownArchitecture>({
                      .fragment_multiply_adds_per_cycle = 2048,
                      .reads_halves = true},
      .dots = kByteDots,
-     .fragment = FragmentShape{8, 16, 16}},
+     .fragment = FragmentShape{8, 16, 16},
+     .byte_fragment = FragmentShape{8, 16, 32}},
     {.description = {.name = "amd-gcn", .subgroup_size = 64, .threads_per_core = 2560, .reads_halves = true}},
     {.description = {.name = "amd-rdna2", .registers_per_thread = 256, .simd_units_per_core = 2, .reads_halves = true},
      .dots = {.halves = true, .signed_bytes = true}},
@@ -68,14 +71,16 @@ constexpr auto kArchitectures = std::to_array<KnownArchitecture>({
                      .fragment_operand_copies = 2,
                      .reads_halves = true},
      .dots = kAllDots,
-     .fragment = kSquareFragment},
+     .fragment = kSquareFragment,
+     .byte_fragment = kSquareFragment},
     {.description = {.name = "amd-rdna4",
                      .registers_per_thread = 256,
                      .simd_units_per_core = 2,
                      .fragment_multiply_adds_per_cycle = 512,
                      .reads_halves = true},
      .dots = kAllDots,
-     .fragment = kSquareFragment},
+     .fragment = kSquareFragment,
+     .byte_fragment = kSquareFragment},
     {.description =
          {.name = "apple", .registers_per_core = 52 * kKiB, .multiply_adds_per_cycle = 128, .reads_halves = true}},
     {.description = {.name = "adreno",
@@ -111,6 +116,8 @@ void impersonate(const KnownArchitecture& architecture, Target& target) {
   target.emulates_fragments = architecture.fragment && architecture.fragment != target.fragment;
   target.fragment = architecture.fragment;
   if (target.emulates_fragments || !target.fragment) target.has_bf16_fragments = false;
+  const bool has_same_bytes = target.emulates_fragments || target.byte_fragment == architecture.byte_fragment;
+  target.byte_fragment = has_same_bytes ? architecture.byte_fragment : std::nullopt;
   // Only NVIDIA's fragments have a layout that the register kernels can use.
   if (target.emulates_fragments || !architecture.description.name.starts_with("nvidia"))
     target.fast_paths.fragment_layout = false;

@@ -14,6 +14,7 @@ struct KnownArchitecture {
   GpuArchitecture description;
   DotProducts dots = {};
   std::optional<FragmentShape> fragment = {};
+  std::optional<FragmentShape> byte_fragment = {};
 };
 
 std::span<const KnownArchitecture> known_architectures();

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx.parser
 import pytest
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, finfo
 
 import pumice
 from graphs import with_options
@@ -47,6 +47,20 @@ def test_a_matmul_keeps_the_range_of_bf16(sizes, options, device):
     x, w = bfloats(rows, k, scale=1e12), bfloats(k, columns, scale=1e-9)
     result, _ = run("a = Neg(x) y = MatMul(a, w)", {"x": x}, {"w": w}, with_options(device, options))
     assert_close(result, -exact(x) @ exact(w))
+
+
+@pytest.mark.devices("vulkan", "opencl")
+def test_a_matmul_rounds_its_sums_to_nearest_even(device):
+    """Each sum has three terms, and is exact in f32."""
+    heads = [1, 1 + 2**-7, 2 - 2**-7, 2.0**100, float(finfo(bfloat16).max), np.inf, np.nan]
+    units = [2.0 ** (np.frexp(head)[1] - 8) for head in heads]
+    tails = [(0, 0), (0.25, 0), (0.5, -(2**-16)), (0.5, 0), (0.5, 2**-16), (0.75, 0)]
+    x = np.array([[head, a * unit, b * unit] for head, unit in zip(heads, units, strict=True) for a, b in tails])
+    w = np.tile([1, -1], (3, 4))
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = (x @ w).astype(np.float32).astype(bfloat16)
+    result, _ = run("y = MatMul(x, w)", {"x": x.astype(bfloat16)}, {"w": w.astype(bfloat16)}, device)
+    np.testing.assert_array_equal(result, exact(expected))
 
 
 @pytest.mark.devices("vulkan")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pumice
-from graphs import with_options
+from graphs import is_emulated, with_options
 from test_kernels import MATRIX_CASES, check_launch
 from test_quantized_operators import RANDOM, Case, assert_close, codes, floats, node
 
@@ -66,6 +66,31 @@ def test_dot_products_of_bytes_are_exact(sizes, architecture, device):
     result, launches = run(case, with_options(device, f"architecture={architecture}&checked=1"))
     np.testing.assert_array_equal(result, expected)
     assert " bytes " in launches
+
+
+@pytest.mark.parametrize("architecture", ["amd-rdna3", *slow("intel-xe2")])
+@pytest.mark.parametrize(
+    "sizes", [(19, 44, 24, "x,w"), (19, 37, 23, "x"), *slow((70, 256, 136, "x"), (20, 4000, 9, "x,w"))], ids=str
+)
+def test_fragments_of_bytes_are_exact(sizes, architecture, device):
+    """A weight comes with the sums of its columns, and for an operand that is fed the kernel works them out."""
+    case, expected = integer_matmul(*sizes)
+    options = f"architecture={architecture}&checked=1" if is_emulated(device) else "checked=1"
+    result, launches = run(case, with_options(device, options))
+    np.testing.assert_array_equal(result, expected)
+    assert not is_emulated(device) or " cooperative bytes " in launches
+
+
+def test_a_grouped_convolution_on_fragments_of_bytes(device):
+    x, w = codes(np.uint8, 1, 8, 6, 5), codes(np.int8, 10, 4, 3, 3)
+    case = Case(node("ConvInteger", "x,w,zero", group=2, pads=[1] * 4), fed="x", x=x, w=w, zero=np.uint8(7))
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(x[0] - np.int64(7), [(0, 0), (1, 1), (1, 1)]), (3, 3), (1, 2)
+    )
+    expected = np.einsum("gchwij,gocij->gohw", windows.reshape(2, 4, 6, 5, 3, 3), w.reshape(2, 5, 4, 3, 3))
+    result, launches = run(case, with_options(device, "architecture=amd-rdna3" if is_emulated(device) else ""))
+    np.testing.assert_array_equal(result, expected.reshape(1, 10, 6, 5))
+    assert not is_emulated(device) or " cooperative bytes " in launches
 
 
 def on_a_grid(*shape):

@@ -49,6 +49,15 @@ def layer_norm(shape, columns):
     return Graph("y = LayerNormalization(x, g, b)", {"x": shape}, {"g": (columns,), "b": (columns,)})
 
 
+def group_norm(x, channels, groups):
+    """As exporters spell it, between convolutions."""
+    body = """h = Conv(x, v, offset) s = Shape(h) g = Reshape(h, groups) n = InstanceNormalization(g, one, zero)
+        r = Reshape(n, s) m = Mul(r, scale) y = Conv(m, w)"""
+    weights = {"v": (channels, x[1], 1, 1), "w": (2, channels, 1, 1), "scale": (channels, 1, 1)}
+    weights |= {"one": np.ones(groups, "f4"), "zero": np.zeros(groups, "f4"), "offset": (channels,)}
+    return Graph(body, {"x": x}, weights | {"groups": [0, groups, -1]})
+
+
 MATRIX_CASES = {
     "matmul of whole tiles": matmul((128, 128), (128, 128)),
     "matmul of ragged tiles": matmul((67, 72), (72, 136)),
@@ -75,6 +84,7 @@ MATRIX_CASES = {
     "convolution in three dimensions": second_conv((1, 2, 4, 5, 6), 8, (4, 8, 2, 3, 1), "pads = [1, 1, 0, 0, 1, 0]"),
     "depthwise": second_conv((2, 4, 9, 8), 16, (16, 1, 3, 3), "group = 16, pads = [1, 1, 1, 1], strides = [2, 1]"),
     "depthwise of 7x7": second_conv((1, 4, 9, 8), 6, (6, 1, 7, 7), "group = 6, pads = [3, 3, 3, 3]"),
+    "convolution of patches": conv((2, 3, 8, 24), (10, 3, 4, 8), "strides = [4, 8]"),
     "depthwise with a multiplier": conv((1, 4, 7, 7), (8, 1, 3, 3), "group = 4"),
     "convolution by a filter that is passed": Graph("y = Conv(x, w)", {"x": (1, 8, 6, 5), "w": (12, 8, 3, 3)}),
     "convolution by a filter that is computed": Graph(
@@ -104,6 +114,7 @@ ROW_CASES = {
     "sum of groups of channels in two stages": reduction(  # of whole numbers, which the reference adds exactly
         "ReduceSum", np.arange(102000, dtype=np.float32).reshape(2, 1700, 3, 10) % 97, [1, 3]
     ),
+    "group norm of a large image": group_norm((2, 3, 64, 64), 20, 4),
     "running sum from the end": Graph("y = CumSum <reverse = 1> (x, axis)", {"x": (2, 12)}, {"axis": 1}),
     "sum of nothing": reduction("ReduceSum", (3, 0), [1]),
     "sum of integers": reduction("ReduceSum", np.arange(900).reshape(3, 300) << 33, [1]),
@@ -118,6 +129,7 @@ DYNAMIC_CASES = {
     "attention": attention(2, "n", "n", 16, mask=(2, 1, "n")),
     "softmax": Graph("y = Softmax(x)", {"x": (3, "n")}),
     "layer norm": layer_norm(("n", 48), 48),
+    "group norm": group_norm((2, 3, "n", "n"), 16, 2),
 }
 
 
@@ -171,6 +183,59 @@ def test_every_candidate_kernel_is_right(name, candidates, device):
     assert [launches for launches, verdict in verdicts if verdict != "right"] == []
 
 
+def behind_a_convolution(x, channels, body):
+    return Graph(f"h = Conv(x, v) {body}", {"x": x}, {"v": (channels, x[1]) + (1,) * (len(x) - 2)})
+
+
+ROOMY = "architecture=nvidia&cores=1"
+# Steps whose candidates differ in more than their sizes: the device's options, the precision, and one such launch.
+VARIED = {
+    "pixels that share a window's loads": (
+        second_conv((2, 4, 6, 9), 8, (8, 1, 7, 7), "group = 8, pads = [3, 3, 3, 3]"),
+        *(ROOMY, None, "depthwise by 4x4"),
+    ),
+    "the same with a stride and no padding": (
+        behind_a_convolution((1, 2, 23), 4, "y = MaxPool <kernel_shape = [6], strides = [2]> (h)"),
+        *(ROOMY, None, "pool by 4x2"),
+    ),
+    "runs that cross rows": (
+        behind_a_convolution((3, 2, 5, 7), 48, "y = GlobalAveragePool(h)"),
+        *("cores=1", None, "rows 32x"),
+    ),
+    "split-K in registers": (matmul((16, 600), (600, 16)), "", "f16", r"registers .* /[2-9]"),
+    "two units of queries": (attention(1, 70, 100, 16), "", "f16", "registers 64x8 by 4x1"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.devices("vulkan")
+@pytest.mark.parametrize("name", VARIED)
+def test_each_form_of_a_kernel_is_right(name, device):
+    graph, options, precision, launch = VARIED[name]
+    model, feed = pumice.load(graph.model(), with_options(device, options), precision=precision, tune=60), graph.feed()
+    assert_matches(model.run(feed), reference(graph.model(), feed), precision)
+    tried = [(each["launches"][0], each["verdict"]) for step in model.tuning() for each in step["candidates"]]
+    assert {verdict for _, verdict in tried} == {"right"}
+    assert not is_emulated(device) or any(re.search(launch, each) for each, _ in tried), tried
+
+
+@pytest.mark.devices("cpu", "vulkan")
+def test_a_group_norm_reads_its_image_once_for_its_statistics(device):
+    graph = group_norm((2, 3, 128, 128), 8, 4)
+    steps = [node["work"].split()[0] for node in pumice.load(graph.model(), device).profile(graph.feed(), 1).nodes]
+    assert steps.count("rows") == 2
+    check(graph, device)
+
+
+def test_a_variance_in_two_stages_is_exact_far_from_a_mean_of_zero(device):
+    """Each number is exact, and so is their mean. A sum of squares less a square would keep only a few digits."""
+    x = np.random.default_rng(0).integers(-8, 9, (2, 1024, 8)).astype(np.float32)
+    x = np.concatenate([x, -x], 1) + 1000
+    body = "m = ReduceMean(x, axes) d = Sub(x, m) s = Mul(d, d) y = ReduceMean(s, axes)"
+    result = pumice.load(Graph(body, {"x": x}, {"axes": [1]}).model(), device).run(x)["y"]
+    np.testing.assert_allclose(result, x.astype(np.float64).var(1, keepdims=True), 1e-6)
+
+
 # Rows, columns and K, and the cores that they are spread over. Between them they take each way of tiling.
 DEEPLY_TILED = [(9, 12, 40000, 64), (9, 12, 500, 64)]
 TILED = [*DEEPLY_TILED, (30, 200, 700, 132), (70, 100, 100, 16)]
@@ -219,6 +284,12 @@ def test_either_operand_may_be_staged_on_its_way_to_registers(name, device):
     assert {verdict for _, verdict in tried} == {"right"}
     staged = {"sd", "ds"} & {word for launch, _ in tried for word in launch.split()}
     assert len(staged) >= (2 if is_emulated(device) else 1)
+
+
+@pytest.mark.slow
+@pytest.mark.devices("vulkan", "opencl")
+def test_tiles_of_wide_weights_go_down_a_band_at_a_time(device):
+    check(matmul((1100, 8), (8, 2100)), device)
 
 
 @pytest.mark.slow

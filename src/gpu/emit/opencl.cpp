@@ -114,6 +114,7 @@ constexpr auto kSpellings = std::to_array<Spelling>({
     {Op::kRound, "rint({0})"},
     {Op::kSqrt, "sqrt({0})"},
     {Op::kExp, "exp({0})"},
+    {Op::kExp2, "exp2({0})"},
     {Op::kLog, "log({0})"},
     {Op::kFma, "fma({0}, {1}, {2})"},
     {Op::kDot, "dot_product{immediate}({0}, {1}, {2})"},
@@ -135,6 +136,7 @@ constexpr auto kSpellings = std::to_array<Spelling>({
     {Op::kBarrier, "barrier(CLK_LOCAL_MEM_FENCE);"},
     {Op::kIf, "if ({0}) {{"},
     {Op::kEndIf, "}}"},
+    {Op::kBreakIf, "if ({0}) break;"},
     {Op::kEndLoop, "}}"},
 });
 

@@ -47,7 +47,6 @@ constexpr auto kCoreSpellings = std::to_array<Spelling<spv::Op>>({
     {Op::kLess, OpFOrdLessThan, OpSLessThan, OpULessThan, OpNop},
     {Op::kLessEqual, OpFOrdLessThanEqual, OpSLessThanEqual, OpULessThanEqual, OpNop},
     {Op::kSelect, OpNop, OpNop, OpNop, OpSelect},
-    {Op::kMultiplyFragments, OpNop, OpNop, OpCooperativeMatrixMulAddKHR, OpNop},
 });
 
 constexpr auto kLibrarySpellings = std::to_array<Spelling<GLSLstd450>>({
@@ -59,6 +58,7 @@ constexpr auto kLibrarySpellings = std::to_array<Spelling<GLSLstd450>>({
     {Op::kRound, GLSLstd450RoundEven, {}, {}, {}},
     {Op::kSqrt, GLSLstd450Sqrt, {}, {}, {}},
     {Op::kExp, GLSLstd450Exp, {}, {}, {}},
+    {Op::kExp2, GLSLstd450Exp2, {}, {}, {}},
     {Op::kLog, GLSLstd450Log, {}, {}, {}},
     {Op::kFma, GLSLstd450Fma, {}, {}, {}},
 });
@@ -173,7 +173,7 @@ class Emitter {
     const auto [m, n, k] = *target_.fragment;
     if (type == Type::kLeftFragment) return declare(element_type(), m, k, spv::CooperativeMatrixUse::MatrixAKHR);
     if (type == Type::kRightFragment) return declare(element_type(), k, n, spv::CooperativeMatrixUse::MatrixBKHR);
-    return declare(type_of(Type::kF32), m, n, spv::CooperativeMatrixUse::MatrixAccumulatorKHR);
+    return declare(sum_type(), m, n, spv::CooperativeMatrixUse::MatrixAccumulatorKHR);
   }
 
   uint32_t half_type() {
@@ -184,7 +184,13 @@ class Emitter {
     module_.require(spv::Capability::BFloat16TypeKHR, "SPV_KHR_bfloat16");
     return module_.type(OpTypeFloat, {16, spv::FPEncoding::BFloat16KHR});
   }
-  uint32_t element_type() { return target_.fragment_dtype == DType::kBF16 ? bfloat_type() : half_type(); }
+  // Drivers find a shape of fragments by its types, so here integers say that they are signed.
+  uint32_t element_type() {
+    if (!has_byte_fragments_) return target_.fragment_dtype == DType::kBF16 ? bfloat_type() : half_type();
+    module_.require(spv::Capability::Int8);
+    return module_.type(OpTypeInt, {8, 1});
+  }
+  uint32_t sum_type() { return has_byte_fragments_ ? module_.type(OpTypeInt, {32, 1}) : type_of(Type::kF32); }
   uint32_t pair_of(uint32_t type) { return module_.type(OpTypeVector, {type, 2}); }
 
   // Float controls govern a conversion, but not the library's packing.
@@ -223,13 +229,24 @@ class Emitter {
     return fragment;
   }
 
+  uint32_t multiply_fragments(uint32_t type, Words operands) {
+    using enum spv::CooperativeMatrixOperandsMask;
+    if (has_byte_fragments_) {
+      operands.emplace_back(MatrixASignedComponentsKHR | MatrixBSignedComponentsKHR | MatrixCSignedComponentsKHR |
+                            MatrixResultSignedComponentsKHR);
+    }
+    return module_.compute(type, OpCooperativeMatrixMulAddKHR, std::move(operands));
+  }
+
   uint32_t pointer_to(spv::StorageClass storage, uint32_t type) { return module_.type(OpTypePointer, {storage, type}); }
   uint32_t number(Word word) { return constant(Type::kU32, word.value); }
 
   uint32_t constant(Type type, uint64_t bits) {
     if (type == Type::kBool) return module_.constant(type_of(type), bits != 0 ? OpConstantTrue : OpConstantFalse, {});
-    if (type == Type::kSumFragment)
-      return module_.constant(type_of(type), OpConstantComposite, {constant(Type::kF32, bits)});
+    if (is_fragment(type)) {
+      const uint32_t element = type == Type::kSumFragment ? sum_type() : element_type();
+      return module_.constant(type_of(type), OpConstantComposite, {module_.constant(element, OpConstant, {bits})});
+    }
     return module_.constant(type_of(type), OpConstant, is_64_bit(type) ? Words{bits, bits >> 32} : Words{bits});
   }
 
@@ -430,6 +447,8 @@ class Emitter {
         return module_.compute(
             type, OpFConvert,
             {module_.compute(element_type(), OpCompositeExtract, {operands[0], instruction.immediate})});
+      case Op::kMultiplyFragments:
+        return multiply_fragments(type, operands);
       case Op::kFragmentLength:
         return module_.compute(type, OpCooperativeMatrixLengthKHR, {type_of(operand_type)});
       case Op::kUnpackHalf:
@@ -468,6 +487,10 @@ class Emitter {
         return 0;
       case Op::kLoop:
         return open_loop(operands, static_cast<Unrolling>(instruction.immediate));
+      case Op::kBreakIf:
+        ensure(!blocks_.empty() && blocks_.back().header != 0, "a kernel breaks out of what is not a loop");
+        enter_if(module_.compute(type_of(Type::kBool), OpLogicalNot, operands), blocks_.back().merge);
+        return 0;
       case Op::kEndIf:
       case Op::kEndLoop:
         close_block();
@@ -481,6 +504,7 @@ class Emitter {
   const Target& target_;
   const bool uses_subgroups_ = kernel_.uses_subgroups();
   const bool uses_fragments_ = kernel_.uses_fragments();
+  const bool has_byte_fragments_ = target_.fragment_dtype == DType::kI8;
   SpirvModule module_;
   const uint32_t library_ = module_.new_id();
   std::vector<uint32_t> ids_;     // by instruction

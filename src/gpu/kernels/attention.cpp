@@ -1,6 +1,8 @@
 // What the attention kernels share, and the choice among them.
 #include "gpu/kernels/attention.hpp"
 
+#include <numbers>
+
 #include "gpu/kernels/elements.hpp"
 #include "gpu/kernels/kernels.hpp"
 #include "gpu/kernels/math.hpp"
@@ -130,6 +132,13 @@ Expr Scorer::score(size_t index, Expr product) const {
   if (range_) is_seen = is_seen & range_->contains(keys_[index]);
   score = select(is_seen, score, attention_.fill);
   return bias_.empty() || adds_first ? score : relaxed_add(score, bias_[index].value());
+}
+
+Expr Scorer::weight(size_t index, Expr product, Expr reference) const {
+  using std::numbers::log2e;
+  const Expr shift = relaxed_mul(reference, -log2e);
+  const bool only_scales = attention_.softcap <= 0 && !range_ && mask_.empty() && bias_.empty();
+  return exp2(only_scales ? fma(product, attention_.scale * log2e, shift) : fma(score(index, product), log2e, shift));
 }
 
 plan::Kernel generate_attention(const Job& job, const op::Attention& attention) {

@@ -61,6 +61,8 @@ class Scorer {
   void fetch(Expr first_key, int count);
   /// The score of the key that was added at place `index`.
   Expr score(size_t index, Expr product) const;
+  /// exp(score - reference), in as few instructions as can be. It is exact enough only for a reference of modest size.
+  Expr weight(size_t index, Expr product, Expr reference) const;
 
  private:
   /// A key's element, still in the words that were loaded, since decoding them now would wait for the load.

@@ -226,8 +226,11 @@ Exprs Context::load(plan::TensorId tensor, Expr offset, int count) {
 
 void Context::store(plan::TensorId tensor, Expr offset, const Exprs& components) {
   const bool saturates = tensor != plan::kScratch && job.plan.tensors[tensor].saturates;
+  const bool is_multiplied = job.operands().size() >= 2;
   const std::vector<Expr> words =
-      encode(job.dtype(tensor), saturates ? saturate_to_f16(components) : components, job.target);
+      is_multiplied && job.dtype(tensor) == DType::kBF16
+          ? encode_computed_bf16(components)
+          : encode(job.dtype(tensor), saturates ? saturate_to_f16(components) : components, job.target);
   const int bytes = static_cast<int>(components.size() * size_of(job.dtype(tensor)));
   const Expr run = offset / components.size();
   const auto write = [&](Op op, Type element, Expr index, Expr value) {
@@ -251,9 +254,10 @@ void Context::store(plan::TensorId tensor, Expr offset, const Exprs& components)
   }
 }
 
-Memory Context::exchange(Type element) {
-  if (!exchanges_.contains(element)) exchanges_.emplace(element, k.shared(element, k.threads()));
-  return exchanges_.at(element);
+Memory Context::exchange(Type element, int each) {
+  const std::pair kind(element, each);
+  if (!exchanges_.contains(kind)) exchanges_.emplace(kind, k.shared(element, each * k.threads()));
+  return exchanges_.at(kind);
 }
 
 plan::Launch Context::finish(std::string name) const {

@@ -108,8 +108,8 @@ class Context {
   Exprs load(plan::TensorId tensor, Expr offset, int count);
   void store(plan::TensorId tensor, Expr offset, const Exprs& components);
 
-  /// An element for each thread in shared memory. All users share it, so each must end with a barrier.
-  Memory exchange(Type element);
+  /// `each` elements for each thread in shared memory. All users share it, so each must end with a barrier.
+  Memory exchange(Type element, int each = 1);
 
   /// The binding of the tensor's first page.
   int bind(plan::TensorId tensor);
@@ -126,7 +126,7 @@ class Context {
 
   std::vector<plan::TensorId> bindings_;
   std::vector<Expr> symbols_;
-  std::map<Type, Memory> exchanges_;
+  std::map<std::pair<Type, int>, Memory> exchanges_;
   Grid workgroups_ = {1, 1, 1};
 };
 

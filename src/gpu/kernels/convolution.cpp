@@ -42,7 +42,7 @@ plan::Kernel generate_convolution(const Job& job, const op::Convolution& convolu
   };
   return generate_gemm(job,
                        {convolution.groups, job.step.rows, outputs, k_extent, true,
-                        lies_along_k(job, {filter.tensor, matrices}), windows, filters, run},
+                        lies_along_k(job, {filter.tensor, matrices}), windows, filters, run, count_taps(window)},
                        Engine::for_gemm(job));
 }
 

@@ -144,7 +144,8 @@ class AttentionBlock {
     const SharedTile keys{blocking_.key_tile(), shared_, blocking_.operand_start()};
     const SharedTile values{blocking_.value_tile(), shared_, blocking_.operand_start()};
     const SharedTile weights{blocking_.weight_tile(), shared_, blocking_.weights_start()};
-    const AttentionFeed feed(context_, sources, {queries, keys, values}, blocks_);
+    const AttentionFeed feed(context_, sources, {queries, keys, values}, blocks_,
+                             !context_.job.target.architecture.has_spare_registers());
 
     k_.loop(blocks_.first(), blocks_.end(), blocking_.keys, [&](Expr first_key) {
       const Scorer scorer = fetch_scorer(first_key);

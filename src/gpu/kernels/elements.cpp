@@ -109,6 +109,24 @@ std::vector<Expr> encode(DType dtype, std::span<const Expr> values, const Target
   return words;
 }
 
+// Adding just under half a unit and cutting off the rest rounds to nearest. Copying the last bit that is kept to the
+// very last breaks ties to even. The addition is one of floats, which needs no special case for a NaN.
+std::vector<Expr> encode_computed_bf16(std::span<const Expr> values) {
+  constexpr double kAlmostHalfUnit = 0x7FFF * 0x1p-23;
+  std::vector<Expr> words;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Expr bits = bitcast(values[i], Type::kU32);
+    const Expr leading_bit = bitcast(bits & 0xFF800000, Type::kF32);
+    const Expr sum = fma(leading_bit, kAlmostHalfUnit, bitcast(bits | ((bits >> 16) & 1), Type::kF32));
+    if (i % 2 == 0) {
+      words.push_back(bitcast(sum, Type::kU32) >> 16);
+    } else {
+      words.back() = words.back() | (bitcast(sum, Type::kU32) & 0xFFFF0000);
+    }
+  }
+  return words;
+}
+
 Expr dot_halves(Expr a, Expr b, Expr sum, const Target& target) {
   if (target.dots.halves) return dot(Dot::kHalves, a, b, sum);
   for (const int half : {0, 1}) sum = fma(unpack_half(a, half), unpack_half(b, half), sum);

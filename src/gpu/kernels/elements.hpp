@@ -17,6 +17,9 @@ Expr constant(Kernel& k, Scalar scalar);
 Expr decode_at(DType dtype, std::span<const Expr> words, size_t index);
 std::vector<Expr> decode(DType dtype, std::span<const Expr> words, int count);
 std::vector<Expr> encode(DType dtype, std::span<const Expr> values, const Target& target);
+/// Encodes as bf16 in half the instructions, but may flush subnormals, so it suits results of arithmetic and not
+/// copies.
+std::vector<Expr> encode_computed_bf16(std::span<const Expr> values);
 
 /// Adds the products of two words of f16 to an f32.
 Expr dot_halves(Expr a, Expr b, Expr sum, const Target& target);

@@ -20,7 +20,10 @@ Engine Engine::for_job(const Job& job, size_t operands) {
 
 Engine Engine::for_gemm(const Job& job) {
   const Target& target = job.target;
-  if (const Engine engine = for_job(job, 2); engine.cooperative()) return engine;
+  if (Engine engine = for_job(job, 2); engine.cooperative()) {
+    engine.has_column_sums = engine.offsets_left() && job.operands().size() > 2;
+    return engine;
+  }
   const DType left = job.dtype(job.operand(0).tensor);
   if (left == DType::kU8 && target.dots.mixed_bytes) return plain(DType::kU8);
   if (left == DType::kU8 && target.dots.signed_bytes) return plain(DType::kI8);
@@ -32,14 +35,14 @@ Engine Engine::for_gemm(const Job& job) {
 }
 
 std::string_view Engine::name() const {
-  if (cooperative()) return "cooperative";
+  if (cooperative()) return sums_integers() ? "cooperative bytes" : "cooperative";
   if (is_integer(format.dtype)) return format.has_scales ? "scaled bytes" : "bytes";
   return format.dtype == DType::kF16 ? "halves" : "plain";
 }
 
 int Engine::multiply_adds_per_cycle(const Target& target) const {
   const GpuArchitecture& architecture = target.architecture;
-  if (cooperative()) return architecture.fragment_multiply_adds_per_cycle;
+  if (cooperative()) return architecture.fragment_multiply_adds_per_cycle * (sums_integers() ? 2 : 1);
   if (is_integer(format.dtype)) return architecture.byte_multiply_adds_per_cycle;
   return architecture.multiply_adds_per_cycle * (format.dtype == DType::kF16 && target.dots.halves ? 2 : 1);
 }

@@ -12,6 +12,9 @@ struct Engine {
   TileFormat format;
   FragmentShape unit = {4, 4, 4};  ///< What a subtile multiplies in one step.
   int subtile_threads = 1;
+  /// In a tile of i8 the left operand is held less 128, which takes 128 times its column's sum from each result.
+  /// Packing works those sums out for a weight, as a third operand. Otherwise the kernel must.
+  bool has_column_sums = false;
 
   /// Each thread multiplies blocks of 4 x 4, a chunk of K at a time.
   static Engine plain(DType dtype);
@@ -25,6 +28,8 @@ struct Engine {
 
   bool cooperative() const { return format.cooperative; }
   bool sums_integers() const { return is_integer(format.dtype) && !format.has_scales; }
+  bool offsets_left() const { return sums_integers() && format.dtype == DType::kI8; }
+  bool sums_columns() const { return offsets_left() && !has_column_sums; }
   std::string_view name() const;
   /// Of one core.
   int multiply_adds_per_cycle(const Target& target) const;

@@ -28,23 +28,53 @@ int epilogue_cost(const plan::Step& step) {
   return cost;
 }
 
-bool prefers_registers(const Job& job, const GemmSizes& sizes, const Engine& engine, const Tiling& tiled,
-                       const RegisterTiling& in_registers) {
+bool reads_result_of(const plan::Step& reader, const plan::Step& writer) {
+  const std::vector<plan::TensorId> read = reader.reads();
+  return std::ranges::find_first_of(read, writer.writes()) != read.end();
+}
+
+// The GEMMs that multiply the same left operand at the same time, as a layer's queries, keys and values do. No barrier
+// parts them, so they are tiled as the one GEMM that they amount to. Fusion leaves them side by side in the plan.
+int count_siblings(const Job& job) {
+  constexpr ptrdiff_t kReach = 4;
+  const auto is_sibling = [&](const plan::Step& other) {
+    return other.anchor && other.anchor->operands[0] == job.operand(0) && other.columns == job.step.columns &&
+           !reads_result_of(other, job.step) && !reads_result_of(job.step, other);
+  };
+  for (const std::span<const plan::Step> steps : job.plan.segments) {
+    if (std::less()(&job.step, steps.data()) || !std::less()(&job.step, steps.data() + steps.size())) continue;
+    const ptrdiff_t own = &job.step - steps.data();
+    const ptrdiff_t first = std::max<ptrdiff_t>(0, own - kReach), end = std::min(std::ssize(steps), own + kReach + 1);
+    return std::max(1, static_cast<int>(std::ranges::count_if(steps.subspan(first, end - first), is_sibling)));
+  }
+  return 1;
+}
+
+bool prefers_registers(const Job& job, const GemmSizes& sizes, const Tiling& tiled) {
   if (job.target.is_emulated) return !sizes.gathers;
+  const int64_t results = sizes.batch * sizes.rows * sizes.columns;
+  // Only the tiled kernel splits the K of small tiles.
+  constexpr int64_t kFewResultsPerCore = 64;
+  if (tiled.splits > 1 && results <= kFewResultsPerCore * job.target.cores) return false;
   // Gathering one element at a time makes a register kernel so long that fetching its code takes tens of microseconds.
   constexpr int64_t kManyResultsPerCore = int64_t{40} << 10;
-  if (sizes.gathers_singly) return sizes.batch * sizes.rows * sizes.columns > kManyResultsPerCore * job.target.cores;
-  // The tiled kernel's estimate leaves out the work of gathering.
-  return estimate_cycles(in_registers, sizes, job) <
-         (sizes.gathers ? 1.2 : 1) * estimate_cycles(tiled, sizes, engine, job.target);
+  return !sizes.gathers_singly || results > kManyResultsPerCore * job.target.cores;
 }
 
 }  // namespace
 
 plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem, const Engine& engine) {
-  const GemmSizes sizes{job.typical(problem.batch),    job.typical(problem.rows),      job.typical(problem.columns),
-                        job.typical(problem.k_extent), problem.is_convolution,         problem.gathers_singly(),
-                        multiplies_bytes(job),         count_max_splits(job, problem), epilogue_cost(job.step)};
+  const GemmSizes sizes{.batch = job.typical(problem.batch),
+                        .rows = job.typical(problem.rows),
+                        .columns = job.typical(problem.columns),
+                        .k_extent = job.typical(problem.k_extent),
+                        .gathers = problem.is_convolution,
+                        .has_taps = problem.taps > 1,
+                        .gathers_singly = problem.gathers_singly(),
+                        .is_exact = multiplies_bytes(job),
+                        .max_splits = count_max_splits(job, problem),
+                        .epilogue_cost = epilogue_cost(job.step),
+                        .siblings = count_siblings(job)};
   const std::vector<Tiling> tiled = rank_tilings(sizes, engine, job.target);
   const bool can_use_registers = job.fragment_layout && engine.cooperative() && problem.lies_along_k && !sizes.is_exact;
   const std::vector<RegisterTiling> in_registers =
@@ -56,8 +86,7 @@ plan::Kernel generate_gemm(const Job& job, const GemmProblem& problem, const Eng
     if (i < tiled.size()) ranked.emplace_back(tiled[i]);
     if (i < in_registers.size()) ranked.emplace_back(in_registers[i]);
   }
-  if (!in_registers.empty() && prefers_registers(job, sizes, engine, tiled[0], in_registers[0]))
-    std::swap(ranked[0], ranked[1]);
+  if (!in_registers.empty() && prefers_registers(job, sizes, tiled[0])) std::swap(ranked[0], ranked[1]);
   return match(
       job.pick(ranked), [&](const RegisterTiling& tiling) { return generate_register_gemm(job, problem, tiling); },
       [&](const Tiling& tiling) { return generate_tiled_gemm(job, problem, engine, tiling); });

@@ -18,6 +18,7 @@ struct GemmProblem {
   Operand left;
   Operand right;
   int left_run = kLongestChunk;  ///< Of a convolution's channels.
+  int64_t taps = 1;              ///< Of its window.
   Size scratch_words = 0;        ///< How much of the kernel's scratch memory an earlier launch has filled.
 
   /// Whether a chunk of f16 takes several loads.

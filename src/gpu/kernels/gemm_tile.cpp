@@ -23,6 +23,15 @@ plan::Launch sum_splits(const Job& job, const GemmProblem& problem, int splits) 
       });
 }
 
+// The workgroups that run at one time should share rows and columns, so that the cache serves most of their loads. So
+// where weights are too wide for it, workgroups go down a band of this many tiles before they go across (swizzling).
+int count_band_rows(const Job& job, const GemmProblem& problem, const TileSize& size) {
+  constexpr int kBandRows = 1024;
+  constexpr int64_t kWide = 2048;
+  const bool pays = job.typical(problem.columns) > kWide && job.typical(problem.rows) > kBandRows;
+  return pays ? kBandRows / size.rows : 1;
+}
+
 }  // namespace
 
 KShare::KShare(Context& context, const Size& k_extent, int tile_k, Expr part, const Size& parts)
@@ -40,10 +49,31 @@ TilePlace::TilePlace(Context& context, const GemmProblem& problem, const TileSiz
     workgroup = workgroup / context.size(count);
     return index;
   };
-  first_column = next_index(ceil_div(problem.columns, size.columns)) * size.columns;
-  first_row = next_index(ceil_div(problem.rows, size.rows)) * size.rows;
+  const Size tile_rows = ceil_div(problem.rows, size.rows), tile_columns = ceil_div(problem.columns, size.columns);
+  if (const int band = count_band_rows(context.job, problem, size); band > 1) {
+    const Expr tile = next_index(tile_rows * tile_columns);
+    const Expr top = tile / context.size(tile_columns * band) * band;
+    const Expr place = tile - top * context.size(tile_columns);
+    const Expr height = tile_rows.is_multiple_of(band) ? band : min(context.size(tile_rows) - top, band);
+    first_column = place / height * size.columns;
+    first_row = (top + place % height) * size.rows;
+  } else {
+    first_column = next_index(tile_columns) * size.columns;
+    first_row = next_index(tile_rows) * size.rows;
+  }
   batch = next_index(problem.batch);
   split = size.splits == 1 ? 0 : workgroup;
+}
+
+Exprs TilePlace::load_column_sums(Expr matrix_start, Expr column, int run) const {
+  const int width = longest_run(problem_.columns, run);
+  Exprs sums;
+  for (int first = 0; first < run; first += width) {
+    const Expr inside = min(column + first, context_.size(problem_.columns) - width);
+    std::ranges::copy(context_.load(context_.job.operand(2).tensor, matrix_start + inside, width),
+                      std::back_inserter(sums));
+  }
+  return sums;
 }
 
 TilePlace::Exit TilePlace::exit(Expr tile_row, Expr tile_column, int run, Expr is_wanted) const {
@@ -59,8 +89,12 @@ TilePlace::Exit TilePlace::exit(Expr tile_row, Expr tile_column, int run, Expr i
   const Expr matrix_start = problem_.is_convolution ? batch * columns : 0;
   if (size_.splits == 1) {
     const bool may_overhang = !problem_.columns.is_multiple_of(size_.columns);
-    return [outlet = Outlet(context_, step_row, is_wanted, matrix_start, column, run, problem_.columns, may_overhang)](
-               const Exprs& sums) mutable { outlet.finish(sums); };
+    Outlet outlet(context_, step_row, is_wanted, matrix_start, column, run, problem_.columns, may_overhang);
+    const Exprs offsets = size_.adds_column_sums ? load_column_sums(matrix_start, column, run) : Exprs();
+    return [outlet, offsets](Exprs sums) mutable {
+      for (size_t i = 0; i < offsets.size(); ++i) sums[i] = sums[i] + offsets[i] * 128;
+      outlet.finish(sums);
+    };
   }
   // Each split stores its partial sums in a copy of the step's space of its own.
   const plan::Step& step = context_.job.step;

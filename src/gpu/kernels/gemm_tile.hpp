@@ -8,7 +8,8 @@ namespace pumice::gpu {
 struct TileSize {
   int rows = 0;
   int columns = 0;
-  int splits = 1;  ///< Workgroups that share a tile's K (split-K). A second launch adds their sums.
+  int splits = 1;                 ///< Workgroups that share a tile's K (split-K). A second launch adds their sums.
+  bool adds_column_sums = false;  ///< See Engine::has_column_sums.
 };
 
 /// One of `parts` even shares of K, in K tiles.
@@ -37,6 +38,8 @@ class TilePlace {
   Expr split = 0;
 
  private:
+  Exprs load_column_sums(Expr matrix_start, Expr column, int run) const;
+
   Context& context_;
   const GemmProblem& problem_;
   TileSize size_;

@@ -121,11 +121,12 @@ void KeyBlocks::finish(PartialAttention all, Expr row, Expr column) const {
 }
 
 AttentionFeed::AttentionFeed(Context& context, const AttentionSources& sources, const Tiles& tiles,
-                             const KeyBlocks& blocks)
+                             const KeyBlocks& blocks, bool takes_turns)
     : context_(context),
       keys_(sources.keys),
       tiles_(tiles),
       blocks_(blocks),
+      takes_turns_(takes_turns),
       query_loader_(context, sources.queries, tiles.queries.shape, blocks.first_query()),
       first_keys_(context, sources.keys, tiles.keys.shape, blocks.first()),
       value_loader_(context, sources.values, tiles.values.shape, 0) {
@@ -151,7 +152,7 @@ void AttentionFeed::advance_keys(Expr first_key) const {
   }
 }
 
-void AttentionFeed::advance_values(Expr first_key) const {
+void AttentionFeed::advance_values(Expr first_key, bool may_be_edge) const {
   const Expr next = first_key + tiles_.keys.shape.outer;
   value_loader_.stash(value_registers_, tiles_.values);
   if (takes_turns_) {
@@ -159,7 +160,7 @@ void AttentionFeed::advance_values(Expr first_key) const {
   } else {
     context_.k.when(next < blocks_.end(), [&] { value_loader_.fetch(value_registers_, next); });
   }
-  blocks_.withhold_values(value_loader_, tiles_.values, first_key);
+  if (may_be_edge) blocks_.withhold_values(value_loader_, tiles_.values, first_key);
 }
 
 // The queries that see the most keys go first, so that no long workgroup is left to run alone at the end. Where

@@ -67,7 +67,7 @@ class KeyBlocks {
 };
 
 /// Feeds tiles that hold a whole head. Each block of keys and values is fetched while the one before it is multiplied.
-/// Where registers are scarce, only the keys or the values are on their way at any time.
+/// Where they take turns, only the keys or the values are on their way at any time, which saves registers.
 class AttentionFeed {
  public:
   struct Tiles {
@@ -77,11 +77,12 @@ class AttentionFeed {
   };
 
   /// Fills the tile of queries, and starts to fetch the first block.
-  AttentionFeed(Context& context, const AttentionSources& sources, const Tiles& tiles, const KeyBlocks& blocks);
+  AttentionFeed(Context& context, const AttentionSources& sources, const Tiles& tiles, const KeyBlocks& blocks,
+                bool takes_turns);
 
   // These fill a tile with the block at `first_key`, and start the next fetch.
   void advance_keys(Expr first_key) const;
-  void advance_values(Expr first_key) const;
+  void advance_values(Expr first_key, bool may_be_edge = true) const;
 
  private:
   void fetch_keys(Expr first_key) const;
@@ -90,7 +91,7 @@ class AttentionFeed {
   MatrixSource keys_;
   Tiles tiles_;
   const KeyBlocks& blocks_;
-  bool takes_turns_ = !context_.job.target.architecture.has_spare_registers();
+  bool takes_turns_;
   TileLoader query_loader_;
   TileLoader first_keys_;
   TileLoader value_loader_;

@@ -17,5 +17,8 @@ int most_registers(const Target& target, int threads);
 /// Combines a value from each lane of a lane group, and gives all of them the total, with the same bits unless
 /// `combine` is relaxed. It may hold barriers, so every thread of the workgroup must call it.
 Expr reduce_across(Context& context, LaneGroup lane_group, Expr value, const std::function<Expr(Expr, Expr)>& combine);
+/// The same for several values of one type, which share the barriers.
+Exprs reduce_each_across(Context& context, LaneGroup lane_group, Exprs values,
+                         const std::function<Expr(Expr, Expr)>& combine);
 
 }  // namespace pumice::gpu

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "gpu/kernels/kernels.hpp"
+#include "plan/step_space.hpp"
 
 namespace pumice::gpu {
 namespace {
@@ -38,6 +39,19 @@ int count_turns(const Job& job, int width) {
   return pays ? longest_run(runs, 4) : 1;
 }
 
+// Rows that are too short for whole runs, as a group of channels may be, are joined until they are long enough.
+std::optional<plan::Step> with_longer_rows(const Job& job) {
+  constexpr int kLongestRun = 8;
+  constexpr int64_t kManyElements = int64_t{1} << 16;
+  const plan::Step& step = job.step;
+  const int run = longest_run(step.columns, kLongestRun);
+  if (run == kLongestRun || !step.columns.is_constant() || job.typical(step.rows * step.columns) < kManyElements)
+    return std::nullopt;
+  std::optional<plan::Step> joined = plan::with_columns(step, step.columns * (kLongestRun / run));
+  const auto is_in_runs = [](const plan::Store& store) { return has_runs(store.to.layout, 1, kLongestRun); };
+  return joined && std::ranges::all_of(joined->stores, is_in_runs) ? joined : std::nullopt;
+}
+
 }  // namespace
 
 plan::Launch launch_pointwise(const Job& job, std::string name, int width, const AnchorFunction& anchor) {
@@ -45,6 +59,8 @@ plan::Launch launch_pointwise(const Job& job, std::string name, int width, const
 }
 
 plan::Kernel generate_map(const Job& job) {
+  if (const std::optional<plan::Step> joined = with_longer_rows(job))
+    return generate_map({job.plan, *joined, job.capacity, job.target});
   const int width = natural_width(job);
   const int turns = count_turns(job, width);
   const auto no_anchor = [](Context&, Expr, Expr, int) { return Exprs(); };

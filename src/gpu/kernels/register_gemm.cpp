@@ -297,7 +297,7 @@ class RegisterTile {
   const FragmentLayout& layout_ = *context_.job.fragment_layout;
   const TilePartition& shape_ = tiling_.partition;
   const bool is_staged_ = tiling_.is_staged[0] || tiling_.is_staged[1];
-  const KShare share_{context_, problem_.k_extent, tiling_.tile_k(layout_), 0, 1};
+  const KShare share_{context_, problem_.k_extent, tiling_.tile_k(layout_), place_.split, tiling_.splits};
   const int run_ = tiling_.run(layout_);
   const int runs_per_line_ = shape_.units_across * layout_.items() / run_;
   const int runs_per_band_ = layout_.lines() * runs_per_line_;
@@ -315,7 +315,7 @@ class RegisterTile {
 plan::Kernel generate_register_gemm(const Job& job, const GemmProblem& problem, const RegisterTiling& tiling) {
   const FragmentLayout& layout = *job.fragment_layout;
   return launch_tiles(
-      job, problem, {tiling.tile(layout, 0).outer, tiling.tile(layout, 1).outer},
+      job, problem, {tiling.tile(layout, 0).outer, tiling.tile(layout, 1).outer, tiling.splits},
       tiling.partition.subtiles() * job.target.subgroup_size, tiling.describe(layout),
       [&](Context& context, const TilePlace& place) { RegisterTile(context, problem, tiling, place).run(); });
 }

@@ -14,7 +14,7 @@ constexpr std::array kNeither{false, false};
 constexpr std::array kLeft{true, false};
 constexpr std::array kRight{false, true};
 
-// {units down, across; subtiles down, across; K slices}, what is staged, steps. They are the best few of some 30 that
+// {units down, across; subtiles down, across; K slices}, what is staged, steps. They are the best few of some 300 that
 // were timed on Hopper GPUs, over the GEMMs of common networks.
 constexpr auto kStagedTilings = std::to_array<RegisterTiling>({
     {{4, 4, 1, 4, 1}, kLeft, 1},
@@ -24,6 +24,11 @@ constexpr auto kStagedTilings = std::to_array<RegisterTiling>({
     {{3, 2, 1, 4, 1}, kLeft, 4},
     {{2, 2, 1, 4, 1}, kLeft, 2},
     {{3, 3, 1, 2, 2}, kLeft, 2},
+    // These two fill a core with one workgroup.
+    {{4, 2, 1, 8, 1}, kLeft, 4},
+    {{3, 2, 1, 4, 2}, kLeft, 4},
+    // These two are for few columns.
+    {{3, 4, 4, 1, 1}, kRight, 1},
     {{2, 4, 4, 1, 1}, kRight, 2},
 });
 
@@ -34,6 +39,7 @@ constexpr auto kSmallStagedTilings = std::to_array<RegisterTiling>({
 });
 
 // These stage nothing. Their K slices and steps are chosen for each GEMM.
+constexpr int64_t kMostKSlices = 16;
 constexpr auto kDirectShapes = std::to_array<TilePartition>({
     {1, 1, 1, 1},
     {1, 2, 1, 1},
@@ -43,6 +49,48 @@ constexpr auto kDirectShapes = std::to_array<TilePartition>({
     {2, 2, 2, 2},
 });
 
+// A core's time blends the work of all its workgroups with the latency of each round of as many as fit on it at once.
+// The constants are cycles, fitted to timings on Hopper GPUs.
+double estimate_cycles(const RegisterTiling& tiling, const GemmSizes& sizes, const Job& job) {
+  const FragmentLayout& layout = *job.fragment_layout;
+  const TilePartition& partition = tiling.partition;
+  const double rows = tiling.tile(layout, 0).outer;
+  const double columns = tiling.tile(layout, 1).outer;
+  const double tile_k = tiling.tile_k(layout);
+  const double subgroups = partition.subtiles();
+  const auto parts = [](int64_t size, double part) { return std::ceil(static_cast<double>(size) / part); };
+  const double tiles = static_cast<double>(sizes.batch * sizes.siblings * tiling.splits) * parts(sizes.rows, rows) *
+                       parts(sizes.columns, columns);
+  const double workgroups_per_core = std::ceil(tiles / job.target.cores);
+  const double k_tiles = parts(sizes.k_extent, tile_k * tiling.splits);
+
+  double step = 4.0 * partition.units_down * partition.units_across;  // in instructions of one subgroup
+  double registers = 60 + 2 * step;
+  double bytes_per_k_tile = 0;  // through the first-level cache
+  for (const int side : {0, 1}) {
+    const double lines = side == 0 ? rows : columns;
+    const int readers = side == 0 ? partition.subtiles_across : partition.subtiles_down;
+    const bool is_staged = tiling.is_staged.at(side);
+    const double loads = lines * partition.k_slices * (is_staged ? 1 : readers) / (8 * subgroups);
+    step += loads * (side == 0 && sizes.has_taps ? 40 : 11);
+    registers += 4 * loads * tiling.steps;
+    bytes_per_k_tile += 2 * lines * tile_k * (readers + (is_staged ? 3.1 : 0));
+  }
+  const int epilogue_cost = tiling.splits > 1 ? 1 : sizes.epilogue_cost;
+  const double epilogue = rows * columns / (32 * subgroups) * (0.12 * epilogue_cost + 0.16 * partition.k_slices);
+  const double instructions = k_tiles * tiling.steps * step + epilogue;
+  const double work =
+      k_tiles * (rows * columns * tile_k / 6500 + (rows + columns) * tile_k / 54 + bytes_per_k_tile / 100) +
+      instructions * subgroups / 54 + rows * columns / 15 + 180 * subgroups;
+  const double latency = 3.1 * instructions + k_tiles * 410 + 250 * partition.units_down;
+  const GpuArchitecture& architecture = job.target.architecture;
+  const double held = std::min<double>(architecture.registers_per_thread, registers) * architecture.subgroup_size;
+  const double resident = std::max(1.0, std::floor(architecture.registers_per_core / held / subgroups));
+  const double second_launch = tiling.splits > 1 ? 5700 + tiles * rows * columns / 190 : 0;
+  return second_launch + 2.1 * (tiling.steps * step + epilogue) +
+         std::hypot(workgroups_per_core * work, std::ceil(workgroups_per_core / resident) * latency);
+}
+
 class Ranking {
  public:
   Ranking(const Job& job, const GemmSizes& sizes) : job_(job), sizes_(sizes) {}
@@ -51,10 +99,13 @@ class Ranking {
     const bool is_emulated = job_.target.is_emulated;
     for (RegisterTiling tiling : is_emulated ? std::span<const RegisterTiling>(kSmallStagedTilings) : kStagedTilings) {
       while (tiling.steps > count_steps(tiling.partition.k_slices)) tiling.steps /= 2;
-      consider(tiling);
+      for (const int splits : {1, 2, 3, 4, 6, 8, 12, 16}) {
+        tiling.splits = splits;
+        if (splits == 1 || may_split(tiling)) consider(tiling);
+      }
     }
     for (TilePartition shape : kDirectShapes) {
-      for (shape.k_slices = 1; shape.k_slices <= count_steps(1); shape.k_slices *= 2) {
+      for (shape.k_slices = 1; shape.k_slices <= std::min(kMostKSlices, count_steps(1)); shape.k_slices *= 2) {
         // As few rounds as the registers allow, and no more steps than those need.
         const int64_t steps = count_steps(shape.k_slices);
         const int units = shape.units_down * shape.units_across;
@@ -72,6 +123,15 @@ class Ranking {
 
   int64_t count_steps(int subgroups) const {
     return std::max<int64_t>(1, ceil_div(sizes_.k_extent, layout_.lanes * kFragmentTiles.per_chunk() * subgroups));
+  }
+
+  // Split-K is for a GEMM whose tiles leave cores idle, and whose K is long.
+  bool may_split(const RegisterTiling& tiling) const {
+    constexpr int kMinKTiles = 3;
+    const int64_t tiles = sizes_.batch * sizes_.siblings * ceil_div(sizes_.rows, tiling.tile(layout_, 0).outer) *
+                          ceil_div(sizes_.columns, tiling.tile(layout_, 1).outer);
+    return tiling.splits <= sizes_.max_splits && tiles * tiling.splits <= int64_t{3} * job_.target.cores &&
+           count_steps(tiling.partition.k_slices) >= int64_t{kMinKTiles} * tiling.steps * tiling.splits;
   }
 
   void consider(RegisterTiling tiling) {
@@ -93,7 +153,7 @@ class Ranking {
     // A GEMM with a short K and a residual mostly moves memory, which takes many small workgroups on each core.
     const int results = units * layout_.lines() * layout_.items();  // of a thread
     if (results > 32 && sizes_.k_extent <= 256 && count_residuals(job_.step) > 0) return;
-    tiling.rolls_epilogue = partition.k_slices == 1 && partition.units_down > 1 && results > 16 &&
+    tiling.rolls_epilogue = tiling.splits == 1 && partition.k_slices == 1 && partition.units_down > 1 && results > 16 &&
                             results * sizes_.epilogue_cost > kMaxUnrolledCost;
     if (std::ranges::count(ranked_, tiling, &Rated::second) == 0)
       ranked_.emplace_back(estimate_cycles(tiling, sizes_, job_), tiling);
@@ -124,9 +184,9 @@ int RegisterTiling::shared_length(const FragmentLayout& layout, bool has_several
 }
 
 std::string RegisterTiling::describe(const FragmentLayout& layout) const {
-  return fmt::format("registers {}x{}x{} by {}x{}x{} {}{}{}", tile(layout, 0).outer, tile(layout, 1).outer,
+  return fmt::format("registers {}x{}x{} by {}x{}x{} {}{}{} /{}", tile(layout, 0).outer, tile(layout, 1).outer,
                      tile_k(layout), partition.subtiles_down, partition.subtiles_across, partition.k_slices,
-                     is_staged[0] ? 's' : 'd', is_staged[1] ? 's' : 'd', rolls_epilogue ? " rolled" : "");
+                     is_staged[0] ? 's' : 'd', is_staged[1] ? 's' : 'd', rolls_epilogue ? " rolled" : "", splits);
 }
 
 int count_residuals(const plan::Step& step) {
@@ -134,45 +194,6 @@ int count_residuals(const plan::Step& step) {
     const auto* load = instruction.as<plan::body::Load>();
     return load && !load->from.layout.is_uniform(0) && !load->from.layout.is_uniform(1);
   }));
-}
-
-// A core's time blends the work of all its workgroups with the latency of each round of as many as fit on it at once.
-// The constants are cycles, fitted to timings on Hopper GPUs, plus the wait for weights that are not in the cache.
-double estimate_cycles(const RegisterTiling& tiling, const GemmSizes& sizes, const Job& job) {
-  const FragmentLayout& layout = *job.fragment_layout;
-  const TilePartition& partition = tiling.partition;
-  const double rows = tiling.tile(layout, 0).outer;
-  const double columns = tiling.tile(layout, 1).outer;
-  const double tile_k = tiling.tile_k(layout);
-  const double subgroups = partition.subtiles();
-  const auto parts = [](int64_t size, double part) { return std::ceil(static_cast<double>(size) / part); };
-  const double tiles = static_cast<double>(sizes.batch) * parts(sizes.rows, rows) * parts(sizes.columns, columns);
-  const double workgroups_per_core = std::ceil(tiles / job.target.cores);
-  const double k_tiles = parts(sizes.k_extent, tile_k);
-
-  double step = 4.0 * partition.units_down * partition.units_across;  // in instructions of one subgroup
-  double registers = 60 + 2 * step;
-  double bytes_per_k_tile = 0;  // through the first-level cache
-  for (const int side : {0, 1}) {
-    const double lines = side == 0 ? rows : columns;
-    const int readers = side == 0 ? partition.subtiles_across : partition.subtiles_down;
-    const bool is_staged = tiling.is_staged.at(side);
-    const double loads = lines * partition.k_slices * (is_staged ? 1 : readers) / (8 * subgroups);
-    step += loads * (side == 0 && sizes.gathers ? 22 : 8.3);
-    registers += 4 * loads * tiling.steps;
-    bytes_per_k_tile += 2 * lines * tile_k * (readers + (is_staged ? 6 : 0));
-  }
-  const double epilogue = rows * columns / (32 * subgroups) * (0.15 * sizes.epilogue_cost + 0.17 * partition.k_slices);
-  const double instructions = k_tiles * tiling.steps * step + epilogue;
-  const double work =
-      k_tiles * (rows * columns * tile_k / 3000 + (rows + columns) * tile_k / 38 + bytes_per_k_tile / 290) +
-      instructions * subgroups / 49 + rows * columns / 13 + 120 * subgroups;
-  const double latency = 3.6 * instructions + k_tiles * 440 + 210 * partition.units_down;
-  const GpuArchitecture& architecture = job.target.architecture;
-  const double held = std::min<double>(architecture.registers_per_thread, registers) * architecture.subgroup_size;
-  const double resident = std::max(1.0, std::floor(architecture.registers_per_core / held / subgroups));
-  return 2.4 * (tiling.steps * step + epilogue) +
-         std::hypot(workgroups_per_core * work, std::ceil(workgroups_per_core / resident) * latency);
 }
 
 std::vector<RegisterTiling> rank_register_tilings(const Job& job, const GemmSizes& sizes) {

@@ -19,6 +19,7 @@ struct RegisterTiling {
   int steps = 1;                       ///< Of each subgroup in a K tile.
   /// How far a staged K loop is unrolled. With 2, the loading and multiplying registers swap roles with no moves.
   int k_tiles_per_iteration = 2;
+  int splits = 1;               ///< Workgroups that share a tile's K (split-K). A second launch adds their sums.
   bool rolls_epilogue = false;  ///< The epilogue is a loop over the bands, so that it fits the instruction cache.
 
   int tile_k(const FragmentLayout& layout) const {
@@ -41,8 +42,6 @@ struct RegisterTiling {
 
 /// The epilogue's loads that differ for every result, as a residual connection's do.
 int count_residuals(const plan::Step& step);
-
-double estimate_cycles(const RegisterTiling& tiling, const GemmSizes& sizes, const Job& job);
 
 /// The best first. There are none if the device is too small.
 std::vector<RegisterTiling> rank_register_tilings(const Job& job, const GemmSizes& sizes);

@@ -2,6 +2,9 @@
 //
 // A lane group shares a row. If it is short enough, each thread keeps its part in registers and memory is read
 // once. If not, each reduction is a loop over the row that computes again what it needs.
+//
+// Where it is the rows that lie side by side in memory, a thread's run crosses several of them. Its points are then
+// those of the transposed step.
 #pragma once
 
 #include <algorithm>
@@ -18,8 +21,9 @@ struct RowShape {
   int width = 1;
   LaneGroup lane_group;
   int rows_per_workgroup = 1;
+  int rows_each = 1;  ///< Of a thread. Either this or `width` is 1.
 
-  int threads() const { return lane_group.size * rows_per_workgroup; }
+  int threads() const { return lane_group.size * rows_per_workgroup / rows_each; }
 };
 
 class RowWalk {
@@ -28,23 +32,28 @@ class RowWalk {
 
   /// Does the step's reductions. They may hold barriers, so every thread of the workgroup must call this.
   RowWalk(Context& context, const plan::Step& step, const RowShape& shape, Expr row, Expr lane);
+  RowWalk(const RowWalk&) = delete;  // its points refer to it
+  RowWalk& operator=(const RowWalk&) = delete;
 
   void for_each_run(const Visit& visit);
-  /// Gives the point the results of the reductions.
-  Point& with_totals(Point& point) const;
+  /// The point at which to store what is the same all along a row.
+  Point start() const;
 
  private:
   int stride() const { return shape_.lane_group.size * shape_.width; }
   bool loads_ahead() const { return context_.job.target.architecture.has_spare_registers(); }
+  Point point_at(Expr column, int width) const;
+  Point& with_totals(Point& point) const;
   void reduce(plan::InstructionId id, const plan::body::Reduce& reduction, DType dtype);
 
   Context& context_;
   const plan::Step& step_;
   RowShape shape_;
+  std::optional<plan::Step> transposed_;
   Expr row_;
   Expr first_column_;
   std::vector<std::pair<Point, Expr>> held_;
-  std::vector<std::pair<plan::InstructionId, Expr>> totals_;
+  std::vector<std::pair<plan::InstructionId, Exprs>> totals_;
 };
 
 }  // namespace pumice::gpu

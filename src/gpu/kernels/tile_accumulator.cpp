@@ -26,7 +26,7 @@ TileAccumulator::TileAccumulator(Context& context, const Engine& engine, const T
     while (std::ssize(sums) < count) sums.push_back(context.k.var(context.k.constant(sum_type(), 0)));
   };
   fill(sums_, shape.units_down * shape.units_across * (engine.cooperative() ? 1 : kBlock * kBlock));
-  if (engine.sums_integers() && engine.format.dtype == DType::kI8) fill(column_sums_, shape.units_across * kBlock);
+  if (engine.sums_columns()) fill(column_sums_, shape.units_across * (engine.cooperative() ? 1 : kBlock));
 }
 
 Type TileAccumulator::sum_type() const {
@@ -63,6 +63,10 @@ void TileAccumulator::multiply_fragments(const SharedTile& left, const SharedTil
   columns.reserve(shape_.units_across);
   for (int j = 0; j < shape_.units_across; ++j)
     columns.push_back(right.load_fragment(Type::kRightFragment, unit_column(j), k_index));
+  for (size_t j = 0; j < column_sums_.size(); ++j) {  // times -128, since 128 is no i8
+    const Expr offset = context_.k.constant(Type::kLeftFragment, static_cast<uint32_t>(-128));
+    column_sums_[j] = context_.k.add(Op::kMultiplyFragments, Type::kSumFragment, {offset, columns[j], column_sums_[j]});
+  }
   for (int i = 0; i < shape_.units_down; ++i) {
     const Expr rows = left.load_fragment(Type::kLeftFragment, unit_row(i), k_index);
     for (int j = 0; j < shape_.units_across; ++j) {
@@ -194,7 +198,8 @@ void TileAccumulator::spill(Memory memory, Expr base, int first_band, int bands)
   const auto spill_unit = [&](int band, int across) {
     const Expr corner = base + (k_slice_ * rows + unit_row(band)) * pitch + unit_column(across) / 4;
     if (engine_.cooperative()) {
-      memory.store_fragment(corner, pitch, sum(first_band + band, across));
+      const Expr sums = sum(first_band + band, across);
+      memory.store_fragment(corner, pitch, column_sums_.empty() ? sums : sums - column_sums_[across]);
       return;
     }
     for (int row = 0; row < kBlock; ++row) {

@@ -226,10 +226,11 @@ class GemmTile {
 
 plan::Kernel generate_tiled_gemm(const Job& job, const GemmProblem& problem, const Engine& engine,
                                  const Tiling& tiling) {
-  return launch_tiles(job, problem, {tiling.partition.rows(engine), tiling.partition.columns(engine), tiling.splits},
-                      tiling.threads(engine), describe(tiling, engine), [&](Context& context, const TilePlace& place) {
-                        GemmTile(context, problem, engine, tiling, place).run();
-                      });
+  return launch_tiles(
+      job, problem,
+      {tiling.partition.rows(engine), tiling.partition.columns(engine), tiling.splits, engine.has_column_sums},
+      tiling.threads(engine), describe(tiling, engine),
+      [&](Context& context, const TilePlace& place) { GemmTile(context, problem, engine, tiling, place).run(); });
 }
 
 }  // namespace pumice::gpu

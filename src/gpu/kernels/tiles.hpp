@@ -1,8 +1,9 @@
 // Tiles of a GEMM's operands in shared memory, and how they get there.
 //
 // An operand has the axis K, which the GEMM sums over, and an *outer* axis: the left one's rows, or the right one's
-// columns. Shared memory is in chunks of 16 bytes. For cooperative matrices a chunk is eight f16 or bf16, along either
-// axis. For plain threads it is four words along either axis, and a word is one f32, or two f16 or four bytes along K.
+// columns. Shared memory is in chunks of 16 bytes. For cooperative matrices a chunk is eight f16 or bf16, or 16 i8,
+// along either axis. For plain threads it is four words along either axis, and a word is one f32, or two f16 or four
+// bytes along K.
 #pragma once
 
 #include <algorithm>
@@ -34,6 +35,13 @@ struct TileFormat {
 inline constexpr TileFormat kFragmentTiles{DType::kF16, true};
 
 inline TileFormat fragment_tiles(const Target& target) { return {target.fragment_dtype, true}; }
+
+/// The target of a kernel whose fragments hold i8.
+inline Target with_byte_fragments(Target target) {
+  target.fragment = target.byte_fragment;
+  target.fragment_dtype = DType::kI8;
+  return target;
+}
 
 /// An operand in device memory.
 struct MatrixSource {

@@ -81,7 +81,8 @@ class Footprint {
 
   int multiplying_registers() const {
     const auto [m, n, k] = engine_.unit;
-    const int sums = partition_.units_down * partition_.units_across * m * n / subtile_threads();
+    const int bands = partition_.units_down + (engine_.cooperative() && engine_.sums_columns() ? 1 : 0);
+    const int sums = bands * partition_.units_across * m * n / subtile_threads();
     // A plain thread holds all its columns, and takes its rows one by one.
     const int lines = partition_.units_across * n + (engine_.cooperative() ? m : 1);
     int copies = engine_.cooperative() ? architecture_.fragment_operand_copies : 1;
@@ -235,7 +236,8 @@ double estimate_cycles(const Tiling& tiling, const GemmSizes& sizes, const Engin
   const double tile_k = tiling.tile_k(engine);
   const double threads = tiling.threads(engine);
   const auto parts = [](int64_t size, double part) { return std::ceil(static_cast<double>(size) / part); };
-  const double tiles = static_cast<double>(sizes.batch) * parts(sizes.rows, rows) * parts(sizes.columns, columns);
+  const double tiles =
+      static_cast<double>(sizes.batch * sizes.siblings) * parts(sizes.rows, rows) * parts(sizes.columns, columns);
   const double workgroups_per_core = std::ceil(tiles * tiling.splits / target.cores);
   if (tiling.splits > 1 && 3 * tiles > 2 * target.cores) return INFINITY;  // the cores are busy enough
   const double k_tiles = parts(sizes.k_extent, tile_k * tiling.splits);

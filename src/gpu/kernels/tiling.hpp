@@ -14,11 +14,13 @@ struct GemmSizes {
   int64_t rows = 1;
   int64_t columns = 1;
   int64_t k_extent = 1;
-  bool gathers = false;  ///< The left operand is a convolution's windows.
+  bool gathers = false;   ///< The left operand is a convolution's windows.
+  bool has_taps = false;  ///< Those have several taps.
   bool gathers_singly = false;
   bool is_exact = false;  ///< The operands are bytes, and the results integers.
   int max_splits = 1;
   int epilogue_cost = 0;  ///< For each result, in instructions.
+  int siblings = 1;       ///< GEMMs like it that run at the same time, with itself.
 };
 
 /// An epilogue is rolled into a loop if a thread has more results than this and, for some kernels, if they cost more

@@ -16,15 +16,18 @@ WindowAt::WindowAt(Context& context, const plan::Layout& input, const Window& wi
   corner_ = corner_ + context.size(input.offset) + pixel * context.size(input.stride(0));
 }
 
-Location WindowAt::operator[](Expr tap) const {
+Location WindowAt::beside(Expr tap, int64_t distance) const {
   Expr shift = 0;  // apart from the corner, as it is the same for all pixels
   Expr exists = true;
   auto shape = window_->rbegin();
   for (const auto& [start, extent, stride, is_padded] : axes_) {
-    const Expr step = (shape + 1 == window_->rend() && shape->size > 1 ? tap : tap % shape->size) * shape->dilation;
+    const Expr step =
+        (shape + 1 == window_->rend() && shape->size > 1 ? tap : tap % shape->size) * shape->dilation + distance;
     shift = shift + step * stride;
-    if (is_padded) exists = exists & (start + step < extent);  // a negative position wraps to a large one
+    if (is_padded || distance > 0)
+      exists = exists & (start + step < extent);  // a negative position wraps to a large one
     tap = tap / (shape++)->size;
+    distance = 0;
   }
   return {corner_ + shift, exists};
 }

@@ -21,7 +21,9 @@ class WindowAt {
   WindowAt(Context& context, const plan::Layout& input, const Window& window, Expr pixel);
 
   /// Channel 0 under the window's element `tap`, counted row-major. Padding does not exist.
-  Location operator[](Expr tap) const;
+  Location operator[](Expr tap) const { return beside(tap, 0); }
+  /// The same, but `distance` pixels further along the input's last spatial axis.
+  Location beside(Expr tap, int64_t distance) const;
 
  private:
   struct Axis {

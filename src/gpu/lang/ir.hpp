@@ -24,7 +24,7 @@ enum class Type : uint8_t {
   kU32x4,
   kLeftFragment,   ///< [m,k], of the target's `fragment_dtype`
   kRightFragment,  ///< [k,n], likewise
-  kSumFragment,    ///< f32[m,n]
+  kSumFragment,    ///< [m,n], of f32, or of i32 where those hold i8
 };
 
 constexpr bool is_float(Type type) { return type == Type::kF32 || type == Type::kF64; }
@@ -74,6 +74,7 @@ enum class Op : uint8_t {
   kRound,
   kSqrt,
   kExp,
+  kExp2,
   kLog,
   kFma,       ///< An exception: a driver may round the product too.
   kResidual,  ///< (a, q, b): exactly a - q * b, for a float quotient q of a and b that is a few last places off.
@@ -86,7 +87,7 @@ enum class Op : uint8_t {
   kConvert,  ///< By value. A float must be in the integer's range.
   kBitcast,
   /// A fragment takes the thread's own elements. Those of 16 bits come in words, and bit i of the immediate says which
-  /// half of operand i is meant.
+  /// half of operand i is meant. Fragments of bytes are only loaded, multiplied, subtracted and stored.
   kCompose,
   kExtract,     ///< immediate: the component, or of a fragment the thread's own element, which comes as f32
   kPackHalves,  ///< (f32, f32) -> u32, rounding as the device likes
@@ -111,7 +112,8 @@ enum class Op : uint8_t {
 
   kIf,
   kEndIf,
-  kLoop,  ///< (first, end, step), unsigned. Its value is the counter, and its immediate an Unrolling.
+  kLoop,     ///< (first, end, step), unsigned. Its value is the counter, and its immediate an Unrolling.
+  kBreakIf,  ///< (bool), directly in a loop
   kEndLoop,
 };
 

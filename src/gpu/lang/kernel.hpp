@@ -99,6 +99,10 @@ class Kernel {
   /// Calls `body` once, to build `for (i = first; i < end; i += step)`.
   void loop(Expr first, Expr end, Expr step, const std::function<void(Expr)>& body,
             Unrolling unrolling = Unrolling::kAny);
+  /// Leaves the loop in whose body it directly stands. The loop's bounds must allow several iterations.
+  void break_if(Expr condition) {
+    if (condition.known() != 0) add(Op::kBreakIf, Type::kVoid, {condition});
+  }
   void barrier() { add(Op::kBarrier, Type::kVoid, {}); }
 
   /// Operands that are plain numbers keep their own type.
@@ -149,6 +153,7 @@ inline Expr abs(Expr x) { return Kernel::apply(Op::kAbs, {x}); }
 inline Expr floor(Expr x) { return Kernel::apply(Op::kFloor, {x}); }
 inline Expr round(Expr x) { return Kernel::apply(Op::kRound, {x}); }
 inline Expr exp(Expr x) { return Kernel::apply(Op::kExp, {x}); }
+inline Expr exp2(Expr x) { return Kernel::apply(Op::kExp2, {x}); }
 inline Expr fma(Expr a, Expr b, Expr c) { return Kernel::apply(Op::kFma, {a, b, c}); }
 inline Expr is_nan(Expr x) { return x != x; }  // NOLINT(misc-redundant-expression)
 

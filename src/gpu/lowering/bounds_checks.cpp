@@ -62,7 +62,8 @@ class BoundsChecker {
     if (access.op == Op::kLoadFragment && source_.instructions[access.operands[2]].immediate != 0) {
       std::swap(lines, along);
     }
-    const int line_bytes = along * (type == Type::kSumFragment ? 4 : 2);
+    const int line_bytes =
+        along * static_cast<int>(type == Type::kSumFragment ? 4 : size_of(job_.target.fragment_dtype));
     return pitch * (lines - 1) + ceil_div(line_bytes, bytes_of(source_.arrays[access.immediate].element));
   }
 

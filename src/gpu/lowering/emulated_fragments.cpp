@@ -2,6 +2,7 @@
 //
 // The lanes of a subgroup take the elements of a sum in turn. A lane's left and right fragments are the whole rows and
 // columns that its own elements need, so no lane reads another's registers.
+#include <algorithm>
 #include <map>
 
 #include "base/check.hpp"
@@ -13,8 +14,8 @@ namespace {
 
 class FragmentEmulator {
  public:
-  FragmentEmulator(const KernelIr& source, const FragmentShape& shape, int lanes)
-      : source_(source), k_(source.threads, source.arrays), shape_(shape), lanes_(lanes) {}
+  FragmentEmulator(const KernelIr& source, const FragmentShape& shape, int lanes, DType dtype)
+      : source_(source), k_(source.threads, source.arrays), shape_(shape), lanes_(lanes), dtype_(dtype) {}
 
   KernelIr run() && {
     rewrite(source_, k_, [&](const Instruction& instruction, std::span<const Expr> operands) -> std::optional<Expr> {
@@ -30,6 +31,7 @@ class FragmentEmulator {
  private:
   int own_elements() const { return shape_.m * shape_.n / lanes_; }
   int own_columns() const { return std::max(1, shape_.n / lanes_); }
+  int own_rows() const { return own_elements() / own_columns(); }
   Expr row_of(int element) { return (k_.thread() % lanes_ + element * lanes_) / shape_.n; }
   Expr column_of(int element) { return (k_.thread() % lanes_ + element * lanes_) % shape_.n; }
 
@@ -40,10 +42,14 @@ class FragmentEmulator {
     Exprs& result = values_[id];
     switch (instruction.op) {
       case Op::kConstant:
-        result.assign(own_elements(), k_.constant(Type::kF32, instruction.immediate));
+        result.assign(instruction.type == Type::kSumFragment ? own_elements() : own_rows() * shape_.k,
+                      k_.constant(number_, instruction.immediate));
+        break;
+      case Op::kSub:
+        std::ranges::transform(operand(0), operand(1), std::back_inserter(result), std::minus());
         break;
       case Op::kVariable:
-        while (std::ssize(variables_[id]) < own_elements()) variables_[id].push_back(k_.var(Type::kF32));
+        while (std::ssize(variables_[id]) < own_elements()) variables_[id].push_back(k_.var(number_));
         break;
       case Op::kRead:
         for (const Var& element : variables_.at(instruction.operands[0])) result.push_back(element);
@@ -65,20 +71,21 @@ class FragmentEmulator {
     }
   }
 
-  // This lane's rows or columns, one after the other. Arrays of fragments are in chunks of eight f16.
+  // This lane's rows or columns, one after the other. Arrays of fragments are in chunks of four words.
   Exprs load(const Instruction& instruction, Memory array, Expr start, Expr pitch) {
     const bool is_left = instruction.type == Type::kLeftFragment;
     const bool lies_along_k = is_left == (source_.instructions[instruction.operands[2]].immediate == 0);
+    const int per_word = 4 / static_cast<int>(size_of(dtype_)), per_chunk = 4 * per_word;
     Exprs elements;
-    for (int line = 0; line < (is_left ? own_elements() / own_columns() : own_columns()); ++line) {
+    for (int line = 0; line < (is_left ? own_rows() : own_columns()); ++line) {
       const Expr outer = is_left ? row_of(line * own_columns()) : column_of(line);
-      for (int first = 0; first < shape_.k; first += lies_along_k ? 8 : 1) {
+      for (int first = 0; first < shape_.k; first += lies_along_k ? per_chunk : 1) {
         if (lies_along_k) {
-          const Expr chunk = array[start + outer * pitch + first / 8];
-          for (int i = 0; i < 8; ++i) elements.push_back(unpack_half(extract(chunk, i / 2), i % 2));
+          const Expr chunk = array[start + outer * pitch + first / per_chunk];
+          for (int i = 0; i < per_chunk; ++i) elements.push_back(field_of(extract(chunk, i / per_word), i % per_word));
         } else {
-          const Expr word = pick(array[start + first * pitch + outer / 8], outer % 8 / 2);
-          elements.push_back(unpack_half(word >> outer % 2 * 16, 0));
+          const Expr word = pick(array[start + first * pitch + outer / per_chunk], outer % per_chunk / per_word);
+          elements.push_back(field_of(word, outer % per_word));
         }
       }
     }
@@ -91,12 +98,18 @@ class FragmentEmulator {
     return word;
   }
 
+  Expr field_of(Expr word, Expr index) const {
+    if (dtype_ != DType::kI8) return unpack_half(word >> index * 16, 0);
+    return bitcast(word << (24 - index * 8), Type::kI32) >> 24;
+  }
+  Expr multiply_add(Expr a, Expr b, Expr sum) const { return dtype_ == DType::kI8 ? a * b + sum : fma(a, b, sum); }
+
   Exprs multiply(const Exprs& rows, const Exprs& columns, Exprs sums) const {
     for (int element = 0; element < own_elements(); ++element) {
       const int row = element / own_columns();
       const int column = element % own_columns();
       for (int i = 0; i < shape_.k; ++i)
-        sums[element] = fma(rows[row * shape_.k + i], columns[column * shape_.k + i], sums[element]);
+        sums[element] = multiply_add(rows[row * shape_.k + i], columns[column * shape_.k + i], sums[element]);
     }
     return sums;
   }
@@ -116,6 +129,8 @@ class FragmentEmulator {
   Kernel k_;
   FragmentShape shape_;
   int lanes_;
+  DType dtype_;
+  Type number_ = dtype_ == DType::kI8 ? Type::kI32 : Type::kF32;
   std::map<ValueId, Exprs> values_;
   std::map<ValueId, std::vector<Var>> variables_;
 };
@@ -124,7 +139,7 @@ class FragmentEmulator {
 
 KernelIr emulate_fragments(const KernelIr& kernel, const Target& target) {
   if (!target.fragment || !kernel.uses_fragments()) return kernel;
-  return FragmentEmulator(kernel, *target.fragment, target.subgroup_size).run();
+  return FragmentEmulator(kernel, *target.fragment, target.subgroup_size, target.fragment_dtype).run();
 }
 
 }  // namespace pumice::gpu

@@ -38,8 +38,10 @@ std::optional<Expr> tighten(const Target& target, const Instruction& instruction
       return is_loosest ? x[0] * divide(Kernel::of({x[0]}).value(1.0, instruction.type), x[1]) : divide(x[0], x[1]);
     case Op::kConvert:  // Drivers drop a conversion to f32 that is followed by one back to f64.
       return x[0].type() == Type::kF64 ? std::optional(opaque(convert(x[0], instruction.type))) : std::nullopt;
-    case Op::kExp:  // It clamps its argument, and is the one function of the device's that has been seen to lose a NaN.
-      return target.preserves_nan ? std::nullopt : std::optional(select(is_nan(x[0]), x[0], exp(x[0])));
+    case Op::kExp:  // These clamp their argument, and are the only functions that have been seen to lose a NaN.
+    case Op::kExp2:
+      if (target.preserves_nan) return std::nullopt;
+      return select(is_nan(x[0]), x[0], Kernel::apply(instruction.op, {x[0]}));
     default:
       return std::nullopt;
   }

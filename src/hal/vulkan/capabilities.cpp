@@ -272,17 +272,17 @@ bool can_use_cooperative_matrices(const Capabilities& result, const Properties& 
          !has_quirk(properties.identity(), Quirk::kAvoidCooperativeMatrices);
 }
 
-// The shapes in which the device multiplies this type, with sums in f32.
-std::vector<FragmentShape> list_fragments(const PhysicalDevice& device, VkComponentTypeKHR type) {
+// The shapes in which the device multiplies this type, with sums in that one.
+std::vector<FragmentShape> list_fragments(const PhysicalDevice& device, VkComponentTypeKHR type,
+                                          VkComponentTypeKHR sum = VK_COMPONENT_TYPE_FLOAT32_KHR) {
   if (device.api.get_cooperative_matrices == nullptr) return {};
   const auto offers = enumerate<VkCooperativeMatrixPropertiesKHR>(
       [&](uint32_t* count, auto items) { return device.api.get_cooperative_matrices(device.handle, count, items); },
       {.sType = VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR, .scope = VK_SCOPE_DEVICE_KHR});
   std::vector<FragmentShape> shapes;
   for (const VkCooperativeMatrixPropertiesKHR& offer : offers) {
-    if (offer.AType == type && offer.BType == type && offer.CType == VK_COMPONENT_TYPE_FLOAT32_KHR &&
-        offer.ResultType == VK_COMPONENT_TYPE_FLOAT32_KHR && offer.scope == VK_SCOPE_SUBGROUP_KHR &&
-        offer.saturatingAccumulation != VK_TRUE) {
+    if (offer.AType == type && offer.BType == type && offer.CType == sum && offer.ResultType == sum &&
+        offer.scope == VK_SCOPE_SUBGROUP_KHR && offer.saturatingAccumulation != VK_TRUE) {
       shapes.push_back({static_cast<int>(offer.MSize), static_cast<int>(offer.NSize), static_cast<int>(offer.KSize)});
     }
   }
@@ -299,6 +299,11 @@ void choose_fragments(Target& target, const PhysicalDevice& device, const Featur
   target.has_bf16_fragments = features.bfloat16.shaderBFloat16Type == VK_TRUE &&
                               features.bfloat16.shaderBFloat16CooperativeMatrix == VK_TRUE &&
                               std::ranges::count(list_fragments(device, VK_COMPONENT_TYPE_BFLOAT16_KHR), best) > 0;
+  if (features.small_types.shaderInt8 != VK_TRUE) return;
+  for (const FragmentShape& shape : list_fragments(device, VK_COMPONENT_TYPE_SINT8_KHR, VK_COMPONENT_TYPE_SINT32_KHR)) {
+    // A fragment must start on 16 bytes of a tile, along K and along the columns.
+    if (shape.m == best.m && shape.n == best.n && shape.n % 16 == 0 && shape.k % 16 == 0) target.byte_fragment = shape;
+  }
 }
 
 }  // namespace

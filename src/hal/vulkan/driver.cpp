@@ -36,6 +36,7 @@ void restrict_target(Target& target, OptionReader& options) {
   if (!options.flag("fast_readback", true)) target.fast_readback_memory = false;
   read_gpu_limits(options, target);
   if (!options.flag("bf16_matrix", true) || !target.fragment) target.has_bf16_fragments = false;
+  if (!options.flag("int8_matrix", true) || !target.fragment) target.byte_fragment.reset();
 }
 
 class VulkanDriver final : public Driver {
