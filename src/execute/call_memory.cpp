@@ -17,11 +17,10 @@ using plan::TensorId;
 
 static_assert(plan::kBindingUnit == hal::kPaddingUnit, "kernels read to the end of a unit, also in an array's buffer");
 
-// One core cannot fill the bus to a card. Waking others pays from a few megabytes.
+// One core cannot fill the bus to a card. Each pair of chunks is worth another thread.
 void copy_in_parallel(ThreadPool& threads, DType dtype, std::span<const std::byte> from, std::byte* to) {
-  constexpr size_t kWorthThreads = size_t{3} << 20;
-  constexpr size_t kChunk = size_t{256} << 10;
-  if (from.size() < kWorthThreads) return copy_canonical(dtype, from, to);
+  constexpr size_t kChunk = size_t{48} << 10;
+  if (from.size() <= kChunk) return copy_canonical(dtype, from, to);
   threads.parallel_for({.count = static_cast<int64_t>(ceil_div(from.size(), kChunk)), .grain = 2},
                        [&](const ThreadPool::Item& chunk) {
                          const size_t start = chunk.index * kChunk;
@@ -138,7 +137,7 @@ void CallMemory::lease_working_memory(const std::shared_ptr<const void>& client)
   lease_all();
 }
 
-void CallMemory::bind_arguments(const std::shared_ptr<const void>& client, ThreadPool& copiers) {
+void CallMemory::bind_arguments(const std::shared_ptr<const void>& client) {
   // Arrays come first, for which the pool can still free all the working memory that is larger than this call needs.
   results_.resize(reads_back_ ? 0 : plan_.outputs.size());
   result_shapes_.reserve(plan_.outputs.size());
@@ -158,7 +157,7 @@ void CallMemory::bind_arguments(const std::shared_ptr<const void>& client, Threa
   for (size_t state = 0; state < plan_.states.size(); ++state)
     table_[layout_.slot_of(plan_.states[state].tensor)] = *call_.state->memory[state];
   lease_working_memory(client);
-  write_uploads(copiers);
+  write_uploads();
   take_over_donations();  // last, so that a call that fails for want of memory mostly leaves them as they were
 }
 
@@ -167,7 +166,7 @@ const hal::BufferRange& CallMemory::host_side(TensorId tensor) const {
   return staging.buffer ? staging : table_[layout_.slot_of(tensor)];
 }
 
-void CallMemory::write_uploads(ThreadPool& copiers) const {
+void CallMemory::write_uploads() const {
   std::ranges::copy(std::as_bytes(call_.symbols), host_side(plan::Plan::kSymbols).mapped());
   if (plan_.seed) {
     std::random_device entropy;
@@ -176,7 +175,8 @@ void CallMemory::write_uploads(ThreadPool& copiers) const {
   }
   for (const size_t input : uploaded_inputs_) {
     const auto& view = std::get<HostView>(*call_.inputs[input]);
-    copy_in_parallel(copiers, view.dtype, view.bytes, host_side(plan_.inputs[input].tensor).mapped());
+    copy_in_parallel(pool_of(device_).copiers(), view.dtype, view.bytes,
+                     host_side(plan_.inputs[input].tensor).mapped());
   }
 }
 
@@ -230,7 +230,7 @@ std::vector<Array> CallMemory::take_results(const std::shared_ptr<Completion>& c
   return arrays;
 }
 
-std::vector<Array> CallMemory::read_results(const Device& host, Completion& completion, ThreadPool& copiers) {
+std::vector<Array> CallMemory::read_results(const Device& host, Completion& completion) {
   std::vector<Array> arrays;
   arrays.reserve(plan_.outputs.size());
   for (size_t output = 0; output < plan_.outputs.size(); ++output) {  // while the device works
@@ -241,7 +241,7 @@ std::vector<Array> CallMemory::read_results(const Device& host, Completion& comp
   completion.wait();
   for (size_t output = 0; output < arrays.size(); ++output) {
     const std::span from(host_side(plan_.outputs[output].tensor).mapped(), storage_of(arrays[output]).bytes);
-    copy_in_parallel(copiers, DType::kU8, from, results_[output]->mapped());
+    copy_in_parallel(pool_of(device_).copiers(), DType::kU8, from, results_[output]->mapped());
   }
   return arrays;
 }

@@ -9,7 +9,6 @@
 #include <memory_resource>
 #include <vector>
 
-#include "base/thread_pool.hpp"
 #include "execute/array_storage.hpp"
 #include "execute/call.hpp"
 #include "execute/table_layout.hpp"
@@ -26,7 +25,7 @@ class CallMemory {
   /// Leases the working memory, which the pool then keeps for as long as `client` lives.
   void lease_working_memory(const std::shared_ptr<const void>& client);
   /// Does that and all else: it makes the results, takes over donated arrays, and writes what the host provides.
-  void bind_arguments(const std::shared_ptr<const void>& client, ThreadPool& copiers);
+  void bind_arguments(const std::shared_ptr<const void>& client);
 
   hal::BindingTable table() const { return table_; }
   bool reads_back() const { return reads_back_; }
@@ -37,7 +36,7 @@ class CallMemory {
   /// For a call whose results stay where they are written.
   std::vector<Array> take_results(const std::shared_ptr<Completion>& completion);
   /// For one whose results are read back: they are copied to `host` once `completion` has been waited for.
-  std::vector<Array> read_results(const Device& host, Completion& completion, ThreadPool& copiers);
+  std::vector<Array> read_results(const Device& host, Completion& completion);
 
  private:
   struct Request {
@@ -51,7 +50,7 @@ class CallMemory {
   void bind_input(size_t input);
   void lease_requests(hal::Memory memory, const std::shared_ptr<const void>& client);
   void take_over_donations();
-  void write_uploads(ThreadPool& copiers) const;
+  void write_uploads() const;
   /// Where the host writes or reads the tensor.
   const hal::BufferRange& host_side(plan::TensorId tensor) const;
 

@@ -5,7 +5,6 @@
 #include <optional>
 #include <utility>
 
-#include "base/parallel.hpp"
 #include "base/timed_phase.hpp"
 #include "execute/call_memory.hpp"
 #include "hal/process_gate.hpp"
@@ -19,9 +18,6 @@ constexpr size_t kMaxRecordings = 384;
 // A CPU kernel keeps kilobytes of preparation for the sizes that it met last. Buckets share their kernels to save that
 // memory, but not the first few, so that a model which alternates between two sizes prepares for each only once.
 constexpr uint64_t kUnsharedKernelSets = 2;
-
-// With host memory, more threads would only contend with the device's own.
-int count_copiers(const Target& target) { return target.has_host_memory ? 1 : std::min(available_cores(), 8); }
 
 // The calls whose failure spoils this one.
 std::vector<std::shared_ptr<Completion>> find_upstream(const Call& call) {
@@ -42,7 +38,6 @@ Executable::Executable(std::shared_ptr<compile::CompiledGraph> graph)
     : graph_(std::move(graph)),
       device_(graph_->compiler.device()),
       host_(graph_->compiler.target().has_host_memory ? device_ : get_device("cpu")),
-      copiers_(count_copiers(graph_->compiler.target())),
       pool_client_(std::make_shared<char>()),
       recordings_(kMaxRecordings) {}
 
@@ -67,7 +62,7 @@ std::vector<Array> Executable::run(const Call& call) {
   if (call.destination != Destination::kHost) wait_for_turn();
 
   CallMemory memory(device_, recording->kernels(), recording->layout(), call);
-  memory.bind_arguments(pool_client_, copiers_);
+  memory.bind_arguments(pool_client_);
   if (call.state) call.state->is_touched = true;
   std::shared_ptr<hal::Fence> fence = recording->submit(memory.table(), call);
   if (std::vector<hal::Command> copies = memory.fetch_staged_outputs(); !copies.empty())
@@ -77,7 +72,7 @@ std::vector<Array> Executable::run(const Call& call) {
   if (call.destination == Destination::kHost) {
     Completion completion(std::move(fence), memory.signals(), recording->layout().faults, find_upstream(call));
     std::vector<Array> results =
-        memory.reads_back() ? memory.read_results(host_, completion, copiers_) : memory.take_results(nullptr);
+        memory.reads_back() ? memory.read_results(host_, completion) : memory.take_results(nullptr);
     completion.wait();
     if (call.state) call.state->last_call = nullptr;
     return results;

@@ -7,7 +7,6 @@
 #include <mutex>
 
 #include "base/lru_list.hpp"
-#include "base/thread_pool.hpp"
 #include "compile/compiled_graph.hpp"
 #include "execute/recording.hpp"
 
@@ -55,7 +54,6 @@ class Executable {
   std::shared_ptr<compile::CompiledGraph> graph_;
   Device device_;
   Device host_;
-  ThreadPool copiers_;
   std::shared_ptr<const void> pool_client_;
 
   mutable std::mutex mutex_;

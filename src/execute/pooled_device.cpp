@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/parallel.hpp"
 #include "hal/leak_report.hpp"
 #include "hal/process_gate.hpp"
 #include "pumice/errors.hpp"
@@ -19,6 +20,9 @@ constexpr size_t kMaxIdleBlocks = 4096;
 
 // The C library may keep freed memory from the system. For this much, asking it to let go is worth the time.
 constexpr uint64_t kWorthTrimming = uint64_t{4} << 20;
+
+// With host memory, more threads would only contend with the device's own.
+int count_copiers(const Target& target) { return target.has_host_memory ? 1 : std::min(available_cores(), 8); }
 
 }  // namespace
 
@@ -42,7 +46,7 @@ class PooledDevice::Holder {
 
 // The report of leaks names what made each buffer, which would be untrue of one that was used again.
 PooledDevice::PooledDevice(std::shared_ptr<hal::Device> inner)
-    : ForwardingDevice(std::move(inner)), keeps_idle_(!hal::is_reporting_leaks()) {}
+    : ForwardingDevice(std::move(inner)), keeps_idle_(!hal::is_reporting_leaks()), copiers_(count_copiers(target())) {}
 
 void PooledDevice::count_idle(const Key& key, const Block& block, int64_t sign) {
   idle_bytes_ += sign * block.range.buffer->size();

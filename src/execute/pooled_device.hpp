@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 
+#include "base/thread_pool.hpp"
 #include "hal/forwarding_device.hpp"
 
 namespace pumice::execute {
@@ -37,6 +38,9 @@ class PooledDevice final : public hal::ForwardingDevice, public std::enable_shar
   void free_orphans();
   /// Frees all idle buffers, and says whether there were any.
   bool free_idle();
+
+  /// The threads that copy between the host's memory and mapped buffers.
+  ThreadPool& copiers() { return copiers_; }
 
   std::shared_ptr<hal::Buffer> allocate(uint64_t size, hal::Memory memory) override;
   MemoryStats memory_stats() const override;
@@ -70,6 +74,7 @@ class PooledDevice final : public hal::ForwardingDevice, public std::enable_shar
   void count_idle(const Key& key, const Block& block, int64_t sign);
 
   bool keeps_idle_;
+  ThreadPool copiers_;
   // The rest is guarded by `hal::lock_process_tables`, which a forked child is sure to find free.
   Blocks idle_;
   uint64_t idle_bytes_ = 0;
