@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <future>
 #include <iostream>
 #include <map>
 #include <optional>
@@ -19,6 +20,9 @@ namespace {
 
 // On Windows each DLL has a list of its own, which runs after the program's. Ours is then always ahead of a driver's.
 constexpr bool kSharesExitHandlers = os::kSystem != os::System::kWindows;
+
+// How long an exit that may be a driver's own waits for the calls and the work under way.
+constexpr std::chrono::seconds kDrainLimit(3);
 
 struct Gate {
   std::atomic<int> active_calls = 0;
@@ -40,7 +44,7 @@ thread_local int calls_on_this_thread = 0;
 
 void close_and_drain() {
   gate().closed = true;
-  // This thread is inside the gate itself if a log callback called exit().
+  // This thread is inside the gate itself if a driver or a log callback called exit().
   while (gate().active_calls > calls_on_this_thread) std::this_thread::sleep_for(std::chrono::microseconds(200));
   std::map<uint64_t, std::function<void()>> drains;
   {
@@ -50,17 +54,38 @@ void close_and_drain() {
   for (const auto& [ticket, drain] : drains) drain();
 }
 
-void handle_exit(std::optional<int> status) {
-  if (!gate().forked) {
-    close_and_drain();
-    return;
-  }
-  if (!status) return;
-  // The drivers' own handlers would wait for threads that the child lacks, or close the parent's device.
+[[noreturn]] void exit_without_handlers(int status) {
   std::cout.flush();
   std::clog.flush();
   static_cast<void>(std::fflush(nullptr));
-  std::_Exit(*status);
+  std::_Exit(status);
+}
+
+/// A driver may give up by calling exit(), as PoCL's LLVM does on a full disk. It does so inside one of our calls, or
+/// with a status of failure on a thread of its own.
+bool may_be_a_drivers_exit(std::optional<int> status) {
+  return calls_on_this_thread > 0 || (status.value_or(EXIT_SUCCESS) != EXIT_SUCCESS && !os::is_main_thread());
+}
+
+/// A driver that exits still holds its locks, so other calls into it and its queued work may never finish.
+void close_and_drain_within_limit(int status) {
+  std::promise<void> drained;
+  const auto watchdog = std::async(std::launch::async, [status, done = drained.get_future()] {
+    if (done.wait_for(kDrainLimit) == std::future_status::timeout) exit_without_handlers(status);
+  });
+  close_and_drain();
+  drained.set_value();
+}
+
+void handle_exit(std::optional<int> status) {
+  if (gate().forked) {
+    // The drivers' own handlers would wait for threads that the child lacks, or close the parent's device.
+    if (status) exit_without_handlers(*status);
+  } else if (may_be_a_drivers_exit(status)) {
+    close_and_drain_within_limit(status.value_or(EXIT_FAILURE));
+  } else {
+    close_and_drain();
+  }
 }
 
 /// Handlers run last to first, so this puts ours ahead of all that are registered by now.
@@ -73,13 +98,13 @@ void move_exit_handler_first() {
 }
 
 /// A thread that calls exit() destroys its thread_locals before any handler runs. Only on the main thread is that
-/// sure to mean the end of the process.
+/// sure to mean the end of the process. An exit from inside a call is left to the handler, which knows its status.
 struct ExitSentinel {
   ExitSentinel() = default;
   ExitSentinel(const ExitSentinel&) = delete;
   ExitSentinel& operator=(const ExitSentinel&) = delete;
   ~ExitSentinel() {
-    if (os::is_main_thread() && !gate().forked) {
+    if (os::is_main_thread() && !gate().forked && calls_on_this_thread == 0) {
       close_and_drain();
     } else {
       move_exit_handler_first();

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <mutex>
 #include <thread>
 
 #include "fixture.hpp"
@@ -65,6 +66,35 @@ TEST_F(ProcessGateDeathTest, ExitWaitsForCallsAndDrainsBeforeTheDriverTearsDown)
     EXPECT_EXIT((start_driver(), start_long_call(), way_to_exit()), ::testing::ExitedWithCode(kStatus),
                 "^call ends;drain;teardown;$");
   }
+}
+
+std::mutex compiler_lock;  // the driver's, which it still holds when it gives up
+
+void wait_for_compiler() { const std::scoped_lock lock(compiler_lock); }
+
+TEST_F(ProcessGateDeathTest, ADriverThatExitsWhileAnotherCallWaitsForItEndsTheProcess) {
+  const auto give_up_inside_a_call = [] {
+    const DriverCall call;
+    compiler_lock.lock();
+    static std::atomic<bool> inside = false;
+    std::thread([] {
+      const DriverCall other;
+      inside = true;
+      wait_for_compiler();
+    }).detach();
+    while (!inside) std::this_thread::yield();
+    exit_now();
+  };
+  EXPECT_EXIT((alarm(60), start_driver(), give_up_inside_a_call()), ::testing::ExitedWithCode(kStatus), "^$");
+}
+
+TEST_F(ProcessGateDeathTest, ADriverThatExitsOnItsOwnThreadWithWorkQueuedEndsTheProcess) {
+  const auto give_up_on_own_thread = [] {
+    const ExitDrain queue(wait_for_compiler);
+    compiler_lock.lock();
+    std::jthread(exit_now).join();
+  };
+  EXPECT_EXIT((alarm(60), give_up_on_own_thread()), ::testing::ExitedWithCode(kStatus), "^$");
 }
 
 TEST_F(ProcessGateDeathTest, AThreadThatHasMadeACallGetsAheadOfAHandlerRegisteredAtAnyTime) {
