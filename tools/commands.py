@@ -50,6 +50,8 @@ def test(*arguments: str) -> None:
     needs_torch = "--all" in arguments or torch_tests in asked
     environment = environment_with("xla" if xla_tests in asked else "frameworks" if needs_torch else "testing")
     pytest = ["pytest", f"--numprocesses={min(CORES, 8)}", *arguments]
+    if "--all" not in arguments:  # only the slow tests can need as long, so any other has hung
+        pytest += ["--override-ini=faulthandler_timeout=600", "--override-ini=faulthandler_exit_on_timeout=true"]
     failures = []
     if set(rest) <= {"--all"}:
         native = {**environment, "LD_PRELOAD": "build/tests/libcrash_stack.so"}
