@@ -75,6 +75,7 @@ void close_and_drain_within_limit(int status) {
   });
   close_and_drain();
   drained.set_value();
+  watchdog.wait();
 }
 
 void handle_exit(std::optional<int> status) {
