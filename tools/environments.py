@@ -35,11 +35,13 @@ _TESTING = (
     "huggingface_hub",
     "tokenizers",
     "pillow",
+    *("fastapi-core", "uvicorn", "jinja2", "openai", "safetensors", "pyyaml"),
 )
 _TORCH = ("pytorch 2.10.* cpu*", "torchvision 0.25.* cpu*", "transformers 5.*", "scikit-learn")
 _ONNX = ("onnx==1.24.*",)  # conda-forge's is older, and its tests hold answers that ONNX has since corrected
+_FOR_TESTING = (*_ONNX, "gguf")
 # PyTorch's exporter, its operator database, the Trainer and the example of text to image import these.
-_FOR_TORCH_TESTS = (*_ONNX, "onnxscript", "expecttest", "accelerate", "diffusers")
+_FOR_TORCH_TESTS = (*_FOR_TESTING, "onnxscript", "expecttest", "accelerate", "diffusers")
 _XLA = ("tensorflow 2.19.* cpu*", "jax 0.10.*", "jaxlib 0.10.* cpu*")
 # Libraries that are written for ONNX Runtime, which must not come with them. So pip installs no dependencies, and the
 # ones that have dependencies of their own come from conda-forge.
@@ -109,7 +111,7 @@ SETS = {
         ("python 3.12.*",),
         from_pypi=("abi3audit", "auditwheel>=6.4", "build", "nanobind==2.12.*", "scikit-build-core", "wheel"),
     ),
-    "testing": PackageSet(_TESTING, from_pypi=_ONNX),
+    "testing": PackageSet(_TESTING, from_pypi=_FOR_TESTING),
     "frameworks": PackageSet((*_TESTING, *_TORCH), from_pypi=_FOR_TORCH_TESTS),
     # The tests keep these apart from PyTorch, so that neither has to be imported beside the other.
     "xla": PackageSet((*_TESTING, *_XLA), from_pypi=_ONNX),

@@ -55,6 +55,9 @@ enum class Precision : uint8_t {
   kBF16,   ///< Permits bf16 in products with weights, on a processor that has instructions for it.
 };
 
+/// How a language model's float weights are packed as it loads: in blocks of 32 codes that share a scale.
+enum class Quantization : uint8_t { kNone, kQ4, kQ8 };
+
 struct Input {
   std::string name;
   std::variant<HostView, Array> value;
@@ -80,6 +83,7 @@ struct LoadOptions {
   std::optional<std::string> function = {};
   /// Inputs that are fixed at copies of these values. They are then packed and folded as a model's own weights are.
   std::vector<Input> weights = {};
+  Quantization quantize = Quantization::kNone;
 };
 
 struct Output {

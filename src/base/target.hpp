@@ -97,6 +97,7 @@ struct Target {
   /// Its GEMMs copy what is not a constant into f32 panels. They read a filter in any layout, and only their weights
   /// may be 16-bit floats.
   bool gathers_f32_panels = false;
+  bool looks_up_operands = false;  ///< Its kernels take a plan::OperandLookup.
 
   uint64_t max_binding_bytes = UINT64_MAX;  ///< The longest range that a kernel can bind.
   uint64_t max_buffer_bytes = UINT64_MAX;   ///< The largest single allocation.

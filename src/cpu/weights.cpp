@@ -244,20 +244,24 @@ plan::Tensor quantized_tensor(const plan::QuantizedRows& rows, const Panels& pan
   format.scales = DType::kF32;
   const plan::QuantizedOffsets parts(format);
   const auto pack = [=](std::span<std::byte> bytes) {
-    std::vector<uint32_t> codes(rows.row_bytes() / sizeof(uint32_t));
+    UnpackedRow row;
+    std::vector<uint32_t> codes(rows.codes_per_row() * format.bits / 32);
     auto* words = reinterpret_cast<uint32_t*>(bytes.data());
     auto* scales = reinterpret_cast<float*>(bytes.data() + parts.scales);
     std::byte* zero_points = bytes.data() + parts.zero_points;
     panels.for_each([&](Range columns, int64_t width, int64_t before) {
       for (int64_t column = 0, output = columns.begin; column < columns.count; ++column, ++output) {
-        rows.read_codes(output, std::as_writable_bytes(std::span(codes)));
+        rows.read(output, row);
+        plan::pack_low_bits(row.codes, format.bits, std::as_writable_bytes(std::span(codes)));
         for (int64_t word = 0; word < std::ssize(codes); ++word)
           words[before * std::ssize(codes) + word * width + column] = codes[word];
         for (int64_t block = 0; block < rows.blocks_per_row(); ++block) {
           const int64_t place = before * rows.blocks_per_row() + block * width + column;
-          scales[place] = static_cast<float>(rows.scale(output, block).real());
+          const DType given = rows.block_format().scales;
+          scales[place] = static_cast<float>(Scalar::load(given, &row.scales[block * size_of(given)]).real());
           if (const std::optional<DType> dtype = format.zero_points)
-            Scalar::of_real(*dtype, rows.zero_point(output, block)).store(zero_points + place * size_of(*dtype));
+            std::copy_n(&row.zero_points[block * size_of(*dtype)], size_of(*dtype),
+                        zero_points + place * size_of(*dtype));
         }
       }
     });
@@ -296,17 +300,21 @@ void pack_literals(plan::Plan& plan, const Simd& simd, bool allows_winograd) {
 }  // namespace
 
 void pack_weights(plan::Plan& plan, const Simd& simd, const FastPaths& fast_paths) {
-  plan::pack_quantized_weights(plan,
-                               [&](const plan::Step& step, const plan::Anchor& anchor,
-                                   const plan::QuantizedRows& rows) -> std::optional<plan::Access> {
-                                 if (std::holds_alternative<op::Convolution>(anchor.op) &&
-                                     choose_method(step, /*has_constant_floats=*/false) != ConvolutionMethod::kGemm) {
-                                   return std::nullopt;
-                                 }
-                                 return plan::Access{
-                                     plan.add(quantized_tensor(rows, gemm_panels(anchor, rows.outputs(), simd))),
-                                     anchor.operands[1].layout};
-                               });
+  plan::pack_quantized_weights(
+      plan,
+      [&](const plan::Step& step, const plan::Anchor& anchor,
+          const plan::QuantizedRows& rows) -> std::optional<plan::Access> {
+        const plan::BlockFormat& format = rows.block_format();
+        if (format.high_bits > 0 || format.has_minima || format.superblock > 0 || !format.levels.empty()) {
+          return std::nullopt;
+        }
+        if (std::holds_alternative<op::Convolution>(anchor.op) &&
+            choose_method(step, /*has_constant_floats=*/false) != ConvolutionMethod::kGemm) {
+          return std::nullopt;
+        }
+        return plan::Access{plan.add(quantized_tensor(rows, gemm_panels(anchor, rows.outputs(), simd))),
+                            anchor.operands[1].layout};
+      });
   if (fast_paths.packing) pack_literals(plan, simd, fast_paths.winograd);
   // Only GEMMs read 16-bit floats, and only from panels.
   for (plan::Tensor& tensor : plan.tensors) {

@@ -48,15 +48,16 @@ plan::Tensor quantized_tensor(const plan::QuantizedRows& rows) {
   const plan::BlockFormat& format = rows.block_format();
   const plan::QuantizedOffsets parts(format);
   const auto fill = [=](std::span<std::byte> bytes) {
-    for (int64_t output = 0, place = 0; output < rows.outputs(); ++output) {
-      rows.read_codes(output, bytes.subspan(output * rows.row_bytes(), rows.row_bytes()));
-      for (int64_t block = 0; block < rows.blocks_per_row(); ++block, ++place) {
-        rows.scale(output, block).store(&bytes[parts.scales + place * size_of(format.scales)]);
-        if (const std::optional<DType> dtype = format.zero_points) {
-          Scalar::of_real(*dtype, rows.zero_point(output, block))
-              .store(&bytes[parts.zero_points + place * size_of(*dtype)]);
-        }
-      }
+    UnpackedRow row;
+    for (int64_t output = 0; output < rows.outputs(); ++output) {
+      rows.read(output, row);
+      plan::pack_low_bits(row.codes, format.bits, bytes.subspan(output * row.codes.size() * format.bits / 8));
+      const auto put = [&](int64_t start, std::span<const std::byte> part) {
+        std::ranges::copy(part, bytes.subspan(start + output * part.size()).begin());
+      };
+      put(parts.scales, row.scales);
+      put(parts.zero_points, row.zero_points);
+      put(parts.factors, std::as_bytes(std::span(row.factors)));
     }
     rows.release_pages();
   };
@@ -69,6 +70,8 @@ plan::Tensor quantized_tensor(const plan::QuantizedRows& rows) {
 
 std::optional<Access> pack_quantized(plan::Plan& plan, const plan::Anchor& anchor, const plan::QuantizedRows& rows) {
   if (is_depthwise(anchor)) return std::nullopt;
+  const plan::BlockFormat& format = rows.block_format();
+  if (format.high_bits > 0 || format.has_minima || format.superblock > 0 || !format.levels.empty()) return std::nullopt;
   const Layout& given = anchor.operands[1].layout;
   const bool is_matmul = std::holds_alternative<op::MatMul>(anchor.op);
   Shape shape = given.shape();

@@ -8,12 +8,18 @@
 namespace pumice {
 
 bool is_consistent(const QuantizedLiteral& literal) {
-  const auto& [code, shape, codes, scaling, dtype] = literal;
+  const auto& [code, shape, codes, scaling, dtype, block_type] = literal;
   const bool is_byte = code == DType::kU8 || code == DType::kI8;
   if (!(is_small(code) || is_byte) || shape.empty() || shape.size() > kMaxRank || size_of(codes.dtype()) != 1)
     return false;
   if (std::ranges::any_of(shape, [](int64_t size) { return size <= 0; })) return false;
-  if (std::ssize(codes.bytes()) != packed_bytes(code, element_count(to_shape(shape)).constant())) return false;
+  const int64_t count = element_count(to_shape(shape)).constant();
+  if (block_type != nullptr) {
+    return codes.dtype() == DType::kU8 && !scaling && arithmetic_type(dtype) == DType::kF32 &&
+           shape.back() % block_type->elements == 0 && count <= kMaxElements &&
+           std::ssize(codes.bytes()) == count / block_type->elements * block_type->bytes;
+  }
+  if (std::ssize(codes.bytes()) != packed_bytes(code, count)) return false;
   if (!scaling) return dtype == code || dtype == held_type(code) || is_float(dtype);
 
   if (!is_integer(held_type(code)) || arithmetic_type(dtype) != DType::kF32) return false;

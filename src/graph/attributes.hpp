@@ -32,12 +32,13 @@ void describe(QuantizedLiteral::Scaling& scaling, auto& field) {
 }
 
 void describe(QuantizedLiteral& literal, auto& field) {
-  auto& [code, shape, codes, scaling, dtype] = literal;
+  auto& [code, shape, codes, scaling, dtype, block_type] = literal;
   field("code", code);
   field("shape", shape);
   field("codes", codes);
   field("scaling", scaling);
   field("dtype", dtype);
+  field("block_type", block_type);
 }
 
 void describe(op::Dequantize& constant, auto& field) {

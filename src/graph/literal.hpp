@@ -40,6 +40,9 @@ class Literal {
 
   Literal reshaped(std::vector<int64_t> shape) const;
 
+  /// What keeps the bytes alive, if anything does. While it lives, no other bytes have their address.
+  std::weak_ptr<const void> owner() const { return owner_; }
+
   /// Says that the elements will not be read again soon, so that a mapped file's pages can leave memory.
   void release_pages() const;
 

@@ -303,6 +303,10 @@ class Parser {
     require<ModelError>(name != kBoundsNames.end(), "bounds are checked or clamped");
     bounds = static_cast<op::Gather::Bounds>(name - kBoundsNames.begin());
   }
+  void read(const BlockType*& type) {
+    type = find_block_type(in_.word());
+    require<ModelError>(type != nullptr, "that is no block type");
+  }
   template <typename T>
   void read(std::optional<T>& value) {
     value = as<T>();

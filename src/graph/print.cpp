@@ -76,6 +76,7 @@ class AttributePrinter {
   static std::string text(op::Gather::Bounds bounds) {
     return std::string(kBoundsNames.at(static_cast<size_t>(bounds)));
   }
+  static std::string text(const BlockType* type) { return type != nullptr ? std::string(type->name) : ""; }
   static std::string text(const Literal& literal) {
     return fmt::format("{}{}{{{}}}", literal.dtype(), to_string(literal.shape()), elements_text(literal));
   }

@@ -19,11 +19,32 @@ int64_t first_box(const std::vector<int64_t>& shape, const std::vector<int64_t>&
   return box;
 }
 
+Literal expand_blocks(const QuantizedLiteral& literal) {
+  const BlockType& type = *literal.block_type;
+  const std::span<const std::byte> blocks = literal.codes.bytes();
+  const size_t row_bytes = literal.shape.back() / type.elements * type.bytes;
+  const size_t width = size_of(literal.dtype);
+  std::vector<std::byte> bytes(blocks.size() / type.bytes * type.elements * width);
+  std::vector<float> row(literal.shape.back());
+  for (size_t index = 0; index < blocks.size() / row_bytes; ++index) {
+    dequantize_blocks(type, blocks.subspan(index * row_bytes, row_bytes), row);
+    std::byte* place = &bytes[index * row.size() * width];
+    if (literal.dtype == DType::kF32) {
+      std::memcpy(place, row.data(), row.size() * width);
+    } else {
+      for (size_t i = 0; i < row.size(); ++i) Scalar::of_real(literal.dtype, row[i]).store(place + i * width);
+    }
+  }
+  literal.codes.release_pages();
+  return {literal.dtype, literal.shape, std::move(bytes)};
+}
+
 }  // namespace
 
 int64_t packed_bytes(DType code, int64_t count) { return ceil_div<int64_t>(count, 8 / small_type(code).bits); }
 
 Literal QuantizedLiteral::expand() const {
+  if (block_type != nullptr) return expand_blocks(*this);
   const SmallType& type = small_type(code);
   const auto code_at = [&, source = codes.bytes()](int64_t index) {
     return std::to_integer<unsigned>(source[index * type.bits / 8]) >> (index * type.bits % 8) & type.mask();

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/small_types.hpp"
+#include "graph/block_types.hpp"
 #include "graph/primitives.hpp"
 
 namespace pumice {
@@ -30,6 +31,11 @@ struct QuantizedLiteral {
   Literal codes;                        ///< Bytes, row-major, with the earlier elements in the lower bits.
   std::optional<Scaling> scaling = {};  ///< Only integer codes have one.
   DType dtype = code;                   ///< Of the elements. With a scaling, a float of at most 32 bits.
+  /// If set, `codes` has blocks of this type along the last axis, which bring their own scales. The elements are then
+  /// floats, and a matmul may round the activations that it multiplies by them.
+  const BlockType* block_type = nullptr;
+
+  bool has_scales() const { return scaling || block_type != nullptr; }
 
   /// The elements, each stored in full.
   Literal expand() const;

@@ -1,5 +1,6 @@
 // Keeps quantised constants packed where the graph would otherwise have them expanded: under a cast, or a gather.
 #include "base/integers.hpp"
+#include "graph/composites/gguf_blocks.hpp"
 #include "graph/composites/quantization.hpp"
 #include "graph/composites/shapes.hpp"
 #include "passes/rewriter.hpp"
@@ -36,10 +37,30 @@ Value gather_packed(Value value, const QuantizedLiteral& table, const QuantizedL
                     gathered(scaling.zero_points), block, table.dtype);
 }
 
+// The same for blocks, which bring their scales along.
+Value gather_blocks(Value value, const QuantizedLiteral& table) {
+  const auto [axis, bounds] = *value.as<op::Gather>();
+  if (axis + 1 == std::ssize(table.shape)) return value;
+  std::vector<int64_t> shape = table.shape;
+  shape.back() = shape.back() / table.block_type->elements * table.block_type->bytes;
+  const Value bytes = gather(value.builder().constant(table.codes.reshaped(shape)), value.operand(1), axis, bounds);
+  return decode_gguf_blocks(reshape(bytes, {element_count(bytes.shape())}), table.block_type->name, value.shape(),
+                            table.dtype);
+}
+
+// A choice among matrices is for a matmul, which reads them where they lie (see plan::OperandLookup).
+bool chooses_matrices(Value value) {
+  return *value.as<op::Gather>() == op::Gather{0, op::Gather::Bounds::kClamped} && value.operand(0).rank() == 3;
+}
+
 Value keep_packed(Value value) {
   const auto* source = value.node().operands.empty() ? nullptr : value.operand(0).as<op::Dequantize>();
-  if (!source || !source->value->scaling) return value;
-  if (value.as<op::Gather>()) return gather_packed(value, *source->value, *source->value->scaling);
+  if (!source || !source->value->has_scales()) return value;
+  if (value.as<op::Gather>()) {
+    if (chooses_matrices(value)) return value;
+    const QuantizedLiteral& table = *source->value;
+    return table.scaling ? gather_packed(value, table, *table.scaling) : gather_blocks(value, table);
+  }
   if (!value.is(ScalarOp::kCast) || source->value->dtype != DType::kF32 || !is_half(value.dtype())) return value;
   QuantizedLiteral retyped = *source->value;
   retyped.dtype = value.dtype();

@@ -1,6 +1,8 @@
 // A plan: a function as fused steps over flat tensors.
 #include "plan/plan.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "base/visit.hpp"
@@ -13,6 +15,16 @@ void add_once(std::vector<TensorId>& tensors, TensorId tensor) {
 }
 
 }  // namespace
+
+Origin Origin::of(const Literal& source, std::string_view packing) {
+  const std::span<const std::byte> bytes = source.bytes();
+  return {source.owner(), fmt::format("{} {} {} {}", fmt::ptr(bytes.data()), bytes.size(), source.dtype(), packing)};
+}
+
+const OperandLookup* Anchor::lookup_of(size_t operand) const {
+  const auto lookup = std::ranges::find(lookups, operand, &OperandLookup::operand);
+  return lookup == lookups.end() ? nullptr : &*lookup;
+}
 
 std::vector<InstructionId> Instruction::operands() const {
   using Ids = std::vector<InstructionId>;
@@ -52,6 +64,7 @@ std::vector<TensorId> Step::reads() const {
   }
   if (anchor) {
     for (const Access& operand : anchor->operands) add_once(tensors, operand.tensor);
+    for (const OperandLookup& lookup : anchor->lookups) add_once(tensors, lookup.indices.tensor);
   }
   for (const Instruction& instruction : body) {
     if (const auto* load = instruction.as<body::Load>()) add_once(tensors, load->from.tensor);

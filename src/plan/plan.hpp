@@ -15,18 +15,33 @@ namespace pumice::plan {
 
 using TensorId = uint32_t;
 
-/// How a packed weight holds quantised numbers: an element is (code - zero point) * scale. Its bytes are the unsigned
-/// codes, then each block's scale, and then perhaps each block's zero point. Layouts count codes.
+/// How a packed weight holds quantised numbers: an element is (code - zero point) * scale + minimum. QuantizedOffsets
+/// lists its parts, and a back end chooses the order within each. Layouts count codes.
 struct BlockFormat {
-  int bits = 8;
+  int bits = 8;       ///< 2, 4 or 8: the low bits of each unsigned code.
+  int high_bits = 0;  ///< 0, 1 or 2 more, which lie apart.
   int64_t block = 0;  ///< Codes along K that share a scale. A multiple of 16.
   int64_t blocks = 0;
-  DType scales = DType::kF32;
-  std::optional<DType> zero_points;  ///< u8 or f32.
-  float zero_point = 0;              ///< Of all blocks, where they have none of their own.
-  bool may_exceed_f16 = false;       ///< An element may be finite, and yet too large for f16.
+  DType scales = DType::kF32;  ///< A float, or i8 in superblocks.
+  bool has_minima = false;     ///< Of the same type, and each after its scale.
+  /// If not 0, this many codes share an f16 factor of their scales, and then perhaps one of their minima.
+  int64_t superblock = 0;
+  std::span<const int8_t> levels = {};    ///< If there are any, 16, and a code stands for the one at its position.
+  std::optional<DType> zero_points = {};  ///< u8 or f32.
+  float zero_point = 0;                   ///< Of all blocks, where they have none of their own.
+  bool may_exceed_f16 = false;            ///< An element may be finite, and yet too large for f16.
   /// Each code less its zero point is an i8, and the model lets activations be rounded to i8 too.
   bool allows_byte_products = false;
+
+  int64_t parameters_per_block() const { return has_minima ? 2 : 1; }
+};
+
+/// What a weight is made from, and how. Weights of one origin have the same bytes, so only the first is packed.
+struct Origin {
+  std::weak_ptr<const void> owner;  ///< Of the source's bytes, whose address the recipe holds.
+  std::string recipe;
+
+  static Origin of(const Literal& source, std::string_view packing);
 };
 
 /// A flat run of elements in device memory.
@@ -55,6 +70,7 @@ struct Tensor {
   std::shared_ptr<const QuantizedLiteral> quantized = {};
   /// Of a u8 weight that matmuls and convolutions decode.
   std::optional<BlockFormat> block_format = {};
+  std::optional<Origin> origin = {};  ///< Of what `pack` writes.
 };
 
 struct Access {
@@ -147,6 +163,20 @@ struct Store {
   std::optional<Index> index = {};
 };
 
+/// A gather that an anchor does for itself, so that it reads only what is chosen, and where that lies. Each element of
+/// the operand is `index * stride` further on than its layout says, with the index clamped to [0, extent). There are
+/// two uses:
+///
+///   A matmul's right operand, with an index for each matrix of the batch: the chosen experts
+///   The keys or values of attention with one query, with an index for each run of keys: the pages of a cache. The
+///   operand's axis of keys then has up to two digits, for the page with a stride of 0, and for the key within it
+struct OperandLookup {
+  size_t operand = 0;
+  Access indices;  ///< i32, with the operand's shape.
+  Size extent;
+  Size stride;
+};
+
 /// The heavy operation that a step is built around. Its result, with all axes but the last merged, is the step's
 /// space, and the body is its epilogue. Its operands are floats, or u8 and i8, and their layouts are:
 ///
@@ -161,7 +191,10 @@ struct Store {
 struct Anchor {
   std::variant<op::MatMul, op::Convolution, op::Pool, op::Attention> op;
   std::vector<Access> operands;
+  std::vector<OperandLookup> lookups = {};
 
+  /// That of this operand, or null.
+  const OperandLookup* lookup_of(size_t operand) const;
   AttentionExtras<Access> attention_extras() const {
     return AttentionExtras<Access>::of(std::get<op::Attention>(op), operands);
   }
@@ -289,6 +322,7 @@ struct Plan {
   std::vector<Fault> faults;
   std::vector<Segment> segments;
   std::vector<Stage> stages;
+  bool may_round_activations = true;  ///< Where a weight's format allows it.
 
   TensorId add(Tensor tensor);
   Access add_dense(const TensorType& type, Tensor::Role role = Tensor::Role::kTemporary);

@@ -73,6 +73,7 @@ void store_small_types_as_bytes(Plan& plan) {
 
 void choose_storage(Plan& plan, Precision precision, const Target& target) {
   store_small_types_as_bytes(plan);
+  plan.may_round_activations = precision != Precision::kF32;
   if (!target.fast_paths.packing) pack_quantized_weights(plan, [](const auto&...) { return std::nullopt; });
   const bool narrows_only_weights = target.gathers_f32_panels;
   if (narrows_only_weights && !target.fast_paths.packing) precision = Precision::kF32;

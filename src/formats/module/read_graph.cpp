@@ -129,6 +129,11 @@ class GraphReader {
     if (name == kBoundsNames.end()) entry.refuse("checked or clamped");
     bounds = static_cast<op::Gather::Bounds>(name - kBoundsNames.begin());
   }
+  static void read(const Entry& entry, const BlockType*& type) {
+    if (entry.is_null()) return;
+    type = find_block_type(entry.text());
+    if (type == nullptr) entry.refuse(fmt::format("a block type, not {:?}", entry.text()));
+  }
   void read(const Entry& entry, Literal& literal) { literal = entry.literal(file_.data); }
   void read(const Entry& entry, TensorType& type) {
     const size_t index = entry.index(types_.size());
@@ -154,6 +159,12 @@ class GraphReader {
   void read(const Entry& entry, std::shared_ptr<const QuantizedLiteral>& literal) {
     literal = std::make_shared<const QuantizedLiteral>(as<QuantizedLiteral>(entry));
     if (!is_consistent(*literal)) entry.refuse("a quantised constant whose parts fit together");
+  }
+  void read(const Entry& entry, QuantizedLiteral& literal) {
+    const auto field = [&](const char* key, auto& value) {
+      if (std::string_view(key) != "block_type" || entry.has(key)) read(entry[key], value);
+    };
+    describe(literal, field);
   }
   void read(const Entry& entry, QuantizedLiteral::Scaling& scaling) {
     const auto field = [&](const char* key, auto& value) {

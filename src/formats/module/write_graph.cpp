@@ -57,6 +57,7 @@ class GraphWriter {
   static Json write(DType dtype) { return json_text(name_of(dtype)); }
   static Json write(ScalarOp op) { return json_text(info(op).name); }
   static Json write(op::Gather::Bounds bounds) { return json_text(kBoundsNames.at(static_cast<size_t>(bounds))); }
+  static Json write(const BlockType* type) { return type != nullptr ? json_text(type->name) : "null"; }
   static Json write(Ref ref) { return fmt::format("[{},{}]", ref.node, ref.result); }
   Json write(const Literal& literal) { return json_literal(literal, container_); }
   Json write(const std::shared_ptr<const QuantizedLiteral>& literal) { return write(*literal); }

@@ -17,7 +17,7 @@ constexpr int64_t kFewestPackedElements = 256;
 
 const QuantizedLiteral* as_codes(Value x) {
   const auto* constant = x.as<op::Dequantize>();
-  return constant && !constant->value->scaling ? constant->value.get() : nullptr;
+  return constant && !constant->value->has_scales() ? constant->value.get() : nullptr;
 }
 
 Literal literal_of(Value constant) {

@@ -7,7 +7,7 @@
 #include "base/check.hpp"
 #include "base/integers.hpp"
 #include "formats/onnx/operator_table.hpp"
-#include "formats/onnx/operators/gguf_blocks.hpp"
+#include "graph/composites/gguf_blocks.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/quantization.hpp"
 #include "graph/composites/shapes.hpp"
