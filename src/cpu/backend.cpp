@@ -92,9 +92,7 @@ class CpuBackend final : public plan::Backend {
  public:
   explicit CpuBackend(const Target& target) : target_(target) {}
 
-  void pack_weights(plan::Plan& plan) const override {
-    cpu::pack_weights(plan, simd_for(target_.instruction_set), target_.fast_paths);
-  }
+  void pack_weights(plan::Plan& plan) const override { cpu::pack_weights(plan, target_); }
 
   plan::Kernel compile(const plan::Plan& plan, const plan::Step& step, plan::Capacity capacity,
                        plan::Variant /*variant*/) const override {

@@ -74,6 +74,9 @@ class Specializer {
   Assumptions assumptions_;
 };
 
+/// Rows of floats get this many more, so that those whose length is a power of two do not share a few sets of a cache.
+inline constexpr int64_t kAliasPadding = 16;
+
 /// Hands out aligned places in a thread's workspace.
 class WorkspaceLayout {
  public:

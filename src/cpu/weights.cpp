@@ -9,34 +9,11 @@
 
 #include "cpu/anchors/anchors.hpp"
 #include "cpu/anchors/panels.hpp"
-#include "plan/quantized_rows.hpp"
+#include "cpu/quantized_weights.hpp"
 #include "plan/relayout.hpp"
 
 namespace pumice::cpu {
 namespace {
-
-/// Columns in groups, and the panels that each group is cut into.
-struct Panels {
-  int64_t groups = 1;
-  int64_t columns = 0;  ///< Of each group.
-  int64_t panel_width = 0;
-  int64_t padding_unit = 1;
-
-  int64_t count() const { return groups * ceil_div(columns, panel_width); }
-  int64_t padded_columns() const { return groups * round_up(columns, padding_unit); }
-
-  /// `visit` gets each panel's columns, its width, and the width of all those before it.
-  void for_each(const std::function<void(Range, int64_t, int64_t)>& visit) const {
-    const Cuts cuts = {columns, panel_width};
-    for (int64_t index = 0, before = 0; index < count(); ++index) {
-      const Range part = cuts[index % cuts.count()];
-      const int64_t width = round_up(part.count, padding_unit);
-      visit({index / cuts.count() * columns + part.begin, part.count}, width, before);
-      before += width;
-    }
-  }
-  bool operator==(const Panels&) const = default;
-};
 
 Panels gemm_panels(const plan::Anchor& anchor, int64_t outputs, const Simd& simd) {
   const auto* convolution = std::get_if<op::Convolution>(&anchor.op);
@@ -50,6 +27,9 @@ struct Packing {
   Panels panels;
   ConvolutionMethod method = ConvolutionMethod::kGemm;
   DType dtype = DType::kF32;
+  /// A matmul may choose among several such constants, which lie this far apart in the source.
+  int64_t experts = 1;
+  int64_t expert_stride = 0;
 
   int64_t k() const { return element_count(from.shape()).constant() / (panels.groups * panels.columns); }
   int64_t packed_k() const { return is_half(dtype) ? round_up(k(), kNarrowKUnit) : k(); }
@@ -59,6 +39,7 @@ struct Packing {
   WinogradFilter winograd() const {
     return {from.extent(2).constant(), panels.columns, method == ConvolutionMethod::kLeanWinograd};
   }
+  /// Of each expert.
   int64_t elements() const {
     if (is_winograd()) return winograd().size();
     return panels.padded_columns() * packed_k() + (dtype == DType::kI8 ? panels.count() : 0);
@@ -87,6 +68,11 @@ std::optional<Packing> choose_packing(const plan::Step& step, const plan::Anchor
   if (std::holds_alternative<op::MatMul>(anchor.op)) {
     if (!packing.from.is_uniform(0) || (is_float(dtype) && has_few_columns(anchor))) return std::nullopt;
     packing.from.axes.erase(packing.from.axes.begin());
+    if (const plan::OperandLookup* lookup = anchor.lookup_of(1)) {
+      if (!lookup->extent.is_constant() || !lookup->stride.is_constant()) return std::nullopt;
+      packing.experts = lookup->extent.constant();
+      packing.expert_stride = lookup->stride.constant();
+    }
   } else if (std::holds_alternative<op::Convolution>(anchor.op)) {
     packing.method = choose_method(step, /*has_constant_floats=*/is_float(dtype));
   } else {
@@ -231,47 +217,32 @@ plan::Tensor packed_tensor(const Literal& literal, const Packing& packing, const
     } else if (packing.dtype == DType::kI8) {
       pack_byte_panels(literal, packing, bytes);
     } else {
-      pack_float_panels(literal, packing, bytes);
+      const size_t each = packing.elements() * size_of(packing.dtype);
+      Packing expert = packing;
+      for (int64_t index = 0; index < packing.experts; ++index) {
+        expert.from.offset = packing.from.offset + index * packing.expert_stride;
+        pack_float_panels(literal, expert, bytes.subspan(index * each, each));
+        literal.release_pages();
+      }
     }
     literal.release_pages();
   };
-  return {.role = plan::Tensor::Role::kWeight, .dtype = packing.dtype, .elements = packing.elements(), .pack = pack};
+  return {.role = plan::Tensor::Role::kWeight, .dtype = packing.dtype, .elements = packing.experts * packing.elements(), .pack = pack};
 }
 
-plan::Tensor quantized_tensor(const plan::QuantizedRows& rows, const Panels& panels) {
-  plan::BlockFormat format = rows.block_format();
-  format.blocks = panels.padded_columns() * rows.blocks_per_row();
-  format.scales = DType::kF32;
-  const plan::QuantizedOffsets parts(format);
-  const auto pack = [=](std::span<std::byte> bytes) {
-    UnpackedRow row;
-    std::vector<uint32_t> codes(rows.codes_per_row() * format.bits / 32);
-    auto* words = reinterpret_cast<uint32_t*>(bytes.data());
-    auto* scales = reinterpret_cast<float*>(bytes.data() + parts.scales);
-    std::byte* zero_points = bytes.data() + parts.zero_points;
-    panels.for_each([&](Range columns, int64_t width, int64_t before) {
-      for (int64_t column = 0, output = columns.begin; column < columns.count; ++column, ++output) {
-        rows.read(output, row);
-        plan::pack_low_bits(row.codes, format.bits, std::as_writable_bytes(std::span(codes)));
-        for (int64_t word = 0; word < std::ssize(codes); ++word)
-          words[before * std::ssize(codes) + word * width + column] = codes[word];
-        for (int64_t block = 0; block < rows.blocks_per_row(); ++block) {
-          const int64_t place = before * rows.blocks_per_row() + block * width + column;
-          const DType given = rows.block_format().scales;
-          scales[place] = static_cast<float>(Scalar::load(given, &row.scales[block * size_of(given)]).real());
-          if (const std::optional<DType> dtype = format.zero_points)
-            std::copy_n(&row.zero_points[block * size_of(*dtype)], size_of(*dtype),
-                        zero_points + place * size_of(*dtype));
-        }
-      }
-    });
-    rows.release_pages();
-  };
-  return {.role = plan::Tensor::Role::kWeight,
-          .dtype = DType::kU8,
-          .elements = parts.end,
-          .pack = pack,
-          .block_format = format};
+std::optional<plan::Access> pack_quantized(plan::Plan& plan, const plan::Step& step, const plan::QuantizedRows& rows,
+                                           const Target& target) {
+  const plan::Anchor& anchor = *step.anchor;
+  if (std::holds_alternative<op::Convolution>(anchor.op) &&
+      choose_method(step, /*has_constant_floats=*/false) != ConvolutionMethod::kGemm) {
+    return std::nullopt;
+  }
+  Panels panels = gemm_panels(anchor, step.columns.constant(), simd_for(target.instruction_set));
+  if (const plan::OperandLookup* lookup = anchor.lookup_of(1)) panels.groups = lookup->extent.constant();
+  std::optional<plan::Tensor> tensor = quantized_tensor(rows, panels);
+  if (!tensor) return std::nullopt;
+  if (tensor->block_format && !target.dots.signed_bytes) tensor->block_format->allows_byte_products = false;
+  return plan::Access{plan.add(std::move(*tensor)), anchor.operands[1].layout};
 }
 
 void pack_literals(plan::Plan& plan, const Simd& simd, bool allows_winograd) {
@@ -299,23 +270,11 @@ void pack_literals(plan::Plan& plan, const Simd& simd, bool allows_winograd) {
 
 }  // namespace
 
-void pack_weights(plan::Plan& plan, const Simd& simd, const FastPaths& fast_paths) {
-  plan::pack_quantized_weights(
-      plan,
-      [&](const plan::Step& step, const plan::Anchor& anchor,
-          const plan::QuantizedRows& rows) -> std::optional<plan::Access> {
-        const plan::BlockFormat& format = rows.block_format();
-        if (format.high_bits > 0 || format.has_minima || format.superblock > 0 || !format.levels.empty()) {
-          return std::nullopt;
-        }
-        if (std::holds_alternative<op::Convolution>(anchor.op) &&
-            choose_method(step, /*has_constant_floats=*/false) != ConvolutionMethod::kGemm) {
-          return std::nullopt;
-        }
-        return plan::Access{plan.add(quantized_tensor(rows, gemm_panels(anchor, rows.outputs(), simd))),
-                            anchor.operands[1].layout};
-      });
-  if (fast_paths.packing) pack_literals(plan, simd, fast_paths.winograd);
+void pack_weights(plan::Plan& plan, const Target& target) {
+  plan::pack_quantized_weights(plan, [&](const plan::Step& step, const plan::Anchor&, const plan::QuantizedRows& rows) {
+    return pack_quantized(plan, step, rows, target);
+  });
+  if (target.fast_paths.packing) pack_literals(plan, simd_for(target.instruction_set), target.fast_paths.winograd);
   // Only GEMMs read 16-bit floats, and only from panels.
   for (plan::Tensor& tensor : plan.tensors) {
     if (tensor.literal) tensor.dtype = arithmetic_type(tensor.dtype);

@@ -41,7 +41,10 @@ std::unique_ptr<Routine> make_winograd(const plan::Step& step, bool is_lean, Spe
 std::unique_ptr<Routine> make_sliding_window(const plan::Step& step, Specializer& specializer);
 std::unique_ptr<Routine> make_attention(const plan::Step& step, Specializer& specializer);
 
-/// For very few rows or columns. Gives null for a step that it does not suit.
+// These give null for a matmul that they do not suit.
+/// For rounded activations, for experts, and for a row or two times narrow weights.
+std::unique_ptr<Routine> make_gathered_matmul(const plan::Step& step, Specializer& specializer);
+/// For very few rows or columns in f32.
 std::unique_ptr<Routine> make_matvec(const plan::Step& step, Specializer& specializer);
 
 }  // namespace pumice::cpu

@@ -3,9 +3,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <optional>
 
-#include "cpu/routine.hpp"
+#include "cpu/anchors/key_rows.hpp"
 #include "graph/hidden_keys.hpp"
 
 namespace pumice::cpu {
@@ -38,6 +39,11 @@ class QueryBounds {
     int64_t end = options_.keys_after == kUnbounded ? keys_ : std::min(keys_, position + options_.keys_after + 1);
     if (lengths_) end = std::min<int64_t>(end, *lengths_->at<int32_t>(batch, bindings));
     return {first, std::max<int64_t>(end - first, 0)};
+  }
+
+  /// The greatest length of runs of batches that all have the same bounds, or 0 if there is no limit.
+  int64_t shared_batches() const {
+    return std::gcd(offsets_ ? uniform_run(offsets_->axes[0]) : 0, lengths_ ? uniform_run(lengths_->axes[0]) : 0);
   }
 
   bool skips_keys() const { return skips_keys_; }

@@ -93,14 +93,14 @@ class FlashAttention final : public Routine {
       : simd_(specializer.simd()),
         options_(std::get<op::Attention>(step.anchor->op)),
         q_(specializer.view(step.anchor->operands[0])),
-        k_(specializer.view(step.anchor->operands[1])),
-        v_(specializer.view(step.anchor->operands[2])),
+        k_(*step.anchor, 1, kMostKeys, specializer, workspace_),
+        v_(*step.anchor, 2, kMostKeys, specializer, workspace_),
         bounds_(*step.anchor, specializer),
         head_size_(q_.axes[2].extent()),
-        value_size_(v_.axes[2].extent()),
+        value_size_(v_.width()),
         panels_{q_.axes[1].extent(), simd_.panel_width},
         panel_sets_(cut_into_sets(panels_, q_.axes[0].extent(), specializer.threads())),
-        keys_(Cuts::even(k_.axes[1].extent(), kMostKeys, kTileRows)),
+        keys_(Cuts::even(specializer.value(step.anchor->operands[1].layout.extent(1)), kMostKeys, kTileRows)),
         epilogue_(step, panels_[0].count, value_size_, specializer, workspace_),
         key_offsets_(keys_.size),
         result_offsets_(value_size_) {
@@ -143,8 +143,9 @@ class FlashAttention final : public Routine {
       for (int64_t index = counted.begin / keys_.size; counted.count > 0 && index * keys_.size < counted.end();
            ++index) {
         const Range block = overlap(keys_[index], counted);
-        copy_rows(k_, block, key_block_, task);
-        copy_rows(v_, block, value_block_, task);
+        // A head's rows usually lie far apart, at a stride that maps them all to a few sets of the cache.
+        k_.copy(task.batch, block, bindings, item.workspace, key_block_.in(item.workspace));
+        v_.copy(task.batch, block, bindings, item.workspace, value_block_.in(item.workspace));
         const bool has_withheld = overlap(block, common).count < block.count && withhold_values(block, task);
         for_each_panel([&](const Panel& panel) {
           attend(panel, block);
@@ -176,13 +177,6 @@ class FlashAttention final : public Routine {
     Range queries;
   };
 
-  /// A head's rows usually lie far apart, at a stride that maps them all to a few sets of the cache.
-  void copy_rows(const View& view, Range rows, Place<float> to, const Task& task) const {
-    const int64_t width = view.axes[2].extent();
-    gather_block(simd_, sizeof(float), task.matrix(view), view.axes[1], view.axes[2], {rows, {0, width}},
-                 to.in(task.workspace), width);
-  }
-
   void start(const Panel& panel) const {
     transpose_into_panel(simd_, q_, panel.matrix(q_), {0, head_size_}, panel.queries,
                          panel.factors.in(panel.workspace));
@@ -213,12 +207,13 @@ class FlashAttention final : public Routine {
 
   /// Gives what was withheld to the queries that see it.
   void restore_values(const Panel& panel, Range block) const {
-    const float* values = panel.matrix(v_);
+    float* values = scores_.in(panel.workspace);  // which are no longer needed
     const int32_t* first_keys = panel.first_keys.in(panel.workspace);
     const int32_t* key_ends = panel.key_ends.in(panel.workspace);
     for (int64_t key = block.begin; key < block.end(); ++key) {
+      v_.copy(panel.batch, {key, 1}, panel.bindings, panel.workspace, values);
       for (int64_t column = 0; column < value_size_; ++column) {
-        const float value = values[v_.axes[1].offset(key) + v_.axes[2].offset(column)];
+        const float value = values[column];
         if (std::isfinite(value)) continue;
         float* results = panel.results.in(panel.workspace) + column * simd_.panel_width;
         for (int64_t lane = 0; lane < panel.queries.count; ++lane)
@@ -300,7 +295,9 @@ class FlashAttention final : public Routine {
 
   const Simd& simd_;
   op::Attention options_;
-  View q_, k_, v_;
+  WorkspaceLayout workspace_;
+  View q_;
+  KeyRows k_, v_;
   QueryBounds bounds_;
   std::optional<ScoreOperand<float>> bias_;
   std::optional<ScoreOperand<uint8_t>> mask_;
@@ -309,7 +306,6 @@ class FlashAttention final : public Routine {
   Cuts panels_;      // of the queries
   Cuts panel_sets_;  // of the panels
   Cuts keys_;
-  WorkspaceLayout workspace_;
   Epilogue epilogue_;
   std::vector<int64_t> key_offsets_;
   std::vector<int64_t> result_offsets_;

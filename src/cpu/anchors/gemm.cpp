@@ -22,8 +22,6 @@
 namespace pumice::cpu {
 namespace {
 
-// A K tile of this many rows of a panel streams from the second-level cache, and leaves space there for the next.
-constexpr int64_t kTileK = 1024;
 // Each block of rows reads all of B, so there should be few blocks. Their partial sums must stay in the cache.
 constexpr int64_t kMostRows = 264;
 // An A with more elements than this does not stay in the second-level cache. It is cut into blocks of half as many, or
@@ -290,6 +288,7 @@ std::unique_ptr<Routine> make_gemm(const plan::Step& step, GemmShape shape, std:
 }
 
 std::unique_ptr<Routine> make_matmul(const plan::Step& step, Specializer& specializer) {
+  if (std::unique_ptr<Routine> gathered = make_gathered_matmul(step, specializer)) return gathered;
   if (std::unique_ptr<Routine> matvec = make_matvec(step, specializer)) return matvec;
   View a = in_words(specializer.view(step.anchor->operands[0]));
   View b = specializer.view(step.anchor->operands[1]);

@@ -1,13 +1,12 @@
 // Mat-vec (GEMV): a matmul with too few rows or columns to fill a GEMM's tile.
 //
-//    f32: dot products, with K in the lanes      narrow weights: a panel's columns in the lanes, decoded as they stream
-//    +--------------+   +-+                      +---------+   +-------+
-//    | row  ------> | x | |                      | vector  | x | panel | |
-//    | row  ------> |   | |                      +---------+   |       | v
-//    +--------------+   +-+                                    +-------+
+//    +--------------+   +-+
+//    | row  ------> | x | |    dot products, with K in the lanes
+//    | row  ------> |   | |
+//    +--------------+   +-+
 #include "cpu/anchors/anchors.hpp"
-#include "cpu/anchors/panels.hpp"
 #include "cpu/body/epilogue.hpp"
+#include "cpu/copy.hpp"
 
 namespace pumice::cpu {
 namespace {
@@ -78,55 +77,6 @@ class MatVec final : public Routine {
   ThreadPool::Work work_;
 };
 
-/// A row or two times weights that are narrower than f32. An item of work is one panel.
-class NarrowMatVec final : public Routine {
- public:
-  static constexpr int64_t kMostRows = 2;
-
-  NarrowMatVec(const plan::Step& step, View a, const View& b, Specializer& specializer)
-      : simd_(specializer.simd()),
-        a_(std::move(a)),
-        weights_(step.anchor->operands[1], b, specializer),
-        count_(specializer.value(step.rows)),
-        k_(round_up(a_.axes[2].extent(), kNarrowKUnit)),
-        panels_{b.axes[2].extent(), simd_.panel_width},
-        epilogue_(step, count_, simd_.panel_width, specializer, workspace_),
-        copies_(workspace_.reserve<float>(count_ * k_)),
-        sums_(workspace_.reserve<float>(count_ * simd_.panel_width)),
-        work_(work_of(panels_.count(), count_ * k_ * 2 * simd_.panel_width / simd_.lanes, workspace_)) {
-    a_.axes[0].append(a_.axes[1]);
-  }
-
-  void run(Bindings bindings, ThreadPool& threads) const override {
-    threads.parallel_for(work_, [&](const ThreadPool::Item& item) {
-      float* copies = copies_.in(item.workspace);
-      if (item.previous < 0) {
-        std::fill_n(copies, count_ * k_, 0.0f);
-        gather_block(simd_, sizeof(float), a_.origin<float>(bindings), a_.axes[0], a_.axes[2],
-                     {{0, count_}, {0, a_.axes[2].extent()}}, copies, k_);
-      }
-      const Range columns = panels_[item.index];
-      const NarrowPanel panel = weights_.panel(0, columns, bindings);
-      float* sums = sums_.in(item.workspace);
-      for (int64_t row = 0; row < count_; ++row)
-        weights_.kernels().multiply(panel, copies + row * k_, k_, sums + row * columns.count);
-      epilogue_.run({{0, count_}, columns}, sums, bindings, item.workspace);
-    });
-  }
-
- private:
-  const Simd& simd_;
-  View a_;
-  NarrowWeights weights_;
-  int64_t count_;
-  int64_t k_;
-  Cuts panels_;
-  WorkspaceLayout workspace_;
-  Epilogue epilogue_;
-  Place<float> copies_, sums_;
-  ThreadPool::Work work_;
-};
-
 }  // namespace
 
 bool has_few_columns(const plan::Anchor& anchor) {
@@ -136,10 +86,7 @@ bool has_few_columns(const plan::Anchor& anchor) {
 std::unique_ptr<Routine> make_matvec(const plan::Step& step, Specializer& specializer) {
   View a = specializer.view(step.anchor->operands[0]);
   View b = specializer.view(step.anchor->operands[1]);
-  const plan::Tensor& weights = specializer.tensor(step.anchor->operands[1].tensor);
-  if (NarrowWeights::is_narrow(weights) && specializer.value(step.rows) <= NarrowMatVec::kMostRows)
-    return std::make_unique<NarrowMatVec>(step, std::move(a), b, specializer);
-  if (weights.pack || !is_float(b.dtype)) return nullptr;
+  if (specializer.is_packed(step.anchor->operands[1]) || !is_float(b.dtype)) return nullptr;
   std::swap(b.axes[1], b.axes[2]);
   // Each dot product ends in a sum across the lanes. For many short rows that costs more than a GEMM's idle lanes do.
   const int64_t vectors = b.axes[1].extent();

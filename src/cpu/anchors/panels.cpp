@@ -1,17 +1,13 @@
 // The right operand of a GEMM, as panels that its kernels can read.
 #include "cpu/anchors/panels.hpp"
 
-#include <cmath>
 #include <cstdlib>
+#include <numeric>
 
-#include "plan/quantized_rows.hpp"
+#include "cpu/quantized_weights.hpp"
 
 namespace pumice::cpu {
 namespace {
-
-bool has_whole_zeros(const plan::BlockFormat& format) {
-  return format.zero_points ? is_integer(*format.zero_points) : format.zero_point == std::floor(format.zero_point);
-}
 
 /// Finds the parts of a packed constant whose elements are floats or words.
 class PackedWords {
@@ -162,27 +158,21 @@ NarrowWeights::NarrowWeights(const plan::Access& operand, const View& b, Special
     : binding_(b.binding),
       format_(specializer.tensor(operand.tensor).block_format),
       bits_(format_ ? format_->bits : 16),
-      kernels_(format_ ? specializer.simd().find_code_kernels(bits_, has_whole_zeros(*format_))
-                       : specializer.simd().find_half_kernels(b.dtype)),
+      kernels_(format_ ? &specializer.simd().code_kernels : specializer.simd().find_half_kernels(b.dtype)),
       lanes_(specializer.simd().lanes),
       padded_columns_(round_up(b.axes[2].extent(), lanes_)),
-      padded_k_(round_up(b.axes[1].extent(), format_ ? format_->block : kNarrowKUnit)) {}
+      padded_k_(round_up(b.axes[1].extent(), std::lcm(format_ ? format_->block : 1, kNarrowKUnit))) {
+  if (!format_) return;
+  codes_ = code_format(*format_);
+  if (format_->allows_byte_products) rounded_kernels_ = specializer.simd().find_rounded_kernels(codes_);
+}
 
 NarrowPanel NarrowWeights::panel(int64_t batch, Range columns, Bindings bindings) const {
-  const std::byte* bytes = bindings[binding_];
-  const int64_t earlier_columns = batch * padded_columns_ + columns.begin;
-  NarrowPanel panel = {.words = reinterpret_cast<const uint32_t*>(bytes) + words_above(padded_k_, earlier_columns),
-                       .width = round_up(columns.count, lanes_),
-                       .block = format_ ? format_->block : padded_k_};
-  if (!format_) return panel;
-  const plan::QuantizedOffsets parts(*format_);
-  const int64_t first = earlier_columns * (padded_k_ / panel.block);
-  panel.scales = reinterpret_cast<const float*>(bytes + parts.scales) + first;
-  panel.zero_point = format_->zero_point;
-  if (format_->zero_points == DType::kU8)
-    panel.byte_zero_points = reinterpret_cast<const uint8_t*>(bytes + parts.zero_points) + first;
-  if (format_->zero_points == DType::kF32)
-    panel.float_zero_points = reinterpret_cast<const float*>(bytes + parts.zero_points) + first;
+  const std::byte* tensor = bindings[binding_];
+  const int64_t earlier_columns = batch * padded_columns_ + columns.begin, width = round_up(columns.count, lanes_);
+  if (!format_) return {reinterpret_cast<const uint32_t*>(tensor) + words_above(padded_k_, earlier_columns), width};
+  NarrowPanel panel = code_panel(tensor, *format_, earlier_columns * padded_k_, width);
+  panel.format = &codes_;
   return panel;
 }
 

@@ -6,6 +6,9 @@
 
 namespace pumice::cpu {
 
+/// A K tile of this many rows of a panel streams from the second-level cache, and leaves space there for the next.
+inline constexpr int64_t kTileK = 1024;
+
 class PanelSource {
  public:
   virtual ~PanelSource() = default;
@@ -31,6 +34,10 @@ class NarrowWeights {
   NarrowWeights(const plan::Access& operand, const View& b, Specializer& specializer);
 
   const NarrowKernels& kernels() const { return *kernels_; }
+  /// Null unless activations are to be rounded.
+  const RoundedKernels* rounded_kernels() const { return rounded_kernels_; }
+  int centre() const { return codes_.centre; }
+  /// It is valid while this object is.
   NarrowPanel panel(int64_t batch, Range columns, Bindings bindings) const;
   /// In a panel of `width` columns.
   int64_t words_above(int64_t k, int64_t width) const { return k * bits_ / 32 * width; }
@@ -39,7 +46,9 @@ class NarrowWeights {
   size_t binding_;
   std::optional<plan::BlockFormat> format_;
   int bits_;
+  CodeFormat codes_;
   const NarrowKernels* kernels_;
+  const RoundedKernels* rounded_kernels_ = nullptr;
   int64_t lanes_;
   int64_t padded_columns_;
   int64_t padded_k_;

@@ -25,14 +25,17 @@ HWY_INLINE Vector from_bf16(VectorOf<uint16_t> bits) {
   return hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::PromoteTo(kWords, bits)));
 }
 
-/// Whether instructions convert f16. Without them, Highway's conversions know no infinity or NaN.
+/// Whether instructions convert f16. Without them, Highway's conversions know no infinity or NaN, and
+/// take those for numbers that are too large.
 constexpr bool kConvertsF16 = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2 || HWY_ARCH_ARM_A64;
 #if HWY_ARCH_ARM_A64
 static_assert(HWY_NEON_HAVE_F16C, "every 64-bit Arm processor converts f16, but this compiler lacks the type");
 #endif
 
 HWY_INLINE Vector from_f16(VectorOf<uint16_t> bits) {
-  return hn::PromoteTo(kFloats, hn::BitCast(kLanesOf<hwy::float16_t>, bits));
+  const Vector widened = hn::PromoteTo(kFloats, hn::BitCast(kLanesOf<hwy::float16_t>, bits));
+  if constexpr (kConvertsF16) return widened;
+  return hn::IfThenElse(hn::Gt(hn::Abs(widened), splat(65504)), hn::Or(widened, splat(kInfinity)), widened);
 }
 HWY_INLINE VectorOf<uint16_t> to_f16(Vector x) {
   return hn::BitCast(kLanesOf<uint16_t>, hn::DemoteTo(kLanesOf<hwy::float16_t>, x));

@@ -43,6 +43,8 @@ HWY_BEFORE_NAMESPACE();
 #include "cpu/simd/multiply-inl.hpp"
 #include "cpu/simd/words-inl.hpp"
 #include "cpu/simd/narrow-inl.hpp"
+#include "cpu/simd/codes-inl.hpp"
+#include "cpu/simd/rounded-inl.hpp"
 #include "cpu/simd/dot-inl.hpp"
 #include "cpu/simd/recurrent-inl.hpp"
 #include "cpu/simd/search-inl.hpp"
@@ -66,7 +68,12 @@ constexpr Simd kSimd = {
     .multiply_bytes = multiply_words<AnyBytes>,
     .multiply_small_bytes = multiply_words<SmallBytes>,
     .find_half_kernels = find_half_kernels,
-    .find_code_kernels = find_code_kernels,
+    .code_kernels = {widen_codes, multiply_codes},
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+    .find_rounded_kernels = find_rounded_kernels<ShortSums, MovedSigns>,
+#else
+    .find_rounded_kernels = find_no_rounded_kernels,
+#endif
     .dot_products = dot_products,
     .multiply_vector = multiply_vector,
     .advance_cell = advance_cell,
@@ -81,17 +88,19 @@ constexpr Simd kSimd = {
 };
 
 /// The table for a processor that has a dot product of bytes.
+template <typename Dots>
 constexpr Simd with_byte_kernel(Multiply kernel) {
   Simd simd = kSimd;
   simd.multiply_bytes = simd.multiply_small_bytes = kernel;
+  simd.find_rounded_kernels = find_rounded_kernels<Dots, Dots>;
   return simd;
 }
 
 #if HWY_ARCH_ARM_A64
-constexpr Simd kWithDot = with_byte_kernel(multiply_centred_bytes);
-constexpr Simd kWithI8mm = with_byte_kernel(multiply_words<I8mmBytes>);
+constexpr Simd kWithDot = with_byte_kernel<SignedDots>(multiply_centred_bytes);
+constexpr Simd kWithI8mm = with_byte_kernel<SignedDots>(multiply_words<I8mmBytes>);
 #elif HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
-constexpr Simd kWithVnni = with_byte_kernel(multiply_words<VnniBytes>);
+constexpr Simd kWithVnni = with_byte_kernel<VnniDots>(multiply_words<VnniBytes>);
 #endif
 
 #if HWY_TARGET == HWY_AVX3

@@ -104,21 +104,44 @@ struct PanelGemm {
 
 using Multiply = void (*)(const PanelGemm&);
 
-/// Narrow panels are padded along K to a multiple of this, and are read in such steps.
-inline constexpr int64_t kNarrowKUnit = 16;
+/// Narrow panels are padded along K to a multiple of this, and are read in such units.
+inline constexpr int64_t kNarrowKUnit = 32;
+inline constexpr int64_t kShortestBlock = 16;
+/// The rows along K that share a factor, where scales are i8.
+inline constexpr int64_t kSuperblock = 256;
 
-/// A panel of weights that are narrower than f32. A word holds neighbours along K, the first in its low bits,
-/// except that f16 comes in plain rows.
+/// A plan::BlockFormat as the kernels want it. Codes have 2, 2 + 1, 4, 4 + 1, 4 + 2 or 8 bits.
+struct CodeFormat {
+  int bits = 8;
+  int high_bits = 0;
+  int64_t block = 0;
+  DType scales = DType::kF32;
+  bool has_minima = false;
+  /// Then 4 bits choose a code from `levels`.
+  bool has_levels = false;
+  std::array<uint8_t, 16> levels = {};
+  float zero_point = 0;  ///< Where the blocks have none.
+  int centre = 128;      ///< A power of two. All codes are less than twice this.
+
+  /// The rows of a unit that have one scale.
+  int64_t part() const { return block % kNarrowKUnit == 0 ? kNarrowKUnit : kShortestBlock; }
+};
+
+/// A panel of weights that are narrower than f32. Each of its arrays is rows of `width` elements.
+///
+/// f16 comes in plain rows, and a word of bf16 holds two neighbours along K, the first in its low bits. A word of codes
+/// holds four neighbours in the low bits of its four bytes, the next four in the bits above those, and so on.
 struct NarrowPanel {
   const uint32_t* words = nullptr;
   int64_t width = 0;  ///< Whole vectors.
-  int64_t block = 0;  ///< How many rows along K share one row of scales and of zero points.
 
   // Of codes.
-  const float* scales = nullptr;
+  const CodeFormat* format = nullptr;
+  const uint32_t* high_words = nullptr;
+  const void* scales = nullptr;       ///< A row for each block, and after it perhaps one of minima.
+  const uint16_t* factors = nullptr;  ///< The same for each superblock, in f16.
   const uint8_t* byte_zero_points = nullptr;
   const float* float_zero_points = nullptr;
-  float zero_point = 0;  ///< Where there are neither.
 };
 
 struct NarrowKernels {
@@ -126,6 +149,28 @@ struct NarrowKernels {
   void (*widen)(const NarrowPanel& panel, int64_t begin, int64_t end, float* rows);
   /// Writes the `width` sums of a vector times the panel.
   void (*multiply)(const NarrowPanel& panel, const float* vector, int64_t k, float* sums);
+};
+
+/// A unit of one row of activations, rounded to i8. It has one or two parts, as its kernel chooses.
+struct RoundedUnit {
+  std::array<int8_t, kNarrowKUnit> bytes;
+  float scale;                         ///< NaN if any activation is not finite.
+  std::array<float, 2> sums;           ///< Of each part's bytes.
+  std::array<int32_t, 2> corrections;  ///< Added to a part's products with unsigned codes, it centres the codes.
+};
+
+/// Rounded rows times one panel of codes.
+struct RoundedProduct {
+  int64_t rows = 0;
+  int64_t k = 0;                       ///< Whole units.
+  const RoundedUnit* units = nullptr;  ///< [K, rows]
+  float* sums = nullptr;               ///< Written in whole vectors.
+  int64_t stride = 0;
+};
+
+struct RoundedKernels {
+  void (*round)(const float* row, int64_t k, int centre, RoundedUnit* units, int64_t stride);
+  void (*multiply)(const NarrowPanel& panel, const RoundedProduct& product);
 };
 
 /// One position in a window: where its input is, and where its weights are.
@@ -252,7 +297,9 @@ struct Simd {
   void (*round_to_bf16_pairs)(const float* numbers, int64_t count, float* pairs);
   /// Null where the type is better widened at load.
   const NarrowKernels* (*find_half_kernels)(DType dtype);
-  const NarrowKernels* (*find_code_kernels)(int bits, bool has_whole_zeros);
+  NarrowKernels code_kernels;
+  /// Null where there are none, or floats are as fast. Zero points must be whole.
+  const RoundedKernels* (*find_rounded_kernels)(const CodeFormat& format);
   void (*dot_products)(const DotProducts& products);
   void (*multiply_vector)(const VectorProduct& product);
   void (*advance_cell)(const CellStep& step);

@@ -228,12 +228,13 @@ class HostDriver final : public Driver, public std::enable_shared_from_this<Host
     }
     Target target = {.cores = available_cores(), .instruction_set = processor_.instruction_sets.back()};
     target.compiles_kernels = false;
-    target.has_host_memory = target.is_serial = target.gathers_f32_panels = true;
+    target.has_host_memory = target.is_serial = target.gathers_f32_panels = target.looks_up_operands = true;
     OptionReader reader(name(), options);
     target.cores = static_cast<int>(reader.number("threads", 1, kMaxThreads).value_or(target.cores));
     if (const auto isa = reader.text("isa")) {
       target.instruction_set = cap_instruction_set(processor_.instruction_sets, *isa);
     }
+    target.dots.signed_bytes = reader.flag("dot_products", true);
     read_common_options(reader, target);
     reader.finish();
     DeviceInfo info = devices().front();

@@ -240,7 +240,7 @@ class Reference {
     return line;
   }
 
-  Dense densify(const plan::Access& access) const {
+  Dense densify(const plan::Access& access, const plan::OperandLookup* lookup = nullptr) const {
     Dense dense = {pumice::evaluate(access.layout.shape(), symbols_), {}};
     std::vector<int64_t> offsets = {value(access.layout.offset)};
     for (size_t axis = 0; axis < dense.shape.size(); ++axis) {
@@ -250,6 +250,11 @@ class Reference {
           longer.push_back(outer + offset(access.layout.axes[axis], index));
       }
       offsets = std::move(longer);
+    }
+    if (lookup != nullptr) {
+      const Dense indices = densify(lookup->indices);
+      for (size_t at = 0; at < offsets.size(); ++at)
+        offsets[at] += std::clamp<int64_t>(std::llround(indices.values[at]), 0, value(lookup->extent) - 1) * value(lookup->stride);
     }
     for (const int64_t element : offsets) dense.values.push_back(read(access.tensor, element).real());
     return dense;
@@ -283,7 +288,8 @@ class Reference {
 
   std::vector<double> run_anchor(const plan::Anchor& anchor, int64_t rows) const {
     std::vector<Dense> operands;
-    for (const plan::Access& operand : anchor.operands) operands.push_back(densify(operand));
+    for (size_t index = 0; index < anchor.operands.size(); ++index)
+      operands.push_back(densify(anchor.operands[index], anchor.lookup_of(index)));
     const auto convolve = [&](const op::Convolution& convolution) {
       std::vector<double> result(rows * columns_);
       const int64_t inputs = operands[0].shape.back() / convolution.groups, outputs = columns_ / convolution.groups;
