@@ -37,6 +37,13 @@ void fill(const plan::Tensor& weight, std::span<std::byte> bytes) {
   }
 }
 
+std::optional<plan::Origin> origin_of(const plan::Tensor& weight) {
+  std::optional<plan::Origin> origin = weight.origin;
+  if (!weight.pack && weight.literal) origin = plan::Origin::of(*weight.literal, "flat");
+  if (origin) origin->recipe += fmt::format(" as {} {}", weight.elements, weight.dtype);
+  return origin;
+}
+
 // In parts, after each of which a mapped file's pages are released.
 void read_through(const Literal& literal, const std::function<void(uint64_t, std::span<const std::byte>)>& visit) {
   const std::span<const std::byte> bytes = literal.bytes();
@@ -166,6 +173,22 @@ hal::BufferRange WeightStore::copy(const Literal& literal, uint64_t size, Batch&
   return place;
 }
 
+hal::BufferRange WeightStore::find(const plan::Origin& origin) const {
+  const std::scoped_lock lock(mutex_);
+  const auto known = packed_.find(origin.recipe);
+  if (known == packed_.end() || known->second.source.expired()) return {};
+  const Place& place = known->second.place;
+  return {place.buffer.lock(), place.offset, place.size};
+}
+
+hal::BufferRange WeightStore::add(const plan::Tensor& weight, Batch& batch) {
+  if (device_.target().has_host_memory) return fill_in_place(weight);
+  const uint64_t size = bytes_of(weight);
+  if (!weight.pack && weight.literal && weight.literal->dtype() == weight.dtype && size >= kWorthSkippingCopy)
+    return copy(*weight.literal, size, batch);
+  return pack_and_copy(weight, batch);
+}
+
 void WeightStore::upload(const std::map<plan::TensorId, plan::Tensor>& weights, std::span<hal::BufferRange> places) {
   const Activity activity({.what = "weights"});
   const TimedPhase phase("packing and uploading weights");
@@ -176,19 +199,19 @@ void WeightStore::upload(const std::map<plan::TensorId, plan::Tensor>& weights, 
 
   std::unique_lock lock(mutex_);
   std::erase_if(places_, [](const auto& entry) { return entry.second.buffer.expired(); });
+  std::erase_if(packed_,
+                [](const auto& entry) { return entry.second.source.expired() || entry.second.place.buffer.expired(); });
   Batch batch(device_, weights, places_.empty());
   lock.unlock();
   run_in_parallel(order.size(), [&](size_t i) {
     const auto& [id, weight] = order[i];
-    const uint64_t size = bytes_of(*weight);
-    if (device_.target().has_host_memory) {
-      places[id] = fill_in_place(*weight);
-    } else if (!weight->pack && weight->literal && weight->literal->dtype() == weight->dtype &&
-               size >= kWorthSkippingCopy) {
-      places[id] = copy(*weight->literal, size, batch);
-    } else {
-      places[id] = pack_and_copy(*weight, batch);
-    }
+    const std::optional<plan::Origin> origin = origin_of(*weight);
+    hal::BufferRange& place = places[id];
+    if (origin) place = find(*origin);
+    if (place.buffer) return;
+    place = add(*weight, batch);
+    const std::scoped_lock recording(mutex_);
+    if (origin) packed_[origin->recipe] = {origin->owner, {place.buffer, place.offset, place.size}};
   });
 }
 

@@ -33,6 +33,14 @@ class WeightStore {
     uint64_t offset = 0;
     uint64_t size = 0;
   };
+  struct Packed {
+    std::weak_ptr<const void> source;
+    Place place;
+  };
+
+  /// Of a weight whose origin is known. Its buffer is null if it has not been packed before.
+  hal::BufferRange find(const plan::Origin& origin) const;
+  hal::BufferRange add(const plan::Tensor& weight, Batch& batch);
 
   /// The place of these contents. If they are new, `add` gives it.
   hal::BufferRange share(ContentHash contents, const std::function<hal::BufferRange()>& add);
@@ -43,6 +51,7 @@ class WeightStore {
   hal::Device& device_;
   mutable std::mutex mutex_;
   HashMap<ContentHash, Place> places_;
+  std::map<std::string, Packed> packed_;  // by recipe
 };
 
 }  // namespace pumice::compile

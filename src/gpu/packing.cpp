@@ -7,6 +7,7 @@
 #include <ranges>
 #include <set>
 
+#include "gpu/code_order.hpp"
 #include "gpu/kernels/kernels.hpp"
 #include "gpu/kernels/tiles.hpp"
 #include "plan/quantized_rows.hpp"
@@ -51,7 +52,9 @@ plan::Tensor quantized_tensor(const plan::QuantizedRows& rows) {
     UnpackedRow row;
     for (int64_t output = 0; output < rows.outputs(); ++output) {
       rows.read(output, row);
-      plan::pack_low_bits(row.codes, format.bits, bytes.subspan(output * row.codes.size() * format.bits / 8));
+      const int64_t first = output * rows.codes_per_row();
+      pack_codes({format.bits, format.high_bits}, row.codes, bytes.data() + first * format.bits / 8,
+                 bytes.data() + parts.high_bits + first * format.high_bits / 8);
       const auto put = [&](int64_t start, std::span<const std::byte> part) {
         std::ranges::copy(part, bytes.subspan(start + output * part.size()).begin());
       };
@@ -70,8 +73,6 @@ plan::Tensor quantized_tensor(const plan::QuantizedRows& rows) {
 
 std::optional<Access> pack_quantized(plan::Plan& plan, const plan::Anchor& anchor, const plan::QuantizedRows& rows) {
   if (is_depthwise(anchor)) return std::nullopt;
-  const plan::BlockFormat& format = rows.block_format();
-  if (format.high_bits > 0 || format.has_minima || format.superblock > 0 || !format.levels.empty()) return std::nullopt;
   const Layout& given = anchor.operands[1].layout;
   const bool is_matmul = std::holds_alternative<op::MatMul>(anchor.op);
   Shape shape = given.shape();
@@ -108,6 +109,8 @@ class Packer {
     // A filter is a batch of one, and so is a matrix that is only repeated.
     Layout from = weights.layout;
     if (!is_matmul) from.axes.emplace(from.axes.begin());
+    plan::OperandLookup* lookup = anchor.lookups.empty() ? nullptr : &anchor.lookups.front();
+    if (lookup != nullptr) from.axes[0] = {{lookup->extent, lookup->stride}};
     const bool is_one_matrix = from.is_uniform(0);
     if (is_one_matrix) from.axes[0].clear();
     if (!is_packable(from)) return;
@@ -122,7 +125,8 @@ class Packer {
       Access packed = panels ? std::move(*panels) : Access{packed_tensor(source, from, lines), lines.layout};
       if (!is_matmul) {
         packed.layout.axes.erase(packed.layout.axes.begin());
-      } else if (is_one_matrix) {
+      } else if (is_one_matrix || lookup != nullptr) {
+        if (lookup != nullptr) lookup->stride = packed.layout.stride(0);
         packed.layout.axes[0] = weights.layout.axes[0];
       }
       weights = std::move(packed);
@@ -172,8 +176,9 @@ class Packer {
         plan::relayout(*original.literal, from, bytes, original.dtype, to);
         original.literal->release_pages();
       };
-      entry->second = plan_.add(
-          {.role = plan::Tensor::Role::kWeight, .dtype = original.dtype, .elements = packing.elements, .pack = fill});
+      plan::Tensor packed{.role = original.role, .dtype = original.dtype, .elements = packing.elements, .pack = fill};
+      if (original.literal) packed.origin = plan::Origin::of(*original.literal, entry->first.second);
+      entry->second = plan_.add(std::move(packed));
     }
     return entry->second;
   }

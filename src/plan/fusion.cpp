@@ -2,6 +2,7 @@
 #include "plan/fusion.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "base/visit.hpp"
@@ -33,6 +34,12 @@ bool lies_in_words(const Layout& bytes) {
   };
   return bytes.stride(bytes.axes.size() - 1) == 1 && bytes.offset.is_multiple_of(kBytesPerWord) &&
          std::all_of(bytes.axes.begin(), bytes.axes.end() - 1, moves_by_words);
+}
+
+// Kernels tell from a layout alone how long its aligned runs are, so a move by this stride must not break them.
+bool keeps_runs(const Layout& layout, const Size& stride) {
+  return std::ranges::all_of(layout.axes | std::views::join,
+                             [&](const Digit& digit) { return digit.stride != 1 || exact_div(stride, digit.extent); });
 }
 
 // By the number of anchors on the longest path to a node. Where two branches meet, the join then goes to the longer
@@ -89,8 +96,8 @@ class Lowering {
           [&](const op::Reduce&) { grouping_.add_reduction(value); },
           [&](const op::Concat& concat) { lower_concat(value, concat.axis); },
           [&](const op::Pad& pad) { lower_pad(value, pad); },
-          [&](const op::MatMul& matmul) { grouping_.add_anchor(value, {matmul, matrix_operands(value)}); },
-          [&](const op::Attention& attention) { grouping_.add_anchor(value, {attention, matrix_operands(value)}); },
+          [&](const op::MatMul& matmul) { grouping_.add_anchor(value, with_matrices(value, {matmul})); },
+          [&](const op::Attention& attention) { grouping_.add_anchor(value, with_matrices(value, {attention})); },
           [&](const op::Convolution& conv) { grouping_.add_anchor(value, {conv, window_operands(value)}); },
           [&](const op::Pool& pool) { grouping_.add_anchor(value, {pool, window_operands(value)}); },
           [&](const op::If&) { lower_if(index); },  //
@@ -198,18 +205,51 @@ class Lowering {
     return is_readable ? access : grouping_.in_dense_copy(operand);
   }
 
-  std::vector<Access> matrix_operands(Ref value) {
-    std::vector<Access> accesses;
-    for (const Ref operand : graph_[value].operands) {
-      const size_t rank = graph_.type(operand).shape.size();
-      auto [tensor, layout] = readable(operand, rank - 2);
-      // Attention's keys and values may have fewer heads than its queries. Each is then read by several of those.
-      const Size heads = rank > 2 ? graph_.type(value).shape[rank - 3] : 1;
-      const Size own_heads = rank > 2 ? graph_.type(operand).shape[rank - 3] : 1;
-      if (own_heads != heads) layout.axes[rank - 3].push_back({exact_div(heads, own_heads).value_or(1), 0});
-      accesses.push_back({tensor, layout.merged(std::array{rank - 2, rank - 1, rank})});
+  // As [batch, rows, columns]. Attention's keys and values may have fewer heads than its queries. Each is then read by
+  // several of those.
+  Layout as_matrices(Ref value, Ref operand, Layout layout) const {
+    const size_t rank = layout.axes.size();
+    const Size heads = rank > 2 ? graph_.type(value).shape[rank - 3] : 1;
+    const Size own_heads = rank > 2 ? graph_.type(operand).shape[rank - 3] : 1;
+    if (own_heads != heads) layout.axes[rank - 3].push_back({exact_div(heads, own_heads).value_or(1), 0});
+    return layout.merged(std::array{rank - 2, rank - 1, rank});
+  }
+
+  // Adds the anchor's next operand as an OperandLookup, if it is one of those that kernels take.
+  bool try_looking_up(Ref value, Anchor& anchor) {
+    const size_t position = anchor.operands.size();
+    const Ref operand = graph_[value].operands[position];
+    const bool is_matmul = std::holds_alternative<op::MatMul>(anchor.op);
+    const bool may_be_one =
+        is_matmul ? position == 1 : (position == 1 || position == 2) && anchor.operands[0].layout.extent(1) == 1;
+    if (!may_be_one || !target_.looks_up_operands || !is_float(graph_.type(operand).dtype)) return false;
+    auto found = grouping_.as_lookup(operand);
+    if (!found) return false;
+    auto& [data, lookup] = *found;
+    data.layout = as_matrices(value, operand, data.layout);
+    lookup.indices.layout = as_matrices(value, operand, lookup.indices.layout);
+    lookup.operand = position;
+
+    const Layout& layout = data.layout;
+    const bool has_matrices = layout.is_uniform(0) && layout.is_strided(1) && lookup.indices.layout.is_uniform(1);
+    const AxisLayout& keys = layout.axes[1];
+    const bool has_pages = layout.stride(2) == 1 && (keys.size() < 2 || (keys.size() == 2 && keys[0].stride == 0));
+    if (!(is_matmul ? has_matrices : has_pages) || !layout.is_strided(2) || !lookup.indices.layout.is_uniform(2) ||
+        !keeps_runs(layout, lookup.stride)) {
+      return false;
     }
-    return accesses;
+    anchor.operands.push_back(std::move(data));
+    anchor.lookups.push_back(std::move(lookup));
+    return true;
+  }
+
+  Anchor with_matrices(Ref value, Anchor anchor) {
+    for (const Ref operand : graph_[value].operands) {
+      if (try_looking_up(value, anchor)) continue;
+      const auto [tensor, layout] = readable(operand, graph_.type(operand).shape.size() - 2);
+      anchor.operands.push_back({tensor, as_matrices(value, operand, layout)});
+    }
+    return anchor;
   }
 
   // Windows read each element several times, and are fast only along contiguous channels. So an image that has yet

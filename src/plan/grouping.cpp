@@ -222,6 +222,36 @@ Access Grouping::in_memory(Ref value) {
   return info_of(value).memory.emplace(source.tensor, *layout);
 }
 
+std::optional<std::pair<Access, OperandLookup>> Grouping::as_lookup(Ref value) {
+  if (!is_lazy(value)) return std::nullopt;
+  const Node& node = graph_[value];
+  if (is_view(node.primitive)) {
+    auto found = as_lookup(node.operands[0]);
+    if (!found) return std::nullopt;
+    for (Layout* layout : {&found->first.layout, &found->second.indices.layout}) {
+      const std::optional<Layout> viewed = layout->viewed(node.primitive);
+      if (!viewed) return std::nullopt;
+      *layout = *viewed;
+    }
+    return found;
+  }
+  const auto* gather = node.as<op::Gather>();
+  if (!gather || gather->bounds != op::Gather::Bounds::kClamped || graph_.type(node.operands[1]).dtype != DType::kI32)
+    return std::nullopt;
+  Access data = in_memory(node.operands[0]);
+  if (!data.layout.is_strided(gather->axis)) return std::nullopt;
+  OperandLookup lookup{0, in_memory(node.operands[1]), data.layout.extent(gather->axis),
+                       data.layout.stride(gather->axis)};
+
+  // Each stands still along the other's axes.
+  std::vector<AxisLayout>& axes = data.layout.axes;
+  std::vector<AxisLayout>& index_axes = lookup.indices.layout.axes;
+  axes.insert(axes.erase(axes.begin() + gather->axis), index_axes.size(), AxisLayout());
+  index_axes.insert(index_axes.begin(), gather->axis, AxisLayout());
+  for (Layout* layout : {&data.layout, &lookup.indices.layout}) *layout = layout->broadcast(node.types[0].shape);
+  return std::pair(std::move(data), std::move(lookup));
+}
+
 Access Grouping::in_dense_copy(Ref value) {
   const TensorType& type = graph_.type(value);
   const Layout dense = Layout::dense(type.shape);

@@ -48,7 +48,10 @@ class Grouping {
   bool is_stored(Ref value);
   /// Where the value is in memory, with a layout of its shape.
   Access in_memory(Ref value);
-  /// The same, but dense and in a temporary tensor of its own.
+  /// For a value that has yet to be stored, and is a view of a clamped gather: where the gather's data and indices lie
+  /// in the value's shape. Of the lookup, `operand` is not set.
+  std::optional<std::pair<Access, OperandLookup>> as_lookup(Ref value);
+  /// As `in_memory`, but dense and in a temporary tensor of its own.
   Access in_dense_copy(Ref value);
   /// The same, with its axes lying in `order`, outermost first.
   Access in_ordered_copy(Ref value, const Axes& order);

@@ -9,7 +9,10 @@ void replace_tensor(Step& step, TensorId from, TensorId to) {
   const auto replace = [&](Access& access) {
     if (access.tensor == from) access.tensor = to;
   };
-  if (step.anchor) std::ranges::for_each(step.anchor->operands, replace);
+  if (step.anchor) {
+    std::ranges::for_each(step.anchor->operands, replace);
+    std::ranges::for_each(step.anchor->lookups, replace, &OperandLookup::indices);
+  }
   if (step.standalone) {
     std::ranges::for_each(step.standalone->operands, replace);
     replace(step.standalone->result);
@@ -57,6 +60,7 @@ bool replaces_elements(const Step& step, TensorId input, TensorId output) {
   };
   if (step.standalone || !step.inlined.empty() || step.has_reductions()) return false;
   if (step.anchor && std::ranges::count(step.anchor->operands, input, &Access::tensor) > 0) return false;
+  if (step.anchor && !step.anchor->lookups.empty()) return false;
   if (std::ranges::count_if(step.stores, is_to_output) != 1 || std::ranges::count_if(step.body, reads_input) != 1)
     return false;
   const Store& store = *std::ranges::find_if(step.stores, is_to_output);

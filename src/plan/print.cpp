@@ -44,6 +44,10 @@ std::string step_text(const Plan& plan, const Step& step, const std::string& ind
         indent + "  " + std::visit([](const auto& op) { return pumice::to_string(Primitive(op)); }, step.anchor->op);
     for (const Access& operand : step.anchor->operands) text += " " + access_text(plan, operand);
     text += "\n";
+    for (const auto& [operand, indices, extent, stride] : step.anchor->lookups) {
+      text += fmt::format("{}  operand {} is one of {} by {} * {}\n", indent, operand, extent,
+                          access_text(plan, indices), stride);
+    }
   }
   for (size_t id = 0; id < step.body.size(); ++id) {
     text += fmt::format("{}  %{}:{} = {}\n", indent, id, step.body[id].dtype, instruction_text(plan, step.body[id]));

@@ -64,6 +64,10 @@ Work measure_work(const Plan& plan, const Step& step, Symbols symbols) {
     operations = anchor_operations(*step.anchor, symbols) * static_cast<double>(points);
     for (const Access& operand : step.anchor->operands)
       read[operand.tensor] += distinct_elements(operand.layout, symbols);
+    for (const OperandLookup& lookup : step.anchor->lookups) {
+      read[step.anchor->operands[lookup.operand].tensor] *=
+          std::min(lookup.extent.evaluate(symbols), distinct_elements(lookup.indices.layout, symbols));
+    }
   }
   const std::vector<bool> is_uniform = step.row_uniform();
   for (size_t id = 0; id < step.body.size(); ++id) {

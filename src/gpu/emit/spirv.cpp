@@ -200,6 +200,16 @@ class Emitter {
     return module_.compute(word, OpBitcast, {module_.compute(pair_of(half_type()), OpFConvert, {floats})});
   }
 
+  // One of these takes away a large number exactly, so the driver must not merge it with the next.
+  uint32_t fma_halves(const Words& operands) {
+    const uint32_t pair = pair_of(half_type());
+    Words pairs;
+    for (const Word word : operands) pairs.emplace_back(module_.compute(pair, OpBitcast, {word}));
+    const uint32_t result = call(pair, GLSLstd450Fma, pairs);
+    module_.decorate(result, spv::Decoration::NoContraction);
+    return module_.compute(type_of(Type::kU32), OpBitcast, {result});
+  }
+
   uint32_t dot(Dot kind, uint32_t type, const Words& operands) {
     if (kind == Dot::kHalves) {
       module_.require(kHalfDotCapability, "SPV_VALVE_mixed_float_dot_product");
@@ -453,6 +463,8 @@ class Emitter {
         return module_.compute(type, OpCooperativeMatrixLengthKHR, {type_of(operand_type)});
       case Op::kUnpackHalf:
         return component(call(vector_of(Type::kF32, 2), GLSLstd450UnpackHalf2x16, operands));
+      case Op::kFmaHalves:
+        return fma_halves(operands);
       case Op::kPackHalves:
         return pack_halves(module_.compute(vector_of(Type::kF32, 2), OpCompositeConstruct, operands));
       case Op::kDot:

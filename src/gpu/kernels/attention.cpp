@@ -3,6 +3,7 @@
 
 #include <numbers>
 
+#include "base/check.hpp"
 #include "gpu/kernels/elements.hpp"
 #include "gpu/kernels/kernels.hpp"
 #include "gpu/kernels/math.hpp"
@@ -143,6 +144,7 @@ Expr Scorer::weight(size_t index, Expr product, Expr reference) const {
 
 plan::Kernel generate_attention(const Job& job, const op::Attention& attention) {
   std::optional<plan::Kernel> kernel = generate_decode_attention(job, attention);
+  require<UnsupportedError>(kernel || job.step.anchor->lookups.empty(), "its workgroups are too small for paged keys");
   if (!kernel) kernel = generate_register_attention(job, attention);
   if (!kernel) kernel = generate_cooperative_attention(job, attention);
   return kernel ? std::move(*kernel) : generate_flash_attention(job, attention);

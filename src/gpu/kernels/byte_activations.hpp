@@ -14,6 +14,7 @@ bool may_round_activations(const Job& job, const plan::Step& step);
 struct RoundedBlock {
   std::vector<Expr> words;  ///< Of i8, in the order of the weights that they will meet.
   Expr scale;               ///< Not finite if a value is not.
+  Expr sum;                 ///< Of the bytes, as an i32. A weight's zero point and minimum are multiplied by it.
 };
 
 RoundedBlock round_block(const Exprs& values, int weight_bits);

@@ -13,27 +13,37 @@ namespace {
 
 constexpr int kChunkBits = 128;
 constexpr int kFractionBits = 23;
+constexpr int kHalfFractionBits = 10;
+constexpr uint32_t kEachByte = 0x01010101;
+constexpr uint32_t kEachHalf = 0x00010001;
+constexpr uint32_t kByteSigns = 128 * kEachByte;
+// The scales and minima of so many codes of a superblock fit one word.
+constexpr int kLongestOfSuperblock = 32;
 
 int bits_of(DType dtype, const std::optional<plan::BlockFormat>& format) {
   return format ? format->bits : 8 * static_cast<int>(size_of(dtype));
 }
 
-// The unsigned code at `index`, less `zero`. GPUs convert integers slowly, so the code is masked into the fraction of
-// a float whose exponent makes its last bit worth 1, and the rest of that float is taken away with the zero point.
-Expr code_less(const ChunkReader::Chunk& words, int bits, int index, Expr zero, bool zero_is_whole) {
-  const int position = index * bits % 32;
-  const int shift = position % 16;
-  const float base = std::ldexp(1.0f, kFractionBits - shift);
-  const Expr half = words[index * bits / 32] >> (position - shift);
-  const Expr based = bitcast((half & (((1 << bits) - 1) << shift)) | std::bit_cast<uint32_t>(base), Type::kF32);
-  return zero_is_whole ? based - (zero + base) : (based - base) - zero;
+int bytes_of_parameters(const plan::BlockFormat& format) {
+  return static_cast<int>(format.parameters_per_block() * size_of(format.scales));
 }
 
-// The same in integers, for a driver on which those subtractions, which must not be rearranged, are slower still.
-Expr code_less_in_integers(const ChunkReader::Chunk& words, int bits, int index, Expr whole_zero) {
-  const Expr code = (words[index * bits / 32] >> index * bits % 32) & ((1 << bits) - 1);
-  return convert(bitcast(code, Type::kI32) - convert(whole_zero, Type::kI32), Type::kF32);
+// Replaces four codes, each in a byte, by their levels. No GPU API has a shuffle of bytes, so this is a tree of
+// multiplexers, in which each bit of the codes chooses between two halves of the table.
+Expr look_up_levels(std::span<const int8_t> levels, Expr codes) {
+  Exprs choices;
+  for (const int8_t level : levels) choices.emplace_back(static_cast<uint8_t>(level) * kEachByte);
+  for (int bit = 0; choices.size() > 1; ++bit) {
+    const Expr mask = ((codes >> bit) & kEachByte) * 0xFF;
+    Exprs chosen;
+    for (size_t i = 0; i < choices.size(); i += 2)
+      chosen.push_back(choices[i] ^ ((choices[i] ^ choices[i + 1]) & mask));
+    choices = std::move(chosen);
+  }
+  return choices[0];
 }
+
+Expr fma_halves(Expr a, Expr b, Expr c) { return Kernel::apply(Op::kFmaHalves, {a, b, c}); }
 
 }  // namespace
 
@@ -44,22 +54,39 @@ ChunkReader::ChunkReader(Context& context, plan::TensorId tensor)
       format_(context.job.plan.tensors[tensor].block_format) {
   if (!format_) return;
   const plan::QuantizedOffsets parts(*format_);
+  high_bits_ = parts.high_bits;
   scales_ = parts.scales;
   zero_points_ = parts.zero_points;
+  factors_ = parts.factors;
 }
 
 ChunkReader::ChunkReader(Context& context, const plan::BlockFormat& format, Expr scales)
     : context_(&context), tensor_(plan::kScratch), dtype_(DType::kU8), format_(format), scales_(scales) {}
 
+bool ChunkReader::has_chunks_of(const plan::BlockFormat& format, int count) {
+  return (format.superblock > 0 ? kLongestOfSuperblock : format.block) % count == 0;
+}
+
 int ChunkReader::longest(const plan::Tensor& tensor) {
-  const int count = kChunkBits / bits_of(tensor.dtype, tensor.block_format);
-  return tensor.block_format ? longest_run(tensor.block_format->block, count) : count;
+  int count = kChunkBits / bits_of(tensor.dtype, tensor.block_format);
+  while (tensor.block_format && !has_chunks_of(*tensor.block_format, count)) count /= 2;
+  return count;
 }
 
 int ChunkReader::bits() const { return bits_of(dtype_, format_); }
 
-size_t ChunkReader::words(int count) const {
-  return element_words(count) + (format_ ? 1 : 0) + (format_ && format_->zero_points ? 1 : 0);
+const plan::BlockFormat& ChunkReader::format() const {
+  if (!format_) internal_error("plain elements have no codes");
+  return *format_;
+}
+
+ChunkReader::Sections ChunkReader::sections(int count) const {
+  const int high_bits = ceil_div(count * bits(), 32);
+  if (!format_) return {high_bits, high_bits, high_bits, high_bits, high_bits};
+  const int scales = high_bits + ceil_div(count * format_->high_bits, 32);
+  const int zero_point = scales + ceil_div(bytes_of_parameters(*format_), 4);
+  const int factors = zero_point + (format_->zero_points ? 1 : 0);
+  return {high_bits, scales, zero_point, factors, factors + (format_->superblock > 0 ? 1 : 0)};
 }
 
 ChunkReader::Chunk ChunkReader::fetch_bytes(Expr offset, int count) const {
@@ -69,80 +96,178 @@ ChunkReader::Chunk ChunkReader::fetch_bytes(Expr offset, int count) const {
 
 ChunkReader::Chunk ChunkReader::fetch(Expr offset, int count) const {
   if (!format_) return context_->fetch(tensor_, offset, count);
-  const int per_word = 32 / format_->bits;
-  Chunk chunk = fetch_bytes(offset / per_word * 4, 4 * element_words(count));
-  if (count < per_word) chunk[0] = chunk[0] >> (offset % per_word * format_->bits);
-
-  const auto fetch_parameter = [&](Expr start, DType dtype) {
-    const auto bytes = static_cast<int>(size_of(dtype));
-    chunk.push_back(fetch_bytes(start + offset / format_->block * bytes, bytes)[0]);
+  Chunk chunk;
+  // Appends the bytes that the chunk has in a part which has `bytes` for every `codes`.
+  const auto append = [&](Expr start, int64_t codes, int bytes) {
+    const auto units = static_cast<int>(ceil_div<int64_t>(count, codes));
+    std::ranges::copy(fetch_bytes(start + offset / codes * bytes, units * bytes), std::back_inserter(chunk));
   };
-  fetch_parameter(scales_, format_->scales);
-  if (format_->zero_points) fetch_parameter(zero_points_, *format_->zero_points);
+  append(0, order().per_word(), 4);
+  if (count < order().per_word()) chunk.back() = chunk.back() >> order().position(offset);
+  if (format_->high_bits > 0) {
+    append(high_bits_, order().per_high_word(), 4);
+    if (count < order().per_high_word()) chunk.back() = chunk.back() >> order().high_position(offset);
+  }
+  append(scales_, format_->block, bytes_of_parameters(*format_));
+  if (const std::optional<DType> dtype = format_->zero_points)
+    append(zero_points_, format_->block, static_cast<int>(size_of(*dtype)));
+  if (format_->superblock > 0)
+    append(factors_, format_->superblock, static_cast<int>(format_->parameters_per_block() * size_of(DType::kF16)));
   return chunk;
 }
 
 ChunkReader::Chunk ChunkReader::part(const Chunk& chunk, int count, int first, int length) const {
-  Chunk words(chunk.begin() + element_words(first), chunk.begin() + element_words(first + length));
-  words.insert(words.end(), chunk.begin() + element_words(count), chunk.end());
+  const Sections given = sections(count);
+  const Sections wanted = sections(length);
+  Chunk words;
+  const auto take = [&](int from, int until, int shift) {
+    while (std::ssize(words) < until) words.push_back(chunk[from++] >> shift);
+  };
+  take(first * bits() / 32, wanted.high_bits, format_ ? order().position(first) : 0);
+  if (!format_) return words;
+  if (format_->high_bits > 0)
+    take(given.high_bits + first / order().per_high_word(), wanted.scales, order().high_position(first));
+  take(given.scales, wanted.zero_point, first / block_in(count) * 8 * bytes_of_parameters(*format_));
+  take(given.zero_point, wanted.end, 0);
   return words;
 }
 
+Expr ChunkReader::spread(const Chunk& chunk, int count, int index) const {
+  if (bits() == 8) return chunk[index];
+  const int per_byte = order().per_byte();
+  const Expr low = (chunk[index / per_byte] >> index % per_byte * bits()) & ((1 << bits()) - 1) * kEachByte;
+  const int high_bits = format().high_bits;
+  if (high_bits == 0) return low;
+  const int position = index * high_bits % 8;
+  const Expr word = chunk[sections(count).high_bits + index * high_bits / 8];
+  const Expr moved = position > bits() ? word >> (position - bits()) : word << (bits() - position);
+  return low | (moved & (((1 << high_bits) - 1) << bits()) * kEachByte);
+}
+
+std::vector<ChunkReader::Field> ChunkReader::fields(const Chunk& chunk, int count) const {
+  const bool needs_bytes = format_ && (format_->high_bits > 0 || !format_->levels.empty());
+  std::map<int, Expr> bytes;
+  std::vector<Field> all;
+  for (int code = 0; code < count; ++code) {
+    const int word = code / order().per_word();
+    const int position = format_ ? order().position(code) : code % 4 * 8;
+    if (!needs_bytes) {
+      all.push_back({dtype_ == DType::kI8 ? chunk[word] ^ kByteSigns : chunk[word], position, bits()});
+      continue;
+    }
+    const int index = word * order().per_byte() + position % 8 / bits();
+    if (!bytes.contains(index)) {
+      const Expr codes = spread(chunk, count, index);
+      bytes.emplace(index, format().levels.empty() ? codes : look_up_levels(format().levels, codes) ^ kByteSigns);
+    }
+    all.push_back({bytes.at(index), position / 8 * 8, 8});
+  }
+  return all;
+}
+
+std::pair<Expr, bool> ChunkReader::zero_of_fields(const Chunk& chunk, int count) const {
+  if (const std::optional<DType> own = format_ ? format_->zero_points : std::nullopt)
+    return {convert(decode_at(*own, {&chunk[sections(count).zero_point], 1}, 0), Type::kF32), is_integer(*own)};
+  const bool has_flipped_signs = format_ ? !format_->levels.empty() : dtype_ == DType::kI8;
+  const double zero = has_flipped_signs ? 128 : (format_ ? format_->zero_point : 0);
+  return {context_->k.value(zero, Type::kF32), zero == std::floor(zero) && std::abs(zero) <= UINT8_MAX};
+}
+
+// GPUs convert integers slowly, so a code is masked into the fraction of a float whose exponent makes its last bit
+// worth 1, and the rest of that float is taken away with the zero point. On a driver where those subtractions, which
+// must not be rearranged, are slower still, it is done in integers.
 Exprs ChunkReader::unscaled(const Chunk& chunk, int count) const {
   if (is_float(dtype_)) return gpu::decode(dtype_, chunk, count);
-  Kernel& k = context_->k;
-  Chunk codes = chunk;
-  double common_zero = format_ ? format_->zero_point : 0;
-  if (dtype_ == DType::kI8) {
-    for (Expr& word : codes) word = word ^ 0x80808080U;
-    common_zero = 128;
-  }
-  const std::optional<DType> own_zero = format_ ? format_->zero_points : std::nullopt;
-  const Expr zero = own_zero ? convert(gpu::decode(*own_zero, {&chunk.back(), 1}, 1)[0], Type::kF32)
-                             : k.value(common_zero, Type::kF32);
-  const bool is_whole = own_zero ? is_integer(*own_zero)
-                                 : common_zero == std::floor(common_zero) && std::abs(common_zero) < 1 << kFractionBits;
-  const bool in_integers = is_whole && context_->job.target.relaxes_sums;
+  const auto [zero, is_whole] = zero_of_fields(chunk, count);
   Exprs components;
-  for (int i = 0; i < count; ++i) {
-    components.push_back(in_integers ? code_less_in_integers(codes, bits(), i, zero)
-                                     : code_less(codes, bits(), i, zero, is_whole));
+  for (const auto& [word, position, width] : fields(chunk, count)) {
+    const uint32_t mask = (1U << width) - 1;
+    if (is_whole && context_->job.target.relaxes_sums) {
+      const Expr code = bitcast((word >> position) & mask, Type::kI32);
+      components.push_back(convert(code - convert(zero, Type::kI32), Type::kF32));
+      continue;
+    }
+    const int shift = position % 16;
+    const float base = std::ldexp(1.0f, kFractionBits - shift);
+    const Expr based =
+        bitcast(((word >> (position - shift)) & (mask << shift)) | std::bit_cast<uint32_t>(base), Type::kF32);
+    components.push_back(is_whole ? based - (zero + base) : (based - base) - zero);
   }
   return components;
 }
 
-Expr ChunkReader::scale(const Chunk& chunk, int count) const {
-  return format_ ? gpu::decode(format_->scales, {&chunk[element_words(count)], 1}, 1)[0] : 1;
+Expr ChunkReader::parameter(const Chunk& chunk, int count, int which) const {
+  const Sections places = sections(count);
+  const std::span words(chunk);
+  const Expr own = convert(decode_at(format().scales, words.subspan(places.scales), which), Type::kF32);
+  return format().superblock > 0 ? relaxed_mul(own, decode_at(DType::kF16, words.subspan(places.factors), which)) : own;
+}
+
+Expr ChunkReader::scale(const Chunk& chunk, int count) const { return format_ ? parameter(chunk, count, 0) : 1; }
+
+std::optional<Expr> ChunkReader::minimum(const Chunk& chunk, int count) const {
+  return format_ && format_->has_minima ? std::optional(parameter(chunk, count, 1)) : std::nullopt;
 }
 
 Exprs ChunkReader::decode(const Chunk& chunk, int count) const {
   Exprs components = unscaled(chunk, count);
   const Expr factor = scale(chunk, count);
-  for (Expr& component : components) component = relaxed_mul(component, factor);
+  const std::optional<Expr> addend = minimum(chunk, count);
+  for (Expr& component : components)
+    component = addend ? fma(component, factor, *addend) : relaxed_mul(component, factor);
   return components;
 }
 
-// A shift and a mask give every second or fourth code a byte of its own. Adding 128 less the zero point cannot carry
-// into the next byte, and flipping the top bit then takes the 128 away.
-std::vector<Expr> ChunkReader::signed_bytes(const Chunk& chunk, int count) const {
-  if (!format_) internal_error("plain elements have no codes");
-  constexpr uint32_t kEachByte = 0x01010101;
-  const Expr zero = format_->zero_points ? chunk.back() : static_cast<uint32_t>(format_->zero_point);
-  const Expr addend = (128 - zero) * kEachByte;
-  std::vector<Expr> words;
-  for (int word = 0; word < element_words(count); ++word) {
-    for (int shift = 0; shift < 8; shift += bits()) {
-      const Expr codes = bits() == 8 ? chunk[word] : (chunk[word] >> shift) & ((1 << bits()) - 1) * kEachByte;
-      words.push_back((codes + addend) ^ 128 * kEachByte);
-    }
+// The trick of `unscaled`, on two codes at once. A scale of another type than f16 might not survive as one.
+std::vector<Expr> ChunkReader::halves(const Chunk& chunk, int count) const {
+  const Target& target = context_->job.target;
+  const auto [zero, is_whole] = zero_of_fields(chunk, count);
+  if (!is_whole || (format().scales != DType::kF16 && format().superblock == 0)) {
+    const Exprs values = decode(chunk, count);
+    return encode(DType::kF16, may_exceed_f16() ? saturate_to_f16(values) : values, target);
   }
-  return words;
+  const auto twice = [&](Expr value) {
+    const Expr number = context_->k.value(value, Type::kF32);
+    return encode(DType::kF16, std::array{number, number}, target)[0];
+  };
+  const Expr factor = twice(scale(chunk, count));
+  const Expr addend = twice(minimum(chunk, count).value_or(0.0));
+  const std::vector<Field> codes = fields(chunk, count);
+  std::vector<Expr> pairs;
+  for (int code = 0; code < count; code += 2) {
+    const auto& [word, position, width] = codes[code];
+    const int shift = position % 8;
+    const float base = std::ldexp(1.0f, kHalfFractionBits - shift);
+    const uint32_t mask = (((1U << width) - 1) << shift) * kEachHalf;
+    const Expr based = ((word >> (position - shift)) & mask) | f32_to_f16(base) * kEachHalf;
+    pairs.push_back(fma_halves(fma_halves(based, f32_to_f16(1) * kEachHalf, twice(-(zero + base))), factor, addend));
+  }
+  return pairs;
 }
 
-int code_in_byte(int index, int bits) {
-  const int per_byte = 8 / bits;
-  const int word = index / 4;
-  return (word / per_byte * 4 + index % 4) * per_byte + word % per_byte;
+ChunkReader::Bytes ChunkReader::bytes(const Chunk& chunk, int count) const {
+  const std::span<const int8_t> levels = format().levels;
+  Bytes all;
+  for (int index = 0; index < count / 4; ++index) {
+    const Expr codes = spread(chunk, count, index);
+    all.words.push_back(bits() == 8 ? codes ^ kByteSigns : (levels.empty() ? codes : look_up_levels(levels, codes)));
+  }
+  if (bits() == 8) return all;  // whose zero point is 128
+  if (format().zero_points) {
+    all.zero_point = bitcast(chunk[sections(count).zero_point], Type::kI32);
+  } else if (format().zero_point != 0) {
+    all.zero_point = context_->k.constant(Type::kI32, static_cast<uint32_t>(format().zero_point));
+  }
+  return all;
+}
+
+// Adding 128 less the zero point cannot carry into the next byte, and flipping the top bit then takes the 128 away.
+std::vector<Expr> ChunkReader::signed_bytes(const Chunk& chunk, int count) const {
+  auto [words, zero_point] = bytes(chunk, count);
+  if (!zero_point) return words;
+  const Expr addend = (128 - bitcast(*zero_point, Type::kU32)) * kEachByte;
+  for (Expr& word : words) word = (word + addend) ^ kByteSigns;
+  return words;
 }
 
 }  // namespace pumice::gpu

@@ -150,6 +150,12 @@ Expr Context::offset(const plan::Layout& layout, Expr first, Expr second) {
   return size(layout.offset) + offset(layout.axes[0], first) + offset(layout.axes[1], second);
 }
 
+Expr Context::offset(const plan::OperandLookup* lookup, Expr first, Expr second) {
+  if (lookup == nullptr) return 0;
+  const Expr index = load(lookup->indices.tensor, offset(lookup->indices.layout, first, second), 1)[0];
+  return min(bitcast(max(index, 0), Type::kU32), size(lookup->extent) - 1) * size(lookup->stride);
+}
+
 void Context::for_each_workgroup(const Size& count, const std::function<void(Expr)>& body) {
   const uint32_t width = std::min(kGridWidth, job.target.max_workgroups[0]);
   const auto most = static_cast<uint64_t>(job.most(count));

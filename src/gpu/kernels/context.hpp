@@ -95,6 +95,8 @@ class Context {
   Expr offset(const plan::AxisLayout& axis, Expr index);
   /// Where these indices on the layout's first two axes lie, with 0 on any others.
   Expr offset(const plan::Layout& layout, Expr first, Expr second);
+  /// How much further on the lookup, if there is one, puts an operand's elements at those indices.
+  Expr offset(const plan::OperandLookup* lookup, Expr first, Expr second);
 
   /// Runs `body` with the workgroup's index, in the first `count` workgroups. The grid is sized for the capacity.
   void for_each_workgroup(const Size& count, const std::function<void(Expr)>& body);

@@ -119,7 +119,8 @@ class DecodeBlock {
   Exprs load_line(size_t operand, Expr index) const {
     const auto& [tensor, layout] = job_.operand(operand);
     const int head_size = head_size_of(job_, operand);
-    const Expr start = context_.offset(layout, batch_, index);
+    const Expr start =
+        context_.offset(layout, batch_, index) + context_.offset(job_.step.anchor->lookup_of(operand), batch_, index);
     Exprs components;
     for (int i = 0; i * shape_.lanes < head_size; i += shape_.run) {
       const Expr exists = (i + shape_.run) * shape_.lanes <= head_size ? Expr(true) : column_of(i) < head_size;

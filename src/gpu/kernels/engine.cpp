@@ -5,7 +5,9 @@ namespace pumice::gpu {
 
 Engine Engine::plain(DType dtype) { return {{dtype}, {4, 4, TileFormat{dtype}.per_chunk()}}; }
 
-Engine Engine::for_scaled_bytes() { return {{.dtype = DType::kI8, .has_scales = true}, {4, 4, kScaledBlock}}; }
+Engine Engine::for_scaled_bytes(int block, bool has_minima) {
+  return {{.dtype = DType::kI8, .scaled_block = block, .has_minima = has_minima}, {4, 4, block}};
+}
 
 Engine Engine::for_job(const Job& job, size_t operands) {
   const std::optional<FragmentShape> fragment = job.target.fragment;
@@ -36,7 +38,7 @@ Engine Engine::for_gemm(const Job& job) {
 
 std::string_view Engine::name() const {
   if (cooperative()) return sums_integers() ? "cooperative bytes" : "cooperative";
-  if (is_integer(format.dtype)) return format.has_scales ? "scaled bytes" : "bytes";
+  if (is_integer(format.dtype)) return format.has_scales() ? "scaled bytes" : "bytes";
   return format.dtype == DType::kF16 ? "halves" : "plain";
 }
 

@@ -19,7 +19,7 @@ struct Engine {
   /// Each thread multiplies blocks of 4 x 4, a chunk of K at a time.
   static Engine plain(DType dtype);
   /// For block-quantised operands: the exact sum of each block is scaled, and added to an f32.
-  static Engine for_scaled_bytes();
+  static Engine for_scaled_bytes(int block, bool has_minima);
   /// Uses cooperative matrices if the device has them, and one of the step's first `operands` is i8 or of their type,
   /// and else f32. Such an operand permits rounding the others.
   static Engine for_job(const Job& job, size_t operands);
@@ -27,7 +27,7 @@ struct Engine {
   static Engine for_gemm(const Job& job);
 
   bool cooperative() const { return format.cooperative; }
-  bool sums_integers() const { return is_integer(format.dtype) && !format.has_scales; }
+  bool sums_integers() const { return is_integer(format.dtype) && !format.has_scales(); }
   bool offsets_left() const { return sums_integers() && format.dtype == DType::kI8; }
   bool sums_columns() const { return offsets_left() && !has_column_sums; }
   std::string_view name() const;

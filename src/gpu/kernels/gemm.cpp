@@ -52,6 +52,7 @@ int count_siblings(const Job& job) {
 
 bool prefers_registers(const Job& job, const GemmSizes& sizes, const Tiling& tiled) {
   if (job.target.is_emulated) return !sizes.gathers;
+  if (!sizes.gathers && job.plan.tensors[job.operand(1).tensor].block_format) return true;
   const int64_t results = sizes.batch * sizes.rows * sizes.columns;
   // Only the tiled kernel splits the K of small tiles.
   constexpr int64_t kFewResultsPerCore = 64;
@@ -100,16 +101,17 @@ plan::Kernel generate_matmul(const Job& job) {
   plan::Access a = job.operand(0);
   const plan::Access b{job.operand(1).tensor, job.operand(1).layout.transposed({0, 2, 1})};
   // Against one shared matrix, a batch is only more rows, however they lie.
-  if (b.layout.is_uniform(0) && a.layout.stride(2) == 1) {
+  const plan::OperandLookup* lookup = job.step.anchor->lookup_of(1);
+  if (b.layout.is_uniform(0) && lookup == nullptr && a.layout.stride(2) == 1) {
     a.layout = a.layout.merged(std::array<size_t, 2>{2, 3});
     a.layout.axes.emplace(a.layout.axes.begin());
   }
-  const auto source = [](const plan::Access& access) {
-    return [&access](Context& context, Expr batch) { return strided_source(context, access, batch); };
+  const auto source = [](const plan::Access& access, const plan::OperandLookup* choice) {
+    return [&access, choice](Context& context, Expr batch) { return strided_source(context, access, batch, choice); };
   };
   return generate_gemm(job,
                        {a.layout.extent(0), a.layout.extent(1), b.layout.extent(1), a.layout.extent(2), false,
-                        lies_along_k(job, a) && lies_along_k(job, b), source(a), source(b)},
+                        lies_along_k(job, a) && lies_along_k(job, b), source(a, nullptr), source(b, lookup)},
                        engine);
 }
 

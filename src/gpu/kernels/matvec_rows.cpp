@@ -10,29 +10,46 @@ namespace {
 // Neighbours read runs that lie a power of two apart, so the index is skewed over the banks.
 Expr staged_index(Expr offset) { return offset / kStagedRun + offset / (8 * kStagedRun); }
 
-}  // namespace
+constexpr int64_t kFewRows = 4;
 
-int count_held_rows(const Job& job) {
-  const Size rows = job.step.anchor ? left_of(job.step).layout.extent(1) : 1;
-  return static_cast<int>(rows.is_constant() || job.most(rows) == 1 ? job.most(rows) : kMaxDynamicRows);
+int64_t bytes_of_rounded_rows(const Job& job, const plan::Step& step) {
+  constexpr int64_t kBytesPerChunk = kLongestChunk + 2 * sizeof(float);
+  return count_held_rows(job) * job.typical(k_extent_of(step)) / kLongestChunk * kBytesPerChunk;
 }
 
-bool rounds_to_bytes(const Job& job, const plan::Step& step) {
-  const Size k_extent = k_extent_of(step);
-  if (!may_round_activations(job, step) || !k_extent.is_constant() || !k_extent.is_multiple_of(kScaledBlock))
-    return false;
-  constexpr int64_t kReductionBytes = int64_t{3} * 2 * kFewestThreads * sizeof(float);
-  constexpr int64_t kBytesPerChunk = kLongestChunk + sizeof(float);
+int64_t bytes_beside_rounded_rows(const Job& job, int threads) {
+  constexpr int64_t kExchanges = 3;                              // for reductions of different types
   constexpr int64_t kBytesPerStagedElement = sizeof(float) + 1;  // with the skew
-  int64_t bytes = kReductionBytes + count_held_rows(job) * k_extent.constant() / kLongestChunk * kBytesPerChunk;
+  const bool reduces = job.target.subgroup_size < 32 || !job.step.inlined.empty();
+  int64_t bytes = reduces ? kExchanges * threads * int64_t{sizeof(float)} : 0;
   for (const plan::Step& inlined : job.step.inlined) {
     if (!inlined.anchor)
       bytes += kBytesPerStagedElement * job.typical(job.plan.tensors[inlined.stores[0].to.tensor].elements);
   }
-  return bytes <= job.target.shared_memory_bytes;
+  return bytes;
 }
 
-void StagedTensors::compute(const plan::Step& step) {
+}  // namespace
+
+int count_held_rows(const Job& job) {
+  const Size rows = job.step.anchor ? left_of(job.step).layout.extent(1) : 1;
+  const int64_t most = job.most(rows);
+  // An open number of rows has few classes, since each is compiled.
+  return static_cast<int>(rows.is_constant() || most <= 2 ? most : round_up(most, kFewRows));
+}
+
+bool rounds_to_bytes(const Job& job, const plan::Step& step) {
+  const Size k_extent = k_extent_of(step);
+  return may_round_activations(job, step) && k_extent.is_constant() && k_extent.is_multiple_of(2 * kLongestChunk) &&
+         bytes_of_rounded_rows(job, step) + bytes_beside_rounded_rows(job, 2 * kFewestThreads) <=
+             job.target.shared_memory_bytes;
+}
+
+int64_t count_shared_bytes(const Job& job, const plan::Step& step, int threads) {
+  return (rounds_to_bytes(job, step) ? bytes_of_rounded_rows(job, step) : 0) + bytes_beside_rounded_rows(job, threads);
+}
+
+void StagedTensors::compute(const plan::Step& step, const Meanwhile& meanwhile) {
   Kernel& k = context_.k;
   const plan::Store& store = step.stores[0];
   const int64_t length = context_.job.typical(context_.job.plan.tensors[store.to.tensor].elements);
@@ -45,7 +62,7 @@ void StagedTensors::compute(const plan::Step& step) {
   k.loop(0, context_.size(step.rows), shape.rows_per_workgroup, [&](Expr first) {
     const Expr wanted_row = first + k.thread() / shape.lane_group.size;
     const Expr row = min(wanted_row, context_.size(step.rows) - 1);
-    RowWalk(context_, step, shape, row, k.thread() % shape.lane_group.size)
+    RowWalk(context_, step, shape, row, k.thread() % shape.lane_group.size, meanwhile)
         .for_each_run([&](Point& point, Expr is_inside) {
           Exprs words = point[store.value];
           for (Expr& word : words) word = bitcast(word, Type::kU32);
@@ -87,23 +104,45 @@ Exprs load_left(Context& context, const StagedTensors& staging, const plan::Step
   return values;
 }
 
-RoundedRows::RoundedRows(Context& context, const StagedTensors& staging, const plan::Step& step, int rows, Expr batch)
+RoundedRows::RoundedRows(Context& context, const StagedTensors& staging, const plan::Step& step, int rows, Expr batch,
+                         const Meanwhile& meanwhile)
     : context_(&context),
       step_(&step),
       chunks_(static_cast<int>(k_extent_of(step).constant() / kLongestChunk)),
       codes_(context.k.shared(Type::kU32x4, rows * chunks_)),
-      scales_(context.k.shared(Type::kF32, rows * chunks_)) {
+      parameters_(context.k.shared(Type::kU32x2, rows * chunks_)) {
   Kernel& k = context.k;
-  const auto round_chunk = [&](Expr index) {
+  const int total = rows * chunks_;
+  const auto load_chunk = [&](Expr index) {
     const Expr row = rows == 1 ? 0 : index / chunks_;
     const Expr first = (index - row * chunks_) * kLongestChunk;
-    const Exprs values = load_left(context, staging, step, batch, row, first, kLongestChunk, kLongestChunk);
-    const RoundedBlock block = round_block(values, weight_bits(step));
-    codes_.store(index, k.add(Op::kCompose, Type::kU32x4, block.words));
-    scales_.store(index, block.scale);
+    return load_left(context, staging, step, batch, row, first, kLongestChunk, kLongestChunk);
   };
-  k.loop(k.thread(), rows * chunks_, k.threads(), round_chunk);
+  const auto round_chunk = [&](Expr index, const Exprs& values) {
+    const RoundedBlock block = round_block(values, weight_bits(step));
+    codes_.store(code_index(index), k.add(Op::kCompose, Type::kU32x4, block.words));
+    parameters_.store(code_index(index), k.add(Op::kCompose, Type::kU32x2,
+                                               {bitcast(block.scale, Type::kU32), bitcast(block.sum, Type::kU32)}));
+  };
+  // A thread's first chunks are all loaded before it waits for one.
+  const int most_ahead = context.job.target.architecture.has_spare_registers() ? 2 : 1;
+  const int ahead = meanwhile ? std::min(ceil_div(total, k.threads()), most_ahead) : 0;
+  std::vector<Exprs> loaded;
+  for (int i = 0; i < ahead; ++i) loaded.push_back(load_chunk(min(i * k.threads() + k.thread(), total - 1)));
+  if (meanwhile) meanwhile();
+  for (int i = 0; i < ahead; ++i) {
+    const Expr index = i * k.threads() + k.thread();
+    k.when(index < total, [&] { round_chunk(index, loaded[i]); });
+  }
+  if (ahead * k.threads() < total)
+    k.loop(ahead * k.threads() + k.thread(), total, k.threads(),
+           [&](Expr index) { round_chunk(index, load_chunk(index)); });
   k.barrier();
+}
+
+// Neighbouring lanes read every second chunk, so the even and the odd ones lie apart, and fill all the banks.
+Expr RoundedRows::code_index(Expr chunk) const {
+  return chunk / 2 + chunk % 2 * (count_held_rows(context_->job) * chunks_ / 2);
 }
 
 bool RoundedRows::serves(const plan::Step& step) const {
@@ -112,9 +151,12 @@ bool RoundedRows::serves(const plan::Step& step) const {
 }
 
 RoundedBlock RoundedRows::load(int row, Expr k_index) const {
-  const Expr index = row * chunks_ + k_index / kLongestChunk;
+  const Expr index = code_index(row * chunks_ + k_index / kLongestChunk);
   const Expr chunk = codes_[index];
-  return {{extract(chunk, 0), extract(chunk, 1), extract(chunk, 2), extract(chunk, 3)}, scales_[index]};
+  const Expr parameters = parameters_[index];
+  return {{extract(chunk, 0), extract(chunk, 1), extract(chunk, 2), extract(chunk, 3)},
+          bitcast(extract(parameters, 0), Type::kF32),
+          bitcast(extract(parameters, 1), Type::kI32)};
 }
 
 }  // namespace pumice::gpu

@@ -1,8 +1,12 @@
 // Brings one operand of the register GEMM to a subgroup's registers, straight or through shared memory.
 #include "gpu/kernels/register_feed.hpp"
 
+#include <ranges>
+
 namespace pumice::gpu {
 namespace {
+
+constexpr int kChunk = kFragmentTiles.per_chunk();
 
 // The same words, dealt out in turn from each line. That is their order in the registers of a left fragment on NVIDIA's
 // GPUs, so a chunk that is staged this way is one fragment, and none of its readers moves a register.
@@ -21,19 +25,57 @@ UnitWords deinterleaved(const UnitWords& chunks) {
 }  // namespace
 
 Feed::Feed(Context& context, const MatrixSource& source, const TileShape& shape, Expr first_outer,
-           std::vector<Exprs> lines, Expr chunk, int steps, std::optional<Staging> staging)
-    : k_(context.k), shape_(shape), used_{std::move(lines), chunk}, staging_(staging), registers_(staging ? 1 : steps) {
-  loaded_ = staging ? share_of_k_tile(*context.job.fragment_layout) : used_;
+           std::vector<Exprs> lines, Expr chunk, Order order, std::optional<Staging> staging)
+    : context_(context),
+      k_(context.k),
+      source_(source),
+      shape_(shape),
+      order_(order),
+      used_{std::move(lines), chunk},
+      loaded_(staging ? share_of_k_tile(*context.job.fragment_layout) : used_),
+      staging_(staging) {
+  if (order.joins_steps && !staging && !source.reader.plain_dtype()) {
+    for (const Exprs& unit : used_.lines) {
+      std::vector<Codes>& of_unit = codes_.emplace_back();
+      for (const Expr line : unit) {
+        Codes& codes =
+            of_unit.emplace_back(Codes{source.line(min(first_outer + line, context.size(source.outer) - 1)), {}});
+        while (codes.words.size() < source.reader.words(order.steps * kChunk))
+          codes.words.push_back(k_.var(Type::kU32));
+      }
+    }
+    return;
+  }
   for (const Exprs& unit : loaded_.lines)
-    loaders_.emplace_back(context, source, shape, first_outer, unit, loaded_.chunk);
+    loaders_.emplace_back(context, source, shape, first_outer, unit, chunk_in_source(loaded_.chunk));
+  registers_.resize(staging ? 1 : order.steps);
   for (std::vector<TileLoader::Registers>& of_step : registers_) {
     for (const TileLoader& loader : loaders_) of_step.push_back(loader.make_registers());
   }
 }
 
+Expr Feed::chunk_in_source(Expr chunk) const {
+  if (!order_.joins_steps) return chunk;
+  const int per_slice = order_.steps * shape_.lanes;
+  return chunk / per_slice * per_slice + chunk % shape_.lanes * order_.steps + chunk / shape_.lanes % order_.steps;
+}
+
 void Feed::fetch_k_tile(Expr first_k) const {
+  if (!codes_.empty()) fetch_codes(first_k);
   for (size_t unit = 0; unit < loaders_.size(); ++unit) {
     for (int step = 0; step < std::ssize(registers_); ++step) fetch(unit, step, first_k);
+  }
+}
+
+// Past K the last codes are loaded again, and the other operand has zeros.
+void Feed::fetch_codes(Expr first_k) const {
+  const int count = order_.steps * kChunk;
+  Expr k_index = first_k + chunk_in_source(used_.chunk) * kChunk;
+  if (!source_.k_extent.is_multiple_of(shape_.tile_k))
+    k_index = min(k_index, context_.size((ceil_div(source_.k_extent, count) - 1) * count));
+  for (const Codes& codes : codes_ | std::views::join) {
+    const ChunkReader::Chunk words = source_.reader.fetch(codes.line(k_index).offset, count);
+    for (size_t word = 0; word < words.size(); ++word) codes.words[word] = words[word];
   }
 }
 
@@ -42,7 +84,7 @@ void Feed::fetch_step(int step, Expr first_k) const {
 }
 
 void Feed::fetch(size_t unit, int step, Expr first_k) const {
-  loaders_[unit].fetch(registers_[step][unit], first_k + step * shape_.lanes * kFragmentTiles.per_chunk());
+  loaders_[unit].fetch(registers_[step][unit], first_k + step * (order_.joins_steps ? 1 : shape_.lanes) * kChunk);
 }
 
 void Feed::stash_k_tile(Expr k_tile) const {
@@ -60,6 +102,27 @@ std::vector<UnitWords> Feed::read(Expr k_tile, int step) const {
   for (size_t unit = 0; unit < used_.lines.size(); ++unit)
     units.push_back(staging_ ? staged(*staging_, unit, k_tile, step) : fetched(unit, step));
   return units;
+}
+
+Feed::Reader Feed::take(Expr k_tile) const {
+  if (staging_) return [this, k_tile](int step) { return read(k_tile, step); };
+  if (codes_.empty()) {
+    std::vector<std::vector<UnitWords>> steps;
+    for (int step = 0; step < order_.steps; ++step) steps.push_back(read(k_tile, step));
+    return [steps](int step) { return steps[step]; };
+  }
+  std::vector<UnitWords> held;
+  for (const std::vector<Codes>& unit : codes_) {
+    held.emplace_back();
+    for (const Codes& codes : unit) held.back().emplace_back(codes.words.begin(), codes.words.end());
+  }
+  return [this, held](int step) {
+    const ChunkReader& reader = source_.reader;
+    std::vector<UnitWords> units = held;
+    for (std::vector<Expr>& words : units | std::views::join)
+      words = reader.halves(reader.part(words, order_.steps * kChunk, step * kChunk, kChunk), kChunk);
+    return units;
+  };
 }
 
 // Neighbouring threads load a whole line.

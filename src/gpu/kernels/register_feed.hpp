@@ -21,9 +21,19 @@ class Feed {
     bool interleaves = false;
   };
 
-  /// `lines` are this thread's within the tile, by unit. `chunk` is its first within a K tile.
+  /// How a K tile is dealt out to the lanes of a lane group.
+  struct Order {
+    int steps = 1;
+    /// A lane's chunks of all the steps lie side by side. Quantised weights are then one load, and are decoded only
+    /// as each step needs them. Otherwise it is the lanes' chunks of each step that lie side by side.
+    bool joins_steps = false;
+  };
+  /// Gives a step's words, by unit.
+  using Reader = std::function<std::vector<UnitWords>(int step)>;
+
+  /// `lines` are this thread's within the tile, by unit. `chunk` is its first within a K tile, as if no steps joined.
   Feed(Context& context, const MatrixSource& source, const TileShape& shape, Expr first_outer, std::vector<Exprs> lines,
-       Expr chunk, int steps, std::optional<Staging> staging);
+       Expr chunk, Order order, std::optional<Staging> staging);
 
   bool is_staged() const { return staging_.has_value(); }
 
@@ -36,6 +46,8 @@ class Feed {
   void stash_k_tile(Expr k_tile) const;
   /// By unit.
   std::vector<UnitWords> read(Expr k_tile, int step) const;
+  /// The same for a whole K tile. The operand's registers are then free for the next.
+  Reader take(Expr k_tile) const;
 
  private:
   /// One chunk of a lane group's lines, in each of some units.
@@ -44,18 +56,30 @@ class Feed {
     Expr chunk = 0;
   };
 
+  /// The codes of one line for all the steps.
+  struct Codes {
+    MatrixSource::Line line;
+    std::vector<Var> words;
+  };
+
+  Expr chunk_in_source(Expr chunk) const;
+  void fetch_codes(Expr first_k) const;
   Share share_of_k_tile(const FragmentLayout& layout) const;
   UnitWords staged(const Staging& staging, size_t unit, Expr k_tile, int step) const;
   UnitWords fetched(size_t unit, int step) const;
   SharedTile tile_of(const Staging& staging, Expr k_tile) const;
 
+  Context& context_;
   Kernel& k_;
+  MatrixSource source_;
   TileShape shape_;
+  Order order_;
   Share used_;
   Share loaded_;
   std::optional<Staging> staging_;
   std::vector<TileLoader> loaders_;                            // by unit
   std::vector<std::vector<TileLoader::Registers>> registers_;  // by step, and by unit
+  std::vector<std::vector<Codes>> codes_;                      // by unit and line, in place of those two
 };
 
 }  // namespace pumice::gpu

@@ -15,7 +15,7 @@
 // The order in which a GEMM walks K is free, and so is the order of a tile's columns. Both are chosen here to suit
 // memory: a thread loads a chunk of a line and uses it as its items of several fragments, and its sums are runs of a
 // row, which it stores itself. An operand is staged, in two buffers, only where several subgroups read it: A as drawn,
-// or B, or neither.
+// or B, or neither. Where B is quantised, a thread loads its codes of a whole K tile at once, and decodes them in f16.
 #include <algorithm>
 
 #include "gpu/kernels/gemm_tile.hpp"
@@ -44,9 +44,9 @@ class RegisterTile {
     const std::array feeds{make_feed(0, shared), make_feed(1, shared)};
     k_.when(0 < share_.count, [&] {
       for (const Feed& feed : feeds) {
-        if (feed.is_staged()) feed.fetch_k_tile(start_of(0));
+        if (feed.is_staged() || tiling_.joins_steps) feed.fetch_k_tile(start_of(0));
       }
-      for (int step = 0; step < tiling_.steps; ++step) {
+      for (int step = 0; step < tiling_.steps && !tiling_.joins_steps; ++step) {
         for (const int side : {1, 0}) {  // weights are least likely to be cached, so they go first
           if (!feeds.at(side).is_staged()) feeds.at(side).fetch_step(step, start_of(0));
         }
@@ -64,6 +64,8 @@ class RegisterTile {
 
     if (is_staged_) {
       walk_staged(feeds);
+    } else if (tiling_.joins_steps) {
+      k_.loop(0, share_.count, 1, [&](Expr k_tile) { multiply_joined(feeds, k_tile); }, Unrolling::kNone);
     } else {
       k_.loop(0, share_.count, 1, [&](Expr k_tile) { multiply_direct(feeds, k_tile); });
     }
@@ -118,7 +120,7 @@ class RegisterTile {
             side == 0 ? place_.first_row : place_.first_column,
             std::move(lines),
             k_slice_ * tiling_.steps * layout_.lanes + lane_,
-            tiling_.steps,
+            {tiling_.steps, tiling_.joins_steps},
             staging};
   }
 
@@ -144,6 +146,16 @@ class RegisterTile {
     }
   }
 
+  void multiply_joined(const std::array<Feed, 2>& feeds, Expr k_tile) const {
+    const std::array readers{feeds[0].take(k_tile), feeds[1].take(k_tile)};
+    if (may_follow(k_tile)) {
+      k_.when(k_tile + 1 < share_.count, [&] {
+        for (const Feed& feed : feeds) feed.fetch_k_tile(start_of(k_tile + 1));
+      });
+    }
+    for (int step = 0; step < tiling_.steps; ++step) multiply({readers[0](step), readers[1](step)});
+  }
+
   void walk_staged(const std::array<Feed, 2>& feeds) const {
     k_.when(0 < share_.count, [&] {
       for (const Feed& feed : feeds) feed.stash_k_tile(0);
@@ -163,32 +175,35 @@ class RegisterTile {
   // NVIDIA's compiler tracks all of a loop's loads with one counter, so waiting for one waits for all. So each
   // iteration waits once, and then starts all the loads of the next K tile, which arrive while this one is multiplied.
   void multiply_staged(const std::array<Feed, 2>& feeds, Expr k_tile, bool has_more) const {
-    std::vector<StepWords> words(tiling_.steps);
-    const auto read = [&](int step, bool is_staged) {
-      for (const int side : {0, 1}) {
-        if (feeds.at(side).is_staged() == is_staged) words[step].at(side) = feeds.at(side).read(k_tile, step);
-      }
-    };
-    for (int step = 0; step < tiling_.steps; ++step) read(step, false);
+    const std::array readers{feeds[0].take(k_tile), feeds[1].take(k_tile)};
     for (const Feed& feed : feeds) {
       if (has_more) feed.stash_k_tile(k_tile + 1);
     }
-    read(0, true);
+    StepWords first;
+    const auto read_first = [&](bool is_staged) {
+      for (const int side : {0, 1}) {
+        if (feeds.at(side).is_staged() == is_staged) first.at(side) = readers.at(side)(0);
+      }
+    };
+    read_first(true);
     for (const Feed& feed : feeds) {
       const Expr held = feed.is_staged() ? k_tile + 1 : k_tile;
       if (has_more && may_follow(held)) feed.fetch_k_tile(start_after(held));
     }
-    for (int step = 0; step < tiling_.steps; ++step) {
-      if (step > 0) read(step, true);
-      const auto [rows, columns] = fragments(words[step]);
-      for (size_t k_unit = 0; k_unit < columns[0].size(); ++k_unit) {
-        for (int down = 0; down < shape_.units_down; ++down) {
-          for (int across = 0; across < shape_.units_across; ++across)
-            add(down, across, rows[down][k_unit], columns[across][k_unit]);
-        }
+    read_first(false);
+    multiply(first);
+    for (int step = 1; step < tiling_.steps; ++step) multiply({readers[0](step), readers[1](step)});
+    if (has_more || shape_.k_slices > 1) k_.barrier();
+  }
+
+  void multiply(const StepWords& words) const {
+    const auto [rows, columns] = fragments(words);
+    for (size_t k_unit = 0; k_unit < columns[0].size(); ++k_unit) {
+      for (int down = 0; down < shape_.units_down; ++down) {
+        for (int across = 0; across < shape_.units_across; ++across)
+          add(down, across, rows[down][k_unit], columns[across][k_unit]);
       }
     }
-    if (has_more || shape_.k_slices > 1) k_.barrier();
   }
 
   void add(int down, int across, Expr left, Expr right) const {

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <span>
 
@@ -138,6 +139,8 @@ class Ranking {
     const Target& target = job_.target;
     const TilePartition& partition = tiling.partition;
     const int units = partition.units_down * partition.units_across;
+    tiling.joins_steps = format_ && !tiling.is_staged[1] && std::has_single_bit<unsigned>(tiling.steps) &&
+                         ChunkReader::has_chunks_of(*format_, tiling.steps * kFragmentTiles.per_chunk());
     const int threads = partition.subtiles() * target.subgroup_size;
     if (threads > std::min(512, target.max_workgroup_threads) ||
         16 * tiling.shared_length(layout_, true) > target.shared_memory_bytes) {
@@ -162,6 +165,10 @@ class Ranking {
   const Job& job_;
   const GemmSizes& sizes_;
   const FragmentLayout& layout_ = *job_.fragment_layout;
+  // Of a matmul's weights. Only those have a line that goes on for a whole K tile.
+  const std::optional<plan::BlockFormat> format_ = sizes_.gathers || job_.target.fragment_dtype != DType::kF16
+                                                       ? std::nullopt
+                                                       : job_.plan.tensors[job_.operand(1).tensor].block_format;
   std::vector<Rated> ranked_;
 };
 

@@ -7,7 +7,8 @@
 
 namespace pumice::gpu {
 
-RowWalk::RowWalk(Context& context, const plan::Step& step, const RowShape& shape, Expr row, Expr lane)
+RowWalk::RowWalk(Context& context, const plan::Step& step, const RowShape& shape, Expr row, Expr lane,
+                 const std::function<void()>& meanwhile)
     : context_(context), step_(step), shape_(shape), row_(row), first_column_(lane * shape.width) {
   if (shape.rows_each > 1) transposed_ = plan::transposed(step);
   const int64_t runs = ceil_div(context.job.typical(step.columns), stride());
@@ -22,6 +23,7 @@ RowWalk::RowWalk(Context& context, const plan::Step& step, const RowShape& shape
     held_.emplace_back(point, is_inside ? Expr(true) : column < columns);
     if (loads_ahead()) held_.back().first.prefetch();
   }
+  if (meanwhile) meanwhile();
   for (plan::InstructionId id = 0; id < step.body.size(); ++id) {
     if (const auto* reduction = step.body[id].as<plan::body::Reduce>()) reduce(id, *reduction, step.body[id].dtype);
   }

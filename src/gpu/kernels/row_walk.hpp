@@ -31,7 +31,9 @@ class RowWalk {
   using Visit = std::function<void(Point& point, Expr is_inside)>;
 
   /// Does the step's reductions. They may hold barriers, so every thread of the workgroup must call this.
-  RowWalk(Context& context, const plan::Step& step, const RowShape& shape, Expr row, Expr lane);
+  /// `meanwhile` is called once the first loads have started.
+  RowWalk(Context& context, const plan::Step& step, const RowShape& shape, Expr row, Expr lane,
+          const std::function<void()>& meanwhile = {});
   RowWalk(const RowWalk&) = delete;  // its points refer to it
   RowWalk& operator=(const RowWalk&) = delete;
 

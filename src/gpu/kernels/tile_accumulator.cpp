@@ -83,7 +83,8 @@ TileAccumulator::Line TileAccumulator::load_line(const SharedTile& tile, Expr ou
     const Expr chunk = tile.memory[tile.at(outer, k_index / per_chunk) + (line * tile.shape.pitch() + part)];
     for (int i = 0; i < kBlock; ++i) loaded.words.push_back(extract(chunk, i));
   }
-  if (tile.shape.format.has_scales) loaded.scale = tile.load_scale(outer + line, k_index);
+  if (tile.shape.format.has_scales()) loaded.scale = tile.load_scale(outer + line, k_index);
+  if (tile.shape.format.has_minima) loaded.minimum = tile.load_minimum(outer + line, k_index);
   return loaded;
 }
 
@@ -147,7 +148,7 @@ void TileAccumulator::multiply_blocks(const SharedTile& left, const SharedTile& 
 // `place` says which row of its unit it is.
 void TileAccumulator::multiply_row(const Line& row, std::span<const Line> columns, int down, int across,
                                    int place) const {
-  const bool is_scaled = engine_.format.has_scales;
+  const bool is_scaled = engine_.format.has_scales();
   Exprs totals;
   for (int column = 0; column < kBlock; ++column)
     totals.push_back(is_scaled ? context_.k.constant(Type::kI32, 0) : sum(down, across, place * kBlock + column));
@@ -159,6 +160,7 @@ void TileAccumulator::multiply_row(const Line& row, std::span<const Line> column
     const Var& total = sum(down, across, place * kBlock + column);
     total = is_scaled ? fma(relaxed_mul(convert(totals[column], Type::kF32), columns[column].scale), row.scale, total)
                       : totals[column];
+    if (engine_.format.has_minima) total = fma(row.minimum, columns[column].minimum, total);
   }
 }
 

@@ -68,10 +68,11 @@ class TileAccumulator {
     Expr base;
     int rows;
   };
-  /// A unit's words along K of one row or column, and for scaled bytes their scale.
+  /// A unit's words along K of one row or column, and for scaled bytes their scale and its partner.
   struct Line {
     Exprs words;
     Expr scale = 1;
+    Expr minimum = 0;
   };
 
   Type sum_type() const;

@@ -218,8 +218,8 @@ class GemmTile {
   const int shared_length_ = std::max(tiling_.stages * stage_length_, tiling_.spill_length(engine_, sums_in_parts_));
   const Memory shared_ = k_.shared(Type::kU32x4, shared_length_);
   const std::optional<Memory> scales_ =
-      engine_.format.has_scales ? std::optional(k_.shared(Type::kF32, tiling_.stages* tiling_.scales(engine_)))
-                                : std::nullopt;
+      engine_.format.has_scales() ? std::optional(k_.shared(Type::kF32, tiling_.stages* tiling_.scales(engine_)))
+                                  : std::nullopt;
 };
 
 }  // namespace

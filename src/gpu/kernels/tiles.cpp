@@ -8,7 +8,7 @@ namespace pumice::gpu {
 namespace {
 
 Expr scale_index(const SharedTile& tile, const SharedTile::Scales& scales, Expr outer, Expr k_index) {
-  return scales.base + k_index / kScaledBlock * tile.shape.outer + outer;
+  return scales.base + k_index / tile.shape.format.scaled_block * tile.shape.outer + outer;
 }
 
 const SharedTile::Scales& scales_of(const SharedTile& tile) {
@@ -27,13 +27,15 @@ bool lies_along_k(const Job& job, const plan::Access& access) {
   return job.plan.tensors[access.tensor].pack || access.layout.stride(2) == 1 || access.layout.stride(1) != 1;
 }
 
-MatrixSource strided_source(Context& context, const plan::Access& access, Expr batch) {
+MatrixSource strided_source(Context& context, const plan::Access& access, Expr batch,
+                            const plan::OperandLookup* lookup) {
   const plan::Layout& layout = access.layout;
   // Packing ends each line with zeros, up to a whole chunk of any tile that can hold it.
   const bool is_packed = context.job.plan.tensors[access.tensor].pack != nullptr;
   const bool along_k = lies_along_k(context.job, access);
   const int run = is_packed ? kLongestChunk : longest_run(layout, along_k ? 2 : 1, kLongestChunk);
-  const Expr base = context.size(layout.offset) + context.offset(layout.axes[0], batch);
+  const Expr base =
+      context.size(layout.offset) + context.offset(layout.axes[0], batch) + context.offset(lookup, batch, 0);
   const auto line = [&context, layout, base](Expr outer) -> MatrixSource::Line {
     return [&context, along = layout.axes[2], start = base + context.offset(layout.axes[1], outer)](Expr k_index) {
       return Location{start + context.offset(along, k_index), true};
@@ -50,6 +52,10 @@ Expr SharedTile::load_fragment(Type type, Expr outer, Expr k_index) const {
 
 Expr SharedTile::load_scale(Expr outer, Expr k_index) const {
   return scales_of(*this).memory[scale_index(*this, scales_of(*this), outer, k_index)];
+}
+
+Expr SharedTile::load_minimum(Expr outer, Expr k_index) const {
+  return load_scale(outer + shape.scales() / 2, k_index);
 }
 
 void SharedTile::store(Context& context, Expr line, Expr chunk, const Exprs& values) const {
@@ -158,7 +164,7 @@ std::vector<Expr> TileLoader::words(const Registers& registers, size_t share) co
 std::vector<Expr> TileLoader::assemble(const Runs& runs) const {
   const ChunkReader& reader = source_.reader;
   const TileFormat& format = shape_.format;
-  if (format.has_scales) return reader.signed_bytes(runs[0], run_);
+  if (format.has_scales()) return reader.signed_bytes(runs[0], run_);
 
   // The place among the runs' elements of each element of the chunk.
   const auto place = [&](int i) { return i % shape_.line_depth() * shape_.chunk_length() + i / shape_.line_depth(); };
@@ -202,9 +208,12 @@ void TileLoader::stash(const Registers& registers, const SharedTile& tile) const
     k.when(share.is_needed, [&] { tile.memory.store(tile.at(share.line, share.chunk), chunk); });
     if (!tile.scales) continue;
     const Expr k_index = share.chunk * shape_.chunk_length();
-    k.when(share.is_needed & (k_index % kScaledBlock == 0), [&] {
-      const Expr scale = source_.reader.scale(fetched(registers[i])[0], run_);
-      tile.scales->memory.store(scale_index(tile, *tile.scales, share.line, k_index), scale);
+    k.when(share.is_needed & (k_index % shape_.format.scaled_block == 0), [&] {
+      const ChunkReader::Chunk run = fetched(registers[i])[0];
+      const Expr index = scale_index(tile, *tile.scales, share.line, k_index);
+      tile.scales->memory.store(index, source_.reader.scale(run, run_));
+      if (const std::optional<Expr> minimum = source_.reader.minimum(run, run_))
+        tile.scales->memory.store(index + shape_.scales() / 2, *minimum);
     });
   }
 }

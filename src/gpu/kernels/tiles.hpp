@@ -15,16 +15,17 @@ namespace pumice::gpu {
 
 /// The most elements that a tile has in a chunk.
 inline constexpr int kLongestChunk = 16;
-/// How many bytes along K share a scale, in a tile that has scales.
-inline constexpr int kScaledBlock = 32;
 
 struct TileFormat {
   /// f32, f16, bf16, u8 or i8. A tile of u8 has the bytes of either type as they are. In a tile of i8, a u8 is held
   /// less 128, and a quantised code less its zero point.
   DType dtype = DType::kF32;
   bool cooperative = false;
-  bool has_scales = false;
+  int scaled_block = 0;  ///< If the tile has scales: how many bytes along K share one.
+  /// Each scale has a partner: a weight's minimum, or the sum of the activations that this is to be multiplied by.
+  bool has_minima = false;
 
+  constexpr bool has_scales() const { return scaled_block > 0; }
   constexpr int per_word() const {
     return dtype == DType::kF32 ? 1 : (dtype == DType::kF16 || dtype == DType::kBF16 ? 2 : 4);
   }
@@ -61,7 +62,8 @@ int longest_run(const plan::Layout& layout, size_t axis, int limit);
 
 // These take an access whose layout is [batch, outer, K].
 bool lies_along_k(const Job& job, const plan::Access& access);
-MatrixSource strided_source(Context& context, const plan::Access& access, Expr batch);
+MatrixSource strided_source(Context& context, const plan::Access& access, Expr batch,
+                            const plan::OperandLookup* lookup = nullptr);
 
 struct TileShape {
   int outer = 0;
@@ -79,7 +81,9 @@ struct TileShape {
   int pitch() const { return format.cooperative && lanes == 0 ? chunks_per_line() | 1 : chunks_per_line(); }
   /// In chunks.
   int length() const { return lines() * pitch() + (format.cooperative ? 0 : lines() / 4); }
-  int scales() const { return format.has_scales ? outer * tile_k / kScaledBlock : 0; }
+  int scales() const {
+    return format.has_scales() ? outer * tile_k / format.scaled_block * (format.has_minima ? 2 : 1) : 0;
+  }
 };
 
 /// The length of a tile whichever way it lies.
@@ -88,7 +92,7 @@ inline int longest_tile(int outer, int tile_k, const TileFormat& format) {
 }
 
 struct SharedTile {
-  /// An array of f32, by block and then by outer index.
+  /// An array of f32, by block and then by outer index. Any minima follow, in the same order.
   struct Scales {
     Memory memory;
     Expr base;
@@ -107,6 +111,7 @@ struct SharedTile {
   }
   Expr load_fragment(Type type, Expr outer, Expr k_index) const;
   Expr load_scale(Expr outer, Expr k_index) const;
+  Expr load_minimum(Expr outer, Expr k_index) const;
   /// Stores a chunk from f32 values.
   void store(Context& context, Expr line, Expr chunk, const Exprs& values) const;
 };

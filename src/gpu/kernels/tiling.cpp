@@ -93,7 +93,7 @@ class Footprint {
     const bool has_totals = sizes_.is_exact && !engine_.sums_integers();
     const bool copies_sums = engine_.cooperative() && !architecture_.has_spare_registers();
     return sums * (has_totals ? 2 : 1) + (copies_sums ? sums + operands / 2 : 0) + operands +
-           (engine_.format.has_scales ? lines + n : 0);
+           (engine_.format.has_scales() ? lines * (engine_.format.has_minima ? 2 : 1) + n : 0);
   }
 
   int registers() const { return kOtherRegisters + loading_registers() + multiplying_registers(); }
@@ -200,7 +200,7 @@ class TilingFitter {
 
 std::span<const Tiling> tilings_for(const Engine& engine) {
   if (engine.cooperative()) return kCooperativeTilings;
-  return engine.format.has_scales ? std::span<const Tiling>(kScaledTilings) : kPlainTilings;
+  return engine.format.has_scales() ? std::span<const Tiling>(kScaledTilings) : kPlainTilings;
 }
 
 // The cost model's constants, for one core, fitted to the same timings as the tables.

@@ -92,6 +92,7 @@ enum class Op : uint8_t {
   kExtract,     ///< immediate: the component, or of a fragment the thread's own element, which comes as f32
   kPackHalves,  ///< (f32, f32) -> u32, rounding as the device likes
   kUnpackHalf,  ///< immediate: which half
+  kFmaHalves,   ///< kFma on words of two f16 each, for a device that has fragments.
 
   kVariable,
   kRead,   ///< (variable)

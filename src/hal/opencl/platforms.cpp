@@ -200,6 +200,7 @@ Target target_of(const PhysicalDevice& device) {
   const cl_ulong shared = std::min(kMostSharedBytes, property<cl_ulong>(device, CL_DEVICE_LOCAL_MEM_SIZE));
   return {.kind = Target::Kind::kOpenCl,
           .cores = static_cast<int>(std::max(property<cl_uint>(device, CL_DEVICE_MAX_COMPUTE_UNITS), 1U)),
+          .looks_up_operands = true,
           .max_binding_bytes = std::min(largest, cl_ulong{1} << 31),  // kernels index with signed 32 bits
           .max_buffer_bytes = largest,
           .binding_alignment = 128,  // a GPU's cache line; kernels themselves need only 16

@@ -315,6 +315,7 @@ Capabilities query_capabilities(const PhysicalDevice& device) {
   Capabilities result{
       .target = {.kind = Target::Kind::kVulkan,
                  .cores = count_cores(properties),
+                 .looks_up_operands = true,
                  .fast_upload_memory = has_fast_upload_memory(device),
                  .fast_readback_memory = shares_host_memory(device),
                  .storage_8bit = features.storage_8bit.storageBuffer8BitAccess == VK_TRUE,
