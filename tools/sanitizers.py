@@ -15,7 +15,7 @@ _KINDS = {
     "undefined": ("undefined", CPP_TESTS, "*"),
     "thread": ("thread", ["base_test", "hal_test", "model_test"], "*Thread*"),
 }
-_READERS = ("onnx", "stablehlo", "module")
+_READERS = ("onnx", "stablehlo", "module", "gguf", "safetensors")
 _OPTIONS = {
     # g++ 12's leak checker crashes on the thread-local storage of libraries that are loaded late.
     "ASAN_OPTIONS": "intercept_tls_get_addr=0:allocator_may_return_null=1:detect_stack_use_after_return=1",
@@ -50,6 +50,9 @@ def _seed(reader: str, corpus: Path) -> None:
         for file in ROOT.glob("tests/modules/*/*.pumice"):
             shutil.copy(file, corpus / f"{file.parent.name}-{file.name}")
         return
+    if reader in ("gguf", "safetensors"):
+        call(need("testing") / "bin/python", ROOT / "tests/python/checkpoints.py", reader, corpus)
+        return
     if reader == "stablehlo":
         call(need("xla") / "bin/python", ROOT / "tests/fuzz/stablehlo_seeds.py", corpus)
         return
@@ -59,7 +62,7 @@ def _seed(reader: str, corpus: Path) -> None:
 def fuzz(seconds: str = "600", *readers: str) -> None:
     """Starts from the small models of the tests, and keeps what it learns for the next run."""
     if not set(readers) <= set(_READERS):
-        sys.exit(f"dev: the readers are {' and '.join(_READERS)}")
+        sys.exit(f"dev: the readers are {', '.join(_READERS)}")
     clang = need("fuzzing") / "bin"
     options = [f"-DCMAKE_C_COMPILER={clang / 'clang'}", f"-DCMAKE_CXX_COMPILER={clang / 'clang++'}"]
     options += _cmake_options("address,undefined,fuzzer-no-link")
@@ -69,7 +72,7 @@ def fuzz(seconds: str = "600", *readers: str) -> None:
         corpus = folder / f"{reader}-corpus"
         corpus.mkdir(exist_ok=True)
         _seed(reader, corpus)
-        longest = 1 << 17 if reader == "module" else 4096
+        longest = {"module": 1 << 17, "gguf": 1 << 14, "safetensors": 1 << 14}.get(reader, 4096)
         limits = [f"-max_total_time={seconds}", f"-max_len={longest}", "-timeout=60", "-rss_limit_mb=4096"]
         command: list[str | Path] = [folder / f"tests/{reader}_fuzzer", *limits, f"-artifact_prefix={folder}/", corpus]
         failures.append(failure_of(command, environment_with("testing")))

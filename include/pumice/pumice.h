@@ -166,9 +166,14 @@ enum {
   PUMICE_PRECISION_BF16 = 3    ///< Permits bf16 products on a processor that has instructions for them.
 };
 
+/// What a language model's float weights are packed to as it loads.
+typedef int32_t pumice_quantization;
+enum { PUMICE_QUANTIZATION_NONE = 0, PUMICE_QUANTIZATION_Q4 = 1, PUMICE_QUANTIZATION_Q8 = 2 };
+
 PUMICE_C_API pumice_status pumice_options_create(pumice_options** options);
 PUMICE_C_API pumice_status pumice_options_set_device(pumice_options* options, const pumice_device* device);
 PUMICE_C_API pumice_status pumice_options_set_precision(pumice_options* options, pumice_precision precision);
+PUMICE_C_API pumice_status pumice_options_set_quantization(pumice_options* options, pumice_quantization quantization);
 /// Fixes a named dimension.
 PUMICE_C_API pumice_status pumice_options_set_dim(pumice_options* options, const char* name, int64_t size);
 /// Compiles and reserves memory at load for every size of a named dimension up to this one.
@@ -186,7 +191,7 @@ typedef struct pumice_model pumice_model;
 
 // `options` may be NULL.
 
-/// Loads a module file, an ONNX file or StableHLO text.
+/// Loads a module file, an ONNX file, StableHLO text, or a language model's GGUF file or folder.
 PUMICE_C_API pumice_status pumice_model_load(const char* path, const pumice_options* options, pumice_model** model);
 /// The same from memory, which may be reused once the call returns.
 PUMICE_C_API pumice_status pumice_model_load_bytes(const void* data, size_t size, const pumice_options* options,

@@ -27,11 +27,18 @@ def _checked_dims(dims: Mapping[str, int], option: str) -> dict[str, int]:
     return {name: operator.index(size) for name, size in dims.items()}
 
 
+def quantization_named(name: str | None) -> _native.Quantization:
+    if name not in (None, "q4", "q8"):
+        raise InputError(f'quantize is "q4", "q8" or None, not {name!r}')
+    return _native.Quantization[name or "none"]
+
+
 def load(
     source: str | os.PathLike[str] | bytes | bytearray | memoryview,
     device: Device | str | None = None,
     *,
     precision: Literal["f16", "bf16", "f32"] | None = None,
+    quantize: Literal["q4", "q8"] | None = None,
     dims: Mapping[str, int] | None = None,
     max_dims: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
@@ -43,10 +50,12 @@ def load(
     """Compiles a model from a file or from bytes.
 
     Args:
-        source: The path of a module file, an ONNX file or StableHLO text, its contents, or PyTorch's ExportedProgram.
+        source: The path of a module file, an ONNX file, StableHLO text or a GGUF file, or its contents. Or a language
+            model's folder with config.json and safetensors, or PyTorch's ExportedProgram.
         device: A URI or a Device. By default, `get_first_device()`.
         precision: "f16" permits 16-bit storage where the device gains from it, and "f32" widens a 16-bit model.
             "bf16" permits bf16 products on a CPU that has instructions for them. Inputs and outputs keep their types.
+        quantize: Packs a language model's float weights into blocks of 4 or 8 bits as it loads.
         dims: Sizes for named dimensions, which are then fixed.
         max_dims: Compiles and reserves memory now for every size of these dimensions up to the one given.
         outputs: The outputs to give, in this order. The rest are dropped, with the work that only they need.
@@ -58,11 +67,11 @@ def load(
         tune: Times candidate kernels whenever the model is compiled for new sizes, and stores the winners, which all
             later loads use. A number is the most candidates to try for a step.
     """
-    storage = precision_named(precision)
+    storage, packing = precision_named(precision), quantization_named(quantize)
     if (torch := sys.modules.get("torch")) and isinstance(source, torch.export.ExportedProgram):
         from pumice.torch._export import load_program
 
-        if any([dims, max_dims, outputs is not None, state, function, weights, tune]):
+        if any([quantize, dims, max_dims, outputs is not None, state, function, weights, tune]):
             raise InputError("an ExportedProgram is loaded with no options but device and precision")
         return load_program(source, device, precision)
     is_path = isinstance(source, str | os.PathLike)
@@ -84,4 +93,5 @@ def load(
     target = None if device is None else open_device(device)
     chosen = None if function is None else encoded_names([function], "function")[0]
     fixed = named_tensors(weights or {})
-    return Model(_native.load(source, is_path, target, storage, *sizes, wanted, links, candidates, chosen, fixed))
+    options = (*sizes, wanted, links, candidates, chosen, fixed, packing)
+    return Model(_native.load(source, is_path, target, storage, *options))

@@ -1,6 +1,7 @@
 """The types of the bindings in src/python."""
 
 import enum
+import os
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -32,6 +33,11 @@ class DType(enum.Enum):
     f8e5m2 = ...
     f8e5m2fnuz = ...
     f8e8m0 = ...
+
+class Quantization(enum.Enum):
+    none = ...
+    q4 = ...
+    q8 = ...
 
 class Precision(enum.Enum):
     model = ...
@@ -133,7 +139,9 @@ def load(
     candidates: int,
     function: bytes | None,
     weights: list[Argument],
+    quantize: Quantization = ...,
 ) -> Model: ...
+def read_gguf_metadata(path: str | bytes | os.PathLike[str]) -> dict[str, Any]: ...
 def assemble(
     functions: list[tuple[bytes, Source, str]],
     variables: list[Argument],

@@ -122,6 +122,15 @@ pumice_status pumice_options_set_precision(pumice_options* options, pumice_preci
   });
 }
 
+pumice_status pumice_options_set_quantization(pumice_options* options, pumice_quantization quantization) {
+  return attempt([&] {
+    constexpr std::array kQuantizations = {Quantization::kNone, Quantization::kQ4, Quantization::kQ8};
+    require<InputError>(quantization >= 0 && quantization < std::ssize(kQuantizations), "{} is no quantization",
+                        quantization);
+    settings(options).quantize = kQuantizations[quantization];
+  });
+}
+
 pumice_status pumice_options_set_dim(pumice_options* options, const char* name, int64_t size) {
   return attempt([&] { settings(options).dims[given(name, "name")] = size; });
 }

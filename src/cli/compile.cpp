@@ -45,7 +45,9 @@ void require_compiled(const Model& model, const Arguments& arguments, Inputs& in
 
 // By default in the current folder, and named after the model.
 fs::path destination(const Model& model, const Arguments& arguments, std::string_view prefix, std::string_view suffix) {
-  const std::string stem = fs::path(arguments.model).stem().string();
+  const fs::path source(arguments.model);
+  const bool is_folder = fs::is_directory(os::openable(source));
+  const std::string stem = (is_folder ? os::resolve(source).filename() : source.stem()).string();
   const fs::path path = arguments.output.empty() ? fmt::format("{}{}{}", prefix, stem, suffix) : arguments.output;
   require_writable({path}, model, arguments);
   return path;

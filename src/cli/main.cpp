@@ -40,7 +40,7 @@ CLI::App* add_command(CLI::App& app, const char* name, const char* summary, void
 }
 
 CLI::App* with_model(CLI::App* command, Arguments& arguments) {
-  command->add_option("model", arguments.model, "A module file, an ONNX file or StableHLO text")
+  command->add_option("model", arguments.model, "A module, ONNX, StableHLO or GGUF file, or a language model's folder")
       ->required()
       ->type_name("FILE");
   command->add_option("--device", arguments.device, "As `pumice devices` lists them; by default the best")
@@ -50,6 +50,11 @@ CLI::App* with_model(CLI::App* command, Arguments& arguments) {
   };
   command->add_option_function<std::string>("--precision", set_precision, "By default the model's own types")
       ->check(CLI::IsMember({"f16", "bf16", "f32"}));
+  const auto set_quantize = [&](const std::string& name) {
+    arguments.load.quantize = name == "q4" ? Quantization::kQ4 : Quantization::kQ8;
+  };
+  command->add_option_function<std::string>("--quantize", set_quantize, "Pack a language model's float weights")
+      ->check(CLI::IsMember({"q4", "q8"}));
   const auto set_dims = [&](const std::vector<std::string>& settings) { set_dimensions(settings, arguments.load); };
   command->add_option_function<std::vector<std::string>>("--dim", set_dims, "Fix a named dimension")
       ->type_name("NAME=N")

@@ -67,7 +67,7 @@ struct Invocation {
 // Gives nothing for a model that is no single graph, or that has state.
 std::optional<Invocation> invoke(const std::filesystem::path& path, const LoadOptions& options,
                                  const std::vector<Input>& given) try {
-  model::Functions functions(formats::open_model(formats::Storage(path)), options);
+  model::Functions functions(formats::open_model(path, options), options);
   model::LoadedFunction& first = functions.loaded[0];
   if (!first.interface.states.empty()) return std::nullopt;
   const std::vector<const model::InputValue*> inputs = model::match_inputs(first.interface.inputs, given);

@@ -6,7 +6,10 @@
 
 namespace pumice::formats {
 
-/// An ONNX initializer that has the name of one of the `weights` is not read, and becomes an input for them to fix.
-Bundle open_model(const Storage& storage, std::span<const Input> weights = {});
+/// An ONNX initializer that has the name of one of the options' `weights` is not read, and becomes an input for them to
+/// fix. A language model also follows `precision` and `quantize`.
+Bundle open_model(const Storage& storage, const LoadOptions& options);
+/// The path may be a language model's folder.
+Bundle open_model(const std::filesystem::path& path, const LoadOptions& options);
 
 }  // namespace pumice::formats

@@ -56,6 +56,20 @@ SharedBytes Storage::external(const std::string& location) {
   }
 }
 
+SharedBytes Storage::sibling(const std::string& name) {
+  if (const auto known = externals_.find(name); known != externals_.end()) return known->second;
+  require<ModelError>(!path_.empty(), "it needs the file {:.200?}, and so must be loaded by its path", name);
+  require<ModelError>(name.find_first_of(std::string_view("/\\:\0", 4)) == std::string::npos,
+                      "it names the file {:.200?}, which is not in its folder", name);
+  return open(path_.parent_path() / os::to_path(name), "the file");
+}
+
+bool Storage::has_sibling(const std::string& name) const {
+  if (path_.empty()) return externals_.contains(name);
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(os::openable(path_.parent_path() / os::to_path(name)), ignored));
+}
+
 std::string Storage::description() const {
   return path_.empty() ? "the data" : fmt::format("{:?}", os::to_text(path_));
 }

@@ -36,7 +36,10 @@ class Storage {
   const SharedBytes& model() const { return model_; }
   /// The file that a tensor names. Throws ModelError if it cannot be read, or is not in the model's folder.
   SharedBytes external(const std::string& location);
-  /// Those that have been asked for, by location.
+  /// A file of this name in the model's folder, wherever a link may lead. Throws ModelError if it cannot be read.
+  SharedBytes sibling(const std::string& name);
+  bool has_sibling(const std::string& name) const;
+  /// The external files that have been asked for, by location.
   const std::map<std::string, SharedBytes>& externals() const { return externals_; }
 
   const std::filesystem::path& path() const { return path_; }

@@ -40,6 +40,7 @@ struct Bundle {
     std::map<std::string, int64_t> dims;
     std::optional<std::vector<std::string>> outputs;
     std::map<std::string, std::string> state;
+    Precision precision = Precision::kModel;  ///< For a load that asks for none. A language model's file decides it.
 
     std::vector<Variable> snapshot;  ///< States that start at another value than a reset gives them.
     std::vector<TuningHints> tuning;

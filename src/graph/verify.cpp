@@ -418,7 +418,9 @@ class TypeRules {
       expect(rows(1).is_multiple_of(kBytesPerWord), "the depth of {} is not whole words", operand(1));
       return DType::kI32;
     }
-    expect_floats();
+    const bool has_narrow_weights =
+        operand(0).dtype == DType::kF32 && is_half(operand(1).dtype) && operands_.size() == 2;
+    if (!has_narrow_weights) expect_floats();
     return operand(0).dtype;
   }
 

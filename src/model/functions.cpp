@@ -104,7 +104,7 @@ Bundle with_options(Bundle bundle, const LoadOptions& options) {
 
 Functions::Functions(Bundle whole, const LoadOptions& options)
     : bundle(with_options(std::move(whole), options)),
-      precision(options.precision),
+      precision(options.precision == Precision::kModel ? bundle.saved.precision : options.precision),
       compiler(options.device ? *options.device : get_first_device(), options.tune, bundle.files) {
   for (auto& [name, value] : bundle.variables) {
     value = bundle.files.detached(value);  // each reset reads it again
@@ -114,7 +114,8 @@ Functions::Functions(Bundle whole, const LoadOptions& options)
   compiler.tuner().take_hints(bundle.saved.tuning);
   for (size_t index = 0; index < bundle.functions.size(); ++index) {
     const std::shared_ptr<const Source>& source = bundle.functions[index].source;
-    Interface interface(*source, bundle.variables, options_for(bundle, index, options));
+    Interface interface(source, bundle.variables, options_for(bundle, index, options));
+    interface.fix_required_state_sizes(bundle.files);
     for (const TensorInfo& state : interface.states) {
       interface.state_indices.push_back(std::ranges::find(states, state.name, &TensorInfo::name) - states.begin());
       if (interface.state_indices.back() == states.size()) states.push_back(state);

@@ -15,8 +15,8 @@ struct LoadedFunction {
   LoadedFunction(const Source& source, Interface given, compile::Compiler& compiler, Precision precision)
       : source(source),
         interface(std::move(given)),
-        cache(source, &interface, compiler, precision),
-        script(source, interface.results, compiler, precision) {}
+        cache(*interface.source, &interface, compiler, precision),
+        script(*interface.source, interface.results, compiler, precision) {}
 
   const Source& source;
   const Interface interface;

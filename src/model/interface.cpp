@@ -5,6 +5,9 @@
 
 #include "base/check.hpp"
 #include "base/dtype.hpp"
+#include "execute/cpu_evaluator.hpp"
+#include "graph/last_positions.hpp"
+#include "model/generalizer.hpp"
 #include "model/signature.hpp"
 
 namespace pumice::model {
@@ -87,16 +90,59 @@ std::vector<size_t> choose_outputs(std::span<const TensorInfo> outputs, const st
   return chosen;
 }
 
+// Takes "[:, -1]" off the names that end in it, and gives the positions of those outputs.
+std::set<size_t> take_last_positions(std::span<const TensorInfo> outputs, std::span<std::string> names) {
+  std::set<size_t> positions;
+  const auto position_of = [&](const std::string& name) -> size_t {
+    return std::ranges::find(outputs, name, &TensorInfo::name) - outputs.begin();
+  };
+  for (std::string& name : names) {
+    if (position_of(name) < outputs.size() || (!name.ends_with("[:, -1]") && !name.ends_with("[:,-1]"))) continue;
+    name.erase(name.rfind('['));
+    if (position_of(name) < outputs.size()) positions.insert(position_of(name));
+  }
+  return positions;
+}
+
+// The symbols that the source requires to have one value.
+std::map<int, int64_t> required_symbols(const Source& source, std::span<const Argument> arguments) {
+  std::vector<Guard> guards;
+  try {
+    guards = import(source, arguments, execute::CpuEvaluator(), Reading::kAll, Guessing::kNone).guards;
+  } catch (const NeedsSpecialization&) {
+    return {};
+  } catch (const NeedsHost&) {
+    return {};
+  } catch (const ModelError&) {  // which compiling will report, if it holds for real sizes too
+    return {};
+  } catch (const UnsupportedError&) {
+    return {};
+  }
+  std::map<int, int64_t> values;
+  for (auto& [kind, left, right] : guards) {
+    if (left.is_constant()) std::swap(left, right);
+    if (kind != Guard::Kind::kEqual || !right.is_constant()) continue;
+    for_each_symbol(left, [&, bare = left, value = right.constant()](int symbol) {
+      if (bare == Size::symbol(symbol)) values[symbol] = value;
+    });
+  }
+  return values;
+}
+
 }  // namespace
 
-Interface::Interface(const Source& source, std::span<const Variable> variables, const LoadOptions& options)
-    : parameters(with_fixed_dims(source.inputs(), options.dims)), max_dims(options.max_dims) {
-  check_dims(source.inputs(), options.dims);
-  check_dims(source.inputs(), max_dims);
-  const std::vector<TensorInfo> all_outputs = with_fixed_dims(source.outputs(), options.dims);
+Interface::Interface(std::shared_ptr<const Source> whole, std::span<const Variable> variables,
+                     const LoadOptions& options)
+    : parameters(with_fixed_dims(whole->inputs(), options.dims)), max_dims(options.max_dims) {
+  check_dims(whole->inputs(), options.dims);
+  check_dims(whole->inputs(), max_dims);
+  std::optional<std::vector<std::string>> names = options.outputs;
+  std::set<size_t> cut = names ? take_last_positions(whole->outputs(), *names) : std::set<size_t>();
+  source = with_last_positions(std::move(whole), std::move(cut));
+  const std::vector<TensorInfo> all_outputs = with_fixed_dims(source->outputs(), options.dims);
   std::map<size_t, size_t> links = link_state(parameters, all_outputs, options.state);
   link_variables(parameters, all_outputs, variables, links);
-  results = choose_outputs(all_outputs, links, options.outputs);
+  results = choose_outputs(all_outputs, links, names);
   for (const size_t result : results) outputs.push_back(all_outputs[result]);
 
   for (size_t index = 0; index < parameters.size(); ++index) {
@@ -108,6 +154,36 @@ Interface::Interface(const Source& source, std::span<const Variable> variables, 
     std::vector<Dimension>& shape = *parameters[index].shape;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       if (shape[axis].index() == 0) shape[axis] = fmt::format("axis {} of the state", axis);
+    }
+  }
+}
+
+// An exporter may leave open a size that the operators fix, such as a cache's head size. The state would start with 0
+// there, and no call would fit. Finding those takes an import, so an axis that is declared to grow is passed over.
+void Interface::fix_required_state_sizes(const SourceFiles& files) {
+  const auto may_be_fixed = [&](const plan::Feedback& state) {
+    if (results[state.result] >= source->outputs().size()) return false;
+    const std::vector<Dimension>& before = *source->inputs()[state.parameter].shape;
+    const std::vector<Dimension> after = source->outputs()[results[state.result]].shape.value_or(before);
+    for (size_t axis = 0; axis < std::min(before.size(), after.size()); ++axis) {
+      const Dimension& open = (*parameters[state.parameter].shape)[axis];
+      const bool grows = std::holds_alternative<std::string>(after[axis]) && before[axis] != after[axis];
+      if (!std::holds_alternative<int64_t>(open) && !input_axis_named(open) && !grows) return true;
+    }
+    return false;
+  };
+  if (std::ranges::none_of(feedback, may_be_fixed) ||
+      !std::ranges::all_of(parameters, [](const TensorInfo& input) { return input.shape.has_value(); })) {
+    return;
+  }
+  const std::vector<Argument> arguments = declared_arguments(parameters, source->size_policy(), false);
+  const std::map<int, int64_t> required = files.while_unchanged([&] { return required_symbols(*source, arguments); });
+  for (size_t index = 0; index < feedback.size(); ++index) {
+    const size_t parameter = feedback[index].parameter;
+    for (size_t axis = 0; const Size& size : arguments[parameter].type.shape) {
+      const auto value = size.is_constant() ? required.end() : required.find(size.symbol_index());
+      if (value != required.end()) (*states[index].shape)[axis] = (*parameters[parameter].shape)[axis] = value->second;
+      ++axis;
     }
   }
 }

@@ -11,7 +11,10 @@ namespace pumice::model {
 
 struct Interface {
   /// Throws InputError for an option that does not fit the model.
-  Interface(const Source& source, std::span<const Variable> variables, const LoadOptions& options);
+  Interface(std::shared_ptr<const Source> whole, std::span<const Variable> variables, const LoadOptions& options);
+
+  /// What is compiled: the whole source, but for the outputs of which only the last position is asked for.
+  std::shared_ptr<const Source> source;
 
   std::vector<TensorInfo> inputs;
   std::vector<TensorInfo> outputs;
@@ -27,6 +30,9 @@ struct Interface {
   /// For each state, its place among those of all the model's functions.
   std::vector<size_t> state_indices;
   std::map<std::string, int64_t> max_dims;
+
+  /// Fixes the open sizes of states that the source allows only one value for.
+  void fix_required_state_sizes(const SourceFiles& files);
 
   /// `parameters` in a first call, when a state is empty along each open axis that no input shares.
   std::vector<TensorInfo> parameters_at_first() const;

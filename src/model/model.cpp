@@ -82,18 +82,18 @@ Model Model::clone() const { return Model(InUse(*impl_)->clone()); }
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
   const std::string name = os::to_text(path);
   const Activity activity({.what = "loading", .subject = name, .stop = options.stop});
-  return Model(model::LoadedModel::load(formats::open_model(formats::Storage(path), options.weights), options));
+  return Model(model::LoadedModel::load(formats::open_model(path, options), options));
 }
 
 Model load(std::span<const std::byte> bytes, const LoadOptions& options) {
   const Activity activity({.what = "loading a model", .stop = options.stop});
-  return Model(model::LoadedModel::load(formats::open_model(formats::Storage(bytes), options.weights), options));
+  return Model(model::LoadedModel::load(formats::open_model(formats::Storage(bytes), options), options));
 }
 
 Model model::load_in_place(std::span<const std::byte> bytes, const LoadOptions& options) {
   const Activity activity({.what = "loading a model", .stop = options.stop});
   const formats::Storage storage(formats::SharedBytes{bytes, nullptr});
-  return Model(LoadedModel::load(formats::open_model(storage, options.weights), options));
+  return Model(LoadedModel::load(formats::open_model(storage, options), options));
 }
 
 Model model::assemble(std::vector<Bundle::Function> functions, const std::vector<Input>& variables,

@@ -25,11 +25,14 @@ void narrow(Tensor& tensor, DType dtype = DType::kF16, DType from = DType::kF32)
 void narrow_operands(Plan& plan, const Step& step, const Target& target) {
   if (step.anchor) {
     constexpr size_t kAttentionBias = 3;
+    // Fragments of bf16 serve only where the left operand is of that type too.
+    const bool keeps_bf16 =
+        target.has_bf16_fragments && plan.tensors[step.anchor->operands[0].tensor].dtype == DType::kBF16;
     for (size_t i = 0; i < std::min(step.anchor->operands.size(), kAttentionBias); ++i) {
       Tensor& operand = plan.tensors[step.anchor->operands[i].tensor];
       narrow(operand);
       // It would otherwise miss the matrix hardware.
-      if (target.fragment && !target.has_bf16_fragments) narrow(operand, DType::kF16, DType::kBF16);
+      if (target.fragment && !keeps_bf16) narrow(operand, DType::kF16, DType::kBF16);
     }
   }
   for (const Instruction& instruction : step.body) {
@@ -47,6 +50,16 @@ void narrow_matmul_weights(Plan& plan, const Step& step, DType dtype) {
   if (!std::holds_alternative<op::MatMul>(step.anchor->op) && !(is_convolution && dtype == DType::kBF16)) return;
   Tensor& weights = plan.tensors[step.anchor->operands[1].tensor];
   if (weights.literal) narrow(weights, dtype);
+}
+
+// Nothing is gained by widening a table that the model stores in 16 bits, such as an embedding.
+void keep_tables_narrow(Plan& plan, const Step& step) {
+  for (const Instruction& instruction : step.body) {
+    const auto* lookup = instruction.as<body::Lookup>();
+    if (!lookup) continue;
+    Tensor& table = plan.tensors[lookup->from.tensor];
+    if (table.literal && is_half(table.literal->dtype())) narrow(table, table.literal->dtype());
+  }
 }
 
 // Kernels only move the elements of a small type, and so take them for bytes.
@@ -89,6 +102,7 @@ void choose_storage(Plan& plan, Precision precision, const Target& target) {
         std::ranges::copy(step.reads(), std::back_inserter(exact));
       if (precision == Precision::kF16 && narrows_only_weights) {
         narrow_matmul_weights(plan, step, DType::kF16);
+        keep_tables_narrow(plan, step);
       } else if (precision == Precision::kF16 && target.storage_16bit) {
         narrow_operands(plan, step, target);
       } else if (precision == Precision::kBF16 && target.instruction_set == InstructionSet::kAvx512Bf16) {

@@ -21,6 +21,7 @@
 #include "model/onnx_files.hpp"
 #include "model/saving.hpp"
 #include "pumice/pumice.hpp"
+#include "python/gguf_metadata.hpp"
 #include "python/graph.hpp"
 #include "python/interpreter.hpp"
 #include "python/source_handle.hpp"
@@ -145,8 +146,9 @@ using Dims = std::map<std::string, int64_t>;
 Model load_model(nb::handle source, bool is_path, const std::optional<Device>& device, Precision precision,
                  const Dims& dims, const Dims& max_dims, const std::optional<std::vector<nb::bytes>>& outputs,
                  const nb::dict& state, int candidates, const std::optional<nb::bytes>& function,
-                 const nb::list& weights) {
+                 const nb::list& weights, Quantization quantize) {
   LoadOptions options = {.device = device, .precision = precision, .dims = dims, .max_dims = max_dims};
+  options.quantize = quantize;
   if (outputs) std::ranges::transform(*outputs, std::back_inserter(options.outputs.emplace()), string_of);
   for (const auto [output, input] : state)
     options.state[string_of(nb::cast<nb::bytes>(output))] = string_of(nb::cast<nb::bytes>(input));
@@ -302,6 +304,10 @@ void bind_models(nb::module_& module) {
       .value("f16", Precision::kF16)
       .value("f32", Precision::kF32)
       .value("bf16", Precision::kBF16);
+  nb::enum_<Quantization>(module, "Quantization")
+      .value("none", Quantization::kNone)
+      .value("q4", Quantization::kQ4)
+      .value("q8", Quantization::kQ8);
   nb::class_<TensorInfo>(module, "TensorInfo")
       .def_prop_ro("name", [](const TensorInfo& self) { return nb::bytes(self.name.data(), self.name.size()); })
       .def_ro("dtype", &TensorInfo::dtype)
@@ -391,7 +397,7 @@ void bind_models(nb::module_& module) {
       .def("dump", [](const Model& self) { return readable(unlocked(self, &Model::dump)); });
   module.def("load", &load_model, nb::arg("source"), nb::arg("is_path"), nb::arg("device").none(), nb::arg("precision"),
              nb::arg("dims"), nb::arg("max_dims"), nb::arg("outputs").none(), nb::arg("state"), nb::arg("candidates"),
-             nb::arg("function").none(), nb::arg("weights"));
+             nb::arg("function").none(), nb::arg("weights"), nb::arg("quantize") = Quantization::kNone);
 }
 
 }  // namespace
@@ -411,5 +417,6 @@ NB_MODULE(_native, module) {
   bind_arrays(module);
   bind_models(module);
   bind_sources(module);
+  bind_gguf_metadata(module);
   bind_graph();
 }

@@ -1,7 +1,7 @@
 # Every build compiles the fuzzers' targets, so that they keep up with the importers. Only `./dev fuzz` links them.
 add_library(fuzzer_harness OBJECT harness.cpp)
 target_link_libraries(fuzzer_harness PUBLIC pumice_formats)
-foreach(name IN ITEMS module_fuzzer onnx_fuzzer stablehlo_fuzzer)
+foreach(name IN ITEMS gguf_fuzzer module_fuzzer onnx_fuzzer safetensors_fuzzer stablehlo_fuzzer)
   add_library(${name}_target OBJECT ${name}.cpp)
   target_link_libraries(${name}_target PUBLIC pumice_formats)
   if(PUMICE_SANITIZE MATCHES fuzzer)

@@ -265,6 +265,10 @@ Bundle read(const formats::Storage& storage) try {
   for (const Entry& link : manifest["state"].items()) saved.state[link["output"].text()] = link["input"].text();
   if (manifest.has("outputs")) saved.outputs.emplace();
   for (const Entry& name : manifest.items_if_any("outputs")) saved.outputs->push_back(name.text());
+  if (manifest.has("precision")) {
+    if (manifest["precision"].text() != "f16") manifest["precision"].refuse("\"f16\"");
+    saved.precision = Precision::kF16;
+  }
   saved.snapshot = read_variables(manifest["snapshot"], data);
   saved.tuning = read_tuning(manifest);
   return bundle;

@@ -232,6 +232,7 @@ Image write(const Bundle& bundle, std::span<const Signature> signatures, Form fo
                       {"state", json_array(bundle.saved.state, json_link)},
                       {"snapshot", json_array(bundle.saved.snapshot, json_variable)},
                       {"tuning", json_array(bundle.saved.tuning, json_hints)}};
+  if (bundle.saved.precision == Precision::kF16) manifest.emplace_back("precision", json_text("f16"));
   if (bundle.saved.outputs) manifest.emplace_back("outputs", json_array(*bundle.saved.outputs, json_text));
   return std::move(container).finish(json_object(manifest));
 }

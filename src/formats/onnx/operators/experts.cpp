@@ -11,7 +11,7 @@
 #include "base/check.hpp"
 #include "formats/onnx/operator_table.hpp"
 #include "graph/composites/captures.hpp"
-#include "graph/composites/indexing.hpp"
+#include "graph/composites/experts.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/normalization.hpp"
 #include "graph/composites/ordering.hpp"
@@ -20,34 +20,6 @@
 
 namespace pumice::onnx {
 namespace {
-
-// All i32. An expert's selections fill whole tiles, and the rows that they leave over read token 0.
-struct Tiles {
-  Value experts;  // [tiles], and one past the last expert for a tile that is not needed
-  Value tokens;   // [tiles, rows]
-  Value rows;     // for each selection, its place among the rows of all tiles
-};
-
-Tiles sort_into_tiles(Value selections, const Size& experts) {
-  Builder& builder = selections.builder();
-  const Size count = element_count(selections.shape());
-  const Size tile_rows = ceil_div(count, experts);
-  const Size tiles = min(count, 2 * experts);
-  const Value height = index_scalar(builder, tile_rows);
-
-  const Value chosen = gather(builder.iota(experts), flat(selections), 0);  // which checks that each exists
-  const Value is_chosen = cast(equal(unsqueeze(builder.iota(experts), {1}), chosen), DType::kI32);
-  const Value turn = flat(gather_along(accumulate(ScalarOp::kAdd, is_chosen, 1, true), with_rank(chosen, 2), 0));
-  const Value tile_counts = (flat(reduce(ScalarOp::kAdd, is_chosen, {1})) + height - 1) / height;
-  const Value ends = accumulate(ScalarOp::kAdd, tile_counts, 0);
-  const Value rows = gather(ends - tile_counts, chosen, 0) * height + turn;
-
-  const Value owners = builder.iota(count) / index_scalar(builder, selections.size(1));
-  const Value tokens = scatter(broadcast_to(index_scalar(builder, 0), {tiles * tile_rows}), rows, owners, 0);
-  const Value has_ended = cast(ends <= unsqueeze(builder.iota(tiles), {1}), DType::kI32);
-  return {flat(reduce(ScalarOp::kAdd, has_ended, {1})), reshape(tokens, {tiles, tile_rows}),
-          reshape(rows, selections.shape())};
-}
 
 // A copy in `builder` of one expert's part of a constant. The weights themselves are shared.
 Value constant_part(Builder& builder, Value all, int64_t expert) {
@@ -98,7 +70,9 @@ Value apply_experts(const Call& call, Value x, Value selections, Experts experts
     return broadcast_to(scalar_like(x, 0), joined(selections.shape(), {experts.outputs}));
   require<ModelError>(experts.count != 0, "there are no experts");
 
-  const Tiles tiles = sort_into_tiles(selections, experts.count);
+  const Size count = element_count(selections.shape());
+  const ExpertTiles tiles =
+      sort_into_tiles(selections, experts.count, min(count, 2 * experts.count), ceil_div(count, experts.count));
   const bool are_constant =
       std::ranges::all_of(experts.inputs, [&](size_t index) { return builder.is_constant(call[index]); });
   const auto branch = [&](int64_t expert, Value rows) {
