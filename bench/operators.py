@@ -1,4 +1,4 @@
-"""Operators whose work depends on their data, and long loops, beside ONNX Runtime on one thread of the CPU."""
+"""Operators whose work depends on their data, long loops and 4-bit matmuls, beside ONNX Runtime on one CPU thread."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def compare_times(name: str, model: bytes, feed: Feed) -> str:
 def _model(graph: str, **constants: Any) -> bytes:
     from onnx import numpy_helper, parser
 
-    model = parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {graph}')
+    model = parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]> {graph}')
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), name) for name, v in constants.items())
     return bytes(model.SerializeToString())
 
@@ -96,8 +96,22 @@ def _loops() -> Cases:
     yield "Loop of a sum", _model(loop, steps=_STEPS, go=True), {"x": _normal(16)}
 
 
+def _four_bits() -> Cases:
+    """With `accuracy_level=4`, in the shapes of SmolLM2-135M's and Llama 3 8B's feed-forward layers."""
+    random = np.random.default_rng(0)
+    for k, outputs, block, has_zeros in ((576, 1536, 32, False), (4096, 14336, 32, False), (14336, 4096, 128, True)):
+        graph = f"""g (float[m,{k}] x) => (float[m,{outputs}] y) {{ y = com.microsoft.MatMulNBits
+            <K = {k}, N = {outputs}, bits = 4, block_size = {block}, accuracy_level = 4> (x, w, s{", z" * has_zeros}) }}"""
+        blocks = outputs * k // block
+        zeros = {"z": random.integers(0, 256, blocks // 2, np.uint8)} if has_zeros else {}
+        codes = random.integers(0, 256, (outputs, k // block, block // 2), np.uint8)
+        model = _model(graph, w=codes, s=_normal(blocks), **zeros)
+        for rows in (1, 2, 4, 8, 256):
+            yield f"4-bit {rows} x {k} x {outputs}, blocks of {block}", model, {"x": _normal(rows, k)}
+
+
 def main() -> None:
-    parts = {"suppression": _suppression, "top": _top, "loops": _loops}
+    parts = {"suppression": _suppression, "top": _top, "loops": _loops, "4-bit": _four_bits}
     parser = argparse.ArgumentParser(prog="./dev exec python -m bench.operators", description=__doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     for part in parser.parse_args().only:

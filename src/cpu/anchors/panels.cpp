@@ -158,13 +158,12 @@ NarrowWeights::NarrowWeights(const plan::Access& operand, const View& b, Special
     : binding_(b.binding),
       format_(specializer.tensor(operand.tensor).block_format),
       bits_(format_ ? format_->bits : 16),
-      kernels_(format_ ? &specializer.simd().code_kernels : specializer.simd().find_half_kernels(b.dtype)),
+      codes_(format_ ? code_format(*format_) : CodeFormat{}),
+      kernels_(format_ ? specializer.simd().find_code_kernels(codes_) : specializer.simd().find_half_kernels(b.dtype)),
       lanes_(specializer.simd().lanes),
       padded_columns_(round_up(b.axes[2].extent(), lanes_)),
       padded_k_(round_up(b.axes[1].extent(), std::lcm(format_ ? format_->block : 1, kNarrowKUnit))) {
-  if (!format_) return;
-  codes_ = code_format(*format_);
-  if (format_->allows_byte_products) rounded_kernels_ = specializer.simd().find_rounded_kernels(codes_);
+  if (format_ && format_->allows_byte_products) rounded_kernels_ = specializer.simd().find_rounded_kernels(codes_);
 }
 
 NarrowPanel NarrowWeights::panel(int64_t batch, Range columns, Bindings bindings) const {

@@ -14,7 +14,7 @@ constexpr int64_t kMostParts = kSuperblock / kShortestBlock;
 HWY_INLINE void stream_ahead(const void* address, int64_t bytes, int64_t distance) {
 #pragma GCC unroll 8
   for (int64_t line = 0; line < bytes; line += 64)
-    __builtin_prefetch(static_cast<const char*>(address) + line + distance, 0, 2);
+    __builtin_prefetch(static_cast<const char*>(address) + line + distance, 0, 3);
 }
 
 template <int Bits, int HighBits = 0, bool HasLevels = false>
@@ -26,15 +26,13 @@ class Codes {
         high_(panel.high_words + k / kNarrowKUnit * HighBits * width_),
         levels_(panel.format->levels.data()) {}
 
-  /// Gives the unsigned codes of the current unit along K, for one vector of columns.
-  HWY_INLINE void unpack(int64_t column, Bytes* quads) const {
-#pragma GCC unroll 8
-    for (int quad = 0; quad < kQuadsPerUnit; ++quad) {
-      auto codes = field<Bits, 0>(low_ + column, quad);
-      if constexpr (HighBits > 0) codes = hn::Or(codes, field<HighBits, Bits>(high_ + column, quad));
-      quads[quad] = hn::BitCast(kUnsignedBytes, codes);
-      if constexpr (HasLevels) quads[quad] = hn::TableLookupBytes(hn::LoadDup128(kUnsignedBytes, levels_), quads[quad]);
-    }
+  /// The unsigned codes of one quad of the current unit, for one vector of columns.
+  HWY_INLINE Bytes get(int64_t column, int quad) const {
+    auto words = field<Bits, 0>(low_ + column, quad);
+    if constexpr (HighBits > 0) words = hn::Or(words, field<HighBits, Bits>(high_ + column, quad));
+    const Bytes codes = hn::BitCast(kUnsignedBytes, words);
+    if constexpr (HasLevels) return hn::TableLookupBytes(hn::LoadDup128(kUnsignedBytes, levels_), codes);
+    return codes;
   }
 
   HWY_INLINE void advance() {
@@ -135,116 +133,110 @@ HWY_INLINE void read_parameters(const NarrowPanel& panel, int64_t begin, int64_t
   read(panel, begin, end, part, wanted, out);
 }
 
-template <typename Layout>
-HWY_NOINLINE void unpack_quads(const NarrowPanel& panel, int64_t begin, int64_t end, uint32_t* out) {
-  const int64_t width = panel.width;
-  Layout codes(panel, begin);
-  for (int64_t k = begin; k < end; k += kNarrowKUnit, out += kQuadsPerUnit * kPanelWidth, codes.advance()) {
-    for (int64_t column = 0; column < width; column += kLanes) {
-      Bytes quads[kQuadsPerUnit];
-      codes.unpack(column, quads);
-#pragma GCC unroll 8
-      for (int quad = 0; quad < kQuadsPerUnit; ++quad)
-        store(hn::BitCast(kWords, quads[quad]), out + quad * kPanelWidth + column);
-    }
-  }
-}
+/// Turns the codes of one part, in one vector of columns, into weights: all but for a last multiplication by `scale`.
+struct Decoder {
+  Vector factors[3], offset, scale;
 
-/// A stretch in the first-level cache, with a byte for each code. So the slower products with floats need no instance
-/// for each format.
-class Stretch {
- public:
-  /// Turns the codes of one part, in one vector of columns, into weights: all but for a last multiplication by `scale`.
-  struct Decoder {
-    const uint32_t* quads;
-    Vector factor, offset, scale;
-
-    HWY_INLINE Vector get(int64_t quad, int byte) const {
-      const auto word = load(quads + quad * kPanelWidth);
-      const auto moved = byte == 0 ? word : hn::ShiftRightSame(word, 8 * byte);
-      const auto code = byte == 3 ? moved : hn::And(moved, hn::Set(kWords, 0xFF));
-      return hn::MulAdd(hn::ConvertTo(kFloats, hn::BitCast(kInts, code)), factor, offset);
-    }
-  };
-
-  /// From `begin` to the end of its superblock, but no further than `limit`.
-  HWY_INLINE Stretch(const NarrowPanel& panel, int64_t begin, int64_t limit)
-      : end(std::min(limit, (begin / kSuperblock + 1) * kSuperblock)),
-        quads_per_part(panel.format->part() / 4),
-        parts((end - begin) / panel.format->part()),
-        has_minima_(panel.format->has_minima) {
-    const CodeFormat& format = *panel.format;
-    const auto unpack = format.has_levels       ? unpack_quads<Codes<4, 0, true>>
-                        : format.bits == 8      ? unpack_quads<Codes<8>>
-                        : format.bits == 2      ? (format.high_bits == 0 ? unpack_quads<Codes<2>> : unpack_quads<Codes<2, 1>>)
-                        : format.high_bits == 0 ? unpack_quads<Codes<4>>
-                        : format.high_bits == 1 ? unpack_quads<Codes<4, 1>>
-                                                : unpack_quads<Codes<4, 2>>;
-    unpack(panel, begin, end, quads_);
-    read_parameters(panel, begin, end, format.part(),
-                    {has_minima_ ? Offsets::Kind::kAfterScale : Offsets::Kind::kBeforeScale}, parameters_);
+  static HWY_INLINE Offsets offsets(bool has_minima) {
+    return {has_minima ? Offsets::Kind::kAfterScale : Offsets::Kind::kBeforeScale};
   }
 
-  HWY_INLINE Decoder decoder(int64_t part, int64_t column) const {
-    const int64_t place = part * kPanelWidth + column;
-    const Vector scale = load(parameters_.scales + place), one = splat(1);
-    return {quads_ + part * quads_per_part * kPanelWidth + column, has_minima_ ? scale : one,
-            load(parameters_.offsets + place), has_minima_ ? one : scale};
+  HWY_INLINE void start(const BlockParameters& parameters, int64_t place, bool has_minima) {
+    offset = load(parameters.offsets + place);
+    scale = load(parameters.scales + place);
+    factors[0] = has_minima ? std::exchange(scale, splat(1)) : splat(1);
+    factors[1] = hn::Mul(factors[0], splat(0x1p-8f));
+    factors[2] = hn::Mul(factors[0], splat(0x1p-16f));
   }
 
-  const int64_t end;
-  const int64_t quads_per_part;
-  const int64_t parts;
-
- private:
-  bool has_minima_;
-  BlockParameters parameters_;
-  HWY_ALIGN uint32_t quads_[kSuperblock / 4 * kPanelWidth];
+  /// Three of the bytes stay where they are in the word, and their factors make up for that.
+  HWY_INLINE Vector get(Bytes quad, int byte) const {
+    const auto word = hn::BitCast(kWords, quad);
+    const auto code = byte == 3 ? hn::ShiftRight<24>(word) : hn::And(word, hn::Set(kWords, 0xFFU << 8 * byte));
+    return hn::MulAdd(hn::ConvertTo(kFloats, hn::BitCast(kInts, code)), factors[byte % 3], offset);
+  }
 };
 
-inline void widen_codes(const NarrowPanel& panel, int64_t begin, int64_t end, float* out) {
-  const int64_t width = panel.width;
-  while (begin < end) {
-    const Stretch stretch(panel, begin, end);
-    const int64_t quads = stretch.quads_per_part;
-    for (int64_t part = 0; part < stretch.parts; ++part, out += 4 * quads * width) {
+template <typename Layout>
+void widen_codes(const NarrowPanel& panel, int64_t begin, int64_t limit, float* out) {
+  const int64_t width = panel.width, part = panel.format->part();
+  const bool has_minima = panel.format->has_minima, has_two_parts = part < kNarrowKUnit;
+  BlockParameters parameters;
+  Layout codes(panel, begin);
+  while (begin < limit) {
+    const int64_t end = std::min(limit, (begin / kSuperblock + 1) * kSuperblock);
+    read_parameters(panel, begin, end, part, Decoder::offsets(has_minima), parameters);
+    for (int64_t place = 0; begin < end; begin += kNarrowKUnit, place += (has_two_parts ? 2 : 1) * kPanelWidth) {
       for (int64_t column = 0; column < width; column += kLanes) {
-        const Stretch::Decoder decoder = stretch.decoder(part, column);
-        for (int64_t quad = 0; quad < quads; ++quad) {
-          Vector rows[4];
+        Decoder decoder;
+        decoder.start(parameters, place + column, has_minima);
+        float* row = out + column;
+#pragma GCC unroll 8
+        for (int quad = 0; quad < kQuadsPerUnit; ++quad) {
+          if (quad == kQuadsPerUnit / 2 && has_two_parts)
+            decoder.start(parameters, place + kPanelWidth + column, has_minima);
+          const Bytes four = codes.get(column, quad);
 #pragma GCC unroll 4
-          for (int byte = 0; byte < 4; ++byte) rows[byte] = hn::Mul(decoder.get(quad, byte), decoder.scale);
-#pragma GCC unroll 4
-          for (int byte = 0; byte < 4; ++byte) store(rows[byte], out + (4 * quad + byte) * width + column);
+          for (int byte = 0; byte < 4; ++byte, row += width) store(hn::Mul(decoder.get(four, byte), decoder.scale), row);
         }
       }
+      codes.advance();
+      out += kNarrowKUnit * width;
     }
-    begin = stretch.end;
   }
 }
 
-inline void multiply_codes(const NarrowPanel& panel, const float* vector, int64_t k, float* out) {
-  const int64_t width = panel.width;
+HWY_INLINE void add_chains(const Tile<4, 1>& chains, Vector scale, float* total) {
+  const Vector sum = hn::Add(hn::Add(chains.sums[0], chains.sums[1]), hn::Add(chains.sums[2], chains.sums[3]));
+  store(hn::MulAdd(sum, scale, load(total)), total);
+}
+
+template <typename Layout>
+void multiply_codes(const NarrowPanel& panel, const float* vector, int64_t k, float* out) {
+  const int64_t width = panel.width, part = panel.format->part();
+  const bool has_minima = panel.format->has_minima, has_two_parts = part < kNarrowKUnit;
   std::fill_n(out, width, 0.0f);
+  BlockParameters parameters;
+  Layout codes(panel, 0);
   for (int64_t begin = 0; begin < k;) {
-    const Stretch stretch(panel, begin, k);
-    const int64_t quads = stretch.quads_per_part;
-    for (int64_t part = 0; part < stretch.parts; ++part, vector += 4 * quads) {
+    const int64_t end = std::min(k, begin + kSuperblock);
+    read_parameters(panel, begin, end, part, Decoder::offsets(has_minima), parameters);
+    for (int64_t place = 0; begin < end; begin += kNarrowKUnit, place += (has_two_parts ? 2 : 1) * kPanelWidth) {
       for (int64_t column = 0; column < width; column += kLanes) {
-        const Stretch::Decoder decoder = stretch.decoder(part, column);
+        Decoder decoder;
+        decoder.start(parameters, place + column, has_minima);
         Tile<4, 1> chains;
         chains.clear();
-        for (int64_t quad = 0; quad < quads; ++quad) {
+#pragma GCC unroll 8
+        for (int quad = 0; quad < kQuadsPerUnit; ++quad) {
+          if (quad == kQuadsPerUnit / 2 && has_two_parts) {
+            add_chains(chains, decoder.scale, out + column);
+            chains.clear();
+            decoder.start(parameters, place + kPanelWidth + column, has_minima);
+          }
+          const Bytes four = codes.get(column, quad);
 #pragma GCC unroll 4
-          for (int byte = 0; byte < 4; ++byte)
-            chains.sums[byte] = hn::MulAdd(splat(vector[4 * quad + byte]), decoder.get(quad, byte), chains.sums[byte]);
+          for (int byte = 0; byte < 4; ++byte) {
+            Vector& sum = chains.sums[byte];
+            sum = hn::MulAdd(splat(vector[begin + 4 * quad + byte]), decoder.get(four, byte), sum);
+          }
         }
-        const Vector sum = hn::Add(hn::Add(chains.sums[0], chains.sums[1]), hn::Add(chains.sums[2], chains.sums[3]));
-        store(hn::MulAdd(sum, decoder.scale, load(out + column)), out + column);
+        add_chains(chains, decoder.scale, out + column);
       }
+      codes.advance();
     }
-    begin = stretch.end;
   }
+}
+
+template <typename Layout>
+constexpr NarrowKernels kCodeKernels = {widen_codes<Layout>, multiply_codes<Layout>};
+
+inline const NarrowKernels* find_code_kernels(const CodeFormat& format) {
+  if (format.has_levels) return &kCodeKernels<Codes<4, 0, true>>;
+  if (format.bits == 8) return &kCodeKernels<Codes<8>>;
+  if (format.bits == 2) return format.high_bits == 0 ? &kCodeKernels<Codes<2>> : &kCodeKernels<Codes<2, 1>>;
+  if (format.high_bits == 0) return &kCodeKernels<Codes<4>>;
+  return format.high_bits == 1 ? &kCodeKernels<Codes<4, 1>> : &kCodeKernels<Codes<4, 2>>;
 }
 
 }  // namespace pumice::cpu::HWY_NAMESPACE

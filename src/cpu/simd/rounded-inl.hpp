@@ -35,7 +35,7 @@ HWY_INLINE std::array<int32_t, 2> round_unit(const float* numbers, RoundedUnit& 
     sums[2 * index / kVectors] = hn::Add(sums[2 * index / kVectors], rounded);
   }
   const auto is_upper = hn::TestBit(hn::Iota(kInts, 0), hn::Set(kInts, 2));
-  const auto total = [&](Ints sum) { return hn::ReduceSum(kInts, hn::IfThenElse(is_upper, hn::ShiftLeft<16>(sum), sum)); };
+  const auto total = [&](Ints sum) HWY_ATTR { return hn::ReduceSum(kInts, hn::IfThenElse(is_upper, hn::ShiftLeft<16>(sum), sum)); };
   return {total(sums[0]), total(sums[1])};
 }
 
@@ -46,7 +46,7 @@ void round_row(const float* numbers, int64_t k, int centre, RoundedUnit* units, 
     for (int part = 0; part < Parts; ++part) {
       const uint32_t both = static_cast<uint32_t>(halves[part]) + (Parts == 1 ? halves[1] : 0);
       const int32_t lower = static_cast<int16_t>(both), upper = static_cast<int16_t>((both - lower) >> 16);
-      units->sums[part] = static_cast<float>(lower + upper);
+      units->sums[part] = static_cast<float>(lower + upper) * units->scale;
       units->corrections[part] = SumsInShorts ? std::bit_cast<int32_t>(std::array{static_cast<int16_t>(-centre * lower),
                                                                                   static_cast<int16_t>(-centre * upper)})
                                               : -centre * (lower + upper);
@@ -98,11 +98,17 @@ struct ShortSums {
 
   template <int Count>
   static HWY_INLINE Ints dot(const Bytes* quads, const RoundedUnit& unit, int first) {
+    const auto products = [&](int quad) HWY_ATTR {
+      return hn::SatWidenMulPairwiseAdd(kShorts, quads[quad], broadcast_quad(unit, quad));
+    };
     auto sums = broadcast_word(kShorts, &unit.corrections[first / Count]);
 #pragma GCC unroll 8
-    for (int quad = first; quad < first + Count; ++quad) {
-      sums = hn::Add(sums, hn::SatWidenMulPairwiseAdd(kShorts, quads[quad], broadcast_quad(unit, quad)));
-      asm("" : "+v"(sums.raw));  // or the compiler starts all multiplies at once, and runs out of registers
+    for (int quad = first; quad < first + Count; quad += 2) {
+      auto two = hn::Add(products(quad), products(quad + 1));
+      // Or the compiler makes one long chain of the additions, or starts all multiplies at once and has to spill.
+      asm("" : "+v"(two.raw));
+      sums = hn::Add(sums, two);
+      asm("" : "+v"(sums.raw));
     }
     return hn::WidenMulPairwiseAdd(kInts, sums, hn::Set(kShorts, 1));
   }
@@ -158,14 +164,15 @@ HWY_INLINE void add_unit(const Bytes* quads, const BlockParameters& parameters, 
     if constexpr (HasOffsets) offsets[part] = load(parameters.offsets + place + part * kPanelWidth);
   }
   do {
-    Vector sum;
+    const Vector scale = splat(rows->scale);
+    Vector total = load(totals);
 #pragma GCC unroll 2
     for (int part = 0; part < Parts; ++part) {
+      if constexpr (HasOffsets) total = hn::MulAdd(splat(rows->sums[part]), offsets[part], total);
       const Vector dot = hn::ConvertTo(kFloats, Arithmetic::template dot<kCount>(quads, *rows, part * kCount));
-      sum = part == 0 ? hn::Mul(dot, scales[0]) : hn::MulAdd(dot, scales[part], sum);
-      if constexpr (HasOffsets) sum = hn::MulAdd(splat(rows->sums[part]), offsets[part], sum);
+      total = hn::MulAdd(dot, hn::Mul(scale, scales[part]), total);
     }
-    store(hn::MulAdd(sum, splat(rows->scale), load(totals)), totals);
+    store(total, totals);
     totals += stride;
   } while (++rows < end);
 }
@@ -193,9 +200,8 @@ void multiply_rounded(const NarrowPanel& panel, const RoundedProduct& arguments)
       const RoundedUnit* first = std::exchange(rows, rows + product.rows);
       for (int64_t column = 0; column < width; column += kLanes) {
         Bytes quads[kQuadsPerUnit];
-        codes.unpack(column, quads);
 #pragma GCC unroll 8
-        for (Bytes& quad : quads) quad = Arithmetic::prepare(quad, centre);
+        for (int quad = 0; quad < kQuadsPerUnit; ++quad) quads[quad] = Arithmetic::prepare(codes.get(column, quad), centre);
         float* totals = product.sums + column;
         if (has_offsets) {
           add_unit<Arithmetic, Parts, true>(quads, parameters, place + column, first, rows, totals, product.stride);

@@ -68,7 +68,7 @@ constexpr Simd kSimd = {
     .multiply_bytes = multiply_words<AnyBytes>,
     .multiply_small_bytes = multiply_words<SmallBytes>,
     .find_half_kernels = find_half_kernels,
-    .code_kernels = {widen_codes, multiply_codes},
+    .find_code_kernels = find_code_kernels,
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
     .find_rounded_kernels = find_rounded_kernels<ShortSums, MovedSigns>,
 #else

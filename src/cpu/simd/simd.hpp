@@ -155,7 +155,7 @@ struct NarrowKernels {
 struct RoundedUnit {
   std::array<int8_t, kNarrowKUnit> bytes;
   float scale;                         ///< NaN if any activation is not finite.
-  std::array<float, 2> sums;           ///< Of each part's bytes.
+  std::array<float, 2> sums;           ///< Of each part's bytes, times the scale.
   std::array<int32_t, 2> corrections;  ///< Added to a part's products with unsigned codes, it centres the codes.
 };
 
@@ -297,7 +297,7 @@ struct Simd {
   void (*round_to_bf16_pairs)(const float* numbers, int64_t count, float* pairs);
   /// Null where the type is better widened at load.
   const NarrowKernels* (*find_half_kernels)(DType dtype);
-  NarrowKernels code_kernels;
+  const NarrowKernels* (*find_code_kernels)(const CodeFormat& format);
   /// Null where there are none, or floats are as fast. Zero points must be whole.
   const RoundedKernels* (*find_rounded_kernels)(const CodeFormat& format);
   void (*dot_products)(const DotProducts& products);
