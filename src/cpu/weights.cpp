@@ -1,6 +1,8 @@
 // Packing constant weights once, in the order that their kernels read them.
 #include "cpu/weights.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -227,7 +229,9 @@ plan::Tensor packed_tensor(const Literal& literal, const Packing& packing, const
     }
     literal.release_pages();
   };
-  return {.role = plan::Tensor::Role::kWeight, .dtype = packing.dtype, .elements = packing.experts * packing.elements(), .pack = pack};
+  const std::string recipe = fmt::format("{} in {} groups by method {}, {} times {} apart", packing.from, packing.panels.groups,
+                                         static_cast<int>(packing.method), packing.experts, packing.expert_stride);
+  return {.role = plan::Tensor::Role::kWeight, .dtype = packing.dtype, .elements = packing.experts * packing.elements(), .pack = pack, .origin = plan::Origin::of(literal, recipe)};
 }
 
 std::optional<plan::Access> pack_quantized(plan::Plan& plan, const plan::Step& step, const plan::QuantizedRows& rows,

@@ -192,13 +192,18 @@ class Lowering {
     grouping_.add_assembled(value, whole);
   }
 
+  // The CPU's anchors read f32 only, but for attention's keys and values. Inputs and state cannot change their types as
+  // other tensors do.
+  bool has_readable_type(const Tensor& tensor, bool is_key_or_value) const {
+    const bool keeps_type = tensor.role == Tensor::Role::kInput || tensor.role == Tensor::Role::kState;
+    return !target_.gathers_f32_panels || !keeps_type || !is_half(tensor.dtype) || is_key_or_value;
+  }
+
   // Reads an operand through its views where kernels can, as Anchor says, and from a copy where not.
-  Access readable(Ref operand, size_t batch_axes) {
+  Access readable(Ref operand, size_t batch_axes, bool is_key_or_value = false) {
     const Access access = grouping_.in_memory(operand);
     const Tensor& tensor = plan_.tensors[access.tensor];
-    // The CPU's anchors read f32 only, and inputs and state cannot change their types as other tensors do.
-    const bool keeps_type = tensor.role == Tensor::Role::kInput || tensor.role == Tensor::Role::kState;
-    bool is_readable = !target_.gathers_f32_panels || !keeps_type || !is_half(tensor.dtype);
+    bool is_readable = has_readable_type(tensor, is_key_or_value);
     if (tensor.dtype == DType::kU8) is_readable = lies_in_words(access.layout);
     for (size_t axis = batch_axes; axis < access.layout.axes.size(); ++axis)
       is_readable &= access.layout.is_strided(axis);
@@ -224,7 +229,7 @@ class Lowering {
         is_matmul ? position == 1 : (position == 1 || position == 2) && anchor.operands[0].layout.extent(1) == 1;
     if (!may_be_one || !target_.looks_up_operands || !is_float(graph_.type(operand).dtype)) return false;
     auto found = grouping_.as_lookup(operand);
-    if (!found) return false;
+    if (!found || !has_readable_type(plan_.tensors[found->first.tensor], !is_matmul)) return false;
     auto& [data, lookup] = *found;
     data.layout = as_matrices(value, operand, data.layout);
     lookup.indices.layout = as_matrices(value, operand, lookup.indices.layout);
@@ -246,7 +251,9 @@ class Lowering {
   Anchor with_matrices(Ref value, Anchor anchor) {
     for (const Ref operand : graph_[value].operands) {
       if (try_looking_up(value, anchor)) continue;
-      const auto [tensor, layout] = readable(operand, graph_.type(operand).shape.size() - 2);
+      const size_t position = anchor.operands.size();
+      const bool is_key_or_value = std::holds_alternative<op::Attention>(anchor.op) && (position == 1 || position == 2);
+      const auto [tensor, layout] = readable(operand, graph_.type(operand).shape.size() - 2, is_key_or_value);
       anchor.operands.push_back({tensor, as_matrices(value, operand, layout)});
     }
     return anchor;
