@@ -245,6 +245,102 @@ PUMICE_C_API pumice_status pumice_model_set_state(const pumice_model* model, con
 /// Makes one state as it was at first, or with NULL all. That also mends what a failed call has left.
 PUMICE_C_API pumice_status pumice_model_reset_state(const pumice_model* model, const char* name);
 
+// ---- Generating tokens
+
+/// A language model with its cache of keys and values. Its streams share steps, whichever threads read them.
+typedef struct pumice_generator pumice_generator;
+
+// These options are for generators alone.
+
+/// The most tokens in a stream, with its prompt. By default the model's own limit, or less where memory is short.
+PUMICE_C_API pumice_status pumice_options_set_context(pumice_options* options, int64_t tokens);
+/// How many streams share a step: 32 by default, and at most 256. Further ones wait their turn.
+PUMICE_C_API pumice_status pumice_options_set_max_streams(pumice_options* options, int64_t streams);
+/// How many tokens' keys and values are kept, for all streams together. By default, memory decides.
+PUMICE_C_API pumice_status pumice_options_set_cache_tokens(pumice_options* options, int64_t tokens);
+/// How many layers run on the device. The rest run on the CPU. By default, as many as fit.
+PUMICE_C_API pumice_status pumice_options_set_gpu_layers(pumice_options* options, int64_t layers);
+
+typedef struct pumice_generator_info {
+  int64_t context;
+  int64_t vocabulary_size;
+  int64_t max_streams;
+} pumice_generator_info;
+
+typedef struct pumice_generator_stats {
+  uint64_t running_streams;
+  uint64_t waiting_streams;
+  uint64_t cache_tokens;
+  uint64_t used_cache_tokens;
+  uint64_t layers;
+  uint64_t gpu_layers;
+  // These count from the load.
+  uint64_t steps;
+  uint64_t prompt_tokens;
+  uint64_t cached_tokens;
+  uint64_t generated_tokens;
+  uint64_t preemptions;
+  uint64_t recordings;
+} pumice_generator_stats;
+
+/// Loads a GGUF file, or a folder with config.json and safetensors. `options` may be NULL.
+PUMICE_C_API pumice_status pumice_generator_load(const char* path, const pumice_options* options,
+                                                 pumice_generator** generator);
+PUMICE_C_API pumice_status pumice_generator_describe(const pumice_generator* generator, pumice_generator_info* info);
+PUMICE_C_API pumice_status pumice_generator_get_stats(const pumice_generator* generator, pumice_generator_stats* stats);
+PUMICE_C_API pumice_status pumice_generator_device(const pumice_generator* generator, pumice_device** device);
+/// Compiles now all that any mix of streams can need. `token` may be NULL.
+PUMICE_C_API pumice_status pumice_generator_warm_up(const pumice_generator* generator, const pumice_token* token);
+PUMICE_C_API void pumice_generator_release(pumice_generator* generator);
+
+/// A stream copies them, and checks them, when it starts. By default it draws from the model's own distribution, with a
+/// new seed, until the context is full.
+typedef struct pumice_stream_options pumice_stream_options;
+
+PUMICE_C_API pumice_status pumice_stream_options_create(pumice_stream_options** options);
+PUMICE_C_API pumice_status pumice_stream_options_set_max_tokens(pumice_stream_options* options, int64_t count);
+PUMICE_C_API pumice_status pumice_stream_options_set_repetition_penalty(pumice_stream_options* options, double penalty);
+/// With 0, each token is the first of the likeliest.
+PUMICE_C_API pumice_status pumice_stream_options_set_temperature(pumice_stream_options* options, double temperature);
+PUMICE_C_API pumice_status pumice_stream_options_set_top_k(pumice_stream_options* options, int64_t count);
+PUMICE_C_API pumice_status pumice_stream_options_set_top_p(pumice_stream_options* options, double probability);
+PUMICE_C_API pumice_status pumice_stream_options_set_min_p(pumice_stream_options* options, double share);
+PUMICE_C_API pumice_status pumice_stream_options_set_seed(pumice_stream_options* options, uint64_t seed);
+/// This token ends the stream, and is not given.
+PUMICE_C_API pumice_status pumice_stream_options_add_stop_token(pumice_stream_options* options, int32_t id);
+PUMICE_C_API void pumice_stream_options_release(pumice_stream_options* options);
+
+/// The tokens that follow one prompt.
+typedef struct pumice_stream pumice_stream;
+
+enum { PUMICE_END_OF_STREAM = -1 };
+
+typedef int32_t pumice_finish_reason;
+enum {
+  PUMICE_UNFINISHED = 0,  ///< There may be more to read, or it has failed.
+  PUMICE_FINISH_STOP = 1,
+  PUMICE_FINISH_LENGTH = 2,
+  PUMICE_FINISH_CANCELLED = 3
+};
+
+typedef struct pumice_stream_info {
+  pumice_finish_reason finish_reason;
+  int64_t cached_tokens;  ///< How many of the prompt's were found in the cache. It is known with the first token.
+} pumice_stream_info;
+
+/// Returns at once. The prompt must leave the context room for a token. `options` may be NULL.
+PUMICE_C_API pumice_status pumice_generator_start(const pumice_generator* generator, const int32_t* prompt,
+                                                  size_t length, const pumice_stream_options* options,
+                                                  pumice_stream** stream);
+/// Waits for the next token. At the end, and after a failure, `id` is PUMICE_END_OF_STREAM. A call that is cancelled
+/// through `token`, which may be NULL, closes the stream.
+PUMICE_C_API pumice_status pumice_stream_next(const pumice_stream* stream, int32_t* id, const pumice_token* token);
+PUMICE_C_API pumice_status pumice_stream_describe(const pumice_stream* stream, pumice_stream_info* info);
+/// Frees its place and ends it, also while another thread waits for its next token.
+PUMICE_C_API void pumice_stream_close(const pumice_stream* stream);
+/// Closes it too.
+PUMICE_C_API void pumice_stream_release(pumice_stream* stream);
+
 #ifdef __cplusplus
 }
 #endif

@@ -5,6 +5,7 @@
 #include "pumice/device.hpp"
 #include "pumice/dtype.hpp"
 #include "pumice/errors.hpp"
+#include "pumice/generate.hpp"
 #include "pumice/log.hpp"
 #include "pumice/model.hpp"
 #include "pumice/profile.hpp"

@@ -11,6 +11,7 @@ from pumice import _native
 from pumice._array import Array, asarray, donate
 from pumice._device import Device, Driver, get_device, get_driver, get_first_device, query_available_drivers
 from pumice._errors import DeviceError, Error, InputError, ModelError, UnsupportedError
+from pumice._generate import Generator, TokenStream
 from pumice._instruments import Profile
 from pumice._labels import Labels
 from pumice._loading import load
@@ -24,12 +25,14 @@ __all__ = [
     "DeviceError",
     "Driver",
     "Error",
+    "Generator",
     "InputError",
     "Labels",
     "Model",
     "ModelError",
     "Profile",
     "TensorInfo",
+    "TokenStream",
     "UnsupportedError",
     "asarray",
     "donate",

@@ -30,3 +30,18 @@ class ModelStats(TypedDict):
     weight_bytes: int
     arena_bytes: int
     cpu_fallbacks: list[str]
+
+
+class GeneratorStats(TypedDict):
+    running_streams: int
+    waiting_streams: int
+    cache_tokens: int
+    used_cache_tokens: int
+    layers: int
+    gpu_layers: int
+    steps: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    preemptions: int
+    recordings: int

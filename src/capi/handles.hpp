@@ -18,6 +18,10 @@ struct pumice_device {
 struct pumice_array {
   pumice::Array array;
 };
+struct pumice_options {
+  pumice::LoadOptions options;
+  pumice::GeneratorOptions generation = {};  // only those that `options` lacks
+};
 // NOLINTEND(readability-identifier-naming)
 
 namespace pumice::capi {

@@ -48,9 +48,6 @@ using namespace pumice;
 using namespace pumice::capi;
 
 // NOLINTBEGIN(readability-identifier-naming): the names are C's
-struct pumice_options {
-  LoadOptions options;
-};
 struct pumice_model {
   Model model;
   Declarations inputs{model.inputs()};

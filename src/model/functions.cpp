@@ -112,16 +112,22 @@ Functions::Functions(Bundle whole, const LoadOptions& options)
   }
 
   compiler.tuner().take_hints(bundle.saved.tuning);
-  for (size_t index = 0; index < bundle.functions.size(); ++index) {
-    const std::shared_ptr<const Source>& source = bundle.functions[index].source;
-    Interface interface(source, bundle.variables, options_for(bundle, index, options));
-    interface.fix_required_state_sizes(bundle.files);
-    for (const TensorInfo& state : interface.states) {
-      interface.state_indices.push_back(std::ranges::find(states, state.name, &TensorInfo::name) - states.begin());
-      if (interface.state_indices.back() == states.size()) states.push_back(state);
-    }
-    loaded.emplace_back(*source, std::move(interface), compiler, precision);
+  for (size_t index = 0; index < bundle.functions.size(); ++index)
+    load(bundle.functions[index].source, options_for(bundle, index, options));
+}
+
+void Functions::add(Bundle::Function function, const LoadOptions& options) {
+  load(bundle.functions.emplace_back(std::move(function)).source, options);
+}
+
+void Functions::load(const std::shared_ptr<const Source>& source, const LoadOptions& options) {
+  Interface interface(source, bundle.variables, options);
+  interface.fix_required_state_sizes(bundle.files);
+  for (const TensorInfo& state : interface.states) {
+    interface.state_indices.push_back(std::ranges::find(states, state.name, &TensorInfo::name) - states.begin());
+    if (interface.state_indices.back() == states.size()) states.push_back(state);
   }
+  loaded.emplace_back(*source, std::move(interface), compiler, precision);
 }
 
 size_t Functions::find(std::string_view name) const { return position_of(bundle, name); }

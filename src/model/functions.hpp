@@ -28,6 +28,10 @@ struct Functions {
   /// Compiles nothing yet. Throws InputError for an option that does not fit the model.
   Functions(Bundle whole, const LoadOptions& options);
 
+  /// Adds a function that has options of its own for dimensions and state, and shares any state of the same name. No
+  /// model may have been made of these functions yet.
+  void add(Bundle::Function function, const LoadOptions& options);
+
   /// Throws InputError if there is none of this name.
   size_t find(std::string_view name) const;
 
@@ -37,6 +41,9 @@ struct Functions {
   std::deque<LoadedFunction> loaded;
   std::vector<TensorInfo> states;  ///< The variables, and then what the options make state.
   ForkCheck fork_check;
+
+ private:
+  void load(const std::shared_ptr<const Source>& source, const LoadOptions& options);
 };
 
 }  // namespace pumice::model

@@ -140,6 +140,12 @@ Outputs LoadedModel::run(const std::vector<Input>& inputs, execute::Destination 
   return Outputs(std::move(named));
 }
 
+void LoadedModel::prepare(const std::vector<Input>& inputs) {
+  const std::scoped_lock lock(turn_);
+  const auto [compiled, symbols] = specialize(match_inputs(interface().inputs, inputs));
+  compiled->subgraphs[0]->prepare(symbols);
+}
+
 std::vector<Array> LoadedModel::dispatch(execute::Call call) {
   ScriptRunner& script = function().script;
   if (script.is_active()) return run_with_state_as_arrays(call, std::bind_front(&ScriptRunner::run, &script));
@@ -262,6 +268,11 @@ void LoadedModel::write_state(std::string_view name, const InputValue& value) {
 void LoadedModel::reset_state(std::optional<std::string_view> name) {
   const std::scoped_lock lock(turn_);
   name ? state_.reset(find_state(*name)) : state_.reset_all();
+}
+
+void LoadedModel::trust_state() {
+  const std::scoped_lock lock(turn_);
+  state_.forget_failures();
 }
 
 std::vector<Variable> LoadedModel::changed_states(size_t count) {

@@ -37,12 +37,16 @@ class LoadedModel {
 
   Outputs run(const std::vector<Input>& inputs, execute::Destination destination,
               execute::Profiler* profiler = nullptr);
+  /// Compiles and records for a call with inputs like these. Its states must have fixed shapes.
+  void prepare(const std::vector<Input>& inputs);
   Profile profile(const std::vector<Input>& inputs, int runs);
   std::vector<TunedStep> tuning() const { return functions_->compiler.tuner().measured(); }
 
   Array read_state(std::string_view name);
   void write_state(std::string_view name, const InputValue& value);
   void reset_state(std::optional<std::string_view> name);
+  /// Goes on with the state as a failed call has left it, for a caller that knows which parts are still whole.
+  void trust_state();
 
   /// Of the first `count` states, copies of those that a reset would change.
   std::vector<Variable> changed_states(size_t count);

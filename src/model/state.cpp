@@ -72,6 +72,10 @@ void StateStore::reset(size_t index) {
 
 void StateStore::reset_all() {
   for (size_t index = 0; index < entries_.size(); ++index) reset(index);
+  forget_failures();
+}
+
+void StateStore::forget_failures() {
   donated_.last_call.reset();
   damage_.reset();
 }

@@ -26,6 +26,7 @@ class StateStore {
   void write(size_t index, const Array& value);
   void reset(size_t index);
   void reset_all();
+  void forget_failures();
   void copy_from(const StateStore& other);
 
   /// Gives states that have no value yet the shapes that these inputs imply. Throws if an earlier call spoiled them.

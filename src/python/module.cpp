@@ -21,6 +21,7 @@
 #include "model/onnx_files.hpp"
 #include "model/saving.hpp"
 #include "pumice/pumice.hpp"
+#include "python/generation.hpp"
 #include "python/gguf_metadata.hpp"
 #include "python/graph.hpp"
 #include "python/interpreter.hpp"
@@ -418,5 +419,6 @@ NB_MODULE(_native, module) {
   bind_models(module);
   bind_sources(module);
   bind_gguf_metadata(module);
+  bind_generation(module);
   bind_graph();
 }

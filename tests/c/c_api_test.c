@@ -225,6 +225,82 @@ static void messages_reach_the_callback(void) {
   OK(pumice_set_log_callback(NULL, NULL, PUMICE_LOG_WARNING));
 }
 
+static pumice_stream* start_greedy(const pumice_generator* generator, int32_t stop) {
+  const int32_t prompt[] = {3, 0};
+  pumice_stream_options* options;
+  pumice_stream* stream;
+  OK(pumice_stream_options_create(&options));
+  OK(pumice_stream_options_set_max_tokens(options, 3));
+  OK(pumice_stream_options_set_repetition_penalty(options, 10));
+  OK(pumice_stream_options_set_temperature(options, 0));
+  OK(pumice_stream_options_add_stop_token(options, stop));
+  OK(pumice_generator_start(generator, prompt, 2, options, &stream));
+  pumice_stream_options_release(options);
+  return stream;
+}
+
+// Releases the stream. Each token is a decimal digit of `digits`.
+static int gives(pumice_stream* stream, int digits, pumice_finish_reason reason) {
+  int32_t id, all = 0;
+  pumice_stream_info info;
+  while (OK(pumice_stream_next(stream, &id, NULL)), id != PUMICE_END_OF_STREAM) all = 10 * all + id;
+  OK(pumice_stream_describe(stream, &info));
+  pumice_stream_release(stream);
+  return all == digits && info.finish_reason == reason;
+}
+
+// The model's logits are always 0, 1, 2, 3, 4, 5.
+static void a_generator_gives_streams_of_tokens(void) {
+  pumice_options* options = new_options();
+  pumice_generator* generator;
+  OK(pumice_options_set_context(options, 16));
+  OK(pumice_options_set_max_streams(options, 1));
+  OK(pumice_options_set_cache_tokens(options, 128));
+  OK(pumice_options_set_gpu_layers(options, 0));  // test_generator.py has the GPUs
+  OK(pumice_generator_load("language", options, &generator));
+  pumice_options_release(options);
+  pumice_generator_info info;
+  OK(pumice_generator_describe(generator, &info));
+  CHECK(info.context == 16 && info.vocabulary_size == 6 && info.max_streams == 1);
+  OK(pumice_generator_warm_up(generator, NULL));
+  CHECK(gives(start_greedy(generator, 1), 542, PUMICE_FINISH_LENGTH));
+  CHECK(gives(start_greedy(generator, 2), 54, PUMICE_FINISH_STOP));
+  pumice_generator_stats stats;
+  OK(pumice_generator_get_stats(generator, &stats));
+  CHECK(stats.cache_tokens == 128 && stats.prompt_tokens == 4 && stats.cached_tokens == 1);
+
+  int32_t id = 0;
+  pumice_stream* stream;
+  pumice_stream_options* settings;
+  OK(pumice_stream_options_create(&settings));
+  OK(pumice_stream_options_set_max_tokens(settings, 2));
+  OK(pumice_stream_options_set_seed(settings, 7));
+  OK(pumice_stream_options_set_top_k(settings, 1));
+  OK(pumice_stream_options_set_min_p(settings, 0.1));
+  OK(pumice_generator_start(generator, &id, 1, settings, &stream));
+  CHECK(gives(stream, 55, PUMICE_FINISH_LENGTH));
+  OK(pumice_stream_options_set_top_p(settings, 2));
+  FAILS(pumice_generator_start(generator, &id, 1, settings, &stream), PUMICE_INPUT_ERROR, "top_p is 2");
+  pumice_stream_options_release(settings);
+  FAILS(pumice_generator_start(generator, NULL, 1, NULL, &stream), PUMICE_INPUT_ERROR, "`prompt` is NULL");
+  CHECK(stream == NULL);
+
+  pumice_token* token;
+  OK(pumice_token_create(&token));
+  pumice_token_cancel(token);
+  stream = start_greedy(generator, 1);
+  FAILS(pumice_stream_next(stream, &id, token), PUMICE_CANCELLED, "cancelled");
+  CHECK(id == PUMICE_END_OF_STREAM && gives(stream, 0, PUMICE_FINISH_CANCELLED));
+  pumice_token_release(token);
+  stream = start_greedy(generator, 1);
+  pumice_stream_close(stream);
+  CHECK(gives(stream, 0, PUMICE_FINISH_CANCELLED));
+
+  stream = start_greedy(generator, 1);
+  pumice_generator_release(generator);
+  CHECK(gives(stream, 542, PUMICE_FINISH_LENGTH));
+}
+
 int main(int count, char** words) {
   CHECK(count == 2);
   OK(pumice_device_open(words[1], &device));
@@ -235,6 +311,7 @@ int main(int count, char** words) {
   state_is_kept_and_copied();
   another_thread_cancels_an_endless_run();
   messages_reach_the_callback();
+  a_generator_gives_streams_of_tokens();
 
   pumice_memory_stats stats;
   OK(pumice_device_trim(device));

@@ -83,6 +83,15 @@ def write_folder(folder, config, tensors=None, shards=1):
     return folder
 
 
+def write_fixed_logits(folder, logits):
+    """A model that gives these logits, whatever its tokens are."""
+    config = tiny_config(vocab_size=len(logits), num_hidden_layers=1, max_position_embeddings=256, rms_norm_eps=1e-12)
+    tensors = {name: np.zeros_like(tensor) for name, tensor in random_tensors(config).items()}
+    tensors["model.embed_tokens.weight"][:] = tensors["model.norm.weight"][:] = 1
+    tensors["lm_head.weight"][:, 0] = logits
+    return write_folder(folder, config, tensors)
+
+
 def _rope_entries(config):
     """The keys and tensors that stand for `rope_scaling`."""
     rope, base = config.get("rope_scaling") or {}, config.get("rope_theta", 1e4)

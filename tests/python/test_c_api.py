@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 import pumice
+from checkpoints import write_fixed_logits
 from small_models import ARITHMETIC, ROOT, model_bytes
 
 MODELS = {
@@ -30,6 +31,7 @@ MODELS = {
 def test_the_c_program_passes(device, tmp_path):
     for name, model in MODELS.items():
         (tmp_path / f"{name}.onnx").write_bytes(model)
+    write_fixed_logits(tmp_path / "language", range(6))
     program = ROOT / "build/tests/c_api_test"
     result = subprocess.run([program, device], cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stderr, result.stdout) == (0, "", f"{pumice.__version__}\n")

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from architectures import tiny
+from checkpoints import tiny_config, write_folder
 from small_models import ROOT, command, model_bytes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,6 +48,7 @@ def test_the_snippets_run(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "model.onnx").write_bytes(MODEL)
     (tmp_path / "decoder.onnx").write_bytes(tiny("llama"))
+    write_folder(tmp_path / "llama", tiny_config())
     np.save(tmp_path / "x.npy", np.ones((8, 4), np.float32))
     (tmp_path / "dev").write_text(DEV)
     (tmp_path / "dev").chmod(0o755)

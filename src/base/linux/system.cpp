@@ -11,6 +11,8 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "base/small_pages.hpp"
+
 namespace pumice::os {
 
 ProcessorName processor_name() {
@@ -31,6 +33,7 @@ std::optional<int> allowed_cores() {
 }
 
 void prefer_huge_pages(std::span<std::byte> memory) { madvise(memory.data(), memory.size(), MADV_HUGEPAGE); }
+void prefer_small_pages(std::span<std::byte> memory) { madvise(memory.data(), memory.size(), MADV_NOHUGEPAGE); }
 void trim_heap() { malloc_trim(0); }
 
 void name_this_thread(const char* name) { pthread_setname_np(pthread_self(), name); }

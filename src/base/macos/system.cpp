@@ -10,6 +10,7 @@
 #include <cstdlib>
 
 #include "base/shared_library.hpp"
+#include "base/small_pages.hpp"
 
 namespace pumice::os {
 
@@ -23,6 +24,7 @@ ProcessorName processor_name() {
 std::optional<int> allowed_cores() { return std::nullopt; }  // every process may use them all
 
 void prefer_huge_pages(std::span<std::byte> /*memory*/) {}  // Apple silicon has none
+void prefer_small_pages(std::span<std::byte> /*memory*/) {}
 void trim_heap() { malloc_zone_pressure_relief(nullptr, 0); }
 
 void name_this_thread(const char* name) { pthread_setname_np(name); }

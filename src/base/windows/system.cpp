@@ -15,6 +15,7 @@
 
 // It is documented, but no header declares it.
 extern "C" __declspec(dllimport) BOOLEAN NTAPI RtlDllShutdownInProgress();
+#include "base/small_pages.hpp"
 
 namespace pumice::os {
 namespace {
@@ -71,6 +72,7 @@ std::byte* allocate_aligned(size_t alignment, size_t bytes) {
 
 void free_aligned(std::byte* memory) { _aligned_free(memory); }
 void prefer_huge_pages(std::span<std::byte> /*memory*/) {}  // they need a privilege there
+void prefer_small_pages(std::span<std::byte> /*memory*/) {}
 void trim_heap() { _heapmin(); }
 
 void name_this_thread(const char* /*name*/) {}

@@ -1,0 +1,1 @@
+pumice_layer(generate pumice_model)
