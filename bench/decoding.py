@@ -96,7 +96,7 @@ class StaticStep(nn.Module):
 
 def write_model(decoder: Decoder, path: Path, *, is_4_bit: bool) -> None:
     """With a dynamic batch, length and cache, and a mask, as users' exports have."""
-    from examples.generate_text import export
+    from bench.onnx_decoders import export
 
     export(decoder, path)
     if is_4_bit:

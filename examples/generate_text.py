@@ -1,100 +1,24 @@
-"""Streams a language model's answer, token by token, with its key/value cache kept on the device.
+"""Streams a language model's answer to a question.
 
-    ./dev exec python examples/generate_text.py "Why does pumice float?"
-
-The first run exports the model to ONNX, which needs PyTorch and transformers. Later runs need neither.
+./dev exec python examples/generate_text.py "Why does pumice float?"
 """
 
-from __future__ import annotations
-
 import argparse
-import itertools
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
 
-import numpy as np
-from huggingface_hub import cached_assets_path, hf_hub_download
-from tokenizers import Tokenizer, decoders
-
-import pumice
-
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-END = "<|im_end|>"
-# Each `present` output becomes the `past_key_values` input of the next call.
-CACHE = {"present.*": "past_key_values.*"}
-
-
-def export(network: Any, path: Path) -> None:
-    """Writes a causal model from transformers with the inputs and outputs that exports on the hub have."""
-    import torch
-    from transformers import DynamicCache
-
-    class WithPlainCache(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.network = network
-
-        def forward(self, ids: Any, mask: Any, past: list[Any]) -> tuple[Any, ...]:
-            cache = DynamicCache()
-            for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
-                cache.update(keys, values, layer)
-            logits = self.network(input_ids=ids, attention_mask=mask, past_key_values=cache).logits
-            return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
-
-    ids = torch.ones(2, 3, dtype=torch.int64)
-    layers = network(input_ids=ids.repeat(1, 2), use_cache=True).past_key_values.layers
-    past = [tensor.detach().contiguous() for layer in layers for tensor in (layer.keys, layer.values)]
-    names = [f"{layer}.{kind}" for layer in range(len(layers)) for kind in ("key", "value")]
-    program = torch.onnx.export(
-        WithPlainCache().eval(),
-        (ids, torch.ones(2, 9, dtype=torch.int64), past),
-        input_names=["input_ids", "attention_mask", *(f"past_key_values.{name}" for name in names)],
-        output_names=["logits", *(f"present.{name}" for name in names)],
-        dynamic_shapes=({0: "batch", 1: "length"}, {0: "batch", 1: "total"}, [{0: "batch", 2: "past"}] * len(past)),
-        opset_version=20,
-        verbose=False,
-    )
-    partial = path.with_suffix(".partial")
-    program.save(partial, external_data=False)
-    partial.rename(path)
-
-
-def exported_model(repository: str = REPOSITORY) -> Path:
-    path = cached_assets_path("pumice", repository) / "model.onnx"
-    if not path.exists():
-        from transformers import AutoModelForCausalLM
-
-        export(AutoModelForCausalLM.from_pretrained(repository, dtype="float32").eval(), path)
-    return path
-
-
-def greedy_tokens(model: pumice.Model, prompt: Sequence[int]) -> Iterator[int]:
-    """The prompt goes in at once, and after that each call takes one token."""
-    new, total = list(prompt), len(prompt)
-    while True:
-        logits = model(input_ids=[new], attention_mask=np.ones((1, total), np.int64))
-        token = int(logits[0, -1].numpy().argmax())
-        yield token
-        new, total = [token], total + 1
+import pumice.text
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Streams a language model's answer to a question.")
     parser.add_argument("question")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a path, or a name on the Hub")
     parser.add_argument("--device", help="a device URI; by default the best GPU, or else the CPU")
     parser.add_argument("--max-tokens", type=int, default=200)
     arguments = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    model = pumice.load(exported_model(), arguments.device, precision="f16", state=CACHE)
-    tokens = greedy_tokens(model, tokenizer.encode(CHAT.format(arguments.question)).ids)
-    stream = decoders.DecodeStream(skip_special_tokens=True)
-    for token in itertools.islice(tokens, arguments.max_tokens):
-        if token == tokenizer.token_to_id(END):
-            break
-        print(stream.step(tokenizer, token) or "", end="", flush=True)
+    llm = pumice.text.load(arguments.model, arguments.device)
+    for text in llm.stream([{"role": "user", "content": arguments.question}], max_tokens=arguments.max_tokens):
+        print(text, end="", flush=True)
     print()
 
 

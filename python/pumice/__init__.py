@@ -46,8 +46,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """A framework's front end is imported when it is first used, as that imports the framework."""
-    if name in ("jax", "tf", "torch"):
+    """What needs an extra is imported when it is first used, as that imports the extra's packages."""
+    if name in ("jax", "text", "tf", "torch"):
         return importlib.import_module(f"pumice.{name}")
     raise AttributeError(f"module 'pumice' has no attribute {name!r}")
 

@@ -1,4 +1,4 @@
-"""Starts the `pumice` command, a C++ program that is installed inside the package."""
+"""Starts the `pumice` command, a C++ program that is installed inside the package. Two subcommands are in Python."""
 
 import os
 import signal
@@ -9,7 +9,18 @@ from pathlib import Path
 from pumice import _native
 
 
+def _run_text_command() -> int | str:
+    try:
+        from pumice.text import _command
+
+        return _command.main(sys.argv[1:])
+    except ModuleNotFoundError as error:
+        return f"Error: {error}"
+
+
 def main() -> None:
+    if sys.argv[1:2] in (["chat"], ["serve"]):
+        sys.exit(_run_text_command())
     command = Path(_native.__file__).parent / "bin/pumice"
     if sys.platform == "win32":
         # A process cannot become another there. Ctrl-C reaches both, and this one only waits for the command's end.

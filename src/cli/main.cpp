@@ -230,6 +230,18 @@ void make_model_optional(CLI::App* checking, Arguments& arguments) {
       ->excludes(model);
 }
 
+/// The Python package's entry point takes these for itself. So this program runs one only where it stands alone.
+void add_python_command(CLI::App& app, const char* name, const char* summary) {
+  CLI::App* added = app.add_subcommand(name, summary)->prefix_command();
+  added->set_help_flag();
+  added->callback([name] {
+    fail<UnsupportedError>(
+        "`pumice {0}` is part of the Python package. Run pip install \"pumice[text]\", and then "
+        "python -m pumice {0}",
+        name);
+  });
+}
+
 int parse_and_run(int count, char** words) {
   Arguments arguments;
   CLI::App app("Runs trained models on any GPU through Vulkan or OpenCL, and on the CPU.", "pumice");
@@ -261,6 +273,8 @@ int parse_and_run(int count, char** words) {
       ->check(CLI::NonNegativeNumber.description(""));
   add_instruments(app, arguments);
   add_compile(app, arguments);
+  add_python_command(app, "chat", "Talk with a language model");
+  add_python_command(app, "serve", "Serve a language model with OpenAI's API");
   try {
     app.parse(escaped_words(count, words));
   } catch (const CLI::ParseError& error) {

@@ -21,7 +21,7 @@ from huggingface_hub import hf_hub_download
 
 import pumice
 from architectures import TINY, tiny
-from examples.generate_text import CACHE, REPOSITORY, export, exported_model, greedy_tokens
+from bench.onnx_decoders import CACHE, export, exported_model, greedy_tokens
 from graphs import draw
 
 BOTH = pytest.mark.devices("cpu", "vulkan")
@@ -69,18 +69,12 @@ def test_a_tiny_decoder_gives_the_tokens_of_onnx_runtime(name, device):
 
 @BOTH
 @pytest.mark.slow
-@pytest.mark.parametrize("repository", [REPOSITORY, "openai-community/gpt2"])
+@pytest.mark.parametrize("repository", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_a_pretrained_decoder_gives_the_tokens_of_onnx_runtime(repository, device):
     from transformers import AutoTokenizer
 
     prompt = AutoTokenizer.from_pretrained(repository).encode("Pumice floats on water because")
     assert_generates_as_onnx_runtime(exported_model(repository), device, prompt)
-
-
-@pytest.mark.slow
-def test_the_text_generator_answers():
-    command = [sys.executable, "-m", "examples.generate_text", "What is the capital of France?", "--max-tokens", "12"]
-    assert "Paris" in subprocess.check_output(command, text=True)
 
 
 def merged_decoder():

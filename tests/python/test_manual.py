@@ -16,6 +16,7 @@ import pytest
 from architectures import tiny
 from checkpoints import tiny_config, write_folder
 from small_models import ROOT, command, model_bytes
+from text_models import write_model
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPET = re.compile(r"^(<!-- not run: .+ -->\n)?```(python|sh|c|cpp)\n((?:.*\n)*?)```", re.MULTILINE)
@@ -49,6 +50,7 @@ def test_the_snippets_run(page, tmp_path):
     (tmp_path / "model.onnx").write_bytes(MODEL)
     (tmp_path / "decoder.onnx").write_bytes(tiny("llama"))
     write_folder(tmp_path / "llama", tiny_config())
+    write_model(tmp_path / "chat-model")
     np.save(tmp_path / "x.npy", np.ones((8, 4), np.float32))
     (tmp_path / "dev").write_text(DEV)
     (tmp_path / "dev").chmod(0o755)

@@ -11,7 +11,7 @@ import pytest
 import architectures
 import pumice
 import test_onnx_suite as suite
-from examples.generate_text import CACHE, greedy_tokens
+from bench.onnx_decoders import CACHE, greedy_tokens
 from module_files import Parts, assert_serves, is_stored_as_graphs, outcome
 from small_models import model_bytes
 from test_architectures import FEEDS

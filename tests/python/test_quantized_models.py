@@ -140,7 +140,7 @@ def test_minilm_in_int8_matches_onnx_runtime(device):
 
 @pytest.fixture(scope="module")
 def gpt2_in_4_bits():
-    from examples.generate_text import exported_model
+    from bench.onnx_decoders import exported_model
 
     source = exported_model("openai-community/gpt2")
     path = source.with_name("model_q4.onnx")
@@ -167,7 +167,7 @@ def with_plain_products(model):
 @pytest.mark.slow
 @pytest.mark.devices("cpu", "vulkan")
 def test_gpt2_in_4_bits_gives_the_tokens_of_onnx_runtime(device, gpt2_in_4_bits):
-    from examples.generate_text import CACHE, greedy_tokens
+    from bench.onnx_decoders import CACHE, greedy_tokens
     from test_generation import HostCache
 
     prompt = [464, 5373, 286, 262, 17516, 318]
