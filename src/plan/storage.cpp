@@ -52,16 +52,6 @@ void narrow_matmul_weights(Plan& plan, const Step& step, DType dtype) {
   if (weights.literal) narrow(weights, dtype);
 }
 
-// Nothing is gained by widening a table that the model stores in 16 bits, such as an embedding.
-void keep_tables_narrow(Plan& plan, const Step& step) {
-  for (const Instruction& instruction : step.body) {
-    const auto* lookup = instruction.as<body::Lookup>();
-    if (!lookup) continue;
-    Tensor& table = plan.tensors[lookup->from.tensor];
-    if (table.literal && is_half(table.literal->dtype())) narrow(table, table.literal->dtype());
-  }
-}
-
 // Kernels only move the elements of a small type, and so take them for bytes.
 void store_small_types_as_bytes(Plan& plan) {
   for (Tensor& tensor : plan.tensors) {
@@ -102,7 +92,6 @@ void choose_storage(Plan& plan, Precision precision, const Target& target) {
         std::ranges::copy(step.reads(), std::back_inserter(exact));
       if (precision == Precision::kF16 && narrows_only_weights) {
         narrow_matmul_weights(plan, step, DType::kF16);
-        keep_tables_narrow(plan, step);
       } else if (precision == Precision::kF16 && target.storage_16bit) {
         narrow_operands(plan, step, target);
       } else if (precision == Precision::kBF16 && target.instruction_set == InstructionSet::kAvx512Bf16) {

@@ -96,6 +96,8 @@ static void options_narrow_a_model(void) {
   OK(pumice_options_add_output(options, "difference"));
   OK(pumice_options_set_precision(options, PUMICE_PRECISION_F32));
   FAILS(pumice_options_set_precision(options, 4), PUMICE_INPUT_ERROR, "4 is no precision");
+  OK(pumice_options_set_quantization(options, PUMICE_QUANTIZATION_NONE));
+  FAILS(pumice_options_set_quantization(options, 3), PUMICE_INPUT_ERROR, "3 is no quantization");
   pumice_model* model = load("arithmetic.onnx", options);
   size_t count;
   CHECK(strcmp(pumice_model_outputs(model, &count)->name, "difference") == 0 && count == 1);

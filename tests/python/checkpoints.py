@@ -152,8 +152,8 @@ def gguf_contents(config, tensors=None):
     return name, keys, converted
 
 
-def write_gguf(path, name, keys, tensors, matrices="F32", embedding=None, alignment=None, **options):
-    """`embedding` is the head's type too, and `options` are GGUFWriter's. Gives the path, or that of the first split."""
+def write_gguf(path, name, keys, tensors, matrices="F32", alignment=None, **options):
+    """`options` are GGUFWriter's. Gives the path, or that of the first split."""
     writer = gguf.GGUFWriter(path, name, **options)
     if alignment:
         writer.add_custom_alignment(alignment)
@@ -161,8 +161,7 @@ def write_gguf(path, name, keys, tensors, matrices="F32", embedding=None, alignm
     for key, value in keys.items():
         adders.get(type(value), writer.add_array)(key if key.startswith("tokenizer.") else f"{name}.{key}", value)
     for key, tensor in tensors.items():
-        wanted = matrices if key.startswith("blk.") else embedding or matrices
-        kind = gguf.GGMLQuantizationType[wanted if tensor.ndim > 1 and "gate_inp" not in key else "F32"]
+        kind = gguf.GGMLQuantizationType[matrices if tensor.ndim > 1 and "gate_inp" not in key else "F32"]
         writer.add_tensor(key, gguf.quantize(tensor.astype(np.float32), kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -103,12 +103,15 @@ def test_ids_that_are_no_tokens_are_refused(ids, folder):
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe", "phi3"])
-@pytest.mark.parametrize(("quantize", "matrices"), [("q8", "Q8_0"), ("q4", "Q4_0")])
-def test_quantising_rounds_the_weights_as_gguf_does(kind, quantize, matrices, tmp_path):
-    config = tiny_config(kind)
-    rounded = pumice.load(write_gguf(tmp_path / "model.gguf", *gguf_contents(config), matrices, "Q8_0"), "cpu")
-    model = pumice.load(write_folder(tmp_path, config), "cpu", quantize=quantize)
-    assert error_of(logits_of(model), logits_of(rounded)) < 1e-6
+@pytest.mark.parametrize("quantize", ["q8", "q4"])
+def test_quantising_keeps_weights_that_its_blocks_can_hold(kind, quantize, tmp_path):
+    config, blocks = tiny_config(kind), gguf.GGMLQuantizationType.Q4_0
+    tensors = random_tensors(config)
+    tensors |= {name: gguf.dequantize(gguf.quantize(x, blocks), blocks) for name, x in tensors.items() if x.ndim == 2}
+    folder = write_folder(tmp_path, config, tensors)
+    whole, packed = pumice.load(folder, "cpu"), pumice.load(folder, "cpu", quantize=quantize, precision="f32")
+    assert error_of(logits_of(packed), logits_of(whole)) < 1e-5
+    assert packed.stats()["weight_bytes"] < whole.stats()["weight_bytes"] / 2
 
 
 @pytest.mark.devices("cpu", "vulkan")

@@ -1,5 +1,7 @@
 """State that stays on the device, and the options of `load` that go with it: `outputs` and `max_dims`."""
 
+import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -295,3 +297,49 @@ def test_max_dims_prepares_a_cache_from_its_first_call(device):
         model.run(stream[:, :, start : start + 5])
     np.testing.assert_array_equal(model.state["past_0"], stream)
     assert all(model.stats()[key] == before[key] for key in ("kernels_compiled", "recordings"))
+
+
+@pytest.mark.parametrize("size", ["head_size", "?"])
+def test_an_open_size_that_the_operators_fix_does_not_start_at_zero(size, tmp_path):
+    source = parse(
+        f"""g (float[batch,length,3] x, float[batch,past,{size}] old, float[{size}] sum)
+             => (float[batch,total,3] y, float[batch,total,{size}] new, float[{size}] next) {{
+          new = Concat<axis=1>(old, x)
+          y = Neg(new)
+          next = MatMul(sum, w)
+        }}""",
+        w=np.eye(3, dtype=np.float32),
+    )
+    model = pumice.load(source, "cpu", state={"new": "old", "next": "sum"})
+    model.save(tmp_path / "model.pumice")
+    x = frames(2, 5, 3)
+    for each in (model, pumice.load(tmp_path / "model.pumice", "cpu")):
+        each.run({"x": x[:, :4]})
+        np.testing.assert_array_equal(each.run({"x": x[:, 4:]})["y"], -x)
+        assert each.state["sum"].shape == (3,)
+
+
+HEAD = "g (float[batch,length,3] x) => (float[batch,length,4] y, float[batch,length,3] z) {{ z = Neg(x) {} }}"
+HEADS = {
+    "a graph": HEAD.format("y = MatMul(x, w)"),
+    "a script": HEAD.format("""s = SequenceConstruct(x) one = Constant<value_int=1>() yes = Constant<value=bool{1}>()
+        t = Loop(one, yes, s) <body = b (int64 i, bool c, seq(float) u) => (bool d, seq(float) v) {
+          d = Identity(c) v = SequenceInsert(u, x) }>
+        h = SequenceAt(t, one) y = MatMul(h, w)"""),
+}
+
+
+@pytest.mark.parametrize("form", HEADS)
+def test_an_output_may_be_cut_to_its_last_position(form, tmp_path):
+    x, w = frames(2, 5, 3), frames(3, 4)
+    model = pumice.load(parse(HEADS[form], w=w), "cpu", outputs=["z", "y[:, -1]"])
+    assert [(output.name, output.shape) for output in model.outputs][1] == ("y", ("batch", 4))
+    model.save(tmp_path / "model.pumice")
+    for each in (model, pumice.load(tmp_path / "model.pumice", "cpu"), pickle.loads(pickle.dumps(model))):
+        results = each.run({"x": x})
+        np.testing.assert_array_equal(results["y"], (x @ w)[:, -1])
+        np.testing.assert_array_equal(results["z"], -x)
+    if form == "a graph":
+        assert re.search(r"matmul\(.*: f32\[s0,4\]", model._dump())
+    with pytest.raises(pumice.InputError, match="no last position"):
+        pumice.load(COUNTER, "cpu", outputs=["y[:, -1]"])

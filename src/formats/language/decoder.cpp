@@ -151,9 +151,17 @@ std::vector<Literal> Decoder::constants() const {
 }
 
 Value Decoder::embed(Value ids) const {
-  const Value table = parts_->weights.embedding->in(ids.builder());
+  Builder& builder = ids.builder();
+  const Weight& weight = *parts_->weights.embedding;
+  Value table = weight.in(builder);
+  const DType stored = table.dtype();
+  if (is_half(stored)) {  // as bits, since a device that computes in f32 would widen the whole table
+    const auto backing = files().holds(weight.data) ? Literal::Backing::kMappedFile : Literal::Backing::kMemory;
+    table = builder.constant({DType::kU16, weight.shape, weight.data.bytes(), parts_, backing});
+  }
   // A gather would count a negative id from the end.
-  const Value rows = widen(gather(table, select(ids < 0, static_cast<double>(hyperparameters().vocabulary), ids), 0));
+  const Value checked = select(ids < 0, static_cast<double>(hyperparameters().vocabulary), ids);
+  const Value rows = widen(bitcast(gather(table, checked, 0), stored));
   const double scale = parts_->configuration.embedding_scale;
   return scale == 1 ? rows : rows * scale;
 }

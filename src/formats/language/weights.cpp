@@ -28,11 +28,7 @@ struct Conversion {
   Literal convert(const StoredTensor& part) const {
     check_cancelled();
     if (!quantized) return literal_of(part);
-    const Literal floats = literal_of(part);
-    Literal blocks =
-        with_context(fmt::format("{:?}", weight->name), [&] { return quantize_blocks(*quantized, floats); });
-    floats.release_pages();
-    return blocks;
+    return with_context(fmt::format("{:?}", weight->name), [&] { return quantize_blocks(*quantized, literal_of(part)); });
   }
 
   void run() const {
