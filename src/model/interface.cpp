@@ -156,6 +156,7 @@ Interface::Interface(std::shared_ptr<const Source> whole, std::span<const Variab
       if (shape[axis].index() == 0) shape[axis] = fmt::format("axis {} of the state", axis);
     }
   }
+  declared_parameters = parameters;
 }
 
 // An exporter may leave open a size that the operators fix, such as a cache's head size. The state would start with 0

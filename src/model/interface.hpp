@@ -22,6 +22,8 @@ struct Interface {
 
   /// The source's inputs. Those that are not in `feedback` are `inputs`, in order.
   std::vector<TensorInfo> parameters;
+  /// The same before `fix_required_state_sizes`, as a module declares them.
+  std::vector<TensorInfo> declared_parameters;
   /// The source's outputs that are computed: `outputs`, and then one for each state. For a state that is only read, the
   /// count goes on past the outputs, through the parameters.
   std::vector<size_t> results;

@@ -16,7 +16,7 @@ namespace model {
 namespace {
 
 module_file::Signature signature_of(const LoadedFunction& function) {
-  module_file::Signature signature{.inputs = function.interface.parameters};
+  module_file::Signature signature{.inputs = function.interface.declared_parameters};
   for (size_t output = 0; output < function.source.outputs().size(); ++output) {
     if (std::ranges::count(function.interface.results, output) > 0) signature.outputs.push_back(output);
   }
