@@ -125,16 +125,16 @@ Array Engine::penalize(const Step& step, const Rows& rows, const Array& logits) 
   return stages_.back().penalty(rows.count).run(inputs, Destination::kDevice)[0];
 }
 
-Array Engine::sample(Sampler sampler, const Array& logits, const std::vector<RowSettings>& settings) {
-  model::LoadedModel& function = stages_.back().sampler(sampler, std::ssize(settings));
-  const HostView words(DType::kI32, {std::ssize(settings), kSettingsWords}, std::as_bytes(std::span(settings)));
-  return function.run({{"logits", logits}, {"settings", words}}, Destination::kMapped)[0];
+Array Engine::sample(Sampler sampler, const Array& logits, const SamplerInputs& inputs) {
+  return stages_.back().sampler(sampler, logits.shape()[0]).run(inputs.with_logits(logits), Destination::kMapped)[0];
 }
 
 void Engine::copy_page(const PageCopy& copy) {
   const std::vector<int32_t> from{copy.from}, to{copy.to};
-  for (const StageModel& stage : stages_)
-    stage.page_copy().run({input_of("from", from, {}), input_of("to", to, {})}, Destination::kDevice);
+  for (const StageModel& stage : stages_) {
+    stage.page_to_spare().run({input_of("page", from, {})}, Destination::kDevice);
+    stage.spare_to_page().run({input_of("page", to, {})}, Destination::kDevice);
+  }
 }
 
 Engine::Results Engine::start(const Step& step) {
@@ -153,13 +153,13 @@ Engine::Results Engine::start(const Step& step) {
   Results results;
   results.sources_.resize(step.spans.size());
   for (const auto& [sampler, indices] : spans_by_sampler) {
-    std::vector<RowSettings> settings(rows.count);
+    SamplerInputs inputs(sampler, rows.count, vocabulary_);
     for (const size_t index : indices) {
       const Span& span = step.spans[index];
-      settings[rows.last_rows[index]] = RowSettings::of(span.draw.value(), span.end());
+      inputs.set(rows.last_rows[index], span.draw.value(), span.end());
       results.sources_[index] = {results.arrays_.size(), rows.last_rows[index]};
     }
-    results.arrays_.push_back(sample(sampler, logits, settings));
+    results.arrays_.push_back(sample(sampler, logits, inputs));
   }
   if (results.arrays_.empty()) results.arrays_.push_back(logits);  // only to wait for
   return results;
@@ -182,7 +182,7 @@ std::vector<int32_t> Engine::Results::read() const {
 
 // A step writes only to places that are not yet in use, so all that is in use is still whole.
 void Engine::recover() {
-  for (const StageModel& stage : stages_) stage.page_copy().trust_state();
+  for (const StageModel& stage : stages_) stage.chunk().trust_state();
 }
 
 // The largest sizes come first, so that the device's pool makes its working memory once.
@@ -203,7 +203,7 @@ void Engine::warm_up() {
     for (int run = 0; run < std::max(runs, 1); ++run) {
       const Array logits = penalize({}, rows, runs > 0 ? run_layers(rows) : zero_logits(count));
       for (const Sampler sampler : samplers_for(last_target()))
-        sample(sampler, logits, std::vector<RowSettings>(count)).wait();
+        sample(sampler, logits, {sampler, count, vocabulary_}).wait();
       copy_page({0, 0});
     }
   }

@@ -47,7 +47,7 @@ class Engine {
   Array run_layers(const Rows& rows);
   void prepare_layers(const Rows& rows);
   Array penalize(const Step& step, const Rows& rows, const Array& logits);
-  Array sample(Sampler sampler, const Array& logits, const std::vector<RowSettings>& settings);
+  Array sample(Sampler sampler, const Array& logits, const SamplerInputs& inputs);
   void copy_page(const PageCopy& copy);
   Array zero_logits(int64_t rows) const;
   const Target& last_target() const { return hal_of(stages_.back().device())->target(); }

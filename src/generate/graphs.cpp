@@ -10,8 +10,6 @@
 namespace pumice::generate {
 namespace {
 
-using Shaped = std::vector<Dimension>;
-
 // Writes `entries` [rows, heads, length, head size] into a layer's keys or values.
 Value write_entries(Value pool, Value places, Value entries) {
   return scatter(pool, along_axis(flat(places), 1, 3), merge_axes(swap_axes(entries, 0, 1), 1, 3), 1);
@@ -36,7 +34,7 @@ std::shared_ptr<const Source> source_with_states(std::vector<TensorInfo> inputs,
 
 std::vector<TensorInfo> cache_states(const Decoder& decoder, const Stage& stage, const Limits& limits) {
   const auto& shape = decoder.hyperparameters();
-  const Shaped pool{shape.shared_heads, limits.pages * kPageTokens, shape.head_size};
+  const Dimensions pool{shape.shared_heads, limits.pages * kPageTokens, shape.head_size};
   std::vector<TensorInfo> states;
   for (int layer = stage.first_layer; layer < stage.end_layer; ++layer) {
     states.push_back({fmt::format("keys.{}", layer), decoder.cache_dtype(), pool});
@@ -45,7 +43,7 @@ std::vector<TensorInfo> cache_states(const Decoder& decoder, const Stage& stage,
   return states;
 }
 
-TensorInfo slots_state(const Limits& limits) { return {"slots", DType::kI32, Shaped{limits.streams}}; }
+TensorInfo slots_state(const Limits& limits) { return {"slots", DType::kI32, Dimensions{limits.streams}}; }
 
 // A slot may hold kNoToken. Its stream fails, but has one more step in flight.
 Value resolve_tokens(Value tokens, Value slots) {
@@ -60,11 +58,11 @@ std::shared_ptr<const Source> layers_source(const std::shared_ptr<const Decoder>
   const bool reads_slots = is_first && is_last && !is_chunk;
   const Dimension rows = is_chunk ? Dimension(1) : "rows", length = is_chunk ? "length" : Dimension(1);
 
-  const TensorInfo hidden{"hidden", DType::kF32, Shaped{rows, length, shape.hidden}};
-  const TensorInfo logits{"logits", DType::kF32, Shaped{rows, shape.vocabulary}};
+  const TensorInfo hidden{"hidden", DType::kF32, Dimensions{rows, length, shape.hidden}};
+  const TensorInfo logits{"logits", DType::kF32, Dimensions{rows, shape.vocabulary}};
   std::vector<TensorInfo> inputs;
-  for (const char* name : {"tokens", "positions", "places"}) inputs.push_back({name, DType::kI32, Shaped{rows, length}});
-  inputs.push_back({"table", DType::kI32, Shaped{rows, "pages"}});
+  for (const char* name : {"tokens", "positions", "places"}) inputs.push_back({name, DType::kI32, Dimensions{rows, length}});
+  inputs.push_back({"table", DType::kI32, Dimensions{rows, "pages"}});
   if (!is_first) inputs.push_back(hidden);
   std::vector<TensorInfo> states = cache_states(*decoder, stage, limits);
   if (reads_slots) states.push_back(slots_state(limits));
@@ -88,15 +86,31 @@ std::shared_ptr<const Source> layers_source(const std::shared_ptr<const Decoder>
   return source_with_states(std::move(inputs), {is_last ? logits : hidden}, states, build);
 }
 
-std::shared_ptr<const Source> page_copy_source(std::span<const TensorInfo> cache) {
-  const auto build = [](Builder& builder, const std::vector<Value>& given) {
-    const Value from = given[0] * kPageTokens + builder.iota(kPageTokens);
-    const Value to = along_axis(given[1] * kPageTokens + builder.iota(kPageTokens), 1, 3);
-    std::vector<Value> pools(given.begin() + 2, given.end());
-    for (Value& pool : pools) pool = scatter(pool, to, gather(pool, from, 1, op::Gather::Bounds::kClamped), 1);
-    return pools;
+std::vector<TensorInfo> with_spare_pages(std::vector<TensorInfo> cache) {
+  for (TensorInfo spare : std::vector(cache)) {
+    spare.name += ".spare";
+    spare.shape.value()[1] = kPageTokens;
+    cache.push_back(std::move(spare));
+  }
+  return cache;
+}
+
+std::shared_ptr<const Source> page_move_source(std::span<const TensorInfo> states, bool is_to_spare) {
+  const auto build = [=](Builder& builder, const std::vector<Value>& given) {
+    const Value places = given[0] * kPageTokens + builder.iota(kPageTokens);
+    std::vector<Value> results(given.begin() + 1, given.end());
+    for (size_t index = 0; index < results.size() / 2; ++index) {
+      Value& pool = results[index];
+      Value& spare = results[index + results.size() / 2];
+      if (is_to_spare) {
+        spare = gather(pool, places, 1, op::Gather::Bounds::kClamped);
+      } else {
+        pool = scatter(pool, along_axis(places, 1, 3), spare, 1);
+      }
+    }
+    return results;
   };
-  return source_with_states({{"from", DType::kI32, Shaped{}}, {"to", DType::kI32, Shaped{}}}, {}, cache, build);
+  return source_with_states({{"page", DType::kI32, Dimensions{}}}, {}, states, build);
 }
 
 }  // namespace pumice::generate

@@ -13,6 +13,8 @@
 
 namespace pumice::generate {
 
+using Dimensions = std::vector<Dimension>;
+
 /// The output that becomes a state has the state's name after this. Such inputs and outputs come last.
 inline constexpr std::string_view kNext = "next ";
 
@@ -39,7 +41,10 @@ Value resolve_tokens(Value tokens, Value slots);
 std::shared_ptr<const Source> layers_source(const std::shared_ptr<const Decoder>& decoder, const Stage& stage,
                                             const Limits& limits, bool is_chunk);
 
-/// Copies the page `from` to the page `to`, both i32 scalars.
-std::shared_ptr<const Source> page_copy_source(std::span<const TensorInfo> cache);
+/// The cache's states, and then for each one of a single page. A page is copied by way of those, since a graph that both
+/// read and wrote a state's pages could not update it in place.
+std::vector<TensorInfo> with_spare_pages(std::vector<TensorInfo> cache);
+/// Copies "page", an i32 scalar, to the spare page, or else the spare page to it.
+std::shared_ptr<const Source> page_move_source(std::span<const TensorInfo> states, bool is_to_spare);
 
 }  // namespace pumice::generate

@@ -1,9 +1,7 @@
 // The graphs that turn logits into tokens. Each has "rows" rows, and every row its own settings.
 #pragma once
 
-#include <array>
 #include <memory>
-#include <span>
 #include <vector>
 
 #include "base/target.hpp"
@@ -25,22 +23,24 @@ enum class Sampler : uint8_t {
 std::vector<Sampler> samplers_for(const Target& target);
 Sampler choose_sampler(const SamplingOptions& options, int64_t vocabulary, const Target& target);
 
-/// One row of a sampler's input "settings". The default is for a row that draws nothing.
-struct RowSettings {
-  static RowSettings of(const Draw& draw, int64_t position);
+/// What a sampler takes beside the logits. A row draws nothing until it is set.
+class SamplerInputs {
+ public:
+  SamplerInputs(Sampler sampler, int64_t rows, int64_t vocabulary);
 
-  int32_t slot = op::Scatter::kNowhere;
-  int32_t position = 0;
-  std::array<uint32_t, 2> seed = {};
-  float inverse_temperature = 1;
-  float top_k = 1;
-  float top_p = 1;
-  float min_p = 0;
+  /// The row's random numbers depend only on the draw's seed and the position of its token.
+  void set(int64_t row, const Draw& draw, int64_t position);
+  /// They borrow from this.
+  std::vector<Input> with_logits(const Array& logits) const;
+
+ private:
+  int64_t runners_;
+  std::vector<int32_t> slots_;
+  std::vector<float> settings_;
+  std::vector<float> times_;
 };
-inline constexpr int64_t kSettingsWords = sizeof(RowSettings) / sizeof(int32_t);
 
-/// From "logits" and "settings", i32 [rows, kSettingsWords], gives "tokens", i32 [rows], and writes them to their slots.
-/// A row's random numbers depend only on its seed and position.
+/// Gives "tokens", i32 [rows], and writes them to their slots.
 std::shared_ptr<const Source> sampler_source(Sampler sampler, int64_t vocabulary, const TensorInfo& slots,
                                              const Target& target);
 

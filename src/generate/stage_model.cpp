@@ -29,17 +29,18 @@ Array blank_array(const Device& device, const TensorInfo& type) {
 StageModel::StageModel(const std::shared_ptr<const Decoder>& decoder, const Stage& stage, const Limits& limits) {
   const auto& shape = decoder->hyperparameters();
   const Target& target = hal_of(stage.device)->target();
-  const std::vector<TensorInfo> cache = cache_states(*decoder, stage, limits);
+  const std::vector<TensorInfo> cache = with_spare_pages(cache_states(*decoder, stage, limits));
   const LoadOptions common{
       .device = stage.device, .precision = decoder->precision(), .state = {{std::string(kNext) + "*", "*"}}};
   const auto functions = std::make_shared<model::Functions>(
-      Bundle{.functions = {{"page copy", page_copy_source(cache)}}, .files = decoder->files()}, common);
+      Bundle{.functions = {{"page to spare", page_move_source(cache, true)}}, .files = decoder->files()}, common);
 
   std::vector<Callable*> added;
   const auto add = [&](Callable& place, std::shared_ptr<const Source> source, const LoadOptions& options) {
     functions->add({fmt::format("function {}", added.size()), std::move(source)}, options);
     added.push_back(&place);
   };
+  add(spare_to_page_, page_move_source(cache, false), common);
   LoadOptions for_chunks = common;
   for_chunks.max_dims = {{"length", limits.chunk}, {"pages", limits.table_width()}};
   add(chunk_, layers_source(decoder, stage, limits, true), for_chunks);
@@ -62,16 +63,16 @@ StageModel::StageModel(const std::shared_ptr<const Decoder>& decoder, const Stag
     add(those.batch, batch, options);
   }
 
-  page_copy_ = std::make_shared<model::LoadedModel>(functions, 0);
+  page_to_spare_ = std::make_shared<model::LoadedModel>(functions, 0);
   for (size_t index = 0; index < added.size(); ++index)
-    *added[index] = page_copy_->with_function(functions->bundle.functions[index + 1].name);
+    *added[index] = page_to_spare_->with_function(functions->bundle.functions[index + 1].name);
   const Activity activity({.what = "the cache of keys and values"});
-  for (const TensorInfo& state : cache) page_copy_->write_state(state.name, blank_array(stage.device, state));
+  for (const TensorInfo& state : cache) page_to_spare_->write_state(state.name, blank_array(stage.device, state));
 }
 
 uint64_t StageModel::recordings() const {
   ModelStats stats;
-  for (const model::LoadedFunction& function : page_copy_->functions().loaded) function.cache.count(stats);
+  for (const model::LoadedFunction& function : page_to_spare_->functions().loaded) function.cache.count(stats);
   return stats.recordings;
 }
 

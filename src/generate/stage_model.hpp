@@ -15,10 +15,11 @@ class StageModel {
  public:
   StageModel(const std::shared_ptr<const Decoder>& decoder, const Stage& stage, const Limits& limits);
 
-  const Device& device() const { return page_copy_->device(); }
+  const Device& device() const { return chunk_->device(); }
 
   // See graphs.hpp.
-  model::LoadedModel& page_copy() const { return *page_copy_; }
+  model::LoadedModel& page_to_spare() const { return *page_to_spare_; }
+  model::LoadedModel& spare_to_page() const { return *spare_to_page_; }
   model::LoadedModel& chunk() const { return *chunk_; }
   model::LoadedModel& batch(int64_t rows) const { return *for_rows(rows).batch; }
   // See sampling.hpp. Only the last stage has these.
@@ -37,7 +38,8 @@ class StageModel {
 
   const RowFunctions& for_rows(int64_t rows) const { return by_rows_.lower_bound(rows)->second; }
 
-  Callable page_copy_;
+  Callable page_to_spare_;
+  Callable spare_to_page_;
   Callable chunk_;
   std::map<int64_t, RowFunctions> by_rows_;  // by the most that they take
 };

@@ -220,7 +220,7 @@ def test_threads_share_steps_and_get_what_they_would_alone(device, reference):
     generator = pumice.Generator(reference.path, device, max_streams=8)
 
     def start(index):
-        options = [{}, {"top_k": 5}, {"top_p": 0.8}, {"top_k": 100, "repetition_penalty": 1.3}, {"temperature": 0}]
+        options = [{}, {"top_k": 5}, {"top_p": 0.8}, {"top_k": 200, "repetition_penalty": 1.3}, {"temperature": 0}]
         return generator.start(prompt_of(3 + index), max_tokens=40, seed=index, **options[index % 5])
 
     def read(index, stream):
@@ -242,7 +242,7 @@ def test_after_warming_up_nothing_is_compiled(device, reference):
     recordings = generator.stats()["recordings"]
     streams = []
     for index, length in enumerate([590, 1, 2, 33, 129, 5, 40, 260]):
-        options = {"top_k": [0, 3, 100][index % 3], "top_p": [1, 0.5][index % 2], "repetition_penalty": 1 + index}
+        options = {"top_k": [0, 3, 200][index % 3], "top_p": [1, 0.5][index % 2], "repetition_penalty": 1 + index}
         streams.append(generator.start(prompt_of(590)[:length], max_tokens=9, **options))
         take(streams[-1], index % 3)
     for stream in streams:
@@ -299,14 +299,15 @@ SETTINGS = [
     {"temperature": 1e-40},
     {"temperature": 1e9, "top_k": 7},
     {"top_k": 1},
-    {"top_k": 64, "temperature": 5},
-    {"top_k": 65, "temperature": 5},
+    {"top_k": 128, "temperature": 5},
+    {"top_k": 129, "temperature": 5},
     {"top_k": 10**6, "min_p": 0.1},
     {"top_p": 0.6},
+    {"top_p": 0.4, "temperature": 9},
     {"top_p": 0},
     {"min_p": 1},
     {"top_k": 12, "top_p": 0.7, "temperature": 2},
-    {"top_k": 90, "top_p": 0.5, "temperature": 3},
+    {"top_k": 200, "top_p": 0.5, "temperature": 3},
     {"top_p": 0.9, "min_p": 0.3, "temperature": 2},
 ]
 
