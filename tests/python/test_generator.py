@@ -18,6 +18,10 @@ VOCABULARY, PAGE = 300, 64
 on_cpu = pytest.mark.devices("cpu")
 
 
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def write_model(folder, model_type="mistral", **changes):
     sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": 4096}
     return write_folder(folder, tiny_config(model_type, **sizes | changes))
@@ -72,7 +76,7 @@ def assert_idle(generator):
 # ---- One stream
 
 
-@pytest.mark.devices("cpu", "vulkan", *(pytest.param(name, marks=pytest.mark.slow) for name in ("swiftshader", "opencl")))
+@pytest.mark.devices("cpu", *slow("vulkan", "swiftshader", "opencl"))
 def test_a_conversation_is_greedy_across_pages_and_reuses_its_last_turn(device, reference):
     generator = pumice.Generator(reference.path, device, context=256, max_streams=1)
     prompt = prompt_of(PAGE - 4)
@@ -162,14 +166,16 @@ def test_streams_that_start_together_compute_their_common_start_once(device, ref
 @pytest.mark.devices("cpu", "vulkan")
 def test_streams_join_and_leave(device, reference):
     generator = pumice.Generator(reference.path, device, context=128, max_streams=3)
-    jobs = [(prompt_of(length), count) for length, count in [(20, 30), (9, 4), (18, 8), (1, 3), (7, 6)]]
+    jobs = [(prompt_of(length), count) for length, count in [(20, 50), (9, 4), (18, 8), (1, 3)]]
+    jobs.append((jobs[0][0][:12] + prompt_of(3), 6))
     streams, tokens = [], []
     for prompt, count in jobs:
         streams.append(greedy(generator, prompt, count, repetition_penalty=1.5))
         tokens.append(take(streams[-1], 2))
     for (prompt, count), stream, first in zip(jobs, streams, tokens, strict=True):
         reference.check(prompt, first + list(stream), count, penalty=1.5)
-    assert generator.stats()["steps"] <= 32
+    assert generator.stats()["steps"] <= 52
+    assert streams[-1].cached_tokens == 12
     assert_idle(generator)
 
 
@@ -189,7 +195,7 @@ def test_a_long_prompt_joins_in_small_parts(device, reference):
 
 
 @on_cpu
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *slow(1, 2, 3)])
 def test_any_order_of_reading_gets_through_a_cache_that_is_short(device, reference, seed):
     random = np.random.default_rng(seed)
     generator = pumice.Generator(reference.path, "cpu://?checked=1", max_streams=3, cache_tokens=6 * PAGE)
@@ -235,7 +241,7 @@ def test_threads_share_steps_and_get_what_they_would_alone(device, reference):
     assert_idle(generator)
 
 
-@pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
+@pytest.mark.devices("cpu", *slow("vulkan"))
 def test_after_warming_up_nothing_is_compiled(device, reference):
     generator = pumice.Generator(reference.path, device, context=600, max_streams=5)
     generator.warm_up()
@@ -328,7 +334,7 @@ def test_tokens_have_the_distribution_of_transformers(cpu_sampler, settings):
     assert_drawn_from([token for stream in streams for token in stream], distribution(LOGITS, **settings))
 
 
-@pytest.mark.devices("vulkan", *(pytest.param(name, marks=pytest.mark.slow) for name in ("swiftshader", "opencl")))
+@pytest.mark.devices("vulkan", *slow("swiftshader", "opencl"))
 def test_a_gpu_draws_the_same_tokens_as_the_cpu(device, fixed_logits, cpu_sampler):
     def draw(generator):
         streams = [generator.start([0], max_tokens=6, seed=2**63 + i, **one) for i, one in enumerate(SETTINGS)]
@@ -439,7 +445,7 @@ def test_a_step_that_finds_no_memory_fails_its_stream_and_spoils_nothing(device,
 
 
 @pytest.mark.devices("vulkan")
-@pytest.mark.parametrize("gpu_layers", [0, 1])
+@pytest.mark.parametrize("gpu_layers", [0, *slow(1)])
 def test_some_layers_run_on_the_cpu(device, reference, gpu_layers):
     generator = pumice.Generator(reference.path, device, context=128, max_streams=2, gpu_layers=gpu_layers)
     assert (generator.stats()["gpu_layers"], generator.device.uri) == (gpu_layers, device)
