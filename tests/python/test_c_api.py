@@ -27,11 +27,15 @@ MODELS = {
 }
 
 
+def write_models(folder):
+    for name, model in MODELS.items():
+        (folder / f"{name}.onnx").write_bytes(model)
+    write_fixed_logits(folder / "language", range(6))
+
+
 @pytest.mark.devices("cpu", "vulkan", "opencl")
 def test_the_c_program_passes(device, tmp_path):
-    for name, model in MODELS.items():
-        (tmp_path / f"{name}.onnx").write_bytes(model)
-    write_fixed_logits(tmp_path / "language", range(6))
+    write_models(tmp_path)
     program = ROOT / "build/tests/c_api_test"
     result = subprocess.run([program, device], cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stderr, result.stdout) == (0, "", f"{pumice.__version__}\n")

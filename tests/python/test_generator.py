@@ -4,6 +4,8 @@ import itertools
 import logging
 import math
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -439,6 +441,36 @@ def test_a_step_that_finds_no_memory_fails_its_stream_and_spoils_nothing(device,
     stream = greedy(generator, [5, *first], 4)
     reference.check([5], first + list(stream), 8)
     assert stream.cached_tokens == 4
+
+
+LEAVES_THREADS_BEHIND = """
+import os, sys, threading, time, warnings
+import pumice
+
+generator = pumice.Generator(*sys.argv[1:], context=2**17, max_streams=1)
+streams = [generator.start([1], temperature=0) for _ in range(3)]
+for stream in streams:
+    threading.Thread(target=list, args=[stream], daemon=True).start()
+while generator.stats()["generated_tokens"] < 20:
+    time.sleep(0.01)
+warnings.simplefilter("ignore", DeprecationWarning)
+if os.fork() == 0:
+    try:
+        next(generator.start([1]))
+    except pumice.Error as error:
+        print(error, flush=True)
+    del generator, streams, stream
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.devices("cpu", *slow("vulkan", "opencl"))
+def test_a_process_forks_and_exits_while_threads_generate(device, long_model):
+    command = [sys.executable, "-c", LEAVES_THREADS_BEHIND, long_model, device]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    assert "was in use when this process was forked" in result.stdout
 
 
 # ---- Layers on the CPU

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from small_models import DIGITS, ROOT
-from test_c_api import MODELS
+from test_c_api import write_models
 
 EXAMPLES = ROOT / "examples/native"
 TOOLS = ROOT / ".dev/tools/bin"
@@ -52,8 +52,7 @@ def test_pkg_config_builds_the_tests_of_the_c_interface_and_they_exit_clean(pref
     (folder,) = prefix.glob("lib*/pkgconfig")
     flags = output_of("pkg-config", "--cflags", "--libs", "pumice", env={"PKG_CONFIG_PATH": str(folder)})
     output_of("cc", *ASAN.split(), ROOT / "tests/c/c_api_test.c", *shlex.split(flags), "-pthread", cwd=tmp_path)
-    for name, model in MODELS.items():
-        (tmp_path / f"{name}.onnx").write_bytes(model)
+    write_models(tmp_path)
     # ASan finds the C++ runtime only if that is loaded with it, and no GPU driver's own leaks are to count.
     alone = {"PUMICE_VULKAN_LOADER": "none", "PUMICE_OPENCL_LOADER": "none"}
     version = output_of("pkg-config", "--modversion", "pumice", env={"PKG_CONFIG_PATH": str(folder)})

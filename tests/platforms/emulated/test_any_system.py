@@ -12,7 +12,7 @@ from PIL import Image
 
 import pumice
 from small_models import DIGITS, ROOT, SEVEN, identity
-from test_c_api import MODELS
+from test_c_api import write_models
 
 NEEDS_A_GPU = "*ulkan*:*OpenCl*:*opencl*:*swiftshader*:Gpus/*:Drivers/*/1:Drivers/*/2:Drivers/*/3"
 ABORTS_QEMU = "ForkedPool.*"  # It cannot start a thread in the child of a process that had several.
@@ -36,8 +36,7 @@ def test_the_cpp_tests_pass_on_the_cpu(run, layer):
 
 
 def test_the_c_program_passes(run, tmp_path):
-    for name, model in MODELS.items():
-        (tmp_path / f"{name}.onnx").write_bytes(model)
+    write_models(tmp_path)
     assert run("c_api_test", "cpu", cwd=tmp_path) == f"{pumice.__version__}\n"
 
 
