@@ -34,11 +34,12 @@ struct GeneratorOptions {
 
 /// The settings apply in this order, as in transformers.
 struct SamplingOptions {
-  double repetition_penalty = 1;  ///< Divides the positive logits of the stream's tokens so far, and multiplies the rest.
-  double temperature = 1;         ///< With 0, each token is the first of the likeliest.
-  int64_t top_k = 0;              ///< Keeps so many of the likeliest tokens, or with 0 all.
-  double top_p = 1;               ///< Keeps the likeliest tokens until they have this much probability.
-  double min_p = 0;               ///< Keeps the tokens that have this share of the likeliest one's probability.
+  double repetition_penalty =
+      1;                   ///< Divides the positive logits of the stream's tokens so far, and multiplies the rest.
+  double temperature = 1;  ///< With 0, each token is the first of the likeliest.
+  int64_t top_k = 0;       ///< Keeps so many of the likeliest tokens, or with 0 all.
+  double top_p = 1;        ///< Keeps the likeliest tokens until they have this much probability.
+  double min_p = 0;        ///< Keeps the tokens that have this share of the likeliest one's probability.
   std::optional<uint64_t> seed = {};  ///< By default, a new one for each stream.
 };
 

@@ -192,7 +192,7 @@ class Generator:
         )
 
     def warm_up(self) -> None:
-        """Compiles now all that any mix of streams can need, which is otherwise done in the step that first needs it."""
+        """Compiles now all that any mix of streams can need, so that no later step has to."""
         self._handle.warm_up()
 
     def stats(self) -> GeneratorStats:

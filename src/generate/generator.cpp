@@ -21,9 +21,10 @@ void check_sampling(const SamplingOptions& options) {
   require<InputError>(options.top_k >= 0, "top_k is {}, but must be 0 or more", options.top_k);
   require<InputError>(options.top_p >= 0 && options.top_p <= 1, "top_p is {}, but must be from 0 to 1", options.top_p);
   require<InputError>(options.min_p >= 0 && options.min_p <= 1, "min_p is {}, but must be from 0 to 1", options.min_p);
-  require<InputError>(options.repetition_penalty >= 1 / kGreatestPenalty && options.repetition_penalty <= kGreatestPenalty,
-                      "repetition_penalty is {}, but must be from {:g} to {:g}", options.repetition_penalty,
-                      1 / kGreatestPenalty, kGreatestPenalty);
+  require<InputError>(
+      options.repetition_penalty >= 1 / kGreatestPenalty && options.repetition_penalty <= kGreatestPenalty,
+      "repetition_penalty is {}, but must be from {:g} to {:g}", options.repetition_penalty, 1 / kGreatestPenalty,
+      kGreatestPenalty);
 }
 
 void check_tokens(std::span<const int32_t> tokens, std::string_view what, int64_t vocabulary) {

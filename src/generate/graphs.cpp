@@ -61,7 +61,8 @@ std::shared_ptr<const Source> layers_source(const std::shared_ptr<const Decoder>
   const TensorInfo hidden{"hidden", DType::kF32, Dimensions{rows, length, shape.hidden}};
   const TensorInfo logits{"logits", DType::kF32, Dimensions{rows, shape.vocabulary}};
   std::vector<TensorInfo> inputs;
-  for (const char* name : {"tokens", "positions", "places"}) inputs.push_back({name, DType::kI32, Dimensions{rows, length}});
+  for (const char* name : {"tokens", "positions", "places"})
+    inputs.push_back({name, DType::kI32, Dimensions{rows, length}});
   inputs.push_back({"table", DType::kI32, Dimensions{rows, "pages"}});
   if (!is_first) inputs.push_back(hidden);
   std::vector<TensorInfo> states = cache_states(*decoder, stage, limits);

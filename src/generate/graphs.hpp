@@ -41,8 +41,8 @@ Value resolve_tokens(Value tokens, Value slots);
 std::shared_ptr<const Source> layers_source(const std::shared_ptr<const Decoder>& decoder, const Stage& stage,
                                             const Limits& limits, bool is_chunk);
 
-/// The cache's states, and then for each one of a single page. A page is copied by way of those, since a graph that both
-/// read and wrote a state's pages could not update it in place.
+/// The cache's states, and then for each one of a single page. A page is copied by way of those, since a graph that
+/// both read and wrote a state's pages could not update it in place.
 std::vector<TensorInfo> with_spare_pages(std::vector<TensorInfo> cache);
 /// Copies "page", an i32 scalar, to the spare page, or else the spare page to it.
 std::shared_ptr<const Source> page_move_source(std::span<const TensorInfo> states, bool is_to_spare);

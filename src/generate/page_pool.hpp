@@ -9,9 +9,9 @@
 
 namespace pumice::generate {
 
-/// The pages form a tree, in which a page's parent holds the tokens before its own. A stream holds a path from the root,
-/// and shares its full pages with any stream that starts with the same tokens. A page that nobody holds is idle: it
-/// keeps its contents until it is needed for others, the longest idle first.
+/// The pages form a tree, in which a page's parent holds the tokens before its own. A stream holds a path from the
+/// root, and shares its full pages with any stream that starts with the same tokens. A page that nobody holds is idle:
+/// it keeps its contents until it is needed for others, the longest idle first.
 class PagePool {
  public:
   struct Prefix {

@@ -45,7 +45,9 @@ class Footprint {
   }
 
   // A chunk works on a copy of one layer's keys and values, which counts as one more layer.
-  int64_t bytes_per_token(const Stage& stage) const { return (stage.end_layer - stage.first_layer + 1) * 2 * key_bytes(); }
+  int64_t bytes_per_token(const Stage& stage) const {
+    return (stage.end_layer - stage.first_layer + 1) * 2 * key_bytes();
+  }
 
   // What is left for the cache.
   int64_t spare_bytes(const Stage& stage, const Limits& limits) const {

@@ -4,8 +4,8 @@
 // So each is a bound on how far a logit may lie below the greatest, as min_p is, and a few sums find it with no sort.
 //
 // A token is then drawn by a race: each runner has a random time, exponentially distributed, which its weight divides.
-// Unlike a running sum, that gives the same token when the logits change a little. Blocks of tokens race first, and then
-// the tokens of one, so a draw takes so few random numbers that the host supplies them.
+// Unlike a running sum, that gives the same token when the logits change a little. Blocks of tokens race first, and
+// then the tokens of one, so a draw takes so few random numbers that the host supplies them.
 #include "generate/sampling.hpp"
 
 #include <algorithm>
@@ -93,7 +93,9 @@ Value try_each_bound(const Candidates& tokens, Value terms, Value limit) {
 // The last rank that top_k and then top_p keep.
 Value last_kept_rank(const Candidates& tokens, Value settings, bool has_top_k, const FindBound& find) {
   const Value top_p = column(settings, kTopP);
-  const auto by_weight = [&](Value weight) { return find(tokens, weight, top_p * reduce(ScalarOp::kAdd, weight, {1})); };
+  const auto by_weight = [&](Value weight) {
+    return find(tokens, weight, top_p * reduce(ScalarOp::kAdd, weight, {1}));
+  };
   if (!has_top_k) return by_weight(tokens.weight);
   const Value ones = broadcast_to(scalar_like(tokens.weight, 1), tokens.weight.shape());
   const Value by_count = find(tokens, ones, column(settings, kTopK));
@@ -157,7 +159,8 @@ std::vector<Sampler> samplers_for(const Target& target) {
 
 Sampler choose_sampler(const SamplingOptions& options, int64_t vocabulary, const Target& target) {
   if (options.temperature == 0) return Sampler::kGreedy;
-  if (options.top_k == 0 || options.top_k >= vocabulary) return options.top_p < 1 ? Sampler::kNucleus : Sampler::kUnranked;
+  if (options.top_k == 0 || options.top_k >= vocabulary)
+    return options.top_p < 1 ? Sampler::kNucleus : Sampler::kUnranked;
   return options.top_k <= kFewTokens && target.is_serial ? Sampler::kFew : Sampler::kGeneral;
 }
 
@@ -194,7 +197,8 @@ std::vector<Input> SamplerInputs::with_logits(const Array& logits) const {
 
 std::shared_ptr<const Source> sampler_source(Sampler sampler, int64_t vocabulary, const TensorInfo& slots,
                                              const Target& target) {
-  const auto build = [=, is_serial = target.is_serial](Builder& /*builder*/, const std::vector<Value>& given) -> std::vector<Value> {
+  const auto build = [=, is_serial = target.is_serial](Builder& /*builder*/,
+                                                       const std::vector<Value>& given) -> std::vector<Value> {
     const Value logits = given[0], settings = given[1], times = given[2], destinations = given[3];
     const Value greatest = reduce(ScalarOp::kMax, select(is_nan(logits), INFINITY, logits), {1});
     const Value drawn =

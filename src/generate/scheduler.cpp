@@ -111,9 +111,8 @@ Scheduler::Scheduled Scheduler::schedule() {
 void Scheduler::make_room_for_token(Stream& stream) {
   if (stream.scheduled < std::ssize(stream.pages) * kPageTokens) return;
   while (pool_.available() == 0 && !preempt_paused()) {
-    Stream& youngest = **std::ranges::find_if(streams_ | std::views::reverse, [](const auto& one) {
-      return one->slot.has_value();
-    });
+    Stream& youngest =
+        **std::ranges::find_if(streams_ | std::views::reverse, [](const auto& one) { return one->slot.has_value(); });
     if (&youngest == &stream) return;
     preempt(youngest);
   }

@@ -37,9 +37,9 @@ struct Stream {
 
 /// For one thread at a time. Steps must be completed in the order that they were scheduled in.
 ///
-/// Streams get a place in the order that they came. When pages run out, the youngest gives up its place, and is computed
-/// again later. A stream that is far ahead of its reader pauses, and gives up its place to any other. So the oldest
-/// stream that someone waits for can always go on.
+/// Streams get a place in the order that they came. When pages run out, the youngest gives up its place, and is
+/// computed again later. A stream that is far ahead of its reader pauses, and gives up its place to any other. So the
+/// oldest stream that someone waits for can always go on.
 class Scheduler {
  public:
   /// Whose span a step's span is.

@@ -81,7 +81,7 @@ std::optional<int32_t> Session::next(Stream& stream) {
 
 void Session::wait_a_while(Entry& entry) { changed_.wait_for(entry.lock, kWaitInterval); }
 
-// Where the device runs on its own, the next step is queued before this one is read, so that it never waits for the host.
+// A GPU gets the next step before this one is read, so that it never waits for the host.
 void Session::drive(Entry& entry) {
   const Turn turn(*this);
   try {

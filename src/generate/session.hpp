@@ -11,9 +11,9 @@
 
 namespace pumice::generate {
 
-/// Safe to use from several threads. It has none of its own: a caller that needs a token and finds none drives the engine
-/// for one step, which serves all streams, while other callers wait. The mutex is never held during work on a device, or
-/// while asking whether a call is cancelled, so all other methods return at once.
+/// Safe to use from several threads. It has none of its own: a caller that needs a token and finds none drives the
+/// engine for one step, which serves all streams, while other callers wait. The mutex is never held during work on a
+/// device, or while asking whether a call is cancelled, so all other methods return at once.
 class Session {
  public:
   Session(const std::shared_ptr<const Decoder>& decoder, const Device& device, const Placement& placement);

@@ -23,7 +23,8 @@ Generator load_generator(const nb::bytes& encoded, const std::optional<Device>& 
 TokenStream start(const Generator& generator, const std::vector<int32_t>& prompt, std::optional<int64_t> max_tokens,
                   double repetition_penalty, double temperature, int64_t top_k, double top_p, double min_p,
                   std::optional<uint64_t> seed, const std::vector<int32_t>& stop_tokens) {
-  return generator.start(prompt, {max_tokens, {repetition_penalty, temperature, top_k, top_p, min_p, seed}, stop_tokens});
+  return generator.start(prompt,
+                         {max_tokens, {repetition_penalty, temperature, top_k, top_p, min_p, seed}, stop_tokens});
 }
 
 nb::dict stats_of(const Generator& generator) {
@@ -56,7 +57,8 @@ nb::object finish_reason_of(const TokenStream& stream) {
 void bind_generation(nb::module_& module) {
   using ReleasesGil = nb::call_guard<WithoutGil>;
   nb::class_<TokenStream>(module, "TokenStream")
-      .def("next", [](const TokenStream& self) { return self.next(); }, ReleasesGil())
+      .def(
+          "next", [](const TokenStream& self) { return self.next(); }, ReleasesGil())
       .def("close", &TokenStream::close)
       .def("finish_reason", &finish_reason_of)
       .def("cached_tokens", &TokenStream::cached_tokens);
@@ -64,7 +66,8 @@ void bind_generation(nb::module_& module) {
       .def("start", &start, nb::arg("prompt"), nb::arg("max_tokens").none(), nb::arg("repetition_penalty"),
            nb::arg("temperature"), nb::arg("top_k"), nb::arg("top_p"), nb::arg("min_p"), nb::arg("seed").none(),
            nb::arg("stop_tokens"))
-      .def("warm_up", [](const Generator& self) { self.warm_up(); }, ReleasesGil())
+      .def(
+          "warm_up", [](const Generator& self) { self.warm_up(); }, ReleasesGil())
       .def("device", &Generator::device)
       .def("context", &Generator::context)
       .def("vocabulary_size", &Generator::vocabulary_size)

@@ -97,7 +97,9 @@ def test_a_conversation_is_greedy_across_pages_and_reuses_its_last_turn(device, 
 @on_cpu
 @pytest.mark.parametrize("length", [1, 2, PAGE, PAGE + 1, 512, 513, 1100])
 def test_prompts_end_anywhere_in_a_page_or_chunk(device, reference, length):
-    generator = pumice.Generator(reference.path, "cpu://?checked=1", max_streams=1, context=1200)  # whose fresh pages hold NaN
+    generator = pumice.Generator(
+        reference.path, "cpu://?checked=1", max_streams=1, context=1200
+    )  # whose fresh pages hold NaN
     reference.check(prompt_of(length), list(greedy(generator, prompt_of(length), 4)), 4)
 
 
@@ -179,6 +181,14 @@ def test_streams_join_and_leave(device, reference):
     assert generator.stats()["steps"] <= 52
     assert streams[-1].cached_tokens == 12
     assert_idle(generator)
+
+
+@pytest.mark.devices(*slow("vulkan"))
+def test_rows_of_padding_that_read_nan_spoil_no_other(device, tmp_path):
+    reference = Reference(write_model(tmp_path, "qwen3_moe"))
+    generator = pumice.Generator(tmp_path, f"{device}?checked=1", context=128, max_streams=4)
+    for token, stream in enumerate([greedy(generator, [token], 4) for token in range(3)]):
+        reference.check([token], list(stream), 4)
 
 
 @on_cpu
