@@ -13,6 +13,7 @@ void AxisMap::append(int64_t extent, int64_t stride) {
   } else {
     digits_.push_back({extent, stride});
   }
+  last_ = digits_.back();
 }
 
 void AxisMap::append(const AxisMap& inner) {

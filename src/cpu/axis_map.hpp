@@ -50,11 +50,11 @@ class AxisMap {
 
   const std::vector<Digit>& digits() const { return digits_; }
   int64_t extent() const { return extent_; }
-  bool is_strided() const { return digits_.size() <= 1; }
+  bool is_strided() const { return run() == extent_; }
   bool is_uniform() const { return is_strided() && stride() == 0; }
   /// Within a run, each index is one stride further than the last.
-  int64_t run() const { return digits_.empty() ? 1 : digits_.back().extent; }
-  int64_t stride() const { return digits_.empty() ? 0 : digits_.back().stride; }
+  int64_t run() const { return last_.extent; }
+  int64_t stride() const { return last_.stride; }
 
   int64_t offset(int64_t index) const { return is_strided() ? index * stride() : offset_by_digits(index); }
   void write_offsets(Range range, int64_t* offsets) const;
@@ -77,6 +77,7 @@ class AxisMap {
   int64_t offset_by_digits(int64_t index) const;
 
   std::vector<Digit> digits_;
+  Digit last_;  // A copy, since a routine that runs once for each token would find `digits_` in no cache.
   int64_t extent_ = 1;
 };
 

@@ -2,8 +2,12 @@
 //
 // Making a routine takes microseconds, so a kernel makes one for the very sizes that it meets, and keeps it until they
 // change. Nothing else in this layer has to reason about symbols.
+//
+// The steps of repeated layers share a kernel. Its routine is then made once for new sizes, and stays in the processor's
+// caches, from which the weights of a language model would drive hundreds of routines with each token.
 #include "cpu/backend.hpp"
 
+#include <deque>
 #include <mutex>
 
 #include "base/visit.hpp"
@@ -11,6 +15,7 @@
 #include "cpu/body/sweep.hpp"
 #include "cpu/guards.hpp"
 #include "cpu/standalone.hpp"
+#include "cpu/twins.hpp"
 #include "cpu/weights.hpp"
 
 namespace pumice::cpu {
@@ -36,21 +41,26 @@ std::unique_ptr<Routine> make_routine(const plan::Step& step, Specializer& speci
       [&](const op::Attention&) { return make_attention(step, specializer); });
 }
 
+std::vector<plan::TensorId> bound_tensors(const plan::Step& step) {
+  std::vector<plan::TensorId> bound = {plan::Plan::kSymbols};
+  for (const std::vector<plan::TensorId>& tensors : {step.reads(), step.writes()})
+    std::ranges::copy_if(tensors, std::back_inserter(bound), [](plan::TensorId id) { return id != plan::Plan::kSymbols; });
+  return bound;
+}
+
 class StepKernel {
  public:
-  StepKernel(const plan::Plan& plan, const plan::Step& step, size_t symbol_count, const Target& target)
+  StepKernel(const plan::Plan& plan, const BoundStep& bound, size_t symbol_count, const Target& target)
       : plan_(plan),
-        step_(step),
+        step_(bound.step),
         symbol_count_(symbol_count),
         simd_(simd_for(target.instruction_set)),
-        threads_(target.cores) {
-    for (const std::vector<plan::TensorId>& tensors : {step_.reads(), step_.writes()}) {
-      std::ranges::copy_if(tensors, std::back_inserter(bound_),
-                           [](plan::TensorId id) { return id != plan::Plan::kSymbols; });
-    }
-  }
+        threads_(target.cores),
+        bound_(bound.tensors.begin(), bound.tensors.end()) {}
 
-  const std::vector<plan::TensorId>& bound() const { return bound_; }
+  bool serves(const plan::Plan& plan, const BoundStep& other, size_t symbol_count) const {
+    return &plan == &plan_ && symbol_count == symbol_count_ && are_twins(plan, {step_, bound_}, other);
+  }
 
   void run(Bindings bindings, ThreadPool& threads) {
     const std::shared_ptr<const SizedRoutine> chosen =
@@ -83,7 +93,7 @@ class StepKernel {
   size_t symbol_count_;
   const Simd& simd_;
   int threads_;
-  std::vector<plan::TensorId> bound_ = {plan::Plan::kSymbols};
+  std::vector<plan::TensorId> bound_;
   std::mutex mutex_;
   std::shared_ptr<const SizedRoutine> latest_;
 };
@@ -97,15 +107,31 @@ class CpuBackend final : public plan::Backend {
   plan::Kernel compile(const plan::Plan& plan, const plan::Step& step, plan::Capacity capacity,
                        plan::Variant /*variant*/) const override {
     if (step.rows == 0 || step.writes().empty()) return {};
-    const auto kernel = std::make_shared<StepKernel>(plan, step, capacity.size(), target_);
+    const std::vector<plan::TensorId> bound = bound_tensors(step);
+    const std::shared_ptr<StepKernel> kernel = find_or_make(plan, {step, bound}, capacity.size());
     const HostKernel code = [kernel](Bindings bindings, ThreadPool& threads) { kernel->run(bindings, threads); };
-    plan::Kernel compiled{.launches = {{.program = {step.name, code}, .bindings = kernel->bound()}}};
+    plan::Kernel compiled{.launches = {{.program = {step.name, code}, .bindings = bound}}};
     if (target_.is_checked) return with_guards(plan, step, capacity, std::move(compiled));
     return compiled;
   }
 
  private:
+  std::shared_ptr<StepKernel> find_or_make(const plan::Plan& plan, const BoundStep& step, size_t symbol_count) const {
+    constexpr size_t kMostRecent = 64;  // more than a layer has
+    const std::scoped_lock lock(mutex_);
+    for (const std::weak_ptr<StepKernel>& recent : recent_) {
+      std::shared_ptr<StepKernel> known = recent.lock();
+      if (known && known->serves(plan, step, symbol_count)) return known;
+    }
+    auto kernel = std::make_shared<StepKernel>(plan, step, symbol_count, target_);
+    recent_.emplace_front(kernel);
+    if (recent_.size() > kMostRecent) recent_.pop_back();
+    return kernel;
+  }
+
   Target target_;
+  mutable std::mutex mutex_;
+  mutable std::deque<std::weak_ptr<StepKernel>> recent_;
 };
 
 }  // namespace

@@ -51,36 +51,42 @@ void write_column(std::span<const std::byte> elements, DType dtype, std::byte* p
   if (size_of(dtype) == 4) write.operator()<4>();
 }
 
-/// Where the parts of the panel that follows `codes` start.
-plan::QuantizedOffsets offsets_after(const plan::BlockFormat& format, int64_t codes) {
-  const auto bytes_of = [](int64_t count, DType dtype) { return count * static_cast<int64_t>(size_of(dtype)); };
-  const int64_t blocks = codes / format.block;
-  plan::QuantizedOffsets offsets(format);
-  offsets.high_bits += codes * format.high_bits / 8;
-  offsets.scales += bytes_of(blocks * format.parameters_per_block(), format.scales);
-  if (format.zero_points) offsets.zero_points += bytes_of(blocks, *format.zero_points);
-  if (format.superblock > 0) offsets.factors += bytes_of(codes / kSuperblock * format.parameters_per_block(), DType::kF16);
-  return offsets;
+CodeFormat code_format(const plan::BlockFormat& format) {
+  CodeFormat codes = {.bits = format.bits,
+                      .high_bits = format.high_bits,
+                      .block = format.block,
+                      .scales = format.scales,
+                      .has_minima = format.has_minima,
+                      .has_levels = !format.levels.empty(),
+                      .zero_point = format.zero_point,
+                      .centre = 1 << (format.bits + format.high_bits - 1)};
+  if (codes.has_levels) {  // They become unsigned codes, of five bits if that is enough.
+    codes.centre = std::ranges::all_of(format.levels, [](int level) { return -16 <= level && level < 16; }) ? 16 : 128;
+    codes.zero_point += static_cast<float>(codes.centre);
+    std::ranges::transform(format.levels, codes.levels.begin(), [&](int level) { return level + codes.centre; });
+  }
+  return codes;
 }
 
 void pack_codes(const plan::QuantizedRows& rows, const Panels& panels, const plan::BlockFormat& format,
                 std::byte* tensor) {
   const int64_t k = format.blocks / panels.padded_columns() * format.block;
+  const CodePanels parts(format, k);
   UnpackedRow row;
   int64_t resident_bytes = 0;
   panels.for_each([&](Range columns, int64_t width, int64_t before) {
-    const plan::QuantizedOffsets parts = offsets_after(format, before * k);
-    auto* low = reinterpret_cast<uint32_t*>(tensor + before * k * format.bits / 8);
-    auto* high = reinterpret_cast<uint32_t*>(tensor + parts.high_bits);
+    const auto start = [&](const CodePanels::Part& part) { return tensor + part.after(before); };
+    auto* low = reinterpret_cast<uint32_t*>(start(parts.low_bits));
+    auto* high = reinterpret_cast<uint32_t*>(start(parts.high_bits));
     for (int64_t column = 0; column < columns.count; ++column) {
       rows.read(columns.begin + column, row);
       row.codes.resize(k);
       write_plane(row.codes, format.bits, 0, low + column, width);
       write_plane(row.codes, format.high_bits, format.bits, high + column, width);
-      write_column(row.scales, format.scales, tensor + parts.scales, column, width);
-      write_column(std::as_bytes(std::span(row.factors)), DType::kF16, tensor + parts.factors, column, width);
+      write_column(row.scales, format.scales, start(parts.scales), column, width);
+      write_column(std::as_bytes(std::span(row.factors)), DType::kF16, start(parts.factors), column, width);
       if (format.zero_points)
-        write_column(row.zero_points, *format.zero_points, tensor + parts.zero_points, column, width);
+        write_column(row.zero_points, *format.zero_points, start(parts.zero_points), column, width);
     }
     resident_bytes += columns.count * k * format.bits / 8;
     if (resident_bytes < plan::kResidentBytes) return;
@@ -106,33 +112,28 @@ std::optional<plan::Tensor> quantized_tensor(const plan::QuantizedRows& rows, co
                       .block_format = format};
 }
 
-CodeFormat code_format(const plan::BlockFormat& format) {
-  CodeFormat codes = {.bits = format.bits,
-                      .high_bits = format.high_bits,
-                      .block = format.block,
-                      .scales = format.scales,
-                      .has_minima = format.has_minima,
-                      .has_levels = !format.levels.empty(),
-                      .zero_point = format.zero_point,
-                      .centre = 1 << (format.bits + format.high_bits - 1)};
-  if (codes.has_levels) {  // They become unsigned codes, of five bits if that is enough.
-    codes.centre = std::ranges::all_of(format.levels, [](int level) { return -16 <= level && level < 16; }) ? 16 : 128;
-    codes.zero_point += static_cast<float>(codes.centre);
-    std::ranges::transform(format.levels, codes.levels.begin(), [&](int level) { return level + codes.centre; });
-  }
-  return codes;
+CodePanels::CodePanels(const plan::BlockFormat& format, int64_t k)
+    : codes_(code_format(format)), zero_point_type_(format.zero_points) {
+  const auto bytes_of = [](int64_t count, DType dtype) { return count * static_cast<int64_t>(size_of(dtype)); };
+  const plan::QuantizedOffsets starts(format);
+  const int64_t blocks = k / format.block, each = format.parameters_per_block();
+  low_bits = {0, k * format.bits / 8};
+  high_bits = {starts.high_bits, k * format.high_bits / 8};
+  scales = {starts.scales, bytes_of(blocks * each, format.scales)};
+  if (format.zero_points) zero_points = {starts.zero_points, bytes_of(blocks, *format.zero_points)};
+  if (format.superblock > 0) factors = {starts.factors, bytes_of(k / format.superblock * each, DType::kF16)};
 }
 
-NarrowPanel code_panel(const std::byte* tensor, const plan::BlockFormat& format, int64_t earlier_codes, int64_t width) {
-  const plan::QuantizedOffsets parts = offsets_after(format, earlier_codes);
-  const std::byte* zero_points = tensor + parts.zero_points;
-  return {.words = reinterpret_cast<const uint32_t*>(tensor + earlier_codes * format.bits / 8),
+NarrowPanel CodePanels::panel(const std::byte* tensor, int64_t earlier_columns, int64_t width) const {
+  const auto start = [&](const Part& part) -> const void* { return tensor + part.after(earlier_columns); };
+  return {.words = static_cast<const uint32_t*>(start(low_bits)),
           .width = width,
-          .high_words = reinterpret_cast<const uint32_t*>(tensor + parts.high_bits),
-          .scales = tensor + parts.scales,
-          .factors = reinterpret_cast<const uint16_t*>(tensor + parts.factors),
-          .byte_zero_points = format.zero_points == DType::kU8 ? reinterpret_cast<const uint8_t*>(zero_points) : nullptr,
-          .float_zero_points = format.zero_points == DType::kF32 ? reinterpret_cast<const float*>(zero_points) : nullptr};
+          .format = &codes_,
+          .high_words = static_cast<const uint32_t*>(start(high_bits)),
+          .scales = start(scales),
+          .factors = static_cast<const uint16_t*>(start(factors)),
+          .byte_zero_points = static_cast<const uint8_t*>(zero_point_type_ == DType::kU8 ? start(zero_points) : nullptr),
+          .float_zero_points = static_cast<const float*>(zero_point_type_ == DType::kF32 ? start(zero_points) : nullptr)};
 }
 
 }  // namespace pumice::cpu

@@ -14,9 +14,27 @@ namespace pumice::cpu {
 /// whole units, with scales of zero.
 std::optional<plan::Tensor> quantized_tensor(const plan::QuantizedRows& rows, const Panels& panels);
 
-CodeFormat code_format(const plan::BlockFormat& format);
+/// Finds the panels in such a tensor.
+class CodePanels {
+ public:
+  /// `k` is that of a padded row.
+  CodePanels(const plan::BlockFormat& format, int64_t k);
 
-/// The panel of such a tensor that follows `earlier_codes`. It has no `format` yet.
-NarrowPanel code_panel(const std::byte* tensor, const plan::BlockFormat& format, int64_t earlier_codes, int64_t width);
+  const CodeFormat& format() const { return codes_; }
+  /// It is valid while this object is.
+  NarrowPanel panel(const std::byte* tensor, int64_t earlier_columns, int64_t width) const;
+
+  struct Part {
+    int64_t start = 0;
+    int64_t column_bytes = 0;
+
+    int64_t after(int64_t columns) const { return start + columns * column_bytes; }
+  };
+  Part low_bits, high_bits, scales, zero_points, factors;
+
+ private:
+  CodeFormat codes_;
+  std::optional<DType> zero_point_type_;
+};
 
 }  // namespace pumice::cpu

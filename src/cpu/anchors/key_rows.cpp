@@ -60,6 +60,7 @@ void KeyRows::prefetch(int64_t batch, Range keys, Bindings bindings) const {
   for_each_run(batch, keys, bindings, [&](Range part, const std::byte* from) {
     for (int64_t key = 0; key < part.count; ++key) {
       for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(from + key * stride + line, 0, 2);
+      asm volatile("");  // or g++ removes the whole function, as having no effect
     }
   });
 }

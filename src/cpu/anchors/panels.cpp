@@ -4,8 +4,6 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "cpu/quantized_weights.hpp"
-
 namespace pumice::cpu {
 namespace {
 
@@ -156,23 +154,27 @@ std::unique_ptr<PanelSource> make_panels(const plan::Access& operand, View b, bo
 
 NarrowWeights::NarrowWeights(const plan::Access& operand, const View& b, Specializer& specializer)
     : binding_(b.binding),
-      format_(specializer.tensor(operand.tensor).block_format),
-      bits_(format_ ? format_->bits : 16),
-      codes_(format_ ? code_format(*format_) : CodeFormat{}),
-      kernels_(format_ ? specializer.simd().find_code_kernels(codes_) : specializer.simd().find_half_kernels(b.dtype)),
       lanes_(specializer.simd().lanes),
       padded_columns_(round_up(b.axes[2].extent(), lanes_)),
-      padded_k_(round_up(b.axes[1].extent(), std::lcm(format_ ? format_->block : 1, kNarrowKUnit))) {
-  if (format_ && format_->allows_byte_products) rounded_kernels_ = specializer.simd().find_rounded_kernels(codes_);
+      padded_k_(round_up(b.axes[1].extent(), kNarrowKUnit)) {
+  const Simd& simd = specializer.simd();
+  const std::optional<plan::BlockFormat>& format = specializer.tensor(operand.tensor).block_format;
+  if (!format) {
+    kernels_ = simd.find_half_kernels(b.dtype);
+    return;
+  }
+  bits_ = format->bits;
+  padded_k_ = round_up(padded_k_, std::lcm(format->block, kNarrowKUnit));
+  codes_.emplace(*format, padded_k_);
+  kernels_ = simd.find_code_kernels(codes_->format());
+  if (format->allows_byte_products) rounded_kernels_ = simd.find_rounded_kernels(codes_->format());
 }
 
 NarrowPanel NarrowWeights::panel(int64_t batch, Range columns, Bindings bindings) const {
   const std::byte* tensor = bindings[binding_];
   const int64_t earlier_columns = batch * padded_columns_ + columns.begin, width = round_up(columns.count, lanes_);
-  if (!format_) return {reinterpret_cast<const uint32_t*>(tensor) + words_above(padded_k_, earlier_columns), width};
-  NarrowPanel panel = code_panel(tensor, *format_, earlier_columns * padded_k_, width);
-  panel.format = &codes_;
-  return panel;
+  if (codes_) return codes_->panel(tensor, earlier_columns, width);
+  return {reinterpret_cast<const uint32_t*>(tensor) + words_above(padded_k_, earlier_columns), width};
 }
 
 bool pack_bytes(const int8_t* origin, const AxisMap& k_axis, const AxisMap& columns, const Block& part, int64_t width,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/copy.hpp"
+#include "cpu/quantized_weights.hpp"
 #include "cpu/routine.hpp"
 
 namespace pumice::cpu {
@@ -36,7 +37,7 @@ class NarrowWeights {
   const NarrowKernels& kernels() const { return *kernels_; }
   /// Null unless activations are to be rounded.
   const RoundedKernels* rounded_kernels() const { return rounded_kernels_; }
-  int centre() const { return codes_.centre; }
+  int centre() const { return codes_ ? codes_->format().centre : 0; }
   /// It is valid while this object is.
   NarrowPanel panel(int64_t batch, Range columns, Bindings bindings) const;
   /// In a panel of `width` columns.
@@ -44,14 +45,13 @@ class NarrowWeights {
 
  private:
   size_t binding_;
-  std::optional<plan::BlockFormat> format_;
-  int bits_;
-  CodeFormat codes_;
-  const NarrowKernels* kernels_;
-  const RoundedKernels* rounded_kernels_ = nullptr;
+  int bits_ = 16;
   int64_t lanes_;
   int64_t padded_columns_;
   int64_t padded_k_;
+  std::optional<CodePanels> codes_;
+  const NarrowKernels* kernels_ = nullptr;
+  const RoundedKernels* rounded_kernels_ = nullptr;
 };
 
 /// Writes words of four bytes along K, `width` to a row. `part` counts words too. Says whether the panel suits

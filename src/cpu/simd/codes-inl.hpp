@@ -14,7 +14,7 @@ constexpr int64_t kMostParts = kSuperblock / kShortestBlock;
 HWY_INLINE void stream_ahead(const void* address, int64_t bytes, int64_t distance) {
 #pragma GCC unroll 8
   for (int64_t line = 0; line < bytes; line += 64)
-    __builtin_prefetch(static_cast<const char*>(address) + line + distance, 0, 3);
+    __builtin_prefetch(static_cast<const char*>(address) + line + distance, 0, 2);
 }
 
 template <int Bits, int HighBits = 0, bool HasLevels = false>
