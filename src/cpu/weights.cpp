@@ -265,7 +265,8 @@ void pack_literals(plan::Plan& plan, const Simd& simd, bool allows_winograd) {
       auto copy = std::ranges::find(known, *packing, &std::pair<Packing, plan::TensorId>::first);
       if (copy == known.end()) {
         copy = known.emplace(copy, *packing, plan.add(packed_tensor(*original.literal, *packing, simd)));
-        plan.tensors.back().saturates = original.saturates;
+        // A weight that the model has in bf16 stays so under f16 precision, which is no leave to round A to bf16.
+        plan.tensors.back().saturates = original.saturates && original.dtype == packing->dtype;
       }
       tensor = copy->second;
     }

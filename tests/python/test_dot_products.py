@@ -15,6 +15,10 @@ pytestmark = pytest.mark.devices("vulkan")
 PLAIN = "cooperative_matrix=0"
 
 
+def plain(device):
+    return device if device.startswith("cpu") else with_options(device, PLAIN)
+
+
 def run(case, uri):
     """The result, and the names of the kernels that made it."""
     model = pumice.load(case.model, uri)
@@ -148,25 +152,42 @@ def test_activations_are_rounded_block_by_block(name, device):
     assert "bytes" in launches
 
 
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("name", [*ROUNDED, *SLOWLY_ROUNDED])
+def test_the_cpu_rounds_block_by_block_too(name, device):
+    shape, options = (ROUNDED | SLOWLY_ROUNDED)[name]
+    case, expected = n_bits(on_a_grid(*shape).astype(np.float32), **options)
+    assert_close(run(case, with_options(device, "checked=1"))[0], expected, 2e-6)
+
+
+@pytest.mark.devices("cpu")
+def test_the_cpu_can_be_told_not_to_round(device):
+    case, expected = n_bits(floats(5, 1024), 16)
+    assert_close(run(case, with_options(device, "dot_products=0"))[0], expected, 2e-6)
+    assert_close(case.run(device, precision="f32")[0], expected, 2e-6)
+
+
+@pytest.mark.devices("cpu", "vulkan")
 @pytest.mark.parametrize("rows", [1, *slow(16)])
 def test_activations_are_rounded_only_if_the_model_allows(rows, device):
     x = floats(rows, 1024)
     for options in ({"accuracy_level": 0}, {"bits": 8, "has_zeros": True}):
         case, expected = n_bits(x, 16, **options)
-        assert_close(run(case, with_options(device, PLAIN))[0], expected, 2e-6)
+        assert_close(run(case, plain(device))[0], expected, 2e-6)
 
     case, expected = n_bits(x, 16)
-    error = np.linalg.norm(run(case, with_options(device, PLAIN))[0] - expected) / np.linalg.norm(expected)
+    error = np.linalg.norm(run(case, plain(device))[0] - expected) / np.linalg.norm(expected)
     assert 1e-3 < error < 1e-2
 
 
+@pytest.mark.devices("cpu", "vulkan")
 @pytest.mark.parametrize("rows", [4, *slow(16)])
 def test_rounding_hides_no_nan_or_infinity(rows, device):
     x = on_a_grid(rows, 1024).astype(np.float16)
     x[0, 40], x[1, 700], x[2] = np.nan, np.inf, 0
     with np.errstate(invalid="ignore"):
         case, expected = n_bits(x, 8)
-    result, _ = run(case, with_options(device, PLAIN))
+    result, _ = run(case, plain(device))
     assert not np.isfinite(result[:2]).any()
     assert_close(result[2:], expected[2:], 1e-3)
 

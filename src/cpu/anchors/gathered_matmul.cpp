@@ -195,7 +195,8 @@ class GatheredMatMul final : public Routine {
 
   void run(const Schedule& schedule, Bindings bindings, ThreadPool& threads) const {
     const int64_t sets = sets_.count(), tiles = std::ssize(schedule.tiles);
-    const int64_t cycles = (rows_ / tiles + 1) * a_.axes[2].extent() * sets_.size / (4 * simd_.lanes);
+    constexpr int64_t kRowsPerDecoding = 2;  // that take as long as reading and decoding the weights
+    const int64_t cycles = (rows_ / tiles + kRowsPerDecoding) * a_.axes[2].extent() * sets_.size / (4 * simd_.lanes);
     threads.parallel_for(work_of(tiles * sets, cycles, workspace_), [&](const ThreadPool::Item& item) {
       const auto& [matrix, places] = schedule.tiles[item.index / sets];
       const auto rows = std::span(schedule.order).subspan(places.begin, places.count);

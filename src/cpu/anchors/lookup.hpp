@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/check.hpp"
 #include "cpu/routine.hpp"
 
 namespace pumice::cpu {
@@ -16,7 +17,9 @@ struct Lookup {
   static std::optional<Lookup> of(const plan::Anchor& anchor, size_t operand, Specializer& specializer) {
     const plan::OperandLookup* lookup = anchor.lookup_of(operand);
     if (lookup == nullptr) return std::nullopt;
-    return Lookup{specializer.view(lookup->indices), specializer.value(lookup->extent), specializer.value(lookup->stride)};
+    Lookup known = {specializer.view(lookup->indices), specializer.value(lookup->extent), specializer.value(lookup->stride)};
+    require<InputError>(known.extent > 0 || known.indices.axes[1].extent() == 0, "cannot gather from an empty tensor");
+    return known;
   }
 
   /// For a line of one of the operand's matrices.
