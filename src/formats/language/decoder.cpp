@@ -67,14 +67,15 @@ struct LayerBuilder {
       return cache_dtype == DType::kF16 ? cast(clamp(wide, -kLargestF16, kLargestF16), cache_dtype) : wide;
     };
     const auto rotated = [&](const Projection& projection, int64_t heads, const Weight* norm) {
-      const Value plain = normalize(split_heads(project(x, projection), heads), norm);
-      return narrowed(rotate_pairs(plain, angles.cosines, angles.sines, model.rotates_neighbours));
+      const Value plain = split_heads(project(x, projection), heads);
+      const Value weighted = norm ? plain * norm->in(x.builder()) : plain;
+      const Value turned = rotate_pairs(weighted, angles.cosines, angles.sines, model.rotates_neighbours);
+      // A norm's factor is the same all over a head, so it may follow the rotation. The two are then one kernel.
+      return narrowed(norm ? turned * standardize_about_zero(plain, {3}, model.epsilon).inverse_deviation : turned);
     };
     const Value q = rotated(weights.query, model.sizes.heads, weights.query_norm);
     const Value k = rotated(weights.key, model.sizes.shared_heads, weights.key_norm);
     const Value v = narrowed(split_heads(project(x, weights.value), model.sizes.shared_heads));
-    const std::string& name = weights.output.matrix->name;
-    x.builder().set_node_name(name.substr(0, name.rfind('.', name.rfind('.') - 1)) + ".attention");
     return project(merge_heads(widen(attend(q, k, v))), weights.output);
   }
 
@@ -178,9 +179,11 @@ Value Decoder::layers(Value x, Value positions, int first, int end, const Attend
     const Configuration::Layer& layer = model.layers.at(index);
     AttentionOptions options{.scale = model.attention_scale, .keys_after = 0};
     if (layer.window > 0) options.keys_before = layer.window - 1;
-    x = LayerBuilder{model, parts_->weights.layers[index]}.build(
-        x, angles[layer.rotary], cache_dtype(),
-        [&](Value q, Value k, Value v) { return attend(index, q, k, v, options); });
+    const auto attend_here = [&](Value q, Value k, Value v) {
+      q.builder().set_node_name(fmt::format("attention of layer {}", index));
+      return attend(index, q, k, v, options);
+    };
+    x = LayerBuilder{model, parts_->weights.layers[index]}.build(x, angles[layer.rotary], cache_dtype(), attend_here);
   }
   return x;
 }
