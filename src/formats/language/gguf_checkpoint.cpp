@@ -140,7 +140,8 @@ Checkpoint read_gguf_checkpoint(formats::Storage& storage) {
   for (const char* key : {"expert_shared_feed_forward_length", "expert_shared_count"})
     settings.support(key, settings.count(key, 0) == 0);
   settings.support("attention.causal", settings.flag("attention.causal", true));
-  for (const char* harmless : {"vocab_size", "pooling_type", "attention.layer_norm_epsilon", "rope.scaling.finetuned", "tensor_data_layout"})
+  for (const char* harmless :
+       {"vocab_size", "pooling_type", "attention.layer_norm_epsilon", "rope.scaling.finetuned", "tensor_data_layout"})
     settings.find(harmless);
   settings.refuse_unread();
   return {std::move(model), gguf_names(), std::move(file.tensors)};

@@ -28,7 +28,8 @@ struct Conversion {
   Literal convert(const StoredTensor& part) const {
     check_cancelled();
     if (!quantized) return literal_of(part);
-    return with_context(fmt::format("{:?}", weight->name), [&] { return quantize_blocks(*quantized, literal_of(part)); });
+    return with_context(fmt::format("{:?}", weight->name),
+                        [&] { return quantize_blocks(*quantized, literal_of(part)); });
   }
 
   void run() const {

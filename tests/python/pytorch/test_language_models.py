@@ -14,6 +14,7 @@ from huggingface_hub import snapshot_download
 import pumice
 from checkpoints import gguf_contents, random_tensors, tiny_config, write_folder, write_gguf
 
+GPUS = ("vulkan", "swiftshader", "opencl", "plain")
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 0.2, "high_freq_factor": 1.5, **ORIGINAL}
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.1, 1.3, 1.6], "long_factor": [1.0, 2.0, 3.5, 6.0]}
@@ -90,12 +91,11 @@ def prepared(tmp_path_factory):
 
 
 def sampled(cases):
-    """Every case on the CPU, and a seeded one on each other device. The rest are left to --all."""
-    devices = ("cpu", "vulkan", "swiftshader", "opencl", "plain")
-    sample = set(zip(devices[1:4], random.Random(2).sample(cases, 3), strict=True))
+    """Every case on the CPU, and a seeded one on each Vulkan driver. The rest, and PoCL's, are left to --all."""
+    sample = set(zip(GPUS[:2], random.Random(2).sample(cases, 2), strict=True))
     return [
         pytest.param(device, *case, marks=() if device == "cpu" or (device, case) in sample else pytest.mark.slow)
-        for device in devices
+        for device in ("cpu", *GPUS)
         for case in cases
     ]
 
@@ -132,13 +132,9 @@ def test_the_text_model_of_a_gemma_that_sees_images_matches(original_format, tmp
     assert error_of(logits_of(pumice.load(tmp_path, "cpu")), reference_logits(whole)) < 2e-5
 
 
+@pytest.mark.devices("cpu", *(pytest.param(gpu, marks=pytest.mark.slow) for gpu in GPUS))
 @pytest.mark.parametrize(
-    ("device", "name", "dtype"),
-    [
-        pytest.param(*case.values, marks=case.marks if case.values[0] == "cpu" else pytest.mark.slow)
-        for case in sampled([("llama", np.float16), ("gemma3", ml_dtypes.bfloat16), ("qwen3-moe", ml_dtypes.bfloat16)])
-    ],
-    indirect=["device"],
+    ("name", "dtype"), [("llama", np.float16), ("gemma3", ml_dtypes.bfloat16), ("qwen3-moe", ml_dtypes.bfloat16)]
 )
 def test_weights_of_16_bits_match(device, name, dtype, prepared):
     folder, expected = prepared(name, dtype)
@@ -148,18 +144,18 @@ def test_weights_of_16_bits_match(device, name, dtype, prepared):
     assert [model.state["past.0.key"].dtype for model in (narrow, wide)] == [np.float16, np.float32]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("vulkan", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
 def test_activations_beyond_the_range_of_f16_are_kept(device, tmp_path):
     config = CONFIGS["gemma3"]
     tensors = random_tensors(config)
-    for name, tensor in tensors.items():
-        tensor *= 2e5 if "down_proj" in name else 1e6 if "post_feedforward" in name else 1
-        np.clip(tensor, -6e4, 6e4, out=tensor) if tensor.ndim == 2 else None
+    for layer in ("model.layers.0", "model.layers.1"):
+        tensors[f"{layer}.mlp.down_proj.weight"] *= 1e5
+        tensors[f"{layer}.post_feedforward_layernorm.weight"] *= 1e6
     folder = write_folder(tmp_path, config, {name: x.astype(ml_dtypes.bfloat16) for name, x in tensors.items()})
     assert error_of(logits_of(pumice.load(folder, device)), reference_logits(reference_model(folder))) < 5e-3
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("vulkan", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
 @torch.no_grad()
 def test_angles_are_accurate_at_long_positions(device, tmp_path):
     """A first layer's keys depend on nothing but their tokens and positions, so the past may be zeros."""
