@@ -101,7 +101,8 @@ def _four_bits() -> Cases:
     random = np.random.default_rng(0)
     for k, outputs, block, has_zeros in ((576, 1536, 32, False), (4096, 14336, 32, False), (14336, 4096, 128, True)):
         graph = f"""g (float[m,{k}] x) => (float[m,{outputs}] y) {{ y = com.microsoft.MatMulNBits
-            <K = {k}, N = {outputs}, bits = 4, block_size = {block}, accuracy_level = 4> (x, w, s{", z" * has_zeros}) }}"""
+            <K = {k}, N = {outputs}, bits = 4, block_size = {block}, accuracy_level = 4>
+            (x, w, s{", z" * has_zeros}) }}"""
         blocks = outputs * k // block
         zeros = {"z": random.integers(0, 256, blocks // 2, np.uint8)} if has_zeros else {}
         codes = random.integers(0, 256, (outputs, k // block, block // 2), np.uint8)

@@ -3,8 +3,8 @@
 // Making a routine takes microseconds, so a kernel makes one for the very sizes that it meets, and keeps it until they
 // change. Nothing else in this layer has to reason about symbols.
 //
-// The steps of repeated layers share a kernel. Its routine is then made once for new sizes, and stays in the processor's
-// caches, from which the weights of a language model would drive hundreds of routines with each token.
+// The steps of repeated layers share a kernel. Its routine is then made once for new sizes, and stays in the
+// processor's caches, from which the weights of a language model would drive hundreds of routines with each token.
 #include "cpu/backend.hpp"
 
 #include <deque>
@@ -44,7 +44,8 @@ std::unique_ptr<Routine> make_routine(const plan::Step& step, Specializer& speci
 std::vector<plan::TensorId> bound_tensors(const plan::Step& step) {
   std::vector<plan::TensorId> bound = {plan::Plan::kSymbols};
   for (const std::vector<plan::TensorId>& tensors : {step.reads(), step.writes()})
-    std::ranges::copy_if(tensors, std::back_inserter(bound), [](plan::TensorId id) { return id != plan::Plan::kSymbols; });
+    std::ranges::copy_if(tensors, std::back_inserter(bound),
+                         [](plan::TensorId id) { return id != plan::Plan::kSymbols; });
   return bound;
 }
 

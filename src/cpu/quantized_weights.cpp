@@ -12,8 +12,8 @@ namespace {
 bool has_kernels(const plan::BlockFormat& format) {
   const bool has_known_codes = format.levels.empty() ? format.high_bits <= (format.bits == 8 ? 0 : format.bits / 2)
                                                      : format.bits == 4 && format.high_bits == 0;
-  const bool has_known_scales = format.scales == DType::kI8 ? format.superblock == kSuperblock && !format.zero_points
-                                                            : format.superblock == 0;
+  const bool has_known_scales =
+      format.scales == DType::kI8 ? format.superblock == kSuperblock && !format.zero_points : format.superblock == 0;
   return has_known_codes && has_known_scales;
 }
 
@@ -126,14 +126,15 @@ CodePanels::CodePanels(const plan::BlockFormat& format, int64_t k)
 
 NarrowPanel CodePanels::panel(const std::byte* tensor, int64_t earlier_columns, int64_t width) const {
   const auto start = [&](const Part& part) -> const void* { return tensor + part.after(earlier_columns); };
-  return {.words = static_cast<const uint32_t*>(start(low_bits)),
-          .width = width,
-          .format = &codes_,
-          .high_words = static_cast<const uint32_t*>(start(high_bits)),
-          .scales = start(scales),
-          .factors = static_cast<const uint16_t*>(start(factors)),
-          .byte_zero_points = static_cast<const uint8_t*>(zero_point_type_ == DType::kU8 ? start(zero_points) : nullptr),
-          .float_zero_points = static_cast<const float*>(zero_point_type_ == DType::kF32 ? start(zero_points) : nullptr)};
+  return {
+      .words = static_cast<const uint32_t*>(start(low_bits)),
+      .width = width,
+      .format = &codes_,
+      .high_words = static_cast<const uint32_t*>(start(high_bits)),
+      .scales = start(scales),
+      .factors = static_cast<const uint16_t*>(start(factors)),
+      .byte_zero_points = static_cast<const uint8_t*>(zero_point_type_ == DType::kU8 ? start(zero_points) : nullptr),
+      .float_zero_points = static_cast<const float*>(zero_point_type_ == DType::kF32 ? start(zero_points) : nullptr)};
 }
 
 }  // namespace pumice::cpu

@@ -229,9 +229,14 @@ plan::Tensor packed_tensor(const Literal& literal, const Packing& packing, const
     }
     literal.release_pages();
   };
-  const std::string recipe = fmt::format("{} in {} groups by method {}, {} times {} apart", packing.from, packing.panels.groups,
-                                         static_cast<int>(packing.method), packing.experts, packing.expert_stride);
-  return {.role = plan::Tensor::Role::kWeight, .dtype = packing.dtype, .elements = packing.experts * packing.elements(), .pack = pack, .origin = plan::Origin::of(literal, recipe)};
+  const std::string recipe =
+      fmt::format("{} in {} groups by method {}, {} times {} apart", packing.from, packing.panels.groups,
+                  static_cast<int>(packing.method), packing.experts, packing.expert_stride);
+  return {.role = plan::Tensor::Role::kWeight,
+          .dtype = packing.dtype,
+          .elements = packing.experts * packing.elements(),
+          .pack = pack,
+          .origin = plan::Origin::of(literal, recipe)};
 }
 
 std::optional<plan::Access> pack_quantized(plan::Plan& plan, const plan::Step& step, const plan::QuantizedRows& rows,

@@ -15,7 +15,9 @@ def test_attention_reads_f16_keys_and_values_where_they_lie(queries, device):
         g (float16[1,4,{queries},32] x, float16[1,2,300,32] k, float16[1,2,300,32] v) => (float16[1,4,{queries},32] y)
         {{ q = Neg(x) y = Attention(q, k, v) }}"""
     random = np.random.default_rng(0)
-    x, k, v = (random.standard_normal((1, *shape, 32)).astype(np.float16) for shape in ((4, queries), (2, 300), (2, 300)))
+    x, k, v = (
+        random.standard_normal((1, *shape, 32)).astype(np.float16) for shape in ((4, queries), (2, 300), (2, 300))
+    )
     feed = {"x": x, "k": k, "v": v}
     model = pumice.load(onnx.parser.parse_model(text).SerializeToString(), device)
 

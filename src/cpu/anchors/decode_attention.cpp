@@ -40,7 +40,8 @@ class DecodeAttention final : public Routine {
       : simd_(specializer.simd()),
         options_(std::get<op::Attention>(step.anchor->op)),
         q_(std::move(q)),
-        block_keys_(round_up(ceil_div(kKeyBlockElements, std::max(q_.axes[2].extent(), specializer.value(step.columns))), 4)),
+        block_keys_(
+            round_up(ceil_div(kKeyBlockElements, std::max(q_.axes[2].extent(), specializer.value(step.columns))), 4)),
         k_(*step.anchor, 1, block_keys_, specializer, workspace_),
         v_(*step.anchor, 2, block_keys_, specializer, workspace_),
         bounds_(*step.anchor, specializer),
@@ -179,8 +180,9 @@ class DecodeAttention final : public Routine {
                         .b = block_.in(workspace) + panel.begin,
                         .b_stride = panels_.extent,
                         .partial = block.begin == 0 ? nullptr : partial,
-                        .out = block.end() < keys.count ? Output{partial, simd_.panel_width}
-                                                        : Output{results_.in(workspace) + panel.begin, panels_.extent}});
+                        .out = block.end() < keys.count
+                                   ? Output{partial, simd_.panel_width}
+                                   : Output{results_.in(workspace) + panel.begin, panels_.extent}});
       }
     });
   }

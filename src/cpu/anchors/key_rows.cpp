@@ -44,7 +44,8 @@ void KeyRows::copy(int64_t batch, Range keys, Bindings bindings, std::byte* work
   const int64_t stride = view_.axes[1].stride(), step = view_.axes[2].stride();
   for_each_run(batch, keys, bindings, [&](Range part, const std::byte* from) {
     float* rows = to + (part.begin - keys.begin) * width();
-    if (widen_ == nullptr) return copy_block(simd_, sizeof(float), part.count, width(), {from, stride, step}, {rows, width()});
+    if (widen_ == nullptr)
+      return copy_block(simd_, sizeof(float), part.count, width(), {from, stride, step}, {rows, width()});
     Operand halves = {from, stride};
     if (step != 1) {
       copy_block(simd_, sizeof(uint16_t), part.count, width(), {from, stride, step}, {halves_.in(workspace), width()});

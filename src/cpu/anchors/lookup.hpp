@@ -17,7 +17,8 @@ struct Lookup {
   static std::optional<Lookup> of(const plan::Anchor& anchor, size_t operand, Specializer& specializer) {
     const plan::OperandLookup* lookup = anchor.lookup_of(operand);
     if (lookup == nullptr) return std::nullopt;
-    Lookup known = {specializer.view(lookup->indices), specializer.value(lookup->extent), specializer.value(lookup->stride)};
+    Lookup known = {specializer.view(lookup->indices), specializer.value(lookup->extent),
+                    specializer.value(lookup->stride)};
     require<InputError>(known.extent > 0 || known.indices.axes[1].extent() == 0, "cannot gather from an empty tensor");
     return known;
   }

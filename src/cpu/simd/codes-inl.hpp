@@ -48,7 +48,9 @@ class Codes {
   HWY_INLINE auto field(const uint32_t* words, int quad) const {
     const int shift = quad * Width % 8 - Place;
     const auto word = load(words + quad * Width / 8 * width_);
-    const auto moved = shift == 0 ? word : shift > 0 ? hn::ShiftRightSame(word, shift) : hn::ShiftLeftSame(word, -shift);
+    const auto moved = shift == 0  ? word
+                       : shift > 0 ? hn::ShiftRightSame(word, shift)
+                                   : hn::ShiftLeftSame(word, -shift);
     return Width == 8 ? word : hn::And(moved, hn::Set(kWords, 0x01010101U * ((1 << Width) - 1) << Place));
   }
 
@@ -177,7 +179,8 @@ void widen_codes(const NarrowPanel& panel, int64_t begin, int64_t limit, float* 
             decoder.start(parameters, place + kPanelWidth + column, has_minima);
           const Bytes four = codes.get(column, quad);
 #pragma GCC unroll 4
-          for (int byte = 0; byte < 4; ++byte, row += width) store(hn::Mul(decoder.get(four, byte), decoder.scale), row);
+          for (int byte = 0; byte < 4; ++byte, row += width)
+            store(hn::Mul(decoder.get(four, byte), decoder.scale), row);
         }
       }
       codes.advance();

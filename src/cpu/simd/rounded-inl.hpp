@@ -35,7 +35,9 @@ HWY_INLINE std::array<int32_t, 2> round_unit(const float* numbers, RoundedUnit& 
     sums[2 * index / kVectors] = hn::Add(sums[2 * index / kVectors], rounded);
   }
   const auto is_upper = hn::TestBit(hn::Iota(kInts, 0), hn::Set(kInts, 2));
-  const auto total = [&](Ints sum) HWY_ATTR { return hn::ReduceSum(kInts, hn::IfThenElse(is_upper, hn::ShiftLeft<16>(sum), sum)); };
+  const auto total = [&](Ints sum) HWY_ATTR {
+    return hn::ReduceSum(kInts, hn::IfThenElse(is_upper, hn::ShiftLeft<16>(sum), sum));
+  };
   return {total(sums[0]), total(sums[1])};
 }
 
@@ -47,9 +49,10 @@ void round_row(const float* numbers, int64_t k, int centre, RoundedUnit* units, 
       const uint32_t both = static_cast<uint32_t>(halves[part]) + (Parts == 1 ? halves[1] : 0);
       const int32_t lower = static_cast<int16_t>(both), upper = static_cast<int16_t>((both - lower) >> 16);
       units->sums[part] = static_cast<float>(lower + upper) * units->scale;
-      units->corrections[part] = SumsInShorts ? std::bit_cast<int32_t>(std::array{static_cast<int16_t>(-centre * lower),
-                                                                                  static_cast<int16_t>(-centre * upper)})
-                                              : -centre * (lower + upper);
+      units->corrections[part] = SumsInShorts
+                                     ? std::bit_cast<int32_t>(std::array{static_cast<int16_t>(-centre * lower),
+                                                                         static_cast<int16_t>(-centre * upper)})
+                                     : -centre * (lower + upper);
     }
   }
 }
@@ -201,7 +204,8 @@ void multiply_rounded(const NarrowPanel& panel, const RoundedProduct& arguments)
       for (int64_t column = 0; column < width; column += kLanes) {
         Bytes quads[kQuadsPerUnit];
 #pragma GCC unroll 8
-        for (int quad = 0; quad < kQuadsPerUnit; ++quad) quads[quad] = Arithmetic::prepare(codes.get(column, quad), centre);
+        for (int quad = 0; quad < kQuadsPerUnit; ++quad)
+          quads[quad] = Arithmetic::prepare(codes.get(column, quad), centre);
         float* totals = product.sums + column;
         if (has_offsets) {
           add_unit<Arithmetic, Parts, true>(quads, parameters, place + column, first, rows, totals, product.stride);

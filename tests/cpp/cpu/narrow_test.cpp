@@ -71,7 +71,9 @@ std::shared_ptr<const QuantizedLiteral> random_blocks(const BlockType& type, int
   const int64_t row_bytes = k / type.elements * type.bytes;
   std::vector<std::byte> bytes(rows * row_bytes);
   for (int64_t at = 0; at < std::ssize(bytes); ++at)
-    bytes[at] = static_cast<std::byte>(at < row_bytes ? (type.bits() == 8 ? 128 : 0) : at < 2 * row_bytes ? 255 : scrambled(at));
+    bytes[at] = static_cast<std::byte>(at < row_bytes       ? (type.bits() == 8 ? 128 : 0)
+                                       : at < 2 * row_bytes ? 255
+                                                            : scrambled(at));
   for (int64_t at = 0; at < std::ssize(bytes); at += type.bytes) {
     const auto set = [&](int offset) {
       Scalar::of_real(DType::kF16, 1e-4 * static_cast<double>(scrambled(at + offset) - 100)).store(&bytes[at + offset]);
@@ -83,11 +85,12 @@ std::shared_ptr<const QuantizedLiteral> random_blocks(const BlockType& type, int
       set(type.scale);
     }
   }
-  return std::make_shared<const QuantizedLiteral>(QuantizedLiteral{.code = DType::kU8,
-                                                                   .shape = {rows, k},
-                                                                   .codes = Literal(DType::kU8, {rows, row_bytes}, std::move(bytes)),
-                                                                   .dtype = DType::kF32,
-                                                                   .block_type = &type});
+  return std::make_shared<const QuantizedLiteral>(
+      QuantizedLiteral{.code = DType::kU8,
+                       .shape = {rows, k},
+                       .codes = Literal(DType::kU8, {rows, row_bytes}, std::move(bytes)),
+                       .dtype = DType::kF32,
+                       .block_type = &type});
 }
 
 // The reference reads the weights in full, and the back end is given `describe`'s form of them.
@@ -150,20 +153,23 @@ TEST(NarrowWeights, OfCodesTakeRoundedActivationsInBlocksOfAnyLength) {
     for (const int64_t block : {16, 48, 128, 336}) {
       SCOPED_TRACE(::testing::Message() << name_of(code) << " in blocks of " << block);
       const int64_t blocks = kColumns * ceil_div<int64_t>(kK, block);
-      const auto packed = std::make_shared<const QuantizedLiteral>(QuantizedLiteral{
-          code,
-          {kColumns, kK},
-          scrambled(DType::kU8, packed_bytes(code, kK * kColumns), 1),
-          {{{1, block}, scrambled(DType::kF16, blocks, 1e-3), scrambled(held_type(code), blocks, code == DType::kI8 ? 0 : 1, 4), true}},
-          DType::kF32});
+      const auto packed = std::make_shared<const QuantizedLiteral>(
+          QuantizedLiteral{code,
+                           {kColumns, kK},
+                           scrambled(DType::kU8, packed_bytes(code, kK * kColumns), 1),
+                           {{{1, block},
+                             scrambled(DType::kF16, blocks, 1e-3),
+                             scrambled(held_type(code), blocks, code == DType::kI8 ? 0 : 1, 4),
+                             true}},
+                           DType::kF32});
       check_matmul({3, kK, kColumns}, packed->expand(), [&](plan::Tensor& tensor) { tensor.quantized = packed; });
     }
   }
 }
 
 TEST(NarrowWeights, OfEachBlockTypeAreRightWithFloatsAndWithBytes) {
-  for (const char* name : {"q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl",
-                           "iq4_xs", "mxfp4"}) {
+  for (const char* name :
+       {"q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4"}) {
     for (const Sizes& sizes : {Sizes{1, 512, 21}, Sizes{3, 1280, 5}}) {
       const auto packed = random_blocks(*find_block_type(name), sizes.columns, sizes.k);
       for (const bool may_round : {false, true}) {
@@ -220,18 +226,24 @@ TEST(Caches, OfAnyFloatAreReadInPlaceAndInPages) {
          {Case{1, 48, true, false}, Case{1, 6, true, false}, Case{2, 32, false, true}, Case{5, 8, false, false}}) {
       SCOPED_TRACE(::testing::Message() << name_of(dtype) << ", " << queries << " queries of " << size);
       StepCase c(kBatches * queries, size);
-      plan::Anchor anchor{op::Attention{.scale = 0.5f, .has_lengths = true}, {c.random(Layout::dense({kBatches, queries, size}))}};
-      const auto per_sequence = [](int64_t stride) { return plan::AxisLayout{{kSequences, stride}, {kHeads * kGroup, 0}}; };
+      plan::Anchor anchor{op::Attention{.scale = 0.5f, .has_lengths = true},
+                          {c.random(Layout::dense({kBatches, queries, size}))}};
+      const auto per_sequence = [](int64_t stride) {
+        return plan::AxisLayout{{kSequences, stride}, {kHeads * kGroup, 0}};
+      };
       const plan::Access table = c.random({0, {per_sequence(7), {{7, 1}, {kPage, 0}}, {{size, 0}}}}, DType::kI32);
       for (const size_t operand : {1, 2}) {
         const int64_t head = (is_paged ? kPage : kKeys) * size;
         const plan::AxisLayout batch = {{kSequences, is_paged ? 0 : kHeads * head}, {kHeads, head}, {kGroup, 0}};
-        const plan::AxisLayout keys = is_paged ? plan::AxisLayout{{7, 0}, {kPage, size}} : plan::AxisLayout{{kKeys, is_transposed ? 1 : size}};
-        anchor.operands.push_back({c.random(Layout::dense({is_paged ? kPages : kSequences, kHeads * head}), dtype).tensor,
-                                   {0, {batch, keys, {{size, is_transposed ? kKeys : 1}}}}});
+        const plan::AxisLayout keys =
+            is_paged ? plan::AxisLayout{{7, 0}, {kPage, size}} : plan::AxisLayout{{kKeys, is_transposed ? 1 : size}};
+        anchor.operands.push_back(
+            {c.random(Layout::dense({is_paged ? kPages : kSequences, kHeads * head}), dtype).tensor,
+             {0, {batch, keys, {{size, is_transposed ? kKeys : 1}}}}});
         if (is_paged) anchor.lookups.push_back({operand, table, kPages, kHeads * head});
       }
-      const TensorId lengths = c.tensor(DType::kI32, {Scalar::of_integer(DType::kI32, 133), Scalar::of_integer(DType::kI32, 21)});
+      const TensorId lengths =
+          c.tensor(DType::kI32, {Scalar::of_integer(DType::kI32, 133), Scalar::of_integer(DType::kI32, 21)});
       anchor.operands.push_back({lengths, {0, {per_sequence(1), {{1, 0}}, {{1, 0}}}}});
       c.store(c.anchor(anchor));
       c.check({.of_largest = 3e-6});

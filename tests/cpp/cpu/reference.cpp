@@ -254,7 +254,8 @@ class Reference {
     if (lookup != nullptr) {
       const Dense indices = densify(lookup->indices);
       for (size_t at = 0; at < offsets.size(); ++at)
-        offsets[at] += std::clamp<int64_t>(std::llround(indices.values[at]), 0, value(lookup->extent) - 1) * value(lookup->stride);
+        offsets[at] +=
+            std::clamp<int64_t>(std::llround(indices.values[at]), 0, value(lookup->extent) - 1) * value(lookup->stride);
     }
     for (const int64_t element : offsets) dense.values.push_back(read(access.tensor, element).real());
     return dense;

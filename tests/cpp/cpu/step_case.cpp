@@ -166,7 +166,8 @@ void StepCase::check(Tolerance tolerance, std::vector<std::vector<int64_t>> symb
   static const std::vector<InstructionSet> kSets = find_instruction_sets();
   for (const InstructionSet set : kSets) {
     for (const int threads : {1, 3}) {
-      const std::vector<Memory> found = run({.cores = threads, .instruction_set = set, .dots = {.signed_bytes = true}}, symbol_values);
+      const std::vector<Memory> found =
+          run({.cores = threads, .instruction_set = set, .dots = {.signed_bytes = true}}, symbol_values);
       for (size_t turn = 0; turn < found.size(); ++turn) {
         for (TensorId id = plan::Plan::kSymbols + 1; id < memory_.size(); ++id) {
           SCOPED_TRACE(::testing::Message() << "instruction set " << static_cast<int>(set) << ", " << threads

@@ -21,7 +21,8 @@ TEST(Twins, DifferInNothingButTheirTensors) {
     const plan::Access input = c.random({layer.offset, c.dense().axes});
     const InstructionId x = c.load(input), weights = c.load(c.per_column(), layer.weights);
     c.step.body[weights].dtype = DType::kF32;
-    c.store(c.apply(ScalarOp::kAdd, {c.apply(ScalarOp::kMul, {x, layer.squares ? x : weights}), c.number(layer.addend)}));
+    c.store(
+        c.apply(ScalarOp::kAdd, {c.apply(ScalarOp::kMul, {x, layer.squares ? x : weights}), c.number(layer.addend)}));
     if (layer.is_in_place) c.step.stores[0].to.tensor = input.tensor;
     std::vector<TensorId> tensors = c.step.reads();
     tensors.push_back(c.step.stores[0].to.tensor);
