@@ -93,6 +93,7 @@ def test_an_answer_drops_the_space_of_sentence_piece_and_a_continuation_keeps_it
     settings = {"eos_token": "</s>", "bos_token": "<s>", "add_bos_token": True, "chat_template": template}
     model = pumice.text.load(write_model(tmp_path, script, tokenizer=backend, **settings), "cpu")
     assert model.encode(user("b"), template_variables={"suffix": "c"}) == model.encode("bc")
+    assert model.decode(model.encode("abc a")) == "abc a"
     assert (model.generate(user("c")), model.generate("c")) == ("abcé a", " abcé a")
 
 

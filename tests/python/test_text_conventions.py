@@ -120,6 +120,16 @@ def test_turn_markers_are_control_tokens_however_they_are_declared(tmp_path):
     assert text_of(tokenizer, tokenizer.encode_escaped(tokenizer.escape(text))) == text
 
 
+@pytest.mark.parametrize("decoder", [None, tokenizers.decoders.Metaspace(), tokenizers.decoders.WordPiece()])
+def test_other_decoders_give_their_own_text(decoder, tmp_path):
+    original = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "##b": 1, "c": 2}, unk_token="c"))
+    original.decoder = decoder
+    tokenizer = _folder.read(write_tokenizer(tmp_path, original)).tokenizer
+    for first, *rest in itertools.product(range(3), repeat=3):
+        text = tokenizer.bytes_of(first, is_first=True).decode() + text_of(tokenizer, rest)
+        assert text == original.decode([first, *rest])
+
+
 def test_a_prompt_opens_with_one_bos(tmp_path):
     original = byte_level_tokenizer()
     special = [("<|im_start|>", 1), ("<|im_end|>", 2)]

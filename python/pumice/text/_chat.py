@@ -69,13 +69,15 @@ def _lines(prompt: str) -> Iterator[str]:
     with contextlib.suppress(EOFError):
         while True:
             yield input(prompt).removesuffix("\r")
+    if prompt:
+        print()
 
 
-def _messages(is_interactive: bool) -> Iterator[str]:
-    for line in _lines("> " if is_interactive else ""):
+def _messages(*, shows_prompts: bool) -> Iterator[str]:
+    for line in _lines("> " if shows_prompts else ""):
         if line.strip() == _FENCE:
             block = []
-            for inner in _lines(". " if is_interactive else ""):
+            for inner in _lines(". " if shows_prompts else ""):
                 if inner.strip() == _FENCE:
                     break
                 block.append(inner)
@@ -91,7 +93,7 @@ def chat(model: LanguageModel, system: str | None, options: Mapping[str, Any]) -
         with contextlib.suppress(ImportError):  # Windows has none, and its console edits lines by itself
             import readline  # noqa: F401
         tell(f"Running on {model.generator.device.uri}. {_HELP}")
-    for message in _messages(is_interactive):
+    for message in _messages(shows_prompts=is_interactive and sys.stdout.isatty()):
         if message.strip() == "/exit":
             return
         if message.strip() == "/clear":

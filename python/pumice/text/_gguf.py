@@ -14,7 +14,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from pumice import _native
 from pumice._errors import ModelError, UnsupportedError
 from pumice.text._conventions import END_TOKENS, Conventions, blaming, looks_like_control, warn_of_unused
-from pumice.text._tokenizer import SPACE, Tokenizer
+from pumice.text._tokenizer import Tokenizer
+
+_SPACE = "▁"  # as SentencePiece spells it
 
 
 class _TokenType(enum.IntEnum):
@@ -127,9 +129,12 @@ def _sentence_piece(keys: Mapping[str, Any], ids: dict[str, int], types: Sequenc
     merges = _merges_by_score({token: score for token, score, kind in entries if kind == _TokenType.NORMAL})
     unknown = keys["tokens"][types.index(_TokenType.UNKNOWN)] if _TokenType.UNKNOWN in types else None
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
-    prefix = [normalizers.Prepend(SPACE)] if keys.get("add_space_prefix", True) else []
-    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
-    backend.decoder = decoders.ByteFallback()
+    normalizing = [normalizers.Replace(" ", _SPACE)]
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if keys.get("add_space_prefix", True):
+        normalizing.append(normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
+    backend.normalizer, backend.decoder = normalizers.Sequence(normalizing), decoders.Sequence(decoding)
     return backend
 
 

@@ -82,7 +82,9 @@ class LanguageModel:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of some tokens, without the control tokens."""
-        return b"".join(map(self._tokenizer.bytes_of, ids)).decode(errors="replace")
+        shown = [token for token in ids if self._tokenizer.bytes_of(token)]
+        parts = (self._tokenizer.bytes_of(token, is_first=index == 0) for index, token in enumerate(shown))
+        return b"".join(parts).decode(errors="replace")
 
     def stream(
         self,
@@ -119,7 +121,7 @@ class LanguageModel:
         options = {**self._conventions.sampling, **{name: value for name, value in given.items() if value is not None}}
         source = self.generator.start(ids, stop_tokens=self._stop_tokens, **options)
         starts_a_text = _is_conversation(prompt_or_messages) or ids == self._tokenizer.opening
-        return TextStream(source, self._tokenizer, stops, len(ids), starts_a_text and self._tokenizer.adds_space)
+        return TextStream(source, self._tokenizer, stops, len(ids), starts_a_text)
 
     def generate(
         self,

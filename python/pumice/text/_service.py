@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import threading
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from pumice._errors import InputError
 from pumice.text._model import LanguageModel
@@ -85,13 +85,12 @@ class Service:
         self._model = model
         self._places = model.generator.max_streams + queue
         self._answers: set[Answer] = set()
-        self._threads = ThreadPoolExecutor(self._places, "request")
 
     def submit(self, request: Request) -> Answer:
         if len(self._answers) >= self._places:
             raise ApiError(429, f"the server is busy with its limit of {self._places} requests", "queue_full")
         answer = Answer()
-        self._threads.submit(answer.produce, lambda: self._start(request), self._answers.remove)
+        threading.Thread(target=answer.produce, args=(lambda: self._start(request), self._answers.remove)).start()
         self._answers.add(answer)
         return answer
 

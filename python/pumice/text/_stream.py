@@ -42,7 +42,7 @@ class TextStream:
     """
 
     def __init__(
-        self, source: TokenStream, tokenizer: Tokenizer, stops: Sequence[str], prompt_tokens: int, drops_space: bool
+        self, source: TokenStream, tokenizer: Tokenizer, stops: Sequence[str], prompt_tokens: int, starts_a_text: bool
     ) -> None:
         self.prompt_tokens = prompt_tokens
         self.tokens: list[int] = []
@@ -50,7 +50,7 @@ class TextStream:
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._filter = StopFilter(stops)
-        self._drops_space = drops_space
+        self._starts_a_text = starts_a_text
         self._has_ended = False
 
     @property
@@ -92,9 +92,6 @@ class TextStream:
     def _decode(self, token: int | None) -> str:
         if token is None:
             return self._decoder.decode(b"", final=True)
+        is_first = self._starts_a_text and not self.tokens
         self.tokens.append(token)
-        text = self._decoder.decode(self._tokenizer.bytes_of(token))
-        if text and self._drops_space:
-            self._drops_space = False
-            return text.removeprefix(" ")
-        return text
+        return self._decoder.decode(self._tokenizer.bytes_of(token, is_first=is_first))

@@ -23,7 +23,6 @@ _UNPRINTABLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _BYTE_OF_CHARACTER = {chr(byte): byte for byte in range(256) if byte not in _UNPRINTABLE_BYTES} | {
     chr(256 + index): byte for index, byte in enumerate(_UNPRINTABLE_BYTES)
 }
-SPACE = "▁"  # as SentencePiece spells it
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 # Few texts have more characters to a token, so few are encoded twice in the search for one that is too long.
@@ -36,11 +35,6 @@ class PromptTooLongError(InputError):
     """A prompt leaves no room for an answer in the model's context."""
 
 
-def _kinds_of(decoder: dict[str, list[dict[str, str]] | str]) -> set[str]:
-    parts = decoder.get("decoders", [decoder])
-    return {str(part["type"]) for part in parts if isinstance(part, dict)}
-
-
 class Tokenizer:
     """A model's tokenizer. Its special tokens are the control tokens, which structure a prompt and are never shown.
 
@@ -50,20 +44,18 @@ class Tokenizer:
     """
 
     def __init__(self, backend: tokenizers.Tokenizer, opening: Sequence[int]) -> None:
-        decoders = _kinds_of(json.loads(backend.decoder.__getstate__())) if backend.decoder else set()
-        if not decoders & {"ByteLevel", "ByteFallback", "Metaspace"}:
-            raise UnsupportedError(f"the tokenizer's decoder is neither byte-level nor SentencePiece's: {[*decoders]}")
+        decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
+        self._decoders = {part.get("type") for part in decoder.get("decoders", [decoder])}
+        if unsupported := self._decoders & {"BPEDecoder", "CTC", "Sequence"}:  # a token's text depends on the next one
+            raise UnsupportedError(f"the tokenizer's decoder {unsupported.pop()} is not supported")
         backend.no_truncation()
         backend.no_padding()
         unescape = [normalizers.Replace(_BREAK, ""), normalizers.Replace(_ESCAPE_ITSELF, _ESCAPE)]
         backend.normalizer = normalizers.Sequence([*unescape, backend.normalizer] if backend.normalizer else unescape)
         self._backend = backend
-        self._is_byte_level = "ByteLevel" in decoders
         self._added = backend.get_added_tokens_decoder()
         self.control_tokens = {token.content: number for number, token in self._added.items() if token.special}
         self.opening = list(opening)
-        # SentencePiece puts a space before a text, and a model that was trained so starts its answers with one.
-        self.adds_space = b"".join(map(self.bytes_of, self.encode_escaped("a"))) == b" a"
 
     def encode(self, prompt: str, limit: int | None = None) -> list[int]:
         """The ids of a raw prompt, in which the spelling of a control token is that token."""
@@ -98,15 +90,20 @@ class Tokenizer:
         # Unlike `encode`, this lets other threads run meanwhile.
         return self._backend.encode_batch([text], add_special_tokens=False)[0].ids
 
-    def bytes_of(self, token: int) -> bytes:
-        """What a token adds to the text, which may be a part of a character."""
+    def bytes_of(self, token: int, *, is_first: bool = False) -> bytes:
+        """What a token adds to the text, which may be a part of a character.
+
+        SentencePiece puts a space before a text, so there the first token gives less than it would later.
+        """
         added = self._added.get(token)
         spelling = self._backend.id_to_token(token)
         if spelling is None or (added is not None and added.special):  # a model may have more rows than tokens
             return b""
-        if not self._is_byte_level:
-            byte = _BYTE_TOKEN.fullmatch(spelling)
-            return bytes.fromhex(byte[1]) if byte else spelling.replace(SPACE, " ").encode()
-        if added is None and all(character in _BYTE_OF_CHARACTER for character in spelling):
-            return bytes(_BYTE_OF_CHARACTER[character] for character in spelling)
-        return spelling.encode()
+        if "ByteLevel" in self._decoders:
+            if added is None and all(character in _BYTE_OF_CHARACTER for character in spelling):
+                return bytes(_BYTE_OF_CHARACTER[character] for character in spelling)
+            return spelling.encode()
+        if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(spelling)):
+            return bytes.fromhex(byte[1])
+        first = self._backend.decode([token])
+        return (first if is_first else self._backend.decode([token, token]).removeprefix(first)).encode()

@@ -28,7 +28,8 @@ CONVERSATIONS = [
 
 def assert_is_like_transformers(source, device, tokens):
     model = pumice.text.load(source, device, precision="f32")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    # This class follows tokenizer.json. AutoTokenizer would put GPT-2's pre-tokenizer in place of SmolLM2's own.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
     for messages in CONVERSATIONS:
         assert (
             model.encode(messages) == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
