@@ -68,7 +68,7 @@ class Conversation:
 def _lines(prompt: str) -> Iterator[str]:
     with contextlib.suppress(EOFError):
         while True:
-            yield input(prompt).removesuffix("\r")
+            yield input(prompt)
     if prompt:
         print()
 

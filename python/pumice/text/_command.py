@@ -114,7 +114,7 @@ def main(words: Sequence[str]) -> int:
     arguments = _parser().parse_args(words)
     # Windows gives pipes and files a code page, which cannot hold what models read and write.
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     logging.getLogger("pumice").addHandler(_Warnings(logging.WARNING))
