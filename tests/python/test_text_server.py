@@ -1,6 +1,7 @@
 """`pumice serve`, through OpenAI's own client and through plain HTTP."""
 
 import contextlib
+import functools
 import http.client
 import json
 import re
@@ -41,10 +42,20 @@ class Server:
             response = connection.getresponse()
             return response.status, json.load(response)
 
-    def wait_for_status(self, status):
-        deadline = time.monotonic() + 60
-        while self.ask({"messages": user("a"), "max_tokens": 1})[0] != status:
-            assert time.monotonic() < deadline
+    def is_busy(self):
+        status, _ = self.ask({"messages": user("a"), "max_tokens": 1})
+        assert status in (200, 429)
+        return status == 429
+
+    def is_busy_with(self, body):
+        with contextlib.closing(self.send(body)):
+            return self.is_busy()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
 
 
 @contextlib.contextmanager
@@ -242,10 +253,9 @@ def test_one_place_with_a_key(tmp_path):
         assert server.ask(None, {"Host": "proxied.example"}, "/v1/models")[0] == 200
 
         for is_streamed in (True, False):
-            connection = server.send({"messages": user("a"), "stream": is_streamed})
-            server.wait_for_status(429)
-            connection.close()
-            server.wait_for_status(200)
+            # It may take another try, since the request that asks can overtake the endless one.
+            wait_until(functools.partial(server.is_busy_with, {"messages": user("a"), "stream": is_streamed}))
+            wait_until(lambda: not server.is_busy())
 
         chunks = server.client.completions.create(model="tiny", prompt="a", max_tokens=1_000_000, stream=True)
         assert next(chunks).choices[0].text == "ab"
