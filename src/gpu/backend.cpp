@@ -58,8 +58,11 @@ class GpuBackend final : public plan::Backend {
 
   // The checked mode names the node at fault, so there each keeps its own kernel.
   std::optional<plan::Plan> refine(const plan::Plan& plan, plan::Capacity capacity) const override {
-    return target_.fast_paths.fusion && !target_.is_checked ? inline_small_steps(plan, capacity, target_)
-                                                            : std::nullopt;
+    if (!target_.fast_paths.fusion || target_.is_checked) return std::nullopt;
+    const bool has_codes =
+        std::ranges::any_of(plan.tensors, [](const plan::Tensor& one) { return one.block_format.has_value(); });
+    const bool needs_layout = has_codes && target_.fragment && target_.fast_paths.fragment_layout;
+    return inline_small_steps(plan, capacity, target_, needs_layout ? fragment_layout() : nullptr);
   }
 
   plan::Kernel compile(const plan::Plan& plan, const plan::Step& step, plan::Capacity capacity,
@@ -90,8 +93,11 @@ class GpuBackend final : public plan::Backend {
   }
 
   static bool gains_from_fragment_layout(const Job& job) {
-    return job.target.fast_paths.fragment_layout && job.operands().size() >= 2 && !is_matvec(job, job.step) &&
-           !multiplies_bytes(job) && Engine::for_job(job, std::min<size_t>(job.operands().size(), 3)).cooperative();
+    if (!job.target.fast_paths.fragment_layout || job.operands().size() < 2 || multiplies_bytes(job)) return false;
+    // With quantised weights, the layout also decides how many rows are few enough for a mat-vec.
+    const bool has_codes = job.plan.tensors[job.operand(1).tensor].block_format.has_value();
+    return (has_codes || !is_matvec(job, job.step)) &&
+           Engine::for_job(job, std::min<size_t>(job.operands().size(), 3)).cooperative();
   }
 
   const FragmentLayout* fragment_layout() const {

@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "gpu/kernels/matvec.hpp"
+#include "gpu/kernels/matvec_rows.hpp"
 
 namespace pumice::gpu {
 namespace {
@@ -33,10 +34,11 @@ size_t count_loads(const Step& step, TensorId tensor) {
 
 class Inliner {
  public:
-  Inliner(plan::Plan& plan, plan::Capacity capacity, const Target& target)
+  Inliner(plan::Plan& plan, plan::Capacity capacity, const Target& target, const FragmentLayout* layout)
       : plan_(plan),
         capacity_(capacity),
         target_(target),
+        layout_(layout),
         readers_(plan.tensors.size()),
         writers_(plan.tensors.size()) {
     for (plan::Segment& segment : plan.segments) {
@@ -64,7 +66,7 @@ class Inliner {
   }
 
  private:
-  Job job_for(const Step& step) const { return {plan_, step, capacity_, target_}; }
+  Job job_for(const Step& step) const { return {plan_, step, capacity_, target_, layout_}; }
   bool is_temporary(TensorId tensor) const { return plan_.tensors[tensor].role == plan::Tensor::Role::kTemporary; }
   bool equals(const Size& size, int64_t number) const { return size.bounds(capacity_) == Interval{number, number}; }
 
@@ -115,6 +117,8 @@ class Inliner {
     Step merged = step;
     Step& staged = merged.inlined.emplace_back(*writer);
     std::erase_if(staged.stores, [&](const plan::Store& store) { return store.to.tensor != tensor; });
+    // Rounding the rows gains more than staging them does, where shared memory has no room for both.
+    if (rounds_to_bytes(job_for(step), step) && !rounds_to_bytes(job_for(merged), merged)) return;
     if (staged.stores.size() == 1 && has_runs(staged.stores[0].to.layout, 1, kStagedRun))
       try_replacing(step, std::move(merged));
   }
@@ -171,6 +175,7 @@ class Inliner {
   plan::Plan& plan_;
   plan::Capacity capacity_;
   const Target& target_;
+  const FragmentLayout* layout_;
   std::vector<int> readers_;                 // by tensor
   std::vector<std::vector<Step*>> writers_;  // likewise
   bool has_changed_ = false;
@@ -178,14 +183,15 @@ class Inliner {
 
 }  // namespace
 
-std::optional<plan::Plan> inline_small_steps(const plan::Plan& plan, plan::Capacity capacity, const Target& target) {
+std::optional<plan::Plan> inline_small_steps(const plan::Plan& plan, plan::Capacity capacity, const Target& target,
+                                             const FragmentLayout* layout) {
   const auto has_matvec = [&](const plan::Segment& segment) {
-    return std::ranges::any_of(segment,
-                               [&](const Step& step) { return is_matvec({plan, step, capacity, target}, step); });
+    return std::ranges::any_of(
+        segment, [&](const Step& step) { return is_matvec({plan, step, capacity, target, layout}, step); });
   };
   if (std::ranges::none_of(plan.segments, has_matvec)) return std::nullopt;
   plan::Plan merged = plan;
-  return Inliner(merged, capacity, target).run() ? std::optional(std::move(merged)) : std::nullopt;
+  return Inliner(merged, capacity, target, layout).run() ? std::optional(std::move(merged)) : std::nullopt;
 }
 
 }  // namespace pumice::gpu

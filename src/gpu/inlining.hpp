@@ -12,7 +12,10 @@
 
 namespace pumice::gpu {
 
-/// The plan with fewer steps over the same tensors, or nothing if none merge.
-std::optional<plan::Plan> inline_small_steps(const plan::Plan& plan, plan::Capacity capacity, const Target& target);
+struct FragmentLayout;
+
+/// The plan with fewer steps over the same tensors, or nothing if none merge. `layout` is as in a Job.
+std::optional<plan::Plan> inline_small_steps(const plan::Plan& plan, plan::Capacity capacity, const Target& target,
+                                             const FragmentLayout* layout);
 
 }  // namespace pumice::gpu

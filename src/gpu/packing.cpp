@@ -7,6 +7,7 @@
 #include <ranges>
 #include <set>
 
+#include "base/parallel.hpp"
 #include "gpu/code_order.hpp"
 #include "gpu/kernels/kernels.hpp"
 #include "gpu/kernels/tiles.hpp"
@@ -45,28 +46,39 @@ Layout in_panels(const Shape& shape) {
   return Layout::dense(permuted(shape, order)).transposed(order);
 }
 
-plan::Tensor quantized_tensor(const plan::QuantizedRows& rows) {
+void pack_rows(const plan::QuantizedRows& rows, int64_t first, int64_t end, std::span<std::byte> bytes) {
   const plan::BlockFormat& format = rows.block_format();
   const plan::QuantizedOffsets parts(format);
-  const auto fill = [=](std::span<std::byte> bytes) {
-    UnpackedRow row;
-    for (int64_t output = 0; output < rows.outputs(); ++output) {
-      rows.read(output, row);
-      const int64_t first = output * rows.codes_per_row();
-      pack_codes({format.bits, format.high_bits}, row.codes, bytes.data() + first * format.bits / 8,
-                 bytes.data() + parts.high_bits + first * format.high_bits / 8);
-      const auto put = [&](int64_t start, std::span<const std::byte> part) {
-        std::ranges::copy(part, bytes.subspan(start + output * part.size()).begin());
-      };
-      put(parts.scales, row.scales);
-      put(parts.zero_points, row.zero_points);
-      put(parts.factors, std::as_bytes(std::span(row.factors)));
-    }
+  UnpackedRow row;
+  for (int64_t output = first; output < end; ++output) {
+    rows.read(output, row);
+    const int64_t codes = output * rows.codes_per_row();
+    pack_codes({format.bits, format.high_bits}, row.codes, bytes.data() + codes * format.bits / 8,
+               bytes.data() + parts.high_bits + codes * format.high_bits / 8);
+    const auto put = [&](int64_t start, std::span<const std::byte> part) {
+      std::ranges::copy(part, bytes.subspan(start + output * part.size()).begin());
+    };
+    put(parts.scales, row.scales);
+    put(parts.zero_points, row.zero_points);
+    put(parts.factors, std::as_bytes(std::span(row.factors)));
+  }
+}
+
+plan::Tensor quantized_tensor(const plan::QuantizedRows& rows) {
+  // Each weight has a thread of its own. A language model's head needs more, or all the rest would wait for it.
+  constexpr int64_t kCodesPerTask = int64_t{1} << 26;
+  const plan::BlockFormat& format = rows.block_format();
+  const auto fill = [rows](std::span<std::byte> bytes) {
+    const int64_t each = ceil_div(kCodesPerTask, rows.codes_per_row());
+    run_in_parallel(ceil_div(rows.outputs(), each), [&](size_t task) {
+      const int64_t first = static_cast<int64_t>(task) * each;
+      pack_rows(rows, first, std::min(first + each, rows.outputs()), bytes);
+    });
     rows.release_pages();
   };
   return {.role = plan::Tensor::Role::kWeight,
           .dtype = DType::kU8,
-          .elements = parts.end,
+          .elements = plan::QuantizedOffsets(format).end,
           .pack = fill,
           .block_format = format};
 }

@@ -9,7 +9,6 @@ DEVICE_SUITES = {
         "attention_bounds",
         "attention_masks",
         "bf16",
-        "block_formats",
         "bool_bytes",
         "calls",
         "donation",

@@ -1,7 +1,5 @@
 """GGUF's block types stay packed, and every kernel that reads them agrees with the `gguf` package's dequantiser."""
 
-import json
-
 import numpy as np
 import onnx
 import pytest
@@ -48,7 +46,7 @@ def load(tmp_path):
                 codes = {"dtype": "u8", "shape": [blocks.size], "data": section}
                 value = {"code": "u8", "shape": elements.shape, "codes": codes, "scaling": None, "dtype": "f32"}
                 node.update(op="dequantize", value=value | {"block_type": block_type.lower()})
-        parts.replace_graph(parts.cases()[0], json.loads(json.dumps(graph)))
+        parts.replace_graph(parts.cases()[0], graph)
         return pumice.load(parts.sealed(), device, **options)
 
     return load_with

@@ -27,72 +27,48 @@ int chunk_of(const Job& job, const plan::Step& step) {
   return count;
 }
 
-Dots::Dots(Context& context, const plan::Step& step, const MatvecShape& shape, int rows, Expr batch)
-    : context_(context),
-      k_(context.k),
-      step_(step),
-      lanes_(shape.lanes),
-      rows_(rows),
-      batch_(batch),
-      matrix_(context.offset(right_of(step).layout, batch, 0) + context.offset(step.anchor->lookup_of(1), batch, 0)) {
+Dots::Dots(Context& context, const plan::Step& step, const MatvecShape& shape, int rows, Expr batch,
+           const Exprs& columns)
+    : context_(context), k_(context.k), step_(step), lanes_(shape.lanes), rows_(rows), batch_(batch) {
   const int64_t each = std::max<int64_t>(1, ceil_div(context.job.typical(k_extent_of(step)), count_ * lanes_));
   rounds_ = ceil_div(each, shape.in_flight);
   in_flight_ = static_cast<int>(ceil_div(each, rounds_));
-  while (words_.size() < reader_.words(count_) * shape.outputs * in_flight_) words_.push_back(k_.var(Type::kU32));
+  const plan::Layout& layout = right_of(step).layout;
+  const Expr matrix = context.offset(layout, batch, 0) + context.offset(step.anchor->lookup_of(1), batch, 0);
+  for (const Expr column : columns) lines_.push_back(matrix + context.offset(layout.axes[2], column));
+  while (words_.size() < reader_.words(count_) * lines_.size() * in_flight_) words_.push_back(k_.var(Type::kU32));
 }
 
-Exprs Dots::lines_of(const Exprs& columns) const {
-  Exprs lines;
-  for (const Expr column : columns) lines.push_back(matrix_ + context_.offset(right_of(step_).layout.axes[2], column));
-  return lines;
-}
-
-void Dots::fetch(const Exprs& lines, Expr first_chunk) const {
-  const bool is_whole = k_extent_of(step_).is_multiple_of(int64_t{in_flight_} * lanes_ * count_);
+void Dots::fetch(Expr first_chunk) const {
   auto next = words_.begin();
   for (int i = 0; i < in_flight_; ++i) {
-    const Expr chunk = first_chunk + lane_ + i * lanes_;
-    const Expr k_offset =
-        context_.offset(right_of(step_).layout.axes[1], (is_whole ? chunk : min(chunk, chunks_ - 1)) * count_);
-    for (const Expr line : lines) {
+    const Expr k_offset = context_.offset(right_of(step_).layout.axes[1], k_index_of(first_chunk + lane_ + i * lanes_));
+    for (const Expr line : lines_) {
       for (const Expr word : reader_.fetch(line + k_offset, count_)) *next++ = word;
     }
   }
 }
 
-Exprs Dots::finish(const Exprs& columns, const Next& next, const StagedTensors& staging,
-                   const RoundedRows* rounded) const {
+Exprs Dots::finish(const StagedTensors& staging, const RoundedRows* rounded) const {
   const int round = in_flight_ * lanes_;
-  const bool is_whole = k_extent_of(step_).is_multiple_of(int64_t{round} * count_);
-  const Exprs lines = lines_of(columns);
-  const Exprs next_lines = next.exists.known() == 0 ? lines : lines_of(next.columns);
   std::vector<Var> sums;
-  while (sums.size() < columns.size() * rows_) sums.push_back(k_.var(0.0));
-
+  while (sums.size() < lines_.size() * rows_) sums.push_back(k_.var(0.0));
   const auto multiply_round = [&](Expr first) {
     const Exprs words(words_.begin(), words_.end());
-    const Expr goes_on = rounds_ == 1 ? Expr(false) : first + round < chunks_;
-    k_.when(goes_on | next.exists, [&] {
-      if (next.exists.known() == 0) return fetch(lines, first + round);
-      Exprs wanted;
-      for (size_t i = 0; i < lines.size(); ++i) wanted.push_back(select(goes_on, lines[i], next_lines[i]));
-      fetch(wanted, select(goes_on, first + round, 0));
-    });
-    Exprs totals(sums.begin(), sums.end());
+    if (rounds_ > 1) k_.when(first + round < chunks_, [&] { fetch(first + round); });
     auto word = words.begin();
     for (int i = 0; i < in_flight_; ++i) {
       Chunks chunks;
-      for (; chunks.size() < lines.size(); word += std::ssize(chunks.back()))
+      for (; chunks.size() < lines_.size(); word += std::ssize(chunks.back()))
         chunks.emplace_back(word, word + static_cast<int>(reader_.words(count_)));
       const Expr chunk = first + lane_ + i * lanes_;
-      const Exprs before = totals;
-      add_chunks(totals, chunks, (is_whole ? chunk : min(chunk, chunks_ - 1)) * count_, staging, rounded);
-      for (size_t sum = 0; !is_whole && sum < sums.size(); ++sum)
-        totals[sum] = select(chunk < chunks_, totals[sum], before[sum]);
+      Exprs totals(sums.begin(), sums.end());
+      add_chunks(totals, chunks, k_index_of(chunk), staging, rounded);
+      for (size_t sum = 0; sum < sums.size(); ++sum)
+        sums[sum] = has_whole_rounds() ? totals[sum] : select(chunk < chunks_, totals[sum], sums[sum]);
     }
-    for (size_t sum = 0; sum < sums.size(); ++sum) sums[sum] = totals[sum];
   };
-  const bool is_roomy = context_.job.target.architecture.has_spare_registers() && next.exists.known() == 0;
+  const bool is_roomy = context_.job.target.architecture.has_spare_registers();
   k_.loop(0, rounds_ == 1 ? 1 : chunks_, round, multiply_round, is_roomy ? Unrolling::kAny : Unrolling::kNone);
   Exprs totals;
   for (const Var& sum : sums) totals.push_back(reduce_across(context_, {lanes_}, sum, relaxed_add));

@@ -11,11 +11,10 @@ inline constexpr int kDecodedAtOnce = 8;  ///< Elements of a column.
 struct MatvecShape {
   int threads = 1;
   int lanes = 1;
-  int outputs = 1;    ///< That each lane group takes at a time.
+  int outputs = 1;    ///< Of each lane group.
   int in_flight = 1;  ///< The most chunks of each output that a thread waits for at once.
-  int turns = 1;      ///< How often a workgroup takes more outputs. It prepares the left operand only once.
 
-  int outputs_per_turn() const { return threads / lanes * outputs; }
+  int outputs_per_workgroup() const { return threads / lanes * outputs; }
 };
 
 /// The registers that a chunk of `count` elements of every row takes, if a compiler starts all their loads at once.
@@ -25,18 +24,12 @@ int chunk_of(const Job& job, const plan::Step& step);
 
 class Dots {
  public:
-  Dots(Context& context, const plan::Step& step, const MatvecShape& shape, int rows, Expr batch);
+  Dots(Context& context, const plan::Step& step, const MatvecShape& shape, int rows, Expr batch, const Exprs& columns);
 
-  /// Starts the first loads of these columns.
-  void start(const Exprs& columns) const { fetch(lines_of(columns), 0); }
-
-  /// The columns to start once the last loads of the present ones have arrived, if there are any.
-  struct Next {
-    Exprs columns;
-    Expr exists;
-  };
-  /// For the columns that were started. Gives the totals, indexed by column and then by row.
-  Exprs finish(const Exprs& columns, const Next& next, const StagedTensors& staging, const RoundedRows* rounded) const;
+  /// Starts the first loads.
+  void start() const { fetch(0); }
+  /// Gives the totals, indexed by column and then by row.
+  Exprs finish(const StagedTensors& staging, const RoundedRows* rounded) const;
 
  private:
   using Chunks = std::vector<ChunkReader::Chunk>;  // by column
@@ -47,8 +40,10 @@ class Dots {
     Exprs rows;      ///< Of the left operand alone, which a minimum is multiplied by.
   };
 
-  Exprs lines_of(const Exprs& columns) const;
-  void fetch(const Exprs& lines, Expr first_chunk) const;
+  /// Past the end of K, a lane takes the last chunk again.
+  Expr k_index_of(Expr chunk) const { return (has_whole_rounds() ? chunk : min(chunk, chunks_ - 1)) * count_; }
+  bool has_whole_rounds() const { return k_extent_of(step_).is_multiple_of(int64_t{in_flight_} * lanes_ * count_); }
+  void fetch(Expr first_chunk) const;
   Chunks parts_of(const Chunks& chunks, int count, int first, int length) const;
   void add_chunks(Exprs& totals, const Chunks& chunks, Expr k_index, const StagedTensors& staging,
                   const RoundedRows* rounded) const;
@@ -66,9 +61,9 @@ class Dots {
   const int block_ = reader_.block_in(count_);
   const Expr chunks_ = context_.size(ceil_div(k_extent_of(step_), count_));
   const Expr lane_ = k_.thread() % lanes_;
-  const Expr matrix_;  // where the batch's weights start
   int64_t rounds_ = 1;
   int in_flight_ = 1;
+  Exprs lines_;             // where each column's weights start
   std::vector<Var> words_;  // by chunk in flight, column and word
 };
 

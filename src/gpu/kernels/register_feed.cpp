@@ -34,13 +34,13 @@ Feed::Feed(Context& context, const MatrixSource& source, const TileShape& shape,
       used_{std::move(lines), chunk},
       loaded_(staging ? share_of_k_tile(*context.job.fragment_layout) : used_),
       staging_(staging) {
-  if (order.joins_steps && !staging && !source.reader.plain_dtype()) {
+  if (order.joined > 0 && !staging) {
     for (const Exprs& unit : used_.lines) {
       std::vector<Codes>& of_unit = codes_.emplace_back();
       for (const Expr line : unit) {
         Codes& codes =
             of_unit.emplace_back(Codes{source.line(min(first_outer + line, context.size(source.outer) - 1)), {}});
-        while (codes.words.size() < source.reader.words(order.steps * kChunk))
+        while (codes.words.size() < source.reader.words(order.joined * kChunk) * (order.steps / order.joined))
           codes.words.push_back(k_.var(Type::kU32));
       }
     }
@@ -55,9 +55,9 @@ Feed::Feed(Context& context, const MatrixSource& source, const TileShape& shape,
 }
 
 Expr Feed::chunk_in_source(Expr chunk) const {
-  if (!order_.joins_steps) return chunk;
-  const int per_slice = order_.steps * shape_.lanes;
-  return chunk / per_slice * per_slice + chunk % shape_.lanes * order_.steps + chunk / shape_.lanes % order_.steps;
+  if (order_.joined == 0) return chunk;
+  const int per_load = order_.joined * shape_.lanes;
+  return chunk / per_load * per_load + chunk % shape_.lanes * order_.joined + chunk / shape_.lanes % order_.joined;
 }
 
 void Feed::fetch_k_tile(Expr first_k) const {
@@ -69,13 +69,15 @@ void Feed::fetch_k_tile(Expr first_k) const {
 
 // Past K the last codes are loaded again, and the other operand has zeros.
 void Feed::fetch_codes(Expr first_k) const {
-  const int count = order_.steps * kChunk;
-  Expr k_index = first_k + chunk_in_source(used_.chunk) * kChunk;
-  if (!source_.k_extent.is_multiple_of(shape_.tile_k))
-    k_index = min(k_index, context_.size((ceil_div(source_.k_extent, count) - 1) * count));
-  for (const Codes& codes : codes_ | std::views::join) {
-    const ChunkReader::Chunk words = source_.reader.fetch(codes.line(k_index).offset, count);
-    for (size_t word = 0; word < words.size(); ++word) codes.words[word] = words[word];
+  const int count = order_.joined * kChunk;
+  for (int load = 0; load < order_.steps / order_.joined; ++load) {
+    Expr k_index = first_k + chunk_in_source(used_.chunk) * kChunk + load * shape_.lanes * count;
+    if (!source_.k_extent.is_multiple_of(shape_.tile_k))
+      k_index = min(k_index, context_.size((ceil_div(source_.k_extent, count) - 1) * count));
+    for (const Codes& codes : codes_ | std::views::join) {
+      const ChunkReader::Chunk words = source_.reader.fetch(codes.line(k_index).offset, count);
+      for (size_t word = 0; word < words.size(); ++word) codes.words[load * words.size() + word] = words[word];
+    }
   }
 }
 
@@ -84,7 +86,7 @@ void Feed::fetch_step(int step, Expr first_k) const {
 }
 
 void Feed::fetch(size_t unit, int step, Expr first_k) const {
-  loaders_[unit].fetch(registers_[step][unit], first_k + step * (order_.joins_steps ? 1 : shape_.lanes) * kChunk);
+  loaders_[unit].fetch(registers_[step][unit], first_k + step * shape_.lanes * kChunk);
 }
 
 void Feed::stash_k_tile(Expr k_tile) const {
@@ -119,8 +121,12 @@ Feed::Reader Feed::take(Expr k_tile) const {
   return [this, held](int step) {
     const ChunkReader& reader = source_.reader;
     std::vector<UnitWords> units = held;
-    for (std::vector<Expr>& words : units | std::views::join)
-      words = reader.halves(reader.part(words, order_.steps * kChunk, step * kChunk, kChunk), kChunk);
+    const int count = order_.joined * kChunk;
+    const auto length = static_cast<int>(reader.words(count));
+    for (std::vector<Expr>& words : units | std::views::join) {
+      const auto load = words.begin() + step / order_.joined * length;
+      words = reader.halves(reader.part({load, load + length}, count, step % order_.joined * kChunk, kChunk), kChunk);
+    }
     return units;
   };
 }

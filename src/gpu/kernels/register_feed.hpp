@@ -24,9 +24,9 @@ class Feed {
   /// How a K tile is dealt out to the lanes of a lane group.
   struct Order {
     int steps = 1;
-    /// A lane's chunks of all the steps lie side by side. Quantised weights are then one load, and are decoded only
-    /// as each step needs them. Otherwise it is the lanes' chunks of each step that lie side by side.
-    bool joins_steps = false;
+    /// If not 0, a lane's chunks of so many steps lie side by side, and are one load of quantised weights, which are
+    /// decoded only as each step needs them. Otherwise it is the lanes' chunks of each step that lie side by side.
+    int joined = 0;
   };
   /// Gives a step's words, by unit.
   using Reader = std::function<std::vector<UnitWords>(int step)>;
@@ -36,8 +36,9 @@ class Feed {
        Expr chunk, Order order, std::optional<Staging> staging);
 
   bool is_staged() const { return staging_.has_value(); }
+  bool has_codes() const { return !codes_.empty(); }
 
-  // These start loads from the K tile at `first_k`. A staged operand loads only whole K tiles.
+  // These start loads from the K tile at `first_k`. A staged operand, or one of codes, loads only whole K tiles.
   void fetch_k_tile(Expr first_k) const;
   void fetch_step(int step, Expr first_k) const;
   void fetch(size_t unit, int step, Expr first_k) const;
@@ -59,7 +60,7 @@ class Feed {
   /// The codes of one line for all the steps.
   struct Codes {
     MatrixSource::Line line;
-    std::vector<Var> words;
+    std::vector<Var> words;  // by load
   };
 
   Expr chunk_in_source(Expr chunk) const;

@@ -44,11 +44,11 @@ class RegisterTile {
     const std::array feeds{make_feed(0, shared), make_feed(1, shared)};
     k_.when(0 < share_.count, [&] {
       for (const Feed& feed : feeds) {
-        if (feed.is_staged() || tiling_.joins_steps) feed.fetch_k_tile(start_of(0));
+        if (feed.is_staged() || feed.has_codes()) feed.fetch_k_tile(start_of(0));
       }
-      for (int step = 0; step < tiling_.steps && !tiling_.joins_steps; ++step) {
+      for (int step = 0; step < tiling_.steps; ++step) {
         for (const int side : {1, 0}) {  // weights are least likely to be cached, so they go first
-          if (!feeds.at(side).is_staged()) feeds.at(side).fetch_step(step, start_of(0));
+          if (!feeds.at(side).is_staged() && !feeds.at(side).has_codes()) feeds.at(side).fetch_step(step, start_of(0));
         }
       }
     });
@@ -64,8 +64,6 @@ class RegisterTile {
 
     if (is_staged_) {
       walk_staged(feeds);
-    } else if (tiling_.joins_steps) {
-      k_.loop(0, share_.count, 1, [&](Expr k_tile) { multiply_joined(feeds, k_tile); }, Unrolling::kNone);
     } else {
       k_.loop(0, share_.count, 1, [&](Expr k_tile) { multiply_direct(feeds, k_tile); });
     }
@@ -120,7 +118,7 @@ class RegisterTile {
             side == 0 ? place_.first_row : place_.first_column,
             std::move(lines),
             k_slice_ * tiling_.steps * layout_.lanes + lane_,
-            {tiling_.steps, tiling_.joins_steps},
+            {tiling_.steps, tiling_.joined_steps},
             staging};
   }
 
@@ -144,16 +142,6 @@ class RegisterTile {
       }
       for (int down = 0; down < shape_.units_down && may_follow(k_tile); ++down) feeds[0].fetch(down, step, next_k);
     }
-  }
-
-  void multiply_joined(const std::array<Feed, 2>& feeds, Expr k_tile) const {
-    const std::array readers{feeds[0].take(k_tile), feeds[1].take(k_tile)};
-    if (may_follow(k_tile)) {
-      k_.when(k_tile + 1 < share_.count, [&] {
-        for (const Feed& feed : feeds) feed.fetch_k_tile(start_of(k_tile + 1));
-      });
-    }
-    for (int step = 0; step < tiling_.steps; ++step) multiply({readers[0](step), readers[1](step)});
   }
 
   void walk_staged(const std::array<Feed, 2>& feeds) const {

@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <span>
 
@@ -31,6 +30,21 @@ constexpr auto kStagedTilings = std::to_array<RegisterTiling>({
     // These two are for few columns.
     {{3, 4, 4, 1, 1}, kRight, 1},
     {{2, 4, 4, 1, 1}, kRight, 2},
+});
+
+// For quantised weights, which each subgroup decodes for itself. So subtiles are tall, and only ever side by side. Few
+// rows leave the time to reading the weights, which takes many subgroups with four steps' worth in flight each.
+constexpr auto kQuantizedTilings = std::to_array<RegisterTiling>({
+    {{1, 1, 1, 4, 2}, kLeft, 4, /*k_tiles_per_iteration=*/1},
+    {{1, 1, 1, 2, 4}, kLeft, 4, /*k_tiles_per_iteration=*/1},
+    {{2, 1, 1, 4, 1}, kLeft, 4, /*k_tiles_per_iteration=*/1},
+    {{2, 1, 1, 4, 2}, kLeft, 4, /*k_tiles_per_iteration=*/1},
+    {{4, 1, 1, 4, 1}, kLeft, 4},
+    {{4, 1, 1, 8, 1}, kLeft, 4},
+    {{4, 2, 1, 4, 1}, kLeft, 4},
+    {{4, 2, 1, 8, 1}, kLeft, 4},
+    {{8, 2, 1, 4, 1}, kLeft, 2},
+    {{8, 2, 1, 8, 1}, kLeft, 2},
 });
 
 // An emulator takes minutes to build those, and seconds for any tiling of more than two units, so it gets these.
@@ -92,13 +106,40 @@ double estimate_cycles(const RegisterTiling& tiling, const GemmSizes& sizes, con
          std::hypot(workgroups_per_core * work, std::ceil(workgroups_per_core / resident) * latency);
 }
 
+// The same blend for quantised weights, where decoding counts and the caches do not. It is fitted to 350 timings of
+// 8 to 2,048 rows, and is within 9% of most.
+double estimate_quantized_cycles(const RegisterTiling& tiling, const GemmSizes& sizes, const Job& job) {
+  const FragmentLayout& layout = *job.fragment_layout;
+  const TilePartition& partition = tiling.partition;
+  const int rows = tiling.tile(layout, 0).outer;
+  const int columns = tiling.tile(layout, 1).outer;
+  const double subgroups = partition.subtiles();
+  const auto tiles = static_cast<double>(sizes.batch * sizes.siblings * tiling.splits * ceil_div(sizes.rows, rows) *
+                                         ceil_div(sizes.columns, columns));
+  const double workgroups_per_core = std::ceil(tiles / job.target.cores);
+  const auto k_tiles = static_cast<double>(ceil_div(sizes.k_extent, tiling.tile_k(layout) * tiling.splits));
+
+  const double units = partition.units_down * partition.units_across;
+  const double staged = static_cast<double>(partition.units_down) / partition.subtiles_across;  // by each subgroup
+  const double k_tile = tiling.steps * (5.2 * units + 16.4 * partition.units_across + 19.5 * staged);
+  const double work = (k_tiles * k_tile + 30) * subgroups;
+  const double latency = k_tiles * (740 + 3.3 * k_tile);
+  const GpuArchitecture& architecture = job.target.architecture;
+  const double registers = std::min<double>(architecture.registers_per_thread,
+                                            40 + 8 * (units + tiling.steps * (partition.units_across + staged)));
+  const double resident =
+      std::max(1.0, std::floor(architecture.registers_per_core / (registers * architecture.subgroup_size * subgroups)));
+  const double second_launch = tiling.splits > 1 ? 4200 + tiles * rows * columns / 196 : 0;
+  return second_launch + std::hypot(workgroups_per_core * work, std::ceil(workgroups_per_core / resident) * latency);
+}
+
 class Ranking {
  public:
   Ranking(const Job& job, const GemmSizes& sizes) : job_(job), sizes_(sizes) {}
 
   std::vector<RegisterTiling> run() && {
     const bool is_emulated = job_.target.is_emulated;
-    for (RegisterTiling tiling : is_emulated ? std::span<const RegisterTiling>(kSmallStagedTilings) : kStagedTilings) {
+    for (RegisterTiling tiling : staged_tilings()) {
       while (tiling.steps > count_steps(tiling.partition.k_slices)) tiling.steps /= 2;
       for (const int splits : {1, 2, 3, 4, 6, 8, 12, 16}) {
         tiling.splits = splits;
@@ -106,6 +147,7 @@ class Ranking {
       }
     }
     for (TilePartition shape : kDirectShapes) {
+      if (format_) break;
       for (shape.k_slices = 1; shape.k_slices <= std::min(kMostKSlices, count_steps(1)); shape.k_slices *= 2) {
         // As few rounds as the registers allow, and no more steps than those need.
         const int64_t steps = count_steps(shape.k_slices);
@@ -122,8 +164,20 @@ class Ranking {
  private:
   using Rated = std::pair<double, RegisterTiling>;
 
+  std::span<const RegisterTiling> staged_tilings() const {
+    if (job_.target.is_emulated) return kSmallStagedTilings;
+    return format_ ? std::span<const RegisterTiling>(kQuantizedTilings) : kStagedTilings;
+  }
+
   int64_t count_steps(int subgroups) const {
     return std::max<int64_t>(1, ceil_div(sizes_.k_extent, layout_.lanes * kFragmentTiles.per_chunk() * subgroups));
+  }
+
+  // As many as are 16 bytes of 4-bit codes.
+  int count_joined_steps(int steps) const {
+    int joined = longest_run(steps, 4);
+    while (!ChunkReader::has_chunks_of(*format_, joined * kFragmentTiles.per_chunk())) joined /= 2;
+    return joined;
   }
 
   // Split-K is for a GEMM whose tiles leave cores idle, and whose K is long.
@@ -131,7 +185,8 @@ class Ranking {
     constexpr int kMinKTiles = 3;
     const int64_t tiles = sizes_.batch * sizes_.siblings * ceil_div(sizes_.rows, tiling.tile(layout_, 0).outer) *
                           ceil_div(sizes_.columns, tiling.tile(layout_, 1).outer);
-    return tiling.splits <= sizes_.max_splits && tiles * tiling.splits <= int64_t{3} * job_.target.cores &&
+    return tiling.splits <= sizes_.max_splits &&
+           tiles * tiling.splits <= int64_t{format_ ? 4 : 3} * job_.target.cores &&
            count_steps(tiling.partition.k_slices) >= int64_t{kMinKTiles} * tiling.steps * tiling.splits;
   }
 
@@ -139,8 +194,7 @@ class Ranking {
     const Target& target = job_.target;
     const TilePartition& partition = tiling.partition;
     const int units = partition.units_down * partition.units_across;
-    tiling.joins_steps = format_ && !tiling.is_staged[1] && std::has_single_bit<unsigned>(tiling.steps) &&
-                         ChunkReader::has_chunks_of(*format_, tiling.steps * kFragmentTiles.per_chunk());
+    if (format_ && tiling.is_staged == kLeft) tiling.joined_steps = count_joined_steps(tiling.steps);
     const int threads = partition.subtiles() * target.subgroup_size;
     if (threads > std::min(512, target.max_workgroup_threads) ||
         16 * tiling.shared_length(layout_, true) > target.shared_memory_bytes) {
@@ -158,8 +212,9 @@ class Ranking {
     if (results > 32 && sizes_.k_extent <= 256 && count_residuals(job_.step) > 0) return;
     tiling.rolls_epilogue = tiling.splits == 1 && partition.k_slices == 1 && partition.units_down > 1 && results > 16 &&
                             results * sizes_.epilogue_cost > kMaxUnrolledCost;
+    const auto estimate = tiling.joined_steps > 0 ? estimate_quantized_cycles : estimate_cycles;
     if (std::ranges::count(ranked_, tiling, &Rated::second) == 0)
-      ranked_.emplace_back(estimate_cycles(tiling, sizes_, job_), tiling);
+      ranked_.emplace_back(estimate(tiling, sizes_, job_), tiling);
   }
 
   const Job& job_;

@@ -21,7 +21,7 @@ struct RegisterTiling {
   int k_tiles_per_iteration = 2;
   int splits = 1;               ///< Workgroups that share a tile's K (split-K). A second launch adds their sums.
   bool rolls_epilogue = false;  ///< The epilogue is a loop over the bands, so that it fits the instruction cache.
-  bool joins_steps = false;     ///< For quantised weights: see Feed::Order.
+  int joined_steps = 0;         ///< For quantised weights: see Feed::Order.
 
   int tile_k(const FragmentLayout& layout) const {
     return steps * partition.k_slices * layout.lanes * kFragmentTiles.per_chunk();
