@@ -67,6 +67,9 @@ std::shared_ptr<const Source> layers_source(const std::shared_ptr<const Decoder>
   if (!is_first) inputs.push_back(hidden);
   std::vector<TensorInfo> states = cache_states(*decoder, stage, limits);
   if (reads_slots) states.push_back(slots_state(limits));
+  // The host's matmuls sort rows by expert as they run, and so need not multiply the padding of tiles.
+  const ExpertRows expert_rows =
+      hal_of(stage.device)->target().has_host_memory ? ExpertRows::kOneEach : ExpertRows::kTiled;
 
   const auto build = [=, state_count = std::ssize(states)](Builder& /*builder*/, const std::vector<Value>& given) {
     const Value tokens = given[0], positions = given[1], places = given[2], table = given[3];
@@ -79,7 +82,7 @@ std::shared_ptr<const Source> layers_source(const std::shared_ptr<const Decoder>
       return attention(q, read_pages(pools[0], table), read_pages(pools[1], table), options);
     };
     Value x = is_first ? decoder->embed(reads_slots ? resolve_tokens(tokens, results.back()) : tokens) : given[4];
-    x = decoder->layers(x, positions, first, end, attend, limits.context);
+    x = decoder->layers(x, positions, first, end, attend, limits.context, expert_rows);
     if (is_last) x = decoder->logits(take(x, 1, x.size(1) - 1));
     results.insert(results.begin(), x);
     return results;

@@ -24,6 +24,7 @@ Value project(Value x, const Projection& projection) {
 struct LayerBuilder {
   const Configuration& model;
   const LayerWeights& weights;
+  ExpertRows expert_rows;
 
   // With no weight, it does nothing.
   static Value normalize(Value x, const Weight* weight, double epsilon) {
@@ -56,7 +57,7 @@ struct LayerBuilder {
         return expert_matmul(input, projection.matrix->in(x.builder()), experts);
       });
     };
-    const ExpertRows layout = x.size(1) == 1 ? ExpertRows::kOneEach : ExpertRows::kTiled;
+    const ExpertRows layout = x.size(1) == 1 ? ExpertRows::kOneEach : expert_rows;
     const Value results = apply_chosen_experts(tokens, best.positions, model.experts.count, layout, apply);
     return reshape(reduce(ScalarOp::kAdd, results * unsqueeze(shares, {2}), {1}), x.shape());
   }
@@ -168,7 +169,7 @@ Value Decoder::embed(Value ids) const {
 }
 
 Value Decoder::layers(Value x, Value positions, int first, int end, const Attend& attend,
-                      std::optional<int64_t> context) const {
+                      std::optional<int64_t> context, ExpertRows expert_rows) const {
   const Configuration& model = parts_->configuration;
   x.builder().set_node_name("rotary angles");
   std::vector<Rotary::Angles> angles;
@@ -183,7 +184,8 @@ Value Decoder::layers(Value x, Value positions, int first, int end, const Attend
       q.builder().set_node_name(fmt::format("attention of layer {}", index));
       return attend(index, q, k, v, options);
     };
-    x = LayerBuilder{model, parts_->weights.layers[index]}.build(x, angles[layer.rotary], cache_dtype(), attend_here);
+    const LayerBuilder builder{model, parts_->weights.layers[index], expert_rows};
+    x = builder.build(x, angles[layer.rotary], cache_dtype(), attend_here);
   }
   return x;
 }

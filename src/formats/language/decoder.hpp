@@ -8,6 +8,7 @@
 
 #include "formats/storage.hpp"
 #include "graph/composites/attention.hpp"
+#include "graph/composites/experts.hpp"
 #include "pumice/model.hpp"
 
 namespace pumice::language {
@@ -59,13 +60,14 @@ class Decoder {
   using Attend = std::function<Value(int layer, Value q, Value k, Value v, AttentionOptions options)>;
 
   /// Applies the layers from `first` up to `end` to [batch, length, hidden]. `positions` is i32, and broadcasts to
-  /// [batch, length]. Expert layers take a shorter way where `length` is the constant 1.
+  /// [batch, length]. Expert layers lay their rows out as `expert_rows` says, but never in tiles where `length` is the
+  /// constant 1.
   ///
   /// LongRoPE (Phi-3) has other frequencies for long sequences, and keys that were cached under one set do not suit the
   /// other. `context`, the most tokens that any sequence will have, fixes the choice. Without it, each row of
   /// `positions` chooses by its greatest, as transformers does.
-  Value layers(Value x, Value positions, int first, int end, const Attend& attend,
-               std::optional<int64_t> context = {}) const;
+  Value layers(Value x, Value positions, int first, int end, const Attend& attend, std::optional<int64_t> context = {},
+               ExpertRows expert_rows = ExpertRows::kTiled) const;
 
   /// [..., hidden] -> [..., vocabulary], through the last norm and the head.
   Value logits(Value x) const;
