@@ -5,9 +5,11 @@ They are never run, so their weights mean nothing.
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +17,8 @@ import onnx
 from ml_dtypes import bfloat16
 from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
+
+from bench.random_gguf import Shape, write_llama
 
 Precision = Literal["f32", "f16", "bf16", "int8"]
 
@@ -197,6 +201,32 @@ class Case:
         self.build(net)
         return net.serialize()
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {}
+
+
+@dataclass(frozen=True)
+class GgufCase:
+    """A layer of a Llama in one block type."""
+
+    name: str
+    precision: str  # that type
+    batch: int
+    length: int
+    allowed_spills: int = 0
+
+    def serialize(self) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "layer.gguf"
+            write_llama(path, Shape(1, 2048, 8192, 32, 8, 256), self.precision.upper(), 4096)
+            return path.read_bytes()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """A model with state builds its kernels at load only for the sizes of `max_dims`."""
+        return {"dims": {"batch": self.batch, "length": self.length}, "max_dims": {"past": 256}}
+
 
 _SMOLLM, _LLAMA = _Decoder(576, 1536, 9, 3), _Decoder(2048, 8192, 32, 8)
 _HEAD_SIZES = (40, 64, 80, 128, 256)
@@ -229,11 +259,16 @@ _FLOAT_MODELS: dict[str, Callable[[Net], None]] = {
     "rows-group-norm": _group_norm,
 }
 _FLOATS: tuple[Precision, ...] = ("f32", "f16")
-CASES = (
+CASES: tuple[Case | GgufCase, ...] = (
     *(Case(name, precision, build) for name, build in _FLOAT_MODELS.items() for precision in _FLOATS),
     *(Case(name, "bf16", _FLOAT_MODELS[name]) for name in ("gemm", "vit", "resnet50", "attention-128", "decode")),
     Case("gemm", "int8", partial(_integer_gemm, 4096, 4096, 4096, np.int8)),
     Case("bert", "int8", partial(_integer_gemm, 128, 768, 3072, np.uint8)),
     Case("decode", "int8", partial(_integer_gemm, 1, 2048, 2048, np.uint8)),
     Case("convolution", "int8", _integer_convolution),
+    *(
+        GgufCase(f"gguf-{name}", block_type, *sizes)
+        for name, sizes in {"decode": (1, 1), "batch": (8, 1), "prompt": (1, 512)}.items()
+        for block_type in ("q4_k", "q3_k", "q5_1", "q8_0", "iq4_xs")
+    ),
 )

@@ -50,7 +50,7 @@ def main(uri: str, candidates: str, done: str, *patterns: str) -> None:
     built = 0
     for index, name in enumerate(names[int(done) :], int(done) + 1):
         log.flush()
-        model = pumice.load(named[name].serialize(), device, tune=int(candidates))
+        model = pumice.load(named[name].serialize(), device, tune=int(candidates), **named[name].options)
         kernels = _kernels_in([record.getMessage() for record in log.buffer])
         result = {"name": name, "allowed_spills": named[name].allowed_spills, "left": len(names) - index}
         result |= {"kernels": kernels, "on_cpu": model.stats()["cpu_fallbacks"], "device": device.info["name"]}

@@ -79,5 +79,6 @@ def launcher(root: Path, driver: str, shim: str) -> list[str]:
         *("VK_LOADER_LAYERS_DISABLE=~all~", "MESA_SHADER_CACHE_DISABLE=1"),
         f"PUMICE_VULKAN_LOADER={libraries}/libvulkan.so.1",
         *(f"{libraries}/ld-linux-x86-64.so.2", "--library-path", str(libraries)),
-        *("--preload", f"{libraries}/lib{shim}_noop_drm_shim.so"),
+        # Intel's shim calls libdrm, but is not linked to it.
+        *("--preload", f"{libraries}/lib{shim}_noop_drm_shim.so {libraries}/libdrm.so.2"),
     ]
