@@ -92,8 +92,9 @@ class Footprint {
     // each step, and needs room to put an operand together.
     const bool has_totals = sizes_.is_exact && !engine_.sums_integers();
     const bool copies_sums = engine_.cooperative() && !architecture_.has_spare_registers();
-    return sums * (has_totals ? 2 : 1) + (copies_sums ? sums + operands / 2 : 0) + operands +
-           (engine_.format.has_scales() ? lines * (engine_.format.has_minima ? 2 : 1) + n : 0);
+    // Minima also take registers on their way to the tile.
+    const int scales = engine_.format.has_scales() ? (lines + n) * (engine_.format.has_minima ? 3 : 1) : 0;
+    return sums * (has_totals ? 2 : 1) + (copies_sums ? sums + operands / 2 : 0) + operands + scales;
   }
 
   int registers() const { return kOtherRegisters + loading_registers() + multiplying_registers(); }
