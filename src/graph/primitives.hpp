@@ -281,7 +281,8 @@ struct Reduce {
 // The remaining arithmetic takes f16, bf16 or f32, and sums in f32. MatMul and Convolution also take u8 and i8, in that
 // order, and give exact sums as i32. Then k, or c / groups, must be a multiple of kBytesPerWord.
 
-/// ([batch..., m, k], [batch..., k, n]) -> [batch..., m, n]
+/// ([batch..., m, k], [batch..., k, n]) -> [batch..., m, n]. An f32 may be multiplied by an f16 or a bf16, and gives
+/// f32.
 struct MatMul {
   static constexpr std::string_view kName = "matmul";
   bool operator==(const MatMul&) const = default;
