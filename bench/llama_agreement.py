@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PROSE = Path(__file__).parent.parent / "docs/architecture.md"
+_PROSE = Path(__file__).parent.parent / "LICENSE"
 _CHUNK = 128
 _TOLERANCE = 0.01
 

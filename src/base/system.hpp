@@ -39,6 +39,8 @@ uint64_t physical_memory_bytes();
 std::byte* allocate_aligned(size_t alignment, size_t bytes);
 void free_aligned(std::byte* memory);
 void prefer_huge_pages(std::span<std::byte> memory);
+/// For a large block of which little may ever be used, so that touching a byte costs no more than a small page.
+void prefer_small_pages(std::span<std::byte> memory);
 /// Hands memory that was freed back to the system.
 void trim_heap();
 

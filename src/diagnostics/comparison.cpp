@@ -16,16 +16,26 @@
 #include "formats/open.hpp"
 #include "formats/tensors/tensor.hpp"
 #include "graph/builder.hpp"
-#include "model/functions.hpp"
+#include "model/loaded_model.hpp"
 #include "model/signature.hpp"
 
 namespace pumice::diagnostics {
 namespace {
 
-// Whole networks stay well within these when only the order of sums, or the storage of 16 bits, differs.
-double default_tolerance(const std::set<DType>& types) {
-  if (types.contains(DType::kBF16)) return 5e-2;
-  return types.contains(DType::kF16) ? 1e-2 : 1e-4;
+bool rounds_activations(const model::LoadedModel& model) {
+  const auto allows_it = [](const plan::Tensor& weight) {
+    return weight.block_format && weight.block_format->allows_byte_products;
+  };
+  return std::ranges::any_of(model.latest_subgraphs(), [&](const std::shared_ptr<execute::Executable>& subgraph) {
+    return std::ranges::any_of(subgraph->plan().tensors, allows_it);
+  });
+}
+
+// Whole networks stay well within these when only the order of sums, or the rounding to 16 or 8 bits, differs.
+double default_tolerance(const model::LoadedModel& model, const std::set<DType>& types) {
+  const Precision precision = model.functions().precision;
+  if (types.contains(DType::kBF16) || precision == Precision::kBF16 || rounds_activations(model)) return 5e-2;
+  return types.contains(DType::kF16) || precision == Precision::kF16 ? 1e-2 : 1e-4;
 }
 
 std::vector<int64_t> place_of(int64_t index, std::vector<int64_t> shape) {
@@ -186,17 +196,16 @@ Comparison compare_devices(const std::filesystem::path& path, const LoadOptions&
   trusted.device = reference;
   trusted.precision = Precision::kF32;
   const Outputs expected = load(path, trusted).run(inputs);
-  const Outputs found = load(path, options).run(inputs);
+  const Model tested = load(path, options);
+  const Outputs found = tested.run(inputs);
   const std::optional<Invocation> invocation = invoke(path, trusted, inputs);
 
   std::set<DType> types;
-  if (options.precision == Precision::kF16) types.insert(DType::kF16);
-  if (options.precision == Precision::kBF16) types.insert(DType::kBF16);
   for (const Output& output : found) types.insert(output.value.dtype());
   for (size_t i = 0; invocation && i < invocation->function.body.nodes.size(); ++i) {
     for (const TensorType& type : invocation->function.body.nodes[i].types) types.insert(type.dtype);
   }
-  Comparison comparison{tolerance.value_or(default_tolerance(types))};
+  Comparison comparison{tolerance.value_or(default_tolerance(model::loaded(tested), types))};
   for (const auto& [name, value] : found)
     comparison.outputs.push_back(compare(name, value.host_view(), expected.at(name).host_view(), comparison.tolerance));
   if (const std::optional<Difference> difference = first_intolerable(comparison.outputs); difference && invocation)

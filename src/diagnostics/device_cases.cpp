@@ -170,13 +170,33 @@ BuildCase by_weights(DType dtype, MatrixSizes size) {
   };
 }
 
-// Activations are whole 64ths, and reach 127 of them in every four. So rounding blocks of them to 8 bits changes
-// nothing.
+// They are whole 64ths, and reach 127 of them in every four. So rounding blocks of them to 8 bits changes nothing.
+Value exact_activations(Operands& o, DType dtype, MatrixSizes size) {
+  return o.input(o.random(dtype, {size.m, size.k}, [](int64_t index, double number) {
+    return (index % 4 == 1 ? std::copysign(127, number) : std::round(127 * number)) / 64;
+  }));
+}
+
+BuildCase by_blocks(DType dtype, std::string_view block_type, MatrixSizes size) {
+  return [=](Operands& o) -> Values {
+    const BlockType& type = *find_block_type(block_type);
+    const Literal noise = o.random(kU8, {size.n * size.k / type.elements * type.bytes});
+    std::vector<std::byte> bytes(noise.bytes().begin(), noise.bytes().end());
+    for (size_t block = 0; block < bytes.size(); block += type.bytes) {
+      for (const int place : {type.scale, type.minimum.value_or(type.scale)})
+        Scalar::of_real(kF16, 0x1p-12).store(&bytes[block + place]);
+    }
+    const Value x = exact_activations(o, dtype, size);
+    const Literal blocks(kU8, noise.shape(), std::move(bytes));
+    const Value weights = quantized_constant(
+        o.builder, {.shape = {size.n, size.k}, .codes = blocks, .dtype = dtype, .block_type = &type});
+    return {matmul(x, swap_axes(weights, 0, 1))};
+  };
+}
+
 BuildCase by_quantized_weights(DType dtype, DType code, MatrixSizes size, bool allows_byte_activations) {
   return [=](Operands& o) -> Values {
-    const Value x = o.input(o.random(dtype, {size.m, size.k}, [](int64_t index, double number) {
-      return (index % 4 == 1 ? std::copysign(127, number) : std::round(127 * number)) / 64;
-    }));
+    const Value x = exact_activations(o, dtype, size);
     const Operands::Extents blocks = {size.n, size.k / kQuantizedBlock};
     const Literal scales = o.random(dtype, blocks, [](int64_t, double number) { return (2 + number) / 64; });
     const Literal zero_points =
@@ -218,6 +238,8 @@ void add_gemms(Cases& cases) {
   const BuildCase halves_as_bytes = by_quantized_weights(kF16, kU4, {70, 256, 72}, true);
   add("f16 as bytes by 4 bits", halves_as_bytes);
   cases.push_back({"gemm", "f16 as bytes by 4 bits, without cooperative matrices", halves_as_bytes, without_fragments});
+  add_on_each_engine(cases, "gemm", "f16 by Q5_K", by_blocks(kF16, "q5_k", {70, 512, 72}));
+  add("f16 by Q6_K", by_blocks(kF16, "q6_k", {20, 512, 72}));
 }
 
 void add_matvecs(Cases& cases) {
@@ -229,6 +251,9 @@ void add_matvecs(Cases& cases) {
   add("int8", by_weights(kI8, {1, 512, 72}));
   add("f32 by 4 bits", by_quantized_weights(kF32, kU4, {1, 1024, 100}, true));
   add("f16 by 8 bits", by_quantized_weights(kF16, kU8, {3, 512, 100}, false));
+  add("f32 by Q4_K", by_blocks(kF32, "q4_k", {1, 2048, 100}));
+  add("f32 by Q3_K", by_blocks(kF32, "q3_k", {2, 2048, 40}));
+  add("f32 by IQ4_XS", by_blocks(kF32, "iq4_xs", {1, 1024, 40}));
   add("f16 after a norm", [](Operands& o) -> Values {
     const Value x = cast(standardize_about_zero(o.input(kF16, {1, 576}), {1}, 1e-5).result, kF16);
     return {matmul(x, o.weight(kF16, {576, 192}))};

@@ -4,7 +4,7 @@
 #include <fmt/format.h>
 
 #include "base/activity.hpp"
-#include "base/small_pages.hpp"
+#include "base/system.hpp"
 #include "execute/array_storage.hpp"
 #include "generate/graphs.hpp"
 

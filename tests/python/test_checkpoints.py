@@ -169,6 +169,12 @@ def test_the_command_quantises_compiles_and_runs_a_folder(folder, tmp_path):
     assert error_of(np.load(tmp_path / "out.npy"), expected) < 1e-6
 
 
+def test_check_allows_for_rounded_activations(folder, tmp_path):
+    np.save(tmp_path / "ids.npy", PROMPT)
+    options = ["--quantize", "q8", "--input", tmp_path / "ids.npy", "--device", "cpu", "--json"]
+    assert json.loads(command("check", folder, *options))["agrees"]
+
+
 def test_metadata_reaches_python(tmp_path):
     name, keys, tensors = gguf_contents(CONFIG)
     words = {"tokenizer.tokens": [b"a", "é".encode(), b"\xff"], "tokenizer.scores": [0.5, -1.0], "tokenizer.bos": True}

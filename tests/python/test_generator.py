@@ -3,10 +3,8 @@
 import itertools
 import logging
 import math
-import signal
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +13,7 @@ import pytest
 
 import pumice
 from checkpoints import MODEL_TYPES, random_tensors, tiny_config, write_fixed_logits, write_folder
+from test_interrupts import signal_after
 
 VOCABULARY, PAGE = 300, 64
 on_cpu = pytest.mark.devices("cpu")
@@ -428,10 +427,8 @@ def test_another_thread_closes_a_stream_that_is_being_waited_for(device, long_mo
 def test_ctrl_c_closes_its_own_stream_and_spares_the_others(device, long_model, reference):
     generator = pumice.Generator(long_model, device, context=2**19)
     other, endless = greedy(generator, prompt_of(9), 20), greedy(generator, [1] * 500_000)
-    timer = threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])
-    with pytest.raises(KeyboardInterrupt):
-        timer.start() or next(endless)
-    timer.join()
+    with signal_after(0.05), pytest.raises(KeyboardInterrupt):
+        next(endless)
     assert endless.finish_reason == "cancelled"
     reference.check(prompt_of(9), list(other), 20)
     assert_idle(generator)

@@ -11,8 +11,6 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "base/small_pages.hpp"
-
 namespace pumice::os {
 
 ProcessorName processor_name() {

@@ -10,7 +10,6 @@
 #include <cstdlib>
 
 #include "base/shared_library.hpp"
-#include "base/small_pages.hpp"
 
 namespace pumice::os {
 

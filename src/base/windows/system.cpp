@@ -15,7 +15,6 @@
 
 // It is documented, but no header declares it.
 extern "C" __declspec(dllimport) BOOLEAN NTAPI RtlDllShutdownInProgress();
-#include "base/small_pages.hpp"
 
 namespace pumice::os {
 namespace {

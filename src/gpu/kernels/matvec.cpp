@@ -33,7 +33,8 @@ int64_t most_rows(const Job& job, const plan::Step& step) {
   const bool suits_registers = job.fragment_layout != nullptr && !job.target.is_emulated &&
                                job.dtype(left_of(step).tensor) == DType::kF16 &&
                                job.plan.tensors[right_of(step).tensor].block_format;
-  return suits_registers ? 1 : kMaxRows;
+  if (suits_registers) return 1;
+  return left_of(step).layout.extent(1).is_constant() ? kMaxRows : kMaxDynamicRows;
 }
 
 // A matmul that each output needs: the step's own, or an inlined one for a load of its result.

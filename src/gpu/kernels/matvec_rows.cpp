@@ -10,8 +10,6 @@ namespace {
 // Neighbours read runs that lie a power of two apart, so the index is skewed over the banks.
 Expr staged_index(Expr offset) { return offset / kStagedRun + offset / (8 * kStagedRun); }
 
-constexpr int64_t kFewRows = 4;
-
 int64_t bytes_of_rounded_rows(const Job& job, const plan::Step& step) {
   constexpr int64_t kBytesPerChunk = kLongestChunk + 2 * sizeof(float);
   return count_held_rows(job) * job.typical(k_extent_of(step)) / kLongestChunk * kBytesPerChunk;
@@ -33,9 +31,7 @@ int64_t bytes_beside_rounded_rows(const Job& job, int threads) {
 
 int count_held_rows(const Job& job) {
   const Size rows = job.step.anchor ? left_of(job.step).layout.extent(1) : 1;
-  const int64_t most = job.most(rows);
-  // An open number of rows has few classes, since each is compiled.
-  return static_cast<int>(rows.is_constant() || most <= 2 ? most : round_up(most, kFewRows));
+  return static_cast<int>(rows.is_constant() || job.most(rows) == 1 ? job.most(rows) : kMaxDynamicRows);
 }
 
 bool rounds_to_bytes(const Job& job, const plan::Step& step) {

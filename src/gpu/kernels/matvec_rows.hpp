@@ -7,7 +7,8 @@
 
 namespace pumice::gpu {
 
-inline constexpr int kFewestThreads = 128;  ///< Of a mat-vec's workgroup. An OpenCL device may allow fewer.
+inline constexpr int64_t kMaxDynamicRows = 4;  ///< More would fall in the class of 32 (see Job::typical).
+inline constexpr int kFewestThreads = 128;     ///< Of a mat-vec's workgroup. An OpenCL device may allow fewer.
 
 /// Starts the loads of the first weights. A core gets its loads back in order, and those take the longest. So they are
 /// best started just after the loads of the left operand, whose preparation then hides them.
