@@ -33,7 +33,7 @@ _TESTING = (
     "ml_dtypes",
     "onnxruntime 1.24.* *cpu*",
     "huggingface_hub",
-    "tokenizers",
+    "tokenizers >=0.23.1,<1",
     "pillow",
     *("fastapi-core", "uvicorn", "jinja2", "openai", "safetensors", "pyyaml"),
 )
@@ -114,7 +114,7 @@ SETS = {
     "testing": PackageSet(_TESTING, from_pypi=_FOR_TESTING),
     "frameworks": PackageSet((*_TESTING, *_TORCH), from_pypi=_FOR_TORCH_TESTS),
     # The tests keep these apart from PyTorch, so that neither has to be imported beside the other.
-    "xla": PackageSet((*_TESTING, *_XLA), from_pypi=_ONNX),
+    "xla": PackageSet((*_TESTING, *_XLA), from_pypi=_FOR_TESTING),
     "everything": PackageSet((*_TESTING, *_TORCH, *_XLA), from_pypi=_FOR_TORCH_TESTS),
     "ort-users": PackageSet(
         (*_PYTHON, *_FOR_ORT_USERS), from_pypi=("--no-deps", "--no-compile", *_ORT_USERS, *_FOR_ORT_USERS_FROM_PYPI)
