@@ -40,8 +40,8 @@ _TESTING = (
 _TORCH = ("pytorch 2.10.* cpu*", "torchvision 0.25.* cpu*", "transformers 5.*", "scikit-learn")
 _ONNX = ("onnx==1.24.*",)  # conda-forge's is older, and its tests hold answers that ONNX has since corrected
 _FOR_TESTING = (*_ONNX, "gguf")
-# PyTorch's exporter, its operator database, the Trainer and the example of text to image import these.
-_FOR_TORCH_TESTS = (*_FOR_TESTING, "onnxscript", "expecttest", "accelerate", "diffusers")
+# PyTorch's exporter and operator database, the libraries that train on the device, and an example import these.
+_FOR_TORCH_TESTS = (*_FOR_TESTING, "onnxscript", "expecttest", "accelerate", "diffusers", "peft", "lightning")
 _XLA = ("tensorflow 2.19.* cpu*", "jax 0.10.*", "jaxlib 0.10.* cpu*")
 # Libraries that are written for ONNX Runtime, which must not come with them. So pip installs no dependencies, and the
 # ones that have dependencies of their own come from conda-forge.
