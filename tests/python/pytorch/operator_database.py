@@ -1,12 +1,18 @@
 """Compares the device with the CPU on PyTorch's own operator database, in f32.
 
-As a program it prints a line for each entry, or for those that are named, and the totals.
+As a program it prints a line for each entry, or for those that are named. It ends with those that fail or fall back,
+and the totals.
 """
 
+import argparse
 import collections
+import multiprocessing
 import random
 import sys
+import threading
 import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from unittest import mock
 
 import torch
@@ -79,19 +85,63 @@ def check(name, most_samples=None):
     return "random" if is_random else "lowered" if pumice.torch.metrics()["fallbacks"] == before else "fallback"
 
 
-def main(uri, *names):
+def outcome_of(name, most_samples=None):
+    """How the entry ran, and a line about it."""
+    if name in LISTED:
+        return "listed", f"{name}: {LISTED[name]}"
+    before = collections.Counter(pumice.torch.metrics()["fallbacks"])
+    try:
+        outcome = check(name, most_samples)
+    except AssertionError as error:
+        return "FAILED", str(error)
+    on_cpu = collections.Counter(pumice.torch.metrics()["fallbacks"]) - before
+    return outcome, f"{name}: {', '.join(on_cpu)}" if on_cpu else name
+
+
+def prepare_process(uri):
+    torch.set_num_threads(1)
     pumice.torch.enable_device(uri)
-    totals = collections.Counter()
-    for name in names or ENTRIES:
+
+
+def outcomes_in_processes(uri, names, most_samples, jobs):
+    """Each thread has a process of its own, so that a crash costs only the entry that caused it."""
+    own = threading.local()
+
+    def run(name):
+        if getattr(own, "process", None) is None:
+            own.process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_process, (uri,))
         try:
-            outcome, detail = ("listed", f"{name}: {LISTED[name]}") if name in LISTED else (check(name), name)
-        except AssertionError as error:
-            outcome, detail = "FAILED", error
-        totals[outcome] += 1
-        print(outcome, detail, flush=True)
+            return own.process.submit(outcome_of, name, most_samples).result()
+        except BrokenProcessPool:
+            own.process = None
+            return "FAILED", f"{name}: its process crashed"
+
+    with ThreadPoolExecutor(jobs) as threads:
+        yield from threads.map(run, names)
+
+
+def main(uri, names=(), most_samples=None, jobs=1):
+    names = names or list(ENTRIES)
+    if jobs > 1:
+        outcomes = outcomes_in_processes(uri, names, most_samples, jobs)
+    else:
+        pumice.torch.enable_device(uri)
+        outcomes = (outcome_of(name, most_samples) for name in names)
+    lines = collections.defaultdict(list)
+    for outcome, line in outcomes:
+        lines[outcome].append(line)
+        print(outcome, line, flush=True)
+    for outcome in ("fallback", "FAILED"):
+        print(f"\n{len(lines[outcome])} {outcome}", *lines[outcome], sep="\n  ")
+    totals = collections.Counter({outcome: len(found) for outcome, found in lines.items()})
     print(dict(totals))
     return totals
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:])["FAILED"] > 0)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("uri")
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--samples", dest="most_samples", type=int, help="at most so many for each entry")
+    parser.add_argument("--jobs", type=int, default=1, help="the number of processes")
+    sys.exit(main(**vars(parser.parse_args()))["FAILED"] > 0)

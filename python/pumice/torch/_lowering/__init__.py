@@ -5,6 +5,7 @@ from pumice.torch._lowering import (  # noqa: F401 (each fills the table)
     convolution,
     creation,
     elementwise,
+    histograms,
     indexing,
     matmul,
     normalization,
