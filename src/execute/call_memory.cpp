@@ -152,7 +152,7 @@ void CallMemory::bind_arguments(const std::shared_ptr<const void>& client) {
   if (layout_.signal_bytes > 0) {
     signals_ = pool_of(device_).lease_for_array(layout_.signal_bytes, hal::Memory::kReadback);
     table_[layout_.signal_slot] = *signals_;
-    std::memset(signals_->mapped(), 0, layout_.signal_bytes);
+    for (const FaultSignal& fault : *layout_.faults) std::memset(signals_->mapped() + fault.offset, 0, sizeof(int32_t));
   }
   for (size_t state = 0; state < plan_.states.size(); ++state)
     table_[layout_.slot_of(plan_.states[state].tensor)] = *call_.state->memory[state];

@@ -8,6 +8,7 @@
 #include "base/activity.hpp"
 #include "base/check.hpp"
 #include "base/visit.hpp"
+#include "execute/callback.hpp"
 #include "execute/cpu_fallback.hpp"
 #include "hal/binding_table.hpp"
 #include "plan/work.hpp"
@@ -155,7 +156,11 @@ void Recording::run_stages(const std::vector<plan::Stage>& stages, Progress& pro
         [&](const plan::Stage::Branch& branch) {
           run_stages(wait_for(branch.condition, progress) ? branch.if_true : branch.if_false, progress);
         },
-        [&](const plan::Stage::Loop& loop) { run_loop(loop, progress); });
+        [&](const plan::Stage::Loop& loop) { run_loop(loop, progress); },
+        [&](const plan::Stage::Callback& callback) {
+          if (progress.fence) progress.fence->wait();
+          run_callback(callback, layout_, progress.table, progress.call.symbols);
+        });
   }
 }
 

@@ -205,6 +205,9 @@ void describe(Kind& /*primitive*/, auto& /*field*/) {
   static_assert(std::is_empty_v<Kind>);
 }
 
+// Its function has no form in text or in a file.
+void describe(op::Callback& /*callback*/, auto& /*field*/) {}
+
 /// What a record is read into. Those that hold a literal have no default.
 template <typename Record>
 Record blank() {

@@ -6,6 +6,7 @@
 #include "base/check.hpp"
 #include "base/hash_map.hpp"
 #include "graph/fold_sizes.hpp"
+#include "graph/host_function.hpp"
 #include "graph/source.hpp"
 #include "graph/verify.hpp"
 
@@ -104,7 +105,7 @@ Literal Builder::require_constant(Value value) const {
     const auto* parameter = node.as<op::Parameter>();
     const bool is_data = !is_constant_[index] && !value.as<op::Parameter>() &&
                          !is_at_most(element_count(node.types[0].shape), kMaxSpecializedElements);
-    if (is_data || node.as<op::Seed>() || (parameter && is_region_)) throw NeedsHost{};
+    if (is_data || node.as<op::Seed>() || calls_host(node) || (parameter && is_region_)) throw NeedsHost{};
     for_each_size(node, [&](const Size& size) {
       if (is_read(size)) throw NeedsHost{};
     });

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "base/visit.hpp"
+#include "graph/host_function.hpp"
 
 namespace pumice {
 
@@ -28,8 +29,13 @@ void for_each_size(const Node& node, const std::function<void(const Size&)>& vis
   }
 }
 
+bool calls_host(const Node& node) {
+  const auto has_callback = [](const Graph& region) { return std::ranges::any_of(region.nodes, calls_host); };
+  return node.as<op::Callback>() || std::ranges::any_of(node.regions, has_callback);
+}
+
 bool is_symbolic(const Node& node) {
-  bool is_found = node.as<op::Seed>() != nullptr;
+  bool is_found = node.as<op::Seed>() || calls_host(node);
   for_each_size(node, [&](const Size& size) { is_found = is_found || !size.is_constant(); });
   return is_found;
 }

@@ -37,7 +37,8 @@ struct Node {
 /// Calls `visit` on each size in the node's attributes and types, and in those of its regions.
 void for_each_size(const Node& node, const std::function<void(const Size&)>& visit);
 
-/// Whether the node's own attributes or types hold what changes from call to call: a symbol, or the seed.
+/// Whether the node's own attributes or types hold what changes from call to call: a symbol, the seed, or a
+/// callback.
 bool is_symbolic(const Node& node);
 
 /// Something that was assumed about symbolic sizes. A call that breaks it is compiled again for its exact sizes.

@@ -50,6 +50,7 @@ using Window = std::vector<WindowAxis>;
 /// Kernels multiply bytes a word at a time.
 inline constexpr int64_t kBytesPerWord = 4;
 
+struct HostFunction;
 struct QuantizedLiteral;
 
 namespace op {
@@ -336,6 +337,15 @@ struct Attention {
   bool operator==(const Attention&) const = default;
 };
 
+/// The host waits for the operands, and gives them to a function of its own, which makes the results. Like any node it
+/// runs only if a result is used, and after its operands. So a front end keeps side effects alive, and in order, by
+/// passing a value from each to the next.
+struct Callback {
+  static constexpr std::string_view kName = "callback";
+  std::shared_ptr<const HostFunction> function;
+  bool operator==(const Callback&) const = default;
+};
+
 // Regions see nothing outside themselves: what they use is passed to them as operands.
 
 /// (bool scalar, arguments...): the results of the first region if it is true, and else of the second.
@@ -357,7 +367,7 @@ using Primitive =
     std::variant<op::Parameter, op::Constant, op::Dequantize, op::Sizes, op::ReadSizes, op::Iota, op::Seed,
                  op::Elementwise, op::Reshape, op::Transpose, op::Broadcast, op::Stretch, op::Slice, op::Pad,
                  op::Concat, op::Gather, op::Scatter, op::Scan, op::Sort, op::Suppress, op::Forest, op::Recurrence,
-                 op::Reduce, op::MatMul, op::Convolution, op::Pool, op::Attention, op::If, op::While>;
+                 op::Reduce, op::MatMul, op::Convolution, op::Pool, op::Attention, op::If, op::While, op::Callback>;
 
 /// Attention's operands after the queries, keys and values, in their order. `T` is whatever stands for an operand.
 template <typename T>

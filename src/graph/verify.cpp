@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/check.hpp"
+#include "graph/host_function.hpp"
 #include "graph/quantized.hpp"
 
 namespace pumice {
@@ -326,6 +327,11 @@ class TypeRules {
     expect_type(offsets, {DType::kI32, matrices(queries, 1, 1)});
     expect_type(lengths, {DType::kI32, matrices(queries, 1, 1)});
     return with_columns(columns(2));
+  }
+
+  std::vector<TensorType> operator()(const op::Callback& callback) const {
+    expect(callback.function && !callback.function->results.empty(), "a callback needs a function with results");
+    return callback.function->results;
   }
 
   std::vector<TensorType> operator()(const op::If& /*branch*/) const {

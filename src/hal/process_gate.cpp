@@ -169,6 +169,23 @@ DriverCall::~DriverCall() {
   if (kind_ == Kind::kSetUp) move_exit_handler_first();
 }
 
+void outside_gate(const std::function<void()>& run) {
+  const int calls = std::exchange(calls_on_this_thread, 0);
+  const auto reenter = [calls] {
+    gate().active_calls += calls;
+    calls_on_this_thread = calls;
+  };
+  gate().active_calls -= calls;
+  try {
+    run();
+  } catch (...) {
+    reenter();
+    throw;
+  }
+  reenter();
+  if (calls > 0) require_gate_open();
+}
+
 ExitDrain::ExitDrain(std::function<void()> drain) {
   const auto lock = lock_process_tables();
   ticket_ = ++gate().last_ticket;

@@ -47,6 +47,10 @@ class DriverCall {
   Kind kind_;
 };
 
+/// Runs a user's code from inside a call, as if the thread had left the gate: an exit does not wait for it, since it
+/// may never return. Throws DeviceError if the thread was inside, and the gate has closed meanwhile.
+void outside_gate(const std::function<void()>& run);
+
 /// While this lives, the exit handler will call `drain`, once no other call is inside the gate. Its owner may be
 /// released on another thread just then, so `drain` must hold copies of what it needs.
 class ExitDrain {

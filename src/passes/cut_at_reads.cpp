@@ -10,6 +10,7 @@
 
 #include "base/hash_map.hpp"
 #include "graph/composites/shapes.hpp"
+#include "graph/host_function.hpp"
 #include "graph/operators.hpp"
 
 namespace pumice::passes {
@@ -62,7 +63,7 @@ class Cutter {
   void find_earliest() {
     for (const Node& node : graph_.nodes) {
       int position = 0;
-      bool has_data = node.as<op::Parameter>() || node.as<op::Seed>();
+      bool has_data = node.as<op::Parameter>() || node.as<op::Seed>() || calls_host(node);
       for (const Ref operand : node.operands) {
         position = std::max(position, earliest_[operand.node]);
         has_data = has_data || has_data_[operand.node];

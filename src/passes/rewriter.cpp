@@ -13,7 +13,7 @@ Rewriter::Rewriter(Graph graph, const Context& context, Pass pass)
 
 Graph Rewriter::run(const Rule& rule) {
   const std::vector<int> old_uses = graph_.use_counts();
-  // Only nodes with regions have several results, and those are never replaced. So the others follow the first.
+  // A node with several results is never replaced, so the others follow the first.
   std::vector<Ref> first_results;
   const auto translate = [&](Ref old) {
     return Ref{first_results[old.node].node, first_results[old.node].result + old.result};
@@ -24,7 +24,7 @@ Graph Rewriter::run(const Rule& rule) {
     Node& node = graph_.nodes.front();
     std::ranges::transform(node.operands, node.operands.begin(), translate);
     for (Graph& region : node.regions) region = pass_(std::move(region), context_);
-    const bool is_offered = node.regions.empty() && !node.as<op::Parameter>();
+    const bool is_offered = node.regions.empty() && node.types.size() == 1 && !node.as<op::Parameter>();
     builder_.set_node_name(node.name);
     const Value moved = builder_.adopt(std::move(node));
     const Value result = is_offered ? rule(moved) : moved;

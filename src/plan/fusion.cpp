@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/visit.hpp"
+#include "graph/host_function.hpp"
 #include "plan/grouping.hpp"
 #include "plan/in_place.hpp"
 #include "plan/loops.hpp"
@@ -102,6 +103,7 @@ class Lowering {
           [&](const op::Pool& pool) { grouping_.add_anchor(value, {pool, window_operands(value)}); },
           [&](const op::If&) { lower_if(index); },  //
           [&](const op::While&) { lower_while(index); },
+          [&](const op::Callback& callback) { lower_callback(index, callback); },
           [&](const auto&) { grouping_.add_elementwise_or_view(value); });
     }
     for (size_t i = 0; i < results.size(); ++i) {
@@ -309,6 +311,22 @@ class Lowering {
     for (uint32_t i = 0; i < results.size(); ++i) grouping_.define({index, i}, results[i]);
   }
 
+  void lower_callback(uint32_t index, const op::Callback& callback) {
+    const Node& node = graph_.nodes[index];
+    Stage::Callback stage{callback.function};
+    for (const Ref operand : node.operands) {
+      const Access signal = plan_.add_dense(graph_.type(operand), Tensor::Role::kSignal);
+      grouping_.write(operand, signal);
+      stage.operands.emplace_back(signal.tensor, graph_.type(operand));
+    }
+    std::vector<Access> results;
+    for (const TensorType& type : node.types)
+      stage.results.push_back(results.emplace_back(plan_.add_dense(type, Tensor::Role::kSignal)).tensor);
+    end_control_flow(index, {std::move(stage)}, results);
+    // Signals lie in the host's memory, which kernels should read only once.
+    for (uint32_t i = 0; i < results.size(); ++i) grouping_.in_dense_copy({index, i});
+  }
+
   void lower_if(uint32_t index) {
     const Node& node = graph_.nodes[index];
     const Access condition = plan_.add_dense(graph_.type(node.operands[0]), Tensor::Role::kSignal);
@@ -339,8 +357,9 @@ class Lowering {
     // To wait for a GPU takes longer than most turns do. A body that needs nothing from the host is queued ahead
     // instead.
     const bool is_predicated =
-        !target_.is_serial && !target_.is_checked &&
-        std::ranges::all_of(region.nodes, [](const Node& inner) { return inner.regions.empty(); });
+        !target_.is_serial && !target_.is_checked && std::ranges::all_of(region.nodes, [](const Node& inner) {
+          return inner.regions.empty() && !calls_host(inner);
+        });
     Access signal = current[0];
     if (is_predicated) grouping_.write(node.operands[0], signal = plan_.add_dense(node.types[0]));
     plan_.tensors[signal.tensor].role = Tensor::Role::kSignal;

@@ -52,7 +52,7 @@ struct Tensor {
     kInput,   ///< Written by the host, as the symbols' values are too.
     kOutput,  ///< A result of the function.
     kState,   ///< Both read and written where it lies: a state, or a donated input that becomes an output.
-    kSignal,  ///< Read by the host while it runs the plan: a condition or a fault.
+    kSignal,  ///< Read or written by the host while it runs the plan: a condition, a fault or a callback's value.
   };
 
   Role role = Role::kTemporary;
@@ -248,7 +248,7 @@ struct Step {
 /// Steps that run with no help from the host, each after those whose results it reads.
 using Segment = std::vector<Step>;
 
-/// What the host does: run a segment, choose a block, or repeat one. Conditions are bool signals.
+/// What the host does: run a segment, choose a block, repeat one, or call a function. Conditions are bool signals.
 struct Stage {
   struct Run {
     size_t segment = 0;
@@ -262,7 +262,13 @@ struct Stage {
     TensorId condition = 0;
     std::vector<Stage> body;
   };
-  std::variant<Run, Branch, Loop> kind;
+  /// Its operands and results are dense signals.
+  struct Callback {
+    std::shared_ptr<const HostFunction> function;
+    std::vector<std::pair<TensorId, TensorType>> operands;
+    std::vector<TensorId> results;
+  };
+  std::variant<Run, Branch, Loop, Callback> kind;
 };
 
 /// A parameter and a result that share one tensor. Both are dense there, unless the state is a cache.

@@ -74,6 +74,11 @@ std::string stages_text(const Plan& plan, const std::vector<Stage>& stages, cons
         },
         [&](const Stage::Loop& loop) {
           text += fmt::format("{}while signal{}\n{}", indent, loop.condition, stages_text(plan, loop.body, inner));
+        },
+        [&](const Stage::Callback& callback) {
+          text += indent + "callback";
+          for (const auto& [signal, type] : callback.operands) text += fmt::format(" signal{}", signal);
+          text += fmt::format(" into signal{}\n", fmt::join(callback.results, " signal"));
         });
   }
   return text;

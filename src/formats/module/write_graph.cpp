@@ -139,6 +139,7 @@ class GraphWriter {
   }
 
   Json write(const Node& node) {
+    require<UnsupportedError>(!node.as<op::Callback>(), "a function that calls back to the host cannot be saved");
     Members members = std::visit(
         [&](const auto& kind) {
           Members attributes = members_of(kind);

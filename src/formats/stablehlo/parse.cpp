@@ -98,6 +98,8 @@ class ModuleReader {
       if (name.empty() && !argument.name.starts_with("arg") && argument.name.find_first_not_of("0123456789") == 0)
         name = argument.name;
       function.argument_names.push_back(std::move(name));
+      function.is_donated.push_back(argument.attributes.find("tf.aliasing_output") ||
+                                    argument.attributes.find("jax.buffer_donor"));
     }
   }
 

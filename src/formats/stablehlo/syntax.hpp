@@ -1,6 +1,7 @@
 // An MLIR module as it was read. Operations look the same here whichever syntax spelled them.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -89,14 +90,19 @@ struct FunctionDef {
   /// For each argument and result: what the text calls it, or nothing.
   std::vector<std::string> argument_names;
   std::vector<std::string> result_names;
-  std::optional<Region> body;  ///< A declaration has none.
-  std::vector<Type> types;     ///< Of each value, by its number.
+  std::vector<bool> is_donated;  ///< For each argument: whether JAX has marked it as given up by the caller.
+  std::optional<Region> body;    ///< A declaration has none.
+  std::vector<Type> types;       ///< Of each value, by its number.
 };
+
+/// Calls the host's function that has this index, and gives the bytes of each of its results.
+using CallHost = std::function<std::vector<std::vector<std::byte>>(int64_t index, std::span<const Literal> operands)>;
 
 struct ModuleDef {
   std::vector<FunctionDef> functions;
   std::map<std::string, size_t, std::less<>> function_by_name;
   std::map<std::string, Literal, std::less<>> resources;  ///< As bytes.
+  CallHost call_host;                                     ///< Only of a program that JAX has just lowered.
 };
 
 /// Throws ModelError, with the line and column, for text that is malformed.

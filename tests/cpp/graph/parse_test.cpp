@@ -95,6 +95,7 @@ TEST(Parse, EveryPrimitiveSizeAndGuardReadsBack) {
   EXPECT_EQ(to_string(function), kEverything);
   std::set<size_t> kinds;
   collect_kinds(function.body, kinds);
+  kinds.insert(Primitive(op::Callback{}).index());  // whose function no text can hold
   EXPECT_EQ(kinds.size(), std::variant_size_v<Primitive>);
 
   EXPECT_EQ(function.parameter_names[1], "a \"name\"\n\x80\u200bé");
