@@ -269,13 +269,15 @@ def average_pool(x: Value, window: _Window, counted: _Window, /) -> Value: ...
 
 # Attention and recurrent layers
 
-def attention(q: Value, k: Value, v: Value, scale: float | None, is_causal: bool, bias: Value | None, /) -> Value:
+# q, k, v, the scale, whether it is causal, a bias, the probability of dropout, and two integer scalars as its seeds.
+_Attention: TypeAlias = tuple[Value, Value, Value, float | None, bool, Value | None, float, Sequence[Value]]
+
+def attention(operands: _Attention, /) -> Value:
     """A query that sees no key gives zeros."""
 
-def attention_stages(
-    q: Value, k: Value, v: Value, scale: float | None, is_causal: bool, bias: Value | None, /
-) -> tuple[Value, Value]:
-    """The logits and the weights."""
+def attention_log_sums(operands: _Attention, /) -> Value: ...
+def attention_gradients(operands: _Attention, gradient: Value, result: Value, /) -> tuple[Value, Value, Value, Value]:
+    """With respect to q, k, v and the scores."""
 
 def lstm_step(sums: Sequence[Value], memory: Value, /) -> tuple[Value, ...]:
     """The hidden state, the memory and the gates. Gates and sums go: input, forget, candidate, output."""

@@ -38,7 +38,8 @@ std::unique_ptr<Routine> make_routine(const plan::Step& step, Specializer& speci
       step.anchor->op, [&](const op::MatMul&) { return make_matmul(step, specializer); },
       [&](const op::Convolution&) { return make_convolution(step, specializer); },
       [&](const op::Pool&) { return make_sliding_window(step, specializer); },
-      [&](const op::Attention&) { return make_attention(step, specializer); });
+      [&](const op::Attention&) { return make_attention(step, specializer); },
+      [&](const op::AttentionMatMul&) { return make_attention_matmul(step, specializer); });
 }
 
 std::vector<plan::TensorId> bound_tensors(const plan::Step& step) {

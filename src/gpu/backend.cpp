@@ -47,7 +47,8 @@ plan::Kernel generate(const Job& job) {
         return depthwise ? generate_depthwise(job, conv) : generate_convolution(job, conv);
       },
       [&](const op::Pool& pool) { return generate_pool(job, pool); },
-      [&](const op::Attention& attention) { return generate_attention(job, attention); });
+      [&](const op::Attention& attention) { return generate_attention(job, attention); },
+      [&](const op::AttentionMatMul& matmul) { return generate_attention_matmul(job, matmul); });
 }
 
 class GpuBackend final : public plan::Backend {

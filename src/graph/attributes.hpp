@@ -181,7 +181,7 @@ void describe(op::Pool& pool, auto& field) {
 
 void describe(op::Attention& attention, auto& field) {
   auto& [scale, zero_nan_rows, fill, bias_first, softcap, offset, keys_before, keys_after, has_mask, has_sinks,
-         has_offsets, has_lengths] = attention;
+         has_offsets, has_lengths, gives_statistics] = attention;
   field("scale", scale);
   field("zero_nan_rows", zero_nan_rows);
   // A module file of version 1 has none of the rest, and means their defaults.
@@ -195,6 +195,17 @@ void describe(op::Attention& attention, auto& field) {
   field("has_sinks", has_sinks);
   field("has_offsets", has_offsets);
   field("has_lengths", has_lengths);
+  field("gives_statistics", gives_statistics);
+}
+
+void describe(op::AttentionMatMul& matmul, auto& field) {
+  auto& [scale, dropout, columns_before, columns_after, is_gradient, has_bias] = matmul;
+  field("scale", scale);
+  field("dropout", dropout);
+  field("columns_before", columns_before);
+  field("columns_after", columns_after);
+  field("is_gradient", is_gradient);
+  field("has_bias", has_bias);
 }
 
 template <typename Kind, typename... Kinds>

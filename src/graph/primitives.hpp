@@ -330,11 +330,34 @@ struct Attention {
   bool has_sinks = false;
   bool has_offsets = false;
   bool has_lengths = false;
+  /// The result is f32, and ignores the values. Its even columns hold a finite number m near the row's greatest score,
+  /// and its odd ones the sum of exp(score - m).
+  bool gives_statistics = false;
 
   bool has_window() const { return keys_before != kUnbounded || keys_after != kUnbounded; }
   /// Whether positions alone hide some keys.
   bool has_bounds() const { return has_window() || has_lengths; }
   bool operator==(const Attention&) const = default;
+};
+
+/// A matmul by attention's weights, or by the gradient of its scores, which are computed again from their statistics
+/// and never stored. For a [batch..., m, d], b [batch..., n, d] and `right` [batch..., n, e] it gives, in f32,
+///
+///   weights right,  where  p       = exp(scale * a b^T + bias - maxima) * factors
+///                          weights = p * is_kept,  or for a gradient  p * (is_kept * c d^T - deltas)
+///
+/// The rows may be the queries or the keys. Row i has a weight of 0 outside the columns from i - columns_before to
+/// i + columns_after. graph/attention_matmul.hpp lists the operands, and says which weights are kept.
+struct AttentionMatMul {
+  static constexpr std::string_view kName = "attention_matmul";
+
+  float scale = 1;
+  float dropout = 0;  ///< The probability that a weight is not kept.
+  int64_t columns_before = Attention::kUnbounded;
+  int64_t columns_after = Attention::kUnbounded;
+  bool is_gradient = false;
+  bool has_bias = false;
+  bool operator==(const AttentionMatMul&) const = default;
 };
 
 /// The host waits for the operands, and gives them to a function of its own, which makes the results. Like any node it
@@ -363,11 +386,11 @@ struct While {
 
 }  // namespace op
 
-using Primitive =
-    std::variant<op::Parameter, op::Constant, op::Dequantize, op::Sizes, op::ReadSizes, op::Iota, op::Seed,
-                 op::Elementwise, op::Reshape, op::Transpose, op::Broadcast, op::Stretch, op::Slice, op::Pad,
-                 op::Concat, op::Gather, op::Scatter, op::Scan, op::Sort, op::Suppress, op::Forest, op::Recurrence,
-                 op::Reduce, op::MatMul, op::Convolution, op::Pool, op::Attention, op::If, op::While, op::Callback>;
+using Primitive = std::variant<op::Parameter, op::Constant, op::Dequantize, op::Sizes, op::ReadSizes, op::Iota,
+                               op::Seed, op::Elementwise, op::Reshape, op::Transpose, op::Broadcast, op::Stretch,
+                               op::Slice, op::Pad, op::Concat, op::Gather, op::Scatter, op::Scan, op::Sort,
+                               op::Suppress, op::Forest, op::Recurrence, op::Reduce, op::MatMul, op::Convolution,
+                               op::Pool, op::Attention, op::AttentionMatMul, op::If, op::While, op::Callback>;
 
 /// Attention's operands after the queries, keys and values, in their order. `T` is whatever stands for an operand.
 template <typename T>

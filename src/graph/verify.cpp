@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/check.hpp"
+#include "graph/attention_matmul.hpp"
 #include "graph/host_function.hpp"
 #include "graph/quantized.hpp"
 
@@ -326,7 +327,42 @@ class TypeRules {
     expect_type(sinks, {DType::kF32, matrices(queries, 1, 1)});
     expect_type(offsets, {DType::kI32, matrices(queries, 1, 1)});
     expect_type(lengths, {DType::kI32, matrices(queries, 1, 1)});
-    return with_columns(columns(2));
+    if (!attention.gives_statistics) return with_columns(columns(2));
+    expect(!sinks, "the statistics of attention have no sinks");
+    return {DType::kF32, with_columns(columns(2)).shape};
+  }
+
+  TensorType operator()(const op::AttentionMatMul& matmul) const {
+    using Operands = AttentionMatMulOperands<const TensorType*>;
+    expect_operands(Operands::count(matmul));
+    expect_floats(3);
+    expect(std::ranges::all_of(operands_, [](const TensorType* type) { return type->rank() >= 2; }),
+           "an input is not a batch of matrices");
+    expect(std::min(matmul.columns_before, matmul.columns_after) >= 0 &&
+               std::max(matmul.columns_before, matmul.columns_after) <= op::Attention::kUnbounded,
+           "a window must reach from 0 to 2^31 - 1 columns to each side");
+    expect(matmul.dropout >= 0 && matmul.dropout <= 1, "a probability must lie between 0 and 1");
+
+    const auto expect_matrices = [&](std::optional<const TensorType*> given, DType dtype, const Size& height,
+                                     const Size& width) {
+      TensorType wanted{dtype, with_columns(width).shape};
+      wanted.shape.end()[-2] = height;
+      if (given) expect(**given == wanted, "an input is {}, but must be {}", **given, wanted);
+    };
+    const auto expect_head = [&](std::optional<const TensorType*> given, const Size& height, const TensorType* like) {
+      const Size& width = like->shape.back();
+      expect(width.is_constant() && width != 0, "{} has no constant head size", *like);
+      expect_matrices(given, operand(0).dtype, height, width);
+    };
+    const Operands in = Operands::of(matmul, operands_);
+    expect_head(in.b, rows(1), in.a);
+    expect_head(in.right, rows(1), in.right);
+    if (in.c) expect_head(in.c, rows(0), *in.c);
+    if (in.c) expect_head(in.d, rows(1), *in.c);
+    for (const auto given : {std::optional(in.maxima), std::optional(in.factors), in.deltas, in.bias})
+      expect_matrices(given, DType::kF32, rows(0), rows(1));
+    for (const auto given : {in.row_seeds, in.column_seeds}) expect_matrices(given, DType::kU32, rows(0), rows(1));
+    return {DType::kF32, with_columns(columns(2)).shape};
   }
 
   std::vector<TensorType> operator()(const op::Callback& callback) const {

@@ -1,6 +1,7 @@
 // Raises attention from the ways that models spell it: matmul(softmax(matmul(q, k^T) scaled, capped and masked), v).
 // A front end whose operator says that it is attention has no need of this: see graph/composites/attention.hpp.
 #include "graph/composites/attention.hpp"
+#include "graph/composites/attention_training.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -257,10 +258,11 @@ Graph raise_attention(Graph graph, const Context& context) {
 Graph lower_attention(Graph graph, const Context& context) {
   return Rewriter(std::move(graph), context, lower_attention).run([](Value value) {
     const auto* attention = value.as<op::Attention>();
-    if (!attention) return value;
+    const auto* matmul = value.as<op::AttentionMatMul>();
+    if (!attention && !matmul) return value;
     std::vector<Value> operands;
     for (const Ref operand : value.node().operands) operands.emplace_back(value.builder(), operand);
-    return expand_attention(*attention, operands);
+    return attention ? expand_attention(*attention, operands) : expand_attention(*matmul, operands);
   });
 }
 

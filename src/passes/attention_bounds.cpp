@@ -370,6 +370,8 @@ bool bound_by_mask(op::Attention& attention, AttentionExtras<Value>& extras, Val
 
 Value replace_mask_by_bounds(Value value) {
   const auto* original = value.as<op::Attention>();
+  // Statistics must stay those of the scores as they were given.
+  if (original && original->gives_statistics) return value;
   if (!original || original->has_window() || original->has_offsets) return value;
   op::Attention attention = *original;
   std::vector<Value> operands;

@@ -135,7 +135,8 @@ Value sink_transposes(Value value, ChannelsLastValues& channels_last) {
   if (const std::optional<Value> early = before_merging(value, channels_last))
     return sink_through_reshape(reshape(sink_transposes(*early, channels_last), value.shape()), channels_last);
   const Node& node = value.node();
-  const bool keeps_order = !value.as<op::Transpose>() && !value.as<op::MatMul>() && !value.as<op::Attention>();
+  const bool keeps_order = !value.as<op::Transpose>() && !value.as<op::MatMul>() && !value.as<op::Attention>() &&
+                           !value.as<op::AttentionMatMul>();
   if (value.as<op::Convolution>() || value.as<op::Pool>() ||
       (keeps_order &&
        std::ranges::any_of(node.operands, [&](Ref operand) { return channels_last.contains(operand); }))) {

@@ -51,8 +51,8 @@ std::vector<uint32_t> lowering_order(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     int depth = 0;
     for (const Ref operand : node.operands) depth = std::max(depth, depths[operand.node]);
-    const bool is_anchor =
-        node.as<op::MatMul>() || node.as<op::Convolution>() || node.as<op::Pool>() || node.as<op::Attention>();
+    const bool is_anchor = node.as<op::MatMul>() || node.as<op::Convolution>() || node.as<op::Pool>() ||
+                           node.as<op::Attention>() || node.as<op::AttentionMatMul>();
     order.push_back(static_cast<uint32_t>(depths.size()));
     depths.push_back(is_anchor ? depth + 1 : depth);
   }
@@ -99,6 +99,7 @@ class Lowering {
           [&](const op::Pad& pad) { lower_pad(value, pad); },
           [&](const op::MatMul& matmul) { grouping_.add_anchor(value, with_matrices(value, {matmul})); },
           [&](const op::Attention& attention) { grouping_.add_anchor(value, with_matrices(value, {attention})); },
+          [&](const op::AttentionMatMul& matmul) { grouping_.add_anchor(value, with_matrices(value, {matmul})); },
           [&](const op::Convolution& conv) { grouping_.add_anchor(value, {conv, window_operands(value)}); },
           [&](const op::Pool& pool) { grouping_.add_anchor(value, {pool, window_operands(value)}); },
           [&](const op::If&) { lower_if(index); },  //
@@ -227,8 +228,9 @@ class Lowering {
     const size_t position = anchor.operands.size();
     const Ref operand = graph_[value].operands[position];
     const bool is_matmul = std::holds_alternative<op::MatMul>(anchor.op);
-    const bool may_be_one =
-        is_matmul ? position == 1 : (position == 1 || position == 2) && anchor.operands[0].layout.extent(1) == 1;
+    const auto* attention = std::get_if<op::Attention>(&anchor.op);
+    const bool is_key_or_value = attention && !attention->gives_statistics && (position == 1 || position == 2);
+    const bool may_be_one = is_matmul ? position == 1 : is_key_or_value && anchor.operands[0].layout.extent(1) == 1;
     if (!may_be_one || !target_.looks_up_operands || !is_float(graph_.type(operand).dtype)) return false;
     auto found = grouping_.as_lookup(operand);
     if (!found || !has_readable_type(plan_.tensors[found->first.tensor], !is_matmul)) return false;

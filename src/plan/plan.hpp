@@ -180,16 +180,17 @@ struct OperandLookup {
 /// The heavy operation that a step is built around. Its result, with all axes but the last merged, is the step's
 /// space, and the body is its epilogue. Its operands are floats, or u8 and i8, and their layouts are:
 ///
-///   MatMul       a [batch, m, k], b [batch, k, n]
-///   Attention    q [batch, queries, d], k [batch, keys, d], v [batch, keys, e], and AttentionExtras. Query
-///                heads that share keys and values are a digit of stride 0 in the batch axis of those
-///   Convolution  x [n, spatial..., c], filter [window..., c / groups, o]
-///   Pool         x [n, spatial..., c]
+///   MatMul           a [batch, m, k], b [batch, k, n]
+///   Attention        q [batch, queries, d], k [batch, keys, d], v [batch, keys, e], and AttentionExtras. Query
+///                    heads that share keys and values are a digit of stride 0 in the batch axis of those
+///   AttentionMatMul  AttentionMatMulOperands, each with one batch axis
+///   Convolution      x [n, spatial..., c], filter [window..., c / groups, o]
+///   Pool             x [n, spatial..., c]
 ///
 /// Every axis is strided but `batch`, and those of weights that a back end has packed. Any stride may be 0 or negative.
 /// A u8 operand lies in whole words along its last axis. Packing may add operands that it derives from a weight.
 struct Anchor {
-  std::variant<op::MatMul, op::Convolution, op::Pool, op::Attention> op;
+  std::variant<op::MatMul, op::Convolution, op::Pool, op::Attention, op::AttentionMatMul> op;
   std::vector<Access> operands;
   std::vector<OperandLookup> lookups = {};
 
@@ -261,6 +262,7 @@ struct Stage {
   struct Loop {
     TensorId condition = 0;
     std::vector<Stage> body;
+    std::optional<Size> count = {};  ///< Of its iterations, if sizes decide that. The condition is then never read.
   };
   /// Its operands and results are dense signals.
   struct Callback {

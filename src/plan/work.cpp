@@ -33,6 +33,9 @@ double anchor_operations(const Anchor& anchor, Symbols symbols) {
         return 2 * terms;
       },
       [&](const op::Attention&) { return 2 * extent(1, 1) * (1 + extent(1, 2) / std::max(1.0, extent(2, 2))); },
+      [&](const op::AttentionMatMul& matmul) {
+        return 2 * extent(1, 1) * (1 + (extent(1, 2) + (matmul.is_gradient ? extent(3, 2) : 0)) / extent(2, 2));
+      },
       [&](const op::Pool& pool) { return count_taps(pool); });
 }
 
@@ -116,6 +119,7 @@ double estimate_operations(const Step& step, std::span<const TensorId> bindings,
       step.anchor->op, [&](const op::MatMul&) { return most(shape[1]); },
       [&](const op::Convolution&) { return most(element_count(std::span(shape).first(shape.size() - 1))); },
       [&](const op::Attention&) { return most(shape[1]) * (1 + most(shape[2]) / std::max(1.0, most(step.columns))); },
+      [&](const op::AttentionMatMul&) { return most(shape[1]) * (2 + most(shape[2]) / most(step.columns)); },
       [&](const op::Pool& pool) { return count_taps(pool); });
   return (2 * terms + kPerElement) * points;
 }

@@ -8,6 +8,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "graph/composites/attention.hpp"
+#include "graph/composites/attention_training.hpp"
 #include "graph/composites/einsum.hpp"
 #include "graph/composites/indexing.hpp"
 #include "graph/composites/math.hpp"
@@ -365,18 +366,26 @@ void bind_windows(nb::module_& module) {
   module.def("average_pool", average_pool);
 }
 
-template <bool kIsSpelledOut>
-nb::object attend(Value q, Value k, Value v, std::optional<double> scale, bool is_causal, MaybeValue bias) {
-  AttentionOptions options{.scale = scale, .bias = bias, .zero_masked_rows = true};
-  if (is_causal) options.keys_after = 0;
-  if (!kIsSpelledOut) return nb::cast(attention(q, k, v, options));
-  const AttentionStages stages = attention_stages(q, k, v, options);
-  return tuple_of({stages.logits, stages.weights});
+// In the order of the stub's _Attention.
+using AttentionOperands =
+    std::tuple<Value, Value, Value, std::optional<double>, bool, MaybeValue, double, std::vector<Value>>;
+
+TrainedAttention attention_of(const AttentionOperands& operands) {
+  const auto& [q, k, v, scale, is_causal, bias, dropout, seeds] = operands;
+  TrainedAttention attention(q, k, v, scale, is_causal, bias);
+  if (dropout != 0) attention.drop_out(dropout, seeds.at(0), seeds.at(1));
+  return attention;
 }
 
 void bind_layers(nb::module_& module) {
-  module.def("attention", attend<false>);
-  module.def("attention_stages", attend<true>);
+  module.def("attention", +[](const AttentionOperands& operands) { return attention_of(operands).result(); });
+  module.def(
+      "attention_log_sums", +[](const AttentionOperands& operands) { return attention_of(operands).log_sums(); });
+  module.def(
+      "attention_gradients", +[](const AttentionOperands& operands, Value gradient, Value result) {
+        const auto [of_queries, of_keys, of_values, of_scores] = attention_of(operands).gradients(gradient, result);
+        return tuple_of({of_queries, of_keys, of_values, of_scores});
+      });
   module.def(
       "lstm_step", +[](const std::vector<Value>& sums, Value memory) {
         const auto [hidden, next, gates] = lstm_step({sums.at(0), sums.at(1), sums.at(2), sums.at(3)}, memory);

@@ -40,6 +40,7 @@ std::unique_ptr<Routine> make_winograd(const plan::Step& step, bool is_lean, Spe
 /// Pooling and depthwise convolution.
 std::unique_ptr<Routine> make_sliding_window(const plan::Step& step, Specializer& specializer);
 std::unique_ptr<Routine> make_attention(const plan::Step& step, Specializer& specializer);
+std::unique_ptr<Routine> make_attention_matmul(const plan::Step& step, Specializer& specializer);
 
 // These give null for a matmul that they do not suit.
 /// For rounded activations, for experts, and for a row or two times narrow weights.

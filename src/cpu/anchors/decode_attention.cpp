@@ -208,6 +208,7 @@ class DecodeAttention final : public Routine {
 }  // namespace
 
 std::unique_ptr<Routine> make_decode_attention(const plan::Step& step, Specializer& specializer) {
+  if (std::get<op::Attention>(step.anchor->op).gives_statistics) return nullptr;
   View q = specializer.view(step.anchor->operands[0]);
   const int64_t value_size = specializer.value(step.columns);
   const bool suits = q.axes[1].extent() <= kMostDecodeQueries && q.axes[2].stride() == 1 &&

@@ -274,7 +274,7 @@ class FlashAttention final : public Routine {
                     .out = {results, stride}});
   }
 
-  void write_results(const Panel& panel) const {
+  void normalize(const Panel& panel) const {
     const int64_t count = panel.queries.count, stride = simd_.panel_width;
     float* results = panel.results.in(panel.workspace);
     float* sums = panel.sums.in(panel.workspace);
@@ -286,7 +286,19 @@ class FlashAttention final : public Routine {
     }
     simd_.find_loop(ScalarOp::kMul,
                     DType::kF32)({value_size_, count, {Operand{results, stride}, Operand{sums}}, results, stride});
+  }
 
+  void give_statistics(const Panel& panel) const {
+    for (int64_t row = 0; row < value_size_; ++row) {
+      std::copy_n((row % 2 == 0 ? panel.maxima : panel.sums).in(panel.workspace), simd_.panel_width,
+                  panel.results.in(panel.workspace) + row * simd_.panel_width);
+    }
+  }
+
+  void write_results(const Panel& panel) const {
+    options_.gives_statistics ? give_statistics(panel) : normalize(panel);
+    const int64_t count = panel.queries.count, stride = simd_.panel_width;
+    const float* results = panel.results.in(panel.workspace);
     float* upright = scores_.in(panel.workspace);
     simd_.transpose(value_size_, count, results, stride, upright, value_size_);
     const Block tile = {{panel.batch * panels_.extent + panel.queries.begin, count}, {0, value_size_}};

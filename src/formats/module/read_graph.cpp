@@ -178,6 +178,7 @@ class GraphReader {
   void read(const Entry& entry, op::Attention& attention) {
     const auto field = [&](const char* key, auto& value) {
       const std::string_view name = key;
+      if (name == "gives_statistics" && !entry.has(key)) return;
       if (file_.version > 1 || name == "scale" || name == "zero_nan_rows") read(entry[key], value);
     };
     describe(attention, field);

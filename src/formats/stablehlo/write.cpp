@@ -9,6 +9,7 @@
 #include "base/visit.hpp"
 #include "formats/stablehlo/text.hpp"
 #include "graph/composites/attention.hpp"
+#include "graph/composites/attention_training.hpp"
 #include "graph/quantized.hpp"
 
 namespace pumice::stablehlo {
@@ -140,6 +141,7 @@ class Writer {
           return reduce_window(pool.op, in[0], window, type.shape);
         },
         [&](const op::Attention& op) { return attend(op, in); },
+        [&](const op::AttentionMatMul& op) { return attend(op, in); },
         [&](const auto&) -> Named {
           fail<UnsupportedError>("node {:?} ({}) has no form in StableHLO", node.name, name_of(node.primitive));
         })};
@@ -318,7 +320,8 @@ class Writer {
   }
 
   // StableHLO has no attention, so it is written in the other primitives. The scores are f32, as they are in kernels.
-  Named attend(const op::Attention& op, const Names& in) {
+  template <typename Kind>
+  Named attend(const Kind& op, const Names& in) {
     const NoEvaluator evaluator;
     std::vector<Guard> guards;
     Builder builder(evaluator, guards);

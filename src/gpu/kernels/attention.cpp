@@ -36,6 +36,11 @@ PartialAttention PartialAttention::merge(std::span<const PartialAttention> parts
 }
 
 Exprs PartialAttention::results(Context& context, const op::Attention& attention, Expr row) const {
+  if (attention.gives_statistics) {  // the first of the columns is an even one
+    Exprs statistics;
+    while (statistics.size() < values.size()) statistics.push_back(statistics.size() % 2 == 0 ? maximum : total);
+    return statistics;
+  }
   Expr sum = total;
   std::optional<Expr> rescale;
   if (const std::optional<plan::Access> sinks = context.job.step.anchor->attention_extras().sinks) {

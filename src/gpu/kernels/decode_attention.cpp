@@ -245,6 +245,7 @@ plan::Launch merge_splits(const Job& job, const op::Attention& attention, int sp
 }  // namespace
 
 std::optional<plan::Kernel> generate_decode_attention(const Job& job, const op::Attention& attention) {
+  if (attention.gives_statistics) return std::nullopt;
   const bool has_contiguous_rows = job.operand(1).layout.stride(2) == 1 && job.operand(2).layout.stride(2) == 1;
   if (job.typical(job.operand(0).layout.extent(1)) > kMaxQueries || !has_contiguous_rows) return std::nullopt;
   const std::vector<DecodeShape> ranked = rank_shapes(job);

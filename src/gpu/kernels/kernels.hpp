@@ -13,6 +13,7 @@ plan::Kernel generate_convolution(const Job& job, const op::Convolution& convolu
 plan::Kernel generate_depthwise(const Job& job, const op::Convolution& convolution);
 plan::Kernel generate_pool(const Job& job, const op::Pool& pool);
 plan::Kernel generate_attention(const Job& job, const op::Attention& attention);
+plan::Kernel generate_attention_matmul(const Job& job, const op::AttentionMatMul& matmul);
 
 /// Whether each output channel of a convolution step comes from a single input channel, of several.
 bool is_depthwise(const plan::Anchor& anchor);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <utility>
 
 #include "base/check.hpp"
@@ -27,46 +28,6 @@ Shape with_matrix(Shape shape, const Size& rows, const Size& columns) {
   shape.end()[-2] = rows;
   shape.back() = columns;
   return shape;
-}
-
-// Repeats each head of keys or values for the query heads that share it.
-Value for_each_query_head(Value x, Value q) {
-  if (x.rank() < 3 || x.size(-3) == q.size(-3)) return x;
-  const Size sharing = floor_div(q.size(-3), x.size(-3));
-  require<ModelError>(x.builder().assume_equal(sharing * x.size(-3), q.size(-3)),
-                      "{} query heads cannot share {} heads of keys and values", q.size(-3), x.size(-3));
-  return repeat_each(x, -3, sharing);
-}
-
-// Gives the three one batch, but for the heads of keys and values where those divide the queries' heads.
-void conform_attention_operands(Value& q, Value& k, Value& v) {
-  Builder& builder = q.builder();
-  for (const Value x : {q, k, v}) require_float(x);
-  require<ModelError>(std::min({q.rank(), k.rank(), v.rank()}) >= 2 && builder.assume_equal(q.size(-1), k.size(-1)) &&
-                          builder.assume_equal(k.size(-2), v.size(-2)),
-                      "queries {}, keys {} and values {} do not fit together", q.type(), k.type(), v.type());
-  const int rank = std::max({q.rank(), k.rank(), v.rank()});
-  for (Value* x : {&q, &k, &v}) *x = with_rank(*x, rank);
-  const auto batch_of = [&](Value x) { return sizes_between(x, 0, rank - 2); };
-  if (rank > 2 && !q.size(-3).is_constant() && q.size(-3) != k.size(-3)) {  // one query head would broadcast
-    const Size heads = builder.likely_max(q.size(-3), k.size(-3)) * builder.likely_min(1, min(q.size(-3), k.size(-3)));
-    q = broadcast_to(q, joined(sizes_between(q, 0, rank - 3), {heads, q.size(-2), q.size(-1)}));
-  }
-  if (rank > 2 && q.size(-3) != 1 && (k.size(-3) != v.size(-3) || !exact_div(q.size(-3), k.size(-3)))) {
-    k = for_each_query_head(k, q);
-    v = for_each_query_head(v, q);
-  }
-  Shape shared = broadcast_shapes(builder, batch_of(k), batch_of(v));
-  const bool is_grouped = rank > 2 && q.size(-3) != 1;
-  const Size shared_heads = is_grouped ? std::exchange(shared.back(), q.size(-3)) : 1;
-  const Shape batch = broadcast_shapes(builder, batch_of(q), shared);
-  shared = batch;
-  if (is_grouped && exact_div(batch.back(), shared_heads)) shared.back() = shared_heads;
-
-  const Size head_size = q.size(-1).is_constant() ? q.size(-1) : k.size(-1);
-  q = broadcast_to(q, joined(batch, {q.size(-2), head_size}));
-  k = broadcast_to(k, joined(shared, {k.size(-2), head_size}));
-  v = broadcast_to(v, joined(shared, {k.size(-2), v.size(-1)}));
 }
 
 // The attributes that say which keys a query sees. Bounds that cannot hide a key are left out.
@@ -185,13 +146,72 @@ AttentionStages spell_out_attention(Value q, Value k, Value v, const AttentionPa
   return {scaled, capped, logits, weights, matmul(cast(weights, v.dtype()), visible_values(q, v, parts))};
 }
 
-bool kernels_can_take(Value q, Value k, Value v) {
+// As op::Attention gives them, in a row of `columns`.
+Value spell_out_statistics(Value logits, const Size& columns) {
+  const Value maxima = maximum(reduce(ScalarOp::kMax, logits, {-1}), std::numeric_limits<float>::lowest());
+  const Value totals = reduce(ScalarOp::kAdd, exp(logits - maxima), {-1});
+  return select(equal(logits.builder().iota(columns) & 1, 0), maxima, totals);
+}
+
+// Broadcasts the extras as the primitive wants them.
+Value add_attention(Value q, Value k, Value v, AttentionParts parts) {
+  auto& [bias, mask, sinks, offsets, lengths] = parts.extras;
+  for (std::optional<Value>* extra : {&bias, &mask}) {
+    if (*extra) *extra = broadcast_to(**extra, with_matrix(q.shape(), q.size(-2), k.size(-2)));
+  }
+  for (std::optional<Value>* extra : {&sinks, &offsets, &lengths}) {
+    if (*extra) *extra = broadcast_to(**extra, with_matrix(q.shape(), 1, 1));
+  }
+  std::vector<Value> operands{q, k, v};
+  parts.extras.append_to(parts.op, operands);
+  return q.builder().add(parts.op, operands);
+}
+
+}  // namespace
+
+Value for_each_query_head(Value x, Value q) {
+  if (x.rank() < 3 || x.size(-3) == q.size(-3)) return x;
+  const Size sharing = floor_div(q.size(-3), x.size(-3));
+  require<ModelError>(x.builder().assume_equal(sharing * x.size(-3), q.size(-3)),
+                      "{} query heads cannot share {} heads of keys and values", q.size(-3), x.size(-3));
+  return repeat_each(x, -3, sharing);
+}
+
+void conform_attention_operands(Value& q, Value& k, Value& v) {
+  Builder& builder = q.builder();
+  for (const Value x : {q, k, v}) require_float(x);
+  require<ModelError>(std::min({q.rank(), k.rank(), v.rank()}) >= 2 && builder.assume_equal(q.size(-1), k.size(-1)) &&
+                          builder.assume_equal(k.size(-2), v.size(-2)),
+                      "queries {}, keys {} and values {} do not fit together", q.type(), k.type(), v.type());
+  const int rank = std::max({q.rank(), k.rank(), v.rank()});
+  for (Value* x : {&q, &k, &v}) *x = with_rank(*x, rank);
+  const auto batch_of = [&](Value x) { return sizes_between(x, 0, rank - 2); };
+  if (rank > 2 && !q.size(-3).is_constant() && q.size(-3) != k.size(-3)) {  // one query head would broadcast
+    const Size heads = builder.likely_max(q.size(-3), k.size(-3)) * builder.likely_min(1, min(q.size(-3), k.size(-3)));
+    q = broadcast_to(q, joined(sizes_between(q, 0, rank - 3), {heads, q.size(-2), q.size(-1)}));
+  }
+  if (rank > 2 && q.size(-3) != 1 && (k.size(-3) != v.size(-3) || !exact_div(q.size(-3), k.size(-3)))) {
+    k = for_each_query_head(k, q);
+    v = for_each_query_head(v, q);
+  }
+  Shape shared = broadcast_shapes(builder, batch_of(k), batch_of(v));
+  const bool is_grouped = rank > 2 && q.size(-3) != 1;
+  const Size shared_heads = is_grouped ? std::exchange(shared.back(), q.size(-3)) : 1;
+  const Shape batch = broadcast_shapes(builder, batch_of(q), shared);
+  shared = batch;
+  if (is_grouped && exact_div(batch.back(), shared_heads)) shared.back() = shared_heads;
+
+  const Size head_size = q.size(-1).is_constant() ? q.size(-1) : k.size(-1);
+  q = broadcast_to(q, joined(batch, {q.size(-2), head_size}));
+  k = broadcast_to(k, joined(shared, {k.size(-2), head_size}));
+  v = broadcast_to(v, joined(shared, {k.size(-2), v.size(-1)}));
+}
+
+bool is_fusable_attention(Value q, Value k, Value v) {
   return arithmetic_type(q.dtype()) == DType::kF32 && k.dtype() == q.dtype() && v.dtype() == q.dtype() &&
          is_fusable_head_size(q.size(-1)) && is_fusable_head_size(v.size(-1)) && k.size(-2) != 0 &&
          element_count(q.shape()) != 0;
 }
-
-}  // namespace
 
 Value split_heads(Value x, const Size& heads) {
   require<ModelError>(x.rank() == 3 && is_at_most(1, heads), "{} cannot be split into {} heads", x.type(), heads);
@@ -202,20 +222,10 @@ Value merge_heads(Value x) { return merge_axes(swap_axes(x, 1, 2), 2, 4); }
 
 Value attention(Value q, Value k, Value v, const AttentionOptions& options) {
   conform_attention_operands(q, k, v);
-  if (!kernels_can_take(q, k, v)) return attention_stages(q, k, v, options).result;
-  AttentionParts parts = attention_parts(q, k, options);
+  if (!is_fusable_attention(q, k, v)) return attention_stages(q, k, v, options).result;
+  const AttentionParts parts = attention_parts(q, k, options);
   const std::optional<Value> is_kept = options.zero_masked_rows ? has_keys(q, k.size(-2), parts) : std::nullopt;
-
-  auto& [bias, mask, sinks, offsets, lengths] = parts.extras;
-  for (std::optional<Value>* extra : {&bias, &mask}) {
-    if (*extra) *extra = broadcast_to(**extra, with_matrix(q.shape(), q.size(-2), k.size(-2)));
-  }
-  for (std::optional<Value>* extra : {&sinks, &offsets, &lengths}) {
-    if (*extra) *extra = broadcast_to(**extra, with_matrix(q.shape(), 1, 1));
-  }
-  std::vector<Value> operands{q, k, v};
-  parts.extras.append_to(parts.op, operands);
-  const Value result = q.builder().add(parts.op, operands);
+  const Value result = add_attention(q, k, v, parts);
   return is_kept ? select(*is_kept, result, 0) : result;
 }
 
@@ -231,6 +241,22 @@ AttentionStages attention_stages(Value q, Value k, Value v, const AttentionOptio
   return stages;
 }
 
+AttentionStatistics attention_statistics(Value q, Value k, const AttentionOptions& options) {
+  AttentionParts parts = attention_parts(q, k, options);
+  parts.op.gives_statistics = true;
+  // The kernels load some values all the same. The start of each key is in the cache already.
+  constexpr int64_t kValues = 8;
+  const Value v = is_at_most(kValues, k.size(-1))
+                      ? slice(k, -1, {0, kValues, 1})
+                      : broadcast_to(q.builder().scalar(k.dtype(), 0), with_matrix(k.shape(), k.size(-2), 2));
+  const Value both = is_fusable_attention(q, k, v)
+                         ? add_attention(q, k, v, parts)
+                         : spell_out_statistics(spell_out_attention(widen(q), widen(k), widen(v), parts).logits, 2);
+  const Value totals = slice(both, -1, {1, 1, 1});
+  const Value is_blind = equal(totals, 0);
+  return {select(is_blind, 0, slice(both, -1, {0, 1, 1})), select(is_blind, 0, 1 / totals)};
+}
+
 Value sees_any_key(Value q, Value k, const AttentionOptions& options) {
   const std::optional<Value> found = has_keys(q, k.size(-2), attention_parts(q, k, options));
   return found ? *found : q.builder().scalar(DType::kBool, 1);
@@ -239,7 +265,9 @@ Value sees_any_key(Value q, Value k, const AttentionOptions& options) {
 Value expand_attention(const op::Attention& attention, std::span<const Value> operands) {
   const AttentionParts parts{attention, attention.scale, attention.softcap,
                              AttentionExtras<Value>::of(attention, operands)};
-  return spell_out_attention(operands[0], operands[1], operands[2], parts).result;
+  const Value q = operands[0], k = operands[1], v = operands[2];
+  if (!attention.gives_statistics) return spell_out_attention(q, k, v, parts).result;
+  return spell_out_statistics(spell_out_attention(widen(q), widen(k), widen(v), parts).logits, v.size(-1));
 }
 
 Value rotate_pairs(Value x, Value cosines, Value sines, bool interleaved) {

@@ -59,6 +59,21 @@ struct AttentionStages {
 /// The same in other primitives, for a caller that needs more than the result.
 AttentionStages attention_stages(Value q, Value k, Value v, const AttentionOptions& options = {});
 
+/// What gives attention's weights from its scores: exp(score - maximum) * factor. Both are [batch..., heads, queries,
+/// 1], and widened. The factor is 0 for a query that sees no key.
+struct AttentionStatistics {
+  Value maxima;
+  Value factors;
+};
+AttentionStatistics attention_statistics(Value q, Value k, const AttentionOptions& options);
+
+/// Gives the three one batch, but for the heads of keys and values where those divide the queries' heads.
+void conform_attention_operands(Value& q, Value& k, Value& v);
+/// Repeats each head of keys or values for the query heads that share it.
+Value for_each_query_head(Value x, Value q);
+/// Whether these conforming operands suit the kernels.
+bool is_fusable_attention(Value q, Value k, Value v);
+
 /// Whether each query sees a key whose bias is not minus infinity. It broadcasts to [batch..., heads, queries, 1].
 Value sees_any_key(Value q, Value k, const AttentionOptions& options);
 

@@ -13,14 +13,13 @@ namespace {
 // The fewest that pass BigCrush.
 constexpr int kRounds = 13;
 
-Words random_words(Builder& builder, const Shape& shape, const RandomStream& stream) {
+Words draw_words(Builder& builder, const Shape& shape, const RandomStream& stream) {
   if (builder.is_region()) throw NeedsHost{};
   const Value run = stream.key ? *stream.key : builder.add(op::Seed{}, {});
   const Value name = builder.scalar(DType::kU32, stream.name);
   const Words key = stream.seed ? Words{builder.scalar(DType::kU32, *stream.seed), name ^ take(run, 0, 3)}
                                 : Words{take(run, 0, 0), name ^ take(run, 0, 1)};
-  return threefry(key, {cast(reshape(builder.iota(element_count(shape)), shape), DType::kU32), take(run, 0, 2)},
-                  kRounds);
+  return random_words(key, shape, take(run, 0, 2));
 }
 
 Value to_fraction(Value word) { return cast(binary(ScalarOp::kShiftRight, word, 8), DType::kF32) * 0x1p-24; }
@@ -39,13 +38,18 @@ Words threefry(const Words& key, Words x, int rounds) {
   }
 }
 
+Words random_words(const Words& key, const Shape& shape, Value stream) {
+  const Value places = reshape(stream.builder().iota(element_count(shape)), shape);
+  return threefry(key, {cast(places, DType::kU32), stream}, kRounds);
+}
+
 Value random_uniform(Builder& builder, const Shape& shape, const RandomStream& stream) {
-  return to_fraction(random_words(builder, shape, stream)[0]);
+  return to_fraction(draw_words(builder, shape, stream)[0]);
 }
 
 // Box and Muller's transform. A GPU's logarithm of 1 may be a little above 0.
 Value random_normal(Builder& builder, const Shape& shape, const RandomStream& stream) {
-  const auto [radius, angle] = random_words(builder, shape, stream);
+  const auto [radius, angle] = draw_words(builder, shape, stream);
   return sqrt(maximum(-2 * log(1 - to_fraction(radius)), 0)) * cos(2 * std::numbers::pi * to_fraction(angle));
 }
 

@@ -13,6 +13,9 @@ using Words = std::array<Value, 2>;
 /// Threefry-2x32 of the counter `x`. All four words are u32.
 Words threefry(const Words& key, Words x, int rounds);
 
+/// Two random words for each element. `stream` is a u32 scalar, which tells apart the uses of one key.
+Words random_words(const Words& key, const Shape& shape, Value stream);
+
 struct RandomStream {
   /// With a seed, a model's first, second and later calls each give the same numbers in every process, on any device.
   std::optional<uint32_t> seed;

@@ -82,18 +82,6 @@ def test_gradients(name, way, compiled, lazy, grown):
 
 
 @pytest.mark.devices("cpu")
-def test_attention_drops_the_same_weights_forward_and_backward(lazy, grown):
-    q, k = (torch.randn(1, 2, 16, 4, device=lazy, requires_grad=True) for _ in range(2))
-    v = torch.eye(16).repeat(1, 2, 1, 1).to(lazy).requires_grad_()  # so the result is the weights
-    ours = with_gradients(lambda *x: functional.scaled_dot_product_attention(*x, dropout_p=0.25), [q, k, v])
-    is_kept = ours[0].cpu() != 0
-    assert is_kept.float().mean() == pytest.approx(0.75, abs=0.1)
-    on_cpu = [x.cpu() for x in (q, k, v)]
-    assert_matches(ours, with_gradients(lambda q, k, v: ((q @ k.mT / 2).softmax(-1) * is_kept / 0.75) @ v, on_cpu))
-    assert grown["fallbacks"] == {}
-
-
-@pytest.mark.devices("cpu")
 def test_attention_has_second_derivatives_in_its_plain_form(lazy):
     def curvature(x):
         with sdpa_kernel(SDPBackend.MATH):

@@ -13,66 +13,28 @@ from pumice._native import DType
 from pumice.torch._lowering.table import Site, Trait, lowers
 
 
-class _Dropout(NamedTuple):
-    probability: float
-    seeds: Sequence[Value]
-    """Two integer scalars, from which the backward pass draws the same mask again."""
-
-    @staticmethod
-    def draw(site: Site, probability: float) -> _Dropout:
-        seeds = (site.uniform([2]) * 2.0**24).to(DType.i32)
-        return _Dropout(probability, [seeds.narrow(0, place, 1).reshape([]) for place in range(2)])
-
-    def __call__(self, x: Value) -> Value:
-        if not self.probability:
-            return x
-        key = _graph.concat([seed.to(DType.i32).flat() for seed in self.seeds] * 2, 0)
-        is_kept = _graph.random_uniform(x.builder, x.shape, key, 0) >= self.probability
-        return x * (x.like(is_kept) * (1 / (1 - self.probability) if self.probability < 1 else 0))
+class _Attention(NamedTuple):
+    q: Value
+    k: Value
+    v: Value
+    scale: float | None
+    is_causal: bool
+    bias: Value | None
+    dropout: float = 0.0
+    seeds: Sequence[Value] = ()
 
 
-_NO_DROPOUT = _Dropout(0, ())
+def _bias(mask: Value | None, q: Value) -> Value | None:
+    """PyTorch adds a boolean mask too, so a NaN in a hidden key still counts."""
+    if mask is None or mask.dtype is not DType.bool:
+        return mask
+    return mask.select(mask.builder.value(0, _graph.arithmetic_type(q.dtype)), -math.inf)
 
 
-class _Attention:
-    def __init__(
-        self, q: Value, k: Value, v: Value, mask: Value | None, is_causal: bool, scale: float | None, dropout: _Dropout
-    ) -> None:
-        if mask is not None and mask.dtype is DType.bool:  # PyTorch adds it, so a NaN in a hidden key still counts
-            mask = mask.select(mask.builder.value(0, _graph.arithmetic_type(q.dtype)), -math.inf)
-        self._scale = 1 / math.sqrt(max(int(q.shape[-1]), 1)) if scale is None else scale
-        self._operands = q, k, v, self._scale, is_causal, mask
-        self._dropout = dropout
-
-    def result(self) -> Value:
-        if not self._dropout.probability:
-            return _graph.attention(*self._operands)
-        v = self._operands[2]
-        return self._dropout(_graph.attention_stages(*self._operands)[1]).to(v.dtype) @ self._for_each_head(v)
-
-    def log_sums(self) -> Value:
-        sums = _graph.log_sum_exp(_graph.attention_stages(*self._operands)[0], [-1])
-        return sums.equals(-math.inf).select(0, sums).without([sums.rank - 1])
-
-    def gradients(self, gradient: Value, result: Value) -> tuple[Value, Value, Value, Value]:
-        """With respect to q, k, v and the logits, for operands of four axes."""
-        q, k, v = self._operands[:3]
-        weights = _graph.attention_stages(*self._operands)[1]
-        of_weights = self._dropout((gradient @ self._for_each_head(v).move(-1, -2)).widen())
-        of_logits = weights * (of_weights - (gradient.widen() * result.widen()).sum([-1]))
-        of_scores = (of_logits * self._scale).to(q.dtype)
-        of_values = self._dropout(weights).to(q.dtype).move(-1, -2) @ gradient
-
-        def shared(x: Value) -> Value:
-            return x.widen().replace_axes(1, 2, [k.shape[1], q.shape[1] // k.shape[1]]).sum([2]).without([2])
-
-        return of_scores @ self._for_each_head(k), shared(of_scores.move(-1, -2) @ q), shared(of_values), of_logits
-
-    def _for_each_head(self, x: Value) -> Value:
-        q = self._operands[0]
-        if min(q.rank, x.rank) < 3 or q.shape[-3] in (1, x.shape[-3]):
-            return x
-        return _graph.repeat_each(x, -3, q.shape[-3] // x.shape[-3])
+def _seeds(site: Site) -> list[Value]:
+    """Two integer scalars, from which the backward pass drops the same weights again."""
+    seeds = (site.uniform([2]) * 2.0**24).to(DType.i32)
+    return [seeds.narrow(0, place, 1).reshape([]) for place in range(2)]
 
 
 @lowers("scaled_dot_product_attention", Trait.RANDOM)
@@ -88,9 +50,8 @@ def attention(
     _shares_heads: bool,
 ) -> Value:
     """Only an exported program has this whole. Autograd turns it into one of the operators below."""
-    return _Attention(
-        q, k, v, mask, is_causal, scale, _Dropout.draw(site, dropout) if dropout else _NO_DROPOUT
-    ).result()
+    seeds = _seeds(site) if dropout else ()
+    return _graph.attention(_Attention(q, k, v, scale, is_causal, _bias(mask, q), dropout, seeds))
 
 
 def _flash(
@@ -98,20 +59,21 @@ def _flash(
 ) -> _Attention:
     if dropout:
         raise UnsupportedError("this form of attention has no dropout")
-    return _Attention(q, k, v, mask, is_causal, scale, _NO_DROPOUT)
+    return _Attention(q, k, v, scale, is_causal, _bias(mask, q))
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
 def flash_attention(site: Site, *arguments: Any) -> tuple[Value, Value]:
     it = _flash(*arguments)
-    return it.result(), it.log_sums()
+    sums = _graph.attention_log_sums(it)
+    return _graph.attention(it), sums.without([sums.rank - 1])
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
 def flash_attention_backward(
     site: Site, gradient: Value, q: Value, k: Value, v: Value, result: Value, _log_sums: Value, *options: Any
 ) -> tuple[Value, Value, Value]:
-    return _flash(q, k, v, *options).gradients(gradient, result)[:3]
+    return _graph.attention_gradients(_flash(q, k, v, *options), gradient, result)[:3]
 
 
 @lowers("_scaled_dot_product_efficient_attention", Trait.RANDOM)
@@ -129,9 +91,8 @@ def efficient_attention(
     """Unlike the flash form, it has dropout, and a gradient for its mask."""
     if gives_log_sums:
         raise UnsupportedError("this form of attention gives no log-sum-exp")
-    dropout = _Dropout.draw(site, probability)
-    result = _Attention(q, k, v, mask, is_causal, scale, dropout).result()
-    return result, site.builder.full([*q.shape[:2], 0], 0, DType.f32), *dropout.seeds
+    it = _Attention(q, k, v, scale, is_causal, _bias(mask, q), probability, _seeds(site))
+    return _graph.attention(it), site.builder.full([*q.shape[:2], 0], 0, DType.f32), *it.seeds
 
 
 @lowers("_scaled_dot_product_efficient_attention_backward")
@@ -151,7 +112,7 @@ def efficient_attention_backward(
     is_causal: bool,
     scale: float | None,
 ) -> tuple[Value | None, ...]:
-    it = _Attention(q, k, v, mask, is_causal, scale, _Dropout(probability, (seed, offset)))
-    *of_operands, of_logits = it.gradients(gradient, result)
-    of_mask = None if mask is None else of_logits.sum([axis for axis, size in enumerate(mask.shape) if size == 1])
+    it = _Attention(q, k, v, scale, is_causal, _bias(mask, q), probability, (seed, offset))
+    *of_operands, of_scores = _graph.attention_gradients(it, gradient, result)
+    of_mask = None if mask is None else of_scores.sum([axis for axis, size in enumerate(mask.shape) if size == 1])
     return *of_operands, of_mask
