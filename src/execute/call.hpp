@@ -19,10 +19,15 @@ using InputValue = std::variant<HostView, Array>;
 enum class Destination : uint8_t {
   kHost,  ///< The call waits for them.
   kDevice,
+  kUpdate,  ///< On the device too, but a call that has begun to overwrite donated inputs cannot be cancelled.
   /// In mapped memory from the pool, which the host reads with no copy on the device. They all share one lease, so this
   /// is for a caller that will soon read and drop them.
   kMapped,
 };
+
+constexpr bool is_on_device(Destination destination) {
+  return destination == Destination::kDevice || destination == Destination::kUpdate;
+}
 
 /// The memory of a model's state, which a call updates in place as it does a donated array's.
 struct DonatedState {

@@ -47,7 +47,7 @@ CallMemory::CallMemory(const Device& device, const compile::KernelSet& kernels, 
       plan_(kernels.plan),
       layout_(layout),
       call_(call),
-      reads_back_(call.destination != Destination::kDevice && !target_.has_host_memory) {
+      reads_back_(!is_on_device(call.destination) && !target_.has_host_memory) {
   table_.resize(layout.slot_count);
   inputs_.resize(plan_.inputs.size());
   requests_.reserve(kernels.schedule.arenas.size() + layout.uploads.size() + plan_.outputs.size());

@@ -34,7 +34,7 @@ class Completion {
   /// Waits and takes note of any failure, and then lets go of the signals and of the earlier calls.
   std::exception_ptr settle();
   /// Waits, and throws the failure if there was one.
-  void wait();
+  PUMICE_API void wait();
 
  private:
   std::mutex mutex_;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "base/activity.hpp"
 #include "base/timed_phase.hpp"
 #include "execute/call_memory.hpp"
 #include "hal/process_gate.hpp"
@@ -61,6 +62,9 @@ std::vector<Array> Executable::run(const Call& call) {
   if (!device.target().has_host_memory) gate.emplace();
   if (call.destination != Destination::kHost) wait_for_turn();
 
+  std::optional<Activity> beyond_cancelling;
+  if (call.destination == Destination::kUpdate && !recording->layout().in_place.empty())
+    beyond_cancelling.emplace(Activity::Details{.what = "running a model"}, nullptr);
   CallMemory memory(device_, recording->kernels(), recording->layout(), call);
   memory.bind_arguments(pool_client_);
   if (call.state) call.state->is_touched = true;
@@ -87,7 +91,7 @@ std::vector<Array> Executable::run(const Call& call) {
 // A result that is read back has no use for an input's memory.
 std::vector<size_t> Executable::find_donated(const Call& call) const {
   std::vector<size_t> donated;
-  if (call.donated.empty() || (call.destination != Destination::kDevice && host_ != device_)) return donated;
+  if (call.donated.empty() || (!is_on_device(call.destination) && host_ != device_)) return donated;
   for (size_t input = 0; input < call.inputs.size(); ++input) {
     if (std::ranges::binary_search(call.donated, call.inputs[input])) donated.push_back(input);
   }

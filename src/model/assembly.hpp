@@ -17,4 +17,8 @@ PUMICE_API const std::string& nesting_of(const Model& model);
 /// Starts the model, for results that the host is about to read and drop. See Destination::kMapped.
 PUMICE_API Outputs start_mapped(const Model& model, const std::vector<Input>& inputs);
 
+/// Starts the model, for a caller whose donated inputs are its only copy of something. Once the call has begun to
+/// overwrite them it cannot be cancelled, so the caller is left with either its inputs or its results.
+PUMICE_API Outputs start_updating(const Model& model, const std::vector<Input>& inputs);
+
 }  // namespace pumice::model

@@ -62,6 +62,11 @@ Outputs model::start_mapped(const Model& model, const std::vector<Input>& inputs
   return InUse(loaded(model))->run(inputs, execute::Destination::kMapped);
 }
 
+Outputs model::start_updating(const Model& model, const std::vector<Input>& inputs) {
+  const Activity activity({.what = "running a model"});
+  return InUse(loaded(model))->run(inputs, execute::Destination::kUpdate);
+}
+
 Profile Model::profile(const std::vector<Input>& inputs, int runs, const std::stop_token& stop) const {
   const Activity activity({.what = "profiling a model", .stop = stop});
   return InUse(*impl_)->profile(inputs, runs);

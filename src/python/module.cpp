@@ -25,6 +25,7 @@
 #include "python/gguf_metadata.hpp"
 #include "python/graph.hpp"
 #include "python/interpreter.hpp"
+#include "python/lazy/bindings.hpp"
 #include "python/source_handle.hpp"
 
 namespace pumice::python {
@@ -421,4 +422,5 @@ NB_MODULE(_native, module) {
   bind_gguf_metadata(module);
   bind_generation(module);
   bind_graph();
+  lazy::bind();
 }

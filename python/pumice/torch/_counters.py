@@ -7,6 +7,8 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+from pumice._lazy import Tape
+
 
 class Metrics(TypedDict):
     compilations: int
@@ -20,6 +22,8 @@ class Counters:
     compilations: int = 0
     cache_hits: int = 0
     traced_ops: int = 0
+    tape: Tape = field(default_factory=Tape)
+    """The device's, which counts its own operators."""
     fallbacks: collections.Counter[str] = field(default_factory=collections.Counter)
 
     def count_fallback(self, operator: Any) -> None:
@@ -37,6 +41,6 @@ def metrics() -> Metrics:
     return Metrics(
         compilations=counters.compilations,
         cache_hits=counters.cache_hits,
-        traced_ops=counters.traced_ops,
+        traced_ops=counters.traced_ops + counters.tape.calls_ever,
         fallbacks=dict(counters.fallbacks),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -14,6 +14,7 @@ from pumice.torch._builder import native
 from pumice.torch._counters import counters
 
 Build = Callable[[Builder, list[Value]], Sequence[Value]]
+_Result = TypeVar("_Result")
 
 
 class Port(NamedTuple):
@@ -67,9 +68,13 @@ class Compiled:
 
     def __call__(self, values: Sequence[Any], mapped: bool = False) -> list[_native.Array]:
         """Starts it. `mapped` results are the quickest to read, and tie up working memory until they are dropped."""
-        before = self._built[0]
         start = self.handle.start_mapped if mapped else self.handle.start
-        results = start([*zip(self._names, self._dtypes, values, strict=True)])
+        return self.count(start, [*zip(self._names, self._dtypes, values, strict=True)])
+
+    def count(self, run: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Makes a call that runs the model, which is a cache hit unless it is the first or compiles."""
+        before = self._built[0]
+        results = run(*arguments)
         counters.cache_hits += self._has_run and self._built[0] == before
         self._has_run = True
         return results

@@ -8,20 +8,18 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from pumice import _native
 from pumice._graph import Builder, Value
-from pumice.torch import _tensors
+from pumice._lazy import CompiledTrace, Completion, PackedStructure, Trace
 from pumice.torch._builder import Number, Operand
-from pumice.torch._device.trace import Structure, Trace
+from pumice.torch._device.trace import Structure
 from pumice.torch._sources import Compiled, Port
 
 _MAX_MODELS = 256
-_NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
 
 class _Numbers:
@@ -45,15 +43,11 @@ class _Numbers:
         for leader in sorted({leader for index, leader in enumerate(self._leaders) if index not in self._constants}):
             self._vectors.setdefault(uses[leader][0].number_dtype, []).append(leader)
 
-    def suit(self, values: list[float]) -> bool:
-        are_shared = [*map(values.__getitem__, self._leaders)] == values
-        return are_shared and all(values[index] == value for index, value in self._constants.items())
+    def bind(self, model: _native.Model) -> CompiledTrace:
+        return CompiledTrace(model, self._leaders, [*self._constants.items()], [*self._vectors.values()])
 
     def ports(self) -> list[Port]:
         return [Port(f"numbers of {dtype}", dtype, [len(leaders)]) for dtype, leaders in self._vectors.items()]
-
-    def pack(self, values: Sequence[float]) -> list[Any]:
-        return [np.array([values[i] for i in leaders], _NUMPY[dtype]) for dtype, leaders in self._vectors.items()]
 
     def unpack(self, vectors: Sequence[Value]) -> list[Operand]:
         passed = {
@@ -66,38 +60,48 @@ class _Numbers:
         ]
 
 
-def _compile(trace: Trace, numbers: _Numbers, device: _native.Device) -> Compiled:
-    structure, leaf_count = trace.structure, len(trace.leaves)
-    size_ports = [Port("sizes", torch.int64, [len(trace.sizes)], holds_sizes=True)] if trace.sizes else []
+class _Entry(NamedTuple):
+    numbers: _Numbers
+    model: Compiled
+    runner: CompiledTrace
 
+
+def _compile(trace: Trace, earlier: _Numbers | None, device: _native.Device) -> _Entry:
+    packed, summary = trace.structure, trace.summary()
+    structure = Structure(*packed.unpack())
+    numbers = _Numbers(structure, summary.numbers, earlier)
+    leaf_count, size_count = len(structure.leaves), len(summary.sizes)
+
+    # It keeps the packed structure, since the garbage collector would have to walk the other again and again.
     def build(builder: Builder, parameters: list[Value]) -> list[Value]:
-        sizes = builder.require_sizes(parameters[-1]) if size_ports else []
-        return structure.lower(builder, parameters[:leaf_count], sizes, numbers.unpack(parameters[leaf_count:]))
+        sizes = builder.require_sizes(parameters[-1]) if size_count else []
+        passed = numbers.unpack(parameters[leaf_count:])
+        return Structure(*packed.unpack()).lower(builder, parameters[:leaf_count], sizes, passed)
 
+    size_ports = [Port("sizes", torch.int64, [size_count], holds_sizes=True)] if size_count else []
     ports = structure.leaf_ports() + numbers.ports() + size_ports
-    return Compiled(ports, structure.result_ports(), build, device, starts_exact=True)
+    model = Compiled(ports, structure.result_ports(), build, device, starts_exact=True)
+    return _Entry(numbers, model, numbers.bind(model.handle))
 
 
 class GraphCache:
     def __init__(self, device: _native.Device) -> None:
         self._device = device
-        self._models: collections.OrderedDict[Structure, tuple[_Numbers, Compiled]] = collections.OrderedDict()
+        self._entries: collections.OrderedDict[PackedStructure, _Entry] = collections.OrderedDict()
 
-    def run(self, trace: Trace) -> list[_native.Array]:
-        entry = self._models.pop(trace.structure, None)
-        if entry is None or not entry[0].suit(trace.numbers):
-            numbers = _Numbers(trace.structure, trace.numbers, entry[0] if entry else None)
-            entry = numbers, _compile(trace, numbers, self._device)
-        numbers, model = self._models[trace.structure] = entry
-        if len(self._models) > _MAX_MODELS:
-            self._models.popitem(last=False)
-        leaves = [leaf.array or _tensors.elements(leaf.host) for leaf in trace.leaves]
-        sizes = [np.array(trace.sizes, np.int64)] if trace.sizes else []
-        return model([*leaves, *numbers.pack(trace.numbers), *sizes])
+    def run(self, trace: Trace, waits: bool, may_donate: bool = False) -> Completion:
+        """Gives each root its array."""
+        structure = trace.structure
+        entry = self._entries.get(structure)
+        if entry is None or not entry.runner.suits(trace):
+            entry = self._entries[structure] = _compile(trace, entry.numbers if entry else None, self._device)
+        self._entries.move_to_end(structure)
+        if len(self._entries) > _MAX_MODELS:
+            self._entries.popitem(last=False)
+        return entry.model.count(entry.runner.run, trace, waits, may_donate)
 
     def dump(self) -> str:
-        _, model = next(reversed(self._models.values()))
-        return model.handle.dump()
+        return next(reversed(self._entries.values())).model.handle.dump()
 
     def clear(self) -> None:
-        self._models.clear()
+        self._entries.clear()

@@ -22,6 +22,7 @@ Kernel = Callable[..., Any]
 KERNELS: dict[Any, Kernel] = {}
 """Those that are written for the device."""
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")
+_NUMBER_TYPES = frozenset([bool, int, float, complex])
 
 
 def kernel(names: str) -> Callable[[Lowering], Lowering]:
@@ -88,6 +89,8 @@ def _functional_twins(operator: Any) -> list[Any]:
 
 
 def assign(destination: torch.Tensor, value: Any) -> None:
+    if session.try_to_replace(destination, value):
+        return
     if 0 in destination.stride() and any(
         n > 1 and not s for n, s in zip(destination.shape, destination.stride(), strict=True)
     ):
@@ -115,6 +118,8 @@ class _Writer:
         if self._is_factory:
             options = options | {"dtype": destinations[0].dtype, "device": storage.DEVICE}
         results = self._compute(given, options)
+        if results and len(destinations) == 1 and session.try_to_replace(destinations[0], results[0]):
+            return destinations[0]
         if results is None or any(map(torch.is_complex, destinations)):
             return run_on_cpu(self._operator, args, kwargs)
         for destination, value in zip(destinations, results, strict=True):
@@ -152,6 +157,16 @@ def _choose(operator: Any) -> Kernel:
     return lambda *args, **kwargs: run_on_cpu(operator, args, kwargs)
 
 
+def _wrap_numbers(args: Sequence[Any], places: list[int]) -> list[Any]:
+    given = [place for place in places if place < len(args)]
+    numbers = [place for place in given if type(args[place]) in _NUMBER_TYPES]
+    beside = next(args[place] for place in reversed(given) if place not in numbers)
+    return [
+        torch.tensor(it, dtype=torch.result_type(beside, it), device="cpu") if place in numbers else it
+        for place, it in enumerate(args)
+    ]
+
+
 @functools.cache
 def kernel_for(operator: Any) -> Kernel:
     chosen = _choose(operator)
@@ -161,13 +176,9 @@ def kernel_for(operator: Any) -> Kernel:
 
     # A number that PyTorch has wrapped as a tensor arrives as a number, which most operators would not take back.
     def with_numbers_wrapped(*args: Any, **kwargs: Any) -> Any:
-        given = places if places[-1] < len(args) else [place for place in places if place < len(args)]
-        if numbers := [place for place in given if isinstance(args[place], (int, float, complex))]:
-            beside = next(args[place] for place in reversed(given) if place not in numbers)
-            args = tuple(
-                torch.tensor(it, dtype=torch.result_type(beside, it), device="cpu") if place in numbers else it
-                for place, it in enumerate(args)
-            )
+        for place in places:
+            if place < len(args) and type(args[place]) in _NUMBER_TYPES:
+                return chosen(*_wrap_numbers(args, places), **kwargs)
         return chosen(*args, **kwargs)
 
     return with_numbers_wrapped

@@ -1,19 +1,21 @@
 """Finds an index that is out of range before it can reach a gradient, a weight or an optimiser's state.
 
-Token ids and labels that came from the host are checked there, at once. Any other index is checked by the kernel that
-uses it, which the session then waits for: at the latest before `backward()` or an optimiser's step begins.
+Token ids and labels that came from the host are checked there, at once. Any other index is checked at the latest before
+`backward()` or an optimiser's step begins: by the host if it can compute the index, and otherwise by the kernel that
+uses it, which the session then waits for.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 
 from pumice._errors import InputError
-from pumice.torch._device import storage
+from pumice._lazy import cell_at
+from pumice.torch._device import bounds, storage
 from pumice.torch._device.fallback import is_on_device
 from pumice.torch._device.session import session
 from pumice.torch._device.values import Lazy
@@ -31,25 +33,7 @@ _OTHER_FAULTS = {
 _REPEATING_NODES = ("Embedding", "NllLoss", "Gather", "Index", "Scatter")
 # These compute their own indices from sizes.
 _SAFE_OPERATORS = ("upsample", "reflection_pad", "replication_pad", "bucketize")
-
-
-class _Use(NamedTuple):
-    """Indices that must lie from 0 to below `size`, or else be `ignored`."""
-
-    indices: torch.Tensor
-    size: int
-    ignored: int | None = None
-
-
-def _labels(scores: torch.Tensor, labels: torch.Tensor, _weights: Any, _reduction: int, ignored: int) -> _Use:
-    return _Use(labels, scores.shape[min(scores.dim() - 1, 1)], ignored)
-
-
-_USES: dict[Any, Callable[..., _Use]] = {
-    aten.embedding.default: lambda table, indices, *_: _Use(indices, len(table)),
-    aten.nll_loss_forward.default: _labels,
-    aten.nll_loss2d_forward.default: _labels,
-}
+_CHECKED_AT_ONCE = (aten.embedding.default, aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 
 
 class _Caller(threading.local):
@@ -81,11 +65,11 @@ def _name_of(operator: Any) -> str:
 
 def checked_on_host(operator: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """The kernel, which now raises at once for an index that the host has at hand."""
-    if operator not in _USES:
+    if operator not in _CHECKED_AT_ONCE:
         return kernel
 
     def checked(*args: Any, **kwargs: Any) -> Any:
-        indices, size, ignored = _USES[operator](*bind(operator, args, kwargs))
+        ((indices, _, size, ignored),) = bounds.USES[operator](*bind(operator, args, kwargs))
         if not storage.is_at_hand(indices) or indices.is_floating_point():
             return kernel(*args, **kwargs)
         values = storage.to_host(indices).numpy()
@@ -98,20 +82,30 @@ def checked_on_host(operator: Any, kernel: Callable[..., Any]) -> Callable[..., 
     return checked
 
 
-def note(operator: Any, result: Lazy) -> None:
+def complaint_about(name: str) -> str:
+    return f"{name}: {_OTHER_FAULTS.get(name, 'an index is out of range')}"
+
+
+def note(operator: Any, arguments: Sequence[Any], result: Lazy) -> None:
     """Tells the session of an operator whose kernel checks indices, unless those are known to be in range."""
     blame, node = _caller.blame or Blame(operator), torch._C._current_autograd_node()
     is_repeat = type(node).__module__ == "builtins" and type(node).__name__.startswith(_REPEATING_NODES)
     if blame.is_checked or is_repeat or _name_of(blame.operator).startswith(_SAFE_OPERATORS):
         return
-    name = _name_of(blame.operator)
-    session.distrust(result, f"{name}: {_OTHER_FAULTS.get(name, 'an index is out of range')}")
+    uses = bounds.uses_of(operator, arguments)
+    recorded = None if uses is None else [bounds.Use(_value_of(indices), *rest) for indices, *rest in uses]
+    session.distrust(result, complaint_about(_name_of(blame.operator)), recorded)
+
+
+def _value_of(tensor: torch.Tensor) -> Lazy:
+    return storage.read(tensor) if is_on_device(tensor) else session.upload(tensor)
 
 
 def check_before_backward(outputs: Iterable[Any]) -> None:
     session.check_indices()
-    for output in filter(is_on_device, outputs):
-        # torch.func wraps tensors, and so may a subclass, whose storage then has no cell.
-        cell = getattr(torch.func.debug_unwrap(output).untyped_storage(), "_cell", None)
+    for output in map(torch.func.debug_unwrap, filter(is_on_device, outputs)):
+        # A subclass may wrap tensors, or stand for them in a trace, and then has no storage of ours.
+        is_plain = not torch._C._dispatch_keys(output).has(torch._C.DispatchKey.Python)
+        cell = cell_at(output.untyped_storage().data_ptr()) if is_plain else None
         if cell and cell.value and cell.value.failure:
             raise InputError(cell.value.failure)

@@ -2,162 +2,102 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from pumice.torch import _strides, _tensors
+from pumice import _lazy
+from pumice.torch import _tensors
 from pumice.torch._device import indices, storage
-from pumice.torch._device.fallback import mixed_devices, run_on_cpu
+from pumice.torch._device.fallback import is_on_device, mixed_devices, run_on_cpu
 from pumice.torch._device.layers import META_KERNELS
 from pumice.torch._device.session import session
-from pumice.torch._device.values import NUMBER, TENSOR, Layout, Lazy, Signature
+from pumice.torch._device.values import NUMBER, TENSOR, Lazy, Signature
 from pumice.torch._lowering import Trait, bind, can_lower, takes_numbers, traits
 from pumice.torch._strides import Extent
 
 aten = torch.ops.aten
 
-_MAX_SIGNATURES = 1 << 12
-# Larger numbers are masks, which the attention pass wants to see.
-_MAX_PASSED_NUMBER = 1e18
 
-
-def _is_passable(number: Any) -> bool:
-    return (
-        type(number) in (int, float)
-        and abs(number) < _MAX_PASSED_NUMBER
-        and (number != 0 or math.copysign(1, number) > 0)
-    )
-
-
-def _holds_scores(value: Lazy) -> bool:
-    """Whether it is a batched matmul, or a view of one."""
-    while value.call and value.call.signature.form.operator is _strides.read:
-        value = value.call.inputs[0]
-    return value.call is not None and value.call.signature.form.operator is aten.bmm.default
-
-
-class Recorder:
-    """The device's kernel for one operator."""
+class Recorder(_lazy.Recorder):
+    """The device's kernel for one operator. A call like one that it has seen before runs none of these methods."""
 
     def __init__(self, operator: Any) -> None:
         self._operator = operator
         self._schema = operator._schema.arguments
-        self._is_random = Trait.RANDOM in traits(operator)
-        self._checks_indices = Trait.CHECKS_INDICES in traits(operator)
-        self._gives_list = len(operator._schema.returns) > 1 or "List" in str(operator._schema.returns[0].type)
-        self._takes_number = takes_numbers(operator)
-        self._lists_integers = [str(argument.type) == "List[int]" for argument in self._schema]
-        self._defaults = [argument.default_value for argument in self._schema]
-        self._signatures: dict[tuple[Any, ...], Signature | None] = {}
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        recorded = self.record(args, kwargs)
-        if recorded is None:
-            return run_on_cpu(self._operator, args, kwargs)
-        tensors = [layout and storage.allocate(layout, value) for layout, value in zip(*recorded, strict=True)]
-        return tuple(tensors) if self._gives_list else tensors[0]
-
-    def record(
-        self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Sequence[Layout | None], list[Lazy | None]] | None:
-        """Gives nothing if this use of the operator cannot be lowered."""
-        arguments = bind(self._operator, args, kwargs)
-        inputs: list[Lazy] = []
-        numbers: list[float] = []
-        described = []
-        for place, argument in enumerate(arguments):
-            if isinstance(argument, torch.Tensor):
-                described.append(self._describe_tensor(argument, inputs, may_be_on_host=False))
-            elif argument is None:
-                described.append(None)
-            elif self._lists_integers[place] and type(argument) is list:
-                described.append(tuple(argument))
-            elif self._passes(place, argument):
-                numbers.append(argument)
-                described.append(type(argument))
-            else:
-                described.append(self._describe(argument, inputs))
-        prefers_constants = bool(numbers and inputs) and (
-            self._operator is aten.pow.Tensor_Scalar or _holds_scores(inputs[0])
+        returns = operator._schema.returns
+        pairs = zip(self._schema, takes_numbers(operator), strict=True)
+        super().__init__(
+            session,
+            [(argument.name, argument.default_value, takes_number) for argument, takes_number in pairs],
+            torch.get_default_dtype,
+            gives_list=len(returns) > 1 or "List" in str(returns[0].type),
+            is_random=Trait.RANDOM in traits(operator),
+            checks_indices=Trait.CHECKS_INDICES in traits(operator),
+            prefers_constants=operator is aten.pow.Tensor_Scalar,
         )
-        key = (*described, prefers_constants, torch.get_default_dtype())
-        try:
-            signature = self._signatures[key]
-        except KeyError:
-            if len(self._signatures) >= _MAX_SIGNATURES:
-                self._signatures.clear()
-            signature = self._signatures[key] = self._infer(args, kwargs, described, prefers_constants)
-        if signature is None:
-            return None
-        if self._is_random:
-            inputs.append(session.upload(_tensors.random_keys(1)[0]))
-        results = session.record(signature, inputs, numbers)
-        if self._checks_indices and results[0]:
-            indices.note(self._operator, results[0])
-        return signature.layouts, results
 
-    def _passes(self, place: int, argument: Any) -> bool:
-        """Whether it is a number that travels with each call, so that another one compiles nothing."""
-        is_default = type(argument) is int and argument == self._defaults[place]
-        return self._takes_number[place] and not is_default and _is_passable(argument)
+    def upload(self, tensor: torch.Tensor) -> Lazy:
+        return session.upload(tensor)
 
-    def _describe_tensor(self, tensor: torch.Tensor, inputs: list[Lazy], may_be_on_host: bool) -> Any:
-        layout = tensor.dtype, tensor.shape, tensor.stride()
-        if tensor.device == storage.DEVICE:
-            inputs.append(storage.read_as(tensor, layout))
-        elif tensor.is_cpu and (may_be_on_host or tensor.dim() == 0):
-            inputs.append(session.upload(tensor))
-        else:
-            raise mixed_devices(self._operator, tensor)
-        return layout
+    def draw_key(self) -> Lazy:
+        key = Lazy(torch.int32, (4,))
+        key.host = _tensors.random_keys(1)[0]
+        return key
 
-    def _describe(self, argument: Any, inputs: list[Lazy]) -> Any:
-        if isinstance(argument, torch.Tensor):
-            return self._describe_tensor(argument, inputs, may_be_on_host=self._checks_indices)
-        if isinstance(argument, list | tuple):
-            return tuple([self._describe(item, inputs) for item in argument])
-        if isinstance(argument, torch.Generator):
-            return "a generator"
-        return repr(argument) if type(argument) in (bool, float) else argument
+    def note_indices(self, arguments: list[Any], result: Lazy) -> None:
+        indices.note(self._operator, arguments, result)
 
-    def _infer(
-        self, args: Sequence[Any], kwargs: dict[str, Any], described: list[Any], prefers_constants: bool
-    ) -> Signature | None:
+    def fall_back(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        for argument in bind(self._operator, args, kwargs):
+            if isinstance(argument, torch.Tensor) and not (is_on_device(argument) or argument.is_cpu):
+                raise mixed_devices(self._operator, argument)
+        return run_on_cpu(self._operator, args, kwargs)
+
+    def infer(self, given: list[Any], are_passed: list[bool], prefers_constants: bool) -> Signature | None:
         """Asks PyTorch for the results' layouts. A call that it refuses is left to the CPU, which says why."""
+        dtypes: set[torch.dtype] = set()
 
         def stand_in(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
+                dtypes.add(value.dtype)
                 return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
             return torch.device("meta") if isinstance(value, torch.device) else value
 
-        args, kwargs = pytree.tree_map(stand_in, (args, kwargs))
+        arguments = pytree.tree_map(stand_in, given)
+        if not dtypes <= _tensors.NATIVE.keys():
+            return None
         try:
+            args, kwargs = self._unbind(arguments)
             made = META_KERNELS.get(self._operator, self._operator)(*args, **kwargs)
         except (RuntimeError, ValueError, IndexError, TypeError, AssertionError, ZeroDivisionError):
             return None
         results = list(made) if isinstance(made, list | tuple) else [made]
-        arguments = bind(self._operator, args, kwargs)
         if not can_lower(self._operator, arguments, results):
             return None
 
-        def template(value: Any, is_size: bool) -> Any:
-            if isinstance(value, list | tuple):
-                return [template(item, is_size) for item in value]
-            return (
-                TENSOR if isinstance(value, torch.Tensor) else Extent(value) if is_size and value is not None else value
-            )
-
         forms = [
-            NUMBER if description in (int, float) else template(value, _is_size(argument.real_type))
-            for argument, value, description in zip(self._schema, arguments, described, strict=True)
+            NUMBER if is_passed else _template(value, _is_size(argument.real_type))
+            for argument, value, is_passed in zip(self._schema, arguments, are_passed, strict=True)
         ]
-        dtypes = {x.dtype for x in pytree.tree_leaves((arguments, results)) if isinstance(x, torch.Tensor)}
+        dtypes.update(result.dtype for result in results if result is not None)
+        has_fraction = any(form is NUMBER and type(value) is float for form, value in zip(forms, given, strict=True))
         layouts = [None if result is None else storage.dense_layout(result) for result in results]
-        return Signature(self._operator, forms, layouts, _number_dtype(dtypes, float in described), prefers_constants)
+        return Signature(self._operator, forms, layouts, _number_dtype(dtypes, has_fraction), prefers_constants)
+
+    def _unbind(self, arguments: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Keywords that have their defaults are left out, since the schema gives some of those as bare integers."""
+        pairs = list(zip(self._schema, arguments, strict=True))
+        kwargs = {it.name: value for it, value in pairs if it.kwarg_only and value is not it.default_value}
+        return [value for it, value in pairs if not it.kwarg_only], kwargs
+
+
+def _template(value: Any, is_size: bool) -> Any:
+    if isinstance(value, list | tuple):
+        return [_template(item, is_size) for item in value]
+    return TENSOR if isinstance(value, torch.Tensor) else Extent(value) if is_size and value is not None else value
 
 
 def _is_size(kind: Any) -> bool:

@@ -23,8 +23,9 @@ def register() -> None:
     if (owner := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", "pumice"):
         raise UnsupportedError(f'PyTorch has room for one device that it does not know, and "{owner}" has taken it')
     torch.utils.rename_privateuse1_backend("pumice")  # the modules below name the device as they load
-    from pumice.torch._device import guard, module
+    from pumice.torch._device import guard, module, values
 
+    values.connect_to_pytorch()
     _setup_privateuseone_for_python_backend("pumice", module, device_guard=guard.Guard())
     torch.autograd.Variable._execution_engine = guard.Engine(torch.autograd.Variable._execution_engine)
     _register_kernels()
@@ -53,7 +54,7 @@ def _has_native_kernel(operator: Any) -> bool:
 
 
 def _register_kernels() -> None:
-    from pumice.torch._device import autocast, kernels, layers, training  # noqa: F401 (they fill KERNELS)
+    from pumice.torch._device import autocast, foreach, kernels, layers, training  # noqa: F401 (they fill KERNELS)
     from pumice.torch._device.dispatch import KERNELS, kernel_for
     from pumice.torch._lowering import LOWERINGS
     from pumice.torch._lowering.decompositions import is_composite
@@ -61,6 +62,7 @@ def _register_kernels() -> None:
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend([everything, aten])
     everything.fallback(lambda operator, *args, **kwargs: kernel_for(operator)(*args, **kwargs), "PrivateUse1")
+    KERNELS.update(foreach.kernels())
     lowered = [it for it in LOWERINGS if it.namespace == "aten" and not _has_native_kernel(it) and not is_composite(it)]
     for operator in {*lowered, *KERNELS}:
         aten.impl(operator, kernel_for(operator), "PrivateUse1")
@@ -107,5 +109,5 @@ def _adapt_pytorch() -> None:
         lambda tensor, indent: format_values(tensor.cpu() if tensor.device == DEVICE else tensor, indent)
     )
 
-    register_optimizer_step_pre_hook(lambda *_: session.check_indices())
+    register_optimizer_step_pre_hook(lambda *_: session.begin_optimizer_step())
     register_optimizer_step_post_hook(lambda *_: session.flush())

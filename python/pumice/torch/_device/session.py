@@ -3,56 +3,58 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from pumice import _native
 from pumice._device import open_device
 from pumice._errors import DeviceError, Error, InputError, ModelError
+from pumice._lazy import Completion, Summary, Tape, Trace, WeakLazy, spoil
 from pumice.torch import _tensors
 from pumice.torch._counters import counters
+from pumice.torch._device import bounds
 from pumice.torch._device.cache import GraphCache
-from pumice.torch._device.trace import Structure, Trace, spoil
-from pumice.torch._device.values import Layout, Lazy, RecordedCall, Signature
+from pumice.torch._device.trace import Structure
+from pumice.torch._device.values import Lazy
 from pumice.torch._sources import load, source_of
 
 # Code that never reads a value is run after so many calls, or once they have made so many bytes.
 _MAX_CALLS = 4096
 _MIN_BYTES_BETWEEN_RUNS = 128 << 20
+# Work of this many calls is started before an optimiser's step, and runs while the step is recorded. It is then also
+# compiled only once, though the first step, which makes the optimiser's state, differs from the others.
+_CALLS_WORTH_STARTING = 400
 # Integers up to this size stay on the host too, where they can be checked as indices without waiting for the device.
 _MAX_INDEX_BYTES = 4 << 20
+# Indices that follow from such integers by up to this many calls are computed on the host, to be checked there.
+_MAX_INDEX_CALLS = 1024
 # A tensor of up to this size is kept on the host, and travels with each call that reads it.
 _SMALL_BYTES = 256
 # An index that is a constant is found out of range while the graph is compiled.
 _INDEX_ERRORS = (InputError, ModelError)
 
 
-class Cell:
-    """What a storage holds now: one value, whose elements lie in it as `layout` says. Views share their base's cell."""
-
-    __slots__ = ("__weakref__", "layout", "nbytes", "value")
-
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self.value: Lazy | None = None
-        self.layout: Layout | None = None
+class _Unchecked(NamedTuple):
+    value: WeakLazy
+    complaint: str
+    uses: Sequence[bounds.Use] | None
 
 
-class Session:
+class Session(Tape):
     device: _native.Device
 
     def __init__(self) -> None:
+        super().__init__()
+        self.on_full = self.flush
+        self.max_calls = _MAX_CALLS
         self._lock = threading.RLock()
-        self._waiting: list[weakref.ref[Cell]] = []
-        self._unchecked: list[tuple[weakref.ref[Lazy], str]] = []
-        self._overwritten: list[tuple[weakref.ref[Cell], Lazy, Layout | None]] = []
-        """What cells have held since the first of `_unchecked` was recorded, to go back to if one of those fails."""
-        self._calls = 0
-        self._bytes = 0
-        self._last: tuple[Structure, list[tuple[int, ...]], list[int], list[float]] | None = None
-        self._last_result: weakref.ref[Lazy] | None = None
+        self._unchecked: list[_Unchecked] = []
+        """While it has any, the tape keeps what cells held before, to go back to if one of these fails."""
+        self._last: Summary | None = None
+        self._last_run: Completion | None = None
+        self._host_cache: GraphCache | None = None
 
     def open(self, device: _native.Device) -> None:
         """What is still waiting runs on the new device, to which the old one's tensors are copied when read."""
@@ -60,40 +62,60 @@ class Session:
         is_host = device.info()["type"] in ("cpu", "software")
         with self._lock:
             self.device = device
-            self._max_bytes = max(_MIN_BYTES_BETWEEN_RUNS, 0 if is_host else budget // 8)
+            self.max_bytes = max(_MIN_BYTES_BETWEEN_RUNS, 0 if is_host else budget // 8)
             self._cache = GraphCache(device)
 
-    def record(self, signature: Signature, inputs: Sequence[Lazy], numbers: Sequence[float] = ()) -> list[Lazy | None]:
-        if self._calls >= _MAX_CALLS or self._bytes >= self._max_bytes:
-            self.flush()
-        for value in inputs:
-            if value.failure:
-                raise InputError(value.failure)
-        self._calls += 1
-        self._bytes += signature.result_bytes
-        counters.traced_ops += 1
-        call = RecordedCall(signature, inputs, numbers)
-        return [
-            layout and Lazy(layout.dtype, layout.shape, call, index) for index, layout in enumerate(signature.layouts)
-        ]
+    def distrust(self, value: Lazy, complaint: str, uses: Sequence[bounds.Use] | None = None) -> None:
+        """Computing the value may fail on an index, so its graph is waited for, and its writes can be undone.
 
-    def distrust(self, value: Lazy, complaint: str) -> None:
-        """Computing the value may fail on an index, so its graph is waited for, and its writes can be undone."""
-        self._unchecked.append((weakref.ref(value), complaint))
+        Neither is needed if the host can find that all its `uses` of indices are in range.
+        """
+        self._unchecked.append(_Unchecked(value.weak(), complaint, uses))
+        self.keeps_overwritten = True
 
     def check_indices(self) -> None:
         """Raises if any index that has been recorded is out of range."""
-        if self._unchecked:
+        with self._lock:
+            self._check_on_host()
+            if self._unchecked:
+                self.flush()
+
+    def begin_optimizer_step(self) -> None:
+        self.check_indices()
+        if self.calls >= _CALLS_WORTH_STARTING:
             self.flush()
 
-    def store(self, cell: Cell, value: Lazy, layout: Layout) -> None:
-        if value.failure:
-            raise InputError(value.failure)
-        if self._unchecked and cell.value is not None:
-            self._overwritten.append((weakref.ref(cell), cell.value, cell.layout))
-        cell.value, cell.layout = value, layout
-        if value.call is not None:
-            self._waiting.append(weakref.ref(cell))
+    def _check_on_host(self) -> None:
+        """Trusts all unchecked values if the host can tell that none will fail. The device's work is not touched."""
+        count, (_, overwritten) = len(self._unchecked), self.lengths()
+        wanted = [it.uses for it in self._unchecked[:count] if it.value()]
+        if not count or None in wanted:
+            return
+        if uses := [use for listed in wanted for use in listed or ()]:
+            counts, self.calls, self.bytes = (self.calls, self.bytes), 0, 0
+            (verdict,) = self.record(*bounds.check_of(uses))
+            self.calls, self.bytes = counts
+            assert verdict is not None
+            if not verdict.is_small_integer_work(_MAX_INDEX_CALLS, _MAX_INDEX_BYTES) or not self._is_zero(verdict):
+                return
+        self._forget_checked(0, count, overwritten)
+
+    def _is_zero(self, value: Lazy) -> bool:
+        trace = Trace([value])
+        for leaf in trace.leaves:
+            if leaf.host is None and leaf.array is not None:
+                leaf.host = _tensors.download(leaf.array)
+        self._host_cache = self._host_cache or GraphCache(open_device("cpu"))
+        try:
+            self._host_cache.run(trace, waits=True)
+        except _INDEX_ERRORS:  # an index that the others are computed with
+            return False
+        return not self.download(value).item()
+
+    def _forget_checked(self, waiting: int, unchecked: int, overwritten: int) -> None:
+        del self._unchecked[:unchecked]
+        self.keeps_overwritten = bool(self._unchecked)
+        self.forget(waiting, overwritten)
 
     def upload(self, tensor: torch.Tensor) -> Lazy:
         """A tensor of a type that no device has stays on the host."""
@@ -102,7 +124,8 @@ class Session:
             value.host = _tensors.snapshot(tensor)
         else:
             value.array = _tensors.upload(tensor, self.device)
-            self._bytes += tensor.nbytes
+            if self.calls:  # or loading a model would move the places where its first step is cut
+                self.bytes += tensor.nbytes
             if tensor.dtype in (torch.int32, torch.int64) and tensor.nbytes <= _MAX_INDEX_BYTES:
                 value.host = _tensors.snapshot(tensor)
         return value
@@ -111,7 +134,7 @@ class Session:
         """The result may be shared, and must not be changed."""
         if value.host is not None:
             return value.host
-        if value.call is not None:
+        if value.is_waiting:
             self.flush(value)
         if value.failure:
             raise InputError(value.failure)
@@ -124,77 +147,73 @@ class Session:
     def flush(self, wanted: Lazy | None = None, waits: bool = False) -> None:
         """Starts the work for every tensor that is alive. If a value is `wanted`, it waits too."""
         with self._lock:
-            waiting, unchecked, overwritten = len(self._waiting), len(self._unchecked), len(self._overwritten)
-            self._calls = self._bytes = 0
+            self.calls = self.bytes = 0
+            waits = waits or wanted is not None
+            if self._unchecked and (not waits or self.lengths()[1]):  # to be spared a wait, or a copy of what changes
+                self._check_on_host()
+            (waiting, overwritten), unchecked = self.lengths(), len(self._unchecked)
             complaint = None
             try:
-                self._run_with_retry(self._roots(wanted), waits or wanted is not None or unchecked > 0)
+                self._run(self.trace(self._more_roots(wanted)), waits or unchecked > 0)
             except _INDEX_ERRORS:
                 if not (complaints := self._find_failures()):
                     raise
                 has_undone = self._undo_failed_writes(wanted)
-                self._run_with_retry(self._roots(wanted), waits=True)
+                self._run(self.trace(self._more_roots(wanted)), waits=True)
                 # A read of something else can go on, since each value that failed raises when it is used.
                 complaint = complaints[0] if has_undone or wanted is None else None
-            del self._waiting[:waiting], self._unchecked[:unchecked], self._overwritten[:overwritten]
+            self._forget_checked(waiting, unchecked, overwritten)
             if complaint:
                 raise InputError(complaint)
-            if waits and self._last_result and (last := self._last_result()) and last.array:
-                last.array.wait()
+            if waits and wanted is None and self._last_run:
+                self._last_run.wait()
 
-    def _roots(self, wanted: Lazy | None) -> list[Lazy]:
-        """Unchecked values are among them, so that every index is read, whatever part of them is used."""
-        alive = [cell.value for reference in self._waiting[:] if (cell := reference())]
-        values = dict.fromkeys([*alive, *(reference() for reference, _ in self._unchecked), wanted])
-        return [value for value in values if value and value.call]
+    def _more_roots(self, wanted: Lazy | None) -> list[Lazy]:
+        """Those beside the values in cells. Unchecked ones count, so that every index is read, whatever is used."""
+        return [value for value in (*(it.value() for it in self._unchecked), wanted) if value]
 
     def _find_failures(self) -> list[str]:
         """Runs the unchecked values one by one, and marks those that fail."""
         complaints = []
-        for reference, complaint in self._unchecked:
-            if (value := reference()) is None or value.call is None:
+        for reference, complaint, _ in self._unchecked:
+            if (value := reference()) is None or not value.is_waiting:
                 continue
             try:
-                self._run_with_retry([value], waits=True)
+                self._run(Trace([value]), waits=True)
             except _INDEX_ERRORS:
-                value.call, value.failure = None, complaint
+                value.fail(complaint)
                 complaints.append(complaint)
-                spoil(self._roots(None))
+                spoil([*self.waiting_values(), *self._more_roots(None)])
         return complaints
 
     def _undo_failed_writes(self, wanted: Lazy | None) -> bool:
         """Gives each cell back the last value that it had before one that failed. Tells whether any needed that."""
-        spoil([*self._roots(wanted), *(value for _, value, _ in self._overwritten)])
+        overwritten = self.overwritten()
+        spoil([*self.waiting_values(), *self._more_roots(wanted), *(value for _, value, _ in overwritten)])
         has_undone = False
-        for reference, value, layout in reversed(self._overwritten):
-            if (cell := reference()) and cell.value and cell.value.failure and not value.failure:
-                cell.value, cell.layout, has_undone = value, layout, True
+        for cell, value, layout in reversed(overwritten):
+            if cell and cell.value and cell.value.failure and not value.failure:
+                cell.restore(value, layout)
+                has_undone = True
         return has_undone
 
-    def _run_with_retry(self, roots: list[Lazy], waits: bool) -> None:
-        if not roots:
+    def _run(self, trace: Trace, waits: bool) -> None:
+        if not trace:
             return
+        self._last = trace.summary()
+        may_donate = not self._unchecked  # or the graph may have to run again
         try:
-            self._run(roots, waits)
+            self._last_run = self._cache.run(trace, waits, may_donate)
         except DeviceError as error:
             if error.reason != "out of memory":
                 raise
             self._cache.clear()
-            self._run(roots, waits)
-
-    def _run(self, roots: list[Lazy], waits: bool) -> None:
-        trace = Trace(roots)
-        self._last = trace.structure, [leaf.shape for leaf in trace.leaves], trace.sizes, trace.numbers
-        arrays = self._cache.run(trace)
-        if waits:
-            arrays[0].wait()
-        for root, array in zip(trace.roots, arrays, strict=True):
-            root.array, root.call = array, None
-        self._last_result = weakref.ref(trace.roots[-1])
+            self._last_run = self._cache.run(trace, waits, may_donate)
 
     def release_graphs(self) -> None:
         with self._lock:
             self._cache.clear()
+            self._host_cache = None
             self.device.trim()
 
     def dump(self) -> str:
@@ -204,13 +223,14 @@ class Session:
     def last_mlir(self) -> str:
         if self._last is None:
             raise Error('no graph has run on the device "pumice" yet')
-        structure, shapes, sizes, numbers = self._last
+        last = self._last
+        structure, shapes = Structure(*last.structure.unpack()), last.leaf_shapes()
         source = source_of(
             [port._replace(shape=shape) for port, shape in zip(structure.leaf_ports(), shapes, strict=True)],
             structure.result_ports(),
-            lambda builder, leaves: structure.lower(builder, leaves, sizes, numbers),
+            lambda builder, leaves: structure.lower(builder, leaves, last.sizes, last.numbers),
         )
         return load(source, open_device("cpu")).mlir([])
 
 
-session = Session()
+session = counters.tape = Session()

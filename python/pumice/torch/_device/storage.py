@@ -7,7 +7,6 @@ autograd alias exactly as on any device, and only a read or a write has to work 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,9 +14,10 @@ from typing import Any
 import torch
 
 from pumice._graph import Value
+from pumice._lazy import Cell, cell_at, cell_of
 from pumice.torch import _strides, _tensors
 from pumice.torch._builder import Size
-from pumice.torch._device.session import Cell, session
+from pumice.torch._device.session import session
 from pumice.torch._device.values import TENSOR, Layout, Lazy, Signature
 from pumice.torch._lowering import Site
 from pumice.torch._strides import Extent
@@ -29,23 +29,9 @@ ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _FETCHED_WHOLE_BYTES = 1 << 20
 
 _set_storage = functools.partial(torch.ops.aten.set_.source_Storage_storage_offset.redispatch, ON_CPU)
-# Libraries tell tied weights by their addresses. These are distinct, and no processor maps them.
-_addresses = itertools.count(2**62, 1 << 35)
 
-
-def _new_storage(cell: Cell) -> Any:
-    storage = torch._C._construct_storage_from_data_pointer(next(_addresses) % 2**62 + 2**62, DEVICE, cell.nbytes)
-    storage._cell = cell
-    return storage
-
-
-def allocate(layout: Layout, value: Lazy | None = None) -> torch.Tensor:
-    """A new tensor. With a value, the layout is dense."""
-    dtype, shape, strides = layout
-    cell = Cell(_tensors.bytes_spanned(*layout) if value is None else math.prod(shape) * dtype.itemsize)
-    if value is not None:
-        session.store(cell, value, layout)
-    return _set_storage(torch._C._acc.create_empty_tensor((), dtype), _new_storage(cell), 0, shape, strides)
+allocate = session.allocate
+read = session.read
 
 
 def dense_layout(like: torch.Tensor) -> Layout:
@@ -90,14 +76,7 @@ def _viewing(base: Layout, shape: tuple[int, ...], strides: tuple[int, ...], off
     view = _strides.view_of(base.shape, base.strides, shape, strides, offset)
     if writes:
         return Signature(_strides.write, [TENSOR, TENSOR, view], [base])
-    signature = Signature(_strides.read, [TENSOR, view], [Layout(base.dtype, tuple(shape), ())])
-    signature.result_bytes = 0
-    return signature
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _fills(layout: Layout, nbytes: int) -> bool:
-    return math.prod(layout.shape) * layout.dtype.itemsize == nbytes and _tensors.is_dense(layout.strides, layout.shape)
+    return Signature(_strides.read, [TENSOR, view], [Layout(base.dtype, tuple(shape), ())])
 
 
 def convert(value: Lazy, dtype: torch.dtype, shape: tuple[int, ...]) -> Lazy:
@@ -107,9 +86,13 @@ def convert(value: Lazy, dtype: torch.dtype, shape: tuple[int, ...]) -> Lazy:
     )
 
 
+def _layout_in(cell: Cell) -> Layout | None:
+    return Layout(*layout) if (layout := cell.layout) else None
+
+
 def _contents(cell: Cell, dtype: torch.dtype) -> tuple[Lazy, Layout]:
     """All that the cell holds, as elements of `dtype`."""
-    value, layout = cell.value, cell.layout
+    value, layout = cell.value, _layout_in(cell)
     if value is None or layout is None:
         layout = _flat(dtype, cell.nbytes)
         return _derive(_shaping(_zeros, 0, dtype, layout.shape)), layout
@@ -122,16 +105,9 @@ def _contents(cell: Cell, dtype: torch.dtype) -> tuple[Lazy, Layout]:
     return session.upload(_on_host(cell, layout, 0)), layout
 
 
-def read(tensor: torch.Tensor) -> Lazy:
-    return read_as(tensor, (tensor.dtype, tensor.shape, tensor.stride()))
-
-
-def read_as(tensor: torch.Tensor, own: tuple[torch.dtype, torch.Size, tuple[int, ...]]) -> Lazy:
-    """For a caller that has the tensor's layout at hand, which takes PyTorch a while to give."""
-    cell = tensor.untyped_storage()._cell
-    if cell.layout == own and not tensor.storage_offset():
-        return cell.value
-    dtype, shape, strides = own
+def _read_slowly(tensor: torch.Tensor) -> Lazy:
+    """For a tensor that is empty, has never been written, or is not of the type that its cell holds."""
+    cell, dtype, shape, strides = cell_of(tensor), tensor.dtype, tuple(tensor.shape), tensor.stride()
     if dtype not in _tensors.NATIVE:
         return session.upload(to_host(tensor))
     if cell.value is None or 0 in shape:
@@ -140,12 +116,15 @@ def read_as(tensor: torch.Tensor, own: tuple[torch.dtype, torch.Size, tuple[int,
     return _derive(_viewing(layout, shape, strides, tensor.storage_offset(), False), base)
 
 
+session.read_slowly = _read_slowly
+session.view_signature = lambda base, shape, strides, offset: _viewing(Layout(*base), shape, strides, offset, False)
+
+
 def write(tensor: torch.Tensor, value: Lazy) -> None:
     """`value` has the tensor's type and shape."""
-    cell, layout = tensor.untyped_storage()._cell, Layout(value.dtype, value.shape, tensor.stride())
-    if _fills(layout, cell.nbytes):
-        session.store(cell, value, layout)
+    if session.try_to_replace(tensor, value):
         return
+    cell, layout = cell_of(tensor), Layout(value.dtype, value.shape, tensor.stride())
     if 0 in layout.shape:
         return
     offset = tensor.storage_offset()
@@ -163,23 +142,24 @@ def _over(host: torch.Tensor, layout: Layout, offset: int) -> torch.Tensor:
 
 
 def _on_host(cell: Cell, layout: Layout, offset: int) -> torch.Tensor:
-    if cell.value is None or cell.layout is None:
+    value, whole = cell.value, _layout_in(cell)
+    if value is None or whole is None:
         return torch.zeros(layout.shape, dtype=layout.dtype, device="cpu")
-    order = _tensors.memory_order(cell.layout.strides, cell.layout.shape)
-    return _over(session.download(cell.value).permute(order).contiguous(), layout, offset)
+    order = _tensors.memory_order(whole.strides, whole.shape)
+    return _over(session.download(value).permute(order).contiguous(), layout, offset)
 
 
 def is_at_hand(tensor: torch.Tensor) -> bool:
     """Whether it is on the device, and `to_host` would neither run nor wait for anything."""
-    value = tensor.untyped_storage()._cell.value if tensor.device == DEVICE else None
+    value = cell_of(tensor).value if tensor.device == DEVICE else None
     return value is not None and value.host is not None
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """The result may be shared, and must not be changed."""
-    cell = tensor.untyped_storage()._cell
+    cell = cell_of(tensor)
     is_small_part = cell.nbytes > max(_FETCHED_WHOLE_BYTES, 4 * tensor.nbytes)
-    is_plain = cell.layout and cell.layout.dtype is tensor.dtype and tensor.dtype in _tensors.NATIVE
+    is_plain = cell.value and cell.value.dtype is tensor.dtype and tensor.dtype in _tensors.NATIVE
     if is_small_part and is_plain and not is_at_hand(tensor):
         host = session.download(read(tensor)).detach()
     else:
@@ -193,16 +173,19 @@ def place(
     tensor: torch.Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
     """Makes the tensor a view of the storage, which grows if it must."""
-    cell, needed = storage._cell, _tensors.bytes_spanned(tensor.dtype, shape, strides, offset)
+    cell, needed = cell_at(storage.data_ptr()), _tensors.bytes_spanned(tensor.dtype, shape, strides, offset)
+    assert cell is not None
     if needed > cell.nbytes:
         if cell.nbytes and cell.layout:
             kept = _on_host(cell, _flat(torch.uint8, cell.nbytes), 0)
             grown = torch.nn.functional.pad(kept, (0, needed - cell.nbytes)).view(tensor.dtype)
             session.store(cell, session.upload(grown), _flat(tensor.dtype, needed))
         else:
-            cell.value = cell.layout = None
+            cell.restore(None, None)
         cell.nbytes = needed
-    return _set_storage(tensor, storage if needed <= storage.nbytes() else _new_storage(cell), offset, shape, strides)
+    if needed > storage.nbytes():
+        storage = cell.tensor(_flat(torch.uint8, cell.nbytes)).untyped_storage()
+    return _set_storage(tensor, storage, offset, shape, strides)
 
 
 def resize(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int] | None = None) -> torch.Tensor:

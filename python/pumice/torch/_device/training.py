@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from pumice.torch._device import storage
-from pumice.torch._device.dispatch import assign, kernel, kernel_for, recorder_for
-from pumice.torch._device.fallback import is_on_device, run_on_cpu
+from pumice.torch._device.dispatch import assign, kernel, recorder_for
+from pumice.torch._device.fallback import run_on_cpu
 
 aten = torch.ops.aten
 
@@ -34,21 +34,6 @@ def batch_norm(
     assign(mean, new_mean)
     assign(variance, new_variance)
     return tuple(layout and storage.allocate(layout, value) for layout, value in zip(layouts, values, strict=False))
-
-
-def _for_each(operator: Any, tensors: Sequence[Tensor], others: Any, **options: Any) -> None:
-    """PyTorch's own loop would go through its dispatcher for each tensor."""
-    others = others if isinstance(others, list) else [others] * len(tensors)
-    if len(others) != len(tensors):
-        raise RuntimeError(f"Tensor lists must have the same number of tensors, got {len(tensors)} and {len(others)}")
-    update = kernel_for(operator)
-    for tensor, other in zip(tensors, others, strict=True):
-        (update if is_on_device(tensor) else operator)(tensor, other, **options)
-    torch.autograd.graph.increment_version(tensors)
-
-
-kernel("_foreach_add_.List")(functools.partial(_for_each, aten.add_.Tensor))
-kernel("_foreach_mul_.Scalar")(functools.partial(_for_each, aten.mul_.Tensor))
 
 
 @kernel("_amp_foreach_non_finite_check_and_unscale_")

@@ -1,44 +1,42 @@
-"""Immutable values, and the recorded calls that will compute them."""
+"""What is known of a call before it runs. The values and the calls themselves are in `pumice._lazy`."""
 
 from __future__ import annotations
 
 import functools
-import itertools
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from pumice import _native
+from pumice import _lazy
+from pumice._lazy import Kind, Lazy
+from pumice.torch import _strides, _tensors
 from pumice.torch._lowering import Result
 from pumice.torch._strides import Extent
+
+__all__ = ["NUMBER", "SIZE", "TENSOR", "Form", "Layout", "Lazy", "Placeholder", "Signature", "rebuilt"]
+
+_KINDS = {_strides.read: Kind.view, torch.ops.aten.bmm.default: Kind.batched_matmul}
+_OTHER_TYPES = """
+    complex32 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
+    float4_e2m1fn_x2
+"""
+
+
+def connect_to_pytorch() -> None:
+    dtypes = [*_tensors.NATIVE, *(getattr(torch, name) for name in _OTHER_TYPES.split())]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that complex32 is experimental
+        samples = [(torch.empty(1, dtype=dtype, device="cpu"), _tensors.NATIVE.get(dtype)) for dtype in dtypes]
+    _lazy.connect_to_pytorch(torch.Tensor, samples)
 
 
 class Layout(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-
-
-class Lazy:
-    """A row-major tensor. It is a result of `call` until that has run, and then `array`, `host` or both.
-
-    If it depends on an index that was out of range, it has only a `failure`, which says so.
-    """
-
-    __slots__ = ("__weakref__", "array", "call", "dtype", "failure", "host", "index", "shape")
-
-    def __init__(
-        self, dtype: torch.dtype, shape: tuple[int, ...], call: RecordedCall | None = None, index: int = 0
-    ) -> None:
-        self.dtype = dtype
-        self.shape = shape
-        self.call = call
-        self.index = index
-        self.array: _native.Array | None = None
-        self.host: torch.Tensor | None = None
-        self.failure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -72,10 +70,10 @@ class Form:
     """Its numbers are compiled in, until they are seen to change."""
 
 
-class Signature:
+class Signature(_lazy.Signature):
     """A form with its sizes."""
 
-    __slots__ = ("form", "layouts", "result_bytes", "sizes")
+    __slots__ = ("layouts",)
 
     def __init__(
         self,
@@ -100,14 +98,11 @@ class Signature:
         results = tuple(layout and Result(layout.dtype, layout.shape == (0,)) for layout in layouts)
         patterns = tuple(layout and pattern_of(layout.shape) for layout in layouts)
         # The text tells apart what compares equal, such as 1 and 1.0, and joins what does not: NaN and NaN.
-        self.form = _forms(operator, repr(template), results, patterns, number_dtype, prefers_constants).setdefault(
+        form = _forms(operator, repr(template), results, patterns, number_dtype, prefers_constants).setdefault(
             None, Form(operator, template, results, number_dtype, prefers_constants)
         )
-        self.sizes = tuple(sizes)
         self.layouts = tuple(layouts)
-        self.result_bytes = sum(
-            torch.Size(layout.shape).numel() * layout.dtype.itemsize for layout in layouts if layout
-        )
+        super().__init__(form, sizes, self.layouts, _KINDS.get(operator, Kind.other))
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -117,16 +112,3 @@ def _forms(*identity: Any) -> dict[None, Form]:
 
 def rebuilt(sequence: Any, items: list[Any]) -> Any:
     return type(sequence)(*items) if hasattr(sequence, "_fields") else tuple(items)
-
-
-_serials = itertools.count()
-
-
-class RecordedCall:
-    __slots__ = ("inputs", "numbers", "serial", "signature")
-
-    def __init__(self, signature: Signature, inputs: Sequence[Lazy], numbers: Sequence[float]) -> None:
-        self.signature = signature
-        self.inputs = inputs
-        self.numbers = numbers
-        self.serial = next(_serials)
