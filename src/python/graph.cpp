@@ -22,6 +22,7 @@
 #include "graph/composites/special.hpp"
 #include "graph/composites/windows.hpp"
 #include "python/building.hpp"
+#include "python/numerics.hpp"
 #include "python/subgraphs.hpp"
 
 namespace pumice::python {
@@ -396,7 +397,7 @@ void bind_graph() {
   PyObject* added = PyImport_AddModule("pumice._graph");
   if (added == nullptr) throw nb::python_error();
   auto module = nb::borrow<nb::module_>(added);
-  for (const auto bind : {bind_sizes, bind_builder, bind_value, bind_mathematics, bind_movement, bind_ordering,
+  for (const auto bind : {bind_sizes, bind_builder, bind_value, bind_mathematics, bind_numerics, bind_movement, bind_ordering,
                           bind_normalization, bind_windows, bind_layers, bind_subgraphs, bind_building}) {
     bind(module);
   }

@@ -144,6 +144,13 @@ int64_t OperationCall::integer(std::string_view name, std::optional<int64_t> oth
   return integers(name, 1, otherwise)[0];
 }
 
+int64_t OperationCall::setting(std::string_view name) const {
+  for (const std::string_view group : {"mhlo.attributes", "mhlo.backend_config", "backend_config"}) {
+    if (const Attribute* found = find(group) ? find(group)->find(name) : nullptr) return found->integer;
+  }
+  return integer(name);
+}
+
 double OperationCall::real(std::string_view name) const {
   require<ModelError>(attribute(name).kind == Kind::kReal, "{} must be a real number", name);
   return attribute(name).real;

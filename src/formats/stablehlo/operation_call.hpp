@@ -41,6 +41,8 @@ class OperationCall {
   const Attribute* find(std::string_view name) const { return operation_->attributes.find(name); }
   const Attribute& attribute(std::string_view name) const;
   int64_t integer(std::string_view name, std::optional<int64_t> otherwise = {}) const;
+  /// An integer that a custom call has in a dictionary of its own, or else an attribute.
+  int64_t setting(std::string_view name) const;
   double real(std::string_view name) const;
   std::string_view word(std::string_view name, std::optional<std::string_view> otherwise = {}) const;
   /// Nested lists are flattened. Empty if the attribute is absent.

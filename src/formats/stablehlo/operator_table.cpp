@@ -13,8 +13,10 @@ const Operator* find_in(std::span<const Operator> operators, std::string_view na
   return found == operators.end() ? nullptr : &*found;
 }
 
-// CHLO has a form of most binary operators that broadcasts.
+// CHLO has a form of most binary operators that broadcasts, and LAPACK has each routine for four types.
 std::string plain_name(std::string_view name) {
+  if (constexpr std::string_view kLapack = "@lapack_"; name.starts_with(kLapack))
+    return std::string(name).erase(kLapack.size(), 1);
   for (const std::string_view prefix : {"stablehlo.", "chlo.broadcast_"}) {
     if (name.starts_with(prefix)) return std::string(name.substr(prefix.size()));
   }
@@ -45,10 +47,11 @@ const Operator* find_operator(std::string_view name) {
   const std::string plain = plain_name(name);
   for (const auto& group :
        {elementwise_operators, shape_operators, size_operators, contraction_operators, reduction_operators,
-        indexing_operators, control_flow_operators, ordering_operators, random_operators, complex_operators}) {
+        indexing_operators, control_flow_operators, ordering_operators, random_operators, linear_algebra_operators, complex_operators}) {
     if (const Operator* found = find_in(group(), plain)) return found;
   }
-  return nullptr;
+  // Where StableHLO has no such operator, the plain form is CHLO's own.
+  return name.starts_with("chlo.broadcast_") ? find_in(elementwise_operators(), "chlo." + plain) : nullptr;
 }
 
 std::string operator_name(const Operation& operation) {

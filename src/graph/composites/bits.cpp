@@ -43,6 +43,23 @@ Value count_leading_zeros(Value x) {
   return cast(count_ones(~smeared), x.dtype());
 }
 
+// From the products of the halves, none of which overflows.
+Value multiply_high(Value a, Value b) {
+  require<ModelError>(is_integer(a.dtype()) && a.dtype() == b.dtype(), "{} and {} must hold integers of one type",
+                      a.type(), b.type());
+  const int half = width_of(a) / 2;
+  const auto high = [&](Value x) { return shifted_right(x, half); };
+  const auto low = [&](Value x) { return x & pattern(x, (uint64_t{1} << half) - 1); };
+  const Value x = unsigned_bits(a);
+  const Value y = unsigned_bits(b);
+  const Value first = high(x) * low(y) + high(low(x) * low(y));
+  const Value second = low(x) * high(y) + low(first);
+  const Value product = cast(high(x) * high(y) + high(first) + high(second), a.dtype());
+  return is_signed_integer(a.dtype()) ? product - select(a < 0, b, 0) - select(b < 0, a, 0) : product;
+}
+
+Value sign_bit(Value x) { return bitcast(x, integer_of_width(x.dtype(), true)) < 0; }
+
 Value in_total_order(Value x) {
   const Value bits = bitcast(x, integer_of_width(x.dtype(), true));
   return select(bits < 0, bits ^ pattern(bits, UINT64_MAX >> (65 - width_of(x))), bits);

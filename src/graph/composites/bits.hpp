@@ -11,7 +11,12 @@ DType integer_of_width(DType dtype, bool is_signed);
 inline Value shifted_right(Value x, int count) { return binary(ScalarOp::kShiftRight, x, count); }
 Value count_ones(Value x);
 Value count_leading_zeros(Value x);
+/// The upper half of the product of two integers.
+Value multiply_high(Value a, Value b);
 
+/// Whether a float's sign bit is set, as that of -0 is.
+Value sign_bit(Value x);
+inline Value copy_sign(Value magnitude, Value sign) { return select(sign_bit(sign), -abs(magnitude), abs(magnitude)); }
 /// Signed integers in IEEE 754's total order of the floats `x`: -NaN, -infinity, -0, 0, infinity, NaN.
 Value in_total_order(Value x);
 /// The float beside `x`, on the side of `target`.

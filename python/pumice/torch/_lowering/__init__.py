@@ -7,6 +7,7 @@ from pumice.torch._lowering import (  # noqa: F401 (each fills the table)
     elementwise,
     histograms,
     indexing,
+    linalg,
     matmul,
     normalization,
     pooling,
@@ -14,6 +15,7 @@ from pumice.torch._lowering import (  # noqa: F401 (each fills the table)
     reductions,
     selection,
     shapes,
+    special,
 )
 from pumice.torch._lowering.apply import Result, apply, bind, can_lower
 from pumice.torch._lowering.decompositions import decompositions

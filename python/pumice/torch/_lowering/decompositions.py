@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pumice.torch._lowering.linalg_decompositions import LINALG_DECOMPOSITIONS
 from pumice.torch._lowering.table import LOWERINGS, operator_named
 
 # Core ATen keeps these whole, or leaves them out.
@@ -66,6 +67,7 @@ def decompositions(with_composites: bool = False) -> dict[Any, Callable[..., Any
 
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _FURTHER.split()])
     table = {**core_aten_decompositions(), **further, torch.ops.aten.diagonal_scatter.default: _diagonal_scatter}
+    table |= LINALG_DECOMPOSITIONS
     for name, checked in _CHECKED.items():
         operator = operator_named(name)
         table[operator] = functools.partial(checked, table[operator])

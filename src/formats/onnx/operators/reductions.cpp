@@ -3,7 +3,7 @@
 #include "formats/onnx/operator_table.hpp"
 #include "graph/composites/einsum.hpp"
 #include "graph/composites/indexing.hpp"
-#include "graph/composites/loops.hpp"
+#include "graph/composites/linalg/elimination.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/normalization.hpp"
 #include "graph/composites/shapes.hpp"
@@ -66,53 +66,14 @@ Value fused_matmul(const Call& call) {
   return scaled(matmul(matrix(0, "transBatchA", "transA"), matrix(1, "transBatchB", "transB")), call.real("alpha", 1));
 }
 
-// Elimination with partial pivoting. Rows are not swapped: each step passes over those that were pivots, and the sign
-// counts the others before its own.
 Value determinant(const Call& call) {
-  require_float(call[0]);
-  Builder& builder = call.builder();
-  const Value x = widen(call[0]);
-  require<ModelError>(builder.assume_equal(x.size(-1), x.size(-2)), "{} is not square", x.type());
-  const Shape batch = sizes_between(x, 0, x.rank() - 2);
-  const Values start{x, broadcast_to(builder.scalar(DType::kBool, 1), joined(batch, {x.size(-2), 1})),
-                     broadcast_to(scalar_like(x, 1), joined(batch, {1, 1}))};
-  const int rows = x.rank() - 2;
-  const Values end =
-      repeat(builder, x.size(-1), start, {}, [&](Value step, const Values& now, const Values&) -> Values {
-        const Value column = gather(now[0], flat(step), -1, op::Gather::Bounds::kClamped);
-        const Value chosen = position_of_extreme(ScalarOp::kMax, select(now[1], abs(column), -1), rows, false);
-        const Value pivot = gather_along(column, chosen, rows);
-        const Value passed =
-            reduce(ScalarOp::kAdd, cast(now[1] & (positions(column, rows) < chosen), DType::kI32), {rows});
-        const Value is_left = now[1] & ~equal(positions(column, rows), chosen);
-        const Value factor = select(equal(pivot, 0), 0, column / pivot);
-        return {now[0] - factor * gather_along(now[0], chosen, rows), is_left,
-                now[2] * select(equal(passed % 2, 0), pivot, -pivot)};
-      });
-  return cast(reshape(end[2], batch), call[0].dtype());
+  const Value product = linalg::determinant(linalg::lu(linalg::as_square(widen(call[0]))));
+  return cast(squeeze(product, {product.rank() - 2, product.rank() - 1}), call[0].dtype());
 }
 
-// Gauss-Jordan elimination with partial pivoting, which turns the matrix beside the identity into the reverse.
 Value invert(const Call& call) {
-  Builder& builder = call.builder();
-  const Value x = widen(call[0]);
-  const Size& order = x.size(-1);
-  require<ModelError>(builder.assume_equal(x.size(-2), order), "{} is not square", x.type());
-  if (element_count(x.shape()) == 0) return call[0];
-  const int rows = x.rank() - 2;
-  const auto eliminate = [&](Value step, const Values& now, const Values& /*fixed*/) -> Values {
-    const auto at_step = [&](Value y, int axis) { return gather(y, flat(step), axis, op::Gather::Bounds::kClamped); };
-    const Value row = positions(now[0], rows);
-    const Value chosen =
-        position_of_extreme(ScalarOp::kMax, select(row < step, -1, abs(at_step(now[0], -1))), rows, false);
-    const Value pivot_row = gather_along(now[0], chosen, rows);
-    const Value unit_row = pivot_row / at_step(pivot_row, -1);
-    const Value swapped = select(equal(row, chosen), at_step(now[0], rows), now[0]);
-    return {select(equal(row, step), unit_row, swapped - at_step(swapped, -1) * unit_row)};
-  };
-  const Value identity = broadcast_to(cast(equal(diagonal_offsets(x), 0), x.dtype()), x.shape());
-  const Value both = repeat(builder, order, {concat({x, identity}, -1)}, {}, eliminate)[0];
-  return cast(slice(both, -1, {order, order, 1}), call[0].dtype());
+  const linalg::Matrix x = linalg::as_square(widen(call[0]));
+  return cast(solve_with_lu(lu(x), x.identity(x.rows(), x.rows())).real(), call[0].dtype());
 }
 
 // Of each row of one matrix to each of another. The differences are summed, since a matmul's terms would cancel.

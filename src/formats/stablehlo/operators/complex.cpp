@@ -4,12 +4,40 @@
 #include "base/check.hpp"
 #include "formats/stablehlo/operator_table.hpp"
 #include "formats/stablehlo/operators/contractions.hpp"
+#include "formats/stablehlo/operators/elementwise.hpp"
 #include "graph/composites/fourier.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice::stablehlo {
 namespace {
+
+using ComplexPair = std::pair<Complex, Complex>;
+
+ComplexPair complex_pair_of(const OperationCall& call) {
+  require<ModelError>(call.operand_type(0).is_complex() && call.operand_type(1).is_complex(),
+                      "{} and {} must have one type", call.operand_type(0), call.operand_type(1));
+  const auto [a, c] = pair_of(call.on_part(0));
+  const auto [b, d] = pair_of(call.on_part(1));
+  return {{a, b}, {c, d}};
+}
+
+template <Complex (*kFunction)(const Complex&)>
+Results unary(const OperationCall& call) {
+  return kFunction(call.complex(0));
+}
+
+template <Complex (*kFunction)(const Complex&, const Complex&)>
+Results of_pair(const OperationCall& call) {
+  const auto [a, b] = complex_pair_of(call);
+  return kFunction(a, b);
+}
+
+Results join(const OperationCall& call) {
+  const auto [real, imaginary] = pair_of(call);
+  const Shape shape = broadcast_shapes(call.builder(), real.shape(), imaginary.shape());
+  return Complex{broadcast_to(real, shape), broadcast_to(imaginary, shape)};
+}
 
 Results convert(const OperationCall& call) {
   const auto [real, imaginary] = call.complex(0);
@@ -24,8 +52,7 @@ Value is_less(const Complex& a, const Complex& b) {
 }
 
 Results compare(const OperationCall& call) {
-  const Complex a = call.complex(0);
-  const Complex b = call.complex(1);
+  const auto [a, b] = complex_pair_of(call);
   const std::string_view direction = call.word("comparison_direction");
   const Value same = equal(a.real, b.real) & equal(a.imaginary, b.imaginary);
   if (direction == "EQ" || direction == "NE") return direction == "EQ" ? same : ~same;
@@ -34,16 +61,14 @@ Results compare(const OperationCall& call) {
   fail<ModelError>("{:?} is no direction of comparison", direction);
 }
 
-Results extreme(const OperationCall& call, bool greatest) {
-  const Complex a = call.complex(0);
-  const Complex b = call.complex(1);
-  return select(greatest ? is_less(a, b) : is_less(b, a), b, a);
-}
+Complex greater_of(const Complex& a, const Complex& b) { return select(is_less(a, b), b, a); }
+Complex lesser_of(const Complex& a, const Complex& b) { return select(is_less(b, a), b, a); }
+Complex square(const Complex& z) { return {(z.real - z.imaginary) * (z.real + z.imaginary), 2 * z.real * z.imaginary}; }
+Complex reciprocal_root(const Complex& z) { return reciprocal(sqrt(z)); }
 
-Results direction_of(const OperationCall& call) {
-  const Complex z = call.complex(0);
-  const Value length = abs(z);
-  return select(equal(length, 0), z, Complex{z.real / length, z.imaginary / length});
+Complex cube_root(const Complex& z) {
+  const auto [length, angle] = log(z);
+  return exp(Complex{length / 3, angle / 3});
 }
 
 Results bilinear(const OperationCall& call, Value (*product)(const OperationCall&, Value, Value)) {
@@ -77,28 +102,10 @@ Results transform(const OperationCall& call) {
   return z;
 }
 
-Complex one_like(const Complex& z) { return {scalar_like(z.real, 1), scalar_like(z.real, 0)}; }
-
-// e^z - 1, with cos y - 1 as -2 sin^2 (y / 2), which does not cancel.
-Results exp_minus_one(const OperationCall& call) {
-  const auto [x, y] = call.complex(0);
-  const Value half_sine = sin(y * 0.5);
-  return Complex{expm1(x) * cos(y) - 2 * half_sine * half_sine, exp(x) * sin(y)};
-}
-
-Results log_plus_one(const OperationCall& call) {
-  const Complex z = call.complex(0);
-  const auto [x, y] = z;
-  const Complex far = log(z + one_like(z));
-  return Complex{select(abs(z) < 0.5, log1p(x * (x + 2) + y * y) * 0.5, far.real), far.imaginary};
-}
-
-Complex times_i(const Complex& z) { return {-z.imaginary, z.real}; }
-
 constexpr int kPlain = Operator::kElementwise;
 
 constexpr auto kOperators = std::to_array<Operator>({
-    {"complex", [](const OperationCall& call) -> Results { return Complex{call[0], call[1]}; }, kPlain},
+    {"complex", join, kPlain},
     {"real", [](const OperationCall& call) -> Results { return call.complex(0).real; }, kPlain},
     {"imag", [](const OperationCall& call) -> Results { return call.complex(0).imaginary; }, kPlain},
     {"chlo.conj",
@@ -108,28 +115,46 @@ constexpr auto kOperators = std::to_array<Operator>({
      kPlain},
     {"convert", convert, kPlain},
     {"compare", compare, kPlain},
-    {"maximum", [](const OperationCall& call) { return extreme(call, true); }, kPlain},
-    {"minimum", [](const OperationCall& call) { return extreme(call, false); }, kPlain},
+    {"maximum", of_pair<greater_of>, kPlain},
+    {"minimum", of_pair<lesser_of>, kPlain},
+    {"clamp",
+     [](const OperationCall& call) -> Results {
+       return lesser_of(greater_of(call.complex(1), call.complex(0)), call.complex(2));
+     },
+     kPlain | Operator::kAnyShapes},
     {"abs", [](const OperationCall& call) -> Results { return abs(call.complex(0)); }, kPlain},
-    {"sign", direction_of, kPlain},
-    {"multiply", [](const OperationCall& call) -> Results { return call.complex(0) * call.complex(1); }, kPlain},
-    {"chlo.square", [](const OperationCall& call) -> Results { return call.complex(0) * call.complex(0); }, kPlain},
-    {"divide", [](const OperationCall& call) -> Results { return call.complex(0) / call.complex(1); }, kPlain},
-    {"power", [](const OperationCall& call) -> Results { return power(call.complex(0), call.complex(1)); }, kPlain},
-    {"sqrt", [](const OperationCall& call) -> Results { return sqrt(call.complex(0)); }, kPlain},
-    {"rsqrt", [](const OperationCall& call) -> Results { return one_like(call.complex(0)) / sqrt(call.complex(0)); },
-     kPlain},
-    {"exponential", [](const OperationCall& call) -> Results { return exp(call.complex(0)); }, kPlain},
-    {"exponential_minus_one", exp_minus_one, kPlain},
-    {"log", [](const OperationCall& call) -> Results { return log(call.complex(0)); }, kPlain},
-    {"log_plus_one", log_plus_one, kPlain},
-    {"sine", [](const OperationCall& call) -> Results { return sin(call.complex(0)); }, kPlain},
-    {"cosine", [](const OperationCall& call) -> Results { return cos(call.complex(0)); }, kPlain},
-    {"tanh", [](const OperationCall& call) -> Results { return tanh(call.complex(0)); }, kPlain},
-    {"tan", [](const OperationCall& call) -> Results { return times_i(tanh(times_i(-call.complex(0)))); }, kPlain},
+    {"multiply", of_pair<(operator*)>, kPlain},
+    {"divide", of_pair<(operator/)>, kPlain},
+    {"power", of_pair<power>, kPlain},
+    {"atan2", of_pair<atan2>, kPlain},
+    {"sign", unary<sign>, kPlain},
+    {"sqrt", unary<sqrt>, kPlain},
+    {"rsqrt", unary<reciprocal_root>, kPlain},
+    {"cbrt", unary<cube_root>, kPlain},
+    {"exponential", unary<exp>, kPlain},
+    {"exponential_minus_one", unary<expm1>, kPlain},
+    {"log", unary<log>, kPlain},
+    {"log_plus_one", unary<log1p>, kPlain},
+    {"logistic", unary<logistic>, kPlain},
+    {"sine", unary<sin>, kPlain},
+    {"cosine", unary<cos>, kPlain},
+    {"tan", unary<tan>, kPlain},
+    {"tanh", unary<tanh>, kPlain},
+    {"@mhlo.tan", unary<tan>, kPlain},
+    {"chlo.acos", unary<acos>, kPlain},
+    {"chlo.acosh", unary<acosh>, kPlain},
+    {"chlo.asin", unary<asin>, kPlain},
+    {"chlo.asinh", unary<asinh>, kPlain},
+    {"chlo.atan", unary<atan>, kPlain},
+    {"chlo.atanh", unary<atanh>, kPlain},
+    {"chlo.cosh", unary<cosh>, kPlain},
+    {"chlo.sinh", unary<sinh>, kPlain},
+    {"chlo.square", unary<square>, kPlain},
+    {"chlo.tan", unary<tan>, kPlain},
     {"dot_general", [](const OperationCall& call) { return bilinear(call, dot); }},
     {"dot", [](const OperationCall& call) { return bilinear(call, dot); }},
     {"convolution", [](const OperationCall& call) { return bilinear(call, convolve); }},
+    {"dynamic_conv", [](const OperationCall& call) { return bilinear(call, convolve); }},
     {"fft", transform},
 });
 

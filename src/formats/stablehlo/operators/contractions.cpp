@@ -1,13 +1,11 @@
-// Contractions, convolutions, and the linear algebra that is made of them.
+// Contractions and convolutions.
 #include "formats/stablehlo/operators/contractions.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/check.hpp"
 #include "formats/stablehlo/operator_table.hpp"
 #include "formats/stablehlo/operators/windows.hpp"
-#include "graph/composites/indexing.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
 
@@ -82,72 +80,11 @@ Value convolve_by_matmul(Value x, Value filter, const Window& window, int64_t gr
   return reshape(swap_axes(sums, 0, 1), joined(places, {filter.size(-1)}));
 }
 
-// Solves a x = b for x, where `a` is lower triangular, one row after the other.
-Value substitute(Value a, Value b, bool has_unit_diagonal) {
-  const Value below = select(diagonal_offsets(a) < 0, a, 0);
-  const Value pivots =
-      has_unit_diagonal
-          ? broadcast_to(scalar_like(a, 1), sizes_between(a, 0, a.rank() - 1))
-          : squeeze(reduce(ScalarOp::kAdd, select(equal(diagonal_offsets(a), 0), a, 0), {-1}), {a.rank() - 1});
-  const auto step = [](Value index, const Values& carried, const Values& fixed) -> Values {
-    const auto row_of = [&](Value matrix) {
-      return gather(matrix, reshape(index, {1}), -2, op::Gather::Bounds::kClamped);
-    };
-    const Value row = (row_of(fixed[2]) - matmul(row_of(fixed[0]), carried[0])) / row_of(fixed[1]);
-    return {scatter(carried[0], index, row, -2)};
-  };
-  const Value unknown = broadcast_to(scalar_like(b, 0), b.shape());
-  return repeat(a.builder(), a.size(-1), {unknown}, {below, unsqueeze(pivots, {a.rank() - 1}), b}, step)[0];
-}
-
-Value square_matrices(Value x) {
-  require_float(x);
-  require<ModelError>(x.builder().assume_equal(x.size(-1), x.size(-2)), "{} are not square matrices", x.type());
-  return widen(split_axis(x, -1, {x.size(-2)}));
-}
-
-Results solve_triangular(const OperationCall& call) {
-  const bool is_on_left = call.integer("left_side") != 0;
-  const bool is_transposed = (call.word("transpose_a") != "NO_TRANSPOSE") == is_on_left;
-  const bool is_lower = (call.integer("lower") != 0) != is_transposed;
-  Value a = square_matrices(call[0]);
-  Value b = widen(is_on_left ? call[1] : swap_axes(call[1], -1, -2));
-  b = conformed(b, joined(sizes_between(a, 0, a.rank() - 1), {b.size(-1)}));
-  require<ModelError>(sizes_between(a, 0, a.rank() - 1) == sizes_between(b, 0, b.rank() - 1), "{} does not suit {}",
-                      call[1].type(), a.type());
-  if (element_count(b.shape()) == 0) return call[1];
-  if (is_transposed) a = swap_axes(a, -1, -2);
-  if (!is_lower) std::tie(a, b) = std::pair(reverse(reverse(a, -1), -2), reverse(b, -2));
-  Value x = substitute(a, b, call.integer("unit_diagonal") != 0);
-  if (!is_lower) x = reverse(x, -2);
-  return cast(is_on_left ? x : swap_axes(x, -1, -2), call[1].dtype());
-}
-
-// Finds the upper factor row by row. As in XLA, a matrix that is not positive definite gives NaN throughout.
-Results factorize(const OperationCall& call) {
-  const bool is_lower = call.integer("lower", 0) != 0;
-  const Value a = square_matrices(is_lower ? swap_axes(call[0], -1, -2) : call[0]);
-  if (element_count(a.shape()) == 0) return call[0];
-  const auto step = [](Value index, const Values& carried, const Values& fixed) -> Values {
-    const auto at = [&](Value x, int axis) {
-      return gather(x, reshape(index, {1}), axis, op::Gather::Bounds::kClamped);
-    };
-    const Value rest = at(fixed[0], -2) - matmul(swap_axes(at(carried[0], -1), -1, -2), carried[0]);
-    const Value row = select(positions(rest, rest.rank() - 1) >= index, rest / sqrt(at(rest, -1)), 0);
-    return {scatter(carried[0], index, row, -2)};
-  };
-  Value upper = repeat(call.builder(), a.size(-1), {broadcast_to(scalar_like(a, 0), a.shape())}, {a}, step)[0];
-  upper = select(is_nan(reduce(ScalarOp::kAdd, upper, {-2, -1})), NAN, upper);
-  return cast(is_lower ? swap_axes(upper, -1, -2) : upper, call[0].dtype());
-}
-
 constexpr auto kOperators = std::to_array<Operator>({
     {"dot_general", [](const OperationCall& call) -> Results { return dot(call, call[0], call[1]); }},
     {"dot", [](const OperationCall& call) -> Results { return dot(call, call[0], call[1]); }},
     {"convolution", [](const OperationCall& call) -> Results { return convolve(call, call[0], call[1]); }},
     {"dynamic_conv", [](const OperationCall& call) -> Results { return convolve(call, call[0], call[1]); }},
-    {"triangular_solve", solve_triangular},
-    {"cholesky", factorize},
 });
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "base/check.hpp"
 #include "formats/stablehlo/operator_table.hpp"
+#include "graph/composites/bessel.hpp"
 #include "graph/composites/bits.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
@@ -18,17 +19,6 @@ using enum ScalarOp;
 Value sole(const OperationCall& call) {
   require<ModelError>(call.operand_count() == 1, "there are {} operands, but must be 1", call.operand_count());
   return call[0];
-}
-
-// CHLO's broadcasting forms may list the axes of the result that the operand of lower rank runs along.
-std::pair<Value, Value> pair_of(const OperationCall& call) {
-  require<ModelError>(call.operand_count() == 2, "there are {} operands, but must be 2", call.operand_count());
-  const int rank = std::max(call[0].rank(), call[1].rank());
-  const auto placed = [&](Value x) {
-    const Axes axes = x.rank() < rank ? call.axes("broadcast_dimensions", rank) : Axes();
-    return axes.empty() ? x : unsqueeze(x, other_axes(rank, axes));
-  };
-  return {placed(call[0]), placed(call[1])};
 }
 
 template <ScalarOp kOp>
@@ -53,8 +43,15 @@ Results composite(const OperationCall& call) {
   return in_full_precision(kFunction, sole(call));
 }
 
+template <Value (*kFunction)(Value, Value)>
+Results of_pair(const OperationCall& call) {
+  const auto [a, b] = pair_of(call);
+  return kFunction(a, b);
+}
+
 Value reciprocal_root(Value x) { return 1 / sqrt(x); }
 Value arc_tangent(Value x) { return atan2(x, 1); }
+Value scaled_bessel_i1(Value x) { return bessel_i(x, 1, true); }
 
 Value cube_root(Value x) {
   const Value guess = power(abs(x), 1.0 / 3);
@@ -106,27 +103,6 @@ Results compare(const OperationCall& call) {
   fail<ModelError>("{:?} is no direction of comparison", direction);
 }
 
-// A cast to a wider type consumes the last axis, and one to a narrower type adds an axis. The lowest bits come first.
-Results reinterpret(const OperationCall& call) {
-  const Value x = sole(call);
-  const DType to = call.result_type().dtype;
-  require<UnsupportedError>(x.dtype() != DType::kBool && to != DType::kBool, "booleans have no defined bits");
-  if (size_of(to) == size_of(x.dtype())) return bitcast(x, to);
-  require<UnsupportedError>(!call.scope().is_mapped(), "a region that combines elements may only do so elementwise");
-  const auto [narrow, wide] = std::minmax({size_of(to), size_of(x.dtype())});
-  const Value bits = bitcast(x, integer_of_width(x.dtype(), false));
-  const DType word = integer_of_width(to, false);
-  const Value shifts = call.builder().iota(static_cast<int64_t>(wide / narrow)) * static_cast<double>(8 * narrow);
-  if (size_of(to) == narrow)
-    return bitcast(cast(binary(kShiftRight, unsqueeze(bits, {x.rank()}), cast(shifts, bits.dtype())), word), to);
-  require<ModelError>(call.builder().assume_equal(x.size(-1), shifts.size(0)),
-                      "the last axis of {} does not make one {}", x.type(), to);
-  Value joined = scalar_like(cast(shifts, word), 0);
-  for (int64_t i = 0; i < shifts.size(0).constant(); ++i)
-    joined = joined | binary(kShiftLeft, cast(take(bits, -1, i), word), static_cast<double>(8 * narrow * i));
-  return bitcast(joined, to);
-}
-
 Results reduce_precision(const OperationCall& call) {
   const int64_t exponent = call.integer("exponent_bits");
   const int64_t fraction = call.integer("mantissa_bits");
@@ -174,7 +150,7 @@ constexpr auto kOperators = std::to_array<Operator>({
      kPlain | Operator::kAnyShapes},
     {"convert", [](const OperationCall& call) -> Results { return cast(sole(call), call.result_type().dtype); },
      kPlain},
-    {"bitcast_convert", reinterpret, kPlain},
+    {"bitcast_convert", [](const OperationCall& call) -> Results { return reinterpret(call, sole(call)); }, kPlain},
     {"reduce_precision", reduce_precision, kPlain},
     {"abs", unary<kAbs>, kPlain},
     {"sign", [](const OperationCall& call) -> Results { return sign(sole(call)); }, kPlain},
@@ -219,6 +195,7 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"chlo.asinh", composite<asinh>, kPlain},
     {"chlo.atan", composite<arc_tangent>, kPlain},
     {"chlo.atanh", composite<atanh>, kPlain},
+    {"chlo.bessel_i1e", composite<scaled_bessel_i1>, kPlain},
     {"chlo.constant_like", constant_like, kPlain},
     {"chlo.cosh", composite<cosh>, kPlain},
     {"chlo.digamma", composite<digamma>, kPlain},
@@ -229,7 +206,8 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"chlo.is_neg_inf", [](const OperationCall& call) -> Results { return equal(sole(call), -INFINITY); }, kPlain},
     {"chlo.is_pos_inf", [](const OperationCall& call) -> Results { return equal(sole(call), INFINITY); }, kPlain},
     {"chlo.lgamma", composite<log_gamma>, kPlain},
-    {"chlo.next_after", [](const OperationCall& call) -> Results { return next_after(call[0], call[1]); }, kPlain},
+    {"chlo.mulhi", of_pair<multiply_high>, kPlain},
+    {"chlo.next_after", of_pair<next_after>, kPlain},
     {"chlo.polygamma", polygamma_of, kPlain},
     {"chlo.sinh", composite<sinh>, kPlain},
     {"chlo.square", [](const OperationCall& call) -> Results { return sole(call) * sole(call); }, kPlain},
@@ -238,6 +216,37 @@ constexpr auto kOperators = std::to_array<Operator>({
 });
 
 }  // namespace
+
+// CHLO's broadcasting forms may list the axes of the result that the operand of lower rank runs along.
+std::pair<Value, Value> pair_of(const OperationCall& call) {
+  require<ModelError>(call.operand_count() == 2, "there are {} operands, but must be 2", call.operand_count());
+  const int rank = std::max(call[0].rank(), call[1].rank());
+  const auto placed = [&](Value x) {
+    const Axes axes = x.rank() < rank ? call.axes("broadcast_dimensions", rank) : Axes();
+    return axes.empty() ? x : unsqueeze(x, other_axes(rank, axes));
+  };
+  return {placed(call[0]), placed(call[1])};
+}
+
+// A cast to a wider type consumes the last axis, and one to a narrower type adds an axis. The lowest bits come first.
+Value reinterpret(const OperationCall& call, Value x) {
+  const DType to = call.result_type().dtype;
+  require<UnsupportedError>(x.dtype() != DType::kBool && to != DType::kBool, "booleans have no defined bits");
+  if (size_of(to) == size_of(x.dtype())) return bitcast(x, to);
+  require<UnsupportedError>(!call.scope().is_mapped(), "a region that combines elements may only do so elementwise");
+  const auto [narrow, wide] = std::minmax({size_of(to), size_of(x.dtype())});
+  const Value bits = bitcast(x, integer_of_width(x.dtype(), false));
+  const DType word = integer_of_width(to, false);
+  const Value shifts = call.builder().iota(static_cast<int64_t>(wide / narrow)) * static_cast<double>(8 * narrow);
+  if (size_of(to) == narrow)
+    return bitcast(cast(binary(kShiftRight, unsqueeze(bits, {x.rank()}), cast(shifts, bits.dtype())), word), to);
+  require<ModelError>(call.builder().assume_equal(x.size(-1), shifts.size(0)),
+                      "the last axis of {} does not make one {}", x.type(), to);
+  Value joined = scalar_like(cast(shifts, word), 0);
+  for (int64_t i = 0; i < shifts.size(0).constant(); ++i)
+    joined = joined | binary(kShiftLeft, cast(take(bits, -1, i), word), static_cast<double>(8 * narrow * i));
+  return bitcast(joined, to);
+}
 
 Value combine(ScalarOp op, Value a, Value b) {
   if (a.dtype() == DType::kBool && (op == kAdd || op == kMax)) op = kOr;

@@ -9,5 +9,9 @@ namespace pumice::stablehlo {
 Value combine(ScalarOp op, Value a, Value b);
 /// kDiv or kRem. As in XLA, an integer x / 0 has all bits set, and x % 0 is x.
 Value divide(ScalarOp op, Value a, Value b);
+/// The two operands, with their axes where a broadcasting form of CHLO places them.
+std::pair<Value, Value> pair_of(const OperationCall& call);
+/// What `bitcast_convert` makes of `x`.
+Value reinterpret(const OperationCall& call, Value x);
 
 }  // namespace pumice::stablehlo

@@ -140,14 +140,6 @@ Values take_extremes(Values tensors, int axis, const Size& count, bool greatest)
   return tensors;
 }
 
-// A custom call has its own attributes in a dictionary.
-int64_t setting(const OperationCall& call, std::string_view name) {
-  for (const std::string_view group : {"mhlo.attributes", "mhlo.backend_config", "backend_config"}) {
-    if (const Attribute* found = call.find(group) ? call.find(group)->find(name) : nullptr) return found->integer;
-  }
-  return call.integer(name);
-}
-
 Results top(const OperationCall& call, const Size& count, bool greatest = true) {
   const Value x = call[0];
   const int axis = x.axis(-1);
@@ -156,7 +148,7 @@ Results top(const OperationCall& call, const Size& count, bool greatest = true) 
 
 // We give the exact answer, which is a valid approximation. The comparator only tells which end is wanted.
 Results approximate_extremes(const OperationCall& call) {
-  const int axis = call[0].axis(setting(call, "reduction_dim"));
+  const int axis = call[0].axis(call.setting("reduction_dim"));
   const std::vector<Attribute>& callees = call.attribute("called_computations").items;
   require<ModelError>(callees.size() == 1 && std::ssize(call.result_shape()) == call[0].rank(),
                       "it needs a comparator, and a result of the input's rank");
@@ -168,9 +160,9 @@ Results approximate_extremes(const OperationCall& call) {
 
 constexpr auto kOperators = std::to_array<Operator>({
     {"sort", sort_operands},
-    {"chlo.top_k", [](const OperationCall& call) { return top(call, setting(call, "k")); }},
-    {"topk", [](const OperationCall& call) { return top(call, setting(call, "k"), call.integer("largest", 1) != 0); }},
-    {"@mhlo.topk", [](const OperationCall& call) { return top(call, setting(call, "k")); }},
+    {"chlo.top_k", [](const OperationCall& call) { return top(call, call.setting("k")); }},
+    {"topk", [](const OperationCall& call) { return top(call, call.setting("k"), call.integer("largest", 1) != 0); }},
+    {"@mhlo.topk", [](const OperationCall& call) { return top(call, call.setting("k")); }},
     {"@TopK",
      [](const OperationCall& call) { return top(call, call.result_shape().empty() ? 0 : call.result_shape().back()); }},
     {"@stablehlo.dynamic_top_k",
