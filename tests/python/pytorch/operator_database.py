@@ -33,6 +33,8 @@ REASONS = {
     """,
 }
 LISTED = {name: reason for reason, names in REASONS.items() for name in names.split()}
+# Their vectors are defined only up to sign. Each sample says what of them to compare, as in PyTorch's test_compare_cpu.
+UP_TO_SIGN = ("linalg.eigh", "linalg.svd", "svd")
 
 
 def to_device(value):
@@ -58,6 +60,8 @@ def compare(entry, sample):
     torch.manual_seed(42)  # as the entries that draw do themselves
     with mock.patch.object(_tensors, "random_keys", wraps=_tensors.random_keys) as drawing:
         results = on_host(entry(*args, **kwargs))
+    if entry.name in UP_TO_SIGN:
+        results, expected = map(sample.output_process_fn_grad, (results, expected))
     if drawing.called:
         torch.testing.assert_close(
             *(pytree.tree_map_only(torch.Tensor, torch.zeros_like, x) for x in (results, expected))

@@ -155,21 +155,26 @@ def _is_any_positive(counts: Value) -> Value:
     return counts.flat().reduce(Combine.max, [0]).reshape([]) > 0
 
 
+def _exponential_series(a: Value) -> Value:
+    """To degree 19, by Paterson and Stockmeyer's method: as a polynomial in the fourth power."""
+    square = a @ a
+    powers, fourth = [_diagonal_offsets(a).equals(0).to(a.dtype), a, square, square @ a], square @ square
+
+    def block(first: int) -> Value:
+        return functools.reduce(operator.add, (x * (1 / math.factorial(first + k)) for k, x in enumerate(powers)))
+
+    return functools.reduce(lambda later, first: block(first) + later @ fourth, (12, 8, 4, 0), block(16))
+
+
 @lowers("linalg_matrix_exp")
 def matrix_exp(site: Site, a: Value) -> Value:
-    """Taylor's series of the matrix over a power of two, which brings its norm below 1, and then as many squarings."""
-    if a.count == 0 or a.shape[-1] == 1:
-        return a.widen().exp()
+    """Halves each matrix until Taylor's series is exact to rounding, and then squares the result as often."""
     a = a.widen()
-    norm = abs(a).sum([-2]).reduce(Combine.max, [-1])
+    if a.count == 0 or a.shape[-1] == 1:
+        return a.exp()
+    norm = abs(a).sum([-2]).reduce(Combine.max, [-1]) / (1.25 if a.dtype is DType.f64 else 3)
     is_finite = norm < math.inf
     squarings = is_finite.select(norm.maximum(1).log() / math.log(2), 0).ceil()
-    small = a * _graph.power(a.like(0.5), squarings)
-
-    identity = _diagonal_offsets(a).equals(0).to(a.dtype)
-    terms = 18 if a.dtype is DType.f64 else 10
-    series = identity + small / terms
-    for k in range(terms - 1, 0, -1):
-        series = identity + small @ series / k
+    series = _exponential_series(a * _graph.power(a.like(0.5), squarings))
     power = _graph.repeat_while([_is_any_positive(squarings), squarings, series], [], _square_while_needed)[-1]
     return is_finite.select(power, math.nan)

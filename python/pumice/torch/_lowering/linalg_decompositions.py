@@ -21,16 +21,15 @@ aten = torch.ops.aten
 LINALG_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
 
-def _decomposes(name: str, needs_square: bool = True) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _decomposes(names: str, matrix_at: int = 0, needs_square: bool = True) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         def decompose(*args: Any, **kwargs: Any) -> Any:
-            tensors = [argument for argument in args if isinstance(argument, Tensor)]
-            a = tensors[1] if name in ("cholesky_solve", "triangular_solve") else tensors[0]
+            a, tensors = args[matrix_at], [argument for argument in args if isinstance(argument, Tensor)]
             is_real = a.dtype in (torch.float32, torch.float64) and all(x.dtype is a.dtype for x in tensors)
             suits = is_real and a.dim() >= 2 and not (needs_square and a.shape[-1] != a.shape[-2])
             return function(*args, **kwargs) if suits else NotImplemented
 
-        LINALG_DECOMPOSITIONS[operator_named(name)] = decompose
+        LINALG_DECOMPOSITIONS.update(dict.fromkeys(map(operator_named, names.split()), decompose))
         return function
 
     return register
@@ -104,13 +103,13 @@ def _lu(a: Tensor, *, pivot: bool = True) -> Any:
     return aten.lu_unpack(*aten.linalg_lu_factor_ex(a)[:2]) if pivot else NotImplemented
 
 
-@_decomposes("triangular_solve")
+@_decomposes("triangular_solve", matrix_at=1)
 def _triangular_solve(b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False) -> Any:
     x = aten.linalg_solve_triangular(a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unitriangular)
     return x, a.expand(*x.shape[:-2], -1, -1).mT.clone(memory_format=torch.contiguous_format).mT
 
 
-@_decomposes("cholesky_solve")
+@_decomposes("cholesky_solve _cholesky_solve_helper", matrix_at=1)
 def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Any:
     lower = factor.mT if upper else factor
     return aten.linalg_solve_triangular(lower.mT, aten.linalg_solve_triangular(lower, b, upper=False), upper=True)
