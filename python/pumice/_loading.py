@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import importlib.util
 import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from pumice import _messages, _native
 from pumice._device import Device, open_device
-from pumice._errors import InputError, ModelError
+from pumice._errors import InputError, ModelError, UnsupportedError
 from pumice._model import Model, checked_count, encoded_names, named_tensors, precision_named
 
 _TUNED_CANDIDATES = 16
@@ -33,6 +35,19 @@ def quantization_named(name: str | None) -> _native.Quantization:
     return _native.Quantization[name or "none"]
 
 
+def as_keras_path(source: object) -> Path | None:
+    path = Path(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
+    return path if path and path.suffix.lower() == ".keras" and "\0" not in str(path) else None
+
+
+def _load_keras(path: Path, device: Device | str | None, precision: Literal["f16", "bf16", "f32"] | None) -> Model:
+    if missing := [name for name in ("tensorflow", "keras") if importlib.util.find_spec(name) is None]:
+        raise UnsupportedError(f"a .keras file is read by Keras on TensorFlow; pip install {' '.join(missing)}")
+    import pumice.tf
+
+    return pumice.tf.compile(path, device=device, precision=precision)
+
+
 def load(
     source: str | os.PathLike[str] | bytes | bytearray | memoryview,
     device: Device | str | None = None,
@@ -51,7 +66,7 @@ def load(
 
     Args:
         source: The path of a module file, an ONNX file, StableHLO text or a GGUF file, or its contents. Or a language
-            model's folder with config.json and safetensors, or PyTorch's ExportedProgram.
+            model's folder with config.json and safetensors, the path of a `.keras` file, or PyTorch's ExportedProgram.
         device: A URI or a Device. By default, `get_first_device()`.
         precision: "f16" permits 16-bit storage where the device gains from it, and "f32" widens a 16-bit model.
             "bf16" permits bf16 products on a CPU that has instructions for them. Inputs and outputs keep their types.
@@ -68,10 +83,15 @@ def load(
             later loads use. A number is the most candidates to try for a step.
     """
     storage, packing = precision_named(precision), quantization_named(quantize)
+    has_options = any([quantize, dims, max_dims, outputs is not None, state, function, weights, tune])
+    if keras_file := as_keras_path(source):
+        if has_options:
+            raise InputError("a .keras file is loaded with no options but device and precision")
+        return _load_keras(keras_file, device, precision)
     if (torch := sys.modules.get("torch")) and isinstance(source, torch.export.ExportedProgram):
         from pumice.torch._export import load_program
 
-        if any([quantize, dims, max_dims, outputs is not None, state, function, weights, tune]):
+        if has_options:
             raise InputError("an ExportedProgram is loaded with no options but device and precision")
         return load_program(source, device, precision)
     is_path = isinstance(source, str | os.PathLike)

@@ -99,3 +99,9 @@ def test_a_machine_without_gpu_drivers_runs_on_the_cpu(tmp_path, lacking):
     script = f"import numpy, pumice; print(pumice.load({str(DIGITS)!r}).run(numpy.load({str(SEVEN)!r}))['digit'])"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
     assert (result.returncode, result.stdout, result.stderr) == (0, "[7]\n", "")
+
+
+def test_a_keras_file_without_tensorflow_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    with pytest.raises(pumice.UnsupportedError, match="pip install tensorflow"):
+        pumice.load("model.keras", "cpu")

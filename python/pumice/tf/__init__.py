@@ -11,9 +11,11 @@ import tensorflow as tf
 from pumice._assembly import assemble
 from pumice._device import Device
 from pumice._errors import ModelError
+from pumice._loading import as_keras_path
 from pumice._model import Model
 from pumice.tf._captures import Captures
 from pumice.tf._functions import find_functions
+from pumice.tf._keras_files import read_keras_file
 from pumice.tf._lowering import source_of
 
 __all__ = ["compile"]
@@ -29,14 +31,16 @@ def compile(
     """A model with a method for each function. It starts from a copy of the variables, and leaves TensorFlow's alone.
 
     Args:
-        module: A `tf.Module`, a Keras model, a `tf.function`, or the folder of a SavedModel.
+        module: A `tf.Module`, a Keras model, a `tf.function`, a `.keras` file, or the folder of a SavedModel.
         signatures: The functions to compile. Each name maps to the `tf.TensorSpec`s of the method of that name, or to
             a function that has a signature. A list holds names, or else the specs of `__call__`. By default, all
             functions whose signatures are known.
         device: A URI or a Device. By default, `get_first_device()`.
         precision: As for `pumice.load`.
     """
-    if isinstance(module, str | os.PathLike):
+    if keras_file := as_keras_path(module):
+        module = read_keras_file(keras_file)
+    elif isinstance(module, str | os.PathLike):
         try:
             module = tf.saved_model.load(os.fspath(module))
         except (OSError, ValueError, tf.errors.OpError) as error:

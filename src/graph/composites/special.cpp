@@ -33,16 +33,22 @@ Value bernoulli_series(Value x, double (*divisor)(double)) {
   return sum;
 }
 
-// Where the subtraction from 1 gives way to the continued fraction.
-double tail_start(Value x) { return is_double(x) ? 2.5 : 1.25; }
+// From here on, 1 - erf(x) would cancel.
+constexpr double kTailStart = 0.5;
 
-// exp(x^2) erfc(x) in the tail. The fraction's convergents are a ratio of two recurrences, with one division.
+// By Laplace's continued fraction, where that converges quickly.
+long double scaled_erfc_on_host(long double x) {
+  if (x < 2) return std::exp(x * x) * std::erfc(x);
+  long double fraction = x;
+  for (int k = 120; k > 0; --k) fraction = x + k / (2 * fraction);
+  return std::numbers::inv_sqrtpi_v<long double> / fraction;
+}
+
+// exp(x^2) erfc(x) in the tail, which is t times a smooth function of t = 3 / (x + 2.5).
 Value scaled_tail(Value x) {
-  const Value step = 0.5 / (x * x);
-  Value above = scalar_like(x, 1);
-  Value below = above;
-  for (int k = is_double(x) ? 48 : 28; k > 0; --k) below = std::exchange(above, above + below * (step * k));
-  return below / (above * x) * std::numbers::inv_sqrtpi;
+  constexpr double kSpread = 3;
+  const Value t = kSpread / (x + (kSpread - kTailStart));
+  return t * chebyshev_series(t, [](long double at) { return scaled_erfc_on_host(kSpread / at - (kSpread - kTailStart)) / at; });
 }
 
 // By Euler and Maclaurin's formula, after the first terms.
@@ -115,9 +121,9 @@ Value incomplete_gamma_of_huge(Value a, Value deviance, Value is_lower) {
 
 }  // namespace
 
-Value erfc(Value x) { return select(x < tail_start(x), 1 - erf(x), exp(-x * x) * scaled_tail(x)); }
+Value erfc(Value x) { return select(x < kTailStart, 1 - erf(x), exp(-x * x) * scaled_tail(x)); }
 
-Value scaled_erfc(Value x) { return select(x < tail_start(x), exp(x * x) * (1 - erf(x)), scaled_tail(x)); }
+Value scaled_erfc(Value x) { return select(x < kTailStart, exp(x * x) * (1 - erf(x)), scaled_tail(x)); }
 
 // Winitzki's approximation is within 0.3%, and each of Halley's steps triples the digits.
 Value inverse_erf(Value x) {
@@ -129,7 +135,7 @@ Value inverse_erf(Value x) {
                    sqrt(sqrt(middle * middle - logarithm / kShape) - middle));
   for (int steps = is_double(x) ? 3 : 2; steps > 0; --steps) {
     const Value growth = exp(y * y);
-    const Value excess = select(y < tail_start(x), (erf(y) - size) * growth, (1 - size) * growth - scaled_tail(y));
+    const Value excess = select(y < kTailStart, (erf(y) - size) * growth, (1 - size) * growth - scaled_tail(y));
     y = y - excess / (2 * std::numbers::inv_sqrtpi + y * excess);
   }
   return sign(x) * select(equal(size, 1), INFINITY, y);

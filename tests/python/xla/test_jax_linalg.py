@@ -99,7 +99,7 @@ def test_jit_matches_jax(device, name, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 @pytest.mark.parametrize("name", [name for name in CASES if not name.endswith("gradient")])
-def test_text_that_was_exported_for_the_cpu_runs(name, dtype):
+def test_text_that_was_lowered_for_the_cpu_runs(name, dtype):
     function, shape = CASES[name]
     a = random(dtype, *shape)
 
@@ -108,7 +108,7 @@ def test_text_that_was_exported_for_the_cpu_runs(name, dtype):
         return [part for x in results for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
 
     compiled, parts = jax.jit(on_parts, keep_unused=True), (a.real.copy(), a.imag.copy())
-    text = export.export(compiled, platforms=["cpu"])(*parts).mlir_module()
+    text = compiled.lower(*parts).as_text()
     assert_close(list(pumice.load(text.encode(), "cpu").run(*parts).values()), compiled(*parts))
 
 
@@ -121,7 +121,7 @@ def test_one_export_serves_every_size():
     model = pumice.load(export.export(jax.jit(function), platforms=["cpu"])(spec).mlir_module().encode(), "cpu")
     for a in (random("float32", 2, 5, 5), random("float32", 1, 1, 1), random("float32", 3, 8, 8)):
         assert_close(model(a), function(a))
-    assert model.stats()["compilations"] == 1
+    assert model.stats()["specializations"] == 1
 
 
 def hard_matrices(order):

@@ -1,5 +1,5 @@
 // Matrix factorisations: StableHLO's own two, XLA's custom calls, and the calls of LAPACK that JAX makes for its CPU.
-#include <cmath>
+#include <algorithm>
 
 #include "base/check.hpp"
 #include "formats/stablehlo/operator_table.hpp"
@@ -142,8 +142,10 @@ Results qr(const OperationCall& call) {
 
 Results lapack_pivoted_qr(const OperationCall& call) {
   const Factorization in(call);
-  const std::optional<Scalar> goes_first = uniform_value(call[1]);
-  require<UnsupportedError>(element_count(call[1].shape()) == 0 || (goes_first && goes_first->bits() == 0),
+  Value goes_first = call[1];
+  while (is_view(goes_first.node().primitive)) goes_first = goes_first.operand(0);
+  require<UnsupportedError>(call.builder().is_constant(goes_first) &&
+                                std::ranges::none_of(call.builder().require_constant(goes_first).integers(), std::identity()),
                             "no column can be chosen to go first");
   const auto [reflectors, order] = linalg::pivoted_qr(in.matrix());
   return in.results({reflectors.packed, as_vector(order + 1), as_vector(reflectors.taus)});
