@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, final
 
 import torch
 
-from pumice._native import Array, DType, Model
+from pumice._native import Array, DType, Model, Profile
 
 _Layout: TypeAlias = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]
 
@@ -110,6 +110,16 @@ class Recorder:
     ) -> list[torch.Tensor]: ...
 
 @final
+class Viewer:
+    def __init__(
+        self, reinterpret: Callable[..., Any], is_inference: Callable[..., bool], is_inference_mode: Callable[[], bool]
+    ) -> None: ...
+    def as_strided(
+        self, tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None, /
+    ) -> torch.Tensor | None: ...
+    def view(self, tensor: torch.Tensor, shape: Sequence[int], /) -> torch.Tensor | None: ...
+
+@final
 class PackedStructure:
     def unpack(self) -> tuple[Any, Any, Any]: ...
 
@@ -142,3 +152,4 @@ class CompiledTrace:
     ) -> None: ...
     def suits(self, trace: Trace, /) -> bool: ...
     def run(self, trace: Trace, waits: bool, may_donate: bool, /) -> Completion: ...
+    def profile(self, trace: Trace, may_donate: bool, /) -> Profile: ...

@@ -19,6 +19,7 @@ PUMICE_API Outputs start_mapped(const Model& model, const std::vector<Input>& in
 
 /// Starts the model, for a caller whose donated inputs are its only copy of something. Once the call has begun to
 /// overwrite them it cannot be cancelled, so the caller is left with either its inputs or its results.
-PUMICE_API Outputs start_updating(const Model& model, const std::vector<Input>& inputs);
+/// With a `profile` to fill, the launches run one at a time.
+PUMICE_API Outputs start_updating(const Model& model, const std::vector<Input>& inputs, Profile* profile = nullptr);
 
 }  // namespace pumice::model

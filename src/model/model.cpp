@@ -4,6 +4,7 @@
 #include "base/activity.hpp"
 #include "base/check.hpp"
 #include "base/files.hpp"
+#include "execute/profiler.hpp"
 #include "formats/open.hpp"
 #include "model/assembly.hpp"
 #include "model/loaded_model.hpp"
@@ -62,9 +63,15 @@ Outputs model::start_mapped(const Model& model, const std::vector<Input>& inputs
   return InUse(loaded(model))->run(inputs, execute::Destination::kMapped);
 }
 
-Outputs model::start_updating(const Model& model, const std::vector<Input>& inputs) {
+Outputs model::start_updating(const Model& model, const std::vector<Input>& inputs, Profile* profile) {
   const Activity activity({.what = "running a model"});
-  return InUse(loaded(model))->run(inputs, execute::Destination::kUpdate);
+  const InUse used(loaded(model));
+  if (profile == nullptr) return used->run(inputs, execute::Destination::kUpdate);
+  execute::Profiler profiler(model.device().info(), used->function().source.node_types());
+  profiler.begin_run();
+  Outputs outputs = used->run(inputs, execute::Destination::kUpdate, &profiler);
+  *profile = std::move(profiler).finish();
+  return outputs;
 }
 
 Profile Model::profile(const std::vector<Input>& inputs, int runs, const std::stop_token& stop) const {

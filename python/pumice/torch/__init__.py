@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from pumice._device import Device, open_device
+from pumice._instruments import Profile
 from pumice.torch._counters import Metrics, metrics
 from pumice.torch._device.registration import register
 from pumice.torch._device.session import session
 from pumice.torch._export import export
 
-__all__ = ["Metrics", "enable_device", "export", "last_mlir", "mark_step", "metrics"]
+__all__ = ["Metrics", "enable_device", "export", "last_mlir", "mark_step", "metrics", "profile"]
 
 
 def enable_device(uri: Device | str | None = None) -> None:
@@ -20,6 +24,19 @@ def enable_device(uri: Device | str | None = None) -> None:
 def mark_step() -> None:
     """Starts all that has been recorded on the device, and waits only if it has indices to check."""
     session.flush()
+
+
+@contextlib.contextmanager
+def profile() -> Iterator[list[Profile]]:
+    """Gives a list that gains a Profile for each graph of the work inside. Their launches run one at a time."""
+    session.flush()
+    profiles: list[Profile] = []
+    outer, session.profiles = session.profiles, profiles
+    try:
+        yield profiles
+        session.flush()
+    finally:
+        session.profiles = outer
 
 
 def last_mlir() -> str:

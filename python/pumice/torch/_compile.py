@@ -6,13 +6,14 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import PlainTensorMeta
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
 
 from pumice._device import open_device
 from pumice._errors import InputError
@@ -30,10 +31,26 @@ _Kind = Literal["inference", "forward", "backward"]
 _HOST_WORK = (operator.getitem, aten._local_scalar_dense.default, aten._assert_async.msg, aten._assert_scalar.default)
 
 
-class _Graph:
-    """One ATen graph as compiled partitions, with the operators that cannot be lowered between them."""
+class _Runner(Protocol):
+    partition: Partition
 
-    def __init__(self, module: GraphModule, settings: Settings, weights: set[Node], kind: _Kind) -> None:
+    def run(self, values: CallValues, known: dict[Any, Any], /) -> None: ...
+
+    def compute(
+        self, tensors: list[torch.Tensor], arguments: Sequence[Any], known: Mapping[Any, Any], /
+    ) -> list[torch.Tensor]: ...
+
+
+class _Graph:
+    """One ATen graph as compiled partitions, with the operators that cannot be lowered between them.
+
+    Without `settings`, its tensors are on the device "pumice", where each partition is recorded as one call.
+    """
+
+    def __init__(
+        self, module: GraphModule, settings: Settings | None, weights: set[Node], kind: _Kind, trusts_indices: bool
+    ) -> None:
+        self._counts_fallbacks = settings is not None  # the device counts its own
         self._boxed_call = True  # AOTAutograd then passes one list
         self._places = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._output = module.graph.output_node()
@@ -44,10 +61,19 @@ class _Graph:
         # What a forward graph gives beyond the user's results is only saved for the backward one.
         count = 0 if kind == "backward" else _facts().num_forward_returns
         self._views = repeat_views(module.graph, count)
+        is_lowerable: Callable[[Node], bool] = _fx.is_lowerable
+        make_runner: Callable[[Partition], _Runner]
+        if settings:
+            make_runner = lambda it: PartitionRunner(it, self._places, settings, kind == "inference")  # noqa: E731
+        else:
+            from pumice.torch._device import compiled  # which names the device as it loads
+
+            is_lowerable = compiled.recordable_nodes(module.graph).__contains__
+            make_runner = functools.partial(compiled.PartitionRecorder, trusts_indices=trusts_indices)
         is_lowered: dict[Node, bool] = {}
         for node in itertools.filterfalse(_fx.is_idle, module.graph.nodes):
             is_item = node.target is operator.getitem
-            can_be = is_lowered.get(node.args[0], False) if is_item else _fx.is_lowerable(node)
+            can_be = is_lowered.get(node.args[0], False) if is_item else is_lowerable(node)
             is_lowered[node] = can_be and node not in self._views
         # A result is taken from its tuple at once, so that only tensors cross a border.
         place = {node: index for index, node in enumerate(is_lowered)}
@@ -56,23 +82,23 @@ class _Graph:
         )
         seen = {node.args[0] for node, lowered in is_lowered.items() if not lowered and _fx.depends_on_strides(node)}
         seen.update(self._output.args[0][:count])
-        runners: list[PartitionRunner] = []
+        runners: list[_Runner] = []
         for lowered, nodes in _runs_of(ordered, is_lowered):
             if not lowered:
                 self._stages += map(self._eager_stage, nodes)
             elif (partition := self._partition(nodes, weights, is_lowered)).outputs:
-                runners.append(PartitionRunner(partition, self._places, settings, kind == "inference"))
+                runners.append(make_runner(partition))
                 self._stages.append(runners[-1].run)
                 if bindings := self._bindings_from([*filter(_has_new_size, partition.outputs)]):
                     self._stages.append(functools.partial(_bind, bindings))
                 # A partition gives dense tensors. Some operators that are no views give others, as empty_strided does.
                 gapped = [it for it in partition.outputs if it in seen and not _fx.has_dense_layout(it)]
                 self._stages += map(_restriding, gapped)
-        counters.traced_ops += len(ordered)
+        counters.traced_ops += len(ordered) if settings else 0
         self.has_eager_operators = not all(lowered or node in self._views for node, lowered in is_lowered.items())
         self.entry = self._shortcut(runners[0]) if len(self._stages) == len(runners) == 1 else self.run
 
-    def _shortcut(self, runner: PartitionRunner) -> Callable[..., list[Any]]:
+    def _shortcut(self, runner: _Runner) -> Callable[..., list[Any]]:
         """A graph that is one partition of its arguments needs no table of values, which a short call would notice."""
         it = runner.partition
         if it.numbers or it.outputs != [*self._output.args[0]] or not self._places.keys() >= {*it.inputs}:
@@ -134,7 +160,7 @@ class _Graph:
             args, kwargs = map_arg((node.args, node.kwargs), lambda operand: _value_of(operand, values, known))
             values[node] = node.target(*args, **kwargs)
             _bind(bindings, values, known)
-            if node.target not in _HOST_WORK and node not in self._views:
+            if self._counts_fallbacks and node.target not in _HOST_WORK and node not in self._views:
                 counters.count_fallback(node.target)
 
         return run
@@ -221,6 +247,12 @@ def _needs_no_wrapper(module: GraphModule, examples: list[Any], graph: GraphModu
     )
 
 
+def uses_device(module: GraphModule) -> bool:
+    """Whether any tensor of Dynamo's graph is on the device "pumice"."""
+    examples = pytree.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return any(isinstance(it, torch.Tensor) and it.device.type == "pumice" for it in examples)
+
+
 def backend(
     module: GraphModule, examples: list[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Any:
@@ -229,16 +261,16 @@ def backend(
     device, precision = options.pop("device", None), options.pop("precision", None)
     if options:
         raise InputError(f'the options are "device" and "precision", not {", ".join(map(repr, options))}')
-    if any(isinstance(x, torch.Tensor) and x.device.type == "pumice" for x in examples):
-        return module.forward  # the device compiles whatever runs on it
     precision_named(precision)
-    settings = Settings(open_device(device), precision)
+    settings = None if uses_device(module) else Settings(open_device(device), precision)
+    # PyTorch's own derivatives use the indices of their forward operators again, which have been checked by then.
+    has_own_backward = any(getattr(it.target, "__name__", "") == "autograd_function_apply" for it in module.graph.nodes)
     names: set[str] = set()
     bare: list[_Graph] = []
 
     def compile_graph(graph: GraphModule, weights: set[Node], kind: _Kind) -> _Graph:
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            return _Graph(graph, settings, weights, kind)
+            return _Graph(graph, settings, weights if settings else set(), kind, kind == "backward" and not has_own_backward)
 
     def forward(graph: GraphModule, _: object) -> Any:
         names.update(node.name for node in _weights_of(graph))

@@ -14,6 +14,7 @@
 #include "python/interpreter.hpp"
 #include "python/lazy/compiled_trace.hpp"
 #include "python/lazy/recorder.hpp"
+#include "python/lazy/views.hpp"
 
 namespace pumice::python::lazy {
 namespace {
@@ -184,6 +185,13 @@ void bind_recorder(nb::module_& module) {
       });
 }
 
+void bind_views(nb::module_& module) {
+  nb::class_<Viewer>(module, "Viewer")
+      .def(nb::init<nb::object, nb::object, nb::object>())
+      .def("as_strided", &Viewer::as_strided, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("view", &Viewer::view);
+}
+
 // What `last_mlir` needs of a trace, which holds no value alive.
 struct Summary {
   std::shared_ptr<Structure> structure;
@@ -231,6 +239,11 @@ void bind_traces(nb::module_& module) {
       .def("suits", &CompiledTrace::suits)
       .def("run", [](const CompiledTrace& self, const Trace& trace, bool waits, bool may_donate) {
         return Completion{self.run(trace, waits, may_donate)};
+      })
+      .def("profile", [](const CompiledTrace& self, const Trace& trace, bool may_donate) {
+        Profile profile;
+        self.run(trace, true, may_donate, &profile);
+        return profile;
       });
 }
 
@@ -240,7 +253,7 @@ void bind() {
   PyObject* added = PyImport_AddModule("pumice._lazy");
   if (added == nullptr) throw nb::python_error();
   auto module = nb::borrow<nb::module_>(added);
-  for (const auto bind_part : {bind_values, bind_tape, bind_recorder, bind_traces}) bind_part(module);
+  for (const auto bind_part : {bind_values, bind_tape, bind_recorder, bind_views, bind_traces}) bind_part(module);
 }
 
 }  // namespace pumice::python::lazy

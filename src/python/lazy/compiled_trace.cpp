@@ -47,7 +47,8 @@ bool CompiledTrace::suits(const Trace& trace) const {
   return std::ranges::all_of(constants, [&](const auto& it) { return are_equal(trace.numbers[it.first], it.second); });
 }
 
-std::shared_ptr<execute::Completion> CompiledTrace::run(const Trace& trace, bool waits, bool may_donate) const {
+std::shared_ptr<execute::Completion> CompiledTrace::run(const Trace& trace, bool waits, bool may_donate,
+                                                        Profile* profile) const {
   const std::vector<size_t> spent = may_donate ? trace.find_spent_leaves() : std::vector<size_t>();
   const std::vector<TensorInfo>& ports = model.inputs();
   std::vector<Input> inputs;
@@ -71,7 +72,7 @@ std::shared_ptr<execute::Completion> CompiledTrace::run(const Trace& trace, bool
   std::exception_ptr error;
   try {
     const WithoutGil unlocked;
-    const Outputs outputs = model::start_updating(model, inputs);
+    const Outputs outputs = model::start_updating(model, inputs, profile);
     if (waits && spent.empty()) outputs.begin()->value.wait();
     results.reserve(outputs.size());
     for (const Output& output : outputs) results.push_back(output.value);

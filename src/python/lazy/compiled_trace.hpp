@@ -20,7 +20,8 @@ struct CompiledTrace {
   bool suits(const Trace& trace) const;
   /// Starts the model, and gives each root its array. If this `waits`, a failure leaves the roots as they were. Leaves
   /// are donated only if it `may_donate`. Gives the end of the call, which is null if that has been reached.
-  std::shared_ptr<execute::Completion> run(const Trace& trace, bool waits, bool may_donate) const;
+  std::shared_ptr<execute::Completion> run(const Trace& trace, bool waits, bool may_donate,
+                                           Profile* profile = nullptr) const;
 
   Model model;
   std::vector<size_t> leaders;                       ///< For each number, the first that shares its value.

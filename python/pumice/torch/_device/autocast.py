@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,16 +27,22 @@ _FULL = """
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
 
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_ELIGIBLE = frozenset([torch.float16, torch.bfloat16, torch.float32])
 
 
 def _is_eligible(value: Any) -> bool:
-    return is_on_device(value) and value.is_floating_point() and value.dtype is not torch.float64
+    return is_on_device(value) and value.dtype in _ELIGIBLE
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
-    if isinstance(value, list | tuple):
-        return [_cast(item, dtype) for item in value]
-    return value.to(dtype) if _is_eligible(value) else value
+def _cast(values: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+    cast = list(values)
+    for place, value in enumerate(values):
+        if isinstance(value, torch.Tensor):
+            if value.dtype is not dtype and _is_eligible(value):
+                cast[place] = value.to(dtype=dtype)
+        elif type(value) is list:
+            cast[place] = _cast(value, dtype)
+    return cast
 
 
 def _narrow(args: Any) -> torch.dtype:

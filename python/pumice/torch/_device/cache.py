@@ -14,6 +14,7 @@ import torch
 
 from pumice import _native
 from pumice._graph import Builder, Value
+from pumice._instruments import Profile
 from pumice._lazy import CompiledTrace, Completion, PackedStructure, Trace
 from pumice.torch._builder import Number, Operand
 from pumice.torch._device.trace import Structure
@@ -89,8 +90,10 @@ class GraphCache:
         self._device = device
         self._entries: collections.OrderedDict[PackedStructure, _Entry] = collections.OrderedDict()
 
-    def run(self, trace: Trace, waits: bool, may_donate: bool = False) -> Completion:
-        """Gives each root its array."""
+    def run(
+        self, trace: Trace, waits: bool, may_donate: bool = False, profiles: list[Profile] | None = None
+    ) -> Completion | None:
+        """Gives each root its array. With `profiles`, it waits, and adds to them."""
         structure = trace.structure
         entry = self._entries.get(structure)
         if entry is None or not entry.runner.suits(trace):
@@ -98,7 +101,10 @@ class GraphCache:
         self._entries.move_to_end(structure)
         if len(self._entries) > _MAX_MODELS:
             self._entries.popitem(last=False)
-        return entry.model.count(entry.runner.run, trace, waits, may_donate)
+        if profiles is None:
+            return entry.model.count(entry.runner.run, trace, waits, may_donate)
+        profiles.append(Profile(entry.model.count(entry.runner.profile, trace, may_donate)))
+        return None
 
     def dump(self) -> str:
         return next(reversed(self._entries.values())).model.handle.dump()

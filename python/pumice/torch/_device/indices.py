@@ -19,7 +19,7 @@ from pumice.torch._device import bounds, storage
 from pumice.torch._device.fallback import is_on_device
 from pumice.torch._device.session import session
 from pumice.torch._device.values import Lazy
-from pumice.torch._lowering import bind
+from pumice.torch._lowering import Trait, bind, traits
 
 aten = torch.ops.aten
 
@@ -58,7 +58,7 @@ class Blame:
             _caller.blame = None
 
 
-def _name_of(operator: Any) -> str:
+def name_of(operator: Any) -> str:
     name: str = operator.overloadpacket.__name__
     return _PUBLIC_NAMES.get(name, name)
 
@@ -75,11 +75,16 @@ def checked_on_host(operator: Any, kernel: Callable[..., Any]) -> Callable[..., 
         values = storage.to_host(indices).numpy()
         values = values if ignored is None else values[values != ignored]
         if (outside := values[(values < 0) | (values >= size)]).size:
-            raise InputError(f"{_name_of(operator)}: the index {outside[0]} is out of range for a size of {size}")
+            raise InputError(f"{name_of(operator)}: the index {outside[0]} is out of range for a size of {size}")
         with Blame(operator, is_checked=True):
             return kernel(*args, **kwargs)
 
     return checked
+
+
+def may_fail(operator: Any, caller: str) -> bool:
+    """Whether an index may be out of range, where the operator is a part of the one named `caller`."""
+    return Trait.CHECKS_INDICES in traits(operator) and not caller.startswith(_SAFE_OPERATORS)
 
 
 def complaint_about(name: str) -> str:
@@ -90,11 +95,11 @@ def note(operator: Any, arguments: Sequence[Any], result: Lazy) -> None:
     """Tells the session of an operator whose kernel checks indices, unless those are known to be in range."""
     blame, node = _caller.blame or Blame(operator), torch._C._current_autograd_node()
     is_repeat = type(node).__module__ == "builtins" and type(node).__name__.startswith(_REPEATING_NODES)
-    if blame.is_checked or is_repeat or _name_of(blame.operator).startswith(_SAFE_OPERATORS):
+    if blame.is_checked or is_repeat or not may_fail(operator, name_of(blame.operator)):
         return
     uses = bounds.uses_of(operator, arguments)
-    recorded = None if uses is None else [bounds.Use(_value_of(indices), *rest) for indices, *rest in uses]
-    session.distrust(result, complaint_about(_name_of(blame.operator)), recorded)
+    recorded = [bounds.Use(_value_of(indices), *rest) for indices, *rest in uses or ()]
+    session.distrust([result], complaint_about(name_of(blame.operator)), None if uses is None else lambda: recorded)
 
 
 def _value_of(tensor: torch.Tensor) -> Lazy:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pumice._lazy import Viewer
 from pumice.torch import _tensors
 from pumice.torch._device import storage
 from pumice.torch._device.dispatch import KERNELS, assign, kernel, recorder_for
@@ -20,9 +21,6 @@ from pumice.torch._lowering.table import operator_named
 aten = torch.ops.aten
 
 for _name in [
-    "view",
-    "as_strided",
-    "_reshape_alias",
     "unfold",
     "view_as_real",
     "view_as_complex",
@@ -30,6 +28,21 @@ for _name in [
     "is_set_to",
 ]:
     KERNELS[operator_named(_name)] = functools.partial(operator_named(_name).redispatch, storage.ON_CPU)
+
+# Nearly every view comes down to one of the next three, for which PyTorch's own kernels take thrice as long to reach.
+_viewer = Viewer(torch._C._dynamo.guards._reinterpret_tensor, Tensor.is_inference, torch.is_inference_mode_enabled)
+
+
+@kernel("view")
+def view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    made = _viewer.view(tensor, shape)
+    return aten.view.default.redispatch(storage.ON_CPU, tensor, shape) if made is None else made
+
+
+@kernel("as_strided _reshape_alias")
+def as_strided(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Tensor:
+    made = _viewer.as_strided(tensor, shape, strides, offset)
+    return aten.as_strided.default.redispatch(storage.ON_CPU, tensor, shape, strides, offset) if made is None else made
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -81,14 +94,12 @@ def _is_plain(tensor: Tensor) -> bool:
 
 @kernel("copy_")
 def copy(destination: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    if is_on_device(source) and is_on_device(destination) and _is_plain(source) and _is_plain(destination):
+        assign(destination, storage.read(source if source.shape == destination.shape else source.expand_as(destination)))
+        return destination
     source = source if isinstance(source, Tensor) else torch.tensor(source, dtype=destination.dtype, device="cpu")
     if not is_on_device(destination):
         return destination.copy_(storage.to_host(source))
-    if source.shape != destination.shape:
-        source = source.expand(destination.shape) if is_on_device(source) else source
-    if is_on_device(source) and _is_plain(source) and _is_plain(destination):
-        assign(destination, storage.read(source))
-        return destination
     host = storage.to_host(source) if is_on_device(source) else source
     if (
         host.shape != destination.shape
@@ -106,27 +117,22 @@ def copy(destination: Tensor, source: Any, non_blocking: bool = False) -> Tensor
     return destination
 
 
+_cast = recorder_for(aten._to_copy.default)
+
+
 @kernel("_to_copy")
 def to_copy(tensor: Tensor, non_blocking: bool = False, pin_memory: Any = None, **options: Any) -> Tensor:
     """PyTorch's own would ask for pinned memory. Autocast casts every weight and gradient, so that has a short way."""
-    dtype = options.get("dtype") or tensor.dtype
-    is_cast = (
+    if (
         options.get("device") in (None, storage.DEVICE)
         and options.get("layout") in (None, torch.strided)
         and options.get("memory_format") in (None, torch.preserve_format)
-    )
-    if (
-        is_cast
-        and dtype in _tensors.NATIVE
+        and (dtype := options.get("dtype")) in _tensors.NATIVE
+        and dtype is not tensor.dtype
         and is_on_device(tensor)
         and _is_plain(tensor)
-        and tensor.is_contiguous()
-        and tensor.numel()
     ):
-        shape = tuple(tensor.shape)
-        return storage.allocate(
-            Layout(dtype, shape, tensor.stride()), storage.convert(storage.read(tensor), dtype, shape)
-        )
+        return _cast(tensor, dtype=dtype)
     return torch.empty_like(tensor, **options).copy_(tensor)
 
 

@@ -30,6 +30,7 @@ def register() -> None:
     torch.autograd.Variable._execution_engine = guard.Engine(torch.autograd.Variable._execution_engine)
     _register_kernels()
     _adapt_pytorch()
+    _stand_before_inductor()
     _outlast_exit()
 
 
@@ -40,6 +41,19 @@ def _outlast_exit() -> None:
             if isinstance(reference.__callback__, weakref.finalize):  # it would take the kernels away
                 reference.__callback__.atexit = False  # type: ignore[misc]  # a property, which the stubs call a field
     atexit.register(_native.spare_unwound_threads)
+
+
+def _stand_before_inductor() -> None:
+    """The default back end of torch.compile has no code generator for this device, and so its graphs come to ours."""
+    inductor = torch._TorchCompileInductorWrapper.__call__
+
+    @functools.wraps(inductor)
+    def compile_graph(self: Any, module: Any, examples: list[Any], **options: Any) -> Any:
+        from pumice.torch._compile import backend, uses_device
+
+        return backend(module, examples) if uses_device(module) else inductor(self, module, examples, **options)
+
+    torch._TorchCompileInductorWrapper.__call__ = compile_graph
 
 
 def _has_native_kernel(operator: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from pumice import _native
 from pumice._device import open_device
 from pumice._errors import DeviceError, Error, InputError, ModelError
+from pumice._instruments import Profile
 from pumice._lazy import Completion, Summary, Tape, Trace, WeakLazy, spoil
 from pumice.torch import _tensors
 from pumice.torch._counters import counters
@@ -35,11 +36,18 @@ _SMALL_BYTES = 256
 # An index that is a constant is found out of range while the graph is compiled.
 _INDEX_ERRORS = (InputError, ModelError)
 
+_Uses = Callable[[], Iterable[bounds.Use]]
+
 
 class _Unchecked(NamedTuple):
-    value: WeakLazy
+    """The results of one call."""
+
+    references: list[WeakLazy]
     complaint: str
-    uses: Sequence[bounds.Use] | None
+    uses: _Uses | None
+
+    def alive(self) -> list[Lazy]:
+        return [value for reference in self.references if (value := reference())]
 
 
 class Session(Tape):
@@ -52,6 +60,8 @@ class Session(Tape):
         self._lock = threading.RLock()
         self._unchecked: list[_Unchecked] = []
         """While it has any, the tape keeps what cells held before, to go back to if one of these fails."""
+        self.profiles: list[Profile] | None = None
+        """While there is a list, each graph that runs adds its own."""
         self._last: Summary | None = None
         self._last_run: Completion | None = None
         self._host_cache: GraphCache | None = None
@@ -65,12 +75,12 @@ class Session(Tape):
             self.max_bytes = max(_MIN_BYTES_BETWEEN_RUNS, 0 if is_host else budget // 8)
             self._cache = GraphCache(device)
 
-    def distrust(self, value: Lazy, complaint: str, uses: Sequence[bounds.Use] | None = None) -> None:
-        """Computing the value may fail on an index, so its graph is waited for, and its writes can be undone.
+    def distrust(self, results: Iterable[Lazy], complaint: str, uses: _Uses | None = None) -> None:
+        """The call that gives these may fail on an index, so its graph is waited for, and its writes can be undone.
 
-        Neither is needed if the host can find that all its `uses` of indices are in range.
+        Neither is needed if the host finds that all the indices that `uses` gives are in range.
         """
-        self._unchecked.append(_Unchecked(value.weak(), complaint, uses))
+        self._unchecked.append(_Unchecked([value.weak() for value in results], complaint, uses))
         self.keeps_overwritten = True
 
     def check_indices(self) -> None:
@@ -88,13 +98,15 @@ class Session(Tape):
     def _check_on_host(self) -> None:
         """Trusts all unchecked values if the host can tell that none will fail. The device's work is not touched."""
         count, (_, overwritten) = len(self._unchecked), self.lengths()
-        wanted = [it.uses for it in self._unchecked[:count] if it.value()]
+        wanted = [it.uses for it in self._unchecked[:count] if it.alive()]
         if not count or None in wanted:
             return
-        if uses := [use for listed in wanted for use in listed or ()]:
-            counts, self.calls, self.bytes = (self.calls, self.bytes), 0, 0
-            (verdict,) = self.record(*bounds.check_of(uses))
-            self.calls, self.bytes = counts
+        if wanted:
+            counts, self.calls, self.bytes = (self.calls, self.bytes), 0, 0  # the check must move no graph's end
+            try:
+                (verdict,) = self.record(*bounds.check_of(use for uses in wanted if uses for use in uses()))
+            finally:
+                self.calls, self.bytes = counts
             assert verdict is not None
             if not verdict.is_small_integer_work(_MAX_INDEX_CALLS, _MAX_INDEX_BYTES) or not self._is_zero(verdict):
                 return
@@ -170,19 +182,19 @@ class Session(Tape):
 
     def _more_roots(self, wanted: Lazy | None) -> list[Lazy]:
         """Those beside the values in cells. Unchecked ones count, so that every index is read, whatever is used."""
-        return [value for value in (*(it.value() for it in self._unchecked), wanted) if value]
+        return [value for it in self._unchecked for value in it.alive()] + ([wanted] if wanted else [])
 
     def _find_failures(self) -> list[str]:
         """Runs the unchecked values one by one, and marks those that fail."""
         complaints = []
-        for reference, complaint, _ in self._unchecked:
-            if (value := reference()) is None or not value.is_waiting:
-                continue
+        for unchecked in self._unchecked:
+            values = [value for value in unchecked.alive() if value.is_waiting]
             try:
-                self._run(Trace([value]), waits=True)
+                self._run(Trace(values), waits=True)
             except _INDEX_ERRORS:
-                value.fail(complaint)
-                complaints.append(complaint)
+                for value in values:
+                    value.fail(unchecked.complaint)
+                complaints.append(unchecked.complaint)
                 spoil([*self.waiting_values(), *self._more_roots(None)])
         return complaints
 
@@ -203,12 +215,12 @@ class Session(Tape):
         self._last = trace.summary()
         may_donate = not self._unchecked  # or the graph may have to run again
         try:
-            self._last_run = self._cache.run(trace, waits, may_donate)
+            self._last_run = self._cache.run(trace, waits, may_donate, self.profiles)
         except DeviceError as error:
             if error.reason != "out of memory":
                 raise
             self._cache.clear()
-            self._last_run = self._cache.run(trace, waits, may_donate)
+            self._last_run = self._cache.run(trace, waits, may_donate, self.profiles)
 
     def release_graphs(self) -> None:
         with self._lock:

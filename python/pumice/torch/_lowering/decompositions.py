@@ -38,10 +38,6 @@ def _checking(indices: torch.Tensor, count: int) -> torch.Tensor:
     return torch.where((indices >= 0) & (indices < count), indices, 2**31 - 1)
 
 
-def _index_copy(decomposition: Any, x: torch.Tensor, dim: int, indices: torch.Tensor, source: torch.Tensor) -> Any:
-    return decomposition(x, dim, _checking(indices, x.shape[dim] if x.dim() else 1), source)
-
-
 def _max_unpool(decomposition: Any, x: torch.Tensor, indices: torch.Tensor, sizes: list[int], *rest: Any) -> Any:
     return decomposition(x, _checking(indices, math.prod(sizes)), sizes, *rest)
 
@@ -53,7 +49,6 @@ def _binary_cross_entropy(decomposition: Any, x: torch.Tensor, labels: torch.Ten
 
 # PyTorch's decompositions of these accept values that its kernels refuse.
 _CHECKED: dict[str, Callable[..., Any]] = {
-    "index_copy": _index_copy,
     "max_unpool2d": _max_unpool,
     "max_unpool3d": _max_unpool,
     "binary_cross_entropy": _binary_cross_entropy,

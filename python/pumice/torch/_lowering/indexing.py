@@ -105,6 +105,13 @@ def index_add(site: Site, x: Value, axis: int, index: Value, source: Value, alph
     return _graph.scatter_along(site.wide(x), places, scaled(site.wide(_with_axes(source)), alpha), axis, Combine.add)
 
 
+@lowers("index_copy", Trait.CHECKS_INDICES)
+@along_one_axis
+def index_copy(site: Site, x: Value, axis: int, index: Value, source: Value) -> Value:
+    places = _from_start(_with_axes(index)).along(axis, x.rank)
+    return _graph.scatter_along(x, places, _with_axes(source), axis, None)
+
+
 @lowers("index_reduce", Trait.CHECKS_INDICES)
 @along_one_axis
 def index_reduce(site: Site, x: Value, axis: int, index: Value, source: Value, how: str, includes_self: bool) -> Value:
@@ -172,9 +179,10 @@ def index_put(site: Site, x: Value, indices: Sequence[Value | None], updates: Va
     if last is not None and last.dtype is DType.bool and updates.count == 1 and all(i is None for i in skipped):
         update = site.wide(updates.reshape([]))
         return last.along(len(skipped), x.rank).select(site.wide(x) + update if accumulates else update, site.wide(x))
-    selection = _Selection(site.wide(x), indices)
+    x = site.wide(x) if accumulates else x  # a cache that keeps its type can be updated in place
+    selection = _Selection(x, indices)
     axis, merged, count = selection.axis, selection.merged, selection.index.count
-    updates = site.wide(updates).without(range(updates.rank - len(selection.shape))).broadcast_to(selection.shape)
+    updates = x.like(updates).without(range(updates.rank - len(selection.shape))).broadcast_to(selection.shape)
     updates = updates.replace_axes(axis, axis + selection.index.rank, [count])
     places = selection.index.reshape([count]).along(axis, merged.rank)
     if not selection.is_distinct:
