@@ -42,10 +42,11 @@ function(pumice_layer name)
   target_link_libraries(pumice_${name} PUBLIC ${ARGN})
 endfunction()
 
-foreach(folder IN ITEMS base graph formats passes hal plan gpu cpu compile execute model generate diagnostics capi cli)
+foreach(folder IN ITEMS base graph formats passes hal plan gpu cpu compile execute model generate diagnostics pjrt capi
+                        cli)
   add_subdirectory(src/${folder})
 endforeach()
-foreach(layer IN ITEMS base graph formats passes hal plan gpu compile execute model generate diagnostics capi)
+foreach(layer IN ITEMS base graph formats passes hal plan gpu compile execute model generate diagnostics pjrt capi)
   pumice_precompile(pumice_${layer} layers)
 endforeach()
 pumice_precompile(pumice_cpu kernels)

@@ -12,6 +12,9 @@ from tools import dist, emulation, gpus, java, linters, sanitizers
 from tools.programs import CPP_TESTS, conclude, failure_of
 from tools.workspace import BUILD, CORES, build, call, environment_with, need
 
+_JAX_TESTS = "tests/python/jax_device"
+_JAX_SETS = ("jax-0.10", "jax-0.11")
+
 
 def _become(command: list[str], environment: Mapping[str, str]) -> NoReturn:
     try:
@@ -48,7 +51,8 @@ def test(*arguments: str) -> None:
     page = "tests/python/test_manual.py::test_the_snippets_run[{}.md]".format
     asked = " ".join(arguments)
     needs_torch = "--all" in arguments or torch_tests in asked
-    environment = environment_with("xla" if xla_tests in asked else "frameworks" if needs_torch else "testing")
+    packages = "xla" if xla_tests in asked else "frameworks" if needs_torch else "testing"
+    environment = environment_with(_JAX_SETS[-1] if _JAX_TESTS in asked else packages)
     pytest = ["pytest", f"--numprocesses={min(CORES, 8)}", *arguments]
     if "--all" not in arguments:  # only the slow tests can need as long, so any other has hung
         pytest += ["--override-ini=faulthandler_timeout=600", "--override-ini=faulthandler_exit_on_timeout=true"]
@@ -64,7 +68,8 @@ def test(*arguments: str) -> None:
     if arguments == ("--all",):
         for check in (["sanitize", "undefined", "thread"], ["windows", "--all"], ["arm", "--all"]):
             failures.append(failure_of([sys.executable, "dev", *check], os.environ))
-        failures.append(failure_of([*pytest, xla_tests, page("stablehlo")], environment_with("xla")))
+        failures.append(failure_of([*pytest, xla_tests, page("stablehlo"), page("jax")], environment_with("xla")))
+        failures += [failure_of([*pytest, _JAX_TESTS], environment_with(name)) for name in _JAX_SETS]
         failures.append(failure_of([*pytest, "tests/python/test_classical_models.py"], environment_with("classical")))
     conclude([*failures, failure_of(pytest, environment)])
 

@@ -9,7 +9,8 @@ from tools.platforms import LINUX_AARCH64, WINDOWS, Platform
 from tools.programs import CPP_TESTS, conclude, failure_of
 from tools.workspace import build, environment_with
 
-_FOR_EVERY_CHANGE = ["pumice_cli", "base_test", "c_api_test", "exit_scenarios", "exit_plugin", "exit_plugin_host"]
+_FOR_EVERY_CHANGE = ["pumice_cli", "base_test", "c_api_test", "pjrt_test"]
+_FOR_EVERY_CHANGE += ["exit_scenarios", "exit_plugin", "exit_plugin_host"]
 
 
 def _test(platform: Platform, targets: list[str], arguments: tuple[str, ...]) -> None:

@@ -43,6 +43,8 @@ _FOR_TESTING = (*_ONNX, "gguf")
 # PyTorch's exporter and operator database, the libraries that train on the device, and an example import these.
 _FOR_TORCH_TESTS = (*_FOR_TESTING, "onnxscript", "expecttest", "accelerate", "diffusers", "peft", "lightning")
 _XLA = ("tensorflow 2.19.* cpu*", "jax 0.10.*", "jaxlib 0.10.* cpu*")
+# Libraries that run on JAX's devices. Keras is among them, and here has no TensorFlow to fall back on.
+_JAX_USERS = ("--no-compile", "diffrax", "equinox", "flax", "keras", "numpyro", "optax", "pytest", "pytest-xdist")
 # Libraries that are written for ONNX Runtime, which must not come with them. So pip installs no dependencies, and the
 # ones that have dependencies of their own come from conda-forge.
 _ORT_USERS = (
@@ -116,6 +118,8 @@ SETS = {
     # The tests keep these apart from PyTorch, so that neither has to be imported beside the other.
     "xla": PackageSet((*_TESTING, *_XLA), from_pypi=_FOR_TESTING),
     "everything": PackageSet((*_TESTING, *_TORCH, *_XLA), from_pypi=_FOR_TORCH_TESTS),
+    "jax-0.10": PackageSet(("python 3.12.*",), from_pypi=(*_JAX_USERS, *_ONNX, "jax==0.10.*", "jaxlib==0.10.*")),
+    "jax-0.11": PackageSet(("python 3.12.*",), from_pypi=(*_JAX_USERS, *_ONNX, "jax==0.11.*", "jaxlib==0.11.*")),
     "ort-users": PackageSet(
         (*_PYTHON, *_FOR_ORT_USERS), from_pypi=("--no-deps", "--no-compile", *_ORT_USERS, *_FOR_ORT_USERS_FROM_PYPI)
     ),

@@ -4,7 +4,7 @@ set_source_files_properties(status.cpp PROPERTIES COMPILE_DEFINITIONS PUMICE_VER
 # The library that the command and the bindings share. It is never unloaded, as exit handlers point into it.
 add_library(pumice SHARED $<TARGET_OBJECTS:pumice_capi>)
 target_link_libraries(pumice PRIVATE pumice_capi)
-foreach(layer IN ITEMS graph compile execute model generate diagnostics) # whole, for what only its callers use
+foreach(layer IN ITEMS graph compile execute model generate diagnostics pjrt) # whole, for what only its callers use
   target_sources(pumice PRIVATE $<TARGET_OBJECTS:pumice_${layer}>)
 endforeach()
 target_include_directories(pumice PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

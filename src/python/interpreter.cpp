@@ -186,6 +186,48 @@ WithoutGil::~WithoutGil() noexcept(false) {
   if (has_raised_ && std::uncaught_exceptions() == 0) throw nb::python_error();  // the call ended all the same
 }
 
+ByteStrings call_python(nb::handle function, const std::function<nb::tuple()>& make_arguments) {
+  if (Py_IsInitialized() == 0) {
+    if (!is_main_thread()) sleep_until_the_end();
+    throw Error("Python can no longer be called, because it is shutting down");
+  }
+  WithoutGil* const outer = std::exchange(call_on_this_thread, nullptr);
+  ByteStrings results;
+  std::exception_ptr failure;
+  // No destructor may touch Python if the thread is unwound during shutdown, so no handle lives across the call.
+  try {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    try {
+      PyObject* arguments = make_arguments().release().ptr();
+      PyObject* returned = PyObject_CallObject(function.ptr(), arguments);
+      Py_DECREF(arguments);
+      if (returned == nullptr) throw nb::python_error();
+      if (const nb::object list = nb::steal(returned); !list.is_none()) {
+        for (const nb::handle item : list) {
+          const auto bytes = nb::cast<nb::bytes>(item);
+          const auto* first = static_cast<const std::byte*>(bytes.data());
+          results.emplace_back(first, first + bytes.size());
+        }
+      }
+    } catch (nb::python_error& error) {
+      const bool can_raise = outer != nullptr && outer->thread_ != nullptr;
+      failure = can_raise ? std::make_exception_ptr(Cancelled()) : std::make_exception_ptr(Error(error.what()));
+      if (can_raise) {
+        error.restore();
+        outer->has_raised_ = true;
+      }
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+    PyGILState_Release(state);
+  } catch (...) {
+    sleep_until_the_end();
+  }
+  call_on_this_thread = outer;
+  if (failure) std::rethrow_exception(failure);
+  return results;
+}
+
 void note_main_thread(uint64_t identifier) { main_thread = identifier; }
 
 void spare_unwound_threads() {

@@ -5,14 +5,23 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/activity.hpp"
 
 namespace pumice::python {
 
 namespace nb = nanobind;
+
+using ByteStrings = std::vector<std::vector<std::byte>>;
+
+/// Calls a function that gives a list of `bytes`, or None, from inside the library and on any thread. It may use Pumice
+/// in turn. If it raises, a call from Python on this thread ends with that exception, and any other with an Error that
+/// has the traceback.
+ByteStrings call_python(nb::handle function, const std::function<nb::tuple()>& make_arguments);
 
 /// Lets other Python threads run while it lives. At its end it hands the library's messages to Python.
 ///
@@ -29,6 +38,8 @@ class WithoutGil {
   static void log_progress(size_t done, size_t total);
 
  private:
+  friend ByteStrings call_python(nb::handle function, const std::function<nb::tuple()>& make_arguments);
+
   static bool is_interrupted();
 
   std::string caller_;

@@ -25,6 +25,7 @@
 #include "python/gguf_metadata.hpp"
 #include "python/graph.hpp"
 #include "python/interpreter.hpp"
+#include "python/jax.hpp"
 #include "python/lazy/bindings.hpp"
 #include "python/source_handle.hpp"
 
@@ -421,6 +422,7 @@ NB_MODULE(_native, module) {
   bind_sources(module);
   bind_gguf_metadata(module);
   bind_generation(module);
+  bind_jax(module);
   bind_graph();
   lazy::bind();
 }

@@ -80,9 +80,8 @@ def test_the_wheel_is_small_and_needs_only_numpy_and_the_runtimes(wheel, pip):
     file, venv = wheel
     print(file.name, file.stat().st_size)
     assert file.stat().st_size < 10_000_000
-    assert {"pumice/py.typed", "pumice/_native.pyi", "pumice/include/pumice/pumice.h"} <= set(
-        zipfile.ZipFile(file).namelist()
-    )
+    wanted = {"pumice/py.typed", "pumice/_native.pyi", "pumice/include/pumice/pumice.h", "jax_plugins/pumice.py"}
+    assert wanted <= set(zipfile.ZipFile(file).namelist())
     assert {line.split("==")[0] for line in pip(venv, "freeze").replace(" @ ", "==").splitlines()} == {
         "numpy",
         "pumice",

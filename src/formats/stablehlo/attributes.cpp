@@ -68,7 +68,7 @@ Scalar read_element(Scanner& scanner, DType dtype) {
   const bool is_negative = text.starts_with('-');
   const bool is_hexadecimal = text.starts_with("0x");
   const uint64_t most = dtype == DType::kBool ? 1 : UINT64_MAX >> (64 - 8 * size_of(dtype));
-  if (double real = 0; is_float(dtype) && !is_hexadecimal) {
+  if (double real = 0; (is_float(dtype) || is_small(dtype)) && !is_hexadecimal) {
     if (parse_whole(text, real)) return Scalar::of_real(dtype, real);
   } else if (uint64_t bits = 0; parse_whole(text.substr(is_hexadecimal ? 2
                                                         : is_negative  ? 1

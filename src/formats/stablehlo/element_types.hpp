@@ -23,6 +23,16 @@ inline constexpr auto kElementTypes = std::to_array<std::pair<std::string_view, 
     {"bf16", DType::kBF16},
     {"f32", DType::kF32},
     {"f64", DType::kF64},
+    {"i2", DType::kI2},
+    {"i4", DType::kI4},
+    {"ui2", DType::kU2},
+    {"ui4", DType::kU4},
+    {"f4E2M1FN", DType::kF4E2M1},
+    {"f8E4M3FN", DType::kF8E4M3FN},
+    {"f8E4M3FNUZ", DType::kF8E4M3FNUZ},
+    {"f8E5M2", DType::kF8E5M2},
+    {"f8E5M2FNUZ", DType::kF8E5M2FNUZ},
+    {"f8E8M0FNU", DType::kF8E8M0},
 });
 
 }  // namespace pumice::stablehlo

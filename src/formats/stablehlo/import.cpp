@@ -9,6 +9,7 @@
 
 #include "base/check.hpp"
 #include "formats/stablehlo/operator_table.hpp"
+#include "formats/stablehlo/rewrites.hpp"
 #include "formats/tensors/bytes.hpp"
 
 namespace pumice::stablehlo {
@@ -165,22 +166,34 @@ bool is_mlir(std::span<const std::byte> bytes) {
                              starts_with);
 }
 
-Bundle open(std::span<const std::byte> bytes) {
+bool is_bytecode(std::span<const std::byte> bytes) { return text_of(bytes).starts_with(kBytecodeMark); }
+
+std::shared_ptr<ModuleDef> read_module(std::span<const std::byte> bytes) {
   const std::string_view text = text_of(bytes);
-  require<ModelError>(!text.starts_with(kBytecodeMark),
+  require<ModelError>(!is_bytecode(bytes),
                       "this is MLIR bytecode, but Pumice reads text. JAX gives that from lowered.as_text() or "
                       "exported.mlir_module(), and `stablehlo-translate --deserialize` converts a portable artifact");
   require<ModelError>(!is_utf16(text), "the text is in UTF-16, but must be saved as UTF-8");
-  const auto module = std::make_shared<ModuleDef>(parse(text));
+  auto module = std::make_shared<ModuleDef>(parse(text));
   const Survey survey(*module);
   std::vector<std::string> lacking;
   for (const auto& [name, position] : survey.unsupported) lacking.push_back(fmt::format("{} ({})", name, position));
   require<UnsupportedError>(lacking.empty(), "the model has unsupported operators: {}", fmt::join(lacking, ", "));
 
+  for (FunctionDef& function : module->functions) {
+    if (survey.helpers.contains(function.name)) function.is_public = false;
+    if (function.body) attach_reducers(*module, function.types, *function.body);
+    restore_chlo(function);
+    widen_small_types(function);
+  }
+  return module;
+}
+
+Bundle open(std::span<const std::byte> bytes) {
+  const std::shared_ptr<ModuleDef> module = read_module(bytes);
   Bundle bundle;
   for (FunctionDef& function : module->functions) {
-    if (function.body) attach_reducers(*module, function.types, *function.body);
-    if (!function.is_public || !function.body || survey.helpers.contains(function.name)) continue;
+    if (!function.is_public || !function.body) continue;
     spread_result(function);
     bundle.functions.insert(function.name == "main" ? bundle.functions.begin() : bundle.functions.end(),
                             {function.name, std::make_shared<FunctionSource>(module, function, *function.body)});

@@ -62,7 +62,7 @@ std::string canonical_name(std::string name) {
 }
 
 bool is_return(const Operation& operation) {
-  return operation.name == "func.return" || operation.name == "stablehlo.return";
+  return operation.name == "func.return" || operation.name == "stablehlo.return" || operation.name == "sdy.return";
 }
 
 void set(Operation& operation, std::string_view key, Attribute value) {

@@ -45,9 +45,9 @@ void require_one_shape(const OperationCall& call) {
 
 const Operator* find_operator(std::string_view name) {
   const std::string plain = plain_name(name);
-  for (const auto& group :
-       {elementwise_operators, shape_operators, size_operators, contraction_operators, reduction_operators,
-        indexing_operators, control_flow_operators, ordering_operators, random_operators, linear_algebra_operators, complex_operators}) {
+  for (const auto& group : {elementwise_operators, shape_operators, size_operators, contraction_operators,
+                            reduction_operators, indexing_operators, control_flow_operators, jax_runtime_operators,
+                            ordering_operators, random_operators, linear_algebra_operators, complex_operators}) {
     if (const Operator* found = find_in(group(), plain)) return found;
   }
   // Where StableHLO has no such operator, the plain form is CHLO's own.

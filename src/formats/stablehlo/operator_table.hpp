@@ -39,6 +39,7 @@ std::span<const Operator> contraction_operators();
 std::span<const Operator> control_flow_operators();
 std::span<const Operator> elementwise_operators();
 std::span<const Operator> indexing_operators();
+std::span<const Operator> jax_runtime_operators();
 std::span<const Operator> linear_algebra_operators();
 std::span<const Operator> ordering_operators();
 std::span<const Operator> random_operators();

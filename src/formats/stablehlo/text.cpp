@@ -42,7 +42,7 @@ std::string spelling(const TensorType& type) {
   std::string text = "tensor<";
   for (const Size& size : type.shape) text += fmt::format("{}x", size.constant());
   const auto* element = std::ranges::find(kElementTypes, type.dtype, &std::pair<std::string_view, DType>::second);
-  require<UnsupportedError>(element != kElementTypes.end(), "{} cannot be written as StableHLO", type.dtype);
+  require<UnsupportedError>(!is_small(type.dtype), "{} cannot be written as StableHLO", type.dtype);
   return fmt::format("{}{}>", text, element->first);
 }
 

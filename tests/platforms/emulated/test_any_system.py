@@ -28,6 +28,7 @@ def assert_tests_ran(report):
         "base",
         *(pytest.param(name, marks=pytest.mark.slow) for name in ("graph", "formats", "passes", "plan", "cpu", "hal")),
         pytest.param("model", marks=pytest.mark.slow),
+        "pjrt",
     ],
 )
 def test_the_cpp_tests_pass_on_the_cpu(run, layer):

@@ -4,11 +4,13 @@
 #include <cmath>
 
 #include "base/check.hpp"
+#include "base/small_types.hpp"
 #include "formats/stablehlo/operator_table.hpp"
 #include "graph/composites/bessel.hpp"
 #include "graph/composites/bits.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
+#include "graph/composites/small_types.hpp"
 #include "graph/composites/special.hpp"
 
 namespace pumice::stablehlo {
@@ -103,6 +105,15 @@ Results compare(const OperationCall& call) {
   fail<ModelError>("{:?} is no direction of comparison", direction);
 }
 
+// As in XLA, a float saturates to a small integer, and overflows to a small float.
+Results convert_elements(const OperationCall& call) {
+  Value x = held(sole(call));
+  const DType to = call.result_type().dtype;
+  if (is_small(to) && is_integer(held_type(to)) && is_float(x.dtype()))
+    x = cast(clamp(x, small_type(to).lowest, small_type(to).largest), held_type(to));
+  return convert(x, to, {.saturates = false, .direction = Narrowing::Direction::kNearest});
+}
+
 Results reduce_precision(const OperationCall& call) {
   const int64_t exponent = call.integer("exponent_bits");
   const int64_t fraction = call.integer("mantissa_bits");
@@ -148,8 +159,7 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"clamp",
      [](const OperationCall& call) -> Results { return combine(kMin, combine(kMax, call[1], call[0]), call[2]); },
      kPlain | Operator::kAnyShapes},
-    {"convert", [](const OperationCall& call) -> Results { return cast(sole(call), call.result_type().dtype); },
-     kPlain},
+    {"convert", convert_elements, kPlain},
     {"bitcast_convert", [](const OperationCall& call) -> Results { return reinterpret(call, sole(call)); }, kPlain},
     {"reduce_precision", reduce_precision, kPlain},
     {"abs", unary<kAbs>, kPlain},

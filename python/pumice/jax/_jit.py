@@ -1,4 +1,4 @@
-"""Runs JAX functions on any Pumice device."""
+"""`pumice.jax.jit`: runs one JAX function on a Pumice device, whatever JAX's own device is."""
 
 from __future__ import annotations
 
@@ -10,26 +10,25 @@ import threading
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import jax
 import numpy as np
 
-from pumice import _dtypes, _graph, _native, _nesting
+from pumice import _dtypes, _graph, _messages, _native, _nesting
 from pumice._array import Array, asarray, donate
 from pumice._assembly import assemble
 from pumice._device import Device, device_of, open_device
 from pumice._errors import InputError, UnsupportedError
-from pumice._loading import load
-from pumice._model import FrontEnd, Model
+from pumice._model import FrontEnd, Model, precision_named
+from pumice.jax import _callbacks
+from pumice.jax._lowering import PLATFORM, text_of
 
-__all__ = ["Jitted", "jit"]
+Precision = Literal["f16", "bf16", "f32"] | None
 
 _MAX_MODELS = 256
-# For a platform that it does not know, JAX uses no library's custom calls.
-_PLATFORMS = ("pumice",)
 _contexts = itertools.count()
 
 
@@ -39,31 +38,30 @@ def _tracing_context() -> dict[int, None]:
     return {next(_contexts): None}
 
 
-def _is_key(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+def _is_packed(dtype: Any) -> bool:
+    """Whether a program takes and gives such elements in another form: keys as bits, complex numbers as pairs."""
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or np.issubdtype(dtype, np.complexfloating)
 
 
-def _parts_of(leaf: Any) -> tuple[Any, ...]:
-    """The real arrays that stand for a leaf."""
-    if isinstance(leaf, jax.Array) and _is_key(leaf.dtype):
-        return (jax.random.key_data(leaf),)
-    return (leaf.real, leaf.imag) if np.iscomplexobj(leaf) else (leaf,)
+def _packed(leaf: Any, dtype: Any) -> Any:
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(leaf)
+    return np.array(leaf, dtype, order="C")[..., None].view(np.finfo(dtype).dtype) if _is_packed(dtype) else leaf
 
 
-def _joiner_of(leaf: Any) -> Callable[[Iterator[Any]], Any]:
-    """What undoes `_parts_of` for leaves like this one. It keeps no reference to the leaf."""
-    if isinstance(leaf, jax.Array) and _is_key(leaf.dtype):
+def _unpacker_of(leaf: Any) -> Callable[[Array], Any] | None:
+    """What undoes `_packed` for leaves like this one, if anything has to. It keeps no reference to the leaf."""
+    dtype = jax.typeof(leaf).dtype
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         algorithm = jax.random.key_impl(leaf)
-        return lambda parts: jax.random.wrap_key_data(jax.numpy.asarray(next(parts)), impl=algorithm)
-    if np.iscomplexobj(leaf):
-        return lambda parts: jax.lax.complex(jax.numpy.asarray(next(parts)), jax.numpy.asarray(next(parts)))
-    return next
+        return lambda bits: jax.random.wrap_key_data(jax.numpy.asarray(bits), impl=algorithm)
+    return (lambda pairs: jax.numpy.asarray(pairs.numpy().view(dtype)[..., 0])) if _is_packed(dtype) else None
 
 
-def _type_of(part: Any) -> Any:
-    if isinstance(part, Array):
-        return jax.ShapeDtypeStruct(part.shape, jax.dtypes.canonicalize_dtype(part.dtype))
-    known = jax.eval_shape(lambda x: x, part)
+def _type_of(leaf: Any) -> Any:
+    if isinstance(leaf, Array):
+        return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
+    known = jax.eval_shape(lambda x: x, leaf)
     return jax.ShapeDtypeStruct(known.shape, known.dtype, weak_type=known.weak_type)
 
 
@@ -99,12 +97,13 @@ class _Uploads:
 @dataclass(frozen=True)
 class _Compiled:
     model: Model
-    is_plain: bool
-    """Whether each leaf of the arguments is one real array."""
-    joiners: list[Callable[[Iterator[Any]], Any]]
-    results: Any
     types: list[Any]
-    """Of the real arrays that stand for the arguments."""
+    """Of the arguments' leaves."""
+    packs_arguments: bool
+    unpackers: list[Callable[[Array], Any] | None]
+    results: Any
+    callbacks: object
+    """Keeps the functions that the model calls back to."""
 
 
 class Jitted:
@@ -116,7 +115,7 @@ class Jitted:
         device: Device,
         static: set[int | str],
         donated: set[int | str],
-        precision: Literal["f16", "bf16", "f32"] | None,
+        precision: Precision,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
@@ -148,7 +147,7 @@ class Jitted:
                 raise UnsupportedError("a function is saved for the shapes of its last call, so call it first")
             key: Any = next(reversed(self._compiled))
             compiled = self._compiled[key]
-        if not compiled.is_plain or any(join is not next for join in compiled.joiners):
+        if compiled.packs_arguments or any(compiled.unpackers):
             raise UnsupportedError("a function that takes or gives keys or complex numbers cannot be saved")
         constants, places, nesting = key[:3]
         examples = dict(zip(places, jax.tree.unflatten(nesting, compiled.types), strict=True))
@@ -199,36 +198,41 @@ class Jitted:
                 donate(leaf) if is_given_up and isinstance(leaf, Array) else leaf
                 for leaf, is_given_up in zip(leaves, given_up, strict=True)
             ]
-        parts = leaves if compiled.is_plain else [part for leaf in leaves for part in _parts_of(leaf)]
+        if compiled.packs_arguments:
+            leaves = [_packed(leaf, known.dtype) for leaf, known in zip(leaves, compiled.types, strict=True)]
         if self._uploads:
-            parts = [self._uploads.of(part) if isinstance(part, jax.Array) else part for part in parts]
-        results = compiled.model(*parts)
-        arrays = iter(results if isinstance(results, tuple) else (results,))
-        return jax.tree.unflatten(compiled.results, [join(arrays) for join in compiled.joiners])
+            leaves = [self._uploads.of(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+        results = compiled.model(*leaves)
+        # A function with side effects has one more output.
+        pairs = zip(compiled.unpackers, results if isinstance(results, tuple) else (results,), strict=False)
+        return jax.tree.unflatten(compiled.results, [unpack(array) if unpack else array for unpack, array in pairs])
 
     def _compile(self, call_with: Callable[[Iterable[Any]], Any], leaves: Sequence[Any]) -> _Compiled:
-        joiners = [_joiner_of(leaf) for leaf in leaves]
         traced: list[Any] = []
 
-        def on_parts(*parts: Any) -> list[Any]:
-            remaining = iter(parts)
-            results, nesting = jax.tree.flatten(call_with([join(remaining) for join in joiners]))
-            traced[:] = [_joiner_of(result) for result in results], nesting
-            return [part for result in results for part in _parts_of(result)]
+        def flat(*values: Any) -> list[Any]:
+            results, nesting = jax.tree.flatten(call_with(values))
+            traced[:] = [_unpacker_of(result) for result in results], nesting
+            return results
 
-        on_parts.__name__ = getattr(self._function, "__name__", "function")
-        given = [_type_of(part) for leaf in leaves for part in _parts_of(leaf)]
-        trace = jax.jit(on_parts, keep_unused=True).trace(*given)
-        try:
-            text = trace.lower(lowering_platforms=_PLATFORMS).as_text()
-        except (NotImplementedError, ValueError) as error:
-            raise UnsupportedError(f"JAX cannot lower {on_parts.__name__} to plain StableHLO: {error}") from None
-        model = load(text.encode(), self._device, precision=self._precision)
+        flat.__name__ = getattr(self._function, "__name__", "function")
+        given = [_type_of(leaf) for leaf in leaves]
+        lowered = _lowered(flat, given)
+        _messages.follow_logger_level()
+        target = open_device(self._device), precision_named(self._precision)
+        model = Model(_native.load_program(text_of(lowered.compiler_ir()), _callbacks.dispatch, *target))
         if len(model.inputs) != len(given):
-            raise UnsupportedError(
-                f"{on_parts.__name__} closes over a jax.Ref or a tracer; pass its value as an argument"
-            )
-        return _Compiled(model, all(join is next for join in joiners), traced[0], traced[1], given)
+            raise UnsupportedError(f"{flat.__name__} closes over a jax.Ref or a tracer; pass its value as an argument")
+        packs = any(_is_packed(known.dtype) for known in given)
+        return _Compiled(model, given, packs, traced[0], traced[1], lowered._lowering.compile_args["host_callbacks"])
+
+
+def _lowered(function: Callable[..., Any], types: Iterable[Any]) -> Any:
+    trace = jax.jit(function, keep_unused=True).trace(*types)
+    try:
+        return trace.lower(lowering_platforms=(PLATFORM,))
+    except (NotImplementedError, ValueError) as error:
+        raise UnsupportedError(f"JAX cannot lower {function.__name__} to plain StableHLO: {error}") from None
 
 
 def _with_nesting(
@@ -262,12 +266,14 @@ def _with_nesting(
             raise UnsupportedError(f'"{name}" is {tensor.dtype}, which no model takes or gives')
         return name, dtype, list(tensor.shape)
 
-    trace = jax.jit(flat, keep_unused=True).trace(*(example for _, example in inputs))
+    lowered = _lowered(flat, (example for _, example in inputs))
+    if lowered._lowering.compile_args["host_callbacks"]:
+        raise UnsupportedError("a function that calls back to Python cannot be saved")
     results, output_names = traced[-1]
-    text = trace.lower(lowering_platforms=_PLATFORMS).as_text().encode()
+    text = text_of(lowered.compiler_ir())
     source = _graph.make_source(
         [declared(*pair) for pair in inputs],
-        list(map(declared, output_names, trace.out_info)),
+        list(map(declared, output_names, lowered.out_info)),
         lambda builder, values: _graph.lower_stablehlo(builder, text, values),
         starts_exact=False,
         size_inputs=[],
@@ -303,20 +309,24 @@ def _places(function: Callable[..., Any], numbers: int | Sequence[int], names: s
     return places
 
 
-def jit(
-    function: Callable[..., Any],
+@overload
+def jit(function: Callable[..., Any], device: Device | str | None = ..., **options: Any) -> Jitted: ...
+@overload
+def jit(*, device: Device | str | None = ..., **options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(  # type: ignore[misc]
+    function: Callable[..., Any] | None = None,
     device: Device | str | None = None,
     *,
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
     donate_argnums: int | Sequence[int] = (),
     donate_argnames: str | Sequence[str] = (),
-    precision: Literal["f16", "bf16", "f32"] | None = None,
-) -> Jitted:
+    precision: Precision = None,
+) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
     """As `jax.jit`, but the function runs on a Pumice device, and its results stay there as Arrays.
 
     Args:
-        function: Takes and returns pytrees.
+        function: Takes and returns pytrees. Without it, this gives a decorator with the other arguments.
         device: A URI or a Device. By default, `get_first_device()`.
         static_argnums: The positions of arguments that are compiled in, as `static_argnames` has their names.
         static_argnames: See `static_argnums`.
@@ -325,10 +335,14 @@ def jit(
         donate_argnames: The names of such arguments.
         precision: As for `pumice.load`.
     """
-    if not callable(function):
-        raise InputError(f"jit takes a function, not a {type(function).__name__}")
-    static = _places(function, static_argnums, static_argnames)
-    donated = _places(function, donate_argnums, donate_argnames)
-    if both := static & donated:
-        raise InputError(f"argument {min(map(repr, both))} cannot be both static and donated")
-    return Jitted(function, device_of(open_device(device)), static, donated, precision)
+
+    def decorate(function: Callable[..., Any]) -> Jitted:
+        if not callable(function):
+            raise InputError(f"jit takes a function, not a {type(function).__name__}")
+        static = _places(function, static_argnums, static_argnames)
+        donated = _places(function, donate_argnums, donate_argnames)
+        if both := static & donated:
+            raise InputError(f"argument {min(map(repr, both))} cannot be both static and donated")
+        return Jitted(function, device_of(open_device(device)), static, donated, precision)
+
+    return decorate if function is None else decorate(function)

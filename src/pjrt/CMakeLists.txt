@@ -1,0 +1,1 @@
+pumice_layer(pjrt pumice_model)

@@ -1,0 +1,26 @@
+"""These tests need JAX and its libraries. `./dev test --all` runs them with a package set for each version of JAX."""
+
+import importlib.util
+
+import pytest
+
+collect_ignore_glob = [] if importlib.util.find_spec("diffrax") else ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def enabled():
+    return []
+
+
+@pytest.fixture
+def jax_device(device, enabled):
+    """Makes the test's device JAX's default. A process has only one at a time, so JAX starts afresh for another."""
+    import jax.extend
+
+    import pumice.jax
+
+    if enabled != [device]:
+        jax.effects_barrier()
+        jax.extend.backend.clear_backends()
+        enabled[:] = [device]
+    return pumice.jax.enable_device(device)
