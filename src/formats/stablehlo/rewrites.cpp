@@ -20,7 +20,6 @@ constexpr auto kKeepSmallTypes = std::to_array<std::string_view>({
     "stablehlo.case",
     "stablehlo.composite",
     "stablehlo.constant",
-    "stablehlo.convert",
     "stablehlo.count_leading_zeros",
     "stablehlo.custom_call",
     "stablehlo.get_tuple_element",
@@ -46,7 +45,7 @@ class Widener {
     for (Operation& operation : std::exchange(region.operations, {})) {
       for (Region& inner : operation.regions) widen(inner);
       std::vector<Operation> after;
-      if (std::ranges::count(kKeepSmallTypes, operation.name) == 0) {
+      if (!keeps_small_types(operation)) {
         widen_uses(operation.operands, operations, operation.position);
         widen_definitions(operation.results, after, operation.position);
         for (Region& inner : operation.regions) widen_boundary(inner, operation.position);
@@ -58,6 +57,14 @@ class Widener {
   }
 
  private:
+  bool keeps_small_types(const Operation& operation) const {
+    const auto is_complex = [&](ValueNumber number) { return function_.types[number].is_complex(); };
+    if (operation.name == "stablehlo.convert")
+      return std::ranges::none_of(operation.operands, is_complex) &&
+             std::ranges::none_of(operation.results, is_complex);
+    return std::ranges::count(kKeepSmallTypes, operation.name) > 0;
+  }
+
   void widen_boundary(Region& region, const Position& position) {
     std::vector<Operation> operations;
     widen_definitions(region.arguments, operations, position);

@@ -61,7 +61,7 @@ def test_every_element_type_goes_there_and_back(name):
         return turned, x * x, x == x[0], converted, jnp.real(x.astype(jnp.complex64)), jax.lax.max(x, x[::-1])
 
     with jax.enable_x64():
-        x = np.array([[1, 0.5, 1], [2, 1, 4]]).astype(getattr(jnp, name))
+        x = np.array([[1, 0.5, 1], [0.25, 1.5, 1.75]]).astype(getattr(jnp, name))
         assert np.asarray(jax.device_put(x)).tobytes() == x.tobytes()
         assert_as_on_the_cpu(jax.jit(work), x, tolerance=0)
 
