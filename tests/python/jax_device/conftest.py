@@ -1,10 +1,10 @@
-"""These tests need JAX and its libraries. `./dev test --all` runs them with a package set for each version of JAX."""
+"""These tests need JAX. `./dev test --all` runs them with a package set for each of its versions, with its libraries."""
 
 import importlib.util
 
 import pytest
 
-collect_ignore_glob = [] if importlib.util.find_spec("diffrax") else ["test_*.py"]
+collect_ignore_glob = [] if importlib.util.find_spec("jax") else ["test_*.py"]
 
 
 @pytest.fixture(scope="session")

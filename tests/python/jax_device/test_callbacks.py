@@ -3,7 +3,6 @@
 import gc
 import weakref
 
-import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,6 +133,7 @@ def test_a_callback_lives_as_long_as_its_program(jit):
 
 
 def test_equinox_reports_its_own_error(jax_device):
+    equinox = pytest.importorskip("equinox")
     checked = equinox.filter_jit(lambda x: equinox.error_if(x, x.sum() > 20, "too much") * 2)
     np.testing.assert_array_equal(checked(jnp.asarray(X)), X * 2)
     with pytest.raises(equinox.EquinoxRuntimeError, match="too much"):

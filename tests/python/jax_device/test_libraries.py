@@ -1,6 +1,7 @@
 """Unchanged programs in JAX's libraries give the CPU's results with only the platform set."""
 
 import functools
+import importlib.util
 import os
 import subprocess
 import sys
@@ -29,6 +30,8 @@ def results_of(name, platform, uri=""):
 @pytest.mark.devices("cpu", "vulkan")
 @pytest.mark.parametrize("name", ["flax", "equinox", "numpyro", "diffrax", "keras"])
 def test_a_program_matches_the_cpu(name, device):
+    if not importlib.util.find_spec(name):
+        pytest.skip(f"{name} is missing")
     ours, theirs = results_of(name, "pumice", device), results_of(name, "cpu")
     assert list(ours) == list(theirs) != []
     for key, expected in theirs.items():
