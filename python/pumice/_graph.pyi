@@ -319,11 +319,33 @@ def attention_log_sums(operands: _Attention, /) -> Value: ...
 def attention_gradients(operands: _Attention, gradient: Value, result: Value, /) -> tuple[Value, Value, Value, Value]:
     """With respect to q, k, v and the scores."""
 
-def lstm_step(sums: Sequence[Value], memory: Value, /) -> tuple[Value, ...]:
-    """The hidden state, the memory and the gates. Gates and sums go: input, forget, candidate, output."""
+class Cell(enum.Enum):
+    tanh = ...
+    relu = ...
+    gru = ...
+    lstm = ...
 
-def gru_step(sums: Sequence[Value], hidden: Value, recalled: Value, /) -> tuple[Value, ...]:
-    """The hidden state and the gates. Gates and sums go: reset, update, candidate. The reset scales `recalled`."""
+_Values: TypeAlias = Sequence[Value]
+
+def recurrent_layer(
+    cell: Cell, weights: _Values, is_live: Value | None, inputs: Value, initial: _Values, saves: bool, /
+) -> tuple[Value, list[Value], list[Value]]:
+    """The outputs, the last states and what is saved. `weights` are the hidden state's, its bias and any projection."""
+
+def recurrent_layer_gradients(
+    cell: Cell,
+    weights: _Values,
+    is_live: Value | None,
+    initial: _Values,
+    outputs: Value,
+    saved: _Values,
+    of_outputs: Value,
+    of_last: _Values,
+    /,
+) -> tuple[Value, list[Value], list[Value]]:
+    """Those of the inputs, the initial states and the weights."""
+
+def sum_outer_products(a: Value, b: Value, /) -> Value: ...
 
 # Subgraphs
 

@@ -14,6 +14,11 @@
 #include "plan/work.hpp"
 
 namespace pumice::execute {
+namespace {
+
+constexpr size_t kMostSubmitsPerWait = 8;
+
+}  // namespace
 
 Recording::Recording(Device device, std::shared_ptr<const compile::KernelSet> kernels,
                      std::vector<hal::BufferRange> weights)
@@ -21,10 +26,9 @@ Recording::Recording(Device device, std::shared_ptr<const compile::KernelSet> ke
       kernels_(std::move(kernels)),
       plan_(kernels_->plan),
       layout_(*kernels_, std::move(weights), hal_of(device_)->target()) {
-  for (size_t segment = 0; segment < plan_.segments.size(); ++segment) {
-    segments_.push_back(record_segment(segment));
-    turns_.push_back(record_turns(segment));
-  }
+  for (size_t segment = 0; segment < plan_.segments.size(); ++segment) segments_.push_back(record_segment(segment));
+  iterations_.resize(segments_.size());
+  if (!hal_of(device_)->target().is_serial) record_loops(plan_.stages);
 }
 
 // An input that is an array has an empty staging slot, so its copy does nothing.
@@ -91,23 +95,40 @@ Recording::Parts<Recording::Paced> Recording::record_segment(size_t segment) {
   return parts;
 }
 
-std::shared_ptr<hal::CommandList> Recording::record_turns(size_t segment) const {
-  // Beside this many commands a wait costs little, and so do the turns that come after the last real one.
+void Recording::record_loops(const std::vector<plan::Stage>& stages) {
+  for (const plan::Stage& stage : stages) {
+    match(
+        stage.kind, [](const plan::Stage::Run&) {}, [](const plan::Stage::Callback&) {},
+        [&](const plan::Stage::Branch& branch) {
+          record_loops(branch.if_true);
+          record_loops(branch.if_false);
+        },
+        [&](const plan::Stage::Loop& loop) {
+          if (loop.body.size() > 1) return record_loops(loop.body);
+          const size_t segment = std::get<plan::Stage::Run>(loop.body[0].kind).segment;
+          const auto is_predicated = [](const plan::Step& step) { return step.predicate.has_value(); };
+          if (loop.count || std::ranges::all_of(plan_.segments[segment], is_predicated))
+            iterations_[segment] = record_iterations(segment);
+        });
+  }
+}
+
+Recording::Iterations Recording::record_iterations(size_t segment) const {
+  // Beside this many commands a wait costs little, and so do the iterations that come after the last real one.
   constexpr size_t kCommandsPerWait = 192;
-  const auto is_predicated = [](const plan::Step& step) { return step.predicate.has_value(); };
-  if (plan_.segments[segment].empty() || !std::ranges::all_of(plan_.segments[segment], is_predicated)) return nullptr;
   Parts<Tasks> parts = list_tasks(segment, kernels_->capacity);
-  Tasks* turn = parts.size() == 1 ? std::get_if<Tasks>(parts.data()) : nullptr;
-  if (turn == nullptr) return nullptr;
-  turn->push_back({hal::Barrier{}});
-  for (size_t count = std::max<size_t>(kCommandsPerWait / turn->size(), 2); count > 1; count /= 2) {
+  Tasks* once = parts.size() == 1 ? std::get_if<Tasks>(parts.data()) : nullptr;
+  if (once == nullptr) return {};
+  once->push_back({hal::Barrier{}});
+  for (size_t count = std::max<size_t>(kCommandsPerWait / once->size(), 2); count > 1; count /= 2) {
     Tasks tasks;
-    for (size_t i = 0; i < count; ++i) tasks.insert(tasks.end(), turn->begin(), turn->end());
+    for (size_t i = 0; i < count; ++i) tasks.insert(tasks.end(), once->begin(), once->end());
     tasks.pop_back();
     const hal::PacedCommands commands(device(), std::move(tasks));
-    if (commands.lists() != nullptr && commands.lists()->size() == 1) return commands.lists()->front();
+    if (commands.lists() != nullptr && commands.lists()->size() == 1)
+      return {commands.lists()->front(), static_cast<int64_t>(count)};
   }
-  return nullptr;
+  return {};
 }
 
 std::vector<Interval> Recording::exact_sizes(const Call& call) {
@@ -131,18 +152,41 @@ bool Recording::wait_for(plan::TensorId condition, const Progress& progress) con
   return *hal::resolve(layout_.tensors[condition], progress.table).mapped() != std::byte{0};
 }
 
-// The longer a loop has run, the more turns are queued for each wait. Those after its end do nothing.
+const Recording::Iterations* Recording::iterations_of(const plan::Stage::Loop& loop, const Progress& progress) const {
+  if (loop.body.size() > 1 || progress.call.profiler) return nullptr;
+  const Iterations& iterations = iterations_[std::get<plan::Stage::Run>(loop.body[0].kind).segment];
+  return iterations.list ? &iterations : nullptr;
+}
+
+// The longer a loop has run, the more iterations are queued for each wait. Those after its end do nothing.
 void Recording::run_loop(const plan::Stage::Loop& loop, Progress& progress) const {
-  constexpr size_t kMostSubmitsPerWait = 8;
-  const bool queues_ahead = loop.body.size() == 1 && !progress.call.profiler;
-  const auto* turns = queues_ahead ? &turns_[std::get<plan::Stage::Run>(loop.body[0].kind).segment] : nullptr;
+  if (loop.count) return run_counted_loop(loop, loop.count->evaluate(progress.call.symbols), progress);
+  const Iterations* several = iterations_of(loop, progress);
   for (size_t submits = 0; wait_for(loop.condition, progress);) {
-    if (turns == nullptr || !*turns) {
+    if (several == nullptr) {
       run_stages(loop.body, progress);
       continue;
     }
     for (const size_t end = submits + std::min(1 + submits / 4, kMostSubmitsPerWait); submits < end; ++submits)
-      progress.fence = device().submit({turns, 1}, progress.table);
+      progress.fence = device().submit({&several->list, 1}, progress.table);
+  }
+}
+
+// The device never waits for the host. The host stays only a few submits ahead, as queued work cannot be cancelled.
+void Recording::run_counted_loop(const plan::Stage::Loop& loop, int64_t count, Progress& progress) const {
+  std::shared_ptr<hal::Fence> earlier;
+  const auto hold_back = [&] {
+    if (const auto fence = std::exchange(earlier, progress.fence)) fence->wait();
+    check_cancelled();
+  };
+  const Iterations* several = iterations_of(loop, progress);
+  for (size_t submits = 1; several != nullptr && count >= several->count; count -= several->count, ++submits) {
+    progress.fence = device().submit({&several->list, 1}, progress.table);
+    if (submits % kMostSubmitsPerWait == 0) hold_back();
+  }
+  for (; count > 0; --count) {
+    run_stages(loop.body, progress);
+    if (several == nullptr) hold_back();
   }
 }
 

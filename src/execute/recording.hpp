@@ -41,6 +41,11 @@ class Recording {
   using Parts = std::vector<std::variant<Commands, Fallback>>;
   using Tasks = std::vector<hal::Task>;
   using Paced = std::unique_ptr<const hal::PacedCommands>;
+  /// Several iterations of a loop in one list. There is none unless the body is short and needs nothing of the host.
+  struct Iterations {
+    std::shared_ptr<hal::CommandList> list = {};
+    int64_t count = 0;
+  };
   struct Progress {
     hal::BindingTable table;
     const Call& call;
@@ -53,12 +58,14 @@ class Recording {
   Parts<Tasks> list_tasks(size_t segment, plan::Capacity sizes) const;
   std::vector<hal::Command> copy_staged_inputs() const;
   Parts<Paced> record_segment(size_t segment);
-  /// Several turns of a loop's body in one list. Null unless the body is predicated, and short.
-  std::shared_ptr<hal::CommandList> record_turns(size_t segment) const;
+  void record_loops(const std::vector<plan::Stage>& stages);
+  Iterations record_iterations(size_t segment) const;
   static std::vector<Interval> exact_sizes(const Call& call);
 
   void run_stages(const std::vector<plan::Stage>& stages, Progress& progress) const;
   void run_loop(const plan::Stage::Loop& loop, Progress& progress) const;
+  void run_counted_loop(const plan::Stage::Loop& loop, int64_t count, Progress& progress) const;
+  const Iterations* iterations_of(const plan::Stage::Loop& loop, const Progress& progress) const;
   bool wait_for(plan::TensorId condition, const Progress& progress) const;
   void run_segment(size_t segment, Progress& progress) const;
   void run_fallback(size_t segment, size_t step, hal::BindingTable table) const;
@@ -70,7 +77,7 @@ class Recording {
   const plan::Plan& plan_;
   TableLayout layout_;
   std::vector<Parts<Paced>> segments_;
-  std::vector<std::shared_ptr<hal::CommandList>> turns_;  // by segment
+  std::vector<Iterations> iterations_;  // by segment
   uint64_t dispatches_ = 0;
   uint64_t barriers_ = 0;
 };

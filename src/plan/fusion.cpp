@@ -339,6 +339,10 @@ class Lowering {
     end_control_flow(index, {Stage::Branch{condition.tensor, lower(node.regions[0]), lower(node.regions[1])}}, results);
   }
 
+  Segment& last_segment_of(const Stage::Loop& loop) {
+    return plan_.segments[std::get<Stage::Run>(loop.body.back().kind).segment];
+  }
+
   // The body is lowered to write the next values beside the current ones, and `carry_over` brings them together.
   void lower_while(uint32_t index) {
     const Node& node = graph_.nodes[index];
@@ -347,14 +351,26 @@ class Lowering {
     std::vector<Access> next = current;
     std::vector<Carried> carried;
     const std::vector<int> uses = region.use_counts();
+    const std::optional<Size> count = uses[0] == 0 ? count_iterations(graph_, node) : std::nullopt;
     for (uint32_t i = 0; i < current.size(); ++i) {
-      grouping_.write(node.operands[i], current[i]);
-      const bool stays = i > 0 && region.results[i] == Ref{i, 0};
+      if (i > 0 || !count) grouping_.write(node.operands[i], current[i]);
+      const bool stays = i > 0 ? region.results[i] == Ref{i, 0} : count.has_value();
       if (!stays && !scatters_into(region, uses, i, i)) next[i] = plan_.add_dense(node.types[i]);
       carried.push_back({current[i].tensor, next[i].tensor});
     }
     std::vector<Access> arguments = current;
     std::ranges::copy(in_memory(std::span(node.operands).subspan(current.size())), std::back_inserter(arguments));
+
+    // The host counts the iterations, and nothing computes the condition, which is false once the loop has ended.
+    if (count) {
+      Lowering body(plan_, region, target_);
+      body.in_place_.insert(current[0].tensor);
+      Stage::Loop loop{.body = std::move(body).run(arguments, next), .count = count};
+      carry_over(plan_, last_segment_of(loop), node.name, carried, target_.fast_paths.fusion);
+      plan_.tensors[current[0].tensor].role = Tensor::Role::kWeight;
+      plan_.tensors[current[0].tensor].literal = Literal::of_integers(DType::kBool, {}, std::array<int64_t, 1>{0});
+      return end_control_flow(index, {std::move(loop)}, current);
+    }
 
     // To wait for a GPU takes longer than most turns do. A body that needs nothing from the host is queued ahead
     // instead.
@@ -369,7 +385,7 @@ class Lowering {
     if (is_predicated) inside.max_bindings -= 1;
 
     Stage::Loop loop{signal.tensor, Lowering(plan_, region, inside).run(arguments, next)};
-    Segment& last = plan_.segments[std::get<Stage::Run>(loop.body.back().kind).segment];
+    Segment& last = last_segment_of(loop);
     carry_over(plan_, last, node.name, carried, target_.fast_paths.fusion);
     if (is_predicated) predicate_body(last, current[0].tensor, signal.tensor);
     end_control_flow(index, {std::move(loop)}, current);

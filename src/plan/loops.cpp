@@ -1,13 +1,28 @@
-// The end of a loop's body, where the values that it has computed become those of the next turn.
+// Loops: how often one runs, and the end of its body, where the values that it has computed become the next ones.
 #include "plan/loops.hpp"
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "plan/in_place.hpp"
 
 namespace pumice::plan {
 namespace {
+
+std::optional<Size> scalar_as_size(const Node& node) {
+  const TensorType& type = node.types[0];
+  if (type.rank() != 0 || (type.dtype != DType::kI32 && type.dtype != DType::kI64)) return std::nullopt;
+  if (const auto* sizes = node.as<op::Sizes>()) return sizes->values[0];
+  const auto* constant = node.as<op::Constant>();
+  // A huge number stands for "no limit", and arithmetic on sizes could overflow with it.
+  if (!constant || !std::in_range<int32_t>(constant->value[0].integer())) return std::nullopt;
+  return Size(constant->value[0].integer());
+}
+
+bool is_scalar_op(const Node& node, ScalarOp op) {
+  return node.as<op::Elementwise>() != nullptr && node.as<op::Elementwise>()->op == op;
+}
 
 bool reads_tensor(const Step& step, TensorId tensor) { return std::ranges::count(step.reads(), tensor) > 0; }
 
@@ -39,6 +54,29 @@ bool try_to_update_in_place(Segment& segment, const Carried& value, bool is_cond
 }
 
 }  // namespace
+
+std::optional<Size> count_iterations(const Graph& graph, const Node& loop) {
+  const Graph& body = loop.regions[0];
+  const Node& test = body[body.results[0]];
+  if (!is_scalar_op(test, ScalarOp::kLess)) return std::nullopt;
+  const Node& next = body[test.operands[0]];
+  if (!is_scalar_op(next, ScalarOp::kAdd) || scalar_as_size(body[next.operands[1]]) != Size(1)) return std::nullopt;
+  const uint32_t counter = next.operands[0].node;
+  if (counter >= body.results.size() || body.results[counter] != test.operands[0]) return std::nullopt;
+
+  const uint32_t limit = test.operands[1].node;
+  const bool is_passed_in = limit >= body.results.size() && limit < body.parameter_count;
+  const std::optional<Size> start = scalar_as_size(graph[loop.operands[counter]]);
+  const std::optional<Size> end = scalar_as_size(is_passed_in ? graph[loop.operands[limit]] : body.nodes[limit]);
+  if (!start || !end) return std::nullopt;
+
+  const Node& enters = graph[loop.operands[0]];
+  if (const auto* known = enters.as<op::Constant>()) return known->value[0].integer() != 0 ? max(*end - *start, 1) : 0;
+  const bool is_same_test = is_scalar_op(enters, ScalarOp::kLess) &&
+                            scalar_as_size(graph[enters.operands[0]]) == start &&
+                            scalar_as_size(graph[enters.operands[1]]) == end;
+  return is_same_test ? std::optional(max(*end - *start, 0)) : std::nullopt;
+}
 
 void carry_over(const Plan& plan, Segment& last, const std::string& name, std::span<const Carried> values,
                 bool may_update_in_place) {

@@ -1,9 +1,13 @@
-// The end of a loop's body, where the values that it has computed become those of the next turn.
+// Loops: how often one runs, and the end of its body, where the values that it has computed become the next ones.
 #pragma once
 
+#include "graph/graph.hpp"
 #include "plan/plan.hpp"
 
 namespace pumice::plan {
+
+/// How often an op::While runs, if its condition is that a counter, which rises by one, is below a size.
+std::optional<Size> count_iterations(const Graph& graph, const Node& loop);
 
 /// A value that a loop carries. The body reads `current`, and has been lowered to write `next`.
 struct Carried {

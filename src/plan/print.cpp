@@ -73,7 +73,9 @@ std::string stages_text(const Plan& plan, const std::vector<Stage>& stages, cons
                               stages_text(plan, branch.if_true, inner), stages_text(plan, branch.if_false, inner));
         },
         [&](const Stage::Loop& loop) {
-          text += fmt::format("{}while signal{}\n{}", indent, loop.condition, stages_text(plan, loop.body, inner));
+          text += indent + (loop.count ? fmt::format("repeat {} times\n", *loop.count)
+                                       : fmt::format("while signal{}\n", loop.condition));
+          text += stages_text(plan, loop.body, inner);
         },
         [&](const Stage::Callback& callback) {
           text += indent + "callback";

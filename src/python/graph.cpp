@@ -15,7 +15,6 @@
 #include "graph/composites/normalization.hpp"
 #include "graph/composites/ordering.hpp"
 #include "graph/composites/random.hpp"
-#include "graph/composites/recurrent.hpp"
 #include "graph/composites/resampling.hpp"
 #include "graph/composites/scatter.hpp"
 #include "graph/composites/selection.hpp"
@@ -24,6 +23,7 @@
 #include "graph/composites/windows.hpp"
 #include "python/building.hpp"
 #include "python/numerics.hpp"
+#include "python/recurrent.hpp"
 #include "python/subgraphs.hpp"
 
 namespace pumice::python {
@@ -387,17 +387,6 @@ void bind_layers(nb::module_& module) {
         const auto [of_queries, of_keys, of_values, of_scores] = attention_of(operands).gradients(gradient, result);
         return tuple_of({of_queries, of_keys, of_values, of_scores});
       });
-  module.def(
-      "lstm_step", +[](const std::vector<Value>& sums, Value memory) {
-        const auto [hidden, next, gates] = lstm_step({sums.at(0), sums.at(1), sums.at(2), sums.at(3)}, memory);
-        return tuple_of({hidden, next, gates.input, gates.forget, gates.candidate, gates.output});
-      });
-  module.def(
-      "gru_step", +[](const std::vector<Value>& sums, Value hidden, Value recalled) {
-        const auto [next, gates] =
-            gru_step({sums.at(0), sums.at(1), sums.at(2)}, hidden, [&](Value reset) { return reset * recalled; });
-        return tuple_of({next, gates.reset, gates.update, gates.candidate});
-      });
 }
 
 }  // namespace
@@ -407,7 +396,7 @@ void bind_graph() {
   if (added == nullptr) throw nb::python_error();
   auto module = nb::borrow<nb::module_>(added);
   for (const auto bind : {bind_sizes, bind_builder, bind_value, bind_mathematics, bind_numerics, bind_movement, bind_ordering,
-                          bind_normalization, bind_windows, bind_layers, bind_subgraphs, bind_building}) {
+                          bind_normalization, bind_windows, bind_layers, bind_recurrent, bind_subgraphs, bind_building}) {
     bind(module);
   }
 }

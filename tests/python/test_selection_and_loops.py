@@ -140,8 +140,8 @@ def test_one_row_of_a_wider_recurrent_layer(operator, gates, hidden, threads):
     np.testing.assert_allclose(actual, reference(source, feed)[0], rtol=1e-4, atol=1e-6, strict=True)
 
 
-def test_a_turn_of_an_lstm_is_three_steps(device):
+def test_an_iteration_of_an_lstm_is_three_steps_and_the_host_counts_them(device):
     source = build("float[t,1,8] x", "y, y1, y2 = LSTM <hidden_size = 8, clip = 9.0> (x, w, w)", w=(1, 32, 8))
     model = pumice.load(source.SerializeToString(), device)
     model.run(np.ones((20, 1, 8), "f"))
-    assert model._dump().partition("while signal")[2].count("\n  step ") == 3
+    assert model._dump().partition("repeat s0 times")[2].count("\n  step ") == 3

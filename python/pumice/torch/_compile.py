@@ -23,6 +23,7 @@ from pumice.torch._aliases import repeat_views
 from pumice.torch._counters import counters
 from pumice.torch._lowering import decompositions
 from pumice.torch._partition import CallValues, Partition, PartitionRunner, Settings
+from pumice.torch._recurrent import LayersAsLoops
 from pumice.torch._tracing import true_types
 
 aten = torch.ops.aten
@@ -287,7 +288,7 @@ def backend(
             bare.append(compiled)
         return compiled
 
-    with true_types():
+    with true_types(), LayersAsLoops():
         wrapped = aot_autograd(
             fw_compiler=forward, bw_compiler=backward, inference_compiler=inference, decompositions=decompositions()
         )(module, examples)

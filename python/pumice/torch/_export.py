@@ -25,6 +25,7 @@ from pumice.torch._builder import Size, native
 from pumice.torch._conditions import ASSERTIONS, Guards, Path, check_assertion
 from pumice.torch._fx_lowering import FxLowering
 from pumice.torch._lowering import LOWERINGS, decompositions
+from pumice.torch._recurrent import LayersAsLoops, layer_decompositions
 from pumice.torch._sources import Port, source_of
 from pumice.torch._tracing import true_types
 
@@ -47,7 +48,7 @@ def export(
     The model is called as the module is, and gives the same nesting. It has a copy of the weights, and the buffers
     that the module changes are its state.
     """
-    with true_types():
+    with true_types(), LayersAsLoops():
         program = torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
     return load_program(program, device, precision)
 
@@ -136,7 +137,7 @@ def load_program(program: ExportedProgram, device: Device | str | None, precisio
     guards = program._guards_code
     with warnings.catch_warnings(), true_types():
         warnings.filterwarnings("ignore", ".*LeafSpec.*")  # PyTorch's warning about its own code
-        program = program.run_decompositions(decompositions(with_composites=True))
+        program = program.run_decompositions(decompositions(with_composites=True) | layer_decompositions())
     assertions = [node for node in program.graph.nodes if node.target in ASSERTIONS and not _fx.is_idle(node)]
     signature, nodes = program.graph_signature, _nodes_to_lower(program, assertions)
     tensors = {**program.state_dict, **program.constants}

@@ -69,7 +69,8 @@ Values repeat(Builder& builder, const Size& steps, const Values& carried, const 
     Values next = inlined(inner, once, chained({now.begin() + 1, now.begin() + 2 + std::ssize(carried)}, inputs));
     for (size_t i = carried.size(); i < next.size(); ++i)
       next[i] = scatter(now[2 + i], now[1], unsqueeze(next[i], {0}), 0);
-    return chained({now[1] + 1 < index_scalar(inner, steps), now[1] + 1}, next);
+    const Value next_step = now[1] + 1;
+    return chained({next_step < index_scalar(inner, steps), next_step}, next);
   });
   return {last.begin() + 2, last.end()};
 }

@@ -1,4 +1,4 @@
-// The steps of a recurrent layer.
+// The steps of a recurrent layer, and the loop over them.
 #include "graph/composites/recurrent.hpp"
 
 #include "graph/composites/shapes.hpp"
@@ -8,24 +8,38 @@ namespace {
 
 constexpr int64_t kMaxUnrolledTime = 16;
 
-Values advance_usual_cell(const op::Recurrence& layer, Value input, const Values& state, Value weights, Value bias) {
+// The next states, and then what the gradients need of this step.
+Values advance_usual_cell(const RecurrentLayer& layer, Value input, const Values& state) {
+  using enum RecurrentLayer::Cell;
+  const DType narrow = layer.weights.dtype();
   const auto recalled = [&](Value hidden, int first_gate, int gates) {
-    const op::Slice::Range columns{weights.size(0) * first_gate, weights.size(0) * gates, 1};
-    return matmul(hidden, slice(weights, 1, columns)) + slice(bias, 0, columns);
+    const Size size = state.back().size(-1);
+    const op::Slice::Range columns{size * first_gate, size * gates, 1};
+    const Value product = widen(matmul(cast(hidden, narrow), slice(layer.weights, -1, columns)));
+    return product + widen(slice(layer.bias, -1, columns));
   };
-  if (layer.gates == op::Recurrence::kElman) return {tanh(input + recalled(state[0], 0, 1))};
-  if (layer.gates == op::Recurrence::kLstm) {
-    const Values sums = split_evenly(input + recalled(state[0], 0, 4), 1, 4);
-    const LstmStep next = lstm_step({sums[0], sums[2], sums[3], sums[1]}, state[1]);
-    return {next.hidden, next.memory};
+  const auto [first, second, third, fourth] = layer.gate_places;
+  if (layer.cell == kLstm) {
+    const Value all = input + recalled(state[0], 0, 4);
+    const Values sums = split_evenly(all, -1, 4);
+    const LstmStep next = lstm_step({sums[first], sums[second], sums[third], sums[fourth]}, state[1]);
+    const Value hidden = cast(next.hidden, narrow);
+    return {layer.projection ? matmul(hidden, *layer.projection) : hidden, next.memory, all, state[1]};
   }
-  const int at_once = layer.resets_product ? 3 : 2;
-  const Values given = split_evenly(input, 1, 3);
-  const Values sums = split_evenly(recalled(state[0], 0, at_once), 1, at_once);
-  const auto recall = [&](Value reset) {
-    return layer.resets_product ? reset * sums[2] : recalled(reset * state[0], 2, 1);
-  };
-  return {gru_step({given[1] + sums[1], given[0] + sums[0], given[2]}, state[0], recall).hidden};
+  if (layer.cell == kGru) {
+    const int at_once = layer.resets_product ? 3 : 2;
+    const Value all = recalled(state[0], 0, at_once);
+    const Values given = split_evenly(input, -1, 3);
+    const Values sums = split_evenly(all, -1, at_once);
+    const Value hidden = widen(state[0]);
+    const auto recall = [&](Value reset) {
+      return layer.resets_product ? reset * sums[2] : recalled(reset * hidden, 2, 1);
+    };
+    const GruGates gates{given[first] + sums[first], given[second] + sums[second], given[2]};
+    return {cast(gru_step(gates, hidden, recall).hidden, narrow), all};
+  }
+  const Value sum = input + recalled(state[0], 0, 1);
+  return {cast(layer.cell == kTanh ? tanh(sum) : relu(sum), narrow)};
 }
 
 }  // namespace
@@ -70,27 +84,55 @@ Value at_step(Value sequence, Value step) {
   return gather(sequence, step, 0, op::Gather::Bounds::kClamped);
 }
 
-Value recurrence_as_loop(const op::Recurrence& layer, const Values& operands) {
-  const Value initial = operands[3];
-  const Size& steps = operands[0].size(0);
-  if (steps == 0) return initial;
-  Values state;
-  for (int64_t i = 0; i < layer.states(); ++i) state.push_back(take(initial, 0, i));
-  Values fixed = operands;
-  fixed.erase(fixed.begin() + 3);
+RecurrentRun run_layer(const RecurrentLayer& layer, Value inputs, const Values& initial, bool saves) {
+  Values state = initial;
+  if (state.size() > 1) state[1] = widen(state[1]);
+  const auto states = std::ssize(state);
+  Values fixed{inputs, layer.weights, layer.bias};
+  if (layer.projection) fixed.push_back(*layer.projection);
+  if (layer.is_live) fixed.push_back(*layer.is_live);
+
   const auto advance = [&](Value step, const Values& now, const Values& given) {
-    Values next = advance_usual_cell(layer, at_step(given[0], step), now, given[1], given[2]);
+    RecurrentLayer inner = layer;
+    inner.weights = given[1];
+    inner.bias = given[2];
+    if (layer.projection) inner.projection = given[3];
+    Values next = advance_usual_cell(inner, widen(at_step(given[0], step)), now);
+    if (!saves) next.erase(next.begin() + states, next.end());
     next.push_back(next[0]);
-    if (given.size() > 3) {
-      const Value is_live = unsqueeze(at_step(given[3], step), {1});
+    if (layer.is_live) {
+      const Value is_live = at_step(given.back(), step);
       for (size_t i = 0; i < now.size(); ++i) next[i] = select(is_live, next[i], now[i]);
       next.back() = select(is_live, next.back(), 0);
     }
     return next;
   };
-  state = run_over_time(initial.builder(), steps, state, fixed, advance);
-  Values parts{state.back()};
-  for (int64_t i = 0; i < layer.states(); ++i) parts.push_back(unsqueeze(state[i], {0}));
+  const Size& steps = inputs.size(0);
+  const Values all = layer.unrolls ? run_over_time(inputs.builder(), steps, state, fixed, advance)
+                                   : repeat(inputs.builder(), steps, state, fixed, advance);
+  RecurrentRun run{all.back(), {all.begin(), all.begin() + states}, {all.begin() + states, all.end() - 1}};
+  if (saves && layer.cell == RecurrentLayer::Cell::kGru) run.saved.insert(run.saved.begin(), inputs);
+  return run;
+}
+
+Value recurrence_as_loop(const op::Recurrence& recurrence, const Values& operands) {
+  const Value initial = operands[3];
+  if (operands[0].size(0) == 0) return initial;
+  RecurrentLayer layer{
+      .weights = operands[1], .bias = operands[2], .resets_product = recurrence.resets_product, .unrolls = true};
+  if (recurrence.gates == op::Recurrence::kLstm) {
+    layer.cell = RecurrentLayer::Cell::kLstm;
+    layer.gate_places = {0, 2, 3, 1};
+  } else if (recurrence.gates == op::Recurrence::kGru) {
+    layer.cell = RecurrentLayer::Cell::kGru;
+    layer.gate_places = {1, 0, 2};
+  }
+  if (operands.size() > 4) layer.is_live = unsqueeze(operands[4], {2});
+  Values state;
+  for (int64_t i = 0; i < recurrence.states(); ++i) state.push_back(take(initial, 0, i));
+  const RecurrentRun run = run_layer(layer, operands[0], state, false);
+  Values parts{run.outputs};
+  for (const Value last : run.last) parts.push_back(unsqueeze(last, {0}));
   return concat(parts, 0);
 }
 

@@ -120,17 +120,6 @@ def test_autocast_with_loss_scaling(lazy, grown):
     assert grown["fallbacks"] == {}
 
 
-@pytest.mark.parametrize("has_bias", [True, False])
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_recurrent_layers(kind, has_bias, lazy, grown):
-    layers, x = [kind(3, 4, bias=has_bias)], torch.randn(3, 2, 3)
-    layers.append(copy.deepcopy(layers[0]).to(lazy))
-    for layer in layers:
-        layer(x.to(layer.weight_ih_l0.device))[0].square().sum().backward()
-    assert_matches(*([weight.grad for weight in layer.parameters()] for layer in layers))
-    assert grown["fallbacks"] == {}
-
-
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_checkpointing_replays_dropout(is_reentrant, lazy):
     def gradient_and_next_draw(wrap):

@@ -1,10 +1,8 @@
-"""Leads PyTorch's attention and recurrent layers to fused operators that have lowerings, and gradients of their own."""
+"""Leads PyTorch's attention to fused operators that have lowerings, and gradients of their own."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,24 +59,3 @@ def attention(
     else:
         results = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, is_causal, attn_mask=mask, scale=scale)
     return results[0] if rank == 4 else results[0][(0,) * (4 - rank)]
-
-
-def _lstm_cell(given: Tensor, recalled: Tensor, memory: Tensor, *_biases: Any) -> tuple[Tensor, ...]:
-    return memory.new_empty(memory.shape), memory.new_empty(memory.shape), given.new_empty(given.shape)
-
-
-def _gru_cell(given: Tensor, recalled: Tensor, hidden: Tensor, *_biases: Any) -> tuple[Tensor, ...]:
-    return hidden.new_empty(hidden.shape), hidden.new_empty(len(hidden), 5 * hidden.shape[1])
-
-
-def _gru_cell_backward(gradient: Tensor, saved: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
-    of_sums = [gradient.new_empty(len(gradient), 3 * gradient.shape[1]) for _ in range(2)]
-    return *of_sums, gradient.new_empty(gradient.shape), *(it.sum(0) if has_bias else None for it in of_sums)
-
-
-META_KERNELS: dict[Any, Callable[..., Any]] = {
-    aten._thnn_fused_lstm_cell.default: _lstm_cell,
-    aten._thnn_fused_gru_cell.default: _gru_cell,
-    aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
-}
-"""They give the results' layouts. PyTorch 2.10 has none for a GRU, and its own for an LSTM fails without biases."""

@@ -12,7 +12,7 @@ from pumice import _lazy
 from pumice.torch import _tensors
 from pumice.torch._device import indices, storage
 from pumice.torch._device.fallback import is_on_device, mixed_devices, run_on_cpu
-from pumice.torch._device.layers import META_KERNELS
+from pumice.torch._device.layouts import META_KERNELS
 from pumice.torch._device.session import session
 from pumice.torch._device.values import NUMBER, TENSOR, Lazy, Signature
 from pumice.torch._lowering import Trait, bind, can_lower, takes_numbers, traits

@@ -68,6 +68,7 @@ def _has_native_kernel(operator: Any) -> bool:
 
 
 def _register_kernels() -> None:
+    from pumice.torch import _recurrent
     from pumice.torch._device import autocast, foreach, kernels, layers, training  # noqa: F401 (they fill KERNELS)
     from pumice.torch._device.dispatch import KERNELS, kernel_for
     from pumice.torch._lowering import LOWERINGS
@@ -83,6 +84,8 @@ def _register_kernels() -> None:
     aten.impl("_has_compatible_shallow_copy_type", kernels.can_exchange_data, "AutogradPrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         aten.impl("scaled_dot_product_attention", layers.attention, key)
+        for operator, kernel in _recurrent.kernels().items():
+            aten.impl(operator, kernel, key)
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for operator, kernel in autocast.kernels():
         aten.impl(operator, kernel, "AutocastPrivateUse1")
