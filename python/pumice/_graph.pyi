@@ -307,7 +307,7 @@ def symmetric_eigensystem(a: Value, with_vectors: bool, /) -> tuple[Value, Value
 def singular_system(a: Value, with_vectors: bool, is_full: bool, /) -> tuple[Value, Value, Value]:
     """The left vectors, the values and the right vectors."""
 
-# Attention and recurrent layers
+# Attention, mixtures of experts and recurrent layers
 
 # q, k, v, the scale, whether it is causal, a bias, the probability of dropout, and two integer scalars as its seeds.
 _Attention: TypeAlias = tuple[Value, Value, Value, float | None, bool, Value | None, float, Sequence[Value]]
@@ -318,6 +318,10 @@ def attention(operands: _Attention, /) -> Value:
 def attention_log_sums(operands: _Attention, /) -> Value: ...
 def attention_gradients(operands: _Attention, gradient: Value, result: Value, /) -> tuple[Value, Value, Value, Value]:
     """With respect to q, k, v and the scores."""
+
+def expert_matmul(x: Value, weights: Value, experts: Value, /) -> Value: ...
+def sort_into_tiles(choices: Value, experts: _Size, tiles: _Size, tile_rows: _Size, /) -> tuple[Value, Value, Value]:
+    """Each tile's expert, its tokens, and each choice's row."""
 
 class Cell(enum.Enum):
     tanh = ...

@@ -10,6 +10,7 @@
 #include "graph/composites/attention.hpp"
 #include "graph/composites/attention_training.hpp"
 #include "graph/composites/einsum.hpp"
+#include "graph/composites/experts.hpp"
 #include "graph/composites/indexing.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/normalization.hpp"
@@ -386,6 +387,12 @@ void bind_layers(nb::module_& module) {
       "attention_gradients", +[](const AttentionOperands& operands, Value gradient, Value result) {
         const auto [of_queries, of_keys, of_values, of_scores] = attention_of(operands).gradients(gradient, result);
         return tuple_of({of_queries, of_keys, of_values, of_scores});
+      });
+  module.def("expert_matmul", expert_matmul);
+  module.def(
+      "sort_into_tiles", +[](Value choices, const Size& experts, const Size& tiles, const Size& tile_rows) {
+        const ExpertTiles sorted = sort_into_tiles(choices, experts, tiles, tile_rows);
+        return tuple_of({sorted.experts, sorted.tokens, sorted.rows});
       });
 }
 

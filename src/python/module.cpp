@@ -17,6 +17,7 @@
 #include "base/internals.hpp"
 #include "compile/content_hash.hpp"
 #include "diagnostics/dumps.hpp"
+#include "hal/hal.hpp"
 #include "model/assembly.hpp"
 #include "model/onnx_files.hpp"
 #include "model/saving.hpp"
@@ -239,6 +240,8 @@ void bind_devices(nb::module_& module) {
       .def_prop_ro("address", [](const Device& self) { return reinterpret_cast<uintptr_t>(Internals::of(self).get()); })
       .def("info", [](const Device& self) { return dict_of(self.info()); })
       .def("memory_stats", [](const Device& self) { return dict_of(unlocked(self, &Device::memory_stats)); })
+      .def(
+          "reset_peak", [](const Device& self) { Internals::of(self)->reset_peak(); }, ReleasesGil())
       .def("trim", &Device::trim, ReleasesGil());
   nb::class_<Driver>(module, "Driver")
       .def("name", &Driver::name)
