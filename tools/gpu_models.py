@@ -228,6 +228,36 @@ class GgufCase:
         return {"dims": {"batch": self.batch, "length": self.length}, "max_dims": {"past": 256}}
 
 
+@dataclass(frozen=True)
+class TrainingCase:
+    """The gradients of causal attention with dropout. ONNX has no such operator, so this is a module."""
+
+    name: str
+    precision: Precision
+    head_size: int
+    allowed_spills: int = 0
+
+    def serialize(self) -> bytes:
+        from pumice import _graph, _native
+        from pumice._device import open_device
+
+        def build(builder: _graph.Builder, inputs: list[_graph.Value]) -> Sequence[_graph.Value]:
+            q, k, v, gradient, result = inputs
+            seeds = [builder.value(seed, _native.DType.i32) for seed in (1, 2)]
+            gradients = _graph.attention_gradients((q, k, v, None, True, None, 0.1, seeds), gradient, result)
+            return [it.to(dtype) for it in gradients[:3]]
+
+        dtype = _native.DType[self.precision]
+        inputs = [(name, dtype, [8, 8, 1024, self.head_size]) for name in ("q", "k", "v", "gradient", "result")]
+        source = _graph.make_source(inputs, [(f"of {name}", dtype, None) for name in "qkv"], build, False, [])
+        model = _native.assemble([(b"main", source, "")], [], [], open_device("cpu"), _native.Precision.model)
+        return model.pickle()[0]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {}
+
+
 _SMOLLM, _LLAMA = _Decoder(576, 1536, 9, 3), _Decoder(2048, 8192, 32, 8)
 _HEAD_SIZES = (40, 64, 80, 128, 256)
 _FLOAT_MODELS: dict[str, Callable[[Net], None]] = {
@@ -259,9 +289,10 @@ _FLOAT_MODELS: dict[str, Callable[[Net], None]] = {
     "rows-group-norm": _group_norm,
 }
 _FLOATS: tuple[Precision, ...] = ("f32", "f16")
-CASES: tuple[Case | GgufCase, ...] = (
+CASES: tuple[Case | GgufCase | TrainingCase, ...] = (
     *(Case(name, precision, build) for name, build in _FLOAT_MODELS.items() for precision in _FLOATS),
     *(Case(name, "bf16", _FLOAT_MODELS[name]) for name in ("gemm", "vit", "resnet50", "attention-128", "decode")),
+    *(TrainingCase(f"attention-backward-{size}", precision, size) for size in (64, 128) for precision in _FLOATS),
     Case("gemm", "int8", partial(_integer_gemm, 4096, 4096, 4096, np.int8)),
     Case("bert", "int8", partial(_integer_gemm, 128, 768, 3072, np.uint8)),
     Case("decode", "int8", partial(_integer_gemm, 1, 2048, 2048, np.uint8)),

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "graph/composites/attention.hpp"
+#include "graph/composites/attention_training.hpp"
 #include "graph/composites/loops.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/normalization.hpp"
@@ -315,6 +315,18 @@ BuildCase attend(DType dtype, int64_t queries, int64_t keys, int64_t head_size, 
   };
 }
 
+// With dropout. The gradients of the keys and the values walk the scores the other way.
+BuildCase train_attention(DType dtype) {
+  return [=](Operands& o) -> Values {
+    const auto input = [&](int64_t rows) { return o.input(dtype, {1, 2, rows, 32}); };
+    const Value q = input(70), k = input(90), v = input(90), gradient = input(70);
+    TrainedAttention attention(q, k, v, 0.5, /*is_causal=*/true, std::nullopt);
+    attention.drop_out(0.25, o.builder.scalar(kI32, 1), o.builder.scalar(kI32, 2));
+    const Value result = attention.result();
+    return {result, cast(attention.gradients(gradient, result).of_keys, dtype)};
+  };
+}
+
 void add_attention(Cases& cases) {
   const auto add = [&](const char* name, const BuildCase& build) { cases.push_back({"attention", name, build}); };
   add("f32 flash", attend(kF32, 70, 90, 32, Hiding::kNone));
@@ -322,6 +334,8 @@ void add_attention(Cases& cases) {
   add("bf16 causal flash", attend(kBF16, 100, 150, 64, Hiding::kCausal));
   add("f16 flash with a mask", attend(kF16, 50, 77, 40, Hiding::kMask));
   add("f16 flash of head size 128", attend(kF16, 64, 128, 128, Hiding::kNone));
+  add("f32 gradient", train_attention(kF32));
+  add("f16 gradient", train_attention(kF16));
   add("f32 decode", attend(kF32, 1, 77, 64, Hiding::kMask));
   add("f16 decode of many keys", attend(kF16, 1, 2000, 128, Hiding::kCausal));
 }

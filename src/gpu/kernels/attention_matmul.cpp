@@ -81,6 +81,7 @@ class BlockingRanker {
   static constexpr double kStashCost = 24;   // bringing one there
   static constexpr double kWeightCost = 24;  // making a score a weight
   static constexpr double kSliceLatency = 400;
+  static constexpr double kStarvedFactor = 2;  // where a SIMD unit has no second subgroup to run
   static constexpr int kOtherRegisters = 48;
 
   // Of one thread, for a unit of K.
@@ -162,7 +163,9 @@ class BlockingRanker {
     const bool has_bound = std::min(matmul_.columns_before, matmul_.columns_after) != kUnbounded;
     const int64_t columns = job_.typical(in_.b.layout.extent(1));
     const int64_t seen = has_bound ? std::min(columns, (columns + blocking.rows() + blocking.columns()) / 2) : columns;
-    return std::hypot(work, latency) * static_cast<double>(std::max<int64_t>(1, ceil_div(seen, blocking.columns())));
+    const auto blocks = static_cast<double>(std::max<int64_t>(1, ceil_div(seen, blocking.columns())));
+    const bool starves = resident * lanes < 2 * architecture_.simd_units_per_core * architecture_.subgroup_size;
+    return blocks * std::hypot(work, latency) * (starves ? kStarvedFactor : 1);
   }
 
   std::pair<double, Blocking> with_best_slices(Blocking blocking) const {

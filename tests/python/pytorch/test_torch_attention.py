@@ -39,7 +39,6 @@ CASES = {
     "rows that see nothing": Case(mask="blind"),
     "rows that are masked by a finite number": Case(mask="finite"),
 }
-QUICK = ("causal and grouped", "padded in f16")
 
 
 def mask_of(case):
@@ -81,10 +80,7 @@ def with_gradients(function, q, k, v, gradient):
     return result.detach(), *torch.autograd.grad(result, inputs, gradient)
 
 
-@pytest.mark.parametrize("dropout", [0, 0.25])
-@pytest.mark.parametrize("name", [pytest.param(it, marks=[] if it in QUICK else pytest.mark.slow) for it in CASES])
-def test_gradients(name, dropout, lazy, grown):
-    case = CASES[name]
+def check(case, dropout, lazy, grown):
     tensors, mask = operands(case), mask_of(case)
 
     def ours(q, k, v, mask=mask):
@@ -103,6 +99,18 @@ def test_gradients(name, dropout, lazy, grown):
     expected = with_gradients(plain, *(x.double() for x in tensors))
     assert_close(with_gradients(ours, *(x.to(lazy) for x in tensors)), expected, case.dtype)
     assert grown["fallbacks"] == {}
+
+
+@pytest.mark.devices("cpu", *(pytest.param(it, marks=pytest.mark.slow) for it in ("vulkan", "swiftshader", "opencl")))
+@pytest.mark.parametrize("dropout", [0, 0.25])
+@pytest.mark.parametrize("name", CASES)
+def test_gradients(name, dropout, lazy, grown):
+    check(CASES[name], dropout, lazy, grown)
+
+
+@pytest.mark.devices("vulkan")
+def test_gradients_on_a_gpu(lazy, grown):
+    check(CASES["causal and grouped"], 0.25, lazy, grown)
 
 
 @pytest.mark.devices("cpu")

@@ -42,6 +42,18 @@ ON_THE_CPU = {
     ),
     "learnt mask": (functional.scaled_dot_product_attention, [3, 5, 8], [3, 6, 8], [3, 6, 4], [1, 5, 6]),
     "broadcast attention": (functional.scaled_dot_product_attention, [2, 2, 2, 5, 8], *[[2, 1, 6, 8]] * 2),
+    "cross entropy": (
+        lambda x, y, z: (
+            functional.cross_entropy(x, torch.tensor([2, -100, 0], device=x.device), torch.ones_like(x[0]).cumsum(0))
+            + functional.cross_entropy(
+                y, torch.arange(12, device=x.device).view(2, 3, 2) % 4, None, None, 1, None, "none"
+            )
+            + functional.cross_entropy(z, torch.tensor(1, device=x.device), reduction="sum")
+        ),
+        [3, 5],
+        [2, 4, 3, 2],
+        [3],
+    ),
     "norms": (lambda x, w: functional.group_norm(functional.layer_norm(x, [4], w), 2, w), [3, 4, 4], [4]),
     "overlapping views": (lambda x: x.unfold(1, 3, 2).sum(2) + x.diagonal().sum(), [4, 7]),
     "other diagonals": (lambda x: x.diagonal(-1, 2, 0).square().sum() + x.diagonal(2, 0, 1).sin(), [4, 3, 5]),

@@ -8,8 +8,11 @@ from typing import Any
 
 from pumice import _graph
 from pumice._graph import Combine, Value
+from pumice._native import DType
 from pumice.torch._builder import Operand, Size, product
 from pumice.torch._lowering.table import Site, axes_of, lowers
+
+_MEAN = 1  # among the reductions of a loss
 
 Triple = tuple[Value, Value, Value]
 
@@ -23,6 +26,32 @@ def softmax(site: Site, x: Value, dim: int, _: object) -> Value:
 def safe_softmax(site: Site, x: Value, dim: int, _: object) -> Value:
     x = x.to(site.dtype)
     return x.reduce(Combine.max, axes_of(x, dim)).equals(-math.inf).select(0, softmax(site, x, dim, None))
+
+
+@lowers("nll_loss_backward nll_loss2d_backward")
+def nll_loss_backward(
+    site: Site,
+    gradient: Value,
+    x: Value,
+    labels: Value,
+    weights: Value | None,
+    reduction: int,
+    ignored: int,
+    total: Value,
+) -> Value:
+    """It compares where PyTorch's decomposition scatters into zeros, so that it fuses with softmax's gradient."""
+    classes = min(x.rank - 1, 1)
+
+    def for_each_class(value: Value) -> Value:
+        return value.replace_axes(classes, classes, [1]) if value.rank == x.rank - 1 else value
+
+    factor = -for_each_class(gradient.widen()) / (total.widen() if reduction == _MEAN else 1)
+    if weights is not None:
+        factor = factor * weights.widen().along(classes, x.rank)
+    labels = for_each_class(labels)
+    # An ignored label matches no class.
+    chosen = labels.equals(ignored).select(-1, labels.to(DType.i32))
+    return x.positions(classes).equals(chosen).select(factor, 0).broadcast_to(x.shape)
 
 
 @lowers("_log_softmax")
