@@ -81,8 +81,8 @@ class BlockingRanker {
   static constexpr double kStashCost = 24;   // bringing one there
   static constexpr double kWeightCost = 24;  // making a score a weight
   static constexpr double kSliceLatency = 400;
-  static constexpr double kStarvedFactor = 2;  // where a SIMD unit has no second subgroup to run
-  static constexpr int kOtherRegisters = 48;
+  static constexpr double kStarvedFactor = 8;  // where a SIMD unit has no second subgroup to run
+  static constexpr int kOtherRegisters = 28;
 
   // Of one thread, for a unit of K.
   double step_cost(const TilePartition& shape) const {
