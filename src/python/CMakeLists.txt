@@ -7,7 +7,7 @@ find_package(nanobind CONFIG REQUIRED)
 set(package ${PROJECT_BINARY_DIR}/python/pumice)
 nanobind_add_module(pumice_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS building.cpp generation.cpp
                     gguf_metadata.cpp graph.cpp interpreter.cpp jax.cpp module.cpp numerics.cpp recurrent.cpp
-                    subgraphs.cpp)
+                    signals.cpp subgraphs.cpp)
 target_sources(pumice_python PRIVATE lazy/bindings.cpp lazy/compiled_trace.cpp lazy/dlpack.cpp lazy/recorder.cpp
                                      lazy/tape.cpp lazy/trace.cpp lazy/values.cpp lazy/views.cpp)
 target_include_directories(pumice_python PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)

@@ -16,7 +16,6 @@
 #include "graph/composites/normalization.hpp"
 #include "graph/composites/ordering.hpp"
 #include "graph/composites/random.hpp"
-#include "graph/composites/resampling.hpp"
 #include "graph/composites/scatter.hpp"
 #include "graph/composites/selection.hpp"
 #include "graph/composites/shapes.hpp"
@@ -25,6 +24,7 @@
 #include "python/building.hpp"
 #include "python/numerics.hpp"
 #include "python/recurrent.hpp"
+#include "python/signals.hpp"
 #include "python/subgraphs.hpp"
 
 namespace pumice::python {
@@ -291,8 +291,6 @@ void bind_movement(nb::module_& module) {
       "clamped_gather",
       +[](Value data, Value indices, int axis) { return gather(data, indices, axis, op::Gather::Bounds::kClamped); });
   module.def("gather_elements", gather_elements);
-  module.def(
-      "interpolate", +[](Value x, int axis, Value places) { return resample(x, axis, to_coordinates(places), {}); });
   module.def("flat_offsets", flat_offsets);
   module.def("scatter", scatter);
   module.def("scatter_along", scatter_along);
@@ -403,7 +401,7 @@ void bind_graph() {
   if (added == nullptr) throw nb::python_error();
   auto module = nb::borrow<nb::module_>(added);
   for (const auto bind : {bind_sizes, bind_builder, bind_value, bind_mathematics, bind_numerics, bind_movement, bind_ordering,
-                          bind_normalization, bind_windows, bind_layers, bind_recurrent, bind_subgraphs, bind_building}) {
+                          bind_normalization, bind_windows, bind_layers, bind_recurrent, bind_signals, bind_subgraphs, bind_building}) {
     bind(module);
   }
 }

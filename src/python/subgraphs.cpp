@@ -73,6 +73,15 @@ Values loop(const Values& carried, const Values& fixed, nb::handle body) {
   return outer.add(op::While{}, operands, {std::move(region).finish(next)});
 }
 
+Values counted_loop(Builder& builder, const Size& steps, const Values& carried, const Values& fixed, nb::handle body) {
+  return repeat(builder, steps, carried, fixed, [&](Value step, const Values& now, const Values& given) {
+    Values inputs{step};
+    inputs.insert(inputs.end(), now.begin(), now.end());
+    inputs.insert(inputs.end(), given.begin(), given.end());
+    return build_with(body, step.builder(), inputs);
+  });
+}
+
 }  // namespace
 
 void bind_subgraphs(nb::module_& module) {
@@ -80,6 +89,7 @@ void bind_subgraphs(nb::module_& module) {
   module.def("require_exact_sizes", require_exact_sizes);
   module.def("branch", branch);
   module.def("repeat_while", loop);
+  module.def("repeat", counted_loop);
   module.def("is_constant", +[](Value x) { return x.builder().is_constant(x); });
   module.def("folded_sizes", folded_sizes);
   module.def("fold_without_overflow", fold_without_overflow);

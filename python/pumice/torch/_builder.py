@@ -29,6 +29,7 @@ def native(dtype: torch.dtype) -> DType:
 
 
 def constant(builder: Builder, tensor: torch.Tensor) -> Value:
+    tensor = _tensors.as_reals(tensor)
     return builder.constant(_tensors.elements(tensor), native(tensor.dtype))
 
 

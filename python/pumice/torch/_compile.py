@@ -136,6 +136,7 @@ class _Graph:
             for part in self._known
             if expression.has(part)
         }
+        weights = {node for node in weights if not _fx.example(node).is_complex()}
         inputs = [node for node in read if node not in weights]
         dimensions = {
             expression: (node, axis)

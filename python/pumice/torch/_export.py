@@ -20,7 +20,7 @@ from pumice._device import Device
 from pumice._errors import UnsupportedError
 from pumice._graph import Builder, Value
 from pumice._model import FrontEnd, Model
-from pumice.torch import _fx
+from pumice.torch import _fx, _tensors
 from pumice.torch._builder import Size, native
 from pumice.torch._conditions import ASSERTIONS, Guards, Path, check_assertion
 from pumice.torch._fx_lowering import FxLowering
@@ -58,7 +58,7 @@ def _has_lowering(node: Node) -> bool:
         return True
     # A trial needs sizes that fit together, and the trace has none for those that data decides.
     return (
-        node.target in LOWERINGS
+        _fx.operator_of(node) in LOWERINGS
         if any(map(_fx.data_symbols, [node, *node.all_input_nodes]))
         else _fx.is_lowerable(node)
     )
@@ -140,7 +140,10 @@ def load_program(program: ExportedProgram, device: Device | str | None, precisio
         program = program.run_decompositions(decompositions(with_composites=True) | layer_decompositions())
     assertions = [node for node in program.graph.nodes if node.target in ASSERTIONS and not _fx.is_idle(node)]
     signature, nodes = program.graph_signature, _nodes_to_lower(program, assertions)
-    tensors = {**program.state_dict, **program.constants}
+    tensors = {
+        name: _tensors.as_reals(it.detach()) if torch.is_tensor(it) else it
+        for name, it in {**program.state_dict, **program.constants}.items()
+    }
 
     results = list(zip(signature.output_specs, program.graph.output_node().args[0], strict=True))
     updates = {spec.target: node for spec, node in results if spec.kind in _STATE}
@@ -175,9 +178,11 @@ def load_program(program: ExportedProgram, device: Device | str | None, precisio
         if not torch.is_tensor(value):
             plain = value.node.pytype() if isinstance(value, _fx.SYMBOLIC) else value
             return Port(name, torch.tensor(plain).dtype, [])
+        if value.is_complex() and name not in tensors:
+            raise UnsupportedError(f'"{name}" is complex; a model takes and gives its torch.view_as_real')
         return Port(
             name,
-            value.dtype,
+            value.dtype.to_real(),
             [labels.get(size, size) if isinstance(size, str) else size for size in _fx.declared_shape(value)],
         )
 

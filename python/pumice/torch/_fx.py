@@ -15,6 +15,7 @@ from pumice._errors import UnsupportedError
 from pumice._graph import Symbolic, greatest, least
 from pumice.torch._builder import Size
 from pumice.torch._lowering import LOWERINGS, Trait, bind, can_lower, traits
+from pumice.torch._lowering.pairs import COMPLEX_LOWERINGS, is_complex, on_pairs
 from pumice.torch._tensors import NATIVE, is_dense
 
 aten = torch.ops.aten
@@ -120,8 +121,13 @@ def makes_size(node: Node) -> bool:
     return bool(data_symbols(node).difference(*map(data_symbols, node.all_input_nodes)))
 
 
+def held_shape(tensor: torch.Tensor) -> list[Any]:
+    """That of its value in a graph, which for a complex tensor is pairs of reals."""
+    return [*tensor.shape, 2] if tensor.is_complex() else [*tensor.shape]
+
+
 def declared_shape(tensor: torch.Tensor) -> list[int | str]:
-    sizes = [size.node.expr if isinstance(size, SYMBOLIC) else size for size in tensor.shape]
+    sizes = [size.node.expr if isinstance(size, SYMBOLIC) else size for size in held_shape(tensor)]
     return [str(size) if getattr(size, "free_symbols", None) else int(size) for size in sizes]
 
 
@@ -173,7 +179,7 @@ def results(node: Node) -> list[Any]:
 
 def _stand_in(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return torch.empty([*map(hinted, value.shape)], dtype=value.dtype, device="meta")
+        return torch.empty([*map(hinted, held_shape(value))], dtype=value.dtype.to_real(), device="meta")
     return hinted(value)
 
 
@@ -189,10 +195,21 @@ def is_lowerable(node: Node) -> bool:
             and base.dtype in NATIVE
             and hinted(example(node).numel()) > 0
         )
-    if node.target not in LOWERINGS:
+    if (lowered := operator_of(node)) not in LOWERINGS:
         return False
-    arguments = map_aggregate(map_arg(bind(node.target, node.args, node.kwargs), example), _stand_in)
-    return can_lower(node.target, as_lists(arguments), [*map(_stand_in, results(node))])
+    arguments = map_aggregate(_example_arguments(node), _stand_in)
+    return can_lower(lowered, as_lists(arguments), [*map(_stand_in, results(node))])
+
+
+def _example_arguments(node: Node) -> Any:
+    return map_arg(bind(node.target, node.args, node.kwargs), example)
+
+
+def operator_of(node: Node) -> Any:
+    """The one whose lowering serves the node, if there is any."""
+    if not is_complex([*results(node), *map(example, node.all_input_nodes), *node.args]):
+        return node.target
+    return on_pairs(node.target, _example_arguments(node)) if node.target in COMPLEX_LOWERINGS else None
 
 
 def as_lists(arguments: Any) -> Any:

@@ -54,7 +54,7 @@ class Partition:
             Port(str(it), torch.int64, [], holds_sizes=True) if it.is_integer else Port(str(it), torch.float64, [])
             for it in self.numbers
         ]
-        ports += [Port(node.name, _fx.example(node).dtype, _fx.declared_shape(_fx.example(node))) for node in passed]
+        ports += [Port(node.name, _dtype_of(node), _fx.declared_shape(_fx.example(node))) for node in passed]
         if self.random_operators:
             ports.append(Port("random keys", torch.int32, [self.random_operators, 4]))
 
@@ -63,14 +63,20 @@ class Partition:
             known = {it: _number_in(parameter, it) for it, parameter in zip(self.numbers, parameters, strict=False)}
             known |= {symbol: values[node].shape[axis] for symbol, (node, axis) in self.dimensions.items()}
             for node in passed:
-                values[node] = values[node].reshape([_fx.resolve(size, known) for size in _fx.example(node).shape])
+                shape = _fx.held_shape(_fx.example(node))
+                values[node] = values[node].reshape([_fx.resolve(size, known) for size in shape])
             for node, weight in zip(self.weights, weights or (), strict=False):
                 values[node] = constant(builder, _tensors.snapshot(weight))
             FxLowering(builder, values, known).lower(self.nodes, parameters[-1] if self.random_operators else None)
-            return [values[node].permute(order) for node, order in zip(self.outputs, self.orders, strict=True)]
+            outputs = zip([values[node] for node in self.outputs], self.orders, strict=True)
+            return [value.permute([*order, *range(len(order), value.rank)]) for value, order in outputs]
 
-        results = [Port(node.name, _fx.example(node).dtype) for node in self.outputs]
+        results = [Port(node.name, _dtype_of(node)) for node in self.outputs]
         return Compiled(ports, results, build, settings.device, settings.precision)
+
+
+def _dtype_of(node: Node) -> torch.dtype:
+    return _fx.example(node).dtype.to_real()
 
 
 def _number_in(scalar: Value, symbol: Any) -> Any:
@@ -118,6 +124,11 @@ class PartitionRunner:
             (None if _fx.example(node).is_cpu else _fx.example(node).device, _tensors.inverse(order))
             for node, order in zip(partition.outputs, partition.orders, strict=True)
         ]
+        self._has_complex_inputs = any(_fx.example(node).is_complex() for node in partition.inputs)
+        self._complex_outputs = [i for i, node in enumerate(partition.outputs) if _fx.example(node).is_complex()]
+        for place in self._complex_outputs:
+            device, axes = self._results[place]
+            self._results[place] = device, (*axes, len(axes))
 
     def _are_frozen(self, weights: list[torch.Tensor]) -> bool:
         if not self._is_inference:
@@ -143,6 +154,8 @@ class PartitionRunner:
         """The partition's outputs from its inputs. Its weights are among the graph's `arguments`."""
         partition = self.partition
         inputs: list[Any] = [np.array(known[symbol], dtype) for symbol, dtype in self._number_types.items()]
+        if self._has_complex_inputs:
+            tensors = [*map(_tensors.as_reals, tensors)]
         inputs += map(_tensors.as_input, tensors)
         draws = partition.random_operators
         keys = [_tensors.elements(_tensors.random_keys(draws))] if draws else []
@@ -165,7 +178,10 @@ class PartitionRunner:
         del weights  # while the device works
         if model is not trusted:
             results = model(inputs + keys, mapped=True)
-        return [
+        outputs = [
             _tensors.download(array, axes) if device is None else _tensors.download(array, axes).to(device)
             for (device, axes), array in zip(self._results, results, strict=True)
         ]
+        for place in self._complex_outputs:
+            outputs[place] = torch.view_as_complex(outputs[place]).detach()  # which is then no view to autograd
+        return outputs

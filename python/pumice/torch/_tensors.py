@@ -39,6 +39,11 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor._is_zerotensor())
 
 
+def as_reals(tensor: torch.Tensor) -> torch.Tensor:
+    """A graph holds a complex tensor as pairs of reals."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def elements(tensor: torch.Tensor) -> NDArray[Any]:
     """The bits of each element in row-major order, in the tensor's own memory where it has them so."""
     if not _is_plain(tensor):

@@ -5,6 +5,7 @@
 
 #include "base/check.hpp"
 #include "graph/composites/math.hpp"
+#include "graph/composites/scatter.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice {
@@ -25,6 +26,15 @@ Value weight_at(Value distance, const Filter& filter) {
   return select(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, select(d < 2, a * (d - 1) * (d - 2) * (d - 2), 0));
 }
 
+// The derivative of `weight_at`, for a filter that is not stretched. The distance is that from the coordinate to the tap.
+Value slope_at(Value distance, const Filter& filter) {
+  const Value direction = select(distance > 0, scalar_like(distance, 1), -1);
+  if (filter.kind == Filter::Kind::kLinear) return direction;
+  const Value d = abs(distance);
+  const double a = filter.cubic_coefficient;
+  return direction * select(d <= 1, (2 * (a + 3) - 3 * (a + 2) * d) * d, a * (2 - d) * (3 * d - 4));
+}
+
 Value rounded(const Coordinates& coordinates, Rounding rounding) {
   const auto& [whole, remainder, unit] = coordinates;
   if (rounding == Rounding::kDown) return whole;
@@ -38,6 +48,38 @@ Value mirrored(Value coordinate, Value extent, Sampling::Outside outside) {
   const double low = outside == Sampling::Outside::kMirroredAtEdges ? -0.5 : 0;
   const Value span = extent - (1 + 2 * low);
   return select(span > 0, low + span - abs(abs(coordinate - low) % (2 * span) - span), 0);
+}
+
+// What some points read, with an axis of taps for each spatial axis after those of the points.
+struct Footprint {
+  Value rows;  // into [n * spatial..., c]
+  Value inside;
+  Value weights;
+};
+
+Footprint footprint(const Shape& extents, Value image, const std::vector<Value>& coordinates, const Sampling& sampling,
+                    DType wide) {
+  Builder& builder = image.builder();
+  const Filter filter{.kind = sampling.kind};
+  const int count = static_cast<int>(coordinates.size());
+  const int first = coordinates[0].rank();
+  const int rank = first + count;
+  Footprint result{along_axis(image, 0, rank), builder.scalar(DType::kBool, 1), builder.scalar(wide, 1)};
+  for (int i = 0; i < count; ++i) {
+    const Value coordinate = along_axis(cast(coordinates[i], wide), 0, rank);
+    const Value extent = builder.size_scalar(wide, extents[i]);
+    Value tap = round(mirrored(coordinate, extent, sampling.outside));
+    if (sampling.kind != Filter::Kind::kNearest) {
+      const Value steps = builder.iota(2 * reach(filter)) - index_scalar(builder, reach(filter) - 1);
+      tap = floor(coordinate) + along_axis(cast(steps, wide), first + i, rank);
+      result.weights = result.weights * (sampling.slope_along == i ? slope_at : weight_at)(tap - coordinate, filter);
+      tap = mirrored(tap, extent, sampling.outside);
+    }
+    if (sampling.outside == Sampling::Outside::kZeros) result.inside = result.inside & (tap >= 0) & (tap < extent);
+    const Value clamped = select(tap > 0, minimum(tap, extent - 1), 0);  // a NaN too
+    result.rows = result.rows * index_scalar(builder, extents[i]) + cast(clamped, DType::kI32);
+  }
+  return result;
 }
 
 }  // namespace
@@ -58,27 +100,30 @@ Coordinates to_coordinates(Value reals) {
   return {cast(floor(reals), DType::kI32), reals - floor(reals), scalar_like(reals, 1)};
 }
 
+Taps filter_taps(const Coordinates& coordinates, const Size& extent, const Filter& filter, DType dtype) {
+  Builder& builder = coordinates.whole.builder();
+  const Value steps = builder.iota(2 * reach(filter)) - index_scalar(builder, reach(filter) - 1);
+  const Value taps = unsqueeze(coordinates.whole, {1}) + steps;
+  const Value fraction = cast(coordinates.remainder, dtype) / cast(coordinates.unit, dtype);
+  Value weights = weight_at(cast(steps, dtype) - unsqueeze(fraction, {1}), filter);
+  if (filter.excludes_outside) weights = select((taps >= 0) & (taps < index_scalar(builder, extent)), weights, 0);
+  if (filter.excludes_outside || filter.stretch != 1) weights = weights / reduce(ScalarOp::kAdd, weights, {1});
+  return {taps, weights};
+}
+
 Value resample(Value x, int axis, const Coordinates& coordinates, const Filter& filter) {
   axis = x.axis(axis);
   const auto read = [&](Value indices) { return gather(x, indices, axis, op::Gather::Bounds::kClamped); };
   if (filter.kind == Filter::Kind::kNearest) return read(rounded(coordinates, filter.rounding));
 
-  Builder& builder = x.builder();
-  const DType wide = arithmetic_type(x.dtype());
   const int64_t count = 2 * reach(filter);
-  const Value steps = builder.iota(count) - index_scalar(builder, reach(filter) - 1);
-  const Value taps = unsqueeze(coordinates.whole, {1}) + steps;
-  const Value fraction = cast(coordinates.remainder, wide) / cast(coordinates.unit, wide);
-  Value weights = weight_at(cast(steps, wide) - unsqueeze(fraction, {1}), filter);
-  if (filter.excludes_outside) weights = select((taps >= 0) & (taps < index_scalar(builder, x.size(axis))), weights, 0);
-  if (filter.excludes_outside || filter.stretch != 1) weights = weights / reduce(ScalarOp::kAdd, weights, {1});
-
+  const Taps taps = filter_taps(coordinates, x.size(axis), filter, arithmetic_type(x.dtype()));
   if (count > kMaxUnrolledTaps) {
-    const Value terms = widen(read(taps)) * along_axis(weights, axis, x.rank() + 1);
+    const Value terms = widen(read(taps.places)) * along_axis(taps.weights, axis, x.rank() + 1);
     return cast(squeeze(reduce(ScalarOp::kAdd, terms, {axis + 1}), {axis + 1}), x.dtype());
   }
   const auto term = [&](int64_t tap) {
-    return widen(read(take(taps, 1, tap))) * along_axis(take(weights, 1, tap), axis, x.rank());
+    return widen(read(take(taps.places, 1, tap))) * along_axis(take(taps.weights, 1, tap), axis, x.rank());
   };
   Value sum = term(0);
   for (int64_t tap = 1; tap < count; ++tap) sum = sum + term(tap);
@@ -86,37 +131,42 @@ Value resample(Value x, int axis, const Coordinates& coordinates, const Filter& 
 }
 
 Value sample(Value x, Value image, const std::vector<Value>& coordinates, const Sampling& sampling) {
-  Builder& builder = x.builder();
   const int count = static_cast<int>(coordinates.size());
   require<ModelError>(count > 0 && x.rank() == count + 2, "{} does not have {} spatial axes", x.type(), count);
-  const Filter filter{.kind = sampling.kind};
   const DType wide = is_float(x.dtype()) ? arithmetic_type(x.dtype()) : DType::kF32;
-
-  // Each spatial axis adds an axis of taps, after those of the points.
-  const int first = coordinates[0].rank();
-  const int rank = first + count;
-  Value row = along_axis(image, 0, rank);
-  Value inside = builder.scalar(DType::kBool, 1);
-  Value weight = builder.scalar(wide, 1);
-  for (int i = 0; i < count; ++i) {
-    const Value coordinate = along_axis(cast(coordinates[i], wide), 0, rank);
-    const Value extent = builder.size_scalar(wide, x.size(2 + i));
-    Value tap = round(mirrored(coordinate, extent, sampling.outside));
-    if (sampling.kind != Filter::Kind::kNearest) {
-      const Value steps = builder.iota(2 * reach(filter)) - index_scalar(builder, reach(filter) - 1);
-      tap = floor(coordinate) + along_axis(cast(steps, wide), first + i, rank);
-      weight = weight * weight_at(tap - coordinate, filter);
-      tap = mirrored(tap, extent, sampling.outside);
-    }
-    if (sampling.outside == Sampling::Outside::kZeros) inside = inside & (tap >= 0) & (tap < extent);
-    row = row * index_scalar(builder, x.size(2 + i)) + cast(clamp(tap, 0, extent - 1), DType::kI32);
-  }
-  const Value values = gather(merge_axes(move_axis(x, 1, -1), 0, count + 1), row, 0);
-  const auto per_channel = [&](Value value) { return along_axis(value, 0, rank + 1); };
-  const Axes tap_axes = axis_range(first, rank);
-  if (sampling.kind == Filter::Kind::kNearest) return squeeze(select(per_channel(inside), values, 0), tap_axes);
-  const Value terms = select(per_channel(inside), cast(values, wide) * per_channel(weight), 0);
+  // Only the images need a check. A gather that has none can fuse, and so is never held with all of its taps.
+  const Value checked = gather(x.builder().iota(x.size(0)), image, 0);
+  const Footprint taps = footprint(sizes_between(x, 2, x.rank()), checked, coordinates, sampling, wide);
+  const Value values = gather(merge_axes(move_axis(x, 1, -1), 0, count + 1), taps.rows, 0, op::Gather::Bounds::kClamped);
+  const auto per_channel = [&](Value value) { return along_axis(value, 0, values.rank()); };
+  const Axes tap_axes = axis_range(coordinates[0].rank(), taps.rows.rank());
+  if (sampling.kind == Filter::Kind::kNearest) return squeeze(select(per_channel(taps.inside), values, 0), tap_axes);
+  const Value terms = select(per_channel(taps.inside), cast(values, wide) * per_channel(taps.weights), 0);
   return cast(squeeze(reduce(sampling.combine, terms, tap_axes), tap_axes), x.dtype());
+}
+
+Value add_samples(Value total, Value values, Value image, const std::vector<Value>& coordinates,
+                  const Sampling& sampling) {
+  const int last = total.rank() - 1;
+  const Footprint taps = footprint(sizes_between(total, 1, last), image, coordinates, sampling, total.dtype());
+  const int rank = taps.rows.rank();
+  const auto per_channel = [&](Value value) { return along_axis(value, 0, rank + 1); };
+  const Value per_tap = unsqueeze(values, axis_range(values.rank() - 1, rank));
+  const Value terms = select(per_channel(taps.inside), per_tap * per_channel(taps.weights), 0);
+  const Value rows = flat(broadcast_to(taps.rows, sizes_between(terms, 0, rank)));
+  const Value sums =
+      scatter_along(merge_axes(total, 0, last), unsqueeze(rows, {1}), merge_axes(terms, 0, rank), 0, ScalarOp::kAdd);
+  return reshape(sums, total.shape());
+}
+
+std::vector<Value> grid_coordinates(Value x, Value grid, bool aligns_corners) {
+  std::vector<Value> coordinates;
+  for (int axis = 2; axis < x.rank(); ++axis) {
+    const Value shifted = take(grid, -1, x.rank() - 1 - axis) + 1;
+    const Value extent = x.builder().size_scalar(grid.dtype(), x.size(axis));
+    coordinates.push_back(aligns_corners ? shifted * 0.5 * (extent - 1) : (shifted * extent - 1) * 0.5);
+  }
+  return coordinates;
 }
 
 }  // namespace pumice

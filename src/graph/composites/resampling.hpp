@@ -1,6 +1,7 @@
 // Reading a tensor between its elements: resizing, and sampling at given points. Element `i` lies at coordinate `i`.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "graph/operators.hpp"
@@ -31,6 +32,14 @@ struct Filter {
   bool excludes_outside = false;            ///< Taps beyond the ends get no weight, rather than the end's element.
 };
 
+/// The elements that a filter reads for each coordinate, and their weights. Both are [coordinates, taps].
+struct Taps {
+  Value places;  ///< i32. One that is out of range stands for the nearest end.
+  Value weights;
+};
+/// For a linear or cubic filter along an axis of `extent`. The weights are of `dtype`.
+Taps filter_taps(const Coordinates& coordinates, const Size& extent, const Filter& filter, DType dtype);
+
 /// Replaces `axis` by the values at `coordinates`. Only kNearest takes integers.
 Value resample(Value x, int axis, const Coordinates& coordinates, const Filter& filter);
 
@@ -44,10 +53,19 @@ struct Sampling {
   Filter::Kind kind = Filter::Kind::kLinear;  ///< kNearest rounds ties to even.
   Outside outside = Outside::kZeros;
   ScalarOp combine = ScalarOp::kAdd;  ///< What is done with the weighted taps.
+  std::optional<int> slope_along = {};  ///< Gives the derivative by the coordinate of this spatial axis instead.
 };
 
 /// Reads x [n, c, spatial...] at some points, and gives [points..., c]. Each point has an i32 index into n, and a float
 /// coordinate for each spatial axis. These tensors broadcast together.
 Value sample(Value x, Value image, const std::vector<Value>& coordinates, const Sampling& sampling);
+/// The transpose of `sample`: adds values [points..., c] to the elements that their points would read. Both are
+/// widened, and `total` has its channels last, so that a loop can carry it and add to it in place.
+Value add_samples(Value total, Value values, Value image, const std::vector<Value>& coordinates,
+                  const Sampling& sampling);
+
+/// The coordinates for x [n, c, spatial...] of a grid [n, points..., axes], which runs from -1 to 1 and has the innermost
+/// axis first. Those bounds are the centres of the outer elements if it `aligns_corners`, and else their edges.
+std::vector<Value> grid_coordinates(Value x, Value grid, bool aligns_corners);
 
 }  // namespace pumice

@@ -95,3 +95,10 @@ def assert_matches(results, expected, tolerance=1e-4):
     torch.testing.assert_close(
         moved(results, "cpu"), moved(expected, "cpu"), rtol=tolerance, atol=tolerance, equal_nan=True
     )
+
+
+def with_gradients(function, inputs):
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    result = function(*inputs)
+    weights = torch.linspace(-1, 2, result.numel()).view(result.shape) * (1 - 0.5j if result.is_complex() else 1)
+    return result, torch.autograd.grad(result, inputs, weights.to(result.device))

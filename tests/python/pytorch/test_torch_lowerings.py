@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from networks import assert_matches
+from networks import assert_matches, with_gradients
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -58,13 +58,6 @@ ON_THE_CPU = {
     "overlapping views": (lambda x: x.unfold(1, 3, 2).sum(2) + x.diagonal().sum(), [4, 7]),
     "other diagonals": (lambda x: x.diagonal(-1, 2, 0).square().sum() + x.diagonal(2, 0, 1).sin(), [4, 3, 5]),
 }
-
-
-def with_gradients(function, inputs):
-    inputs = [x.detach().requires_grad_() for x in inputs]
-    result = function(*inputs)
-    weights = torch.linspace(-1, 2, result.numel()).view(result.shape).to(result.device)
-    return result, torch.autograd.grad(result, inputs, weights)
 
 
 def check(function, shapes, way, compiled, lazy, grown):

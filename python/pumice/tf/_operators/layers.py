@@ -152,7 +152,7 @@ def _resize(node: Node) -> Value:
         scale = (old - 1) / (new - 1).maximum(1) if aligns_corners else old / new
         places = (builder.iota(count).to(DType.f32) + shift) * scale
         if is_linear:
-            x = _graph.interpolate(x, axis, places - shift)
+            x = _graph.resample(x, axis, places - shift, _graph.Filter(_graph.FilterKind.linear))
         else:
             x = _graph.clamped_gather(x, (places + 0.5 if aligns_corners else places).floor().to(DType.i32), axis)
     return x

@@ -14,6 +14,7 @@ from pumice.torch._device.fallback import is_on_device, mixed_devices, run_on_cp
 from pumice.torch._device.recorder import Recorder
 from pumice.torch._device.session import session
 from pumice.torch._lowering import LOWERINGS, bind, decompositions
+from pumice.torch._lowering.pairs import is_complex
 from pumice.torch._lowering.table import Lowering, operator_named
 
 aten = torch.ops.aten
@@ -58,6 +59,8 @@ def _decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return run_on_cpu(operator, args, kwargs)
 
     def own(result: Any) -> Any:  # it may be a view of an argument, which the operator's result is not
+        if is_on_device(result) and result.is_complex():
+            return result.clone()
         return storage.allocate(storage.dense_layout(result), storage.read(result)) if is_on_device(result) else result
 
     return type(results)(map(own, results)) if type(results) in (list, tuple) else own(results)
@@ -117,10 +120,14 @@ class _Writer:
             given = tuple(bind(self._operator, args, kwargs)[: self._positional])
         if self._is_factory:
             options = options | {"dtype": destinations[0].dtype, "device": storage.DEVICE}
-        results = self._compute(given, options)
+        write: Kernel = assign
+        results = None if destinations[0].is_complex() else self._compute(given, options)
         if results and len(destinations) == 1 and session.try_to_replace(destinations[0], results[0]):
             return destinations[0]
-        if results is None or any(map(torch.is_complex, destinations)):
+        if results is None and is_complex([*given, *destinations]):  # these results are tensors, not values
+            made = self._functional(*given, **options)
+            results, write = list(made) if isinstance(made, list | tuple) else [made], KERNELS[aten.copy_.default]
+        if results is None:
             return run_on_cpu(self._operator, args, kwargs)
         for destination, value in zip(destinations, results, strict=True):
             if destination.device != storage.DEVICE:
@@ -133,7 +140,7 @@ class _Writer:
                 if not self._outs:
                     raise RuntimeError(f"{self._operator} gives the shape {[*value.shape]}, not {[*destination.shape]}")
                 storage.resize(destination, value.shape)
-            assign(destination, value)
+            write(destination, value)
         return destinations[0] if len(destinations) == 1 else destinations
 
     def _compute(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,9 @@ from pumice.torch._lowering import bind
 # Statistics that these change although their schemas do not say so.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 
+ALTERNATIVES: dict[Any, Callable[..., Any]] = {}
+"""Kernels that are tried first, for the uses of an operator that cannot be recorded as they are."""
+
 
 def is_on_device(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.device == storage.DEVICE
@@ -29,6 +32,8 @@ def mixed_devices(operator: Any, stranger: torch.Tensor) -> RuntimeError:
 
 
 def run_on_cpu(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if operator in ALTERNATIVES and (results := ALTERNATIVES[operator](*args, **kwargs)) is not NotImplemented:
+        return results
     if operator.is_view:
         raise UnsupportedError(f'the device "pumice" does not have the view {operator}')
     copies: dict[int, torch.Tensor] = {}

@@ -27,6 +27,8 @@ _PUBLIC_NAMES = dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], "cross
 # An index out of range is the one way in which a graph can fail, so other checks are made into that.
 _OTHER_FAULTS = {
     "multinomial": "a row of weights is no distribution",
+    "poisson": "a rate is negative",
+    "normal": "a standard deviation is negative",
     "binary_cross_entropy": "a probability or a label is out of range, which is from 0 to 1",
 }
 # These nodes of autograd use the indices of their forward operators again, which have been checked by then.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pumice._lazy import Viewer
 from pumice.torch import _tensors
-from pumice.torch._device import storage
+from pumice.torch._device import complex_tensors, storage
 from pumice.torch._device.dispatch import KERNELS, assign, kernel, recorder_for
 from pumice.torch._device.fallback import is_on_device
 from pumice.torch._device.session import session
@@ -100,6 +100,8 @@ def copy(destination: Tensor, source: Any, non_blocking: bool = False) -> Tensor
     source = source if isinstance(source, Tensor) else torch.tensor(source, dtype=destination.dtype, device="cpu")
     if not is_on_device(destination):
         return destination.copy_(storage.to_host(source))
+    if complex_tensors.can_copy(destination, source):
+        return complex_tensors.copy(destination, source)
     host = storage.to_host(source) if is_on_device(source) else source
     if (
         host.shape != destination.shape
@@ -140,7 +142,7 @@ def to_copy(tensor: Tensor, non_blocking: bool = False, pin_memory: Any = None, 
 def fill(tensor: Tensor, number: Any = 0) -> Tensor:
     """Unlike other writes, a fill may go to elements that overlap."""
     filled = recorder_for(aten.full.default)(tensor.shape, number, dtype=tensor.dtype, device=storage.DEVICE)
-    storage.write(tensor, storage.read(filled))
+    storage.write(storage.as_reals(tensor), storage.read(storage.as_reals(filled)))
     return tensor
 
 

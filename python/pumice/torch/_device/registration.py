@@ -70,12 +70,13 @@ def _has_native_kernel(operator: Any) -> bool:
 def _register_kernels() -> None:
     from pumice.torch import _recurrent
     from pumice.torch._device import autocast, foreach, kernels, layers, training  # noqa: F401 (they fill KERNELS)
+    from pumice.torch._device import counting, variants, vision  # noqa: F401 (likewise)
     from pumice.torch._device.dispatch import KERNELS, kernel_for
     from pumice.torch._lowering import LOWERINGS
     from pumice.torch._lowering.decompositions import is_composite
 
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    _libraries.extend([everything, aten])
+    _libraries.extend([everything, aten, vision.library()])
     everything.fallback(lambda operator, *args, **kwargs: kernel_for(operator)(*args, **kwargs), "PrivateUse1")
     KERNELS.update(foreach.kernels())
     lowered = [it for it in LOWERINGS if it.namespace == "aten" and not _has_native_kernel(it) and not is_composite(it)]

@@ -40,7 +40,18 @@ def dense_layout(like: torch.Tensor) -> Layout:
     return Layout(like.dtype, shape, like.stride() if order is not None else _tensors.dense_strides(shape))
 
 
+def as_reals(tensor: torch.Tensor) -> torch.Tensor:
+    """A cell holds a complex tensor as this view of it."""
+    return torch.ops.aten.view_as_real.default.redispatch(ON_CPU, tensor) if tensor.is_complex() else tensor
+
+
+def as_complex(pairs: torch.Tensor) -> torch.Tensor:
+    return torch.ops.aten.view_as_complex.default.redispatch(ON_CPU, pairs)
+
+
 def from_host(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_complex():
+        return as_complex(from_host(as_reals(tensor.resolve_conj())))
     return allocate(dense_layout(tensor), session.upload(tensor))
 
 

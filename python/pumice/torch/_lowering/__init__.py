@@ -2,9 +2,14 @@
 
 from pumice.torch._lowering import (  # noqa: F401 (each fills the table)
     attention,
+    boxes,
+    complex_numbers,
     convolution,
     creation,
+    ctc,
+    distributions,
     elementwise,
+    fourier,
     histograms,
     indexing,
     linalg,
@@ -13,6 +18,7 @@ from pumice.torch._lowering import (  # noqa: F401 (each fills the table)
     pooling,
     recurrent,
     reductions,
+    resizing,
     selection,
     shapes,
     special,

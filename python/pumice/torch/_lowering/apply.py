@@ -30,6 +30,8 @@ class Result(NamedTuple):
     def like(tensor: torch.Tensor | None) -> Result | None:
         if tensor is None:
             return None
+        if tensor.is_complex():
+            return Result(tensor.dtype.to_real(), False)
         return Result(tensor.dtype, tensor.dim() == 1 and type(tensor.shape[0]) is int and tensor.shape[0] == 0)
 
 

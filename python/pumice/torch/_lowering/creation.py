@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +15,14 @@ from pumice._graph import Combine, Symbolic, Value
 from pumice._native import DType
 from pumice.torch._builder import Operand, Size, constant
 from pumice.torch._lowering.indexing import searchsorted
-from pumice.torch._lowering.table import Site, Trait, lowers
+from pumice.torch._lowering.table import Site, Trait, lowers, operator_named
 from pumice.torch._tensors import TORCH
+
+_TABLES = """
+    bartlett_window bartlett_window.periodic blackman_window blackman_window.periodic fft_fftfreq fft_rfftfreq
+    hamming_window hamming_window.periodic hamming_window.periodic_alpha hamming_window.periodic_alpha_beta hann_window
+    hann_window.periodic kaiser_window kaiser_window.beta kaiser_window.periodic
+"""
 
 
 @lowers("full")
@@ -61,6 +68,15 @@ def iota(site: Site, count: Size, start: Size, step: Size, *_: Any) -> Value:
     return ramp(site, count, start, step)
 
 
+def _table_of(operator: Any, site: Site, length: int, *rest: Any) -> Value:
+    """These depend on their numbers alone, so PyTorch's CPU computes them while the graph is built."""
+    return constant(site.builder, operator(length, *rest[:-4], dtype=TORCH[site.dtype], device="cpu"))
+
+
+for _name in _TABLES.split():
+    lowers(_name)(functools.partial(_table_of, operator_named(_name)))
+
+
 @lowers("rand", Trait.RANDOM)
 def rand(site: Site, shape: Sequence[Size], *_: Any) -> Value:
     # Rounding to 16 bits could give 1.
@@ -84,32 +100,32 @@ def randn_like(site: Site, x: Value, *_: Any) -> Value:
     return randn(site, x.shape)
 
 
-def _require_own_generator(generator: object) -> None:
+def require_own_generator(generator: object) -> None:
     if generator is not None:
         raise UnsupportedError("a torch.Generator draws its numbers on the CPU")
 
 
 @lowers("uniform", Trait.RANDOM)
 def uniform(site: Site, x: Value, low: float, high: float, generator: object) -> Value:
-    _require_own_generator(generator)
+    require_own_generator(generator)
     return site.wide(rand(site, x.shape)) * (high - low) + low
 
 
 @lowers("normal_functional", Trait.RANDOM)
 def normal(site: Site, x: Value, mean: float, deviation: float, generator: object) -> Value:
-    _require_own_generator(generator)
+    require_own_generator(generator)
     return site.wide(randn(site, x.shape)) * deviation + mean
 
 
 @lowers("bernoulli.p bernoulli.Tensor", Trait.RANDOM)
 def bernoulli(site: Site, x: Value, probability: Operand, generator: object) -> Value:
-    _require_own_generator(generator)
+    require_own_generator(generator)
     return site.uniform(x.shape) < site.builder.value(probability, DType.f32)
 
 
 @lowers("exponential", Trait.RANDOM)
 def exponential(site: Site, x: Value, rate: float, generator: object) -> Value:
-    _require_own_generator(generator)
+    require_own_generator(generator)
     return -site.uniform(x.shape).maximum(2.0**-25).log() / rate
 
 
@@ -128,7 +144,7 @@ def randint(site: Site, low: Size, high: Size, shape: Sequence[Size], *_: Any) -
 
 @lowers("random.from", Trait.RANDOM)
 def random_between(site: Site, x: Value, low: int, high: int | None, generator: object) -> Value:
-    _require_own_generator(generator)
+    require_own_generator(generator)
     if high is None:
         raise UnsupportedError("random integers need an upper bound")
     return randint(site, low, high, x.shape)
@@ -136,7 +152,7 @@ def random_between(site: Site, x: Value, low: int, high: int | None, generator: 
 
 @lowers("multinomial", Trait.RANDOM | Trait.CHECKS_INDICES)
 def multinomial(site: Site, weights: Value, count: Size, replaces: bool, generator: object) -> Value:
-    _require_own_generator(generator)
+    require_own_generator(generator)
     rates = weights.widen()
     is_valid = ((rates >= 0) & (rates < math.inf)).to(DType.i32).reduce(Combine.min, [-1]).equals(1) & (
         rates.sum([-1]) > 0

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
+from pumice.torch._lowering.definitions import DEFINITIONS
 from pumice.torch._lowering.linalg_decompositions import LINALG_DECOMPOSITIONS
 from pumice.torch._lowering.table import LOWERINGS, operator_named
 
 # Core ATen keeps these whole, or leaves them out.
 _FURTHER = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional arange batch_norm_backward
-    dist grid_sampler_2d narrow_copy new_empty_strided reflection_pad1d reflection_pad2d
+    dist narrow_copy new_empty_strided reflection_pad1d reflection_pad2d
     reflection_pad3d replication_pad1d replication_pad2d replication_pad3d tril_indices triu_indices unbind_copy
-    upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    upsample_trilinear3d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d
 """
 
 
@@ -62,7 +62,7 @@ def decompositions(with_composites: bool = False) -> dict[Any, Callable[..., Any
 
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _FURTHER.split()])
     table = {**core_aten_decompositions(), **further, torch.ops.aten.diagonal_scatter.default: _diagonal_scatter}
-    table |= LINALG_DECOMPOSITIONS
+    table |= DEFINITIONS | LINALG_DECOMPOSITIONS
     for name, checked in _CHECKED.items():
         operator = operator_named(name)
         table[operator] = functools.partial(checked, table[operator])

@@ -89,6 +89,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "atan": lambda x: x.atan2(1),
     "atan2": Value.atan2,
     "hypot": _hypot,
+    "angle": lambda x: x.is_nan().select(x, (x < 0).to(x.dtype) * math.pi),
     "copysign.Tensor": lambda x, sign: _sign_bit(sign).select(-abs(x), abs(x)),
     "div.Tensor div.Scalar": operator.truediv,
     "floor_divide": _floor_divide,
@@ -108,6 +109,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "silu": lambda x: x * _graph.sigmoid(x),
     "threshold_backward": lambda gradient, x, threshold: (x <= threshold).select(0, gradient),
     "hardtanh_backward": lambda gradient, x, low, high: ((x <= low) | (x >= high)).select(0, gradient),
+    "hardshrink_backward softshrink_backward": lambda gradient, x, bound: (abs(x) <= bound).select(0, gradient),
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
     "sigmoid_backward": lambda gradient, y: gradient * (y * (1 - y)),
 }
@@ -187,6 +189,27 @@ def round_to_decimals(site: Site, x: Value, decimals: int) -> Value:
     scale = 10.0 ** abs(decimals)
     x = x.widen()
     return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
+
+
+@lowers("nextafter")
+def next_after(site: Site, x: Value, target: Value) -> Value:
+    return _graph.next_after(x.to(site.dtype), target.to(site.dtype))
+
+
+@lowers("frexp.Tensor")
+def frexp(site: Site, x: Value) -> tuple[Value, Value]:
+    """It reads only bits, since a GPU's arithmetic may take a subnormal number for zero."""
+    x = x.widen()
+    digits, bias = (23, 126) if x.dtype is DType.f32 else (52, 1022)
+    bits = x.bitcast(_SAME_WIDTH_INTEGER[x.dtype])
+    fraction_mask, exponent_mask = 2**digits - 1, (2 * bias + 3) << digits
+    magnitude = bits & (exponent_mask | fraction_mask)
+    is_subnormal = magnitude <= fraction_mask
+    normal = is_subnormal.select(x.like(magnitude).bitcast(bits.dtype), magnitude)
+    exponent = (normal >> digits) - is_subnormal.select(bits.like(2 * bias + digits), bias)
+    mantissa = ((bits ^ magnitude) | (normal & fraction_mask) | (bias << digits)).bitcast(x.dtype)
+    is_special = magnitude.equals(0) | (magnitude >= exponent_mask)
+    return is_special.select(x, mantissa), is_special.select(0, exponent)
 
 
 @lowers("relu")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from pumice import _graph
 from pumice._graph import Combine, Value
@@ -27,6 +29,10 @@ def _widened(low: Value, high: Value, margin: float) -> tuple[Value, Value]:
     return low.equals(high).select(low - margin, low), low.equals(high).select(high + margin, high)
 
 
+def _columns(x: Value) -> list[Value]:
+    return [x.widen().narrow(-1, axis, 1).flat() for axis in range(x.shape[-1])]
+
+
 @lowers("histc", Trait.PLAIN_NUMBERS)
 def histc(site: Site, x: Value, bins: int, least: float, greatest: float) -> Value:
     """Integers are counted too, as on CUDA. If the data decides the range and that is not finite, the counts are NaN."""
@@ -44,27 +50,44 @@ def histc(site: Site, x: Value, bins: int, least: float, greatest: float) -> Val
     return (span < math.inf).select(x.like(counts), math.nan) if x.is_float else counts
 
 
-@lowers("histogram.bins_tensor")
-def histogram(site: Site, x: Value, edges: Value, weights: Value | None, as_density: bool) -> tuple[Value, Value]:
-    x, edges, bins = x.widen().flat(), edges.widen(), int(edges.count) - 1
-    is_inside = (x >= edges.narrow(0, 0, 1)) & (x <= edges.narrow(0, bins, 1))
-    places = (searchsorted(site, edges, x, True, True, None, None) - 1).minimum(bins - 1)
+@lowers("_histogramdd_from_bin_tensors")
+def joint_histogram(site: Site, x: Value, edges: Sequence[Value], weights: Value | None, as_density: bool) -> Value:
+    """The last axis of `x` has a coordinate for each list of edges."""
+    shape = [int(it.count) - 1 for it in edges]
+    places, is_inside, volumes = site.builder.value(0, DType.i32), site.builder.value(True, DType.bool), site.wide(1)
+    for axis, (column, bounds, bins) in enumerate(zip(_columns(x), map(Value.widen, edges), shape, strict=True)):
+        is_inside = is_inside & (column >= bounds.narrow(0, 0, 1)) & (column <= bounds.narrow(0, bins, 1))
+        places = places * bins + (searchsorted(site, bounds, column, True, True, None, None) - 1).minimum(bins - 1)
+        volumes = volumes * (bounds.narrow(0, 1, bins) - bounds.narrow(0, 0, bins)).along(axis, len(shape))
     terms = is_inside.to(DType.i32) if weights is None else is_inside.select(weights.widen().flat(), 0)
-    totals = x.like(_tally(places, terms, bins))
-    if as_density:
-        totals = totals / totals.sum([0]) / (edges.narrow(0, 1, bins) - edges.narrow(0, 0, bins))
-    return totals, edges
+    totals = site.wide(_tally(places, terms, math.prod(shape)))
+    return (totals / totals.sum([0])).reshape(shape) / volumes if as_density else totals.reshape(shape)
+
+
+@lowers("_histogramdd_bin_edges")
+def even_edges(site: Site, x: Value, counts: Sequence[int], bounds: Sequence[float] | None, *_: Any) -> list[Value]:
+    edges = []
+    for axis, (column, bins) in enumerate(zip(_columns(x), counts, strict=True)):
+        low, high = map(column.like, bounds[2 * axis : 2 * axis + 2] if bounds else (0, 1))
+        if not bounds and column.count != 0:
+            low, high = column.reduce(Combine.min, [0]), column.reduce(Combine.max, [0])
+        low, high = _widened(low, high, 0.5)
+        index, step = column.like(site.builder.iota(bins + 1)), (high - low) / bins
+        # Each half is measured from its own end, so that both ends are exact.
+        edges.append((index < (bins + 1) // 2).select(low + step * index, high - step * (bins - index)))
+    return edges
+
+
+@lowers("_histogramdd_from_bin_cts")
+def even_joint_histogram(site: Site, x: Value, counts: Sequence[int], bounds: Sequence[float] | None, *rest: Any) -> Value:
+    return joint_histogram(site, x, even_edges(site, x, counts, bounds), *rest)
+
+
+@lowers("histogram.bins_tensor")
+def histogram(site: Site, x: Value, edges: Value, *rest: Any) -> tuple[Value, Value]:
+    return joint_histogram(site, x.reshape([x.count, 1]), [edges], *rest), edges
 
 
 @lowers("histogram.bin_ct")
-def even_histogram(
-    site: Site, x: Value, bins: int, bounds: list[float] | None, weights: Value | None, as_density: bool
-) -> tuple[Value, Value]:
-    x = x.widen().flat()
-    low, high = map(x.like, bounds or (0, 1))
-    if not bounds and x.count != 0:
-        low, high = x.reduce(Combine.min, [0]), x.reduce(Combine.max, [0])
-    low, high = _widened(low, high, 0.5)
-    index, step = x.like(site.builder.iota(bins + 1)), (high - low) / bins
-    edges = (index < (bins + 1) // 2).select(low + step * index, high - step * (bins - index))  # so both ends are exact
-    return histogram(site, x, edges, weights, as_density)
+def even_histogram(site: Site, x: Value, bins: int, bounds: Sequence[float] | None, *rest: Any) -> tuple[Value, Value]:
+    return histogram(site, x, even_edges(site, x.reshape([x.count, 1]), [bins], bounds)[0], *rest)

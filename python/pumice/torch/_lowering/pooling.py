@@ -1,4 +1,4 @@
-"""Pooling and the gradients of it and of resizing."""
+"""Pooling and its gradients."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from pumice import _graph
 from pumice._graph import Combine, Value, WindowAxis
 from pumice._native import DType
-from pumice.torch._builder import Size
+from pumice.torch._builder import Size, product
 from pumice.torch._lowering.convolution import Sizes, window_of
 from pumice.torch._lowering.table import Site, lowers
 
@@ -143,38 +143,30 @@ def adaptive_max_pool_backward(rank: int, site: Site, gradient: Value, x: Value,
     return _graph.scatter_to_offsets(gradient, offsets, x.shape)
 
 
-def _source_step(position: Value, extent: Size, count: Size, scale: float | None) -> Value:
-    return position.like(1 / scale) if scale else position.like(extent) / position.like(count)
+def _fractional_starts(chance: Value, extent: Size, size: int, count: int) -> Value:
+    """Where each of `count` windows starts, as [n, c, count]. `chance` is [n, c, 1], and from 0 to below 1."""
+    index, step = chance.builder.iota(count), chance.like(extent - size) / max(count - 1, 1)
+    starts = ((chance.like(index) + chance) * step).to(DType.i32) - (chance * step).to(DType.i32)
+    return index.equals(count - 1).select(extent - size, starts)
 
 
-@_for_ranks("upsample_nearest{}d_backward", (1, 2, 3))
-def nearest_backward(rank: int, site: Site, gradient: Value, _: Sizes, shape: Sizes, *scales: float | None) -> Value:
-    gradient = gradient.widen()
-    for axis, scale in enumerate(scales, 2):
-        extent, count = shape[axis], gradient.shape[axis]
-        if count % extent == 0 and (not scale or scale * int(extent) == count):
-            gradient = (
-                gradient.replace_axes(axis, axis + 1, [extent, count // extent]).sum([axis + 1]).without([axis + 1])
-            )
-            continue
-        position = site.builder.iota(count).to(DType.f32)
-        source = (position * _source_step(position, extent, count, scale)).to(DType.i32).minimum(extent - 1)
-        gradient = _spread(gradient, axis, source.along(0, 2).equals(site.builder.iota(extent)))
-    return gradient
+@_for_ranks("fractional_max_pool{}d")
+def fractional_max_pool(
+    rank: int, site: Site, x: Value, sizes: Sequence[int], counts: Sequence[int], chances: Value
+) -> tuple[Value, Value]:
+    chances = chances.widen().replace_axes(0, chances.rank - 2, [x.shape[0]])
+    offsets = site.builder.value(0, DType.i32)
+    for axis, (extent, size, count) in enumerate(zip(x.shape[2:], sizes, counts, strict=True)):
+        starts = _fractional_starts(chances.narrow(2, 1 - axis if rank == 2 else axis, 1), extent, size, count)
+        starts = starts.replace_axes(2, 2, [1] * axis).along(0, 2 + 2 * rank)
+        offsets = offsets * extent + starts + site.builder.iota(size).along(2 + rank + axis, starts.rank)
+    offsets = offsets.replace_axes(2 + rank, offsets.rank, [math.prod(sizes)])
+    channels = site.builder.iota(x.shape[0] * x.shape[1]).reshape(x.shape[:2]).along(0, offsets.rank)
+    windows = _graph.clamped_gather(x.flat(), channels * product(x.shape[2:]) + offsets, 0)
+    is_chosen = windows.positions(-1).equals(_graph.position_of_extreme(Combine.max, windows, -1))
+    return windows.reduce(Combine.max, [-1]).without([2 + rank]), is_chosen.select(offsets, 0).sum([-1]).without([2 + rank])
 
 
-def _linear_backward(site: Site, gradient: Value, _: Sizes, shape: Sizes, aligns: bool, *scales: float | None) -> Value:
-    gradient = gradient.widen()
-    for axis, scale in enumerate(scales, 2):
-        extent, count = shape[axis], gradient.shape[axis]
-        position = gradient.like(site.builder.iota(count))
-        if aligns:
-            source = position * (position.like(extent - 1) / position.like(count - 1).maximum(1))
-        else:
-            source = (position + 0.5) * _source_step(position, extent, count, scale) - 0.5
-        distance = abs(source.maximum(0).minimum(extent - 1).along(0, 2) - gradient.like(site.builder.iota(extent)))
-        gradient = _spread(gradient, axis, (1 - distance).maximum(0))
-    return gradient
-
-
-lowers("upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward")(_linear_backward)
+@_for_ranks("fractional_max_pool{}d_backward")
+def fractional_max_pool_backward(rank: int, site: Site, gradient: Value, x: Value, *rest: Any) -> Value:
+    return _graph.scatter_to_offsets(gradient, rest[-1], x.shape)

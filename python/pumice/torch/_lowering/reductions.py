@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pumice import _graph
-from pumice._graph import Combine, Value
+from pumice._errors import UnsupportedError
+from pumice._graph import Builder, Combine, Value
 from pumice._native import DType
 from pumice.torch._builder import Size, product
 from pumice.torch._lowering.table import Site, Trait, along_one_axis, axes_of, lowers
@@ -121,10 +123,60 @@ def vector_norm(site: Site, x: Value, order: float, dims: Dims, keeps: bool, _: 
     return _finish(norm(site.wide(x), order, axes), axes, keeps)
 
 
+def _gaps(a: Value, b: Value) -> Value:
+    """Each row of `a` less each row of `b`."""
+    return a.widen().replace_axes(a.rank - 1, a.rank - 1, [1]) - b.widen().replace_axes(b.rank - 2, b.rank - 2, [1])
+
+
 @lowers("_cdist_forward")
 def distances(site: Site, a: Value, b: Value, order: float, _: object) -> Value:
-    gaps = a.widen().replace_axes(a.rank - 1, a.rank - 1, [1]) - b.widen().replace_axes(b.rank - 2, b.rank - 2, [1])
+    gaps = _gaps(a, b)
     return norm(gaps, order, [gaps.rank - 1]).without([gaps.rank - 1])
+
+
+@lowers("_cdist_backward")
+def distances_backward(site: Site, gradient: Value, a: Value, b: Value, order: float, lengths: Value) -> Value:
+    """With respect to `a`."""
+    gaps = _gaps(a, b)
+    gradient, lengths = (it.widen().reshape([*gaps.shape[:-1], 1]) for it in (gradient, lengths))
+    if math.isinf(order):
+        slopes = abs(gaps).equals(lengths).to(gaps.dtype)
+    else:
+        slopes = _graph.power(abs(gaps) / lengths, gaps.like(order - 1)) if order else gaps.like(0)
+    terms = gaps.equals(0).select(0, (gaps < 0).select(-slopes, slopes) * gradient)
+    return terms.sum([-2]).without([terms.rank - 2])
+
+
+def log_add_exp(*terms: Value) -> Value:
+    peak = functools.reduce(Value.maximum, terms)
+    shift = abs(peak).equals(math.inf).select(0, peak)
+    return functools.reduce(operator.add, [(term - shift).exp() for term in terms]).log() + shift
+
+
+@lowers("logcumsumexp")
+@along_one_axis
+def log_cumulative_sum_exp(site: Site, x: Value, axis: int) -> Value:
+    """No one shift suits all prefixes, so each turn joins two spans of the same length, which then doubles."""
+
+    def turn(builder: Builder, values: list[Value]) -> list[Value]:
+        _, span, totals = values
+        earlier = _graph.clamped_gather(totals, builder.iota(totals.shape[axis]) - span, axis)
+        totals = (totals.positions(axis) >= span).select(log_add_exp(totals, earlier), totals)
+        return [span < span.like(totals.shape[axis]) - span, span * 2, totals]
+
+    span = site.builder.value(1, DType.i32)
+    return x if x.count == 0 else _graph.repeat_while([span < x.shape[axis], span, x.widen()], [], turn)[2]
+
+
+@lowers("hash_tensor")
+def hash_elements(site: Site, x: Value, dims: Dims, keeps: bool, mode: int) -> Value:
+    """The exclusive or of the elements as 64 bits each, which is the parity of each bit's sum."""
+    if mode != 0:
+        raise UnsupportedError("the only hash is the exclusive or")
+    axes, places = axes_of(x, dims), site.builder.iota(64).to(DType.u64)
+    words = x.to(DType.f64).bitcast(DType.u64) if x.is_float else x.to(DType.i64).bitcast(DType.u64)
+    sums = ((words.along(0, x.rank + 1) >> places) & 1).to(DType.u32).sum(axes)
+    return _finish(((sums & 1).to(DType.u64) << places).sum([x.rank]).without([x.rank]), axes, keeps)
 
 
 @lowers("logsumexp")
@@ -159,6 +211,19 @@ def topk(site: Site, x: Value, count: Size, dim: int, greatest: bool, _: bool) -
 def kthvalue(site: Site, x: Value, k: Size, dim: int, keeps: bool) -> Any:
     ranked = sort(site, x, dim, False)
     return [_finish(part.narrow(dim, k - 1, 1), [dim % x.rank], keeps) for part in ranked] if x.rank else ranked
+
+
+@lowers("mode")
+def mode(site: Site, x: Value, dim: int, keeps: bool) -> Any:
+    """The least of the most frequent values, and its last position."""
+    ranked = sort(site, x, dim, False)
+    if x.rank == 0:
+        return ranked
+    axis, values = dim % x.rank, ranked[0]
+    continues = values.equals(_graph.clamped_gather(values, site.builder.iota(x.shape[axis]) - 1, axis))
+    starts = _graph.accumulate(Combine.max, continues.select(0, x.positions(axis)), axis)
+    place = _position(Combine.max, x.positions(axis) - starts, axis)
+    return [_finish(_graph.gather_elements(part, place, axis), [axis], keeps) for part in ranked]
 
 
 @lowers("median.dim")

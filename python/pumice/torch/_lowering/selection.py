@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pumice import _graph
@@ -67,28 +67,34 @@ def _equal_neighbours(rows: Value) -> _Classes:
     return count, starts, ends - starts, _graph.accumulate(Combine.add, opens.to(DType.i32), 0) - 1
 
 
-def _unique(classify: Callable[[Value], _Classes], x: Value, dim: int | None) -> tuple[Value, Value, Value]:
-    """The distinct slices along `dim`, the class of each slice, and the size of each class."""
+def padded_unique(site: Site, x: Value, dim: int | None, is_consecutive: bool) -> _Classes:
+    """The number of classes among the slices along `dim`; a slice of each; each slice's class; and each class's size."""
     slices = x.flat() if dim is None else x.move(dim, 0)
+    classify = _equal_neighbours if is_consecutive else _equal_anywhere
     count, first, sizes, classes = classify(slices.replace_axes(1, slices.rank, [product(slices.shape[1:])]))
+    distinct = _graph.clamped_gather(x.flat() if dim is None else x, first, dim or 0)
+    return count, distinct, classes.reshape(x.shape) if dim is None else classes, sizes
+
+
+def _unique(site: Site, x: Value, dim: int | None, is_consecutive: bool) -> tuple[Value, Value, Value]:
+    count, distinct, classes, sizes = padded_unique(site, x, dim, is_consecutive)
     size = read_size(count)
-    distinct = _graph.clamped_gather(x.flat() if dim is None else x, first.narrow(0, 0, size), dim or 0)
-    return distinct, classes.reshape(x.shape) if dim is None else classes, sizes.narrow(0, 0, size)
+    return distinct.narrow(dim or 0, 0, size), classes, sizes.narrow(0, 0, size)
 
 
 @lowers("_unique2")
 def unique(site: Site, x: Value, *_: Any) -> tuple[Value, Value, Value]:
-    return _unique(_equal_anywhere, x, None)
+    return _unique(site, x, None, False)
 
 
 @lowers("unique_dim")
 def unique_slices(site: Site, x: Value, dim: int, *_: Any) -> tuple[Value, Value, Value]:
-    return _unique(_equal_anywhere, x, dim)
+    return _unique(site, x, dim, False)
 
 
 @lowers("unique_consecutive")
 def unique_consecutive(site: Site, x: Value, _: bool, __: bool, dim: int | None) -> tuple[Value, Value, Value]:
-    return _unique(_equal_neighbours, x, dim)
+    return _unique(site, x, dim, True)
 
 
 def _unless_negative(numbers: Value, size: Value) -> Value:

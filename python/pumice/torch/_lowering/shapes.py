@@ -195,3 +195,15 @@ def triu(site: Site, x: Value, offset: Size) -> Value:
 def constant_pad(site: Site, x: Value, amounts: Sequence[Size], filler: Operand) -> Value:
     padded = [*amounts, *[0] * (2 * x.rank - len(amounts))]
     return _graph.pad_or_crop(x, padded[-2::-2], padded[::-2], x.like(filler))
+
+
+@lowers("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def replication_pad_backward(site: Site, gradient: Value, x: Value, amounts: Sequence[Size]) -> Value:
+    gradient = gradient.widen()
+    for axis, before, after in zip(range(x.rank - 1, -1, -1), amounts[::2], amounts[1::2], strict=False):
+        source, last = gradient.positions(axis) - before, x.shape[axis] - 1
+        head, tail = (beyond.select(gradient, 0).sum([axis]) for beyond in (source < 0, source > last))
+        position = x.positions(axis)
+        ends = position.equals(0).select(head, 0) + position.equals(last).select(tail, 0)
+        gradient = gradient.pad(axis, -before, -after) + ends
+    return gradient

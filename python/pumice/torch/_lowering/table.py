@@ -22,6 +22,7 @@ from pumice.torch._builder import Number, Operand, Size, native
 from pumice.torch._tensors import TORCH
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+Entry = TypeVar("Entry")
 
 
 class Trait(enum.Flag):
@@ -33,8 +34,24 @@ class Trait(enum.Flag):
     """Its numbers decide what is built, so none arrives as a Number."""
 
 
-LOWERINGS: dict[Any, Callable[..., Any]] = {}
-_TRAITS: dict[Any, Trait] = {}
+class _Table(dict[Any, Entry]):
+    """By operator. Those of other libraries are entered by name, since they exist only once those are imported."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Entry] = {}
+
+    def __contains__(self, operator: object) -> bool:
+        return super().__contains__(operator) or getattr(operator, "_name", None) in self.by_name
+
+    def __missing__(self, operator: Any) -> Entry:
+        return self.by_name[operator._name]
+
+    def get(self, operator: Any, default: Any = None) -> Any:
+        return self[operator] if operator in self else default
+
+
+LOWERINGS: _Table[Callable[..., Any]] = _Table()
+_TRAITS: _Table[Trait] = _Table()
 
 
 @dataclass(frozen=True)
@@ -79,6 +96,40 @@ def lowers(names: str, trait: Trait = Trait.NONE) -> Callable[[Lowering], Loweri
         return lowering
 
     return register
+
+
+def lowers_foreign(name: str, trait: Trait = Trait.NONE) -> Callable[[Lowering], Lowering]:
+    """For an operator such as "torchvision::nms"."""
+
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.by_name[name], _TRAITS.by_name[name] = lowering, trait
+        return lowering
+
+    return register
+
+
+class OwnOperator:
+    """An operator in the table that PyTorch does not know of.
+
+    Calling it on meta tensors gives the layouts of its results, as with one of PyTorch's.
+    """
+
+    namespace = "pumice"
+
+    def __init__(
+        self, schema: Any, on_meta: Callable[..., Any], lowering: Callable[..., Any], trait: Trait = Trait.NONE
+    ) -> None:
+        self._schema = torch._C.parse_schema(schema) if isinstance(schema, str) else schema
+        self._on_meta = on_meta
+        self.__name__ = self._schema.name.partition("::")[2]
+        self.overloadpacket = self
+        LOWERINGS[self], _TRAITS[self] = lowering, trait
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_meta(*args, **kwargs)
+
+    def __str__(self) -> str:
+        return str(self._schema.name)
 
 
 def traits(operator: Any) -> Trait:

@@ -9,6 +9,7 @@
 #include "formats/onnx/operator_table.hpp"
 #include "graph/composites/loops.hpp"
 #include "graph/composites/math.hpp"
+#include "graph/composites/regions.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice::onnx {
@@ -207,12 +208,7 @@ Value grid_sample(const Call& call) {
   if (padding == "reflection")
     sampling.outside = aligns_corners ? Sampling::Outside::kMirroredAtCentres : Sampling::Outside::kMirroredAtEdges;
 
-  std::vector<Value> coordinates;
-  for (int axis = 2; axis < x.rank(); ++axis) {
-    const Value shifted = take(grid, -1, x.rank() - 1 - axis) + 1;  // the grid has the innermost axis first
-    const Value extent = call.builder().size_scalar(grid.dtype(), x.size(axis));
-    coordinates.push_back(aligns_corners ? shifted * 0.5 * (extent - 1) : (shifted * extent - 1) * 0.5);
-  }
+  const Values coordinates = grid_coordinates(x, grid, aligns_corners);
   return move_axis(sample(x, positions(coordinates[0], 0), coordinates, sampling), -1, 1);
 }
 
@@ -235,83 +231,16 @@ Value affine_grid(const Call& call) {
   return cast(grid, call[0].dtype());
 }
 
-bool has_half_pixels(const Call& call) {
-  return call.opset() >= 16 &&
-         call.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == "half_pixel";
-}
-
-int64_t bins_along(const Call& call, int axis) { return call.integer(axis == 0 ? "output_height" : "output_width", 1); }
-
-// Where each region starts along a spatial axis, and the length of its bins, both with five axes.
-std::pair<Value, Value> region_bins(const Call& call, Value corners, int axis) {
-  const Value start = along_axis(take(corners, 1, 1 - axis), 0, 5);
-  const Value length = along_axis(take(corners, 1, 3 - axis), 0, 5) - start;
-  return {start, (has_half_pixels(call) ? length : maximum(length, 1)) / static_cast<double>(bins_along(call, axis))};
-}
-
-// Of (image, corners, each region's image), at the given fractions of each bin's height and width. The result is
-// [regions, rows, columns, samples down, samples across, channels].
-Value sample_bins(const Call& call, const Values& given, const Values& within, ScalarOp combine) {
-  const Value x = given[0];
-  Builder& builder = x.builder();
-  Values coordinates;
-  Value inside = builder.scalar(DType::kBool, 1);
-  for (int i = 0; i < 2; ++i) {
-    const auto [start, bin] = region_bins(call, given[1], i);
-    const Value coordinate =
-        start + (along_axis(cast(builder.iota(bins_along(call, i)), x.dtype()), 1 + i, 5) + within[i]) * bin;
-    const Value extent = builder.size_scalar(x.dtype(), x.size(2 + i));
-    inside = inside & (coordinate >= -1) & (coordinate <= extent);
-    coordinates.push_back(clamp(coordinate, 0, extent - 1));
-  }
-  const Sampling sampling{.outside = Sampling::Outside::kEdge, .combine = combine};
-  return select(unsqueeze(inside, {5}), sample(x, given[2], coordinates, sampling), 0);
-}
-
-// A bin has about as many samples as pixels, so a loop takes one from each bin until the largest is done.
-Value adaptive_samples(const Call& call, const Values& given, ScalarOp combine) {
-  const Value x = given[0];
-  Builder& builder = x.builder();
-  const auto count_along = [&](Value corners, int axis) {
-    constexpr int kMost = 32767;  // so that the product is an i32
-    return cast(clamp(ceil(region_bins(call, corners, axis).second), 0, kMost), DType::kI32);
-  };
-  const Value counts = unsqueeze(count_along(given[1], 0) * count_along(given[1], 1), {5});
-  const Value turns = reshape(reduce(ScalarOp::kMax, counts, {0}), {});
-  const Value nothing =
-      broadcast_to(scalar_like(x, 0), {counts.size(0), bins_along(call, 0), bins_along(call, 1), 1, 1, x.size(1)});
-  const auto turn = [&](const Values& now, const Values& fixed) -> Values {
-    const Value down = count_along(fixed[1], 0);
-    const Value across = count_along(fixed[1], 1);
-    const auto fraction = [&](Value index, Value count) {
-      return (cast(index, x.dtype()) + 0.5) / cast(maximum(count, 1), x.dtype());
-    };
-    const Value values = sample_bins(
-        call, fixed, {fraction(now[1] / maximum(across, 1), down), fraction(now[1] % maximum(across, 1), across)},
-        combine);
-    const Value total = select(equal(now[1], 0), values, binary(combine, now[2], values));
-    return {now[1] + 1 < fixed[3], now[1] + 1, select(now[1] < unsqueeze(down * across, {5}), total, now[2])};
-  };
-  const Value total =
-      repeat_while({turns > 0, index_scalar(builder, 0), nothing}, {x, given[1], given[2], turns}, turn)[2];
-  return combine == ScalarOp::kAdd ? total / cast(maximum(counts, 1), x.dtype()) : total;
-}
-
 Value roi_align(const Call& call) {
-  const Value x = widen(call.ranked(0, 4));
-  const Value corners = widen(call.ranked(1, 2)) * call.real("spatial_scale", 1) - (has_half_pixels(call) ? 0.5 : 0);
-  require<ModelError>(call.builder().assume_equal(corners.size(1), 4), "the regions {} must have 4 columns",
-                      call[1].type());
-  const Values given{x, corners, along_axis(cast(call.ranked(2, 1), DType::kI32), 0, 5)};
+  const RegionBins bins{
+      .counts = {call.integer("output_height", 1), call.integer("output_width", 1)},
+      .scale = call.real("spatial_scale", 1),
+      .samples = call.integer("sampling_ratio", 0),
+      .has_half_pixels =
+          call.opset() >= 16 &&
+          call.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == "half_pixel"};
   const ScalarOp combine = call.choice("mode", {"avg", "max"}) == "avg" ? ScalarOp::kAdd : ScalarOp::kMax;
-  const auto finish = [&](Value bins) { return move_axis(cast(squeeze(bins, {3, 4}), call[0].dtype()), -1, 1); };
-  const int64_t samples = call.integer("sampling_ratio", 0);
-  if (samples <= 0) return finish(adaptive_samples(call, given, combine));
-
-  const Value within = (cast(call.builder().iota(samples), x.dtype()) + 0.5) / static_cast<double>(samples);
-  const Value total =
-      reduce(combine, sample_bins(call, given, {along_axis(within, 3, 5), along_axis(within, 4, 5)}, combine), {3, 4});
-  return finish(combine == ScalarOp::kAdd ? total / std::pow(samples, 2) : total);
+  return align_regions(call.ranked(0, 4), call.ranked(1, 2), call.ranked(2, 1), bins, combine);
 }
 
 // The maximum is taken along one axis at a time, over the places that each bin covers.
