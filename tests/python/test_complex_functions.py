@@ -95,3 +95,10 @@ def test_broadcasting_forms_take_complex_numbers():
     np.testing.assert_array_equal(product, a * b[:, None])
     (joined,) = call("cpu", "chlo.broadcast_complex", [a.real, b.real], [a])
     np.testing.assert_array_equal(joined, a.real + 1j * b.real)
+
+
+def test_a_bit_cast_keeps_the_order_of_memory():
+    wide = np.array([1 + 2j, -3.3 + 0.7j])
+    narrow = wide.view(np.complex64).reshape(2, 2)
+    for given, expected in [(wide, narrow), (narrow, wide)]:
+        assert call("cpu", "stablehlo.bitcast_convert", [given], [expected])[0].tobytes() == expected.tobytes()

@@ -170,6 +170,52 @@ def test_cholesky_names_the_first_minor_that_is_not_positive(device, dtype, shap
     assert failures.tolist() == [0, shape[0] // 2 + 1]
 
 
+def cycle(dtype, order):
+    """On which the usual shifts make no progress."""
+    return np.roll(np.eye(order, dtype=dtype), 1, 0)[None]
+
+
+@cases(SQUARE)
+def test_schur_forms_are_accurate(device, dtype, shape):
+    a = np.concatenate([awkward(dtype, shape), cycle(dtype, shape[0])])
+    values = [vectors(a, shape[0])] * (1 if "complex" in dtype else 2)
+    t, z, *_, failures = lapack(device, "gees", [a], [a, a, *values, info(a), info(a)], mode="V", sort="N")
+    assert not failures.any()
+    assert not np.tril(t, -1 if "complex" in dtype else -2).any()
+    batch, row = np.nonzero(t.diagonal(-1, 1, 2))
+    np.testing.assert_array_equal(t[batch, row, row], t[batch, row + 1, row + 1])
+    assert (np.sign(t[batch, row, row + 1]) == -np.sign(t[batch, row + 1, row])).all()
+    t, z = wide(t, z)
+    assert_accurate(a, errors(z @ t @ adjoint(z), a) / 2, unorthogonality(z) / 2)
+
+
+def eig(device, a):
+    v = np.empty(a.shape, np.result_type(a, 1j))
+    results = [*[vectors(a, a.shape[-1])] * (1 if np.iscomplexobj(a) else 2), v, v, info(a)]
+    *w, left, right, _ = lapack(device, "geev", [a], results, compute_left="V", compute_right="V")
+    return w[0] + 1j * w[1] if len(w) == 2 else w[0], left, right
+
+
+@pytest.mark.slow
+@cases(SQUARE)
+def test_general_eigenvectors_have_small_residuals(device, dtype, shape):
+    jordan = np.eye(shape[0], dtype=dtype) + np.eye(shape[0], k=1, dtype=dtype)
+    a = np.concatenate([awkward(dtype, shape), cycle(dtype, shape[0]), jordan[None]])
+    w, left, right = wide(*eig(device, a))
+    scale = abs(a).max((1, 2)) * shape[0] ** 0.5 + np.finfo(dtype).tiny
+    residuals = [a @ right - right * w[:, None], adjoint(a) @ left - left * w[:, None].conj()]
+    lengths = [abs(np.linalg.norm(v, axis=1) - 1).max(1) for v in (left, right)]
+    assert_accurate(a, *(abs(x).max((1, 2)) / scale for x in residuals), *lengths)
+    if "complex" not in dtype:
+        assert not np.where(w.imag[:, None] == 0, right.imag, 0).any()
+        np.testing.assert_array_equal(np.sort(w), np.sort(w.conj()))
+
+
+def test_balancing_keeps_the_eigenvalues_of_a_badly_scaled_matrix():
+    a, scales = random("float32", 6, 6), np.float32(2) ** np.arange(0, 48, 8, dtype="f")
+    assert_close(np.sort(eig("cpu", a * scales / scales[:, None])[0]), np.sort(np.linalg.eigvals(a)))
+
+
 @pytest.mark.parametrize("settings", ["LLNN", "RLCU", "LUTN", "RUNN"])
 def test_triangular_systems_read_only_their_triangle(settings):
     side, uplo, operation, diag = settings
@@ -193,7 +239,7 @@ def test_a_matrix_that_is_not_finite_gives_nan_and_spares_the_others(device):
     assert failures.tolist() == more_failures.tolist() == [1, 1, 0]
     assert_close(w[2], np.linalg.eigvalsh(a[2]))
     assert_close(s[2], np.linalg.svdvals(a[2]))
-    for result in (*qr(device, a), lu(device, a)[0]):
+    for result in (*qr(device, a), lu(device, a)[0], eig(device, a)[2]):
         assert np.isfinite(result).all((1, 2)).tolist() == [False, False, True]
 
 
@@ -206,6 +252,7 @@ def test_empty_matrices(shape):
     assert not lu("cpu", a)[2].any()
     if shape[-1] == shape[-2]:
         assert not eigh("cpu", a)[2].any()
+        assert eig("cpu", a)[0].shape == shape[:-1]
 
 
 def test_a_lower_precision_does_not_reach_the_factors():

@@ -277,3 +277,20 @@ def test_names_stay_text_through_the_writer():
 def test_a_format_with_no_mantissa_has_no_nan(form, expected):
     text = main(f"  %0 = stablehlo.reduce_precision %x, format = {form} : {T}\n  return %0 : {T}")
     np.testing.assert_array_equal(load(text)(np.float32([[np.nan, 3.1, -1e6], [-np.nan, 1, 0]])), expected)
+
+
+@pytest.mark.parametrize(("attributes", "step"), [("", 1), ("attributes {is_reverse = true}", -1)])
+def test_a_scan_carries_values_along_an_axis(attributes, step):
+    row = "tensor<2xf32>"
+    body = f"""
+      %start = stablehlo.constant dense<1.0> : {row}
+      %0:2 = chlo.scan(%x) inits (%start) dimension=1 {attributes} {{
+      ^bb0(%input: {row}, %carry: {row}):
+        %sum = stablehlo.add %input, %carry : {row}
+        %output = stablehlo.multiply %sum, %weights : {row}
+        stablehlo.return %output, %sum : {row}, {row}
+      }} : ({T}, {row}) -> ({T}, {row})
+      return %0#0, %0#1 : {T}, {row}"""
+    outputs, last = load(main(body, f"{T}, {row}", f"%x: {T}, %weights: {row}"))(X, X[:, 0].copy())
+    np.testing.assert_array_equal(outputs, (1 + X[:, ::step].cumsum(1)[:, ::step]) * X[:, :1])
+    np.testing.assert_array_equal(last, 1 + X.sum(1))

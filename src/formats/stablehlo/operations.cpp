@@ -259,6 +259,7 @@ std::vector<Type> BodyReader::read_custom(Operation& operation, size_t result_co
   const std::string_view name = short_name(operation);
   if (name == "reduce") return read_reduce(operation);
   if (name == "while") return read_while(operation);
+  if (name == "chlo.scan") return read_scan(operation);
   if (name == "constant" || name == "chlo.constant" || name == "arith.constant") {
     if (scanner_.accept("{")) read_entries(scanner_, "}", operation.attributes);
     set(operation, "value", read_attribute(scanner_));
@@ -373,6 +374,27 @@ std::vector<Type> BodyReader::read_reduce(Operation& operation) {
   }
   operation.regions.push_back(read_region(arguments));
   return types;
+}
+
+std::vector<Type> BodyReader::read_scan(Operation& operation) {
+  const auto read_operands = [&] {
+    scanner_.expect("(");
+    scanner_.list(")", [&] { operation.operands.push_back(read_operand()); });
+  };
+  read_operands();
+  const Attribute inputs = integer_attribute(std::ssize(operation.operands));
+  scanner_.expect("inits");
+  read_operands();
+  const Attribute initial = integer_attribute(std::ssize(operation.operands) - inputs.integer);
+  set(operation, "operandSegmentSizes", {.kind = Kind::kList, .items = {inputs, initial}});
+  while (scanner_.is_at_word() && !scanner_.accept_word("attributes")) read_clause(operation);
+  const size_t start = scanner_.offset();
+  scanner_.expect("{");
+  scanner_.peek() == '^' ? scanner_.seek(start) : read_entries(scanner_, "}", operation.attributes);
+  Declarations arguments;
+  operation.regions.push_back(read_region(arguments));
+  scanner_.expect(":");
+  return read_signature(operation, 0);
 }
 
 std::vector<Type> BodyReader::read_while(Operation& operation) {

@@ -46,6 +46,7 @@ class BodyReader {
   std::vector<Type> read_generic(Operation& operation);
   std::vector<Type> read_custom(Operation& operation, size_t result_count);
   std::vector<Type> read_reduce(Operation& operation);
+  std::vector<Type> read_scan(Operation& operation);
   std::vector<Type> read_while(Operation& operation);
   std::vector<Type> read_signature(const Operation& operation, size_t result_count);
   void check_operands(const Operation& operation, std::span<const Type> declared);

@@ -14,6 +14,8 @@ Value inverse_permutation(Value order) {
 
 }  // namespace
 
+Value is_any(Value mask) { return reshape(reduce(ScalarOp::kMax, cast(flat(mask), DType::kI32), {0}), {}) > 0; }
+
 Selection true_positions(Value mask) {
   const Value all = positions(mask, 0);
   const Value zero = scalar_like(all, 0);

@@ -10,6 +10,9 @@ struct Selection {
   Value count;      ///< An i32 scalar.
 };
 
+/// Whether any element is true, as a scalar.
+Value is_any(Value mask);
+
 /// Where a bool vector is true, in order.
 Selection true_positions(Value mask);
 

@@ -8,6 +8,7 @@
 
 #include "graph/composites/loops.hpp"
 #include "graph/composites/math.hpp"
+#include "graph/composites/selection.hpp"
 #include "graph/composites/series.hpp"
 #include "graph/composites/shapes.hpp"
 
@@ -98,8 +99,7 @@ Value incomplete_gamma_factor(Value a, Value x, Value is_lower) {
     const Value next = select(fixed[2], now[2] + term, now[2] * (c * d));
     const double tolerance = is_double(x) ? 0x1p-52 : 0x1p-23;
     const Value is_open = now[6] & select(fixed[2], term > next * (tolerance / 16), abs(c * d - 1) > tolerance);
-    const Value any_is_open = reshape(reduce(ScalarOp::kMax, cast(flat(is_open), DType::kI32), {0}), {}) > 0;
-    return {any_is_open & (n < kMaxSteps), n, select(now[6], next, now[2]), term, d, c, is_open};
+    return {is_any(is_open) & (n < kMaxSteps), n, select(now[6], next, now[2]), term, d, c, is_open};
   };
   const Value yes = a.builder().scalar(DType::kBool, 1);
   const Value first = 1 / select(is_lower, a, (x - a) + 1);

@@ -46,6 +46,16 @@ Results convert(const OperationCall& call) {
   return cast(real, type.dtype);
 }
 
+// In memory, each real part comes just before its imaginary one.
+Results reinterpret_parts(const OperationCall& call) {
+  const auto [real, imaginary] = call.complex(0);
+  require<ModelError>(call.operand_type(0).is_complex() && call.result_type().is_complex(),
+                      "the operand and the result must both be complex, or neither");
+  if (real.dtype() == call.result_type().dtype) return Complex{real, imaginary};
+  const Value parts = reinterpret(call, stack({real, imaginary}, real.rank()));
+  return Complex{take(parts, -1, 0), take(parts, -1, 1)};
+}
+
 // Complex numbers are ordered by their real parts, and then by their imaginary ones.
 Value is_less(const Complex& a, const Complex& b) {
   return (a.real < b.real) | (equal(a.real, b.real) & (a.imaginary < b.imaginary));
@@ -114,6 +124,7 @@ constexpr auto kOperators = std::to_array<Operator>({
      },
      kPlain},
     {"convert", convert, kPlain},
+    {"bitcast_convert", reinterpret_parts, kPlain},
     {"compare", compare, kPlain},
     {"maximum", of_pair<greater_of>, kPlain},
     {"minimum", of_pair<lesser_of>, kPlain},
@@ -155,6 +166,7 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"dot", [](const OperationCall& call) { return bilinear(call, dot); }},
     {"convolution", [](const OperationCall& call) { return bilinear(call, convolve); }},
     {"dynamic_conv", [](const OperationCall& call) { return bilinear(call, convolve); }},
+    {"chlo.ragged_dot", [](const OperationCall& call) { return bilinear(call, ragged_dot); }},
     {"fft", transform},
 });
 

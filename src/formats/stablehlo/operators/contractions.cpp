@@ -7,6 +7,7 @@
 #include "formats/stablehlo/operator_table.hpp"
 #include "formats/stablehlo/operators/windows.hpp"
 #include "graph/composites/math.hpp"
+#include "graph/composites/ordering.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice::stablehlo {
@@ -83,6 +84,7 @@ Value convolve_by_matmul(Value x, Value filter, const Window& window, int64_t gr
 constexpr auto kOperators = std::to_array<Operator>({
     {"dot_general", [](const OperationCall& call) -> Results { return dot(call, call[0], call[1]); }},
     {"dot", [](const OperationCall& call) -> Results { return dot(call, call[0], call[1]); }},
+    {"chlo.ragged_dot", [](const OperationCall& call) -> Results { return ragged_dot(call, call[0], call[1]); }},
     {"convolution", [](const OperationCall& call) -> Results { return convolve(call, call[0], call[1]); }},
     {"dynamic_conv", [](const OperationCall& call) -> Results { return convolve(call, call[0], call[1]); }},
 });
@@ -97,6 +99,37 @@ Value dot(const OperationCall& call, Value a, Value b) {
   const Factor right(cast(b, dtype), call.axes("rhs_batching_dimensions", b.rank()),
                      is_general ? call.axes("rhs_contracting_dimensions", b.rank()) : Axes{b.axis(0)});
   return cast(contract(left, right), call.result_type().dtype);
+}
+
+// One axis of `a` is cut into groups. It gets a last axis for those, in which all but each group's own part is zero.
+Value ragged_dot(const OperationCall& call, Value a, Value b) {
+  const DType dtype = multiplication_type(call, a, b);
+  const Factor left(cast(a, dtype), call.axes("lhs_batching_dimensions", a.rank()),
+                    call.axes("lhs_contracting_dimensions", a.rank()));
+  const Factor right(cast(b, dtype), call.axes("rhs_batching_dimensions", b.rank()),
+                     call.axes("rhs_contracting_dimensions", b.rank()));
+  const int ragged = call.axis("lhs_ragged_dimensions", a.rank());
+  if (std::ranges::count(left.batch, ragged) > 0) return cast(contract(left, right), call.result_type().dtype);
+
+  // The sizes may differ along the batch axes, and along the axes of the ragged one's kind that come before it.
+  const bool is_summed = std::ranges::count(left.summed, ragged) > 0;
+  const Axes& kind = is_summed ? left.summed : left.free;
+  Value sizes = cast(call[2], DType::kI32);
+  if (sizes.rank() != 1) {
+    const Axes own = chained(chained(left.batch, {kind.begin(), std::ranges::find(kind, ragged)}), {a.rank()});
+    require<ModelError>(std::ssize(own) == sizes.rank(), "the groups {} do not suit {}", sizes.type(), a.type());
+    sizes = transpose(along_axis(sizes, 0, a.rank() + 1), inverse(chained(own, other_axes(a.rank() + 1, own))));
+  }
+  const Value elements = unsqueeze(left.value, {a.rank()});
+  const Value ends = accumulate(ScalarOp::kAdd, sizes, -1);
+  const Value place = positions(elements, ragged);
+  const Value grouped = select((place >= ends - sizes) & (place < ends), elements, 0);
+
+  const Value result =
+      is_summed ? move_axis(contract({grouped, left.batch, left.summed}, right), a.rank() - static_cast<int>(left.summed.size()), 0)
+                : contract({grouped, left.batch, chained(left.summed, {a.rank()})},
+                           {right.value, right.batch, chained(right.summed, {call.axis("rhs_group_dimensions", b.rank())})});
+  return cast(result, call.result_type().dtype);
 }
 
 Value convolve(const OperationCall& call, Value x, Value filter) {

@@ -6,6 +6,7 @@
 namespace pumice::stablehlo {
 
 Value dot(const OperationCall& call, Value a, Value b);
+Value ragged_dot(const OperationCall& call, Value a, Value b);
 Value convolve(const OperationCall& call, Value x, Value filter);
 
 }  // namespace pumice::stablehlo

@@ -4,6 +4,7 @@
 #include "base/check.hpp"
 #include "formats/stablehlo/operator_table.hpp"
 #include "formats/stablehlo/operators/sizes.hpp"
+#include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice::stablehlo {
@@ -135,6 +136,46 @@ Results loop(const OperationCall& call) {
   return merged(call.builder().add(op::While{}, operands, {std::move(inside).finish(next)}), fixed);
 }
 
+// The region takes a slice of each input and the carried values, and gives slices of the outputs and the next values.
+Results scan_slices(const OperationCall& call) {
+  const auto input_count = static_cast<size_t>(call.integers("operandSegmentSizes", 2)[0]);
+  const Values inputs = call.parts(0, input_count);
+  const Values initial = call.parts(input_count);
+  const auto axis = static_cast<int>(call.integer("dimension"));
+  const Size steps = inputs.empty() ? call.integer("scan_dim_size") : inputs[0].size(axis);
+  require<ModelError>(axis >= 0 && call.builder().assume_at_most(0, steps), "the dimension or its size is negative");
+  const auto in_order = [&](Value x) { return call.integer("is_reverse", 0) != 0 ? reverse(x, 0) : x; };
+
+  Values sequences;
+  Values arguments;
+  for (const Value input : inputs) {
+    require<ModelError>(call.builder().assume_equal(input.size(axis), steps), "the inputs differ in length");
+    const Value sequence = sequences.emplace_back(in_order(move_axis(input, axis, 0)));
+    arguments.push_back(broadcast_to(scalar_like(input, 0), sizes_between(sequence, 1, sequence.rank())));
+  }
+  arguments.insert(arguments.end(), initial.begin(), initial.end());
+  Enclosure inside(call.scope(), {&call.region(), 1}, arguments);
+  Values given = inside.scope().run(call.region(), inside.own());
+  require<ModelError>(given.size() >= initial.size(), "the region must give each carried value");
+  std::ranges::rotate(given, given.end() - std::ssize(initial));  // `repeat` has the carried values first
+  for (size_t i = 0; i < initial.size(); ++i) {
+    given[i] = conformed(given[i], initial[i].shape());
+    require<ModelError>(given[i].type() == initial[i].type(), "the region must give values of the types that it takes");
+  }
+  Values fixed = sequences;
+  fixed.insert(fixed.end(), inside.operands().begin() + std::ssize(arguments), inside.operands().end());
+  const Graph once = std::move(inside).finish(given);
+
+  Values results = repeat(call.builder(), steps, initial, fixed, [&](Value step, const Values& carried, Values all) {
+    for (size_t i = 0; i < sequences.size(); ++i) all[i] = gather(all[i], step, 0, op::Gather::Bounds::kClamped);
+    all.insert(all.begin() + std::ssize(sequences), carried.begin(), carried.end());
+    return inlined(step.builder(), once, all);
+  });
+  for (Value& output : std::span(results).subspan(initial.size())) output = move_axis(in_order(output), 0, axis);
+  std::ranges::rotate(results, results.begin() + std::ssize(initial));
+  return results;
+}
+
 constexpr int kCalls = Operator::kElementwise | Operator::kAnyShapes;
 
 constexpr auto kOperators = std::to_array<Operator>({
@@ -144,6 +185,7 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"case", choose_case},
     {"if", choose_of_two},
     {"while", loop},
+    {"chlo.scan", scan_slices},
 });
 
 }  // namespace

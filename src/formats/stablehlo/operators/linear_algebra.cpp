@@ -7,6 +7,7 @@
 #include "graph/composites/linalg/elimination.hpp"
 #include "graph/composites/linalg/householder.hpp"
 #include "graph/composites/linalg/jacobi.hpp"
+#include "graph/composites/linalg/schur.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/shapes.hpp"
 
@@ -215,6 +216,22 @@ Results lapack_singular_system(const OperationCall& call) {
   return in.results({a, as_vector(values), unused(2), unused(3), first_nan(values)});
 }
 
+// For a real matrix, LAPACK gives the two parts of the values as two results. A complex result is just those.
+Results lapack_eigensystem(const OperationCall& call) {
+  const Factorization in(call);
+  const auto [values, left, right] = linalg::eigensystem(in.square());
+  const Matrix unused = left.zeros(left.rows(), left.columns());
+  return in.results({as_vector(values), in.is("compute_left", "VN") ? left : unused,
+                     in.is("compute_right", "VN") ? right : unused, first_nan(values.real())});
+}
+
+Results lapack_schur(const OperationCall& call) {
+  const Factorization in(call);
+  require<UnsupportedError>(in.is("sort", "NS"), "the eigenvalues cannot be sorted");
+  const auto [form, vectors, values] = linalg::schur(in.square());
+  return in.results({form, vectors, as_vector(values), success(form), first_nan(values.real())});
+}
+
 // LAPACK's names are without the letter of their type.
 constexpr auto kOperators = std::to_array<Operator>({
     {"cholesky", cholesky},
@@ -241,6 +258,8 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"@lapack_heevd_ffi", lapack_hermitian_eigensystem},
     {"@lapack_gesdd_ffi", lapack_singular_system},
     {"@lapack_gesvd_ffi", lapack_singular_system},
+    {"@lapack_geev_ffi", lapack_eigensystem},
+    {"@lapack_gees_ffi", lapack_schur},
 });
 
 }  // namespace

@@ -167,6 +167,26 @@ std::optional<Value> as_running_total(ScalarOp op, Value x, const Window& window
   return running_totals(op, x, axis, before, after);
 }
 
+// The same for any region, by Hillis and Steele's scan: each pass doubles the span of elements that a total covers.
+std::optional<Values> as_running_combination(const OperationCall& call, const Reduction& reduction, Values totals,
+                                             const Window& window) {
+  if (reduction.combiner.kind != Combiner::Kind::kOther || std::ranges::count_if(window, moves) != 1) return std::nullopt;
+  const auto axis = static_cast<int>(std::ranges::find_if(window, moves) - window.begin());
+  const auto [size, stride, dilation, before, after] = window[axis];
+  if (totals[0].size(axis) != size || stride != 1 || dilation != 1 || before + after != size - 1 || (before != 0 && after != 0))
+    return std::nullopt;
+  for (int64_t span = 1; span < size; span *= 2) {
+    const auto from = [&](int64_t start, int64_t count) {
+      return each(totals, [&](Value x) { return slice(x, axis, {start, count, 1}); });
+    };
+    const Values longer = call.map(0, both(from(0, size - span), from(span, size - span)));
+    const Values complete = from(after == 0 ? 0 : size - span, span);
+    for (size_t i = 0; i < totals.size(); ++i)
+      totals[i] = concat(after == 0 ? Values{complete[i], longer[i]} : Values{longer[i], complete[i]}, axis);
+  }
+  return call.map(0, both(reduction.initial, totals));
+}
+
 // The axes that the window does not move on are the batch and the channels, as in an image of either layout.
 std::optional<Value> as_pool(ScalarOp op, Value x, const Window& window) {
   Axes spatial;
@@ -206,6 +226,7 @@ Values reduce_windows(const OperationCall& call, const Reduction& reduction, con
     if (result) results.push_back(as_elements(*result, x.dtype()));
   }
   if (results.size() == inputs.size()) return results;
+  if (std::optional<Values> totals = as_running_combination(call, reduction, inputs, window)) return std::move(*totals);
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = gather_windows(inputs[i], window, reduction.initial[i]);
   return reduce_axes(call, reduction, inputs, {rank});
 }

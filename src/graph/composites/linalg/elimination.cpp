@@ -119,15 +119,6 @@ TridiagonalSolution solve_tridiagonal(const Matrix& below, const Matrix& on, con
 
   // An equation is a row of three coefficients, from the column that is being eliminated on, and then its right side.
   constexpr int64_t kCoefficients = 3;
-  const auto side_by_side = [](const Matrices& blocks) {
-    Values parts;
-    for (size_t part = 0; part < blocks[0].parts().size(); ++part) {
-      Values pieces;
-      for (const Matrix& block : blocks) pieces.push_back(block.parts()[part]);
-      parts.push_back(concat(pieces, kColumnAxis));
-    }
-    return Matrix(parts);
-  };
   const auto columns_of = [](const Matrix& a, const Size& first, const Size& count) {
     return a.map([&](Value part) { return slice(part, kColumnAxis, {first, count, 1}); });
   };

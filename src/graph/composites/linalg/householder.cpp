@@ -10,22 +10,20 @@
 namespace pumice::linalg {
 namespace {
 
-struct Reflector {
-  Matrix vector;  ///< A row.
-  Matrix tau;
-};
-
 Matrix unpacked_vector(const Matrix& packed_row, Value head) {
   const Value place = packed_row.column_numbers();
   return select(place > head, packed_row, cast(equal(place, head), packed_row.real().dtype()));
 }
 
-struct Reflection {
-  Reflector reflector;
-  Matrix packed_row;  ///< The reflected row, with the vector in place of its new zeros.
-};
+// Packs the reflection of row `k`, and applies it to the later rows.
+Matrix reflect_from(const Matrix& rows, Value k, const Reflection& reflection) {
+  const auto& [vector, tau] = reflection.reflector;
+  return select(rows.row_numbers() > k, reflect_rows(rows, vector, conjugate(tau)),
+                select(equal(rows.row_numbers(), k), reflection.packed_row, rows));
+}
 
-// The reflector whose adjoint leaves a real number at `head` of the row `x`, and zeros after it.
+}  // namespace
+
 Reflection annihilate(const Matrix& x, Value head) {
   const Value place = x.column_numbers();
   const Matrix first = line_at(x, kColumnAxis, head);
@@ -42,19 +40,9 @@ Reflection annihilate(const Matrix& x, Value head) {
   return {{unpacked_vector(packed_row, head), masked(is_needed, (beta - alpha) / beta)}, packed_row};
 }
 
-// Takes each row for a column vector, and multiplies it by I - tau v v^H.
 Matrix reflect_rows(const Matrix& rows, const Matrix& vector, const Matrix& tau) {
   return rows - tau * sum(rows * conjugate(vector), kColumnAxis) * vector;
 }
-
-// Packs the reflection of row `k`, and applies it to the later rows.
-Matrix reflect_from(const Matrix& rows, Value k, const Reflection& reflection) {
-  const auto& [vector, tau] = reflection.reflector;
-  return select(rows.row_numbers() > k, reflect_rows(rows, vector, conjugate(tau)),
-                select(equal(rows.row_numbers(), k), reflection.packed_row, rows));
-}
-
-}  // namespace
 
 Reflectors qr(const Matrix& a) {
   require_matrices(a);

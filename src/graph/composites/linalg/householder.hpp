@@ -5,6 +5,21 @@
 
 namespace pumice::linalg {
 
+/// I - tau v v^H
+struct Reflector {
+  Matrix vector;  ///< A row.
+  Matrix tau;
+};
+
+struct Reflection {
+  Reflector reflector;
+  Matrix packed_row;  ///< The reflected row, with the vector in place of its new zeros.
+};
+/// The reflector whose adjoint leaves a real number at `head` of the row `x`, and zeros after it.
+Reflection annihilate(const Matrix& x, Value head);
+/// Takes each row for a column vector, and multiplies it by I - tau v v^H.
+Matrix reflect_rows(const Matrix& rows, const Matrix& vector, const Matrix& tau);
+
 /// Q is the product of I - taus[k] v v^H over k = 0, 1, 2, ..., where v has k zeros, a 1, and then the rest of column k.
 struct Reflectors {
   Matrix packed;  ///< R, and below the diagonal the vectors.

@@ -5,13 +5,11 @@
 // ordering of Luk and Park, which converges as the serial one does: most matrices take 5 to 12 sweeps.
 #include "graph/composites/linalg/jacobi.hpp"
 
-#include <cmath>
-#include <limits>
-
 #include "graph/composites/indexing.hpp"
 #include "graph/composites/linalg/householder.hpp"
 #include "graph/composites/math.hpp"
 #include "graph/composites/ordering.hpp"
+#include "graph/composites/selection.hpp"
 #include "graph/composites/shapes.hpp"
 
 namespace pumice::linalg {
@@ -19,26 +17,6 @@ namespace {
 
 // Twice what LAPACK allows its own Jacobi method. A matrix that has not converged by then gives NaN.
 constexpr int kMaxSweeps = 60;
-
-double epsilon_of(Value x) {
-  return x.dtype() == DType::kF64 ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
-}
-
-// In a matrix whose largest element is near 1, a coupling below this is too close to underflow to be worked on.
-double negligible_coupling(Value x) { return x.dtype() == DType::kF64 ? 1e-290 : 1e-30; }
-
-struct Normalized {
-  Matrix matrix;  ///< Its largest element is near 1. It is zero if the original is not finite.
-  Value scale;
-  Value is_finite;
-};
-
-Normalized normalized(const Matrix& a) {
-  const Value largest = reduce(ScalarOp::kMax, largest_part(a), {kRowAxis, kColumnAxis});
-  const Value scale = scale_near(largest);
-  const Value is_finite = largest < INFINITY;
-  return {masked(is_finite, a / scale), scale, is_finite};
-}
 
 Matrix of_partners(const Matrix& a, Value partners, int axis = kRowAxis) {
   return a.map([&](Value part) { return gather(part, flat(partners), axis, op::Gather::Bounds::kClamped); });
@@ -63,7 +41,7 @@ Rotations rotations_for(Value diagonal, const Matrix& own_coupling, Value partne
   const Value other = of_partners(diagonal, partners).real();
 
   const Value size = coupling.is_complex() ? abs(coupling.complex()) : abs(coupling.real());
-  const Value counts = ~equal(row, partners) & (size > negligible_coupling(size));
+  const Value counts = ~equal(row, partners) & (size > negligible_size(size));
   const Value relative_size = select(counts, size / (sqrt(abs(diagonal)) * sqrt(abs(other))), 0);
   const Value is_turned = relative_size > epsilon_of(size) / 2;
 
@@ -115,14 +93,14 @@ Convergence converge(const Matrices& state, bool keeps_rotation, const Size& ter
     return with_rest({maximum(now[0].real(), rotations.coupling_size), rotation}, next);
   };
   // Carries whether to go on, the number of sweeps, whether each matrix has converged, the rotation, and the state.
-  const auto sweep = [&](const Matrices& now) {
+  const auto sweep = [&](const Matrices& now, const Matrices& /*fixed*/) {
     const Value zero = now[4].zeros(order, 1).real();
     const Matrices swept = iterate(order, with_rest({zero}, now, 3), {}, round);
     // A coupling that is a sum of so many terms cannot be told from its rounding errors below this.
     const Value tolerance = sqrt(zero.builder().size_scalar(zero.dtype(), terms + 4)) * epsilon_of(zero);
     const Value worst = reduce(ScalarOp::kMax, swept[0].real(), {kRowAxis});
     const Value count = now[1].real() + 1;
-    const Value goes_on = (reshape(reduce(ScalarOp::kMax, flat(worst), {0}), {}) > tolerance) & (count < kMaxSweeps);
+    const Value goes_on = is_any(worst > tolerance) & (count < kMaxSweeps);
     return with_rest({goes_on, count, worst <= tolerance}, swept, 1);
   };
 
@@ -130,7 +108,7 @@ Convergence converge(const Matrices& state, bool keeps_rotation, const Size& ter
   const Value yes = builder.scalar(DType::kBool, 1);
   const Matrix identity = keeps_rotation ? model.identity(order, order) : model.zeros(1, 1);
   const Matrices first = with_rest({yes, index_scalar(builder, 0), broadcast_to(yes, model.batch_of(1, 1)), identity}, state);
-  const Matrices last = order == 1 ? first : iterate_while(first, sweep);
+  const Matrices last = order == 1 ? first : iterate_while(first, {}, sweep);
   return {with_rest({}, last, 4), last[3], last[2].real()};
 }
 

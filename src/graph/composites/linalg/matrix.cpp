@@ -114,6 +114,16 @@ Matrix corner(const Matrix& a, const Size& rows, const Size& columns) {
   return a.map([&](Value part) { return slice(slice(part, kRowAxis, {0, rows, 1}), kColumnAxis, {0, columns, 1}); });
 }
 
+Matrix side_by_side(const Matrices& blocks) {
+  Values parts;
+  for (size_t part = 0; part < blocks.at(0).parts().size(); ++part) {
+    Values pieces;
+    for (const Matrix& block : blocks) pieces.push_back(block.parts().at(part));
+    parts.push_back(concat(pieces, kColumnAxis));
+  }
+  return Matrix(parts);
+}
+
 Matrix rotated(const Matrix& a) {
   return a.map([](Value part) { return reverse(reverse(part, kRowAxis), kColumnAxis); });
 }
@@ -163,6 +173,13 @@ Value row_lengths(const Matrix& a) {
   return sqrt(reduce(ScalarOp::kAdd, squared_magnitude(a / scale), {kColumnAxis})) * scale;
 }
 
+Normalized normalized(const Matrix& a) {
+  const Value largest = reduce(ScalarOp::kMax, largest_part(a), {kRowAxis, kColumnAxis});
+  const Value scale = scale_near(largest);
+  const Value is_finite = largest < INFINITY;
+  return {masked(is_finite, a / scale), scale, is_finite};
+}
+
 Matrix line_at(const Matrix& a, int axis, Value index) {
   return a.map([&](Value part) {
     return index.rank() == 0 ? gather(part, flat(index), axis, op::Gather::Bounds::kClamped)
@@ -194,11 +211,12 @@ Matrices iterate(const Size& steps, const Matrices& carried, const Matrices& fix
                    carried);
 }
 
-Matrices iterate_while(const Matrices& carried, const std::function<Matrices(const Matrices&)>& body) {
-  const auto on_parts = [&](const Values& now, const Values& /*fixed*/) {
-    return parts_to_carry(body(regrouped(now, carried)), carried);
+Matrices iterate_while(const Matrices& carried, const Matrices& fixed,
+                       const std::function<Matrices(const Matrices&, const Matrices&)>& body) {
+  const auto on_parts = [&](const Values& now, const Values& inputs) {
+    return parts_to_carry(body(regrouped(now, carried), regrouped(inputs, fixed)), carried);
   };
-  return regrouped(repeat_while(parts_in_a_row(carried), {}, on_parts), carried);
+  return regrouped(repeat_while(parts_in_a_row(carried), parts_in_a_row(fixed), on_parts), carried);
 }
 
 }  // namespace pumice::linalg

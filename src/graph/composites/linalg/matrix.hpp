@@ -70,6 +70,8 @@ Matrix transposed(const Matrix& a);
 inline Matrix adjoint(const Matrix& a) { return conjugate(transposed(a)); }
 /// The top left corner.
 Matrix corner(const Matrix& a, const Size& rows, const Size& columns);
+/// All must be real, or all complex.
+Matrix side_by_side(const Matrices& blocks);
 /// The rows and the columns in the opposite order, which exchanges the two triangles.
 Matrix rotated(const Matrix& a);
 /// The main diagonal, as a column.
@@ -91,9 +93,19 @@ Value scale_near(Value magnitude);
 /// The Euclidean length of each row, whatever its scale.
 Value row_lengths(const Matrix& a);
 
-/// The row or column at an i32 index, which is a scalar or has one element for each matrix.
+struct Normalized {
+  Matrix matrix;  ///< Its largest element is near 1. It is zero if the original is not finite.
+  Value scale;
+  Value is_finite;
+};
+Normalized normalized(const Matrix& a);
+/// In a normalised matrix, what is too close to underflow to be worked on.
+inline double negligible_size(Value x) { return x.dtype() == DType::kF64 ? 1e-290 : 1e-30; }
+inline double epsilon_of(Value x) { return x.dtype() == DType::kF64 ? 0x1p-52 : 0x1p-23; }
+
+/// The row or column at an i32 index, which is a scalar or has elements for each matrix.
 Matrix line_at(const Matrix& a, int axis, Value index);
-/// Replaces the row or column at a scalar index.
+/// Replaces those.
 Matrix with_line(const Matrix& a, int axis, Value index, const Matrix& line);
 Matrix with_rows_swapped(const Matrix& a, Value first, Value second);
 /// Row `i` of the result is row `order[i]`. The order is a column.
@@ -102,6 +114,7 @@ Matrix rows_in_order(const Matrix& a, Value order);
 /// As `repeat` and `repeat_while`. What the body gives is broadcast to the carried shapes.
 Matrices iterate(const Size& steps, const Matrices& carried, const Matrices& fixed,
                  const std::function<Matrices(Value step, const Matrices& carried, const Matrices& fixed)>& body);
-Matrices iterate_while(const Matrices& carried, const std::function<Matrices(const Matrices& carried)>& body);
+Matrices iterate_while(const Matrices& carried, const Matrices& fixed,
+                       const std::function<Matrices(const Matrices& carried, const Matrices& fixed)>& body);
 
 }  // namespace pumice::linalg
