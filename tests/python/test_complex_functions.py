@@ -41,6 +41,12 @@ def grid(dtype, sizes):
     return z.ravel()
 
 
+def exp_roundings(device, name, z):
+    """Vulkan allows a GPU's exp(x) an error of 3 + 2 |x| units in the last place."""
+    uses_exp = name.split(".")[1] in ("exponential", "exponential_minus_one", "logistic", "sine", "cosine", "sinh", "cosh")
+    return 2 * np.fmin(abs(z.astype(np.complex128)), 90) if uses_exp and not device.uri.startswith("cpu") else 0
+
+
 def assert_close(z, got, exact, roundings=12):
     """Each finite part is close beside the whole number. Where the other part is NaN, C leaves the sign open."""
     with np.errstate(all="ignore"):
@@ -64,14 +70,14 @@ def test_functions_match_the_c_library(device, dtype, name):
         z = z[(z.real != 0) | ~np.isnan(z.imag)]
     with np.errstate(all="ignore"):
         exact = FUNCTIONS[name](z.astype(np.complex128))
-    assert_close(z, *call(device, name, [z], [z]), exact)
+    assert_close(z, *call(device, name, [z], [z]), exact, 12 + exp_roundings(device, name, z))
 
 
 @pytest.mark.parametrize("name", FURTHER)
 @pytest.mark.parametrize(("device", "dtype"), CASES, indirect=["device"])
 def test_further_functions_are_accurate_near_zero(device, dtype, name):
     z = grid(dtype, [1e-20, 1e-5, 0.3, 0.9, 1.5, 4, 45])
-    assert_close(z, *call(device, name, [z], [z]), FURTHER[name](z.astype(np.complex128)), roundings=24)
+    assert_close(z, *call(device, name, [z], [z]), FURTHER[name](z.astype(np.complex128)), 24 + exp_roundings(device, name, z))
 
 
 def test_division_neither_overflows_nor_loses_an_infinity():

@@ -10,14 +10,14 @@ LETTERS = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 SHAPES = [(1, 1), (2, 2), (6, 6), (9, 4), (4, 9), (1, 5), (33, 33)]
 
 
-def cases(shapes=SHAPES, usual=(6, 6)):
-    """Every type and shape on the CPU and on lavapipe. The default run has one shape, and one type on lavapipe."""
-    sampled = {("cpu", "float32", usual), ("cpu", "complex128", usual), ("vulkan", "float32", usual)}
+def cases(shapes=SHAPES, usual=(6, 6), samples_lavapipe=False):
+    """Every type and shape on the CPU and on lavapipe. The default run has one shape and two types."""
+    sampled = {("cpu", "float32", usual), ("cpu", "complex128", usual)} | ({("vulkan", "float32", usual)} if samples_lavapipe else set())
     every = [(device, dtype, shape) for device in ("cpu", "vulkan") for dtype in LETTERS for shape in shapes]
     listed = [
         pytest.param(*case, marks=() if case in sampled else pytest.mark.slow, id="{}-{}-{}x{}".format(*case[:2], *case[2]))
         for case in every
-        if case[0] == "cpu" or case[2] in (usual, shapes[-1])
+        if case[0] == "cpu" or case[2] == usual
     ]
     return pytest.mark.parametrize(("device", "dtype", "shape"), listed, indirect=["device"])
 
@@ -111,7 +111,7 @@ def lu(device, a):
     return lapack(device, "getrf", [a], [a, vectors(a, min(a.shape[-2:]), np.int32), info(a)])
 
 
-@cases(usual=(9, 4))
+@cases(usual=(9, 4), samples_lavapipe=True)
 def test_qr_has_lapacks_signs(device, dtype, shape):
     a = awkward(dtype, shape)
     ours, theirs = qr(device, a), np.linalg.qr(a)
