@@ -44,7 +44,7 @@ def grid(dtype, sizes):
 def exp_roundings(device, name, z):
     """Vulkan allows a GPU's exp(x) an error of 3 + 2 |x| units in the last place."""
     uses_exp = name.split(".")[1] in ("exponential", "exponential_minus_one", "logistic", "sine", "cosine", "sinh", "cosh")
-    return 2 * np.fmin(abs(z.astype(np.complex128)), 90) if uses_exp and not device.uri.startswith("cpu") else 0
+    return 2 * np.fmin(abs(z.astype(np.complex128)), 90) if uses_exp and not device.startswith("cpu") else 0
 
 
 def assert_close(z, got, exact, roundings=12):

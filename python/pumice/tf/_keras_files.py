@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,18 @@ _HDF5_SIGNATURE = b"\x89HDF"
 
 
 def _require_archive(path: Path) -> None:
-    """Keras would report any of these faults as a missing file."""
+    """Keras would report most of these faults as a missing file."""
     try:
         with path.open("rb") as file:
             if file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE:
                 raise ModelError(f"{str(path)!r} is in Keras's old HDF5 format; load it with Keras, and save it again")
             if not zipfile.is_zipfile(file):
                 raise ModelError(f"{str(path)!r} is cut short or is no Keras file: it is not a whole ZIP archive")
+            # Keras ignores a checksum that fails, and would load the damaged weights.
+            if damaged := zipfile.ZipFile(file).testzip():
+                raise ModelError(f"{str(path)!r} is damaged: the checksum of {damaged!r} is wrong")
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError) as error:
+        raise ModelError(f"{str(path)!r} is damaged: {error}") from None
     except OSError as error:
         raise ModelError(f"cannot open {str(path)!r}: {error.strerror}") from None
 

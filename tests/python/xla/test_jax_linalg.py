@@ -68,7 +68,7 @@ CASES = {
     "triangular": (lambda a: [jsl.solve_triangular(positive(a), a, trans) for trans in "NTC"], SQUARE),
     "eig": (lambda a: [abs(x).sum((-1, -2)[: x.ndim - 1]) for x in la.eig(a)], SQUARE),
     "roots": (lambda a: jnp.poly(jnp.roots(a[0], strip_zeros=False)).astype(a.dtype), WIDE),
-    "sqrtm": (lambda a: jsl.sqrtm(a + 4 * jnp.eye(5, dtype=a.dtype)), SQUARE),
+    "sqrtm": (lambda a: jsl.sqrtm(a[0] + 4 * jnp.eye(5, dtype=a.dtype)), SQUARE),
     "expm": (jsl.expm, SQUARE),
     "polar": (lambda a: jsl.polar(a, method="svd"), WIDE),
     "empty": (lambda a: [f(a[:0]) for f in (la.qr, la.svd, la.eigh, la.inv)] + [f(a[:, :0, :0]) for f in (la.qr, la.svd, la.eigh, la.det)], SQUARE),
@@ -150,3 +150,16 @@ def test_errors_are_within_a_small_factor_of_lapacks(function):
     a = hard_matrices(128)
     ours, theirs = (errors_of(a, *compiled(a)) for compiled in (pumice.jax.jit(function, "cpu"), jax.jit(function)))
     assert (ours < 3 * theirs).all(), ours / theirs
+
+
+@pytest.mark.slow
+def test_tensorflows_factorisations_reach_the_same_composites():
+    tf = pytest.importorskip("tensorflow")
+
+    @tf.function(input_signature=[tf.TensorSpec([2, 5, 5])])
+    def function(a):
+        values, vectors = tf.linalg.eigh(a)
+        return *tf.linalg.qr(a), values, abs(vectors), tf.linalg.inv(a), tf.linalg.svd(a, compute_uv=False)
+
+    a = random("float32", 2, 5, 5)
+    assert_close(pumice.tf.compile(function, device="cpu")(a), [x.numpy() for x in function(a)])

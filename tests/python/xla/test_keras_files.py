@@ -55,7 +55,7 @@ DAMAGE = {
     "empty": (lambda contents, path: path.touch(), "not a whole ZIP"),
     "cut": (lambda contents, path: path.write_bytes(contents[:-100]), "cut short"),
     "old": (lambda contents, path: path.write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(99)), "old HDF5 format"),
-    "flipped": (with_flipped_bit, "Keras cannot load"),
+    "flipped": (with_flipped_bit, "checksum"),
     "config": (lambda contents, path: with_member(contents, path, "config.json", lambda x: x[:99]), "Keras cannot load"),
     "weights": (lambda contents, path: with_member(contents, path, "model.weights.h5", lambda x: x[:999]), "Keras cannot load"),
 }
