@@ -176,15 +176,22 @@ def can_exchange_data(a: Tensor, b: Tensor) -> bool:
     )
 
 
-@kernel("arange.start_step")
-def arange(start: Any, end: Any, step: Any = 1, dtype: Any = None, **_: Any) -> Tensor:
+@kernel("arange")
+def arange_from_zero(end: Any, **options: Any) -> Tensor:
+    return arange(0, end, **options)
+
+
+@kernel("arange.start arange.start_step")
+def arange(start: Any, end: Any, step: Any = 1, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    _require_ours(device)
     if (
         not all(type(number) is int and abs(number) < 2**31 for number in (start, end, step))
         or (end - start) * step <= 0
     ):
         return storage.from_host(torch.arange(start, end, step, dtype=dtype, device="cpu"))
     options = {"start": start, "step": step, "dtype": torch.int64, "device": storage.DEVICE, "requires_grad": False}
-    return recorder_for(torch.ops.prims.iota.default)(len(range(start, end, step)), **options).to(dtype or torch.int64)
+    ramp = recorder_for(torch.ops.prims.iota.default)(len(range(start, end, step)), **options)
+    return ramp if dtype in (None, torch.int64) else ramp.to(dtype)
 
 
 @kernel("nonzero")

@@ -31,6 +31,8 @@ _CALLS_WORTH_STARTING = 400
 _MAX_INDEX_BYTES = 4 << 20
 # Indices that follow from such integers by up to this many calls are computed on the host, to be checked there.
 _MAX_INDEX_CALLS = 1024
+# If more of those integers than this are only on the device, the check runs there, which takes one wait and not many.
+_MAX_FETCHED_INDICES = 3
 # A tensor of up to this size is kept on the host, and travels with each call that reads it.
 _SMALL_BYTES = 256
 # An index that is a constant is found out of range while the graph is compiled.
@@ -78,7 +80,7 @@ class Session(Tape):
     def distrust(self, results: Iterable[Lazy], complaint: str, uses: _Uses | None = None) -> None:
         """The call that gives these may fail on an index, so its graph is waited for, and its writes can be undone.
 
-        Neither is needed if the host finds that all the indices that `uses` gives are in range.
+        Neither is needed if all the indices that `uses` gives are found to be in range beforehand.
         """
         self._unchecked.append(_Unchecked([value.weak() for value in results], complaint, uses))
         self.keeps_overwritten = True
@@ -86,7 +88,7 @@ class Session(Tape):
     def check_indices(self) -> None:
         """Raises if any index that has been recorded is out of range."""
         with self._lock:
-            self._check_on_host()
+            self._check_ahead()
             if self._unchecked:
                 self.flush()
 
@@ -95,8 +97,8 @@ class Session(Tape):
         if self.calls >= _CALLS_WORTH_STARTING:
             self.flush()
 
-    def _check_on_host(self) -> None:
-        """Trusts all unchecked values if the host can tell that none will fail. The device's work is not touched."""
+    def _check_ahead(self) -> None:
+        """Trusts all unchecked values if a small graph of their indices alone finds that none will fail."""
         count, (_, overwritten) = len(self._unchecked), self.lengths()
         wanted = [it.uses for it in self._unchecked[:count] if it.alive()]
         if not count or None in wanted:
@@ -114,12 +116,15 @@ class Session(Tape):
 
     def _is_zero(self, value: Lazy) -> bool:
         trace = Trace([value])
-        for leaf in trace.leaves:
-            if leaf.host is None and leaf.array is not None:
-                leaf.host = _tensors.download(leaf.array)
-        self._host_cache = self._host_cache or GraphCache(open_device("cpu"))
+        missing = [(leaf, array) for leaf in trace.leaves if leaf.host is None and (array := leaf.array)]
+        if len(missing) > _MAX_FETCHED_INDICES:
+            cache = self._cache
+        else:
+            cache = self._host_cache = self._host_cache or GraphCache(open_device("cpu"))
+            for leaf, array in missing:
+                leaf.host = _tensors.download(array)
         try:
-            self._host_cache.run(trace, waits=True)
+            cache.run(trace, waits=True)
         except _INDEX_ERRORS:  # an index that the others are computed with
             return False
         return not self.download(value).item()
@@ -162,7 +167,7 @@ class Session(Tape):
             self.calls = self.bytes = 0
             waits = waits or wanted is not None
             if self._unchecked and (not waits or self.lengths()[1]):  # to be spared a wait, or a copy of what changes
-                self._check_on_host()
+                self._check_ahead()
             (waiting, overwritten), unchecked = self.lengths(), len(self._unchecked)
             complaint = None
             try:

@@ -10,9 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pumice import _graph
+from pumice._graph import Combine, Value
 from pumice.torch._device import storage
 from pumice.torch._device.dispatch import assign, kernel, recorder_for
-from pumice.torch._device.fallback import run_on_cpu
+from pumice.torch._device.fallback import is_on_device, mixed_devices, run_on_cpu
+from pumice.torch._device.session import session
+from pumice.torch._device.values import TENSOR, Layout, Signature
+from pumice.torch._lowering import Site
 
 aten = torch.ops.aten
 
@@ -36,12 +41,33 @@ def batch_norm(
     return tuple(layout and storage.allocate(layout, value) for layout, value in zip(layouts, values, strict=False))
 
 
+def _lower_unscale(site: Site, found: Value, factor: Value, gradients: Sequence[Value]) -> list[Value]:
+    wide = [gradient.widen() for gradient in gradients]
+    flags = [(abs(x.flat()) < math.inf).select(0, found.like(1)).reduce(Combine.max, [0]) for x in wide if x.count != 0]
+    flags = [found.flat(), *(flag.reshape([1]) for flag in flags)]
+    is_found = _graph.concat(flags, 0).reduce(Combine.max, [0]).reshape(found.shape)
+    return [is_found, *(x * x.like(factor.reshape([])) for x in wide)]
+
+
+@functools.lru_cache(maxsize=64)
+def _unscaling(results: tuple[tuple[torch.dtype, tuple[int, ...]], ...]) -> Signature:
+    layouts = [Layout(dtype, shape, ()) for dtype, shape in results]
+    return Signature(_lower_unscale, [TENSOR, TENSOR, [TENSOR] * (len(results) - 1)], layouts)
+
+
 @kernel("_amp_foreach_non_finite_check_and_unscale_")
 def unscale(gradients: Sequence[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
-    are_finite = torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
-    found.masked_fill_(~are_finite, 1)
-    for gradient in gradients:
-        gradient.mul_(inverse_scale.reshape(()))
+    written = [found, *gradients]
+    for tensor in (inverse_scale, *written):
+        if not is_on_device(tensor):
+            raise mixed_devices(aten._amp_foreach_non_finite_check_and_unscale_.default, tensor)
+    if found.numel() != 1 or inverse_scale.numel() != 1 or not all(it.is_floating_point() for it in written):
+        raise RuntimeError("found_inf and inv_scale must have one element each, and all tensors must hold floats")
+    values = [*map(storage.read, written)]
+    signature = _unscaling(tuple([(value.dtype, value.shape) for value in values]))
+    results = session.record(signature, [values[0], storage.read(inverse_scale), *values[1:]])
+    for tensor, result in zip(written, results, strict=True):
+        assign(tensor, result)
 
 
 @kernel("_amp_update_scale_")
