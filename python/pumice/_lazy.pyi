@@ -24,6 +24,7 @@ class Lazy:
 
     array: Array | None
     host: torch.Tensor | None
+    channels: int
     def __new__(cls, dtype: torch.dtype, shape: Sequence[int], /) -> Lazy: ...
     @property
     def dtype(self) -> torch.dtype: ...
@@ -51,6 +52,8 @@ class Cell:
     @property
     def layout(self) -> _Layout | None: ...
     def restore(self, value: Lazy | None, layout: _Layout | None) -> None: ...
+    def replace(self, expected: Lazy, value: Lazy, layout: _Layout, /) -> None:
+        """Unless another thread has written to it meanwhile."""
     def tensor(self, layout: _Layout, /) -> torch.Tensor:
         """One with a new storage, which holds this cell too."""
 
@@ -61,18 +64,21 @@ class Kind(enum.Enum):
     other = 0
     view = 1
     batched_matmul = 2
+    convolution = 3
 
 class Signature:
     def __init__(self, form: object, sizes: Sequence[int], layouts: Sequence[_Layout | None], kind: Kind) -> None: ...
 
 class Tape:
     on_full: Callable[[], None]
+    on_piece: Callable[[], None]
     read_slowly: Callable[[torch.Tensor], Lazy]
     view_signature: Callable[[_Layout, tuple[int, ...], tuple[int, ...], int], Signature]
     calls: int
     bytes: int
     max_calls: int
     max_bytes: int
+    piece_calls: int
     keeps_overwritten: bool
     @property
     def calls_ever(self) -> int: ...
@@ -84,6 +90,7 @@ class Tape:
     def read(self, tensor: torch.Tensor, /) -> Lazy: ...
     def try_to_replace(self, tensor: torch.Tensor, value: Lazy, /) -> bool: ...
     def waiting_values(self) -> list[Lazy]: ...
+    def waiting_images(self) -> list[Cell]: ...
     def overwritten(self) -> list[tuple[Cell | None, Lazy, _Layout]]: ...
     def lengths(self) -> tuple[int, int]:
         """Of the lists of cells that wait, and of those that were overwritten."""
@@ -101,6 +108,7 @@ class Recorder:
         is_random: bool,
         checks_indices: bool,
         prefers_constants: bool,
+        is_anchor: bool,
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def record(self, args: Sequence[Any], kwargs: dict[str, Any], /) -> tuple[Sequence[Any], list[Any]] | None:

@@ -149,6 +149,7 @@ void CallMemory::bind_arguments(const std::shared_ptr<const void>& client) {
     }
     ++output;
   }
+  if (call_.destination == Destination::kUpdate) pool_of(device_).expect_peak_again();
   if (layout_.signal_bytes > 0) {
     signals_ = pool_of(device_).lease_for_array(layout_.signal_bytes, hal::Memory::kReadback);
     table_[layout_.signal_slot] = *signals_;

@@ -122,7 +122,7 @@ void PooledDevice::give_back(Blocks::node_type block) noexcept {
   const Key key = block.key();
   const bool is_array = key.use == Use::kArray;
   const uint64_t leased = array_bytes_ - idle_array_bytes_ - (is_array ? key.size : 0);
-  const uint64_t limit = std::min(leased + kSpareArrayBytes, share);
+  const uint64_t limit = std::min(std::max(leased, recurring_array_bytes_) + kSpareArrayBytes, share);
   if (keeps_idle_ && (is_array ? key.size <= limit : !block.mapped().client.expired())) {
     block.mapped().idle_since = ++clock_;
     count_idle(key, block.mapped(), 1);
@@ -141,6 +141,11 @@ void PooledDevice::give_back(Blocks::node_type block) noexcept {
   }
 }
 
+void PooledDevice::expect_peak_again() {
+  const auto lock = hal::lock_process_tables();
+  recurring_array_bytes_ = std::max(recurring_array_bytes_, array_bytes_ - idle_array_bytes_);
+}
+
 void PooledDevice::free_orphans() {
   Blocks removed;
   const auto lock = hal::lock_process_tables();
@@ -151,6 +156,7 @@ void PooledDevice::free_orphans() {
 bool PooledDevice::free_idle() {
   Blocks removed;
   const auto lock = hal::lock_process_tables();
+  recurring_array_bytes_ = 0;
   remove_if(removed, [](const Key&, const Block&) { return true; });
   return !removed.empty();
 }

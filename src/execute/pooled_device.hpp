@@ -34,6 +34,10 @@ class PooledDevice final : public hal::ForwardingDevice, public std::enable_shar
   /// For as long as its holder likes, and so hardly larger than `size`.
   Lease lease_for_array(uint64_t size, hal::Memory memory = hal::Memory::kDevice);
 
+  /// The arrays that are now on lease will be needed again, as a training step's activations are. Until `free_idle`,
+  /// the pool may keep that much.
+  void expect_peak_again();
+
   /// Frees the idle buffers whose clients are gone.
   void free_orphans();
   /// Frees all idle buffers, and says whether there were any.
@@ -80,6 +84,7 @@ class PooledDevice final : public hal::ForwardingDevice, public std::enable_shar
   uint64_t idle_bytes_ = 0;
   uint64_t idle_array_bytes_ = 0;
   uint64_t array_bytes_ = 0;  // on lease or idle
+  uint64_t recurring_array_bytes_ = 0;
   uint64_t clock_ = 0;
 };
 

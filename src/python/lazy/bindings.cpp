@@ -68,6 +68,7 @@ void bind_values(nb::module_& module) {
           [](Value& self, nb::object host) {
             if (!self.host) self.host = std::move(host);  // a graph on another thread may be reading the first
           })
+      .def_rw("channels", &Value::channels)
       .def_ro("failure", &Value::failure)
       .def("fail",
            [](Value& self, std::string failure) {
@@ -87,6 +88,13 @@ void bind_values(nb::module_& module) {
             self.value.swap(value);
           },
           nb::arg("value").none(), nb::arg("layout").none())
+      .def("replace",
+           [](Cell& self, const ValuePtr& expected, ValuePtr value, nb::handle tuple) {
+             LayoutPtr layout = strided_layout_from(tuple);
+             if (self.value != expected) return;
+             self.layout = std::move(layout);
+             self.value.swap(value);
+           })
       .def("tensor", [](Cell& self, nb::handle layout) {
         return tensor_over(self.shared_from_this(), *strided_layout_from(layout));
       });
@@ -99,7 +107,8 @@ void bind_values(nb::module_& module) {
   nb::enum_<Signature::Kind>(module, "Kind")
       .value("other", Signature::Kind::kOther)
       .value("view", Signature::Kind::kView)
-      .value("batched_matmul", Signature::Kind::kBatchedMatmul);
+      .value("batched_matmul", Signature::Kind::kBatchedMatmul)
+      .value("convolution", Signature::Kind::kConvolution);
   nb::class_<Signature>(module, "Signature")
       .def("__init__", [](Signature* self, nb::object form, Integers sizes, nb::handle layouts, Signature::Kind kind) {
         Signature made{std::move(form), std::move(sizes), {}, kind};
@@ -116,6 +125,8 @@ void bind_tape(nb::module_& module) {
   nb::class_<Tape>(module, "Tape")
       .def(nb::init<>())
       .def_rw("on_full", &Tape::flush)
+      .def_rw("on_piece", &Tape::end_piece)
+      .def_rw("piece_calls", &Tape::piece_calls)
       .def_rw("read_slowly", &Tape::read_slowly)
       .def_rw("view_signature", &Tape::view_signature)
       .def_rw("calls", &Tape::calls)
@@ -143,6 +154,7 @@ void bind_tape(nb::module_& module) {
       .def("read", &Tape::read)
       .def("try_to_replace", &Tape::try_to_replace)
       .def("waiting_values", &Tape::waiting_values)
+      .def("waiting_images", &Tape::waiting_images)
       .def("overwritten",
            [](const Tape& self) {
              nb::list entries;
@@ -164,14 +176,14 @@ void bind_recorder(nb::module_& module) {
       .def(
           "__init__",
           [](Recorder* self, Tape& tape, const nb::list& listed, nb::object get_default_dtype, bool gives_list,
-             bool is_random, bool checks_indices, bool prefers_constants) {
+             bool is_random, bool checks_indices, bool prefers_constants, bool is_anchor) {
             std::vector<Recorder::Parameter> parameters;
             for (const nb::handle it : listed) parameters.push_back({it[0], it[1], nb::cast<bool>(it[2])});
-            new (self) Recorder(tape, std::move(parameters), {gives_list, is_random, checks_indices, prefers_constants},
+            new (self) Recorder(tape, std::move(parameters), {gives_list, is_random, checks_indices, prefers_constants, is_anchor},
                                 std::move(get_default_dtype));
           },
           nb::arg("tape"), nb::arg("parameters"), nb::arg("get_default_dtype"), nb::arg("gives_list"),
-          nb::arg("is_random"), nb::arg("checks_indices"), nb::arg("prefers_constants"), nb::keep_alive<1, 2>())
+          nb::arg("is_random"), nb::arg("checks_indices"), nb::arg("prefers_constants"), nb::arg("is_anchor"), nb::keep_alive<1, 2>())
       .def("__call__",
            [](Self self, const nb::args& args, const nb::kwargs& kwargs) { return self.p->call(self.h, args, kwargs); })
       .def("record",

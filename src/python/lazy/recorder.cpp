@@ -168,7 +168,7 @@ std::optional<Recorder::Recorded> Recorder::record(nb::handle self, nb::handle a
                                        : nullptr;
     arguments[place] = argument != nullptr ? argument : parameter.default_value.ptr();
   }
-  tape_.make_room();
+  tape_.make_room(traits_.is_anchor);
   return record_bound(self, arguments);
 }
 

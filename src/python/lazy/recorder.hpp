@@ -22,6 +22,7 @@ class Recorder {
     bool is_random = false;
     bool checks_indices = false;
     bool prefers_constants = false;
+    bool is_anchor = false;
   };
   struct Recorded {
     SignaturePtr signature;

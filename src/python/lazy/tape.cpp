@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <unordered_set>
 #include <utility>
 
 #include "pumice/errors.hpp"
@@ -28,6 +29,16 @@ int64_t bytes_spanned(const Layout& layout) {
   return static_cast<int64_t>(std::min(last + 1, 0x1p53)) * layout.type->bytes();
 }
 
+int64_t channels_of(const Value& result) {
+  const std::vector<int64_t>& shape = result.layout->shape;
+  if (shape.size() < 3) return 0;
+  if (result.call->signature->kind == Signature::Kind::kConvolution) return result.index == 0 ? shape[1] : 0;
+  const auto passes_on = [&](const ValuePtr& input) {
+    return input->channels == shape[1] && input->layout->shape.size() == shape.size();
+  };
+  return std::ranges::any_of(result.call->inputs, passes_on) ? shape[1] : 0;
+}
+
 }  // namespace
 
 void append_layout(Key& key, const ElementType* type, std::span<const int64_t> shape,
@@ -49,7 +60,8 @@ nb::tuple tuple_of(const Layout& layout) {
   return nb::make_tuple(layout.type->dtype, tuple_of(layout.shape), tuple_of(layout.strides));
 }
 
-void Tape::make_room() const {
+void Tape::make_room(bool is_before_anchor) const {
+  if (is_before_anchor && calls >= piece_calls) end_piece();
   if (calls >= max_calls || bytes >= max_bytes) flush();
 }
 
@@ -62,8 +74,10 @@ std::vector<ValuePtr> Tape::record(const SignaturePtr& signature, std::vector<Va
   const auto call = std::make_shared<Call>(signature, std::move(inputs), std::move(numbers));
   std::vector<ValuePtr> results;
   results.reserve(signature->results.size());
-  for (const LayoutPtr& layout : signature->results)
+  for (const LayoutPtr& layout : signature->results) {
     results.push_back(layout ? std::make_shared<Value>(layout, call, std::ssize(results)) : nullptr);
+    if (layout) results.back()->channels = channels_of(*results.back());
+  }
   return results;
 }
 
@@ -127,6 +141,17 @@ std::vector<ValuePtr> Tape::waiting_values() const {
     if (const auto cell = entry.lock(); cell && cell->value && cell->value->call) values.push_back(cell->value);
   }
   return values;
+}
+
+std::vector<std::shared_ptr<Cell>> Tape::waiting_images() const {
+  std::vector<std::shared_ptr<Cell>> cells;
+  std::unordered_set<const Cell*> seen;
+  for (const std::weak_ptr<Cell>& entry : waiting_) {
+    const auto cell = entry.lock();
+    if (cell && cell->value && cell->value->call && cell->value->channels > 1 && seen.insert(cell.get()).second)
+      cells.push_back(cell);
+  }
+  return cells;
 }
 
 void Tape::forget(size_t waiting, size_t overwritten_count) {

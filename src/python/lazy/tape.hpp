@@ -20,7 +20,8 @@ class Tape {
   };
 
   /// Has the work run, if enough of it is waiting.
-  void make_room() const;
+  /// Before a matmul or a convolution, whose operands are stored anyway, less is enough.
+  void make_room(bool is_before_anchor = false) const;
   /// Gives a value for each of the signature's results, or null where it has none.
   std::vector<ValuePtr> record(const SignaturePtr& signature, std::vector<ValuePtr> inputs,
                                std::vector<Number> numbers = {});
@@ -34,12 +35,15 @@ class Tape {
 
   /// The values in cells that have not been computed.
   std::vector<ValuePtr> waiting_values() const;
+  /// The cells of those that have `channels`.
+  std::vector<std::shared_ptr<Cell>> waiting_images() const;
   size_t waiting_count() const { return waiting_.size(); }
   /// Drops so many of the oldest entries of each list.
   void forget(size_t waiting, size_t overwritten_count);
 
   // The slow paths, in Python.
   nb::object flush;           ///< ()
+  nb::object end_piece;       ///< ()
   nb::object read_slowly;     ///< (tensor) -> Lazy
   nb::object view_signature;  ///< (layout of the cell, shape, strides, offset) -> Signature
 
@@ -48,6 +52,7 @@ class Tape {
   int64_t bytes = 0;
   int64_t max_calls = 0;
   int64_t max_bytes = 0;
+  int64_t piece_calls = 0;
   int64_t calls_ever = 0;
 
   bool keeps_overwritten = false;  ///< Set while a write may have to be undone.

@@ -28,7 +28,7 @@ struct KeyHash {
 
 /// A call without its tensors and numbers.
 struct Signature {
-  enum class Kind : uint8_t { kOther, kView, kBatchedMatmul };
+  enum class Kind : uint8_t { kOther, kView, kBatchedMatmul, kConvolution };
 
   nb::object form;  ///< The same without its sizes. Equal forms are one object.
   std::vector<int64_t> sizes;
@@ -71,6 +71,8 @@ struct Value : std::enable_shared_from_this<Value> {
   nb::object host;                     ///< A contiguous tensor on the CPU, or null.
   std::optional<std::string> failure;  ///< All that it has, if it depends on an index that was out of range.
   bool was_overwritten = false;        ///< An in-place operator has replaced it in its cell.
+  /// Those of the convolution that it follows from, if it still has them on its second axis. Otherwise 0.
+  int64_t channels = 0;
 
   struct Visit {
     uint64_t walk = 0;

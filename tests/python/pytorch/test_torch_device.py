@@ -1,5 +1,6 @@
 """Tensors on the device "pumice": aliasing, laziness, random numbers, checkpoints and errors."""
 
+import concurrent.futures
 import copy
 import io
 import os
@@ -289,3 +290,72 @@ def test_updates_of_whole_lists_reach_views_and_autograd(lazy, grown):
         loss.backward()
     with pytest.raises(RuntimeError, match="same number of tensors"):
         torch._foreach_add_([saved], [saved, saved])
+
+
+@pytest.mark.parametrize("name", ["add", "mul", "div", "maximum", "clamp_max", "pow", "lerp", "addcdiv", "sqrt", "norm"])
+def test_operators_on_lists(name, lazy, grown):
+    def apply(device):
+        torch.manual_seed(0)
+        a, b, c = ([(torch.rand(shape) + 1).to(device) for shape in [(3, 2), (), (0,)]] for _ in range(3))
+        a[0], numbers = a[0].t(), [2, 0.5, 3]
+        b[0], c[0] = b[0].view(2, 3), c[0].view(2, 3)
+        fixed = {"lerp": [b], "addcdiv": [b, c]}.get(name, [])
+        last = {"sqrt": [[]], "norm": [[], [1]], "addcdiv": [[], [2], [numbers]]}.get(name, [[c], [1.5], [numbers]])
+        results = [getattr(torch, f"_foreach_{name}")(a, *fixed, *it) for it in last]
+        for it in last if name != "norm" else ():
+            getattr(torch, f"_foreach_{name}_")(a, *fixed, *it)
+        return results, a
+
+    assert_matches(apply(lazy), apply("cpu"))
+    assert not grown["fallbacks"]
+
+
+def test_a_long_chain_of_values_is_freed(lazy, monkeypatch):
+    from pumice.torch._device.session import session
+
+    monkeypatch.setattr(session, "max_calls", 1 << 20)
+    pumice.torch.mark_step()
+    before = torch.pumice.memory_allocated()
+    x = torch.ones(80).to(lazy)
+    for _ in range(100_000):
+        x = x.neg()
+    assert torch.pumice.memory_allocated() > before
+    del x
+    assert torch.pumice.memory_allocated() <= before
+    pumice.torch.mark_step()
+
+
+@pytest.mark.devices("cpu", "vulkan")
+def test_an_update_in_place_spares_what_else_reads_the_old_values(lazy):
+    x, y = torch.ones(300).to(lazy), torch.ones(300).to(lazy)
+    twin, later = x.clone(), y.flip(0) * 2
+    x += 1
+    y += 1
+    assert [it.sum().item() for it in (x, twin, y, later)] == [600, 300, 600, 600]
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_views_are_checked_and_are_inference_tensors_as_on_the_cpu(mode, lazy):
+    def views(device):
+        normal = torch.arange(12.0).to(device)
+        with mode():
+            inner = normal + 1
+            made = [normal.view(3, -1), inner.view(2, 6).t()]
+        return [*made, inner.view(1, 12, 1), inner[2:].as_strided((2, 2), (3, 1)), inner[2:].as_strided((2,), (1,), 0)]
+
+    for got, expected in zip(views(lazy), views("cpu"), strict=True):
+        assert (got.is_inference(), got.stride()) == (expected.is_inference(), expected.stride())
+        assert got.tolist() == expected.tolist()
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        torch.ones(4, device=lazy).as_strided((2, 2), (3, 1))
+
+
+def test_threads_record_and_read_at_once(lazy):
+    def count(step):
+        total = torch.zeros(100).to(lazy)
+        for turn in range(1, 60):
+            total += step
+            assert turn % 3 or total[turn].item() == turn * step
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        list(threads.map(count, [1, 2, 3]))

@@ -166,6 +166,32 @@ def test_a_step_with_labels_from_the_host_is_one_graph(lazy, grown):
     assert grown["compilations"] + grown["cache_hits"] == 1
 
 
+def test_indices_that_follow_from_the_hosts_are_checked_with_no_graph_of_the_model(lazy):
+    network = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 3)).to(lazy)
+    labels = torch.tensor([2, -100, 2, 0, 1, 2]).to(lazy)
+    with pumice.torch.profile() as profiles:
+        nn.functional.cross_entropy(network(torch.arange(5, device=lazy) + 4), labels[1:] * 1).backward()
+        assert profiles == []
+    (profile,) = profiles
+    assert any("mm" in node["name"] for node in profile.nodes)
+
+
+@pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
+def test_a_step_in_pieces_follows_the_cpu_and_is_cut_in_the_same_places(lazy, grown, monkeypatch):
+    from pumice.torch._device import session
+
+    monkeypatch.setattr(session, "_FIRST_PIECE_CALLS", 3)
+    monkeypatch.setattr(session.session, "min_piece_bytes", 1)
+    pumice.torch.mark_step()
+    network, draw, loss_of = images()
+    batches = [draw() for _ in range(5)]
+    history = [(loss, grown["compilations"], grown["cache_hits"]) for loss in steps(network, batches, loss_of, "sgd", lazy)]
+    losses, compilations, hits = zip(*history, strict=True)
+    assert losses == pytest.approx(list(steps(network, batches, loss_of, "sgd", "cpu")), abs=1e-4)
+    assert compilations[2] == compilations[4]
+    assert hits[4] - hits[3] >= 4
+
+
 def test_a_bad_index_in_a_gradient_hook_stops_the_step(lazy):
     weight = torch.ones(3, device=lazy, requires_grad=True)
     weight.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor([3]).to(lazy), 0))
@@ -223,16 +249,17 @@ def test_the_example_learns(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("task", [images, text])
 def test_a_training_step_as_stablehlo_gives_the_same_results_under_xla(task, lazy, tmp_path, monkeypatch):
-    from pumice.torch._device import session
+    from pumice.torch._device import session as module
     from tools.workspace import need
 
-    traces, trace = [], session.Trace
-    monkeypatch.setattr(session, "Trace", lambda roots: traces.append(trace(roots)) or traces[-1])
+    session, traces, trace = module.session, [], module.session.trace
+    monkeypatch.setattr(module, "_CALLS_WORTH_STARTING", 1 << 20)
+    # The leaves are held, so that none is donated.
+    monkeypatch.setattr(session, "trace", lambda more: traces.append((it := trace(more), it.leaves)) or it)
     network, draw, loss_of = task()
     list(steps(network, [draw(), draw()], loss_of, "sgd", lazy))
-    inputs, expected = (
-        [session.session.download(x).numpy() for x in it] for it in (traces[-1].leaves, traces[-1].roots)
-    )
+    last = next(it for it, _ in reversed(traces) if it)
+    inputs, expected = ([session.download(x).numpy() for x in it] for it in (last.leaves, last.roots))
     files = [tmp_path / name for name in ("step.mlir", "inputs.npz", "results.npz")]
     files[0].write_text(pumice.torch.last_mlir())
     np.savez(files[1], *inputs)

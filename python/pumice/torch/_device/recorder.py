@@ -20,6 +20,9 @@ from pumice.torch._strides import Extent
 
 aten = torch.ops.aten
 
+# A batched matmul may be a part of attention, which must stay in one graph to be fused.
+_ANCHORS = (aten.mm.default, aten.addmm.default, aten.convolution.default, aten.convolution_backward.default)
+
 
 class Recorder(_lazy.Recorder):
     """The device's kernel for one operator. A call like one that it has seen before runs none of these methods."""
@@ -37,6 +40,7 @@ class Recorder(_lazy.Recorder):
             is_random=Trait.RANDOM in traits(operator),
             checks_indices=Trait.CHECKS_INDICES in traits(operator),
             prefers_constants=operator is aten.pow.Tensor_Scalar,
+            is_anchor=operator in _ANCHORS,
         )
 
     def upload(self, tensor: torch.Tensor) -> Lazy:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from pumice._instruments import Profile
 from pumice._lazy import Completion, Summary, Tape, Trace, WeakLazy, spoil
 from pumice.torch import _tensors
 from pumice.torch._counters import counters
-from pumice.torch._device import bounds
+from pumice.torch._device import bounds, images
 from pumice.torch._device.cache import GraphCache
 from pumice.torch._device.trace import Structure
 from pumice.torch._device.values import Lazy
@@ -24,6 +25,10 @@ from pumice.torch._sources import load, source_of
 # Code that never reads a value is run after so many calls, or once they have made so many bytes.
 _MAX_CALLS = 4096
 _MIN_BYTES_BETWEEN_RUNS = 128 << 20
+# A GPU gets its work in pieces, while the host records on. The first has this many calls and each later one twice as
+# many, whatever the sizes, so that every step is cut in the same places. One that makes few bytes joins the next.
+_FIRST_PIECE_CALLS = 128
+_MIN_PIECE_BYTES = 256 << 20
 # Work of this many calls is started before an optimiser's step, and runs while the step is recorded. It is then also
 # compiled only once, though the first step, which makes the optimiser's state, differs from the others.
 _CALLS_WORTH_STARTING = 400
@@ -57,7 +62,8 @@ class Session(Tape):
 
     def __init__(self) -> None:
         super().__init__()
-        self.on_full = self.flush
+        self.on_full, self.on_piece = self._make_room, self._end_piece
+        self.piece_calls = self._piece_length = _FIRST_PIECE_CALLS
         self.max_calls = _MAX_CALLS
         self._lock = threading.RLock()
         self._unchecked: list[_Unchecked] = []
@@ -75,6 +81,7 @@ class Session(Tape):
         with self._lock:
             self.device = device
             self.max_bytes = max(_MIN_BYTES_BETWEEN_RUNS, 0 if is_host else budget // 8)
+            self.min_piece_bytes = math.inf if is_host else _MIN_PIECE_BYTES
             self._cache = GraphCache(device)
 
     def distrust(self, results: Iterable[Lazy], complaint: str, uses: _Uses | None = None) -> None:
@@ -94,7 +101,24 @@ class Session(Tape):
 
     def begin_optimizer_step(self) -> None:
         self.check_indices()
-        if self.calls >= _CALLS_WORTH_STARTING:
+        if self.calls >= _CALLS_WORTH_STARTING or self.bytes >= self.min_piece_bytes:
+            self.flush()
+
+    def _end_piece(self) -> None:
+        with self._lock:
+            length = 2 * self._piece_length
+            if self.bytes >= self.min_piece_bytes:
+                self._check_ahead()
+                if not self._unchecked:  # or the host would have to wait
+                    self._make_room()
+            self.piece_calls, self._piece_length = self.calls + length, length
+
+    def _make_room(self) -> None:
+        """Starts the work in the midst of a model, whose images are then stored as the next graph will want them."""
+        with self._lock:
+            for cell in self.waiting_images():
+                self.calls = self.bytes = 0
+                images.store_channels_last(self, cell)
             self.flush()
 
     def _check_ahead(self) -> None:
@@ -165,6 +189,7 @@ class Session(Tape):
         """Starts the work for every tensor that is alive. If a value is `wanted`, it waits too."""
         with self._lock:
             self.calls = self.bytes = 0
+            self.piece_calls = self._piece_length = _FIRST_PIECE_CALLS
             waits = waits or wanted is not None
             if self._unchecked and (not waits or self.lengths()[1]):  # to be spared a wait, or a copy of what changes
                 self._check_ahead()

@@ -75,6 +75,7 @@ def update_scale(scale: Tensor, streak: Tensor, found: Tensor, growth: float, ba
     has_failed, is_due, grown = found.reshape(()) != 0, streak + 1 == interval, scale * growth
     scale.copy_(torch.where(has_failed, scale * backoff, torch.where(is_due & grown.isfinite(), grown, scale)))
     streak.copy_((streak + 1).masked_fill(has_failed | is_due, 0))
+    session.flush()  # or the next step's graph would begin with this, and differ from the first step's
     return scale
 
 

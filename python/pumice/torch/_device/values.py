@@ -18,7 +18,12 @@ from pumice.torch._strides import Extent
 
 __all__ = ["NUMBER", "SIZE", "TENSOR", "Form", "Layout", "Lazy", "Placeholder", "Signature", "rebuilt"]
 
-_KINDS = {_strides.read: Kind.view, torch.ops.aten.bmm.default: Kind.batched_matmul}
+_KINDS = {
+    _strides.read: Kind.view,
+    torch.ops.aten.bmm.default: Kind.batched_matmul,
+    torch.ops.aten.convolution.default: Kind.convolution,
+    torch.ops.aten.convolution_backward.default: Kind.convolution,
+}
 _OTHER_TYPES = """
     complex32 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
     float4_e2m1fn_x2
