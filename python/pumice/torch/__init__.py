@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from pumice._device import Device, open_device
+from pumice._device import Device
 from pumice._instruments import Profile
 from pumice.torch._counters import Metrics, metrics
+from pumice.torch._device import choice
 from pumice.torch._device.registration import register
 from pumice.torch._device.session import session
 from pumice.torch._export import export
@@ -16,8 +17,11 @@ __all__ = ["Metrics", "enable_device", "export", "last_mlir", "mark_step", "metr
 
 
 def enable_device(uri: Device | str | None = None) -> None:
-    """Registers the device "pumice" with PyTorch, and runs it on `uri`. A later call switches it to another."""
-    session.open(open_device(uri))
+    """Registers the device "pumice" with PyTorch, and runs it on `uri`. A later call switches it to another.
+
+    With no `uri`, the processes that torchrun starts on a machine take its best GPUs in turn.
+    """
+    choice.use(uri)
     register()
 
 

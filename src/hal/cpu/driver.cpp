@@ -118,6 +118,7 @@ class HostDevice final : public Device, public std::enable_shared_from_this<Host
             .budget_bytes = info_.memory_bytes};
   }
 
+  void reset_peak() override { peak_bytes_ = live_bytes_.load(); }
   void trim() override { os::trim_heap(); }
 
   void write(const BufferRange& destination, std::span<const std::byte> bytes) override {

@@ -85,7 +85,7 @@ def test_code_that_never_reads_runs_in_bounded_memory(lazy, device):
     total, peak = torch.zeros(1 << 20, device=lazy), 0
     for _ in range(200):  # 800 MB, if all were kept
         total += torch.ones(1 << 20).to(lazy)
-        peak = max(peak, torch.pumice.memory_allocated())
+        peak = max(peak, pumice.get_device(device).memory_stats()["live_bytes"])  # which runs nothing
     assert peak < 500 << 20
     assert total[5].item() == 200
 

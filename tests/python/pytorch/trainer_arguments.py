@@ -1,4 +1,4 @@
-"""What the manual tells users of transformers' Trainer to write."""
+"""Arguments that name the device themselves, as programs for the first release do."""
 
 import torch
 from transformers import TrainingArguments

@@ -11,6 +11,7 @@ import torch
 
 from pumice.torch._device import indices, storage
 from pumice.torch._device.fallback import is_on_device, mixed_devices, run_on_cpu
+from pumice.torch._device.layouts import in_memory_format
 from pumice.torch._device.recorder import Recorder
 from pumice.torch._device.session import session
 from pumice.torch._lowering import LOWERINGS, bind, decompositions
@@ -59,9 +60,11 @@ def _decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return run_on_cpu(operator, args, kwargs)
 
     def own(result: Any) -> Any:  # it may be a view of an argument, which the operator's result is not
-        if is_on_device(result) and result.is_complex():
+        if not is_on_device(result):
+            return result
+        if result.is_complex():
             return result.clone()
-        return storage.allocate(storage.dense_layout(result), storage.read(result)) if is_on_device(result) else result
+        return storage.allocate(storage.dense_layout(in_memory_format(operator, args, result)), storage.read(result))
 
     return type(results)(map(own, results)) if type(results) in (list, tuple) else own(results)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pumice._lazy import Viewer
 from pumice.torch import _tensors
-from pumice.torch._device import complex_tensors, storage
+from pumice.torch._device import choice, complex_tensors, storage
 from pumice.torch._device.dispatch import KERNELS, assign, kernel, recorder_for
 from pumice.torch._device.fallback import is_on_device
 from pumice.torch._device.session import session
@@ -51,7 +51,7 @@ def _layout(shape: tuple[int, ...], dtype: torch.dtype, memory_format: torch.mem
 
 
 def _require_ours(device: torch.device | None) -> None:
-    if device is not None and device.index:
+    if device is not None and device.index and device.index != choice.local_rank():
         raise RuntimeError(f"there is no device {device}; pumice.torch.enable_device() chooses what pumice:0 is")
 
 

@@ -6,6 +6,16 @@ import contextlib
 
 import torch
 
+from pumice.torch._device.memory import (  # noqa: F401 (they are this module's too)
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_peak_memory_stats,
+)
 from pumice.torch._device.session import session
 
 # Checkpoints from Pumice's first release hold a state of this size: a seed, and the count of draws since.
@@ -46,15 +56,6 @@ def get_device_name(device: object = None) -> str:
 def synchronize(device: object = None) -> None:
     """Runs what has been recorded, and waits for it."""
     session.flush(waits=True)
-
-
-def empty_cache() -> None:
-    """Drops the compiled graphs, and their working memory."""
-    session.release_graphs()
-
-
-def memory_allocated(device: object = None) -> int:
-    return session.device.memory_stats()["live_bytes"]
 
 
 def manual_seed(seed: int) -> None:

@@ -12,7 +12,7 @@ from pumice import _lazy
 from pumice.torch import _tensors
 from pumice.torch._device import indices, storage
 from pumice.torch._device.fallback import is_on_device, mixed_devices, run_on_cpu
-from pumice.torch._device.layouts import META_KERNELS
+from pumice.torch._device.layouts import META_KERNELS, in_memory_format
 from pumice.torch._device.session import session
 from pumice.torch._device.values import NUMBER, TENSOR, Lazy, Signature
 from pumice.torch._lowering import Trait, bind, can_lower, takes_numbers, traits
@@ -88,7 +88,8 @@ class Recorder(_lazy.Recorder):
         ]
         dtypes.update(result.dtype for result in results if result is not None)
         has_fraction = any(form is NUMBER and type(value) is float for form, value in zip(forms, given, strict=True))
-        layouts = [None if result is None else storage.dense_layout(result) for result in results]
+        formatted = [None if it is None else in_memory_format(self._operator, arguments, it) for it in results]
+        layouts = [None if result is None else storage.dense_layout(result) for result in formatted]
         return Signature(self._operator, forms, layouts, _number_dtype(dtypes, has_fraction), prefers_constants)
 
     def _unbind(self, arguments: list[Any]) -> tuple[list[Any], dict[str, Any]]:

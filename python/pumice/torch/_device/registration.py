@@ -13,6 +13,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from pumice import _native
 from pumice._errors import UnsupportedError
+from pumice.torch._libraries import adapt_libraries
 
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
 
@@ -23,7 +24,7 @@ def register() -> None:
     if (owner := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", "pumice"):
         raise UnsupportedError(f'PyTorch has room for one device that it does not know, and "{owner}" has taken it')
     torch.utils.rename_privateuse1_backend("pumice")  # the modules below name the device as they load
-    from pumice.torch._device import guard, module, values
+    from pumice.torch._device import dlpack, guard, memory, module, values
 
     values.connect_to_pytorch()
     _setup_privateuseone_for_python_backend("pumice", module, device_guard=guard.Guard())
@@ -31,6 +32,13 @@ def register() -> None:
     _register_kernels()
     _adapt_pytorch()
     _stand_before_inductor()
+    memory.serve_torch_accelerator()
+    dlpack.register()
+    if torch.distributed.is_available():
+        from pumice.torch._device import distributed
+
+        _libraries.append(distributed.register())
+    adapt_libraries()
     _outlast_exit()
 
 
@@ -110,7 +118,6 @@ def _adapt_pytorch() -> None:
     torch.UntypedStorage.new = lambda it: (
         type(it)(device=DEVICE) if it.device == DEVICE else torch._C.StorageBase.new(it)
     )
-    torch._C._accelerator_isAllocatorInitialized = lambda: False  # or torch.accelerator.empty_cache() raises
     # pickle would read a storage by its address.
     torch.UntypedStorage._write_file = lambda storage, *args: torch._C.StorageBase._write_file(storage.cpu(), *args)
     # The fast path of nn.MultiheadAttention is one opaque operator, on nested tensors.

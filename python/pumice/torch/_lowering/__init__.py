@@ -9,6 +9,7 @@ from pumice.torch._lowering import (  # noqa: F401 (each fills the table)
     ctc,
     distributions,
     elementwise,
+    experts,
     fourier,
     histograms,
     indexing,
