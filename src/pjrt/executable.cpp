@@ -1,7 +1,9 @@
 // Executables: compiling a program, and running it on buffers.
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 
+#include "base/activity.hpp"
 #include "base/check.hpp"
 #include "execute/array_storage.hpp"
 #include "formats/stablehlo/import.hpp"
@@ -92,9 +94,21 @@ std::vector<Input> inputs_of(const api::LoadedExecutableExecute& record) {
   return inputs;
 }
 
+// Asking may mean waiting for Python's lock, so a short call never does.
+constexpr std::chrono::milliseconds kAskingInterval{100};
+thread_local std::optional<std::chrono::steady_clock::time_point> next_asking;  // none on a thread that only helps
+
+bool is_interrupted() {
+  if (!next_asking || std::chrono::steady_clock::now() < *next_asking) return false;
+  next_asking = std::chrono::steady_clock::now() + kAskingInterval;
+  return framework().is_interrupted();
+}
+
 void run_program(const api::LoadedExecutableExecute& record) {
   require<InputError>(!record.executable->is_deleted, "the executable has been deleted");
   const Executable::Compiled& compiled = *record.executable->compiled;
+  next_asking = std::chrono::steady_clock::now() + kAskingInterval;
+  const Activity activity({.is_interrupted = framework().is_interrupted ? is_interrupted : nullptr});
   const Outputs outputs = compiled.model(inputs_of(record));
   if (record.device_complete_events != nullptr)
     record.device_complete_events[0] =

@@ -17,6 +17,7 @@ struct Framework {
   std::array<int64_t, 3> stablehlo_version = {};  ///< The newest that `to_text` reads.
   stablehlo::CallHost call_host;
   std::function<void()> after_compiling;  ///< A chance to show the warnings that were logged.
+  std::function<bool()> is_interrupted;   ///< Asked now and then during a long call, on the thread that has made it.
 };
 
 /// The plugin's functions. The framework of the first call serves for the life of the process.

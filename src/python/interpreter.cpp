@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -226,6 +227,18 @@ ByteStrings call_python(nb::handle function, const std::function<nb::tuple()>& m
   call_on_this_thread = outer;
   if (failure) std::rethrow_exception(failure);
   return results;
+}
+
+bool has_signal_raised() {
+  if (!is_main_thread()) return false;
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() == 0) return false;
+  const auto raise_again = [](void* error) {
+    std::unique_ptr<nb::python_error>(static_cast<nb::python_error*>(error))->restore();
+    return -1;
+  };
+  Py_AddPendingCall(raise_again, new nb::python_error());
+  return true;
 }
 
 void note_main_thread(uint64_t identifier) { main_thread = identifier; }

@@ -49,6 +49,10 @@ class WithoutGil {
   bool has_raised_ = false;
 };
 
+/// For a call that another extension has made without the GIL: runs Python's signal handlers, and says whether one has
+/// raised. Its exception is raised again once Python code next runs.
+bool has_signal_raised();
+
 /// Says which thread runs Python's signal handlers, by its `threading.get_ident()`.
 void note_main_thread(uint64_t identifier);
 

@@ -47,6 +47,7 @@ nb::capsule connect_plugin(nb::handle to_text, std::array<int64_t, 3> version, n
       .stablehlo_version = version,
       .call_host = calling(dispatch),
       .after_compiling = [flush] { call_python(flush, [] { return nb::tuple(); }); },
+      .is_interrupted = has_signal_raised,
   });
   return {&table, "pjrt_c_api"};
 }

@@ -29,14 +29,14 @@ def like(x):
 
 def test_a_pure_callback_takes_and_gives_any_tensors(jit):
     def on_host(x, z, flags, nothing):
-        return {"x": np.sinc(x), "z": np.conj(z), "flags": ~np.asarray(flags), "nothing": nothing}
+        return {"x": np.exp(x), "z": np.conj(z), "flags": ~np.asarray(flags), "nothing": nothing}
 
     def function(x):
         given = {"x": x / 4, "z": x * 1j, "flags": x > 2, "nothing": x[:0].astype(jnp.bfloat16)}
         got = jax.pure_callback(on_host, jax.tree.map(like, given), **given)
         return got["x"] @ x.T, got["z"].imag, got["flags"].sum(), got["nothing"]
 
-    expected = np.sinc(X / 4) @ X.T, -X, 3, np.zeros((0, 3))
+    expected = np.exp(X / 4) @ X.T, -X, 3, np.zeros((0, 3))
     for ours, theirs in zip(jit(function)(X), expected, strict=True):
         np.testing.assert_allclose(np.asarray(ours).astype(float), theirs, 1e-5)
 
@@ -108,9 +108,10 @@ def test_an_exception_ends_only_that_call(jit):
         return x
 
     compiled = jit(lambda x: jax.pure_callback(positive, like(x), x) + 1)
-    with pytest.raises(jax.errors.JaxRuntimeError if jit is jax.jit else ArithmeticError, match="below zero"):
-        compiled(-1)
-    assert int(compiled(1)) == 2
+    for jax_error in (jax.errors.JaxRuntimeError, ValueError):  # as on JAX's CPU
+        with pytest.raises(jax_error if jit is jax.jit else ArithmeticError, match="below zero"):
+            compiled(-1)
+        assert int(compiled(1)) == 2
     with pytest.raises(RuntimeError, match="Incorrect output shape"):
         jit(lambda x: jax.pure_callback(np.ravel, like(x), x))(X)
 

@@ -1,5 +1,6 @@
 """JAX's arrays and functions on a Pumice device, against JAX's own CPU."""
 
+import _thread
 import functools
 import gc
 import os
@@ -188,6 +189,15 @@ def test_threads_share_the_device():
     assert results == {start: start + 50 for start in range(4)}
 
 
+def test_a_signal_ends_an_endless_loop():
+    count = jax.jit(lambda end: jax.lax.while_loop(lambda x: x != end, lambda x: x + 1, 0.0))
+    assert count(3.0) == 3
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.5, _thread.interrupt_main).start()
+        count(-1.0)
+    assert count(4.0) == 4
+
+
 def output_of(code, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"} | variables
     return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True).stdout
@@ -198,11 +208,11 @@ def test_running_out_of_memory_is_an_error(device):
     code = """if True:
         import jax
         try:
-            arrays = [jax.numpy.full(1 << 24, i).block_until_ready() for i in range(8)]
-        except jax.errors.JaxRuntimeError as error:
+            arrays = [jax.numpy.full(1 << 21, i).block_until_ready() for i in range(8)]
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # the second from a function that has run before
             print(error, int(jax.numpy.ones(3).sum()))
     """
-    output = output_of(code, JAX_PLATFORMS="pumice", PUMICE_DEFAULT_DEVICE=f"{device}?max_memory_bytes=200000000")
+    output = output_of(code, JAX_PLATFORMS="pumice", PUMICE_DEFAULT_DEVICE=f"{device}?max_memory_bytes=20000000")
     assert output.startswith("RESOURCE_EXHAUSTED") and output.endswith(" 3\n")
 
 
