@@ -29,7 +29,6 @@ inline constexpr int kMinorVersion = 67;
 // The specification's enumerations are as wide as an int.
 // NOLINTBEGIN(performance-enum-size)
 enum class Code : int {
-  kCancelled = 1,
   kInvalidArgument = 3,
   kResourceExhausted = 8,
   kUnimplemented = 12,

@@ -104,12 +104,25 @@ bool is_interrupted() {
   return framework().is_interrupted();
 }
 
+// The framework raises its own exception for an interrupt as soon as the call returns, and an error of ours would take
+// its place. So the call seems to succeed, with results that are already deleted.
+Outputs run_until_interrupted(const Executable::Compiled& compiled, const std::vector<Input>& inputs) try {
+  next_asking = std::chrono::steady_clock::now() + kAskingInterval;
+  const Activity activity({.is_interrupted = framework().is_interrupted ? is_interrupted : nullptr});
+  return compiled.model(inputs);
+} catch (const Cancelled&) {
+  std::vector<Output> deleted;
+  for (const auto& [dtype, shape] : stablehlo::packed_types(compiled.program.results)) {
+    deleted.push_back({"", execute::make_array(compiled.client.device, dtype, to_constants(shape), nullptr)});
+    execute::storage_of(deleted.back().value).donate();
+  }
+  return Outputs(std::move(deleted));
+}
+
 void run_program(const api::LoadedExecutableExecute& record) {
   require<InputError>(!record.executable->is_deleted, "the executable has been deleted");
   const Executable::Compiled& compiled = *record.executable->compiled;
-  next_asking = std::chrono::steady_clock::now() + kAskingInterval;
-  const Activity activity({.is_interrupted = framework().is_interrupted ? is_interrupted : nullptr});
-  const Outputs outputs = compiled.model(inputs_of(record));
+  const Outputs outputs = run_until_interrupted(compiled, inputs_of(record));
   if (record.device_complete_events != nullptr)
     record.device_complete_events[0] =
         event_of(outputs.size() > 0 ? execute::storage_of(outputs[0]).completion : nullptr);

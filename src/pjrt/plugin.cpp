@@ -3,8 +3,8 @@
 
 #include <new>
 
-#include "base/activity.hpp"
 #include "pjrt/entries.hpp"
+#include "pumice/errors.hpp"
 
 namespace pumice::pjrt {
 namespace {
@@ -28,7 +28,6 @@ api::Code code_of(const std::exception& error) {
   }
   if (dynamic_cast<const std::bad_alloc*>(&error)) return api::Code::kResourceExhausted;
   if (dynamic_cast<const UnsupportedError*>(&error)) return api::Code::kUnimplemented;
-  if (dynamic_cast<const Cancelled*>(&error)) return api::Code::kCancelled;
   const bool is_callers_fault = dynamic_cast<const InputError*>(&error) || dynamic_cast<const ModelError*>(&error);
   return is_callers_fault ? api::Code::kInvalidArgument : api::Code::kInternal;
 }

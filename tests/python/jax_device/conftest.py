@@ -1,4 +1,4 @@
-"""These tests need JAX. `./dev test --all` runs them with a package set for each of its versions, with its libraries."""
+"""These tests need JAX. `./dev test --all` runs them under each of its versions, beside its libraries."""
 
 import importlib.util
 

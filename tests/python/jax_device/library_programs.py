@@ -1,4 +1,4 @@
-"""Programs that know nothing of Pumice. `library_programs.py NAME FILE` stores one's results, and prints its platform."""
+"""Programs that know nothing of Pumice. `library_programs.py NAME FILE` stores one's results and prints its device."""
 
 import os
 import sys

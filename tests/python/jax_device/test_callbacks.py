@@ -108,10 +108,11 @@ def test_an_exception_ends_only_that_call(jit):
         return x
 
     compiled = jit(lambda x: jax.pure_callback(positive, like(x), x) + 1)
-    for jax_error in (jax.errors.JaxRuntimeError, ValueError):  # as on JAX's CPU
+    jax_error = (jax.errors.JaxRuntimeError, ValueError)  # the second on its fast path, as on its CPU
+    for _ in range(2):
+        assert int(compiled(1)) == 2
         with pytest.raises(jax_error if jit is jax.jit else ArithmeticError, match="below zero"):
             compiled(-1)
-        assert int(compiled(1)) == 2
     with pytest.raises(RuntimeError, match="Incorrect output shape"):
         jit(lambda x: jax.pure_callback(np.ravel, like(x), x))(X)
 

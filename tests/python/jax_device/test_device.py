@@ -22,7 +22,9 @@ from xla.jax_cases import CASES, RANDOM, X, Y
 
 pytestmark = [pytest.mark.devices("cpu", "vulkan"), pytest.mark.usefixtures("jax_device")]
 
-ORDINARY = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64 complex128"
+ORDINARY = (
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64 complex128"
+)
 SMALL = "int2 int4 uint2 uint4 float4_e2m1fn float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
 
 
@@ -95,7 +97,13 @@ def test_empty_arrays_and_programs():
 
 def test_host_arrays_may_have_any_strides():
     whole = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
-    views = (whole.T, whole[::-1, 1::2, ::-3], whole[:, 2:3], np.broadcast_to(whole[0, 0], (3, 6)), (whole * 1j)[..., 1])
+    views = (
+        whole.T,
+        whole[::-1, 1::2, ::-3],
+        whole[:, 2:3],
+        np.broadcast_to(whole[0, 0], (3, 6)),
+        (whole * 1j)[..., 1],
+    )
     for view in views:
         np.testing.assert_array_equal(jax.device_put(view), view)
     on_device = jax.device_put(whole)
@@ -200,7 +208,9 @@ def test_a_signal_ends_an_endless_loop():
 
 def output_of(code, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"} | variables
-    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True
+    ).stdout
 
 
 @pytest.mark.devices("vulkan")

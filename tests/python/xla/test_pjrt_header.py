@@ -69,6 +69,16 @@ def test_every_offset_and_number_is_that_of_the_specification():
     source = '#include "pjrt/api.hpp"\n#include "xla/pjrt/c/pjrt_c_api.h"\nusing namespace pumice::pjrt;\n'
     source += "using namespace api;\n" + "".join(f"static_assert({line});\n" for line in assertions())
     assert source.count("static_assert") > 300
-    command = ["c++", "-std=c++20", "-fsyntax-only", "-fpermissive", "-w", f"-I{ROOT}/src", f"-I{INCLUDE}", "-xc++", "-"]
+    command = [
+        "c++",
+        "-std=c++20",
+        "-fsyntax-only",
+        "-fpermissive",
+        "-w",
+        f"-I{ROOT}/src",
+        f"-I{INCLUDE}",
+        "-xc++",
+        "-",
+    ]
     result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
