@@ -92,11 +92,12 @@ def check(name, run, grown, device="cpu"):
 
 
 @pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ON_EVERY_DRIVER])
+@pytest.mark.parametrize("name", CASES)
 def test_on_the_device(name, lazy, grown):
     check(name, lambda function: function, grown, lazy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ON_EVERY_DRIVER)
 def test_on_every_driver(name, lazy, grown):
     check(name, lambda function: function, grown, lazy)
