@@ -400,8 +400,9 @@ void bind_graph() {
   PyObject* added = PyImport_AddModule("pumice._graph");
   if (added == nullptr) throw nb::python_error();
   auto module = nb::borrow<nb::module_>(added);
-  for (const auto bind : {bind_sizes, bind_builder, bind_value, bind_mathematics, bind_numerics, bind_movement, bind_ordering,
-                          bind_normalization, bind_windows, bind_layers, bind_recurrent, bind_signals, bind_subgraphs, bind_building}) {
+  for (const auto bind :
+       {bind_sizes, bind_builder, bind_value, bind_mathematics, bind_numerics, bind_movement, bind_ordering,
+        bind_normalization, bind_windows, bind_layers, bind_recurrent, bind_signals, bind_subgraphs, bind_building}) {
     bind(module);
   }
 }

@@ -21,8 +21,26 @@ Values parts_of(const Complex& z) { return {z.real, z.imaginary}; }
 
 void bind_complex(nb::module_& module) {
   using Unary = Complex (*)(const Complex&);
-  for (const auto& [name, function] : std::initializer_list<std::pair<std::string, Unary>>{
-{"reciprocal", reciprocal}, {"sign", sign}, {"sqrt", sqrt}, {"exp", exp}, {"expm1", expm1}, {"log", log}, {"log1p", log1p}, {"logistic", logistic}, {"sin", sin}, {"cos", cos}, {"tan", tan}, {"sinh", sinh}, {"cosh", cosh}, {"tanh", tanh}, {"asin", asin}, {"acos", acos}, {"atan", atan}, {"asinh", asinh}, {"acosh", acosh}, {"atanh", atanh}}) {
+  for (const auto& [name, function] : std::initializer_list<std::pair<std::string, Unary>>{{"reciprocal", reciprocal},
+                                                                                           {"sign", sign},
+                                                                                           {"sqrt", sqrt},
+                                                                                           {"exp", exp},
+                                                                                           {"expm1", expm1},
+                                                                                           {"log", log},
+                                                                                           {"log1p", log1p},
+                                                                                           {"logistic", logistic},
+                                                                                           {"sin", sin},
+                                                                                           {"cos", cos},
+                                                                                           {"tan", tan},
+                                                                                           {"sinh", sinh},
+                                                                                           {"cosh", cosh},
+                                                                                           {"tanh", tanh},
+                                                                                           {"asin", asin},
+                                                                                           {"acos", acos},
+                                                                                           {"atan", atan},
+                                                                                           {"asinh", asinh},
+                                                                                           {"acosh", acosh},
+                                                                                           {"atanh", atanh}}) {
     module.def(("complex_" + name).c_str(), [function](const Values& z) { return parts_of(function(joined(z))); });
   }
   using Binary = Complex (*)(const Complex&, const Complex&);
@@ -33,12 +51,14 @@ void bind_complex(nb::module_& module) {
   module.def("complex_abs", +[](const Values& z) { return abs(joined(z)); });
 
   module.def(
-      "fourier_transform",
-      +[](const Values& z, int axis, bool is_inverse) { return parts_of(fourier_transform(joined(z), axis, is_inverse)); });
+      "fourier_transform", +[](const Values& z, int axis, bool is_inverse) {
+        return parts_of(fourier_transform(joined(z), axis, is_inverse));
+      });
   module.def("real_fourier_transform", +[](Value x, int axis) { return parts_of(real_fourier_transform(x, axis)); });
   module.def(
-      "inverse_real_fourier_transform",
-      +[](const Values& z, int axis, int64_t length) { return inverse_real_fourier_transform(joined(z), axis, length); });
+      "inverse_real_fourier_transform", +[](const Values& z, int axis, int64_t length) {
+        return inverse_real_fourier_transform(joined(z), axis, length);
+      });
 }
 
 void bind_resampling(nb::module_& module) {
@@ -62,10 +82,12 @@ void bind_resampling(nb::module_& module) {
                               .stretch = stretch,
                               .excludes_outside = excludes_outside};
           },
-          "kind"_a, "cubic_coefficient"_a = Filter{}.cubic_coefficient, "stretch"_a = 1.0, "excludes_outside"_a = false);
+          "kind"_a, "cubic_coefficient"_a = Filter{}.cubic_coefficient, "stretch"_a = 1.0,
+          "excludes_outside"_a = false);
   module.def(
-      "resample",
-      +[](Value x, int axis, Value places, const Filter& filter) { return resample(x, axis, to_coordinates(places), filter); });
+      "resample", +[](Value x, int axis, Value places, const Filter& filter) {
+        return resample(x, axis, to_coordinates(places), filter);
+      });
   module.def(
       "filter_taps", +[](Value places, const Size& extent, const Filter& filter) {
         const auto [taps, weights] = filter_taps(to_coordinates(places), extent, filter, places.dtype());
@@ -80,7 +102,8 @@ void bind_resampling(nb::module_& module) {
       },
       "x"_a, "image"_a, "coordinates"_a, "kind"_a, "outside"_a, "slope_along"_a = nb::none());
   module.def(
-      "add_samples", +[](Value total, Value values, Value image, const Values& coordinates, Kind kind, Outside outside) {
+      "add_samples",
+      +[](Value total, Value values, Value image, const Values& coordinates, Kind kind, Outside outside) {
         return add_samples(total, values, image, coordinates, {.kind = kind, .outside = outside});
       });
 }
@@ -88,16 +111,18 @@ void bind_resampling(nb::module_& module) {
 // For one image and class: see op::Suppress.
 Value suppress(Value boxes, Value scores, double overlap) {
   Builder& builder = boxes.builder();
-  const Size count = scores.size(0);
-  return flat(builder.add(op::Suppress{count}, {with_rank(boxes, 3), with_rank(scores, 3), index_scalar(builder, count),
-                                                builder.constant(Literal::of_reals(DType::kF32, {}, std::array{overlap}))}));
+  const Size& count = scores.size(0);
+  return flat(
+      builder.add(op::Suppress{count}, {with_rank(boxes, 3), with_rank(scores, 3), index_scalar(builder, count),
+                                        builder.constant(Literal::of_reals(DType::kF32, {}, std::array{overlap}))}));
 }
 
 void bind_boxes(nb::module_& module) {
   nb::class_<RegionBins>(module, "RegionBins")
       .def(
-          "__init__", +[](RegionBins* self, const Size& rows, const Size& columns, double scale, int64_t samples,
-                          bool has_half_pixels) { new (self) RegionBins{{rows, columns}, scale, samples, has_half_pixels}; });
+          "__init__",
+          +[](RegionBins* self, const Size& rows, const Size& columns, double scale, int64_t samples,
+              bool has_half_pixels) { new (self) RegionBins{{rows, columns}, scale, samples, has_half_pixels}; });
   module.def(
       "align_regions", +[](Value x, Value boxes, Value images, const RegionBins& bins) {
         return align_regions(x, boxes, images, bins, ScalarOp::kAdd);

@@ -1,5 +1,5 @@
-// RoIAlign and its gradient. Values here have the axes [boxes, rows, columns, samples down, samples across], and perhaps
-// then the channels.
+// RoIAlign and its gradient. Values here have the axes [boxes, rows, columns, samples down, samples across], and
+// perhaps then the channels.
 #include "graph/composites/regions.hpp"
 
 #include <cmath>
@@ -98,7 +98,8 @@ Batch batch_from(Value first, Value ends, Value corners, Value images, const Reg
   const Value starts = ends - cast(counts, ends.dtype()) - first;
   const Value takes_part = (counts > 0) & (ends > first) & (starts < size);
   const Value places = select(takes_part, cast(maximum(starts, 0), DType::kI32), op::Scatter::kNowhere);
-  const Value boxes = scan(ScalarOp::kMax, scatter(broadcast_to(scalar_like(slot, 0), slot.shape()), places, slot, 0), 0);
+  const Value boxes =
+      scan(ScalarOp::kMax, scatter(broadcast_to(scalar_like(slot, 0), slot.shape()), places, slot, 0), 0);
   const Value number = slot - cast(rows_of(starts, boxes), DType::kI32);
   return {boxes, rows_of(corners, boxes), rows_of(images, boxes),
           fractions_of(along_axis(number, 0, kRank), rows_of(corners, boxes), bins),

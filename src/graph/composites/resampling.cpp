@@ -26,7 +26,7 @@ Value weight_at(Value distance, const Filter& filter) {
   return select(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, select(d < 2, a * (d - 1) * (d - 2) * (d - 2), 0));
 }
 
-// The derivative of `weight_at`, for a filter that is not stretched. The distance is that from the coordinate to the tap.
+// The derivative of `weight_at`, for a filter that is not stretched. The distance runs from coordinate to tap.
 Value slope_at(Value distance, const Filter& filter) {
   const Value direction = select(distance > 0, scalar_like(distance, 1), -1);
   if (filter.kind == Filter::Kind::kLinear) return direction;
@@ -66,8 +66,10 @@ Footprint footprint(const Shape& extents, Value image, const std::vector<Value>&
   const int rank = first + count;
   Footprint result{along_axis(image, 0, rank), builder.scalar(DType::kBool, 1), builder.scalar(wide, 1)};
   for (int i = 0; i < count; ++i) {
-    const Value coordinate = along_axis(cast(coordinates[i], wide), 0, rank);
+    Value coordinate = along_axis(cast(coordinates[i], wide), 0, rank);
     const Value extent = builder.size_scalar(wide, extents[i]);
+    // From here on every tap reads the edge. Much further out, a float could not tell the taps apart.
+    if (sampling.outside == Sampling::Outside::kEdge) coordinate = clamp(coordinate, -2, extent + 1);
     Value tap = round(mirrored(coordinate, extent, sampling.outside));
     if (sampling.kind != Filter::Kind::kNearest) {
       const Value steps = builder.iota(2 * reach(filter)) - index_scalar(builder, reach(filter) - 1);
@@ -137,7 +139,8 @@ Value sample(Value x, Value image, const std::vector<Value>& coordinates, const 
   // Only the images need a check. A gather that has none can fuse, and so is never held with all of its taps.
   const Value checked = gather(x.builder().iota(x.size(0)), image, 0);
   const Footprint taps = footprint(sizes_between(x, 2, x.rank()), checked, coordinates, sampling, wide);
-  const Value values = gather(merge_axes(move_axis(x, 1, -1), 0, count + 1), taps.rows, 0, op::Gather::Bounds::kClamped);
+  const Value values =
+      gather(merge_axes(move_axis(x, 1, -1), 0, count + 1), taps.rows, 0, op::Gather::Bounds::kClamped);
   const auto per_channel = [&](Value value) { return along_axis(value, 0, values.rank()); };
   const Axes tap_axes = axis_range(coordinates[0].rank(), taps.rows.rank());
   if (sampling.kind == Filter::Kind::kNearest) return squeeze(select(per_channel(taps.inside), values, 0), tap_axes);

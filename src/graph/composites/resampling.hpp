@@ -52,7 +52,7 @@ struct Sampling {
   };
   Filter::Kind kind = Filter::Kind::kLinear;  ///< kNearest rounds ties to even.
   Outside outside = Outside::kZeros;
-  ScalarOp combine = ScalarOp::kAdd;  ///< What is done with the weighted taps.
+  ScalarOp combine = ScalarOp::kAdd;    ///< What is done with the weighted taps.
   std::optional<int> slope_along = {};  ///< Gives the derivative by the coordinate of this spatial axis instead.
 };
 
@@ -64,8 +64,8 @@ Value sample(Value x, Value image, const std::vector<Value>& coordinates, const 
 Value add_samples(Value total, Value values, Value image, const std::vector<Value>& coordinates,
                   const Sampling& sampling);
 
-/// The coordinates for x [n, c, spatial...] of a grid [n, points..., axes], which runs from -1 to 1 and has the innermost
-/// axis first. Those bounds are the centres of the outer elements if it `aligns_corners`, and else their edges.
+/// The coordinates for x [n, c, spatial...] of a grid [n, points..., axes], which runs from -1 to 1 and has the
+/// innermost axis first. Those bounds are the outer elements' centres if it `aligns_corners`, and else their edges.
 std::vector<Value> grid_coordinates(Value x, Value grid, bool aligns_corners);
 
 }  // namespace pumice

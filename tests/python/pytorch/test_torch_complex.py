@@ -24,7 +24,8 @@ def written_in_place(a, b):
     result[0] = 1 - 2j
     result[:, 4].add_(b)
     result.imag[2] *= 3
-    return result.mul_(1j)
+    result.conj()[3, 3:].mul_(a[0])
+    return result.mul_(1j).conj_physical_()
 
 
 def window(like, length):

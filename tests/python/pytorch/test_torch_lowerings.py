@@ -135,4 +135,4 @@ def test_the_whole_operator_database(device, grown):
 
     totals = operator_database.main(device)
     assert totals["FAILED"] == 0
-    assert totals["lowered"] >= 400
+    assert totals["lowered"] >= 540

@@ -66,6 +66,7 @@ CASES = {
     "exact nearest": (resize("nearest-exact", 37, 4), IMAGES),
     "grid": (grid_sample("bilinear", "zeros", False), IMAGES, [2, 4, 5, 2]),
     "cubic grid": (grid_sample("bicubic", "reflection", True), IMAGES, [2, 4, 5, 2]),
+    "far grid": (lambda x, grid: grid_sample("bilinear", "border", False)(x, grid * 1e30), IMAGES, [2, 2, 2, 2]),
     "grid in a volume": (grid_sample("bilinear", "border", True), [2, 2, 3, 4, 5], [2, 2, 3, 2, 3]),
     "weighted bags": (bags("sum", padding_idx=2), [5, 3], [7]),
     "mean of bags": (bags("mean", include_last_offset=True), [5, 3]),
@@ -132,10 +133,11 @@ def test_ctc_stops_compiling_for_new_lengths(lazy, grown):
         lambda x: ctc([[1, 4]], (5,), (2,))(x[0, 0, :5, None, :4]),
         lambda x: ops.roi_align(x, beside(x, [[2.0, 0, 0, 3, 3]]), 2),
         lambda x: functional.embedding_bag(beside(x, [1, 2]), x[0, 0], beside(x, [1])),
+        lambda x: functional.embedding_bag(beside(x, [1, 2, 3]), x[0, 0], beside(x, [0, 2, 1])),
         lambda x: torch.normal(x, -x.abs()),
         lambda x: torch.poisson(-x.abs()),
     ],
-    ids=["label", "image", "offset", "deviation", "rate"],
+    ids=["label", "image", "first offset", "falling offset", "deviation", "rate"],
 )
 def test_a_value_out_of_range_is_an_error(misuse, lazy):
     with pytest.raises(pumice.InputError):

@@ -78,3 +78,8 @@ def copy(destination: Tensor, source: Tensor) -> Tensor:
 @kernel("conj_physical.out")
 def conjugate_into(z: Tensor, out: Tensor) -> Tensor:
     return storage.resize(out, z.shape).copy_(z.conj())
+
+
+@kernel("conj_physical_")
+def conjugate_in_place(z: Tensor) -> Tensor:
+    return z.copy_(z.conj())

@@ -77,8 +77,18 @@ def _has_native_kernel(operator: Any) -> bool:
 
 def _register_kernels() -> None:
     from pumice.torch import _recurrent
-    from pumice.torch._device import autocast, foreach, kernels, layers, training  # noqa: F401 (they fill KERNELS)
-    from pumice.torch._device import counting, variants, vision  # noqa: F401 (likewise)
+    from pumice.torch._device import (  # noqa: F401 (they fill KERNELS)
+        autocast,
+        counting,
+        ctc_loss,
+        foreach,
+        kernels,
+        layers,
+        meta_kernels,
+        training,
+        variants,
+        vision,
+    )
     from pumice.torch._device.dispatch import KERNELS, kernel_for
     from pumice.torch._lowering import LOWERINGS
     from pumice.torch._lowering.decompositions import is_composite

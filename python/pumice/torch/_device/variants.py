@@ -1,7 +1,8 @@
-"""The device's kernels for operators that are other operators with more to write or to give back."""
+"""The device's kernels for operators that are slight variants of others."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,3 +31,8 @@ def randomized_leaky_relu(
 @kernel("rrelu_with_noise_")
 def randomized_leaky_relu_in_place(x: Tensor, *args: Any) -> Tensor:
     return x.copy_(randomized_leaky_relu(x, *args))
+
+
+@kernel("_efficientzerotensor")
+def known_zeros(shape: Sequence[int], **options: Any) -> Tensor:
+    return torch.zeros(shape, **options)

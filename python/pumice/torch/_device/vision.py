@@ -1,4 +1,4 @@
-"""The device's kernels for torchvision. The dispatcher takes them by name, so torchvision may be imported at any time."""
+"""The device's kernels for torchvision. The dispatcher takes them by name, so it may be imported at any time."""
 
 from __future__ import annotations
 

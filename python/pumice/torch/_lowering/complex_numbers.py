@@ -189,7 +189,9 @@ def add_product(site: Site, z: ComplexOperand, a: ComplexOperand, b: ComplexOper
 
 
 @lowers_complex("addcdiv")
-def add_quotient(site: Site, z: ComplexOperand, a: ComplexOperand, b: ComplexOperand, factor: ComplexOperand) -> Complex:
+def add_quotient(
+    site: Site, z: ComplexOperand, a: ComplexOperand, b: ComplexOperand, factor: ComplexOperand
+) -> Complex:
     return add(site, z, divide(site, a, b), factor)
 
 

@@ -52,7 +52,7 @@ class _Lattice:
         )
 
     def arrivals(self, direction: int) -> Value:
-        """For each frame and state, the paths that reach it from the start (1) or from the end (-1), without its score."""
+        """The paths that reach each frame and state from the start (1) or the end (-1), without its own score."""
         steps, nothing = self.emissions.shape[0], self.emissions.like(-math.inf).broadcast_to(self.classes.shape)
         opening = (self.is_first if direction > 0 else self.is_last).select(0, nothing)
         opening_frame = self.frames * 0 if direction > 0 else self.frames - 1

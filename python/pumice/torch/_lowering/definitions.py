@@ -170,8 +170,10 @@ def embedding_bag(
         return table.new_zeros(count, width), torch.full_like(indices, -1), indices.new_zeros(count), nowhere
     bags = torch.searchsorted(offsets.long(), places, right=True) - 1
     is_used = (bags < count) & (indices != padding)
-    # Offsets that do not start at 0, or that go beyond the indices, fail as an index out of range.
-    targets = torch.where(offsets[-1] > indices.shape[0], -1, bags.clamp_max(count - 1))
+    # Offsets that do not rise from 0, or that go beyond the indices, fail as an index out of range.
+    targets = torch.where(
+        (offsets[-1] > indices.shape[0]) | (offsets[1:] < offsets[:-1]).any(), -1, bags.clamp_max(count - 1)
+    )
     sizes = indices.new_zeros(count).index_add(0, targets, is_used.to(indices.dtype))
     rows, winners = _wide(table.index_select(0, indices)), sizes.new_zeros(0)
     zeros = rows.new_zeros(count, width)

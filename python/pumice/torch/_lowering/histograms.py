@@ -35,7 +35,7 @@ def _columns(x: Value) -> list[Value]:
 
 @lowers("histc", Trait.PLAIN_NUMBERS)
 def histc(site: Site, x: Value, bins: int, least: float, greatest: float) -> Value:
-    """Integers are counted too, as on CUDA. If the data decides the range and that is not finite, the counts are NaN."""
+    """Integers are counted too, as on CUDA. A range from the data that is not finite gives counts of NaN."""
     x = (x.widen() if x.is_float else x.to(DType.i64)).flat()
     if x.count == 0:
         return site.builder.full([bins], 0, site.dtype)
@@ -79,7 +79,9 @@ def even_edges(site: Site, x: Value, counts: Sequence[int], bounds: Sequence[flo
 
 
 @lowers("_histogramdd_from_bin_cts")
-def even_joint_histogram(site: Site, x: Value, counts: Sequence[int], bounds: Sequence[float] | None, *rest: Any) -> Value:
+def even_joint_histogram(
+    site: Site, x: Value, counts: Sequence[int], bounds: Sequence[float] | None, *rest: Any
+) -> Value:
     return joint_histogram(site, x, even_edges(site, x, counts, bounds), *rest)
 
 

@@ -1,7 +1,7 @@
 """Complex tensors as pairs of reals.
 
-In a graph and on the device, a complex tensor is held as its `torch.view_as_real`. An operator that takes or gives one is
-replaced by an operator on those pairs, which takes them apart for a rule of this table and joins its results again.
+In a graph and on the device, a complex tensor is held as its `torch.view_as_real`. An operator that takes or gives one
+is replaced by an operator on those pairs, which takes them apart for a rule of this table and joins its results again.
 Between two such operators, the compiler cancels the joining against the taking apart.
 """
 

@@ -164,7 +164,9 @@ def fractional_max_pool(
     channels = site.builder.iota(x.shape[0] * x.shape[1]).reshape(x.shape[:2]).along(0, offsets.rank)
     windows = _graph.clamped_gather(x.flat(), channels * product(x.shape[2:]) + offsets, 0)
     is_chosen = windows.positions(-1).equals(_graph.position_of_extreme(Combine.max, windows, -1))
-    return windows.reduce(Combine.max, [-1]).without([2 + rank]), is_chosen.select(offsets, 0).sum([-1]).without([2 + rank])
+    return windows.reduce(Combine.max, [-1]).without([2 + rank]), is_chosen.select(offsets, 0).sum([-1]).without(
+        [2 + rank]
+    )
 
 
 @_for_ranks("fractional_max_pool{}d_backward")

@@ -68,7 +68,7 @@ def _equal_neighbours(rows: Value) -> _Classes:
 
 
 def padded_unique(site: Site, x: Value, dim: int | None, is_consecutive: bool) -> _Classes:
-    """The number of classes among the slices along `dim`; a slice of each; each slice's class; and each class's size."""
+    """The number of classes among the slices along `dim`; a slice of each; each slice's class; and their sizes."""
     slices = x.flat() if dim is None else x.move(dim, 0)
     classify = _equal_neighbours if is_consecutive else _equal_anywhere
     count, first, sizes, classes = classify(slices.replace_axes(1, slices.rank, [product(slices.shape[1:])]))

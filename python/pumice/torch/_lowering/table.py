@@ -47,7 +47,7 @@ class _Table(dict[Any, Entry]):
         return self.by_name[operator._name]
 
     def get(self, operator: Any, default: Any = None) -> Any:
-        return self[operator] if operator in self else default
+        return self[operator] if operator in self else default  # noqa: SIM401 (this is `get`)
 
 
 LOWERINGS: _Table[Callable[..., Any]] = _Table()

@@ -236,9 +236,8 @@ Value roi_align(const Call& call) {
       .counts = {call.integer("output_height", 1), call.integer("output_width", 1)},
       .scale = call.real("spatial_scale", 1),
       .samples = call.integer("sampling_ratio", 0),
-      .has_half_pixels =
-          call.opset() >= 16 &&
-          call.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == "half_pixel"};
+      .has_half_pixels = call.opset() >= 16 && call.choice("coordinate_transformation_mode",
+                                                           {"half_pixel", "output_half_pixel"}) == "half_pixel"};
   const ScalarOp combine = call.choice("mode", {"avg", "max"}) == "avg" ? ScalarOp::kAdd : ScalarOp::kMax;
   return align_regions(call.ranked(0, 4), call.ranked(1, 2), call.ranked(2, 1), bins, combine);
 }
