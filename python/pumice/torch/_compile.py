@@ -42,6 +42,12 @@ class _Runner(Protocol):
     ) -> list[torch.Tensor]: ...
 
 
+def _on_device() -> Any:
+    from pumice.torch._device import compiled  # which names the device as it loads, and so cannot be loaded before
+
+    return compiled
+
+
 class _Graph:
     """One ATen graph as compiled partitions, with the operators that cannot be lowered between them.
 
@@ -62,20 +68,13 @@ class _Graph:
         # What a forward graph gives beyond the user's results is only saved for the backward one.
         count = 0 if kind == "backward" else _facts().num_forward_returns
         self._views = repeat_views(module.graph, count)
-        is_lowerable: Callable[[Node], bool] = _fx.is_lowerable
-        make_runner: Callable[[Partition], _Runner]
-        if settings:
-            make_runner = lambda it: PartitionRunner(it, self._places, settings, kind == "inference")  # noqa: E731
-        else:
-            from pumice.torch._device import compiled  # which names the device as it loads
-
-            is_lowerable = compiled.recordable_nodes(module.graph).__contains__
-            make_runner = functools.partial(compiled.PartitionRecorder, trusts_indices=trusts_indices)
+        is_lowerable = _fx.is_lowerable if settings else _on_device().recordable_nodes(module.graph).__contains__
         is_lowered: dict[Node, bool] = {}
         for node in itertools.filterfalse(_fx.is_idle, module.graph.nodes):
             is_item = node.target is operator.getitem
             can_be = is_lowered.get(node.args[0], False) if is_item else is_lowerable(node)
             is_lowered[node] = can_be and node not in self._views
+        writes = [] if settings else _on_device().final_writes(is_lowered)
         # A result is taken from its tuple at once, so that only tensors cross a border.
         place = {node: index for index, node in enumerate(is_lowered)}
         ordered = sorted(
@@ -86,9 +85,13 @@ class _Graph:
         runners: list[_Runner] = []
         for lowered, nodes in _runs_of(ordered, is_lowered):
             if not lowered:
-                self._stages += map(self._eager_stage, nodes)
+                self._stages += map(self._eager_stage, [] if writes else nodes)
             elif (partition := self._partition(nodes, weights, is_lowered)).outputs:
-                runners.append(make_runner(partition))
+                runners.append(
+                    PartitionRunner(partition, self._places, settings, kind == "inference")
+                    if settings
+                    else _on_device().PartitionRecorder(partition, writes, trusts_indices)
+                )
                 self._stages.append(runners[-1].run)
                 if bindings := self._bindings_from([*filter(_has_new_size, partition.outputs)]):
                     self._stages.append(functools.partial(_bind, bindings))
@@ -97,7 +100,8 @@ class _Graph:
                 self._stages += map(_restriding, gapped)
         counters.traced_ops += len(ordered) if settings else 0
         self.has_eager_operators = not all(lowered or node in self._views for node, lowered in is_lowered.items())
-        self.entry = self._shortcut(runners[0]) if len(self._stages) == len(runners) == 1 else self.run
+        is_one_stage = len(self._stages) == len(runners) == 1 and not writes
+        self.entry = self._shortcut(runners[0]) if is_one_stage else self.run
 
     def _shortcut(self, runner: _Runner) -> Callable[..., list[Any]]:
         """A graph that is one partition of its arguments needs no table of values, which a short call would notice."""
@@ -291,6 +295,6 @@ def backend(
 
     with true_types(), LayersAsLoops():
         wrapped = aot_autograd(
-            fw_compiler=forward, bw_compiler=backward, inference_compiler=inference, decompositions=decompositions()
+            fw_compiler=forward, bw_compiler=backward, inference_compiler=inference, decompositions=decompositions(), keep_inference_input_mutations=settings is None,
         )(module, examples)
     return bare[0].entry if bare else wrapped

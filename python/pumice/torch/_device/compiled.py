@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from pumice._graph import Value
 from pumice.torch import _fx, _tensors
 from pumice.torch._device import bounds, indices, storage
+from pumice.torch._device.dispatch import assign
 from pumice.torch._device.session import session
 from pumice.torch._device.values import TENSOR, Layout, Lazy, Signature
 from pumice.torch._fx_lowering import FxLowering
@@ -46,6 +47,18 @@ def recordable_nodes(graph: Graph) -> set[Node]:
         if all(it.device == storage.DEVICE for it in made) or (is_scalar_operand and not _fx.is_random(node)):
             found.add(node)
     return found
+
+
+def final_writes(nodes: Mapping[Node, bool]) -> list[Node]:
+    """The copies to its inputs with which a graph ends, if all else is recorded. `nodes` tells what is."""
+    writes = [node for node, is_recorded in nodes.items() if not is_recorded]
+
+    def is_plain(node: Node) -> bool:
+        if node.target is not torch.ops.aten.copy_.default or node.users or not nodes.get(node.args[1]):
+            return False
+        return node.args[0].op == "placeholder" and all(_fx.example(it).device == storage.DEVICE for it in node.args[:2])
+
+    return writes if all(map(is_plain, writes)) and writes == [*nodes][len(nodes) - len(writes) :] else []
 
 
 class _Function:
@@ -140,8 +153,13 @@ def _index_check(partition: Partition, checking: list[Node], symbols: list[Any])
 
 
 class PartitionRecorder:
-    def __init__(self, partition: Partition, trusts_indices: bool) -> None:
+    def __init__(self, partition: Partition, writes: Sequence[Node], trusts_indices: bool) -> None:
+        """It makes the `writes` itself, and no tensors of the results that only they read."""
         self.partition = partition
+        numbered = {node: place for place, node in enumerate(partition.outputs)}
+        self._writes = [(write.args[0], numbered[write.args[1]]) for write in writes]
+        hidden = {*partition.nodes, *writes}
+        self._given = [(node, place) for node, place in numbered.items() if not writes or {*node.users} - hidden]
         places = {node: place for place, node in enumerate(partition.inputs)}
         symbols = [*partition.dimensions, *partition.numbers]
         self._axes = [(places[node], axis) for node, axis in partition.dimensions.values()]
@@ -154,11 +172,17 @@ class PartitionRecorder:
         self._checked_places = [places[node] for node in self._check.inputs] if self._check else []
 
     def run(self, values: CallValues, known: dict[Any, Any]) -> None:
-        results = self.compute([values[node] for node in self.partition.inputs], values.arguments, known)
-        values.update(zip(self.partition.outputs, results, strict=True))
+        layouts, results = self._record([*map(values.__getitem__, self.partition.inputs)], known)
+        for destination, place in self._writes:
+            assign(values[destination], results[place])
+        for node, place in self._given:
+            values[node] = storage.allocate(layouts[place], results[place])
 
     def compute(self, tensors: list[torch.Tensor], _: Sequence[Any], known: Mapping[Any, Any]) -> list[torch.Tensor]:
-        """The partition's outputs from its inputs."""
+        """The partition's outputs from its inputs, if it has no writes."""
+        return [*map(storage.allocate, *self._record(tensors, known))]
+
+    def _record(self, tensors: list[torch.Tensor], known: Mapping[Any, Any]) -> tuple[Sequence[Any], list[Any]]:
         numbers = (*[tensors[place].shape[axis] for place, axis in self._axes], *map(known.get, self.partition.numbers))
         signature = self._function.signature_for(numbers)
         inputs = [read(tensor) for read, tensor in zip(self._readers, tensors, strict=True)]
@@ -169,7 +193,7 @@ class PartitionRecorder:
             operands = [inputs[place] for place in self._checked_places]
             uses = functools.partial(_record_check, self._check, numbers, operands) if self._check else None
             session.distrust(results, self._complaint, uses)
-        return [*map(storage.allocate, signature.layouts, results)]
+        return signature.layouts, results
 
 
 def _record_check(check: _IndexCheck, numbers: tuple[Any, ...], operands: list[Lazy]) -> list[bounds.Use]:

@@ -142,9 +142,10 @@ def to_copy(tensor: Tensor, non_blocking: bool = False, pin_memory: Any = None, 
 def full(shape: Sequence[int], number: Any, **options: Any) -> Tensor:
     """A scalar such as GradScaler's is made on the host, so that the first step's graph is like the later ones."""
     _require_ours(options.get("device"))
-    if shape or type(number) is not float or options.get("dtype") is not torch.float32 or not abs(number) < 2**60:
+    dtype = options.get("dtype")
+    if shape or dtype not in (torch.float32, torch.int32) or not abs(number) < 2**60:
         return recorder_for(aten.full.default)(shape, number, **options)
-    return storage.from_host(torch.full((), number, dtype=torch.float32, device="cpu"))
+    return storage.from_host(torch.full((), number, dtype=dtype, device="cpu"))
 
 
 @kernel("fill_.Scalar zero_")

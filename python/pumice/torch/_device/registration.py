@@ -15,6 +15,9 @@ from pumice import _native
 from pumice._errors import UnsupportedError
 from pumice.torch._libraries import adapt_libraries
 
+# PyTorch's own way to these, through their `out=` forms and the fallback, takes twice as long.
+_COMMON_UPDATES = "add_.Tensor sub_.Tensor mul_.Tensor div_.Tensor relu_"
+
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
 
 
@@ -92,13 +95,14 @@ def _register_kernels() -> None:
     from pumice.torch._device.dispatch import KERNELS, kernel_for
     from pumice.torch._lowering import LOWERINGS
     from pumice.torch._lowering.decompositions import is_composite
+    from pumice.torch._lowering.table import operator_named
 
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend([everything, aten, vision.library()])
     everything.fallback(lambda operator, *args, **kwargs: kernel_for(operator)(*args, **kwargs), "PrivateUse1")
     KERNELS.update(foreach.kernels())
     lowered = [it for it in LOWERINGS if it.namespace == "aten" and not _has_native_kernel(it) and not is_composite(it)]
-    for operator in {*lowered, *KERNELS}:
+    for operator in {*lowered, *KERNELS, *map(operator_named, _COMMON_UPDATES.split())}:
         aten.impl(operator, kernel_for(operator), "PrivateUse1")
     aten.impl("_has_compatible_shallow_copy_type", kernels.can_exchange_data, "AutogradPrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
