@@ -1,11 +1,13 @@
 """Tensors on the device "pumice": aliasing, laziness, random numbers, checkpoints and errors."""
 
 import concurrent.futures
+import contextlib
 import copy
 import io
 import os
 import pickle
 import random
+import signal
 import subprocess
 import sys
 
@@ -109,10 +111,12 @@ def test_random_numbers_follow_the_seed_wherever_graphs_are_cut(lazy, grown):
 
 
 def test_an_operator_without_a_lowering_warns_once(lazy, grown):
-    x = torch.rand(4) + 1
-    with pytest.warns(UserWarning, match="i0") as caught:
+    library, x = torch.library.Library("only_on_cpu", "DEF"), torch.rand(4)
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CPU")
+    with pytest.warns(UserWarning, match="twice") as caught:
         for _ in range(2):
-            assert_matches(x.to(lazy).i0(), x.i0())
+            assert_matches(torch.ops.only_on_cpu.twice(x.to(lazy)), x * 2)
     assert len(caught) == 1
     assert list(grown["fallbacks"].values()) == [2]
 
@@ -359,3 +363,24 @@ def test_threads_record_and_read_at_once(lazy):
 
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
         list(threads.map(count, [1, 2, 3]))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer that sends signals")
+def test_an_interrupted_update_in_place_loses_nothing(lazy):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    x, unit = torch.ones(1024, 1024).to(lazy), torch.eye(1024).to(lazy)
+    before = signal.signal(signal.SIGALRM, interrupt)
+    for turn, delay in enumerate([0, 0.02], 2):
+        y = x
+        for _ in range(30):
+            y = y @ unit
+        x.copy_(y + 1)
+        del y
+        with pytest.raises(KeyboardInterrupt) if delay else contextlib.nullcontext():
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            torch.pumice.synchronize()
+        assert x.cpu().eq(turn).all()
+    signal.signal(signal.SIGALRM, before)

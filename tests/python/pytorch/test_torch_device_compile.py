@@ -108,3 +108,34 @@ def test_generate_with_a_static_cache(lazy, grown):
         grown.reset()
         assert network.generate(prompt.to(lazy), cache_implementation="static", **options).tolist() == expected.tolist()
     assert (grown["compilations"], grown["fallbacks"]) == (0, {})
+
+
+@pytest.mark.slow
+@pytest.mark.devices("cpu", "vulkan")
+@pytest.mark.parametrize("name", ["images", "text"])
+def test_a_compiled_model_trains_as_on_the_cpu(name, lazy, grown):
+    import test_torch_training as training
+
+    network, draw, loss_of = getattr(training, name)()
+    batches = [draw() if name == "images" else draw(length) for length in (12, 9, 14, 10, 11)]
+    expected = list(training.steps(network, batches, loss_of, "sgd", "cpu"))
+    losses = list(training.steps(network, batches, torch.compile(loss_of), "sgd", lazy))
+    assert losses == pytest.approx(expected, abs=1e-4)
+    assert grown["fallbacks"] == {}
+
+
+@pytest.mark.slow
+def test_autocast_and_a_compiled_optimizer(lazy):
+    def train(device, wrap):
+        torch.manual_seed(0)
+        layer, x = nn.Linear(6, 5).to(device), torch.randn(4, 6).to(device)
+        optimizer = torch.optim.AdamW(layer.parameters(), 0.01)
+        forward, step = wrap(lambda: layer(x).relu()), wrap(optimizer.step)
+        for _ in range(3):
+            with torch.autocast(x.device.type, torch.bfloat16):
+                y = forward()
+            y.float().square().sum().backward()
+            step()
+        return y, layer.weight
+
+    assert_matches(train(lazy, torch.compile), train("cpu", lambda it: it), tolerance=2e-2)

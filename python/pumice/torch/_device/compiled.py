@@ -70,9 +70,8 @@ class _Function:
         self._nodes = nodes
         self._outputs = outputs
         self._symbols = symbols
-        self.signature_for = functools.lru_cache(_MAX_SIGNATURES)(self._signature)
 
-    def _signature(self, numbers: tuple[Any, ...]) -> Signature:
+    def signature(self, numbers: tuple[Any, ...]) -> Signature:
         """For these values of the symbols."""
         sizes = [Extent(number) if type(number) is int else number for number in numbers]
         known = dict(zip(self._symbols, numbers, strict=True))
@@ -164,12 +163,15 @@ class PartitionRecorder:
         symbols = [*partition.dimensions, *partition.numbers]
         self._axes = [(places[node], axis) for node, axis in partition.dimensions.values()]
         self._readers = [session.upload if _fx.example(it).is_cpu else storage.read for it in partition.inputs]
-        self._function = _Function(partition.nodes, partition.inputs, partition.outputs, symbols)
+        function = _Function(partition.nodes, partition.inputs, partition.outputs, symbols)
+        # A signature refers to its function where the garbage collector cannot see, so the function must not keep it.
+        self._signature_for = functools.lru_cache(_MAX_SIGNATURES)(function.signature)
         checking = [] if trusts_indices else [it for it in partition.nodes if indices.may_fail(it.target, _name_of(it))]
         names = " or ".join(dict.fromkeys(map(_name_of, checking)))
         self._complaint = indices.complaint_about(names) if checking else None
-        self._check = _index_check(partition, checking, symbols) if checking else None
-        self._checked_places = [places[node] for node in self._check.inputs] if self._check else []
+        check = _index_check(partition, checking, symbols) if checking else None
+        self._check_for = functools.lru_cache(_MAX_SIGNATURES)(check.signature) if check else None
+        self._checked_places = [places[node] for node in check.inputs] if check else []
 
     def run(self, values: CallValues, known: dict[Any, Any]) -> None:
         layouts, results = self._record([*map(values.__getitem__, self.partition.inputs)], known)
@@ -184,21 +186,21 @@ class PartitionRecorder:
 
     def _record(self, tensors: list[torch.Tensor], known: Mapping[Any, Any]) -> tuple[Sequence[Any], list[Any]]:
         numbers = (*[tensors[place].shape[axis] for place, axis in self._axes], *map(known.get, self.partition.numbers))
-        signature = self._function.signature_for(numbers)
+        signature = self._signature_for(numbers)
         inputs = [read(tensor) for read, tensor in zip(self._readers, tensors, strict=True)]
         if draws := self.partition.random_operators:
             inputs.append(session.upload(_tensors.random_keys(draws)))
         results: list[Any] = session.record(signature, inputs)
         if self._complaint:
             operands = [inputs[place] for place in self._checked_places]
-            uses = functools.partial(_record_check, self._check, numbers, operands) if self._check else None
+            uses = functools.partial(_record_check, self._check_for(numbers), operands) if self._check_for else None
             session.distrust(results, self._complaint, uses)
         return signature.layouts, results
 
 
-def _record_check(check: _IndexCheck, numbers: tuple[Any, ...], operands: list[Lazy]) -> list[bounds.Use]:
+def _record_check(check: Signature, operands: list[Lazy]) -> list[bounds.Use]:
     """The check's own result serves as an index, which must be 0."""
-    return [bounds.Use(session.record(check.signature_for(numbers), operands)[0], False, 1)]
+    return [bounds.Use(session.record(check, operands)[0], False, 1)]
 
 
 def _name_of(node: Node) -> str:

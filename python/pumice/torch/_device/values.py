@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -75,6 +75,9 @@ class Form:
     """Its numbers are compiled in, until they are seen to change."""
 
 
+_forms: weakref.WeakValueDictionary[tuple[Any, ...], Form] = weakref.WeakValueDictionary()
+
+
 class Signature(_lazy.Signature):
     """A form with its sizes."""
 
@@ -103,16 +106,10 @@ class Signature(_lazy.Signature):
         results = tuple(layout and Result(layout.dtype, layout.shape == (0,)) for layout in layouts)
         patterns = tuple(layout and pattern_of(layout.shape) for layout in layouts)
         # The text tells apart what compares equal, such as 1 and 1.0, and joins what does not: NaN and NaN.
-        form = _forms(operator, repr(template), results, patterns, number_dtype, prefers_constants).setdefault(
-            None, Form(operator, template, results, number_dtype, prefers_constants)
-        )
+        identity = operator, repr(template), results, patterns, number_dtype, prefers_constants
+        form = _forms.setdefault(identity, Form(operator, template, results, number_dtype, prefers_constants))
         self.layouts = tuple(layouts)
         super().__init__(form, sizes, self.layouts, _KINDS.get(operator, Kind.other))
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _forms(*identity: Any) -> dict[None, Form]:
-    return {}
 
 
 def rebuilt(sequence: Any, items: list[Any]) -> Any:
