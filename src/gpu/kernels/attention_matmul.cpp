@@ -197,7 +197,7 @@ class RowBlock {
 
   void run() {
     const int step = blocking_.columns();
-    const Expr first = (max(first_row_, matmul_.columns_before) - matmul_.columns_before) / step * step;
+    const Expr first = (first_row_ - min(first_row_, matmul_.columns_before)) / step * step;
     const Expr end = min(columns_, first_row_ + (blocking_.rows() + matmul_.columns_after));
     const auto add_block = [&](Expr first_column) {
       std::vector<TileAccumulator> products = {multiply(in_.a, in_.b, first_column)};

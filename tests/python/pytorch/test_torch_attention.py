@@ -31,6 +31,7 @@ CASES = {
     "more queries than keys": Case(90, 20, is_causal=True),
     "one query": Case(1, 37),
     "one key": Case(5, 1),
+    "one block": Case(4, 4, is_causal=True),
     "odd head sizes": Case(head_size=3, value_size=7),
     "wide heads": Case(20, 33, 256, 160),
     "heads too wide to fuse": Case(9, 11, 264, 264, is_causal=True),
