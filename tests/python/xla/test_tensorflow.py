@@ -320,3 +320,15 @@ def test_a_driver_with_a_warm_shader_cache_opens_after_tensorflow(device, tmp_pa
     monkeypatch.delenv("MESA_SHADER_CACHE_DISABLE", raising=False)
     for _ in range(2):
         subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+def test_factorisations():
+    @tf.function(input_signature=[tf.TensorSpec([2, 5, 5])])
+    def function(a):
+        values, vectors = tf.linalg.eigh(a)
+        return *tf.linalg.qr(a), values, abs(vectors), tf.linalg.inv(a), tf.linalg.svd(a, compute_uv=False)
+
+    a = np.random.default_rng(0).standard_normal((2, 5, 5), np.float32)
+    for ours, theirs in zip(pumice.tf.compile(function, device="cpu")(a), function(a), strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-4, 1e-4)

@@ -13,6 +13,13 @@ import pumice.jax
 la = jnp.linalg
 
 
+@pytest.fixture(autouse=True)
+def on_jaxs_cpu():
+    """Another test may have made Pumice the default."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def random(dtype, *shape):
     real, imaginary = np.random.default_rng(len(shape) + shape[-1]).standard_normal((2, *shape))
     return (real + 1j * imaginary if "complex" in dtype else real).astype(dtype)
@@ -100,6 +107,19 @@ def test_jit_matches_jax(device, name, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("name", CASES)
+def test_jaxs_own_jit_runs_them_on_the_device(jax_device, name):
+    function, shape = CASES[name]
+    a = random("float32", *shape)
+    with jax.default_device(jax_device):
+        got = jax.jit(function)(a)
+    assert {x.device for x in jax.tree.leaves(got)} == {jax_device}
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_close(got, jax.jit(function)(a))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 @pytest.mark.parametrize("name", [name for name in CASES if not name.endswith("gradient")])
 def test_text_that_was_lowered_for_the_cpu_runs(name, dtype):
@@ -150,16 +170,3 @@ def test_errors_are_within_a_small_factor_of_lapacks(function):
     a = hard_matrices(128)
     ours, theirs = (errors_of(a, *compiled(a)) for compiled in (pumice.jax.jit(function, "cpu"), jax.jit(function)))
     assert (ours < 3 * theirs).all(), ours / theirs
-
-
-@pytest.mark.slow
-def test_tensorflows_factorisations_reach_the_same_composites():
-    tf = pytest.importorskip("tensorflow")
-
-    @tf.function(input_signature=[tf.TensorSpec([2, 5, 5])])
-    def function(a):
-        values, vectors = tf.linalg.eigh(a)
-        return *tf.linalg.qr(a), values, abs(vectors), tf.linalg.inv(a), tf.linalg.svd(a, compute_uv=False)
-
-    a = random("float32", 2, 5, 5)
-    assert_close(pumice.tf.compile(function, device="cpu")(a), [x.numpy() for x in function(a)])

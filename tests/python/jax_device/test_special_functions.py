@@ -19,6 +19,13 @@ FAR = np.array([1e30 + 1e30j, -1e30 + 1j, 1 - 1e30j, 1e-30 - 1e-30j], "F")
 INVERSES = [jnp.arcsin, jnp.arccos, jnp.arctan, jnp.arcsinh, jnp.arccosh, jnp.arctanh, jnp.log, jnp.log1p, jnp.sqrt]
 
 
+@pytest.fixture(autouse=True)
+def on_jaxs_cpu():
+    """Another test may have made Pumice the default."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def assert_close(got, expected):
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
