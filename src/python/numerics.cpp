@@ -59,7 +59,9 @@ void bind_orthogonal_factors(nb::module_& module) {
   module.def(
       "singular_system", +[](Value a, bool with_vectors, bool is_full) {
         using enum linalg::SingularVectors;
-        const auto [left, values, right] = linalg::singular_system(a, !with_vectors ? kNone : is_full ? kFull : kReduced);
+        const auto [left, values, right] = linalg::singular_system(a, !with_vectors ? kNone
+                                                                      : is_full     ? kFull
+                                                                                    : kReduced);
         return real_parts({left, values, right});
       });
 }

@@ -21,7 +21,17 @@ DEVICE_SUITES = {
     *("inlining", "kernels", "numerics", "onnx_attention", "onnx_dynamic", "onnx_operators"),
     *("ort", "onnx_containers", "onnx_contrib", "onnx_ml", "selection_and_loops", "onnx_opsets"),
     *("onnx_suite", "quantized_operators", "random_graphs", "runtime", "scalar_operations", "small_types"),
-    *("complex_functions", "linear_algebra", "stablehlo_text", "state", "submits", "tuning", "unused_rows", "weak_devices", "working_memory"),
+    *(
+        "complex_functions",
+        "linear_algebra",
+        "stablehlo_text",
+        "state",
+        "submits",
+        "tuning",
+        "unused_rows",
+        "weak_devices",
+        "working_memory",
+    ),
 }
 
 

@@ -30,7 +30,9 @@ def compiled(device, name, operands, results, attributes="", **options):
         for suffix, part in parts_of(result).items():
             returned[f"%{suffix}{index}" if suffix else f"%y#{index}"] = type_of(part)
             if suffix:
-                body.append(f"%{suffix}{index} = stablehlo.{suffix} %y#{index} : ({type_of(result)}) -> {type_of(part)}")
+                body.append(
+                    f"%{suffix}{index} = stablehlo.{suffix} %y#{index} : ({type_of(result)}) -> {type_of(part)}"
+                )
     types = ", ".join(returned.values())
     body.append(f"return {', '.join(returned)} : {types}")
     text = f"func.func @main({', '.join(arguments)}) -> ({types}) {{\n" + "\n".join(body) + "\n}"

@@ -43,7 +43,15 @@ def grid(dtype, sizes):
 
 def exp_roundings(device, name, z):
     """Vulkan allows a GPU's exp(x) an error of 3 + 2 |x| units in the last place."""
-    uses_exp = name.split(".")[1] in ("exponential", "exponential_minus_one", "logistic", "sine", "cosine", "sinh", "cosh")
+    uses_exp = name.split(".")[1] in (
+        "exponential",
+        "exponential_minus_one",
+        "logistic",
+        "sine",
+        "cosine",
+        "sinh",
+        "cosh",
+    )
     return 2 * np.fmin(abs(z.astype(np.complex128)), 90) if uses_exp and not device.startswith("cpu") else 0
 
 
@@ -77,7 +85,9 @@ def test_functions_match_the_c_library(device, dtype, name):
 @pytest.mark.parametrize(("device", "dtype"), CASES, indirect=["device"])
 def test_further_functions_are_accurate_near_zero(device, dtype, name):
     z = grid(dtype, [1e-20, 1e-5, 0.3, 0.9, 1.5, 4, 45])
-    assert_close(z, *call(device, name, [z], [z]), FURTHER[name](z.astype(np.complex128)), 24 + exp_roundings(device, name, z))
+    assert_close(
+        z, *call(device, name, [z], [z]), FURTHER[name](z.astype(np.complex128)), 24 + exp_roundings(device, name, z)
+    )
 
 
 def test_division_neither_overflows_nor_loses_an_infinity():

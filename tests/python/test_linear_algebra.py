@@ -12,10 +12,14 @@ SHAPES = [(1, 1), (2, 2), (6, 6), (9, 4), (4, 9), (1, 5), (33, 33)]
 
 def cases(shapes=SHAPES, usual=(6, 6), samples_lavapipe=False):
     """Every type and shape on the CPU and on lavapipe. The default run has one shape and two types."""
-    sampled = {("cpu", "float32", usual), ("cpu", "complex128", usual)} | ({("vulkan", "float32", usual)} if samples_lavapipe else set())
+    sampled = {("cpu", "float32", usual), ("cpu", "complex128", usual)} | (
+        {("vulkan", "float32", usual)} if samples_lavapipe else set()
+    )
     every = [(device, dtype, shape) for device in ("cpu", "vulkan") for dtype in LETTERS for shape in shapes]
     listed = [
-        pytest.param(*case, marks=() if case in sampled else pytest.mark.slow, id="{}-{}-{}x{}".format(*case[:2], *case[2]))
+        pytest.param(
+            *case, marks=() if case in sampled else pytest.mark.slow, id="{}-{}-{}x{}".format(*case[:2], *case[2])
+        )
         for case in every
         if case[0] == "cpu" or case[2] == usual
     ]
@@ -26,7 +30,9 @@ SQUARE = [shape for shape in SHAPES if shape[0] == shape[1]]
 
 
 def lapack(device, routine, operands, results, options=None, **settings):
-    numbers = {key: f"{ord(value)} : ui8" if isinstance(value, str) else str(value).lower() for key, value in settings.items()}
+    numbers = {
+        key: f"{ord(value)} : ui8" if isinstance(value, str) else str(value).lower() for key, value in settings.items()
+    }
     attributes = (
         f'call_target_name = "lapack_{LETTERS[operands[0].dtype.name]}{routine}_ffi", '
         f"mhlo.backend_config = {{{', '.join(f'{key} = {value}' for key, value in numbers.items())}}}"
@@ -46,7 +52,16 @@ def awkward(dtype, shape):
     repeats[:, -1], repeats[:, shape[1] // 2] = plain[:, 0], 0
     graded = plain * np.logspace(0, -12, shape[0])[:, None] * np.logspace(-6, 0, shape[1])
     extreme = 2.0 ** (np.finfo(dtype).maxexp * 0.8)
-    batch = [plain, plain[:, :1] @ plain[:1], repeats, 0 * plain, np.eye(*shape), graded, plain * extreme, plain / extreme]
+    batch = [
+        plain,
+        plain[:, :1] @ plain[:1],
+        repeats,
+        0 * plain,
+        np.eye(*shape),
+        graded,
+        plain * extreme,
+        plain / extreme,
+    ]
     return np.stack(batch).astype(dtype)
 
 
@@ -219,7 +234,10 @@ def test_balancing_keeps_the_eigenvalues_of_a_badly_scaled_matrix():
 @pytest.mark.parametrize("settings", ["LLNN", "RLCU", "LUTN", "RUNN"])
 def test_triangular_systems_read_only_their_triangle(settings):
     side, uplo, operation, diag = settings
-    a, b = random("complex64", 5, 5) + 4 * np.eye(5, dtype="f"), random("complex64", *((5, 3) if side == "L" else (3, 5)))
+    a, b = (
+        random("complex64", 5, 5) + 4 * np.eye(5, dtype="f"),
+        random("complex64", *((5, 3) if side == "L" else (3, 5))),
+    )
     given = np.where(np.tri(5, k=-(diag == "U")) if uplo == "L" else np.tri(5).T, a, np.nan)
     (x,) = lapack("cpu", "trsm", [given, b], [b], side=side, uplo=uplo, trans_x=operation, diag=diag)
     triangle = np.nan_to_num(given) + np.eye(5) * (diag == "U")

@@ -174,7 +174,8 @@ Attribute read_dialect_attribute(Scanner& scanner) {
   if (name.starts_with("mhlo")) name.replace(0, 4, "stablehlo");
   const size_t start = scanner.offset();
   scanner.expect("<");
-  if (name == "stablehlo.dot" || name == "stablehlo.gather" || name == "stablehlo.scatter" || name == "chlo.ragged_dot") {
+  if (name == "stablehlo.dot" || name == "stablehlo.gather" || name == "stablehlo.scatter" ||
+      name == "chlo.ragged_dot") {
     Attribute members{.kind = Kind::kDictionary};
     read_entries(scanner, ">", members);
     return members;

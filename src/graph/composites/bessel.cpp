@@ -142,7 +142,8 @@ Value airy_ai(Value x) {
 
   const Value root = sqrt(abs(x));
   const Value zeta = abs(x) * root * (2.0 / 3);
-  const Value decaying = root * far_scaled_k(zeta, 1.0L / 3) * exp(-zeta) * (std::numbers::inv_pi * std::numbers::inv_sqrt3);
+  const Value decaying =
+      root * far_scaled_k(zeta, 1.0L / 3) * exp(-zeta) * (std::numbers::inv_pi * std::numbers::inv_sqrt3);
   const auto [j, y] = far_hankel(zeta, 1.0L / 3);
   const Value oscillating = root * 0.5 * (j - y * std::numbers::inv_sqrt3);
   return select(zeta <= kBesselSeriesEnd, close, select(x > 0, decaying, oscillating));

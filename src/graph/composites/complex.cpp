@@ -54,7 +54,8 @@ Value times_cosh(Value x, Value factor) {
 }
 Value times_sinh(Value x, Value factor) {
   const Value signed_factor = select(sign_bit(x), -factor, factor);
-  const Value product = select(abs(x) <= kLargeExponent, sinh(abs(x)) * signed_factor, times_exp(abs(x), signed_factor * 0.5));
+  const Value product =
+      select(abs(x) <= kLargeExponent, sinh(abs(x)) * signed_factor, times_exp(abs(x), signed_factor * 0.5));
   return select(equal(x, 0) & is_nan(factor), x, product);
 }
 

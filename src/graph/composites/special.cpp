@@ -49,7 +49,8 @@ long double scaled_erfc_on_host(long double x) {
 Value scaled_tail(Value x) {
   constexpr double kSpread = 3;
   const Value t = kSpread / (x + (kSpread - kTailStart));
-  return t * chebyshev_series(t, [](long double at) { return scaled_erfc_on_host(kSpread / at - (kSpread - kTailStart)) / at; });
+  return t * chebyshev_series(
+                 t, [](long double at) { return scaled_erfc_on_host(kSpread / at - (kSpread - kTailStart)) / at; });
 }
 
 // By Euler and Maclaurin's formula, after the first terms.
@@ -222,7 +223,8 @@ IncompleteGamma incomplete_gamma(Value a, Value x) {
   const auto with_limits = [&](Value general, Value limit) {
     return select(is_undefined, NAN, select(is_none | is_all, cast(limit, x.dtype()), general));
   };
-  return {with_limits(select(is_lower, value, 1 - value), is_all), with_limits(select(is_lower, 1 - value, value), is_none)};
+  return {with_limits(select(is_lower, value, 1 - value), is_all),
+          with_limits(select(is_lower, 1 - value, value), is_none)};
 }
 
 }  // namespace pumice

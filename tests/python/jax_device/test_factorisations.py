@@ -64,23 +64,41 @@ CASES = {
     **{f"{name}_gradient": (gradient_of(function), shape) for name, (function, shape) in DIFFERENTIABLE.items()},
     "complete_qr": (lambda a: (la.qr(a, "complete"), la.qr(a.mT), la.qr(a, "raw")), TALL),
     "pivoted_qr": (lambda a: jsl.qr(a, pivoting=True), TALL),
-    "reflectors": (lambda a: [lax.linalg.ormqr(la.qr(a, "raw")[0].mT, la.qr(a, "raw")[1], a, left=s, transpose=t) for s in (True, False) for t in (True, False)], SQUARE),
+    "reflectors": (
+        lambda a: [
+            lax.linalg.ormqr(la.qr(a, "raw")[0].mT, la.qr(a, "raw")[1], a, left=s, transpose=t)
+            for s in (True, False)
+            for t in (True, False)
+        ],
+        SQUARE,
+    ),
     "upper_eigh": (lambda a: la.eigh(a, "U", symmetrize_input=False)[0], SQUARE),
     "lu": (lambda a: (lax.linalg.lu(a), lax.linalg.lu(a.mT)), TALL),
     "matrix_rank": (lambda a: la.matrix_rank(a[..., :2] @ adjoint(a[..., :2])), TALL),
     "orthogonal": (lambda a: a @ jax.nn.initializers.orthogonal()(jax.random.key(0), (5, 3), a.dtype), WIDE),
     "hessenberg": (lambda a: jsl.hessenberg(a, calc_q=True), SQUARE),
     "tridiagonal": (lambda a: [lax.linalg.tridiagonal(a, lower=lower) for lower in (True, False)], SQUARE),
-    "tridiagonal_solve": (lambda a: lax.linalg.tridiagonal_solve(a[..., 0].at[:, 0].set(0), a[..., 1], a[..., 2].at[:, -1].set(0), a), TALL),
+    "tridiagonal_solve": (
+        lambda a: lax.linalg.tridiagonal_solve(a[..., 0].at[:, 0].set(0), a[..., 1], a[..., 2].at[:, -1].set(0), a),
+        TALL,
+    ),
     "triangular": (lambda a: [jsl.solve_triangular(positive(a), a, trans) for trans in "NTC"], SQUARE),
     "eig": (lambda a: [abs(x).sum((-1, -2)[: x.ndim - 1]) for x in la.eig(a)], SQUARE),
     "roots": (lambda a: jnp.poly(jnp.roots(a[0], strip_zeros=False)).astype(a.dtype), WIDE),
     "sqrtm": (lambda a: jsl.sqrtm(a[0] + 4 * jnp.eye(5, dtype=a.dtype)), SQUARE),
     "expm": (jsl.expm, SQUARE),
     "polar": (lambda a: jsl.polar(a, method="svd"), WIDE),
-    "empty": (lambda a: [f(a[:0]) for f in (la.qr, la.svd, la.eigh, la.inv)] + [f(a[:, :0, :0]) for f in (la.qr, la.svd, la.eigh, la.det)], SQUARE),
+    "empty": (
+        lambda a: (
+            [f(a[:0]) for f in (la.qr, la.svd, la.eigh, la.inv)]
+            + [f(a[:, :0, :0]) for f in (la.qr, la.svd, la.eigh, la.det)]
+        ),
+        SQUARE,
+    ),
 }
-USUAL = {("cpu", name, "float32") for name in ("qr", "eigh", "lstsq", "det_gradient", "orthogonal")} | {("cpu", "svd", "complex64")}
+USUAL = {("cpu", name, "float32") for name in ("qr", "eigh", "lstsq", "det_gradient", "orthogonal")} | {
+    ("cpu", "svd", "complex64")
+}
 
 
 def assert_close(got, expected):
@@ -165,7 +183,9 @@ def errors_of(a, left, values, right):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [la.svd, lambda a: (la.eigh(a)[1], la.eigh(a)[0], la.eigh(a)[1].mT)], ids=["svd", "eigh"])
+@pytest.mark.parametrize(
+    "function", [la.svd, lambda a: (la.eigh(a)[1], la.eigh(a)[0], la.eigh(a)[1].mT)], ids=["svd", "eigh"]
+)
 def test_errors_are_within_a_small_factor_of_lapacks(function):
     a = hard_matrices(128)
     ours, theirs = (errors_of(a, *compiled(a)) for compiled in (pumice.jax.jit(function, "cpu"), jax.jit(function)))

@@ -14,7 +14,10 @@ RANDOM = np.random.default_rng(0)
 X = RANDOM.uniform(0.1, 0.9, (3, 7)).astype("f")
 Z = (RANDOM.normal(size=(3, 7)) + 1j * RANDOM.normal(size=(3, 7))).astype("F")
 # On each axis, which is where the cuts are, and far out.
-ON_CUTS = np.array([sign * size for size in (0.5, 2, 30) for sign in (1, -1)] + [complex(0, size) for size in (0.5, -0.5, 2, -2, 30)], "F")
+ON_CUTS = np.array(
+    [sign * size for size in (0.5, 2, 30) for sign in (1, -1)] + [complex(0, size) for size in (0.5, -0.5, 2, -2, 30)],
+    "F",
+)
 FAR = np.array([1e30 + 1e30j, -1e30 + 1j, 1 - 1e30j, 1e-30 - 1e-30j], "F")
 INVERSES = [jnp.arcsin, jnp.arccos, jnp.arctan, jnp.arcsinh, jnp.arccosh, jnp.arctanh, jnp.log, jnp.log1p, jnp.sqrt]
 
@@ -36,10 +39,24 @@ CASES = {
     "inverses": (lambda z: [function(z) for function in INVERSES], np.concatenate([Z[0], ON_CUTS, FAR])),
     "hyperbolic": (lambda z: [function(z) for function in (jnp.sinh, jnp.cosh, jnp.tan, lax.logistic, lax.rsqrt)], Z),
     "pairs": (lambda z: [lax.atan2(z, z[::-1] * 2), z ** z[::-1], jnp.clip(z.real, 0, 1), jnp.maximum(z, z[::-1])], Z),
-    "running": (lambda z: [jnp.cumprod(z, 1), lax.cumprod(z, 1, reverse=True), lax.cumlogsumexp(z, 1), lax.cumlogsumexp(z.real, 0)], Z),
+    "running": (
+        lambda z: [
+            jnp.cumprod(z, 1),
+            lax.cumprod(z, 1, reverse=True),
+            lax.cumlogsumexp(z, 1),
+            lax.cumlogsumexp(z.real, 0),
+        ],
+        Z,
+    ),
     "bessel": (lambda x: [special.i0(x), special.i0e(x), special.i1(x), special.i1e(x)], X * 40 - 20),
-    "zeta": (lambda x: [special.zeta(x + 1, x * 9), special.polygamma(jnp.arange(7), x * 5), special.erfc(x * 9 - 3)], X),
-    "gamma": (lambda x: [special.gammainc(x * 9, x[::-1] * 9), special.betainc(x * 3, x[::-1], x), special.ndtri(x)], X),
+    "zeta": (
+        lambda x: [special.zeta(x + 1, x * 9), special.polygamma(jnp.arange(7), x * 5), special.erfc(x * 9 - 3)],
+        X,
+    ),
+    "gamma": (
+        lambda x: [special.gammainc(x * 9, x[::-1] * 9), special.betainc(x * 3, x[::-1], x), special.ndtri(x)],
+        X,
+    ),
     "high_products": (
         lambda n: [lax.mulhi(x, x[::-1]) for x in (n, n.astype("uint32"), n.astype("int8"), n.astype("uint16"))],
         RANDOM.integers(-(2**31), 2**31, 40, "int32"),
@@ -47,7 +64,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(it, marks=() if it in ("running", "bessel") else pytest.mark.slow) for it in CASES])
+@pytest.mark.parametrize(
+    "name", [pytest.param(it, marks=() if it in ("running", "bessel") else pytest.mark.slow) for it in CASES]
+)
 @pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
 def test_functions_match_jax(device, name):
     function, argument = CASES[name]

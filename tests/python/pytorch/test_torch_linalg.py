@@ -146,19 +146,30 @@ SPECIAL = {
     "scaled_modified_bessel_k1": (scaled(mpmath.besselk, 1, 1), [*POSITIVE, 1e9], None),
     "airy_ai": (mpmath.airyai, [x for x in BOTH if abs(x) < 9], lambda x: envelope(x) * (x < 0)),
     "erfcx": (lambda x: mpmath.erfc(x) * mpmath.exp(x * x), [*POSITIVE, 2.4, 1e9, -3], None),
-    "log_ndtr": (lambda x: mpmath.log1p(-mpmath.ncdf(-x)) if x > 0 else mpmath.log(mpmath.ncdf(x)), [-1e9, -40, -2, 0, 1, 5], None),
+    "log_ndtr": (
+        lambda x: mpmath.log1p(-mpmath.ncdf(-x)) if x > 0 else mpmath.log(mpmath.ncdf(x)),
+        [-1e9, -40, -2, 0, 1, 5],
+        None,
+    ),
     "ndtri": (lambda p: mpmath.sqrt(2) * mpmath.erfinv(2 * p - 1), [1e-30, 1e-6, 0.02, 0.03, 0.4, 0.9, 0.9999], None),
     "gammaln": (lambda x: mpmath.log(abs(mpmath.gamma(x))), OFF_POLES, lambda x: 1),
     "zeta": (mpmath.zeta, [(s, q) for s in (2, 3, 9) for q in OFF_POLES] + [(1.01, 2), (2.5, 1e6), (300, 1)], None),
     "gammainc": (lower_gamma, AROUND_SHAPES, None),
     "gammaincc": (upper_gamma, AROUND_SHAPES, lambda a, x: a < 1),
-    "chebyshev_polynomial_u": (lambda x, n: mpmath.chebyu(n, x), [(x, n) for x in (-1, -0.7, 0.2, 1, 1.1) for n in (0, 5, 20, 21)], lambda *_: 1),
+    "chebyshev_polynomial_u": (
+        lambda x, n: mpmath.chebyu(n, x),
+        [(x, n) for x in (-1, -0.7, 0.2, 1, 1.1) for n in (0, 5, 20, 21)],
+        lambda *_: 1,
+    ),
 }
 
 
 @pytest.mark.parametrize(
     ("device", "dtype"),
-    [("cpu", torch.float32), *(pytest.param(*it, marks=pytest.mark.slow) for it in [("cpu", torch.float64), ("vulkan", torch.float32)])],
+    [
+        ("cpu", torch.float32),
+        *(pytest.param(*it, marks=pytest.mark.slow) for it in [("cpu", torch.float64), ("vulkan", torch.float32)]),
+    ],
     indirect=["device"],
     ids=str,
 )
@@ -171,5 +182,9 @@ def test_special_functions_are_accurate_to_a_few_roundings(name, dtype, lazy, gr
         for row, ours in zip(rows.tolist(), got, strict=True):
             expected = exact(*map(mpmath.mpf, row))
             scale = max(abs(expected), least(*row) if least else 0)
-            assert abs(ours - expected) <= 64 * torch.finfo(dtype).eps * scale, (row, ours, float(abs(ours - expected) / scale))
+            assert abs(ours - expected) <= 64 * torch.finfo(dtype).eps * scale, (
+                row,
+                ours,
+                float(abs(ours - expected) / scale),
+            )
     assert grown["fallbacks"] == {}

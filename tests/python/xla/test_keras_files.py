@@ -32,7 +32,7 @@ def test_a_file_gives_what_keras_does(saved, name, tmp_path):
 
 def test_code_in_a_file_is_not_run(tmp_path):
     keras.Sequential([keras.Input([4]), keras.layers.Lambda(lambda x: x + 1)]).save(tmp_path / "code.keras")
-    with pytest.raises(pumice.ModelError, match="(?i)lambda"):
+    with pytest.raises(pumice.ModelError, match=r"(?i)lambda"):
         pumice.load(tmp_path / "code.keras", "cpu")
 
 
@@ -56,8 +56,14 @@ DAMAGE = {
     "cut": (lambda contents, path: path.write_bytes(contents[:-100]), "cut short"),
     "old": (lambda contents, path: path.write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(99)), "old HDF5 format"),
     "flipped": (with_flipped_bit, "checksum"),
-    "config": (lambda contents, path: with_member(contents, path, "config.json", lambda x: x[:99]), "Keras cannot load"),
-    "weights": (lambda contents, path: with_member(contents, path, "model.weights.h5", lambda x: x[:999]), "Keras cannot load"),
+    "config": (
+        lambda contents, path: with_member(contents, path, "config.json", lambda x: x[:99]),
+        "Keras cannot load",
+    ),
+    "weights": (
+        lambda contents, path: with_member(contents, path, "model.weights.h5", lambda x: x[:999]),
+        "Keras cannot load",
+    ),
 }
 
 

@@ -1,7 +1,7 @@
 """Determinants, inverses and solvers, in terms of the factorisations that linalg.py lowers.
 
-They are decompositions because they must see strides, or raise PyTorch's errors. For arguments that PyTorch refuses, and
-for complex ones, they give NotImplemented, which leaves the call to the CPU.
+They are decompositions because they must see strides, or raise PyTorch's errors. For arguments that PyTorch refuses,
+and for complex ones, they give NotImplemented, which leaves the call to the CPU.
 """
 
 from __future__ import annotations
@@ -21,7 +21,9 @@ aten = torch.ops.aten
 LINALG_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
 
-def _decomposes(names: str, matrix_at: int = 0, needs_square: bool = True) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _decomposes(
+    names: str, matrix_at: int = 0, needs_square: bool = True
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         def decompose(*args: Any, **kwargs: Any) -> Any:
             a, tensors = args[matrix_at], [argument for argument in args if isinstance(argument, Tensor)]
@@ -46,7 +48,7 @@ def _keeps_transposed_factors(name: str) -> bool:
 
 
 def _factors_for(name: str, a: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
-    """The factors, the pivots and the info that this operator's gradient expects, and whether they are the transpose's."""
+    """The factors, pivots and info that this operator's gradient expects, and whether they are the transpose's."""
     is_transposed = a.is_contiguous() and _keeps_transposed_factors(name)
     factors, pivots, info = aten.linalg_lu_factor_ex(a.mT if is_transposed else a)
     return factors, pivots, info, is_transposed
@@ -83,7 +85,12 @@ def _slogdet(a: Tensor) -> Any:
 @_decomposes("_linalg_solve_ex")
 def _solve(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
     is_vector = _holds_vectors(a, b)
-    if check_errors or b.dim() == 0 or (is_vector and not left) or b.shape[-2 if left and not is_vector else -1] != a.shape[-1]:
+    if (
+        check_errors
+        or b.dim() == 0
+        or (is_vector and not left)
+        or b.shape[-2 if left and not is_vector else -1] != a.shape[-1]
+    ):
         return NotImplemented
     factors, pivots, info, is_transposed = _factors_for("_linalg_solve_ex", a)
     x = aten.linalg_lu_solve(factors, pivots, b[..., None] if is_vector else b, left=left, adjoint=is_transposed)
@@ -104,7 +111,9 @@ def _lu(a: Tensor, *, pivot: bool = True) -> Any:
 
 
 @_decomposes("triangular_solve", matrix_at=1)
-def _triangular_solve(b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False) -> Any:
+def _triangular_solve(
+    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Any:
     x = aten.linalg_solve_triangular(a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unitriangular)
     return x, a.expand(*x.shape[:-2], -1, -1).mT.clone(memory_format=torch.contiguous_format).mT
 
@@ -153,7 +162,9 @@ def _least_squares(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: 
 
     left, values, right = aten._linalg_svd(a)
     epsilon = torch.finfo(a.dtype).eps
-    cutoff = 0 if driver == "gels" else epsilon * max(rows, columns) if rcond is None else epsilon if rcond < 0 else rcond
+    cutoff = (
+        0 if driver == "gels" else epsilon * max(rows, columns) if rcond is None else epsilon if rcond < 0 else rcond
+    )
     is_lost = values <= cutoff * values[..., :1]
     if driver == "gels" and is_lost.any():  # which PyTorch refuses
         return NotImplemented
@@ -169,7 +180,9 @@ def _least_squares(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: 
 
 
 @_decomposes("linalg_pinv.atol_rtol_tensor", needs_square=False)
-def _pseudo_inverse(a: Tensor, *, atol: Tensor | None = None, rtol: Tensor | None = None, hermitian: bool = False) -> Any:
+def _pseudo_inverse(
+    a: Tensor, *, atol: Tensor | None = None, rtol: Tensor | None = None, hermitian: bool = False
+) -> Any:
     if hermitian:
         values, left = aten._linalg_eigh(a)
         right = left.mT

@@ -126,9 +126,11 @@ Value ragged_dot(const OperationCall& call, Value a, Value b) {
   const Value grouped = select((place >= ends - sizes) & (place < ends), elements, 0);
 
   const Value result =
-      is_summed ? move_axis(contract({grouped, left.batch, left.summed}, right), a.rank() - static_cast<int>(left.summed.size()), 0)
-                : contract({grouped, left.batch, chained(left.summed, {a.rank()})},
-                           {right.value, right.batch, chained(right.summed, {call.axis("rhs_group_dimensions", b.rank())})});
+      is_summed
+          ? move_axis(contract({grouped, left.batch, left.summed}, right),
+                      a.rank() - static_cast<int>(left.summed.size()), 0)
+          : contract({grouped, left.batch, chained(left.summed, {a.rank()})},
+                     {right.value, right.batch, chained(right.summed, {call.axis("rhs_group_dimensions", b.rank())})});
   return cast(result, call.result_type().dtype);
 }
 

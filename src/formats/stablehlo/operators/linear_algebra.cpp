@@ -98,7 +98,8 @@ Results solve_triangular(const Factorization& in, linalg::TriangularSystem syste
 
 Results triangular_solve(const OperationCall& call) {
   const std::string_view word = call.word("transpose_a");
-  require<ModelError>(word == "NO_TRANSPOSE" || word == "TRANSPOSE" || word == "ADJOINT", "{:?} is no transposition", word);
+  require<ModelError>(word == "NO_TRANSPOSE" || word == "TRANSPOSE" || word == "ADJOINT", "{:?} is no transposition",
+                      word);
   return solve_triangular(Factorization(call),
                           {.is_lower = call.integer("lower") != 0,
                            .is_on_left = call.integer("left_side") != 0,
@@ -112,7 +113,8 @@ Results lapack_triangular_solve(const OperationCall& call) {
   const std::optional<Scalar> factor = call.operand_count() > 2 ? uniform_value(call.complex(2).real) : std::nullopt;
   require<UnsupportedError>(call.operand_count() <= 2 || (factor && factor->real() == 1), "the factor must be 1");
   return solve_triangular(
-      in, {.is_lower = in.is("uplo", "LU"), .is_on_left = in.is("side", "LR"), .has_unit_diagonal = in.is("diag", "UN")},
+      in,
+      {.is_lower = in.is("uplo", "LU"), .is_on_left = in.is("side", "LR"), .has_unit_diagonal = in.is("diag", "UN")},
       in.letter("trans_x", "NTC"));
 }
 
@@ -145,9 +147,10 @@ Results lapack_pivoted_qr(const OperationCall& call) {
   const Factorization in(call);
   Value goes_first = call[1];
   while (is_view(goes_first.node().primitive)) goes_first = goes_first.operand(0);
-  require<UnsupportedError>(call.builder().is_constant(goes_first) &&
-                                std::ranges::none_of(call.builder().require_constant(goes_first).integers(), std::identity()),
-                            "no column can be chosen to go first");
+  require<UnsupportedError>(
+      call.builder().is_constant(goes_first) &&
+          std::ranges::none_of(call.builder().require_constant(goes_first).integers(), std::identity()),
+      "no column can be chosen to go first");
   const auto [reflectors, order] = linalg::pivoted_qr(in.matrix());
   return in.results({reflectors.packed, as_vector(order + 1), as_vector(reflectors.taus)});
 }
@@ -199,7 +202,8 @@ Results hermitian_eigensystem(const OperationCall& call) {
 Results lapack_hermitian_eigensystem(const OperationCall& call) {
   const Factorization in(call);
   const bool with_vectors = in.is("mode", "VN");
-  const auto [values, vectors] = linalg::hermitian_eigensystem(as_lower(in.square(), in.is("uplo", "LU")), with_vectors);
+  const auto [values, vectors] =
+      linalg::hermitian_eigensystem(as_lower(in.square(), in.is("uplo", "LU")), with_vectors);
   return in.results({with_vectors ? vectors : in.square(), as_vector(values), first_nan(values)});
 }
 

@@ -170,10 +170,12 @@ std::optional<Value> as_running_total(ScalarOp op, Value x, const Window& window
 // The same for any region, by Hillis and Steele's scan: each pass doubles the span of elements that a total covers.
 std::optional<Values> as_running_combination(const OperationCall& call, const Reduction& reduction, Values totals,
                                              const Window& window) {
-  if (reduction.combiner.kind != Combiner::Kind::kOther || std::ranges::count_if(window, moves) != 1) return std::nullopt;
+  if (reduction.combiner.kind != Combiner::Kind::kOther || std::ranges::count_if(window, moves) != 1)
+    return std::nullopt;
   const auto axis = static_cast<int>(std::ranges::find_if(window, moves) - window.begin());
   const auto [size, stride, dilation, before, after] = window[axis];
-  if (totals[0].size(axis) != size || stride != 1 || dilation != 1 || before + after != size - 1 || (before != 0 && after != 0))
+  if (totals[0].size(axis) != size || stride != 1 || dilation != 1 || before + after != size - 1 ||
+      (before != 0 && after != 0))
     return std::nullopt;
   for (int64_t span = 1; span < size; span *= 2) {
     const auto from = [&](int64_t start, int64_t count) {

@@ -44,7 +44,8 @@ LuFactors lu(const Matrix& a) {
     const Matrix factors = select(equal(pivot_size(pivot), 0), column, column / pivot);
 
     const Matrix x = with_rows_swapped(now[0], k, chosen);
-    const Matrix reduced = select(equal(x.column_numbers(), k), factors, x - factors * line_at(now[0], kRowAxis, chosen));
+    const Matrix reduced =
+        select(equal(x.column_numbers(), k), factors, x - factors * line_at(now[0], kRowAxis, chosen));
     return {select((x.row_numbers() > k) & (x.column_numbers() >= k), reduced, x),
             with_line(now[1], kRowAxis, k, chosen)};
   };
@@ -104,10 +105,9 @@ Matrix solve_triangular(const Matrix& a, const Matrix& b, const TriangularSystem
   require_matrices(b);
   const Matrix triangle = system.is_on_left ? as_square(a) : transposed(as_square(a));
   const Matrix columns = as_operand_beside(triangle, system.is_on_left ? b : transposed(b), triangle.rows());
-  const Matrix x =
-      system.is_lower == system.is_on_left
-          ? substitute(triangle, transposed(columns), system.has_unit_diagonal)
-          : rotated(substitute(rotated(triangle), rotated(transposed(columns)), system.has_unit_diagonal));
+  const Matrix x = system.is_lower == system.is_on_left
+                       ? substitute(triangle, transposed(columns), system.has_unit_diagonal)
+                       : rotated(substitute(rotated(triangle), rotated(transposed(columns)), system.has_unit_diagonal));
   return system.is_on_left ? transposed(x) : x;
 }
 

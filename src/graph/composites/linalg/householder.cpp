@@ -1,4 +1,5 @@
-// Factorisations by Householder reflectors. The loops carry transposes, so that the sums of a reflection run along rows.
+// Factorisations by Householder reflectors. The loops carry transposes, so that the sums of a reflection run along
+// rows.
 #include "graph/composites/linalg/householder.hpp"
 
 #include "base/check.hpp"

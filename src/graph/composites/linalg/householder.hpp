@@ -20,7 +20,8 @@ Reflection annihilate(const Matrix& x, Value head);
 /// Takes each row for a column vector, and multiplies it by I - tau v v^H.
 Matrix reflect_rows(const Matrix& rows, const Matrix& vector, const Matrix& tau);
 
-/// Q is the product of I - taus[k] v v^H over k = 0, 1, 2, ..., where v has k zeros, a 1, and then the rest of column k.
+/// Q is the product of I - taus[k] v v^H over k = 0, 1, 2, ..., where v has k zeros, a 1, and then the rest of column
+/// k.
 struct Reflectors {
   Matrix packed;  ///< R, and below the diagonal the vectors.
   Matrix taus;    ///< A column.
@@ -40,8 +41,8 @@ Matrix apply_reflectors(const Reflectors& reflectors, const Matrix& c, bool is_a
 /// The first columns of Q.
 Matrix reflector_product(const Reflectors& reflectors, const Size& columns);
 
-/// Q^H a Q, which is zero below the first subdiagonal, and tridiagonal for a Hermitian `a`. The vectors, which start one
-/// row lower than QR's, are stored in place of those zeros.
+/// Q^H a Q, which is zero below the first subdiagonal, and tridiagonal for a Hermitian `a`. The vectors, which start
+/// one row lower than QR's, are stored in place of those zeros.
 Reflectors hessenberg(const Matrix& a);
 
 }  // namespace pumice::linalg

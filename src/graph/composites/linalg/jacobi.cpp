@@ -22,8 +22,8 @@ Matrix of_partners(const Matrix& a, Value partners, int axis = kRowAxis) {
   return a.map([&](Value part) { return gather(part, flat(partners), axis, op::Gather::Bounds::kClamped); });
 }
 
-// For each row: it becomes row + (sine * partner - versine * row). Unlike a cosine, which rounds to 1, the versine keeps
-// the many small rotations from lengthening the rows.
+// For each row: it becomes row + (sine * partner - versine * row). Unlike a cosine, which rounds to 1, the versine
+// keeps the many small rotations from lengthening the rows.
 struct Rotations {
   Matrix sine;
   Value versine;
@@ -74,7 +74,8 @@ struct Convergence {
   Value has_converged;
 };
 
-// Plays rounds until a whole sweep meets no coupling above the tolerance. That last sweep still rotates the smaller ones.
+// Plays rounds until a whole sweep meets no coupling above the tolerance. That last sweep still rotates the smaller
+// ones.
 Convergence converge(const Matrices& state, bool keeps_rotation, const Size& terms,
                      const std::function<Round(const Matrices& state, Value partners)>& play) {
   const Matrix& model = state[0];
@@ -107,7 +108,8 @@ Convergence converge(const Matrices& state, bool keeps_rotation, const Size& ter
   Builder& builder = model.builder();
   const Value yes = builder.scalar(DType::kBool, 1);
   const Matrix identity = keeps_rotation ? model.identity(order, order) : model.zeros(1, 1);
-  const Matrices first = with_rest({yes, index_scalar(builder, 0), broadcast_to(yes, model.batch_of(1, 1)), identity}, state);
+  const Matrices first =
+      with_rest({yes, index_scalar(builder, 0), broadcast_to(yes, model.batch_of(1, 1)), identity}, state);
   const Matrices last = order == 1 ? first : iterate_while(first, {}, sweep);
   return {with_rest({}, last, 4), last[3], last[2].real()};
 }
@@ -116,7 +118,8 @@ Convergence converge(const Matrices& state, bool keeps_rotation, const Size& ter
 // zero or mere rounding errors, and are sorted so that such ones come last.
 Matrix completed_basis(const Matrix& columns, const Size& count) {
   const Reflectors reflectors = qr(columns);
-  const Value lengths = pad_or_crop(transposed(diagonal(reflectors.packed)).real(), kColumnAxis, 0, count - columns.columns());
+  const Value lengths =
+      pad_or_crop(transposed(diagonal(reflectors.packed)).real(), kColumnAxis, 0, count - columns.columns());
   return reflector_product(reflectors, count) * select(lengths < 0, scalar_like(lengths, -1), 1);
 }
 
@@ -169,8 +172,9 @@ SingularSystem singular_system(const Matrix& a, SingularVectors vectors) {
 
   const auto play = [](const Matrices& state, Value partners) -> Round {
     const Matrix& rows = state[0];
-    const Rotations rotations = rotations_for(sum(squared_magnitude(rows), kColumnAxis).real(),
-                                              sum(rows * conjugate(of_partners(rows, partners)), kColumnAxis), partners);
+    const Rotations rotations =
+        rotations_for(sum(squared_magnitude(rows), kColumnAxis).real(),
+                      sum(rows * conjugate(of_partners(rows, partners)), kColumnAxis), partners);
     return {rotations, {rotate_rows(rows, rotations, partners)}};
   };
   const auto [matrix, scale, is_finite] = normalized(a);

@@ -100,7 +100,8 @@ Matrices chase_bulge(const Matrix& h, const Matrix& z, const Block& block, const
     return {is_any(k + 1 < last), minimum(k + 1, last),
             from_the_right(with_line(now[2], kRowAxis, lines, masked(~is_cleared, reflected))), from_the_right(now[3])};
   };
-  const Matrices last = iterate_while({is_any(block.last > 0), block.first, h, z}, {block.first, block.last, bulge}, step);
+  const Matrices last =
+      iterate_while({is_any(block.last > 0), block.first, h, z}, {block.first, block.last, bulge}, step);
   return {last[2], last[3]};
 }
 
@@ -114,7 +115,9 @@ Similarity split_into_blocks(const Matrix& a) {
   const Size order = a.rows();
   const auto [packed, taus] = hessenberg(a);
   const auto padded = [](const Matrix& x, int before, int after) {
-    return x.map([&](Value part) { return pad_or_crop(pad_or_crop(part, kRowAxis, before, after), kColumnAxis, before, after); });
+    return x.map([&](Value part) {
+      return pad_or_crop(pad_or_crop(part, kRowAxis, before, after), kColumnAxis, before, after);
+    });
   };
   const Matrix vectors = packed.map([](Value part) { return pad_or_crop(part, kRowAxis, -1, 0); });
   const Matrix z = select(equal(a.row_numbers() + a.column_numbers(), 0), scalar_like(a.real(), 1),
@@ -126,12 +129,14 @@ Similarity split_into_blocks(const Matrix& a) {
     const Matrix h = deflated(now[3]);
     const Block block = last_large_block(h);
     const Value count = select(equal(block.last, now[2].real()), now[1].real() + 1, 1);
-    const Matrices next = chase_bulge(h, now[4], block, first_bulge(h, block, equal(count % kSweepsPerUnusualShift, 0)));
+    const Matrices next =
+        chase_bulge(h, now[4], block, first_bulge(h, block, equal(count % kSweepsPerUnusualShift, 0)));
     return {is_any((block.last > 0) & (count < kMaxSweepsPerSplit)), count, block.last, next[0], next[1]};
   };
   const Value zero = broadcast_to(index_scalar(a.builder(), 0), a.batch_of(1, 1));
   const Matrices last = iterate_while(
-      {a.builder().scalar(DType::kBool, 1), zero, zero, padded(h, 0, kBulgeRows - 1), padded(z, 0, kBulgeRows - 1)}, {}, sweep);
+      {a.builder().scalar(DType::kBool, 1), zero, zero, padded(h, 0, kBulgeRows - 1), padded(z, 0, kBulgeRows - 1)}, {},
+      sweep);
   return {corner(last[3], order, order), corner(last[4], order, order)};
 }
 
@@ -163,7 +168,8 @@ struct PairBlocks {
 Similarity turned(const Similarity& given, const PairBlocks& blocks, Value is_turned, const Matrix& cosine,
                   const Matrix& sine) {
   is_turned = is_turned & (blocks.is_first | blocks.is_second);
-  const Matrix own = select(is_turned, select(blocks.is_first, conjugate(cosine), cosine), scalar_like(blocks.scale, 1));
+  const Matrix own =
+      select(is_turned, select(blocks.is_first, conjugate(cosine), cosine), scalar_like(blocks.scale, 1));
   const Matrix other = masked(is_turned, select(blocks.is_first, conjugate(sine), sine.map(std::negate())));
   const auto from_the_left = [&](const Matrix& a) { return own * a + other * rows_in_order(a, blocks.partners()); };
   const auto from_the_right = [&](const Matrix& a) { return adjoint(from_the_left(adjoint(a))); };
