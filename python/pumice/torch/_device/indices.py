@@ -33,8 +33,8 @@ _OTHER_FAULTS = {
 }
 # These nodes of autograd use the indices of their forward operators again, which have been checked by then.
 _REPEATING_NODES = ("Embedding", "NllLoss", "Gather", "Index", "Scatter")
-# These compute their own indices from sizes.
-_SAFE_OPERATORS = ("upsample", "reflection_pad", "replication_pad", "bucketize")
+# These compute their own indices, from sizes or as pivots.
+_SAFE_OPERATORS = ("upsample", "reflection_pad", "replication_pad", "bucketize", "_linalg_solve_ex", "linalg_inv_ex")
 _CHECKED_AT_ONCE = (aten.embedding.default, aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 
 
