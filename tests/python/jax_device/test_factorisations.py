@@ -156,7 +156,7 @@ def test_text_that_was_lowered_for_the_cpu_runs(name, dtype):
 @pytest.mark.slow
 def test_one_export_serves_every_size():
     def function(a):
-        return *la.qr(a), la.eigvalsh(a), la.svdvals(a), la.inv(a)
+        return *la.qr(a), la.eigvalsh(a), la.svdvals(a), la.inv(a), abs(la.eigvals(a)).sum(-1)
 
     spec = jax.ShapeDtypeStruct(export.symbolic_shape("batch, n, n"), np.float32)
     model = pumice.load(export.export(jax.jit(function), platforms=["cpu"])(spec).mlir_module().encode(), "cpu")

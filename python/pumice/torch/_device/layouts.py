@@ -43,4 +43,8 @@ def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor | None, _bias: object = N
     return a.new_empty([*(counts if a.dim() == b.dim() else ()), a.shape[-2], b.shape[-1]], dtype=dtype)
 
 
-META_KERNELS: dict[Any, Callable[..., Any]] = {aten._grouped_mm.default: _grouped_matmul}
+def _geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
+    return a.new_empty(a.mT.shape).mT, a.new_empty((*a.shape[:-2], min(a.shape[-2:])))
+
+
+META_KERNELS: dict[Any, Callable[..., Any]] = {aten._grouped_mm.default: _grouped_matmul, aten.geqrf.default: _geqrf}

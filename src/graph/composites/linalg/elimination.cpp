@@ -113,7 +113,7 @@ Matrix solve_triangular(const Matrix& a, const Matrix& b, const TriangularSystem
 
 TridiagonalSolution solve_tridiagonal(const Matrix& below, const Matrix& on, const Matrix& above, const Matrix& b) {
   require_matrices(b);
-  const Size& order = b.rows();
+  const Size order = b.rows();
   const auto beside_b = [&](const Matrix& diagonal) { return as_operand_beside(b, diagonal, order); };
   if (element_count(b.real().shape()) == 0) return {b, beside_b(on)};
 

@@ -24,8 +24,8 @@ class Matrix {
   Complex complex() const { return {real(), imaginary()}; }
 
   Builder& builder() const { return real().builder(); }
-  const Size& rows() const { return real().size(-2); }
-  const Size& columns() const { return real().size(-1); }
+  Size rows() const { return real().size(-2); }
+  Size columns() const { return real().size(-1); }
   /// The shape of as many matrices of another size.
   Shape batch_of(const Size& rows, const Size& columns) const;
   /// Each element's row or column, as i32.
