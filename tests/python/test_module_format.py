@@ -75,7 +75,7 @@ def test_the_specification_has_the_names_that_the_code_has():
 
 def test_the_stored_files_use_every_primitive_and_scalar_function():
     nodes = nodes_in([Parts(path.read_bytes()).graphs() for path in STORED.parent.glob("*/*.pumice")])
-    assert {node["op"] for node in nodes} == documented("Primitives")
+    assert {node["op"] for node in nodes} == documented("Primitives") - {"callback"}  # which cannot be saved
     assert {node["function"] for node in nodes if "function" in node} == documented("Scalar functions")
 
 

@@ -32,6 +32,7 @@ def _register_plugin() -> None:
     table = _native.connect_plugin(_text_of_bytecode, version, _callbacks.dispatch)
     xla_bridge.register_plugin(PLATFORM, c_api=table, options=lambda: _options)
     mlir._platforms_with_donation.append(PLATFORM)
+    _native.spare_unwound_threads()  # jaxlib would abort if a daemon thread is in a call when Python ends
     # An event's listeners are JAX's code, which must not be cut off half way.
     atexit.register(_native.wait_for_events)
     if hasattr(os, "register_at_fork"):

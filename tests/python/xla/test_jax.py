@@ -1,6 +1,7 @@
 """pumice.jax.jit, and through it the StableHLO reader, against JAX itself."""
 
 import collections
+import functools
 import gc
 import zlib
 
@@ -164,6 +165,26 @@ def test_a_function_compiles_once_for_each_shape_and_static_value():
         compiled(X, [2])
 
 
+def test_jit_is_a_decorator_with_options_or_without():
+    @pumice.jax.jit(device="cpu", static_argnames="power")
+    def raised(x, power):
+        return x**power
+
+    @functools.partial(pumice.jax.jit, device="cpu", static_argnums=1)
+    def total(x, axis):
+        return x.sum(axis)
+
+    assert_close(total(raised(X, power=2), 1), (X**2).sum(1))
+    assert_close(pumice.jax.jit(jnp.negative)(X), -X)
+    assert raised.__name__ == "raised"
+
+
+def test_complex_numbers_go_in_and_out():
+    z = (X + 1j * Y).astype(np.complex64).T
+    compiled = pumice.jax.jit(lambda z, scale: (z * scale, abs(z), z[0, 0]), "cpu")
+    assert_close(compiled(z, 2j), (z * 2j, abs(z), z[0, 0]))
+
+
 def test_numbers_are_weakly_typed():
     assert pumice.jax.jit(lambda x, scale: x * scale, "cpu")(X.astype(np.float16), 2.0).dtype == np.float16
 
@@ -203,8 +224,8 @@ def test_a_compiled_function_can_be_transformed_further():
 
 
 def test_what_cannot_run_is_refused_by_name():
-    with pytest.raises(pumice.UnsupportedError, match=r"eigh|Eigh"):
-        pumice.jax.jit(jnp.linalg.eigh, "cpu")(X @ X.T)
+    with pytest.raises(pumice.UnsupportedError, match="@no_such_kernel"):
+        pumice.jax.jit(jax.ffi.ffi_call("no_such_kernel", jax.ShapeDtypeStruct((), np.float32)), "cpu")(X)
     with pytest.raises(pumice.InputError, match=r"argument 0\['name'\] is a str"):
         pumice.jax.jit(lambda tree: tree["x"], "cpu")({"x": X, "name": "first"})
 
