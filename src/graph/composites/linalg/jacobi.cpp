@@ -2,7 +2,7 @@
 //
 // A rotation mixes two rows so that the element which couples them becomes zero. In round r, row i is paired with row
 // (r - i) mod n, and all pairs turn at once. After n rounds, a sweep, each row has met every other. This is the modulus
-// ordering of Luk and Park, which converges as the serial one does: most matrices take 5 to 12 sweeps.
+// ordering of Luk and Park, which converges as the serial one does: in the end quadratically.
 #include "graph/composites/linalg/jacobi.hpp"
 
 #include "graph/composites/indexing.hpp"

@@ -114,14 +114,15 @@ struct Similarity {
 Similarity split_into_blocks(const Matrix& a) {
   const Size order = a.rows();
   const auto [packed, taus] = hessenberg(a);
-  const auto padded = [](const Matrix& x, int before, int after) {
-    return x.map([&](Value part) {
-      return pad_or_crop(pad_or_crop(part, kRowAxis, before, after), kColumnAxis, before, after);
+  // One column further right, and after a reflector that does nothing, the vectors are where QR has its own.
+  const Matrix vectors = packed.map([](Value part) { return pad_or_crop(part, kColumnAxis, 1, -1); });
+  const Matrix z =
+      reflector_product({vectors, taus.map([](Value part) { return pad_or_crop(part, kRowAxis, 1, 0); })}, order);
+  const auto padded = [](const Matrix& x) {
+    return x.map([](Value part) {
+      return pad_or_crop(pad_or_crop(part, kRowAxis, 0, kBulgeRows - 1), kColumnAxis, 0, kBulgeRows - 1);
     });
   };
-  const Matrix vectors = packed.map([](Value part) { return pad_or_crop(part, kRowAxis, -1, 0); });
-  const Matrix z = select(equal(a.row_numbers() + a.column_numbers(), 0), scalar_like(a.real(), 1),
-                          padded(reflector_product({vectors, taus}, order - 1), 1, 0));
   const Matrix h = masked(diagonal_offsets(a.real()) >= -1, packed);
 
   // Carries whether to go on, the sweeps since each block last changed, its last row, h and z.
@@ -134,9 +135,8 @@ Similarity split_into_blocks(const Matrix& a) {
     return {is_any((block.last > 0) & (count < kMaxSweepsPerSplit)), count, block.last, next[0], next[1]};
   };
   const Value zero = broadcast_to(index_scalar(a.builder(), 0), a.batch_of(1, 1));
-  const Matrices last = iterate_while(
-      {a.builder().scalar(DType::kBool, 1), zero, zero, padded(h, 0, kBulgeRows - 1), padded(z, 0, kBulgeRows - 1)}, {},
-      sweep);
+  const Matrices last =
+      iterate_while({a.builder().scalar(DType::kBool, 1), zero, zero, padded(h), padded(z)}, {}, sweep);
   return {corner(last[3], order, order), corner(last[4], order, order)};
 }
 
