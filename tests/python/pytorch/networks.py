@@ -102,3 +102,16 @@ def with_gradients(function, inputs):
     result = function(*inputs)
     weights = torch.linspace(-1, 2, result.numel()).view(result.shape) * (1 - 0.5j if result.is_complex() else 1)
     return result, torch.autograd.grad(result, inputs, weights.to(result.device))
+
+
+@torch.library.custom_op("tests::unlowered", mutates_args=())
+def unlowered(x: torch.Tensor) -> torch.Tensor:
+    """An operator that will never have a lowering."""
+    return x.sin()
+
+
+unlowered.register_fake(torch.empty_like)
+unlowered.register_autograd(
+    lambda context, gradient: gradient * context.saved_tensors[0].cos(),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)

@@ -9,7 +9,7 @@ import networks
 import numpy as np
 import pytest
 import torch
-from networks import assert_matches
+from networks import assert_matches, unlowered
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -63,13 +63,13 @@ def test_a_result_that_is_made_on_the_device_reaches_the_host(device):
 
 def test_graph_breaks_and_operators_without_a_lowering(compiled, grown):
     def function(x):
-        y = (x.t() * 2).lgamma().t().exp()
+        y = unlowered(x.t() * 2).t().exp()
         return y + 1 if y.sum() > 0 else y - 1
 
     x = torch.rand(3, 4) + 1
     for _ in range(2):
         assert_matches(compiled(function)(x), function(x))
-    assert grown["fallbacks"] == {"aten.lgamma.default": 2}
+    assert grown["fallbacks"] == {"tests.unlowered.default": 2}
 
 
 def test_mutated_inputs_and_buffers_and_gradients(compiled):
@@ -212,7 +212,8 @@ NOT_DENSE = {
     "windows": lambda y: y.unfold(1, 3, 1),
     "part of a split": lambda y: y.split(2, 1)[1],
     "strides of a part": lambda y: y[1:].as_strided((2, 2), (3, 1)),
-    "without a lowering": lambda y: torch.view_as_complex(y[:, 2:4]),
+    "complex": lambda y: torch.view_as_complex(y[:, 2:4]),
+    "without a lowering": lambda y: y[:, 2:4].view(torch.int64),
     "scatter by strides": lambda y: torch.as_strided_scatter(y[1:], y[:2, :2] * 7, (2, 2), (3, 1), 13),
     "no view": lambda y: torch.empty_strided((4, 6), (12, 2)).copy_(y),
 }
@@ -238,7 +239,7 @@ SHARED = {
     "views that overlap": lambda y: (y.t()[1:], y.view(-1)[3:], y.detach()),
     "parts of a split": lambda y: (*y.split(2, 1), y[-1]),
     "a view that is also used": lambda y: (y, part := y[:, 1], part * 2),
-    "after an operator without a lowering": lambda y: (y, y.lgamma(), y[0]),
+    "after an operator without a lowering": lambda y: (y, unlowered(y), y[0]),
     "copies": lambda y: (y, y.clone(), y.t().reshape(-1)),
 }
 
@@ -256,11 +257,11 @@ def test_results_share_memory_as_in_eager_mode(name, mode, compiled, grown):
         for result in written:
             result.mul_(2)
         assert_matches(ours, theirs)
-    assert set(grown["fallbacks"]) <= {"aten.lgamma.default"}
+    assert set(grown["fallbacks"]) <= {"tests.unlowered.default"}
 
 
 @pytest.mark.filterwarnings("ignore:Pumice has no lowering")
-@pytest.mark.parametrize("operator", [torch.sin, torch.lgamma])
+@pytest.mark.parametrize("operator", [torch.sin, unlowered])
 def test_inference_inside_a_graph_records_no_gradient(operator, compiled):
     def function(x):
         with torch.no_grad():

@@ -4,7 +4,7 @@ import networks
 import numpy as np
 import pytest
 import torch
-from networks import Calling, as_tensors, assert_matches
+from networks import Calling, as_tensors, assert_matches, unlowered
 from torch import nn
 from torch.export import Dim
 
@@ -128,9 +128,5 @@ def test_bert_keeps_its_attention_whole(device):
 
 
 def test_an_operator_without_a_lowering_is_named(device):
-    class Gamma(nn.Module):
-        def forward(self, x):
-            return x.lgamma()
-
-    with pytest.raises(pumice.UnsupportedError, match="lgamma"):
-        pumice.torch.export(Gamma(), (torch.ones(2),), device=device)
+    with pytest.raises(pumice.UnsupportedError, match="unlowered"):
+        pumice.torch.export(Calling(unlowered), (torch.ones(2),), device=device)
