@@ -19,8 +19,8 @@ using InputValue = std::variant<HostView, Array>;
 enum class Destination : uint8_t {
   kHost,  ///< The call waits for them.
   kDevice,
-  /// On the device too, for a step of a loop. A call that has begun to overwrite donated inputs cannot be cancelled, and
-  /// the pool keeps the results' memory for the next step.
+  /// On the device too, for a step of a loop. A call that has begun to overwrite donated inputs cannot be cancelled,
+  /// and the pool keeps the results' memory for the next step.
   kUpdate,
   /// In mapped memory from the pool, which the host reads with no copy on the device. They all share one lease, so this
   /// is for a caller that will soon read and drop them.

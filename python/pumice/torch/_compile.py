@@ -276,7 +276,9 @@ def backend(
 
     def compile_graph(graph: GraphModule, weights: set[Node], kind: _Kind) -> _Graph:
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            return _Graph(graph, settings, weights if settings else set(), kind, kind == "backward" and not has_own_backward)
+            return _Graph(
+                graph, settings, weights if settings else set(), kind, kind == "backward" and not has_own_backward
+            )
 
     def forward(graph: GraphModule, _: object) -> Any:
         names.update(node.name for node in _weights_of(graph))
@@ -295,6 +297,10 @@ def backend(
 
     with true_types(), LayersAsLoops():
         wrapped = aot_autograd(
-            fw_compiler=forward, bw_compiler=backward, inference_compiler=inference, decompositions=decompositions(), keep_inference_input_mutations=settings is None,
+            fw_compiler=forward,
+            bw_compiler=backward,
+            inference_compiler=inference,
+            decompositions=decompositions(),
+            keep_inference_input_mutations=settings is None,
         )(module, examples)
     return bare[0].entry if bare else wrapped

@@ -179,11 +179,13 @@ void bind_recorder(nb::module_& module) {
              bool is_random, bool checks_indices, bool prefers_constants, bool is_anchor) {
             std::vector<Recorder::Parameter> parameters;
             for (const nb::handle it : listed) parameters.push_back({it[0], it[1], nb::cast<bool>(it[2])});
-            new (self) Recorder(tape, std::move(parameters), {gives_list, is_random, checks_indices, prefers_constants, is_anchor},
+            new (self) Recorder(tape, std::move(parameters),
+                                {gives_list, is_random, checks_indices, prefers_constants, is_anchor},
                                 std::move(get_default_dtype));
           },
           nb::arg("tape"), nb::arg("parameters"), nb::arg("get_default_dtype"), nb::arg("gives_list"),
-          nb::arg("is_random"), nb::arg("checks_indices"), nb::arg("prefers_constants"), nb::arg("is_anchor"), nb::keep_alive<1, 2>())
+          nb::arg("is_random"), nb::arg("checks_indices"), nb::arg("prefers_constants"), nb::arg("is_anchor"),
+          nb::keep_alive<1, 2>())
       .def("__call__",
            [](Self self, const nb::args& args, const nb::kwargs& kwargs) { return self.p->call(self.h, args, kwargs); })
       .def("record",
@@ -249,9 +251,8 @@ void bind_traces(nb::module_& module) {
       .def(nb::init<Model, std::vector<size_t>, std::vector<std::pair<size_t, Number>>,
                     std::vector<std::vector<size_t>>>())
       .def("suits", &CompiledTrace::suits)
-      .def("run", [](const CompiledTrace& self, const Trace& trace, bool waits, bool may_donate) {
-        return Completion{self.run(trace, waits, may_donate)};
-      })
+      .def("run", [](const CompiledTrace& self, const Trace& trace, bool waits,
+                     bool may_donate) { return Completion{self.run(trace, waits, may_donate)}; })
       .def("profile", [](const CompiledTrace& self, const Trace& trace, bool may_donate) {
         Profile profile;
         self.run(trace, true, may_donate, &profile);

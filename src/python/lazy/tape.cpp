@@ -130,7 +130,8 @@ bool Tape::try_to_replace(nb::handle tensor, const ValuePtr& value) {
   if (element_count(view.shape) * view.type->bytes() != cell.bytes || !is_dense(view.shape, view.strides)) return false;
   LayoutPtr layout = cell.layout;
   if (!layout || !layout->describes(view))
-    layout = std::make_shared<Layout>(Layout{view.type, value->layout->shape, {view.strides.begin(), view.strides.end()}});
+    layout =
+        std::make_shared<Layout>(Layout{view.type, value->layout->shape, {view.strides.begin(), view.strides.end()}});
   store(cell, value, std::move(layout));
   return true;
 }

@@ -21,8 +21,8 @@ struct Walk {
   /// It stops early at a value that `admits` refuses.
   Walk(std::span<const ValuePtr> roots, const auto& admits) {
     for (const ValuePtr& root : roots) reach(root).is_root = true;
-    for (size_t next = 0; next < values.size(); ++next) {
-      const Value& value = **values[next];
+    for (size_t next = 0; next < values.size();) {  // the list grows meanwhile
+      const Value& value = **values[next++];
       if (!admits(value, calls.size())) return;
       if (!value.call) continue;
       if (value.call->visit.walk != serial) {

@@ -296,7 +296,9 @@ def test_updates_of_whole_lists_reach_views_and_autograd(lazy, grown):
         torch._foreach_add_([saved], [saved, saved])
 
 
-@pytest.mark.parametrize("name", ["add", "mul", "div", "maximum", "clamp_max", "pow", "lerp", "addcdiv", "sqrt", "norm"])
+@pytest.mark.parametrize(
+    "name", ["add", "mul", "div", "maximum", "clamp_max", "pow", "lerp", "addcdiv", "sqrt", "norm"]
+)
 def test_operators_on_lists(name, lazy, grown):
     def apply(device):
         torch.manual_seed(0)

@@ -18,7 +18,8 @@ def fresh():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, *(pytest.param(it, marks=pytest.mark.slow) for it in [{"backend": "pumice"}, {"mode": "reduce-overhead"}])]
+    "options",
+    [{}, *(pytest.param(it, marks=pytest.mark.slow) for it in [{"backend": "pumice"}, {"mode": "reduce-overhead"}])],
 )
 def test_each_graph_is_one_call(options, lazy, grown):
     network = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16))
@@ -32,7 +33,9 @@ def test_each_graph_is_one_call(options, lazy, grown):
         y.backward(gradient.to(lazy))
     assert grown["traced_ops"] == 2
     network(x).backward(gradient)
-    assert_matches([y, *(it.grad for it in moved.parameters())], [network(x), *(it.grad for it in network.parameters())])
+    assert_matches(
+        [y, *(it.grad for it in moved.parameters())], [network(x), *(it.grad for it in network.parameters())]
+    )
     assert grown["fallbacks"] == {}
 
 
@@ -69,7 +72,7 @@ def test_a_cache_is_updated_in_place_and_a_bad_index_leaves_it_whole(lazy, grown
         assert step(cache, position, row)[0].item() == count
         places.append(address_of(cache))
     assert len(set(places)) == 1
-    with pytest.raises(pumice.InputError, match="^index_copy: "):
+    with pytest.raises(pumice.InputError, match=r"^index_copy: "):
         step(cache, position, row * 2)
         pumice.torch.mark_step()
     assert (cache.cpu().eq(1).all(), position.item()) == (True, 3)

@@ -185,7 +185,9 @@ def test_a_step_in_pieces_follows_the_cpu_and_is_cut_in_the_same_places(lazy, gr
     pumice.torch.mark_step()
     network, draw, loss_of = images()
     batches = [draw() for _ in range(5)]
-    history = [(loss, grown["compilations"], grown["cache_hits"]) for loss in steps(network, batches, loss_of, "sgd", lazy)]
+    history = [
+        (loss, grown["compilations"], grown["cache_hits"]) for loss in steps(network, batches, loss_of, "sgd", lazy)
+    ]
     losses, compilations, hits = zip(*history, strict=True)
     assert losses == pytest.approx(list(steps(network, batches, loss_of, "sgd", "cpu")), abs=1e-4)
     assert compilations[2] == compilations[4]

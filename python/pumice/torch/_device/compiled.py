@@ -56,7 +56,9 @@ def final_writes(nodes: Mapping[Node, bool]) -> list[Node]:
     def is_plain(node: Node) -> bool:
         if node.target is not torch.ops.aten.copy_.default or node.users or not nodes.get(node.args[1]):
             return False
-        return node.args[0].op == "placeholder" and all(_fx.example(it).device == storage.DEVICE for it in node.args[:2])
+        return node.args[0].op == "placeholder" and all(
+            _fx.example(it).device == storage.DEVICE for it in node.args[:2]
+        )
 
     return writes if all(map(is_plain, writes)) and writes == [*nodes][len(nodes) - len(writes) :] else []
 

@@ -95,7 +95,9 @@ def _is_plain(tensor: Tensor) -> bool:
 @kernel("copy_")
 def copy(destination: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
     if is_on_device(source) and is_on_device(destination) and _is_plain(source) and _is_plain(destination):
-        assign(destination, storage.read(source if source.shape == destination.shape else source.expand_as(destination)))
+        assign(
+            destination, storage.read(source if source.shape == destination.shape else source.expand_as(destination))
+        )
         return destination
     source = source if isinstance(source, Tensor) else torch.tensor(source, dtype=destination.dtype, device="cpu")
     if not is_on_device(destination):

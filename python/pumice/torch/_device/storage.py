@@ -7,7 +7,6 @@ autograd alias exactly as on any device, and only a read or a write has to work 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
