@@ -1,15 +1,17 @@
 """The device's memory as others see it: formats, DLPack and statistics."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
 import torch
-from networks import assert_matches
+from networks import assert_matches, moved
 from torch import nn
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import pumice
+from pumice.torch._device.session import session
 
 pytestmark = pytest.mark.devices("cpu")
 MIB = 1 << 20
@@ -46,6 +48,30 @@ def test_results_keep_the_memory_format(name, formatted, lazy):
     if formatted in ("both", "weight"):
         layer.to(memory_format=memory_format)
     assert_matches(run(copy.deepcopy(layer).to(lazy), x.to(lazy)), run(layer, x))
+
+
+@pytest.mark.devices("cpu", pytest.param("vulkan", marks=pytest.mark.slow))
+@pytest.mark.parametrize("starts", [range(0, 240, 6), [30, 0, 13, 200], [4, 7, 20], [234]], ids=str)
+def test_writes_to_parts_of_a_bucket(starts, lazy):
+    def fill(bucket, parts):
+        for start, part in zip(starts, parts, strict=True):
+            bucket[start : start + 6].view(3, 2).T.copy_(part * 2)
+            if start == 13:
+                yield bucket.sum()
+        yield bucket
+
+    for size in (240, 250, 260):  # which makes symbols of the sizes
+        bucket, parts = torch.randn(size), list(torch.randn(len(starts), 2, 3))
+        assert_matches([*fill(bucket.to(lazy), moved(parts, lazy))], [*fill(bucket, parts)])
+
+
+def test_filling_a_bucket_moves_each_element_a_few_times(lazy):
+    bucket = torch.empty(40 * 101, device=lazy)
+    for number, part in enumerate(bucket.split(101)):
+        part.fill_(number)
+    assert bucket.cpu()[::101].tolist() == [*range(40)]
+    spaces = re.findall(r'^step ".*" \[(\d+), (\d+)\]', session.dump(), re.MULTILINE)
+    assert len(bucket) <= sum(int(rows) * int(columns) for rows, columns in spaces) <= 3 * len(bucket)
 
 
 def test_other_libraries_get_a_copy_through_dlpack(lazy):

@@ -16,6 +16,7 @@ from pumice._graph import Value
 from pumice._lazy import Cell, cell_at, cell_of
 from pumice.torch import _strides, _tensors
 from pumice.torch._builder import Size
+from pumice.torch._device.runs import Overwritten
 from pumice.torch._device.session import session
 from pumice.torch._device.values import TENSOR, Layout, Lazy, Signature
 from pumice.torch._lowering import Site
@@ -83,6 +84,8 @@ def _shaping(function: Any, operands: int, dtype: torch.dtype, shape: tuple[int,
 
 @functools.lru_cache(maxsize=1 << 14)
 def _viewing(base: Layout, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, writes: bool) -> Signature:
+    if writes and len(base.shape) == 1 and _tensors.is_dense(strides, shape):
+        return Signature(Overwritten, [TENSOR, TENSOR, Extent(offset), _tensors.memory_order(strides, shape)], [base])
     view = _strides.view_of(base.shape, base.strides, shape, strides, offset)
     if writes:
         return Signature(_strides.write, [TENSOR, TENSOR, view], [base])

@@ -9,6 +9,7 @@ import torch
 
 from pumice._graph import Builder, Value
 from pumice.torch._builder import Operand, Size
+from pumice.torch._device.runs import Overwritten, lowered
 from pumice.torch._device.values import NUMBER, SIZE, TENSOR, Form, Placeholder, rebuilt
 from pumice.torch._lowering import apply
 from pumice.torch._sources import Port
@@ -44,7 +45,12 @@ class Structure(NamedTuple):
         values: list[Any] = []
         for form, inputs in self.calls:
             builder.set_node_name(form.operator.__name__)
-            fillers[TENSOR] = iter([values[index] if index >= 0 else leaves[~index] for index in inputs])
+            operands = [values[index] if index >= 0 else leaves[~index] for index in inputs]
+            if form.operator is Overwritten:
+                fillers[TENSOR] = iter(operands)
+                values.append(Overwritten(*filled(form.arguments)))
+                continue
+            fillers[TENSOR] = map(lowered, operands)
             arguments = filled(form.arguments)
             values += apply(builder, form.operator, arguments, form.results, key=next(fillers[TENSOR], None))
-        return [values[root] for root in self.roots]
+        return [lowered(values[root]) for root in self.roots]

@@ -13,6 +13,7 @@ import torch
 from pumice import _lazy
 from pumice._lazy import Kind, Lazy
 from pumice.torch import _strides, _tensors
+from pumice.torch._device.runs import Overwritten
 from pumice.torch._lowering import Result
 from pumice.torch._strides import Extent
 
@@ -20,6 +21,7 @@ __all__ = ["NUMBER", "SIZE", "TENSOR", "Form", "Layout", "Lazy", "Placeholder", 
 
 _KINDS = {
     _strides.read: Kind.view,
+    Overwritten: Kind.view,  # it takes no memory of its own
     torch.ops.aten.bmm.default: Kind.batched_matmul,
     torch.ops.aten.convolution.default: Kind.convolution,
     torch.ops.aten.convolution_backward.default: Kind.convolution,
