@@ -1,4 +1,5 @@
-// Recurrent layers: single steps, for which the caller multiplies by the weights, and whole layers with their gradients.
+// Recurrent layers: single steps, for which the caller multiplies by the weights, and whole layers with their
+// gradients.
 #pragma once
 
 #include <array>

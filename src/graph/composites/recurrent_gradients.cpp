@@ -140,12 +140,11 @@ RecurrentGradients layer_gradients(const RecurrentLayer& layer, const Values& in
   const std::optional<Value> of_memories = has_memory ? std::optional(collected(1)) : std::nullopt;
   const Value of_recalled = through_gates(derivatives.by_recalled, collected(0), of_memories, narrow);
   const Value of_bias = reduce(ScalarOp::kAdd, widen(as_rows(of_recalled)), {of_recalled.rank() - 3});
-  RecurrentGradients gradients{
-      .inputs = through_gates(derivatives.by_inputs, collected(0), of_memories, narrow),
-      .weights = swap_axes(sum_outer_products(of_recalled, hidden_before), -1, -2),
-      .bias = of_bias,
-      .projection = {},
-      .initial = {back_through(all[kOfRecalled], layer.weights) + all[kOfHidden]}};
+  RecurrentGradients gradients{.inputs = through_gates(derivatives.by_inputs, collected(0), of_memories, narrow),
+                               .weights = swap_axes(sum_outer_products(of_recalled, hidden_before), -1, -2),
+                               .bias = of_bias,
+                               .projection = {},
+                               .initial = {back_through(all[kOfRecalled], layer.weights) + all[kOfHidden]}};
   if (has_memory) gradients.initial.push_back(all[kOfMemory]);
   if (layer.projection && derivatives.shown)
     gradients.projection = sum_outer_products(cast(*derivatives.shown, narrow), cast(collected(2), narrow));

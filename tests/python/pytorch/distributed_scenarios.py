@@ -119,7 +119,10 @@ def bert(folder):
     config = networks.bert_config()
     config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0
     torch.manual_seed(0)
-    network, batches = BertForSequenceClassification(config), torch.randint(config.vocab_size, (4, 8, 12)).repeat(5, 1, 1)
+    network, batches = (
+        BertForSequenceClassification(config),
+        torch.randint(config.vocab_size, (4, 8, 12)).repeat(5, 1, 1),
+    )
 
     compilations = []
 
@@ -172,7 +175,12 @@ def options_of_data_parallel(folder):
 
     dist.init_process_group("gloo")
     unused = {"find_unused_parameters": True}
-    for options in (unused, unused | {"gradient_as_bucket_view": True}, unused | {"hook": allreduce_hook}, {"static_graph": True}):
+    for options in (
+        unused,
+        unused | {"gradient_as_bucket_view": True},
+        unused | {"hook": allreduce_hook},
+        {"static_graph": True},
+    ):
         assert_matches(run("pumice", **options), run("cpu", **options))
 
 

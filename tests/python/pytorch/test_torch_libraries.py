@@ -75,7 +75,9 @@ def test_from_pretrained_and_an_adapter(lazy, tmp_path):
 
     base, ids = small_llama(), torch.randint(64, (2, 5))
     base.save_pretrained(tmp_path / "base")
-    adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False))
+    adapted = peft.get_peft_model(
+        base, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    )
     expected = adapted(ids).logits
     adapted.to(lazy).save_pretrained(tmp_path / "adapter")
     for name in ("pumice", "cpu"):
@@ -119,7 +121,9 @@ def test_lightning_resumes_from_a_checkpoint(precision, dtype, tolerance, lazy, 
 
     def fit(module, epochs, start=None, **options):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(max_epochs=epochs, default_root_dir=tmp_path, gradient_clip_val=1, **quiet, **options)
+        trainer = lightning.Trainer(
+            max_epochs=epochs, default_root_dir=tmp_path, gradient_clip_val=1, **quiet, **options
+        )
         trainer.fit(module, batches(), ckpt_path=start)
         return trainer.checkpoint_callback.best_model_path
 

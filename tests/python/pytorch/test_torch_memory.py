@@ -32,7 +32,8 @@ LAYERS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "formatted"), [*((name, "both") for name in LAYERS), *(("convolution", it) for it in ("input", "weight", ""))]
+    ("name", "formatted"),
+    [*((name, "both") for name in LAYERS), *(("convolution", it) for it in ("input", "weight", ""))],
 )
 def test_results_keep_the_memory_format(name, formatted, lazy):
     def run(layer, x):

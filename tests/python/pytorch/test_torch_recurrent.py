@@ -215,3 +215,23 @@ def test_torch_compile(compiled, grown):
     assert_matches(*([weight.grad for weight in it.parameters()] for it in (network, twin)))
     assert grown["fallbacks"] == {}
     assert grown["traced_ops"] < 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("traces_layers", [False, True])
+def test_torch_compile_on_the_device_keeps_the_length_open(traces_layers, lazy, grown):
+    torch.compiler.reset()
+    network = Tagger("lstm")
+    ours = copy.deepcopy(network).to(lazy)
+    compiled = torch.compile(lambda x: ours(x * 2)[0].sum(0), backend="pumice", dynamic=True)
+    with torch._dynamo.config.patch(allow_rnn=traces_layers):
+        for length in range(5, 10):
+            grown.reset()
+            x = torch.randn(length, 2, 3)
+            results = compiled(x.to(lazy)), network(x * 2)[0].sum(0)
+            gradients = [
+                torch.autograd.grad(result.square().sum(), [*it.parameters()])
+                for result, it in zip(results, (ours, network), strict=True)
+            ]
+            assert_matches(*zip(results, gradients, strict=True))
+    assert (grown["compilations"], grown["fallbacks"]) == (0, {})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 
 from pumice.torch._device.fallback import is_on_device
+from pumice.torch._libraries.patching import around
 from pumice.torch._lowering import bind
 from pumice.torch._lowering.table import operator_named
 
@@ -29,6 +30,7 @@ _Copies = list[tuple[Tensor, Tensor]]
 
 
 def _on_host(tensor: Tensor, is_read: bool, copies: _Copies | None) -> Tensor:
+    """A stand-in for the tensor. If gloo is to write it, it is noted in `copies`."""
     if not is_on_device(tensor):
         return tensor
     host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -67,7 +69,9 @@ def _run_collective(operator: Any, *args: Any, **kwargs: Any) -> Any:
         is_output = name.startswith("output") and name != "output_split_sizes"
         is_written = is_output or (name == "tensors" and operator is not torch.ops.c10d.send.default)
         written = value if is_written else written
-        move = functools.partial(_on_host, is_read=not is_output and name != "tensor", copies=copies if is_written else None)
+        move = functools.partial(
+            _on_host, is_read=not is_output and name != "tensor", copies=copies if is_written else None
+        )
         on_host.append(pytree.tree_map_only(Tensor, move, value))
     results = operator(*on_host)
     if not copies:
@@ -92,34 +96,26 @@ class _Receiving(dist.Work):
         return has_arrived
 
 
-def _receiving_on_host(receive: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
-    def on_host(group: dist.ProcessGroup, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> dist.Work:
-        copies: _Copies = []
-        work = receive(group, [_on_host(it, False, copies) for it in tensors], *args, **kwargs)
-        return _Receiving(work, copies) if copies else work
-
-    return on_host
+def _receive(receive: Any, group: dist.ProcessGroup, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> dist.Work:
+    copies: _Copies = []
+    work = receive(group, [_on_host(it, False, copies) for it in tensors], *args, **kwargs)
+    return _Receiving(work, copies) if copies else work
 
 
 def _make_gloo_the_default() -> None:
     dist.Backend.backend_capability["gloo"].append("pumice")
     dist.Backend.default_device_backend_map["pumice"] = "gloo"
-    configure = dist.BackendConfig.__init__
 
-    @functools.wraps(configure)
-    def with_the_cpu(config: Any, *args: Any, **kwargs: Any) -> None:
+    @around(dist.BackendConfig, "__init__")
+    def with_the_cpu(configure: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         configure(config, *args, **kwargs)
         if "pumice" in config.device_backend_map:
             config.device_backend_map.setdefault("cpu", config.device_backend_map["pumice"])
 
-    dist.BackendConfig.__init__ = with_the_cpu
-
 
 def _adapt_data_parallel() -> None:
-    prepare = DistributedDataParallel._pre_forward
-
-    @functools.wraps(prepare)
-    def prepare_for_device(self: Any, *args: Any, **kwargs: Any) -> Any:
+    @around(DistributedDataParallel, "_pre_forward")
+    def prepare_for_device(prepare: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.device_type == "pumice":
             self.device_ids = self.device_ids and [0]  # whatever its rank, a process has one device
             # The reducer would copy its map of used parameters to the device through pinned memory, which PyTorch
@@ -128,8 +124,6 @@ def _adapt_data_parallel() -> None:
                 used.data = torch.zeros_like(used, device="cpu")
         return prepare(self, *args, **kwargs)
 
-    DistributedDataParallel._pre_forward = prepare_for_device
-
 
 def register() -> torch.library.Library:
     library = torch.library.Library("c10d", "IMPL")
@@ -137,8 +131,8 @@ def register() -> torch.library.Library:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for operator in (operator_named(f"c10d::{name}") for name in _COLLECTIVES.split()):
             library.impl(operator, functools.partial(_run_collective, operator), "PrivateUse1")
-    dist.ProcessGroup.recv = _receiving_on_host(dist.ProcessGroup.recv)
-    dist.ProcessGroup.recv_anysource = _receiving_on_host(dist.ProcessGroup.recv_anysource)
+    for name in ("recv", "recv_anysource"):
+        around(dist.ProcessGroup, name)(_receive)
     _make_gloo_the_default()
     _adapt_data_parallel()
     return library

@@ -18,7 +18,9 @@ from pumice.torch._lowering.shapes import overwrite
 class Overwritten:
     """`base` with `update` from `start` on, where `order` lists the update's axes as they lie in memory."""
 
-    def __init__(self, base: Value | Overwritten, update: Value | Overwritten, start: Size, order: Sequence[int]) -> None:
+    def __init__(
+        self, base: Value | Overwritten, update: Value | Overwritten, start: Size, order: Sequence[int]
+    ) -> None:
         self._base = base
         self._run: tuple[Size, Value] | None = start, lowered(update).permute(order).flat()
 

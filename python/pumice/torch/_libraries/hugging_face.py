@@ -46,7 +46,7 @@ class _Uploading:
 def _adapt_safetensors(safetensors: Any) -> None:
     original = safetensors.safe_open
 
-    class safe_open:  # noqa: N801 (it takes the place of a class of that name)
+    class safe_open:
         __doc__ = original.__doc__
 
         def __new__(cls, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:

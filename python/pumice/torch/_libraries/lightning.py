@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -76,50 +75,59 @@ def _new_accelerator(package: str) -> Any:
     return _accelerator_class(package)()
 
 
-def _adapt(registry: str, connector: str, device_ids: str, module: Any) -> None:
+class _Names(NamedTuple):
+    """What the Trainer's package and Fabric's call the same things."""
+
+    registry: str
+    connector: str
+    precision: str
+    precision_plugin: str
+    device_ids: str
+
+
+_TRAINER = _Names(
+    "accelerators.AcceleratorRegistry",
+    "trainer.connectors.accelerator_connector._AcceleratorConnector",
+    "_precision_flag",
+    "_precision_plugin_flag",
+    "determine_ddp_device_ids",
+)
+_FABRIC = _Names(
+    "accelerators.ACCELERATOR_REGISTRY",
+    "connector._Connector",
+    "_precision_input",
+    "_precision_instance",
+    "_determine_ddp_device_ids",
+)
+
+
+def _adapt(names: _Names, module: Any) -> None:
     """Lightning takes the CPU for a device that it does not know, and CUDA for its mixed precision and streams."""
     package = module.__name__
-    _member(package, registry).register("pumice", _accelerator_class(package), "Pumice", override=True)
+    _member(package, names.registry).register("pumice", _accelerator_class(package), "Pumice", override=True)
     single, mixed = _member(package, "strategies.SingleDeviceStrategy"), _member(package, "plugins.MixedPrecision")
 
     def is_ours(owner: Any) -> bool:
         return isinstance(owner.accelerator, _Accelerator)
 
-    @around(_member(package, connector), "_choose_strategy")
+    @around(_member(package, names.connector), "_choose_strategy")
     def on_the_device(original: Any, self: Any) -> Any:
         chosen = original(self)
         return single(device=torch.device("pumice", 0)) if is_ours(self) and isinstance(chosen, single) else chosen
 
-    @around(_member(package, connector), "_check_and_init_precision")
+    @around(_member(package, names.connector), "_check_and_init_precision")
     def with_our_autocast(original: Any, self: Any) -> Any:
-        precision, plugin = operator.attrgetter(*_precision_fields(self))(self)
+        precision, plugin = getattr(self, names.precision), getattr(self, names.precision_plugin)
         if is_ours(self) and plugin is None and precision in ("16-mixed", "bf16-mixed"):
             return mixed(precision, "pumice")
         return original(self)
 
-    @around(_member(package, "strategies.DDPStrategy"), device_ids)
+    @around(_member(package, "strategies.DDPStrategy"), names.device_ids)
     def without_streams(original: Any, self: Any) -> Any:
         return None if is_ours(self) else original(self)
 
 
-def _precision_fields(connector: Any) -> tuple[str, str]:
-    is_fabric = hasattr(connector, "_precision_input")
-    return ("_precision_input", "_precision_instance") if is_fabric else ("_precision_flag", "_precision_plugin_flag")
-
-
-_adapt_trainer = functools.partial(
-    _adapt,
-    "accelerators.AcceleratorRegistry",
-    "trainer.connectors.accelerator_connector._AcceleratorConnector",
-    "determine_ddp_device_ids",
-)
-_adapt_fabric = functools.partial(
-    _adapt, "accelerators.ACCELERATOR_REGISTRY", "connector._Connector", "_determine_ddp_device_ids"
-)
-
 ADAPTERS: dict[str, Adapter] = {
-    "lightning.pytorch": _adapt_trainer,
-    "pytorch_lightning": _adapt_trainer,
-    "lightning.fabric": _adapt_fabric,
-    "lightning_fabric": _adapt_fabric,
+    **dict.fromkeys(["lightning.pytorch", "pytorch_lightning"], functools.partial(_adapt, _TRAINER)),
+    **dict.fromkeys(["lightning.fabric", "lightning_fabric"], functools.partial(_adapt, _FABRIC)),
 }

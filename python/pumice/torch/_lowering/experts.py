@@ -15,7 +15,7 @@ from pumice.torch._lowering.table import Site, lowers
 
 # Up to this height, a tile holds twice a group's fair share of the rows.
 _SHORT_TILE_ROWS = 32
-# Taller ones hold this part of it, so that the rows that each group's last tile has left over cost as little.
+# Beyond it, a fair share fills this many tiles, so that the rows that each group's last tile has left over cost little.
 _TILES_PER_SHARE = 4
 
 
@@ -31,7 +31,9 @@ class _Tiles:
         group = (ends <= numbers).to(DType.i32).sum([1])
         self.is_in_group = group < groups
         self.count = _graph.least(count, (count + groups * (height - 1)) // height)
-        self.groups, self.rows, self.places = _graph.sort_into_tiles(group.minimum(groups - 1), groups, self.count, height)
+        self.groups, self.rows, self.places = _graph.sort_into_tiles(
+            group.minimum(groups - 1), groups, self.count, height
+        )
 
     def of(self, x: Value) -> Value:
         """[tiles, height, size], with copies of the first row where some are left over."""
@@ -47,7 +49,8 @@ def _rows_by_own_matrix(x: Value, matrices: Value, ends: Value) -> Value:
     """[rows, K] and [groups, K, N] -> [rows, N]"""
     count, groups = x.shape[0], int(ends.shape[0])
     short = _graph.least(_ceil_div(2 * count, groups), _SHORT_TILE_ROWS)
-    tiles = _Tiles(count, ends, _graph.greatest(short, _SHORT_TILE_ROWS * (count // (groups * _TILES_PER_SHARE * _SHORT_TILE_ROWS))))
+    tall = count // (groups * _TILES_PER_SHARE * _SHORT_TILE_ROWS) * _SHORT_TILE_ROWS
+    tiles = _Tiles(count, ends, _graph.greatest(short, tall))
     products = _graph.expert_matmul(tiles.of(x), matrices.move(1, 2), tiles.groups)
     rows = products.replace_axes(0, 2, [tiles.rows.count])
     return tiles.is_in_group.select(_graph.clamped_gather(rows, tiles.places.flat(), 0), 0)
