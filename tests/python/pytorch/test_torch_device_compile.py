@@ -142,3 +142,19 @@ def test_autocast_and_a_compiled_optimizer(lazy):
         return y, layer.weight
 
     assert_matches(train(lazy, torch.compile), train("cpu", lambda it: it), tolerance=2e-2)
+
+
+def test_dynamo_leaves_the_kernels_alone_at_a_graph_break(lazy):
+    compiled_from = set()
+
+    def note_files(graph, _):
+        compiled_from.update(node.meta["stack_trace"] for node in graph.graph.nodes if node.meta.get("stack_trace"))
+        return graph
+
+    def function(x):
+        return (x * 2).nonzero().sum() + len(x.tolist())
+
+    torch.compiler.reset()
+    assert torch.compile(function, backend=note_files)(torch.tensor([1.0, 0, 3], device=lazy)).item() == 5
+    assert compiled_from
+    assert not any("_device/" in trace or "_tensors.py" in trace for trace in compiled_from)
