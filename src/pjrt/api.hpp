@@ -37,7 +37,8 @@ enum class Code : int {
 };
 
 enum class ElementType : int {
-  kPred = 1,
+  kInvalid,
+  kPred,
   kS8,
   kS16,
   kS32,

@@ -3,9 +3,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <complex>
-#include <cstring>
 #include <future>
+#include <stdexcept>
 
 #include "pumice/device.hpp"
 #include "pumice/errors.hpp"
@@ -28,22 +29,23 @@ std::vector<std::vector<std::byte>> call_host(int64_t index, std::span<const Lit
 
 const api::Table& table() { return connect({.call_host = call_host}); }
 
-struct Refusal {
+struct Refusal : std::runtime_error {
+  Refusal(api::Code code, api::Text message) : runtime_error(std::string(api::text_of(message))), code(code) {}
   api::Code code;
-  std::string message;
 };
 
 // Throws what the plugin refuses with.
 void check(Failure* failure) {
   if (failure == nullptr) return;
-  api::Query<Failure, api::Code> code{.object = failure};
+  api::Query<Failure, api::Code> code{.object = failure, .answer = api::Code::kUnavailable};
   api::Query<Failure, api::Text> message{.object = failure};
-  api::Action<Failure> destruction{.object = failure};
+  const std::shared_ptr<Failure> held(failure, [](Failure* dying) {
+    api::Action<Failure> destruction{.object = dying};
+    table().error_destroy(&destruction);
+  });
   table().error_get_code(&code);
   table().error_message(&message);
-  const Refusal refusal{code.answer, std::string(api::text_of(message.answer))};
-  table().error_destroy(&destruction);
-  throw refusal;  // NOLINT(hicpp-exception-baseclass)
+  throw Refusal(code.answer, message.answer);
 }
 
 template <typename Record>
@@ -79,8 +81,8 @@ void expect_refusal(api::Code code, std::string_view words, const std::function<
     act();
     ADD_FAILURE() << "not refused: " << words;
   } catch (const Refusal& refusal) {
-    EXPECT_EQ(refusal.code, code) << refusal.message;
-    EXPECT_NE(refusal.message.find(words), std::string::npos) << refusal.message;
+    EXPECT_EQ(refusal.code, code) << refusal.what();
+    EXPECT_NE(std::string_view(refusal.what()).find(words), std::string::npos) << refusal.what();
   }
 }
 
