@@ -112,6 +112,14 @@ def test_compiled(name, compiled, grown):
 
 
 @pytest.mark.devices("cpu")
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_grid_that_is_not_finite_gives_nan(mode, lazy):
+    x, grid = torch.randn(1, 2, 3, 3), torch.tensor([[[[torch.nan, 0], [0, torch.inf], [0.3, 0.1]]]])
+    sample = grid_sample(mode, "zeros", False)
+    torch.testing.assert_close(sample(x.to(lazy), grid.to(lazy)).cpu(), sample(x, grid), equal_nan=True)
+
+
+@pytest.mark.devices("cpu")
 def test_ctc_stops_compiling_for_new_lengths(lazy, grown):
     for frames in range(20, 32):
         if frames == 26:

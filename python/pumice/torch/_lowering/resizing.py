@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -154,7 +155,13 @@ class _Grid:
 
 @lowers("grid_sampler_2d grid_sampler_3d")
 def grid_sample(site: Site, x: Value, grid: Value, mode: int, padding: int, aligns: bool) -> Value:
-    return _graph.sample(x, *_Grid(x, grid, mode, padding, aligns).points).move(-1, 1)
+    sampled = _Grid(x, grid, mode, padding, aligns)
+    result = _graph.sample(x, *sampled.points)
+    weighs_zeros = sampled.kind is FilterKind.linear and sampled.outside is Outside.zeros
+    if x.rank == 4 and (sampled.kind is FilterKind.cubic or weighs_zeros):
+        # On an image PyTorch weighs even the points outside, so a place that is not finite shows as NaN.
+        result = (grid - grid).sum([-1]).is_nan().select(math.nan, result)
+    return result.move(-1, 1)
 
 
 @lowers("grid_sampler_2d_backward grid_sampler_3d_backward")
