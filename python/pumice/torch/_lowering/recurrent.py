@@ -30,7 +30,6 @@ _library.define(f"recurrent_layer_backward({_LAYER}, Tensor output, Tensor[] sav
 _library.define("take_rows(Tensor x, Tensor rows) -> Tensor")
 
 
-@torch.library.register_fake("pumice::recurrent_layer", lib=_library)
 def _layer_shapes(
     cell: str, x: Tensor, states: list[Tensor], weights: list[Tensor], is_live: Tensor | None, saves: bool
 ) -> list[Tensor]:
@@ -43,14 +42,17 @@ def _layer_shapes(
     return results
 
 
-@torch.library.register_fake("pumice::recurrent_layer_backward", lib=_library)
 def _gradient_shapes(cell: str, x: Tensor, states: list[Tensor], weights: list[Tensor], *_: object) -> list[Tensor]:
     return [x.new_empty(it.shape) for it in (x, *states, *weights)]
 
 
-@torch.library.register_fake("pumice::take_rows", lib=_library)
 def _rows_shape(x: Tensor, rows: Tensor) -> Tensor:
     return x.new_empty(*rows.shape, *x.shape[1:])
+
+
+torch.library.register_fake("pumice::recurrent_layer", _layer_shapes, lib=_library)
+torch.library.register_fake("pumice::recurrent_layer_backward", _gradient_shapes, lib=_library)
+torch.library.register_fake("pumice::take_rows", _rows_shape, lib=_library)
 
 
 def _stack(parts: Sequence[Value]) -> Value:
