@@ -5,6 +5,7 @@
 #include <cmath>
 #include <optional>
 
+#include "base/check.hpp"
 #include "base/half.hpp"
 #include "base/visit.hpp"
 
@@ -315,7 +316,8 @@ class Reference {
     };
     return match(
         anchor.op, convolve, pool, [&](const op::MatMul&) { return matmul(operands[0], operands[1]); },
-        [&](const op::Attention& options) { return attention(options, value(options.offset), operands); });
+        [&](const op::Attention& options) { return attention(options, value(options.offset), operands); },
+        [](const op::AttentionMatMul&) -> std::vector<double> { internal_error("its reference is PyTorch"); });
   }
 
   const plan::Plan& plan_;

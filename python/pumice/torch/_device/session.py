@@ -25,9 +25,11 @@ from pumice.torch._sources import load, source_of
 # Code that never reads a value is run after so many calls, or once they have made so many bytes.
 _MAX_CALLS = 4096
 _MIN_BYTES_BETWEEN_RUNS = 128 << 20
-# A GPU gets its work in pieces, while the host records on. The first has this many calls and each later one twice as
-# many, whatever the sizes, so that every step is cut in the same places. One that makes few bytes joins the next.
+# A GPU gets its work in pieces, while the host records on. They are counted in calls, whatever the sizes, so that every
+# step is cut in the same places. One that makes few bytes joins the next. Short pieces leave the GPU the least to do
+# once the host has finished, but each is a graph to compile and keep, so in a long step they grow.
 _FIRST_PIECE_CALLS = 128
+_PIECES_OF_ONE_LENGTH = 16
 _MIN_PIECE_BYTES = 256 << 20
 # Work of this many calls is started before an optimiser's step, and runs while the step is recorded. It is then also
 # compiled only once, though the first step, which makes the optimiser's state, differs from the others.
@@ -63,7 +65,7 @@ class Session(Tape):
     def __init__(self) -> None:
         super().__init__()
         self.on_full, self.on_piece = self._make_room, self._end_piece
-        self.piece_calls = self._piece_length = _FIRST_PIECE_CALLS
+        self.piece_calls, self._pieces = _FIRST_PIECE_CALLS, 0
         self.max_calls = _MAX_CALLS
         self._lock = threading.RLock()
         self._unchecked: list[_Unchecked] = []
@@ -106,12 +108,13 @@ class Session(Tape):
 
     def _end_piece(self) -> None:
         with self._lock:
-            length = 2 * self._piece_length
+            pieces = self._pieces + 1
             if self.bytes >= self.min_piece_bytes:
                 self._check_ahead()
                 if not self._unchecked:  # or the host would have to wait
                     self._make_room()
-            self.piece_calls, self._piece_length = self.calls + length, length
+            self._pieces = pieces
+            self.piece_calls = self.calls + (_FIRST_PIECE_CALLS << pieces // _PIECES_OF_ONE_LENGTH)
 
     def _make_room(self) -> None:
         """Starts the work in the midst of a model, whose images are then stored as the next graph will want them."""
@@ -189,7 +192,7 @@ class Session(Tape):
         """Starts the work for every tensor that is alive. If a value is `wanted`, it waits too."""
         with self._lock:
             self.calls = self.bytes = 0
-            self.piece_calls = self._piece_length = _FIRST_PIECE_CALLS
+            self.piece_calls, self._pieces = _FIRST_PIECE_CALLS, 0
             waits = waits or wanted is not None
             if self._unchecked and (not waits or self.lengths()[1]):  # to be spared a wait, or a copy of what changes
                 self._check_ahead()
