@@ -39,6 +39,7 @@ constexpr auto kPipeline = std::to_array<Pass>({
     {"attention bounds", find_attention_bounds, contains<op::Attention>},
     {"unused rows", drop_unused_rows, contains<op::Slice>},
     {"gated projections", split_gated_projections, contains<op::Slice>},
+    {"transposed matmuls", swap_transposed_matmuls, contains<op::MatMul>},
     {"channels last", make_channels_last, contains<op::Transpose>},
     {"folding into convolutions", fold_into_convolutions, contains<op::Convolution>},
     {"long reductions", split_long_reductions, contains<op::Reduce>},

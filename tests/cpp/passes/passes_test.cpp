@@ -44,6 +44,7 @@ constexpr auto kPasses = std::to_array<std::pair<std::string_view, Pass>>({
     {"shrink_uniform_operands", shrink_uniform_operands},
     {"simplify_concatenations", simplify_concatenations},
     {"split_gated_projections", split_gated_projections},
+    {"swap_transposed_matmuls", swap_transposed_matmuls},
     {"split_long_reductions", split_long_reductions},
 });
 
