@@ -16,7 +16,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -103,15 +102,22 @@ def _timed(step: Step) -> tuple[float, float]:
     return time.perf_counter() - start, result
 
 
-def _measure(name: str, device: str, options: argparse.Namespace, turn: AbstractContextManager[Any]) -> Timing:
+def _prepare(name: str, device: str, uri: str | None) -> Step:
+    if device == "pumice":
+        import pumice.torch
+
+        pumice.torch.enable_device(uri)
+    torch.manual_seed(0)
+    return SCRIPTS[name](device)
+
+
+def _measure(name: str, device: str, options: argparse.Namespace, ready: Any, turn: Any) -> Timing:
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(PUMICE_CACHE_DIR=cache, __GL_SHADER_DISK_CACHE_PATH=cache, MESA_SHADER_CACHE_DIR=cache)
-        if device == "pumice":
-            import pumice.torch
-
-            pumice.torch.enable_device(options.device)
-        torch.manual_seed(0)
-        step = SCRIPTS[name](device)
+        try:
+            step = _prepare(name, device, options.device)
+        finally:
+            ready.wait()  # a step's time is mostly the host's, so no other script may still be loading
         with turn:
             times, results = zip(*[_timed(step) for _ in range(_FIRST_STEPS + options.runs)], strict=True)
     return Timing(sum(times[:_FIRST_STEPS]), statistics.median(times[_FIRST_STEPS:]), list(results[:_FIRST_STEPS]))
@@ -122,13 +128,14 @@ def main() -> None:
     parser.add_argument("--device", help="Pumice's device URI")
     parser.add_argument("--peer", default="cuda", help="PyTorch's own device (default: %(default)s)")
     parser.add_argument("--scripts", type=lambda text: text.split(","), default=list(SCRIPTS))
-    parser.add_argument("--runs", type=int, default=9)
+    parser.add_argument("--runs", type=int, default=21)
     options = parser.parse_args()
     context, devices = multiprocessing.get_context("spawn"), ("pumice", options.peer)
-    with context.Manager() as manager, ProcessPoolExecutor(2 * len(options.scripts), context) as processes:
-        turn = manager.Lock()
+    count = len(devices) * len(options.scripts)
+    with context.Manager() as manager, ProcessPoolExecutor(count, context) as processes:
+        ready, turn = manager.Barrier(count), manager.Lock()
         pending = {
-            name: [processes.submit(_measure, name, device, options, turn) for device in devices]
+            name: [processes.submit(_measure, name, device, options, ready, turn) for device in devices]
             for name in options.scripts
         }
         print(f"| Script | Pumice, ms | {options.peer}, ms | Ratio | First three steps, s | Their results |")

@@ -136,9 +136,9 @@ def test_donated_parameters_are_updated_in_place(jax_device):
 
 
 @pytest.mark.devices("vulkan")
-def test_a_call_returns_before_its_work_ends():
+def test_a_call_returns_before_its_work_ends(device):
     power = jax.jit(lambda x: functools.reduce(lambda y, _: jnp.tanh(y @ x), range(8), x))
-    x = jnp.eye(384)
+    x = jnp.eye(384 if pumice.get_device(device).info["type"] == "software" else 4096)
     for _ in range(2):  # the first is measured, to stay clear of the watchdog
         expected = np.asarray(power(x))
     result = power(x)

@@ -78,7 +78,8 @@ def check(name, most_samples=None):
     entry, before, is_random = ENTRIES[name], pumice.torch.metrics()["fallbacks"], False
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        samples = list(entry.sample_inputs("cpu", torch.float32))
+        # Where PyTorch has CUDA, some samples ask for their result there.
+        samples = [it for it in entry.sample_inputs("cpu", torch.float32) if "cuda" not in it.summary()]
         if most_samples and len(samples) > most_samples:
             samples = random.Random(name).sample(samples, most_samples)
         for sample in samples:
