@@ -54,6 +54,7 @@ ON_THE_CPU = {
         [2, 4, 3, 2],
         [3],
     ),
+    "labels in bytes": (lambda x: functional.nll_loss(x, torch.tensor([1, 156]).byte().to(x.device)), [2, 200]),
     "norms": (lambda x, w: functional.group_norm(functional.layer_norm(x, [4], w), 2, w), [3, 4, 4], [4]),
     "overlapping views": (lambda x: x.unfold(1, 3, 2).sum(2) + x.diagonal().sum(), [4, 7]),
     "other diagonals": (lambda x: x.diagonal(-1, 2, 0).square().sum() + x.diagonal(2, 0, 1).sin(), [4, 3, 5]),

@@ -74,7 +74,7 @@ def checked_on_host(operator: Any, kernel: Callable[..., Any]) -> Callable[..., 
         ((indices, _, size, ignored),) = bounds.USES[operator](*bind(operator, args, kwargs))
         if not storage.is_at_hand(indices) or indices.is_floating_point():
             return kernel(*args, **kwargs)
-        values = storage.to_host(indices).numpy()
+        values = storage.to_host(indices).long().numpy()
         values = values if ignored is None else values[values != ignored]
         if (outside := values[(values < 0) | (values >= size)]).size:
             raise InputError(f"{name_of(operator)}: the index {outside[0]} is out of range for a size of {size}")

@@ -47,11 +47,17 @@ def _binary_cross_entropy(decomposition: Any, x: torch.Tensor, labels: torch.Ten
     return decomposition(x[None].index_select(0, is_invalid.long()[None])[0], labels, *args, **kwargs)
 
 
-# PyTorch's decompositions of these accept values that its kernels refuse.
+def _nll_loss(decomposition: Any, x: torch.Tensor, labels: torch.Tensor, *rest: Any) -> Any:
+    return decomposition(x, labels.long() if labels.dtype is torch.uint8 else labels, *rest)
+
+
+# PyTorch's decompositions of these and its kernels differ in what they accept.
 _CHECKED: dict[str, Callable[..., Any]] = {
     "max_unpool2d": _max_unpool,
     "max_unpool3d": _max_unpool,
     "binary_cross_entropy": _binary_cross_entropy,
+    "nll_loss_forward": _nll_loss,
+    "nll_loss2d_forward": _nll_loss,
 }
 
 

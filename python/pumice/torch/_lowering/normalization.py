@@ -48,7 +48,7 @@ def nll_loss_backward(
     factor = -for_each_class(gradient.widen()) / (total.widen() if reduction == _MEAN else 1)
     if weights is not None:
         factor = factor * weights.widen().along(classes, x.rank)
-    labels = for_each_class(labels)
+    labels = for_each_class(labels).to(DType.i64)
     # An ignored label matches no class.
     chosen = labels.equals(ignored).select(-1, labels.to(DType.i32))
     return x.positions(classes).equals(chosen).select(factor, 0).broadcast_to(x.shape)
