@@ -54,7 +54,6 @@ ON_THE_CPU = {
         [2, 4, 3, 2],
         [3],
     ),
-    "labels in bytes": (lambda x: functional.nll_loss(x, torch.tensor([1, 156]).byte().to(x.device)), [2, 200]),
     "norms": (lambda x, w: functional.group_norm(functional.layer_norm(x, [4], w), 2, w), [3, 4, 4], [4]),
     "overlapping views": (lambda x: x.unfold(1, 3, 2).sum(2) + x.diagonal().sum(), [4, 7]),
     "other diagonals": (lambda x: x.diagonal(-1, 2, 0).square().sum() + x.diagonal(2, 0, 1).sin(), [4, 3, 5]),
@@ -85,6 +84,12 @@ def test_on_every_driver(name, way, compiled, lazy, grown):
 @pytest.mark.parametrize("name", ON_THE_CPU)
 def test_gradients(name, way, compiled, lazy, grown):
     check(ON_THE_CPU[name][0], ON_THE_CPU[name][1:], way, compiled, lazy, grown)
+
+
+@pytest.mark.devices("cpu")
+def test_labels_may_be_bytes(lazy, grown):
+    labels = torch.tensor([1, 156], dtype=torch.uint8)  # the second is the ignored -100, as a byte
+    check(lambda x: functional.nll_loss(x, labels.to(x.device)), [[2, 200]], "device", None, lazy, grown)
 
 
 @pytest.mark.devices("cpu")

@@ -49,4 +49,8 @@ def _geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
     return a.new_empty(a.mT.shape).mT, a.new_empty((*a.shape[:-2], min(a.shape[-2:])))
 
 
-META_KERNELS: dict[Any, Callable[..., Any]] = {aten._grouped_mm.default: _grouped_matmul, aten.geqrf.default: _geqrf}
+META_KERNELS: dict[Any, Callable[..., Any]] = {
+    aten._grouped_mm.default: _grouped_matmul,
+    aten.geqrf.default: _geqrf,
+    aten.nll_loss_backward.default: lambda gradient, x, *_: x.new_empty(x.shape),
+}
