@@ -15,6 +15,7 @@ import numpy as np
 from pumice import _messages, _native
 from pumice._device import Device, open_device
 from pumice._errors import InputError, ModelError, UnsupportedError
+from pumice._keras_path import as_keras_path
 from pumice._model import Model, checked_count, encoded_names, named_tensors, precision_named
 
 _TUNED_CANDIDATES = 16
@@ -33,11 +34,6 @@ def quantization_named(name: str | None) -> _native.Quantization:
     if name not in (None, "q4", "q8"):
         raise InputError(f'quantize is "q4", "q8" or None, not {name!r}')
     return _native.Quantization[name or "none"]
-
-
-def as_keras_path(source: object) -> Path | None:
-    path = Path(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
-    return path if path and path.suffix.lower() == ".keras" and "\0" not in str(path) else None
 
 
 def _load_keras(path: Path, device: Device | str | None, precision: Literal["f16", "bf16", "f32"] | None) -> Model:

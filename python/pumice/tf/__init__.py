@@ -11,7 +11,7 @@ import tensorflow as tf
 from pumice._assembly import assemble
 from pumice._device import Device
 from pumice._errors import ModelError
-from pumice._loading import as_keras_path
+from pumice._keras_path import as_keras_path
 from pumice._model import Model
 from pumice.tf._captures import Captures
 from pumice.tf._functions import find_functions
