@@ -283,7 +283,7 @@ def test_a_lower_precision_does_not_reach_the_factors():
     [
         ("potrf", [(2, 3)], {"uplo": "L"}, pumice.ModelError, "not square"),
         ("potrf", [(3, 3)], {"uplo": "X"}, pumice.ModelError, "a letter of LU"),
-        ("geqrf", [(3,)], {}, pumice.ModelError, "must hold matrices"),
+        ("geqrf", [(3,)], {}, pumice.ModelError, "no batch of matrices"),
         ("orgqr", [(3, 2), (3,)], {}, pumice.ModelError, "cannot hold 3 reflectors"),
         ("orgqr", [(2, 3, 2), (3, 2)], {}, pumice.ModelError, "does not suit"),
         ("ggev", [(3, 3)], {}, pumice.UnsupportedError, "lapack_sggev_ffi"),

@@ -195,7 +195,10 @@ def test_an_answer_cannot_command_the_terminal(reciting_folder):
 def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(tmp_path):
     folder = write_model(tmp_path, [b"ab"], loops=True, context=1 << 20)
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-    with subprocess.Popen(chat_command(folder, "--context", str(1 << 20)), text=True, **pipes) as process:
+    command = chat_command(folder, "--context", str(1 << 20))
+    # A shell's background job ignores the signal, and so would its children.
+    heeding = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, text=True, **pipes, **heeding) as process:
         try:
             for _ in range(2):
                 print("Hi", file=process.stdin, flush=True)

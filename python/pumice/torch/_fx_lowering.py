@@ -83,7 +83,12 @@ class FxLowering:
                 key = keys.narrow(0, next(rows), 1).reshape([4]) if keys is not None and _fx.is_random(node) else None
                 results = [*map(Result.like, _fx.results(node))]
                 made = apply(
-                    self.builder, _fx.operator_of(node), self._arguments(node), results, key, place if key is None else 0
+                    self.builder,
+                    _fx.operator_of(node),
+                    self._arguments(node),
+                    results,
+                    key,
+                    place if key is None else 0,
                 )
                 self._values[node] = made if isinstance(_fx.example(node), list | tuple) else made[0]
             self._note_symbols(node)

@@ -80,6 +80,7 @@ constexpr std::string_view kEverything = R"ir(function "main"("x", "a \"name\"\n
   %43 = reshape(%41) : f32[1,1,3]
   %44 = reshape(%28) : f32[1,1,1]
   %45 = recurrence{gates=3, resets_product=true}(%43, %42, %41, %44) : f32[2,1,1]
+  %46 = attention_matmul{scale=0.5, columns_after=0}(%28, %28, %28, %28, %28) : f32[1,1]
   return %34.1, %32
 )ir";
 

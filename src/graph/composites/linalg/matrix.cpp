@@ -85,7 +85,7 @@ Matrix Matrix::selected(Value condition, const Matrix& otherwise) const {
 void require_matrices(const Matrix& a) {
   const Value x = a.real();
   require<ModelError>(x.rank() >= 2 && (x.dtype() == DType::kF32 || x.dtype() == DType::kF64),
-                      "the input is {}, but must hold matrices of f32 or f64", x.type());
+                      "the input is {}, which is no batch of matrices of f32 or f64", x.type());
 }
 
 Matrix as_square(const Matrix& a) {
