@@ -15,7 +15,6 @@
 #include "pjrt/plugin.hpp"
 
 namespace pumice::pjrt {
-namespace {
 
 /// The results' types, in the lists that PJRT asks for.
 struct ResultLists {
@@ -34,8 +33,6 @@ struct ResultLists {
   std::vector<const char*> memory_kinds;
   std::vector<size_t> memory_kind_sizes;
 };
-
-}  // namespace
 
 /// PJRT has handles to an executable and to its loaded form, and both are one of these.
 struct Executable {
