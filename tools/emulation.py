@@ -9,8 +9,8 @@ from tools.platforms import LINUX_AARCH64, WINDOWS, Platform
 from tools.programs import CPP_TESTS, conclude, failure_of
 from tools.workspace import build, environment_with
 
-_FOR_EVERY_CHANGE = ["pumice_cli", "base_test", "c_api_test", "pjrt_test"]
-_FOR_EVERY_CHANGE += ["exit_scenarios", "exit_plugin", "exit_plugin_host"]
+_QUICK_TARGETS = ["pumice_cli", "base_test", "c_api_test", "pjrt_test"]
+_QUICK_TARGETS += ["exit_scenarios", "exit_plugin", "exit_plugin_host"]
 
 
 def _test(platform: Platform, targets: list[str], arguments: tuple[str, ...]) -> None:
@@ -24,10 +24,10 @@ def _test(platform: Platform, targets: list[str], arguments: tuple[str, ...]) ->
 
 
 def windows(*arguments: str) -> None:
-    targets = [*_FOR_EVERY_CHANGE, *(CPP_TESTS if "--all" in arguments else [])]
+    targets = [*_QUICK_TARGETS, *(CPP_TESTS if "--all" in arguments else [])]
     _test(WINDOWS, targets, arguments)
 
 
 def arm(*arguments: str) -> None:
-    targets = [*_FOR_EVERY_CHANGE, *(CPP_TESTS if "--all" in arguments else ["cpu_test"])]
+    targets = [*_QUICK_TARGETS, *(CPP_TESTS if "--all" in arguments else ["cpu_test"])]
     _test(LINUX_AARCH64, targets, arguments)
