@@ -3,7 +3,7 @@
 import mpmath
 import pytest
 import torch
-from networks import assert_matches
+from networks import Calling, assert_matches
 from torch import linalg, special
 
 import pumice.torch
@@ -91,6 +91,26 @@ def test_singular_matrices_raise_pytorchs_own_errors(name, lazy, grown):
             SINGULAR[name](a)
         messages.append(repr(raised.value))
     assert messages[0] == messages[1]
+
+
+@ON_CPU
+@pytest.mark.parametrize("way", ["export", "compile", "compile on the device"])
+@pytest.mark.parametrize(
+    "name", ["inv", *(pytest.param(it, marks=pytest.mark.slow) for it in ("solve", "lu_factor", "cholesky"))]
+)
+def test_a_traced_function_still_refuses_singular_matrices(name, way, lazy):
+    regular = with_a_singular_one() + torch.eye(2)
+    if way == "export":
+        function = pumice.torch.export(Calling(SINGULAR[name]), (regular,), device="cpu")
+    else:
+        function = torch.compile(SINGULAR[name], backend="pumice", options={"device": "cpu"}, fullgraph=True)
+
+    def run(a):
+        return torch.from_dlpack(function(a.to(lazy) if way == "compile on the device" else a)).cpu()
+
+    with pytest.raises((RuntimeError, pumice.InputError), match=r"a matrix is (singular|not positive definite)"):
+        run(with_a_singular_one())
+    assert_matches(run(regular), SINGULAR[name](regular))
 
 
 @pytest.mark.slow

@@ -18,7 +18,14 @@ from pumice.torch._lowering.table import operator_named
 
 aten = torch.ops.aten
 
-LINALG_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+
+def _check_errors(info: Tensor, name: str, *, is_matrix: bool) -> None:
+    """Tracing drops PyTorch's own check as dead code, since it has no result, but keeps an assertion."""
+    flaw = "not positive definite" if "cholesky" in name else "singular"
+    aten._assert_async.msg((info == 0).all(), f"{name}: {'the' if is_matrix else 'a'} matrix is {flaw}")
+
+
+LINALG_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten._linalg_check_errors.default: _check_errors}
 
 
 def _decomposes(
