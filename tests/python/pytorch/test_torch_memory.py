@@ -6,8 +6,9 @@ import re
 import numpy as np
 import pytest
 import torch
-from networks import assert_matches, moved
+from networks import Calling, assert_matches, moved
 from torch import nn
+from torch.nn import functional
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import pumice
@@ -28,6 +29,11 @@ LAYERS = {
     "max pool": nn.MaxPool2d(2),
     "average pool": nn.AdaptiveAvgPool2d(4),
     "upsample": nn.Upsample(scale_factor=2),
+    "pixel shuffle": nn.Sequential(nn.Conv2d(4, 8, 3), nn.PixelShuffle(2)),
+    "pixel unshuffle": nn.PixelUnshuffle(2),
+    "channel shuffle": nn.ChannelShuffle(2),
+    "roll": Calling(lambda x: x.roll(1, 2)),
+    "unpool": Calling(lambda x: functional.max_unpool2d(*functional.max_pool2d(x, 2, return_indices=True), 2)),
 }
 
 

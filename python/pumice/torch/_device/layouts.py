@@ -17,10 +17,10 @@ aten = torch.ops.aten
 _FORMAT_FROM = {
     operator_named(name): places
     for places, names in {
-        (0,): "reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d",
-        (
-            1,
-        ): "reflection_pad2d_backward reflection_pad3d_backward replication_pad2d_backward replication_pad3d_backward",
+        (0,): """reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
+            pixel_shuffle pixel_unshuffle channel_shuffle roll max_unpool2d""",
+        (1,): """reflection_pad2d_backward reflection_pad3d_backward
+            replication_pad2d_backward replication_pad3d_backward""",
         (0, 1): "convolution",
         (1, 2): "convolution_backward",
     }.items()

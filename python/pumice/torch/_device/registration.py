@@ -17,6 +17,8 @@ from pumice.torch._libraries import adapt_libraries
 
 # PyTorch's own way to these, through their `out=` forms and the fallback, takes twice as long.
 _COMMON_UPDATES = "add_.Tensor sub_.Tensor mul_.Tensor div_.Tensor relu_"
+# PyTorch's own kernels for any device lose the memory format of these.
+_FORMAT_KEEPERS = "pixel_shuffle pixel_unshuffle"
 
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
 
@@ -102,7 +104,7 @@ def _register_kernels() -> None:
     everything.fallback(lambda operator, *args, **kwargs: kernel_for(operator)(*args, **kwargs), "PrivateUse1")
     KERNELS.update(foreach.kernels())
     lowered = [it for it in LOWERINGS if it.namespace == "aten" and not _has_native_kernel(it) and not is_composite(it)]
-    for operator in {*lowered, *KERNELS, *map(operator_named, _COMMON_UPDATES.split())}:
+    for operator in {*lowered, *KERNELS, *map(operator_named, f"{_COMMON_UPDATES} {_FORMAT_KEEPERS}".split())}:
         aten.impl(operator, kernel_for(operator), "PrivateUse1")
     aten.impl("_has_compatible_shallow_copy_type", kernels.can_exchange_data, "AutogradPrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
