@@ -1,5 +1,7 @@
 """ONNX Runtime's own operators and ONNX's former experiments, against ONNX Runtime or what they stand for."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -182,7 +184,6 @@ CASES = {
     "experts_gelu": experts('k = 3, activation_type = "gelu"'),
     "experts_silu": experts('k = 6, activation_type = "silu"'),
     "experts_swiglu": experts(f"k = 2, normalize_routing_weights = 1, {SWIGLU}"),
-    "experts_of_4_bits": quantized_experts(4),
     "experts_of_8_bits": quantized_experts(8),
     "experts_in_blocks": quantized_experts(4, 16),
     "experts_with_zero_points": quantized_experts(4, zero_points=True),
@@ -194,6 +195,17 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_it_gives_onnx_runtime_s_answer(device, name):
     compare(CASES[name], device)
+
+
+@ON_DEVICES
+def test_experts_of_4_bits_without_zero_points_are_centred_on_8(device):
+    """ONNX Runtime is told the zero points, since without them its kernel for AVX-512 gives a wrong answer."""
+    explicit = quantized_experts(4, zero_points=True)
+    for zero_points in (tensor for tensor in explicit.graph.initializer if tensor.name in ("vz", "wz")):
+        zero_points.raw_data = b"\x88" * len(zero_points.raw_data)
+    model = copy.deepcopy(explicit)
+    del model.graph.node[0].input[-2:]
+    compare(model, device, explicit)
 
 
 def run(model, device, inputs):

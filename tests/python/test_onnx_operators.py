@@ -44,12 +44,13 @@ def random_inputs(model, sizes):
     return inputs
 
 
-def compare(model, device):
+def compare(model, device, equivalent=None):
+    """With ONNX Runtime's answer for the model, or for an equivalent one."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
-    reference = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    reference = onnxruntime.InferenceSession((equivalent or model).SerializeToString(), options)
     loaded = pumice.load(model.SerializeToString(), device)
     for sizes in SIZES:
         inputs = random_inputs(model, sizes)
