@@ -239,7 +239,8 @@ def test_a_variance_in_two_stages_is_exact_far_from_a_mean_of_zero(device):
 # Rows, columns and K, and the cores that they are spread over. Between them they take each way of tiling.
 DEEPLY_TILED = [(9, 12, 40000, 64), (9, 12, 500, 64)]
 TILED = [*DEEPLY_TILED, (30, 200, 700, 132), (70, 100, 100, 16)]
-SLOWLY_TILED = [(250, 130, 600, 1), (500, 64, 200, 4), (200, 200, 72, 8), (64, 64, 2000, 16), (16, 256, 3000, 16)]
+LARGE_TILES = [(250, 130, 600, 1), (500, 64, 200, 4)]
+SLOWLY_TILED = [*LARGE_TILES, (200, 200, 72, 8), (64, 64, 2000, 16), (16, 256, 3000, 16)]
 SLOWLY_TILED += [(9, 12, 9000, 132), (40, 56, 520, 32), (100, 100, 40, 4)]
 
 
@@ -249,6 +250,8 @@ SLOWLY_TILED += [(9, 12, 9000, 132), (40, 56, 520, 32), (100, 100, 40, 4)]
     "sizes", [*TILED, *(pytest.param(sizes, marks=pytest.mark.slow) for sizes in SLOWLY_TILED)], ids=str
 )
 def test_tilings_for_real_gpus(sizes, precision, device):
+    if sizes in LARGE_TILES and precision == "f16" and device.startswith("vulkan") and is_emulated(device):
+        pytest.skip("lavapipe takes minutes to build a tile of so many fragments")
     rows, columns, k, cores = sizes
     check(matmul((rows, k), (k, columns)), with_options(device, f"cores={cores}"), precision)
 
