@@ -265,7 +265,7 @@ class RowBlock {
   }
 
   Expr is_seen(Expr row, Expr column) const {
-    Expr is_seen = in_.b.layout.extent(1).is_multiple_of(blocking_.columns()) ? Expr(true) : column < columns_;
+    Expr is_seen = has_whole_blocks_ ? Expr(true) : column < columns_;
     if (matmul_.columns_before != kUnbounded) is_seen = is_seen & (row <= column + matmul_.columns_before);
     if (matmul_.columns_after != kUnbounded) is_seen = is_seen & (column <= row + matmul_.columns_after);
     return is_seen;
@@ -317,15 +317,16 @@ class RowBlock {
 
   void add_results(Expr first_column) {
     const int slice = blocking_.column_slice;
+    const bool takes_every_slice = has_whole_blocks_ || slice == blocking_.columns();
+    const Expr end = takes_every_slice ? blocking_.columns() : min(columns_ - first_column, blocking_.columns());
     const auto multiply_slice = [&](Expr column) {
       right_loader_.stash(right_registers_, right_tile_);
-      k_.when(column + slice < blocking_.columns(),
-              [&] { right_loader_.fetch(right_registers_, first_column + column + slice); });
+      k_.when(column + slice < end, [&] { right_loader_.fetch(right_registers_, first_column + column + slice); });
       k_.barrier();
       results_.accumulate(weight_tile(column / slice), right_tile_);
       k_.barrier();
     };
-    k_.loop(0, blocking_.columns(), slice, multiply_slice, Unrolling::kNone);
+    k_.loop(0, end, slice, multiply_slice, Unrolling::kNone);
   }
 
   // The results cross shared memory a band at a time, so that one short loop has the epilogue.
@@ -359,6 +360,7 @@ class RowBlock {
   const Operands in_ = Operands::of(matmul_, context_.job.operands());
   const Expr rows_ = context_.size(in_.a.layout.extent(1));
   const Expr columns_ = context_.size(in_.b.layout.extent(1));
+  const bool has_whole_blocks_ = in_.b.layout.extent(1).is_multiple_of(blocking_.columns());
   const Memory shared_ = k_.shared(Type::kU32x4, blocking_.length());
 
   const MatrixSource right_ =

@@ -134,7 +134,7 @@ class TileLoader {
   TileLoader(Context& context, MatrixSource source, TileShape shape, Expr first_outer, const Exprs& lines, Expr chunk);
 
   Registers make_registers() const;
-  /// `first_k` is a multiple of `tile_k`.
+  /// `first_k` is a multiple of `tile_k`, and less than K: only a tile that K ends in is checked against that end.
   void fetch(const Registers& registers, Expr first_k) const;
   void stash(const Registers& registers, const SharedTile& tile) const;
   /// Gives the index of each chunk that this thread stashes, which it may read and change with no barrier.

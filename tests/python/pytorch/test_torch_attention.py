@@ -4,8 +4,11 @@ import re
 from typing import NamedTuple
 
 import pytest
+import torch
 
-torch = pytest.importorskip("torch")
+import pumice.torch
+from graphs import with_options
+
 attend = torch.nn.functional.scaled_dot_product_attention
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -112,6 +115,16 @@ def test_gradients(name, dropout, lazy, grown):
 @pytest.mark.devices("vulkan")
 def test_gradients_on_a_gpu(lazy, grown):
     check(CASES["causal and grouped"], 0.25, lazy, grown)
+
+
+@pytest.mark.devices("vulkan", pytest.param("opencl", marks=pytest.mark.slow))
+@pytest.mark.parametrize(
+    "name", [pytest.param(it, marks=() if it == "wide heads" else pytest.mark.slow) for it in CASES]
+)
+def test_gradients_read_only_within_their_tensors(name, device, lazy, grown):
+    """What lies past the end has a weight of 0, so it shows in a result only if it happens to be a NaN."""
+    pumice.torch.enable_device(with_options(device, "checked=1"))
+    check(CASES[name], 0, lazy, grown)
 
 
 @pytest.mark.devices("cpu")
