@@ -37,6 +37,7 @@ constexpr auto kPipeline = std::to_array<Pass>({
     {"concatenations", simplify_concatenations, contains<op::Concat>},
     {"attention", raise_attention, contains<op::MatMul>, &FastPaths::attention},
     {"attention bounds", find_attention_bounds, contains<op::Attention>},
+    {"hoisting from loops", hoist_from_loops, contains<op::While>},
     {"unused rows", drop_unused_rows, contains<op::Slice>},
     {"gated projections", split_gated_projections, contains<op::Slice>},
     {"transposed matmuls", swap_transposed_matmuls, contains<op::MatMul>},

@@ -29,6 +29,7 @@ Graph lower_recurrences(Graph graph, const Context& context);
 Graph drop_unused_rows(Graph graph, const Context& context);
 Graph split_gated_projections(Graph graph, const Context& context);
 Graph swap_transposed_matmuls(Graph graph, const Context& context);
+Graph hoist_from_loops(Graph graph, const Context& context);
 Graph make_channels_last(Graph graph, const Context& context);
 Graph fold_into_convolutions(Graph graph, const Context& context);
 Graph split_long_reductions(Graph graph, const Context& context);

@@ -11,7 +11,7 @@ namespace pumice::passes {
 Rewriter::Rewriter(Graph graph, const Context& context, Pass pass)
     : graph_(std::move(graph)), context_(context), pass_(pass), builder_(context.evaluator, context.guards) {}
 
-Graph Rewriter::run(const Rule& rule) {
+Graph Rewriter::run(const Rule& rule, const RegionRule& region_rule) {
   const std::vector<int> old_uses = graph_.use_counts();
   // A node with several results is never replaced, so the others follow the first.
   std::vector<Ref> first_results;
@@ -25,6 +25,7 @@ Graph Rewriter::run(const Rule& rule) {
     std::ranges::transform(node.operands, node.operands.begin(), translate);
     for (Graph& region : node.regions) region = pass_(std::move(region), context_);
     const bool is_offered = node.regions.empty() && node.types.size() == 1 && !node.as<op::Parameter>();
+    if (region_rule && !node.regions.empty()) region_rule(builder_, node);
     builder_.set_node_name(node.name);
     const Value moved = builder_.adopt(std::move(node));
     const Value result = is_offered ? rule(moved) : moved;

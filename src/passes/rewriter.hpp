@@ -17,11 +17,14 @@ class Rewriter {
   /// Takes the node in the new graph, whose operands are already rewritten, and gives the value to use for it.
   using Rule = std::function<Value(Value moved)>;
 
+  /// May change the operands and regions of a node that has regions, just before it joins the new graph.
+  using RegionRule = std::function<void(Builder& builder, Node& node)>;
+
   /// `pass` is the caller itself, and is run on regions.
   Rewriter(Graph graph, const Context& context, Pass pass);
 
   /// Runs once. The rule sees every node but parameters and those with regions. What it replaces is left dead.
-  Graph run(const Rule& rule);
+  Graph run(const Rule& rule, const RegionRule& region_rule = {});
 
   /// In the old graph, the node that the rule is looking at.
   Ref current() const { return current_; }

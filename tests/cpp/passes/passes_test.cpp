@@ -36,6 +36,7 @@ constexpr auto kPasses = std::to_array<std::pair<std::string_view, Pass>>({
     {"find_attention_bounds", find_attention_bounds},
     {"fold_constants", fold_constants},
     {"fold_into_convolutions", fold_into_convolutions},
+    {"hoist_from_loops", hoist_from_loops},
     {"keep_constants_packed", keep_constants_packed},
     {"lower_attention", lower_attention},
     {"lower_recurrences", lower_recurrences},
