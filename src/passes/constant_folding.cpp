@@ -31,9 +31,12 @@ bool shuffles(const Graph& graph, const Node& node) {
   return !common || !common->lie_together(transpose->permutation);
 }
 
+// A single element becomes an immediate, which a kernel need not load.
+bool picks_one_element(const Node& node) { return node.as<op::Slice>() && element_count(node.types[0].shape) == 1; }
+
 // Other views are never folded for their own sake: they are free, and weights are packed straight through them.
 bool is_work(const Graph& graph, const Node& node) {
-  return !is_stored(node) && (!is_view(node.primitive) || shuffles(graph, node));
+  return !is_stored(node) && (!is_view(node.primitive) || shuffles(graph, node) || picks_one_element(node));
 }
 
 std::vector<Foldability> analyse(const Graph& graph) {

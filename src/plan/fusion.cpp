@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <ranges>
 #include <set>
+#include <utility>
 
 #include "base/visit.hpp"
 #include "graph/host_function.hpp"
+#include "graph/iterations.hpp"
 #include "plan/grouping.hpp"
 #include "plan/in_place.hpp"
 #include "plan/loops.hpp"
@@ -17,6 +19,8 @@ namespace {
 constexpr int64_t kFewChannels = 7;
 // Beyond this many parts, a kernel for each costs more to build and to start than one more copy of them all does.
 constexpr size_t kFewParts = 16;
+// A longer body would gain little from the barrier or two that unrolling saves.
+constexpr size_t kMaxUnrolledSteps = 48;
 
 // The box of `shape` at `corner` inside a strided tensor.
 Access box_in(const Access& whole, const Shape& corner, const Shape& shape) {
@@ -66,6 +70,15 @@ bool scatters_into(const Graph& graph, std::span<const int> uses, size_t paramet
   return node.as<op::Scatter>() && node.operands[0].node == parameter && uses[parameter] == 1;
 }
 
+// The 16-bit value that an f32 is a view of, but for a cast.
+std::optional<Ref> widened_from(const Graph& graph, Ref value) {
+  while (is_view(graph[value].primitive)) value = graph[value].operands[0];
+  const auto* elementwise = graph[value].as<op::Elementwise>();
+  if (!elementwise || elementwise->op != ScalarOp::kCast || elementwise->dtype != DType::kF32) return std::nullopt;
+  const Ref source = graph[value].operands[0];
+  return is_half(graph.type(source).dtype) ? std::optional(source) : std::nullopt;
+}
+
 // Lowers one graph: a function's body or a region.
 class Lowering {
  public:
@@ -97,7 +110,7 @@ class Lowering {
           [&](const op::Reduce&) { grouping_.add_reduction(value); },
           [&](const op::Concat& concat) { lower_concat(value, concat.axis); },
           [&](const op::Pad& pad) { lower_pad(value, pad); },
-          [&](const op::MatMul& matmul) { grouping_.add_anchor(value, with_matrices(value, {matmul})); },
+          [&](const op::MatMul& matmul) { lower_matmul(value, matmul); },
           [&](const op::Attention& attention) { grouping_.add_anchor(value, with_matrices(value, {attention})); },
           [&](const op::AttentionMatMul& matmul) { grouping_.add_anchor(value, with_matrices(value, {matmul})); },
           [&](const op::Convolution& conv) { grouping_.add_anchor(value, {conv, window_operands(value)}); },
@@ -263,6 +276,39 @@ class Lowering {
     return anchor;
   }
 
+  // Where a widened operand's 16-bit source lies, in the operand's shape.
+  std::optional<Access> before_widening(Ref operand) {
+    const Node& node = graph_[operand];
+    if (!is_view(node.primitive)) return grouping_.in_memory(node.operands[0]);
+    const std::optional<Access> source = before_widening(node.operands[0]);
+    const std::optional<Layout> layout = source ? source->layout.viewed(node.primitive) : std::nullopt;
+    return layout ? std::optional(Access{source->tensor, *layout}) : std::nullopt;
+  }
+
+  // A model gets the f32 sums of 16-bit operands by widening both. Those are the sums that matrix hardware gives, so a
+  // GPU reads the operands as they were.
+  std::optional<Anchor> as_narrow_matmul(Ref value) {
+    const std::vector<Ref>& operands = graph_[value].operands;
+    const std::optional<Ref> left = widened_from(graph_, operands[0]);
+    const std::optional<Ref> right = widened_from(graph_, operands[1]);
+    if (target_.gathers_f32_panels || !left || !right || graph_.type(*left).dtype != graph_.type(*right).dtype)
+      return std::nullopt;
+    Anchor anchor{op::MatMul{}};
+    for (const Ref operand : operands) {
+      const std::optional<Access> narrow = before_widening(operand);
+      if (!narrow) return std::nullopt;
+      const Layout layout = as_matrices(value, operand, narrow->layout);
+      if (!layout.is_strided(1) || !layout.is_strided(2)) return std::nullopt;
+      anchor.operands.push_back({narrow->tensor, layout});
+    }
+    return anchor;
+  }
+
+  void lower_matmul(Ref value, const op::MatMul& matmul) {
+    std::optional<Anchor> narrow = as_narrow_matmul(value);
+    grouping_.add_anchor(value, narrow ? std::move(*narrow) : with_matrices(value, {matmul}));
+  }
+
   // Windows read each element several times, and are fast only along contiguous channels. So an image that has yet
   // to be stored is stored that way, and one with more channels than a picture has is worth a copy.
   std::vector<Access> window_operands(Ref value) {
@@ -307,7 +353,7 @@ class Lowering {
     return accesses;
   }
 
-  void end_control_flow(uint32_t index, Stage stage, const std::vector<Access>& results) {
+  void end_control_flow(uint32_t index, Stage stage, std::span<const Access> results) {
     stages_.push_back(std::move(stage));
     start_segment();
     for (uint32_t i = 0; i < results.size(); ++i) grouping_.define({index, i}, results[i]);
@@ -361,16 +407,7 @@ class Lowering {
     std::vector<Access> arguments = current;
     std::ranges::copy(in_memory(std::span(node.operands).subspan(current.size())), std::back_inserter(arguments));
 
-    // The host counts the iterations, and nothing computes the condition, which is false once the loop has ended.
-    if (count) {
-      Lowering body(plan_, region, target_);
-      body.in_place_.insert(current[0].tensor);
-      Stage::Loop loop{.body = std::move(body).run(arguments, next), .count = count};
-      carry_over(plan_, last_segment_of(loop), node.name, carried, target_.fast_paths.fusion);
-      plan_.tensors[current[0].tensor].role = Tensor::Role::kWeight;
-      plan_.tensors[current[0].tensor].literal = Literal::of_integers(DType::kBool, {}, std::array<int64_t, 1>{0});
-      return end_control_flow(index, {std::move(loop)}, current);
-    }
+    if (count) return lower_counted_loop(index, *count, arguments, next, carried);
 
     // To wait for a GPU takes longer than most turns do. A body that needs nothing from the host is queued ahead
     // instead.
@@ -389,6 +426,35 @@ class Lowering {
     carry_over(plan_, last, node.name, carried, target_.fast_paths.fusion);
     if (is_predicated) predicate_body(last, current[0].tensor, signal.tensor);
     end_control_flow(index, {std::move(loop)}, current);
+  }
+
+  // The host counts the iterations, and nothing computes the condition, which is false once the loop has ended.
+  void lower_counted_loop(uint32_t index, const Size& count, std::span<const Access> arguments,
+                          std::span<const Access> next, std::span<const Carried> carried) {
+    const Node& node = graph_.nodes[index];
+    const bool has_barriers = !target_.is_serial && target_.fast_paths.fusion;
+    Lowering body(plan_, node.regions[0], target_);
+    body.in_place_.insert(carried[0].current);
+    if (has_barriers) body.grouping_.recompute_small_values();
+    Stage::Loop loop{.body = std::move(body).run(arguments, next), .count = count};
+
+    Segment& last = last_segment_of(loop);
+    if (has_barriers && loop.body.size() == 1 && last.size() <= kMaxUnrolledSteps && !is_at_most(count, 1)) {
+      Segment odd = unroll_twice(plan_, last, node.name, carried);
+      loop.count = floor_div(count, 2);
+      if (const Size rest = count - *loop.count * 2; rest != 0) {
+        const Stage run_odd{Stage::Run{plan_.segments.size()}};
+        plan_.segments.push_back(std::move(odd));
+        stages_.push_back({std::exchange(loop, {.body = {run_odd}, .count = rest})});
+      }
+    } else {
+      carry_over(plan_, last, node.name, carried, target_.fast_paths.fusion);
+    }
+
+    Tensor& condition = plan_.tensors[carried[0].current];
+    condition.role = Tensor::Role::kWeight;
+    condition.literal = Literal::of_integers(DType::kBool, {}, std::array<int64_t, 1>{0});
+    end_control_flow(index, {std::move(loop)}, arguments.first(carried.size()));
   }
 
   Plan& plan_;

@@ -2,6 +2,7 @@
 #include "plan/grouping.hpp"
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -14,6 +15,9 @@ namespace {
 constexpr int kMaxMembers = 200;
 constexpr int kMaxLazyCost = 400;
 constexpr int kMaxBindings = 32;
+
+// A mask that costs more than this, as a random one does, is stored at once if several nodes read it.
+constexpr int kMaxSharedMaskCost = 64;
 
 // A group stores straight into this many results or concatenations. Further ones are copied.
 constexpr size_t kMaxDirectStores = 4;
@@ -194,8 +198,31 @@ void Grouping::make_lazy(Ref value) {
     lazy.leaves.push_back(value);  // stands for its fault signal
   lazy.cost = elementwise ? info(elementwise->op).cost : 1;
   for (const Ref operand : node.operands) lazy.cost += is_lazy(operand) ? info_of(operand).cost : 0;
+  const bool is_shared_mask = elementwise && node.types[0].dtype == DType::kBool && lazy.outside_uses > 1;
+  const int max_cost = is_shared_mask ? kMaxSharedMaskCost : kMaxLazyCost;
+  if (lazy.cost > max_cost && elementwise) lazy.cost = cost_without_repeats(value);
   // A node has up to three operands, so the step for one past these limits still has enough bindings.
-  if (lazy.cost > kMaxLazyCost || 3 * std::ssize(lazy.leaves) > max_bindings_ - 3) in_memory(value);
+  if (lazy.cost > max_cost || 3 * std::ssize(lazy.leaves) > max_bindings_ - 3) in_memory(value);
+}
+
+// The sum of the operands' costs counts a node once for each path to it, and so doubles with each round of a hash. But
+// elementwise nodes of one shape all have one placement, and each is emitted once.
+int Grouping::cost_without_repeats(Ref value) {
+  int cost = 0;
+  std::set<Ref> seen;
+  for (std::vector<Ref> stack{value}; !stack.empty();) {
+    const Ref next = stack.back();
+    stack.pop_back();
+    if (!is_lazy(next) || !seen.insert(next).second) continue;
+    const auto* elementwise = graph_[next].as<op::Elementwise>();
+    if (elementwise && graph_.type(next).shape == graph_.type(value).shape) {
+      cost += info(elementwise->op).cost;
+      std::ranges::copy(graph_[next].operands, std::back_inserter(stack));
+    } else {
+      cost += info_of(next).cost;
+    }
+  }
+  return cost;
 }
 
 bool Grouping::is_stored(Ref value) {
@@ -297,6 +324,7 @@ void Grouping::write(Ref value, const Access& where) {
   }
   if (!is_repeated && try_storing_from_map(value, where, false)) return;
   const size_t group = open_group(graph_[value].name, 1, count);
+  groups_[group].repeated_group = info_of(value).computed_by;
   const Layout placement = is_repeated ? Layout{}.broadcast({1, count}) : Layout::dense({1, count});
   const std::optional<InstructionId> computed = is_lazy(value) ? compute(group, value, placement) : std::nullopt;
   const InstructionId instruction = computed ? *computed : emit(group, value, placement);

@@ -28,6 +28,10 @@ class Grouping {
   /// Steps made from now on go into `segment`, and nothing joins the earlier ones.
   void start_segment(size_t segment);
 
+  /// Has each step that wants a small lazy value compute it, however dear, so that none waits for another. That takes
+  /// longer to compile, which only a loop's body repays.
+  void recompute_small_values() { recomputes_small_values_ = true; }
+
   /// Says where a value is that no step computes: a parameter, a constant, or the result of control flow.
   void define(Ref value, Access where);
   void add_elementwise_or_view(Ref value);
@@ -72,6 +76,8 @@ class Grouping {
     int bindings = 0;  ///< At most: the tensors it reads, and the members that something outside may yet ask for.
     std::multimap<Ref, std::pair<Layout, InstructionId>> emitted;
     int latest_group = -1;  ///< Of a finished map: the last group that it depends on.
+    /// Of a map that stores a lazy value: a group that has computed it already, and whose work the map repeats.
+    std::optional<size_t> repeated_group;
   };
 
   struct Residence {
@@ -105,6 +111,7 @@ class Grouping {
   bool try_join(size_t group, Ref value);
   std::vector<Layout> candidate_placements(size_t group, const Node& node);
   void make_lazy(Ref value);
+  int cost_without_repeats(Ref value);
   void finish_map(size_t group, int latest_group);
   bool try_storing_from_map(Ref value, const Access& where, bool is_result);
   void place_standalone(Ref value, const Shape& space, Standalone standalone, Access where);
@@ -120,6 +127,7 @@ class Grouping {
   Plan& plan_;
   const Graph& graph_;
   int max_bindings_;
+  bool recomputes_small_values_ = false;
   std::vector<std::vector<ValueInfo>> values_;
   std::deque<FusionGroup> groups_;
   size_t segment_ = 0;

@@ -10,6 +10,9 @@ namespace {
 // A lazy value that costs no more than this, in additions, is cheaper to compute again than to store and load.
 constexpr int kRecomputedCost = 8;
 
+// A GPU computes this many elements side by side, in less time than a barrier takes.
+constexpr int64_t kSmallValue = int64_t{1} << 16;
+
 // Widening and squaring join whatever made their operand. But that operand is the narrower to store, and what a row
 // step that wants the square will read anyway.
 bool is_better_made_by_reader(const Graph& graph, Ref value, bool is_row_step) {
@@ -56,7 +59,9 @@ bool Grouping::is_worth_recomputing(size_t group, Ref value, const Layout& place
   if (!is_lazy(value))
     return !lazy.memory && is_better_made_by_reader(graph_, value, groups_[group].reduced_placement.has_value());
   if (lazy.cost <= kRecomputedCost || is_view(graph_[value].primitive)) return true;
-  if (repeats_elements(placement) || lazy.computed_by.value_or(group) != group) return false;
+  if (repeats_elements(placement)) return false;
+  if (recomputes_small_values_ && is_at_most(element_count(graph_.type(value).shape), kSmallValue)) return true;
+  if (lazy.computed_by.value_or(group) != group && lazy.computed_by != groups_[group].repeated_group) return false;
   lazy.computed_by = group;
   return true;
 }

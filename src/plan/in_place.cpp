@@ -5,10 +5,11 @@
 
 namespace pumice::plan {
 
-void replace_tensor(Step& step, TensorId from, TensorId to) {
-  const auto replace = [&](Access& access) {
-    if (access.tensor == from) access.tensor = to;
+void replace_tensors(Step& step, const std::map<TensorId, TensorId>& replacements) {
+  const auto replace_id = [&](TensorId& tensor) {
+    if (const auto found = replacements.find(tensor); found != replacements.end()) tensor = found->second;
   };
+  const auto replace = [&](Access& access) { replace_id(access.tensor); };
   if (step.anchor) {
     std::ranges::for_each(step.anchor->operands, replace);
     std::ranges::for_each(step.anchor->lookups, replace, &OperandLookup::indices);
@@ -16,14 +17,15 @@ void replace_tensor(Step& step, TensorId from, TensorId to) {
   if (step.standalone) {
     std::ranges::for_each(step.standalone->operands, replace);
     replace(step.standalone->result);
+    if (step.standalone->spare) replace_id(*step.standalone->spare);
   }
   for (Instruction& instruction : step.body) {
     if (auto* load = std::get_if<body::Load>(&instruction.kind)) replace(load->from);
     if (auto* lookup = std::get_if<body::Lookup>(&instruction.kind)) replace(lookup->from);
   }
   for (Store& store : step.stores) replace(store.to);
-  if (step.predicate == from) step.predicate = to;
-  for (Step& inlined : step.inlined) replace_tensor(inlined, from, to);
+  if (step.predicate) replace_id(*step.predicate);
+  for (Step& inlined : step.inlined) replace_tensors(inlined, replacements);
 }
 
 bool is_map(const Step& step) {

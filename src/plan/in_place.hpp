@@ -1,11 +1,15 @@
 // What it takes to let a result share a tensor with the value that it follows, for donated inputs and in loops.
 #pragma once
 
+#include <map>
+
 #include "plan/plan.hpp"
 
 namespace pumice::plan {
 
-void replace_tensor(Step& step, TensorId from, TensorId to);
+/// All at once, so two tensors may swap.
+void replace_tensors(Step& step, const std::map<TensorId, TensorId>& replacements);
+inline void replace_tensor(Step& step, TensorId from, TensorId to) { replace_tensors(step, {{from, to}}); }
 
 bool is_map(const Step& step);
 

@@ -1,28 +1,17 @@
-// Loops: how often one runs, and the end of its body, where the values that it has computed become the next ones.
+// The end of a loop's body, where the values that it has computed become the next ones.
 #include "plan/loops.hpp"
 
 #include <algorithm>
+#include <map>
 #include <ranges>
-#include <utility>
 
 #include "plan/in_place.hpp"
 
 namespace pumice::plan {
 namespace {
 
-std::optional<Size> scalar_as_size(const Node& node) {
-  const TensorType& type = node.types[0];
-  if (type.rank() != 0 || (type.dtype != DType::kI32 && type.dtype != DType::kI64)) return std::nullopt;
-  if (const auto* sizes = node.as<op::Sizes>()) return sizes->values[0];
-  const auto* constant = node.as<op::Constant>();
-  // A huge number stands for "no limit", and arithmetic on sizes could overflow with it.
-  if (!constant || !std::in_range<int32_t>(constant->value[0].integer())) return std::nullopt;
-  return Size(constant->value[0].integer());
-}
-
-bool is_scalar_op(const Node& node, ScalarOp op) {
-  return node.as<op::Elementwise>() != nullptr && node.as<op::Elementwise>()->op == op;
-}
+// The latency of a step is most of its time up to about this size, and a second copy of its result costs nothing.
+constexpr int64_t kSmallTensor = int64_t{1} << 18;
 
 bool reads_tensor(const Step& step, TensorId tensor) { return std::ranges::count(step.reads(), tensor) > 0; }
 
@@ -53,30 +42,25 @@ bool try_to_update_in_place(Segment& segment, const Carried& value, bool is_cond
   return true;
 }
 
-}  // namespace
+bool is_small(const Tensor& tensor) { return is_at_most(tensor.elements, kSmallTensor); }
 
-std::optional<Size> count_iterations(const Graph& graph, const Node& loop) {
-  const Graph& body = loop.regions[0];
-  const Node& test = body[body.results[0]];
-  if (!is_scalar_op(test, ScalarOp::kLess)) return std::nullopt;
-  const Node& next = body[test.operands[0]];
-  if (!is_scalar_op(next, ScalarOp::kAdd) || scalar_as_size(body[next.operands[1]]) != Size(1)) return std::nullopt;
-  const uint32_t counter = next.operands[0].node;
-  if (counter >= body.results.size() || body.results[counter] != test.operands[0]) return std::nullopt;
-
-  const uint32_t limit = test.operands[1].node;
-  const bool is_passed_in = limit >= body.results.size() && limit < body.parameter_count;
-  const std::optional<Size> start = scalar_as_size(graph[loop.operands[counter]]);
-  const std::optional<Size> end = scalar_as_size(is_passed_in ? graph[loop.operands[limit]] : body.nodes[limit]);
-  if (!start || !end) return std::nullopt;
-
-  const Node& enters = graph[loop.operands[0]];
-  if (const auto* known = enters.as<op::Constant>()) return known->value[0].integer() != 0 ? max(*end - *start, 1) : 0;
-  const bool is_same_test = is_scalar_op(enters, ScalarOp::kLess) &&
-                            scalar_as_size(graph[enters.operands[0]]) == start &&
-                            scalar_as_size(graph[enters.operands[1]]) == end;
-  return is_same_test ? std::optional(max(*end - *start, 0)) : std::nullopt;
+// The body again, with the tensors that `names` gives, and with new ones for those of its temporaries that `is_copied`
+// accepts. A carried value that is not in `names` is updated in place, and stays.
+Segment copy_body(Plan& plan, Segment body, std::span<const Carried> values, std::map<TensorId, TensorId>& names,
+                  bool (*is_copied)(const Tensor&)) {
+  for (const Carried& value : values) names.emplace(value.current, value.current);
+  for (const Step& step : body) {
+    for (const TensorId id : step.writes()) {
+      const Tensor tensor = plan.tensors[id];
+      if (!names.contains(id) && tensor.role == Tensor::Role::kTemporary && is_copied(tensor))
+        names.emplace(id, plan.add(tensor));
+    }
+  }
+  for (Step& step : body) replace_tensors(step, names);
+  return body;
 }
+
+}  // namespace
 
 void carry_over(const Plan& plan, Segment& last, const std::string& name, std::span<const Carried> values,
                 bool may_update_in_place) {
@@ -93,6 +77,27 @@ void carry_over(const Plan& plan, Segment& last, const std::string& name, std::s
   }
   std::ranges::for_each(unsettled, copy);
   if (!is_settled(values[0])) copy(values[0]);
+}
+
+Segment unroll_twice(Plan& plan, Segment& body, const std::string& name, std::span<const Carried> values) {
+  std::map<TensorId, TensorId> swaps;
+  std::vector<Carried> swapped;
+  for (const Carried& value : values) {
+    if (value.next == value.current) continue;
+    if (!is_small(plan.tensors[value.current]) && try_to_update_in_place(body, value, false)) continue;
+    swaps.insert({{value.current, value.next}, {value.next, value.current}});
+    swapped.push_back(value);
+  }
+
+  // A tensor that two segments use would keep its memory throughout the call, so the odd iteration has its own.
+  std::map<TensorId, TensorId> own;
+  Segment odd = copy_body(plan, body, values, own, [](const Tensor&) { return true; });
+  for (const Carried& value : swapped) {
+    if (own.contains(value.next)) odd.push_back(copy_step(plan, name, own.at(value.next), value.current));
+  }
+
+  std::ranges::move(copy_body(plan, body, values, swaps, is_small), std::back_inserter(body));
+  return odd;
 }
 
 void predicate_body(Segment& body, TensorId condition, TensorId signal) {

@@ -1,13 +1,9 @@
-// Loops: how often one runs, and the end of its body, where the values that it has computed become the next ones.
+// The end of a loop's body, where the values that it has computed become the next ones.
 #pragma once
 
-#include "graph/graph.hpp"
 #include "plan/plan.hpp"
 
 namespace pumice::plan {
-
-/// How often an op::While runs, if its condition is that a counter, which rises by one, is below a size.
-std::optional<Size> count_iterations(const Graph& graph, const Node& loop);
 
 /// A value that a loop carries. The body reads `current`, and has been lowered to write `next`.
 struct Carried {
@@ -20,6 +16,11 @@ struct Carried {
 /// is written by the very last step.
 void carry_over(const Plan& plan, Segment& last, const std::string& name, std::span<const Carried> values,
                 bool may_update_in_place);
+
+/// In place of `carry_over`, makes a body of one segment do two iterations, of which the second reads `next` and writes
+/// `current` (double buffering). No step then waits to overwrite a value, and the second iteration's first steps run
+/// beside the first's last. Gives a single iteration, for the end of an odd count.
+Segment unroll_twice(Plan& plan, Segment& body, const std::string& name, std::span<const Carried> values);
 
 /// Makes every step of a body of one segment do nothing once `condition` is false, and has its last step tell the host
 /// through `signal`.

@@ -1,6 +1,7 @@
 """Suppression, top-k, wide concatenations and loops, which each have fast paths of their own."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -144,4 +145,5 @@ def test_an_iteration_of_an_lstm_is_three_steps_and_the_host_counts_them(device)
     source = build("float[t,1,8] x", "y, y1, y2 = LSTM <hidden_size = 8, clip = 9.0> (x, w, w)", w=(1, 32, 8))
     model = pumice.load(source.SerializeToString(), device)
     model.run(np.ones((20, 1, 8), "f"))
-    assert model._dump().partition("repeat s0 times")[2].count("\n  step ") == 3
+    first_loop = re.search(r"repeat .* times\n((?:  .*\n)*)", model._dump())[1]
+    assert len(re.findall("^  step ", first_loop, re.MULTILINE)) == (3 if device.startswith("cpu") else 6)  # of two
