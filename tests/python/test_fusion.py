@@ -7,12 +7,17 @@ import pytest
 
 import pumice
 from graphs import Graph, assert_matches, check, reference
+from test_onnx_operators import build
 
 HEADS = "{0}1 = MatMul(x, w{0}) {0}2 = Reshape({0}1, split) {0} = Transpose <perm = [0, 2, {1}]> ({0}2)"
 SELF_ATTENTION = f"""
     {HEADS.format("q", "1, 3")} {HEADS.format("k", "3, 1")} {HEADS.format("v", "1, 3")}
     p = MatMul(q, k) s = Div(p, scale) m = Where(keep, s, lowest) w = Softmax(m) a = MatMul(w, v)
     t = Transpose <perm = [0, 2, 1, 3]> (a) h = Reshape(t, merge) o = MatMul(h, wq) y = Add(o, x)"""
+# Each round reads the one before twice, as those of a hash do.
+ROUNDS = "r0 = Neg(x)" + "".join(
+    f" a{i} = Mul(r{i}, half) m{i} = Max(a{i}, r{i}) r{i + 1} = Neg(m{i})" for i in range(24)
+)
 
 # Each case: the graph, its dispatches, and the barriers between them.
 CASES = {
@@ -26,6 +31,25 @@ CASES = {
         1,
     ),
     "a chain of elementwise nodes": (Graph("a = Add(x, z) b = Tanh(a) y = Mul(b, a)", {"x": (4, 6), "z": (6,)}), 1, 0),
+    "rounds that share their values": (Graph(f"{ROUNDS} y = Abs(r24)", {"x": (4, 6)}, {"half": 0.5}), 1, 0),
+    "a long chain that two steps want is stored by one more": (
+        Graph(
+            f"{ROUNDS} p = MatMul(x, w) y = Add(p, r24) q = MatMul(y, w) y2 = Add(q, r24)",
+            {"x": (4, 6)},
+            {"half": 0.5, "w": (6, 6)},
+        ),
+        3,
+        1,
+    ),
+    "a dear mask is made once": (
+        Graph(
+            f"{ROUNDS} k = Less(r24, x) p = MatMul(x, w) y = Where(k, p, x) q = MatMul(y, w) y2 = Where(k, q, x)",
+            {"x": (4, 6)},
+            {"half": 0.5, "w": (6, 6)},
+        ),
+        3,
+        2,
+    ),
     "views fold into indices": (
         Graph(
             "t = Transpose(x) r = Reshape(t, shape) y = Add(r, z)", {"x": (4, 6), "z": (2, 3, 4)}, {"shape": [2, 3, 4]}
@@ -223,3 +247,32 @@ def test_a_mask_that_is_the_same_for_all_queries_has_one_row(name):
     assert_matches(model.run(feed), reference(graph.model(dims), feed))
     (row_stride,) = re.findall(r"^  attention.*:(\w+), \w+:1\]$", model._dump(), re.MULTILINE)
     assert (row_stride == "0") == has_one_row
+
+
+@pytest.mark.devices("vulkan", "opencl")
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [((48, 32), (1, 0)), (("n", 24, 20), (0, 2, 1)), ((32, 5, "n", 16), (3, 1, 2, 0)), ((7, 9, 6), (2, 0, 1))],
+)
+def test_a_map_that_transposes_reaches_every_element(device, dtype, shape, order):
+    """Its threads take the elements in an order of their own."""
+    inputs = f"{dtype}[{','.join(map(str, shape))}] x"
+    model = pumice.load(
+        build(inputs, f"t = Transpose <perm = {list(order)}> (x) y = Neg(t)").SerializeToString(), device
+    )
+    for size in (1, 5, 6):
+        x = np.random.default_rng(size).standard_normal([size if axis == "n" else axis for axis in shape])
+        x = x.astype("f2" if dtype == "float16" else "f4")
+        np.testing.assert_array_equal(model(x), -x.transpose(order), strict=True)
+
+
+@pytest.mark.devices("vulkan", "swiftshader", "opencl")
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_matmul_reads_operands_that_were_widened_as_they_lie(device, rows):
+    """The sums are still f32, and far beyond the range of f16."""
+    body = "a = Cast <to = 1> (x) b = Cast <to = 1> (z) t = Transpose(b) y = MatMul(a, t)"
+    model = pumice.load(build(f"float16[{rows},64] x, float16[48,64] z", body).SerializeToString(), device)
+    x, z = (np.random.default_rng(lines).normal(0, 3000, (lines, 64)).astype("f2") for lines in (rows, 48))
+    assert_matches(model.run(x, z), [(x.astype("f8") @ z.astype("f8").T).astype("f4")])
+    assert re.search(r"matmul input\d:f16\[.*\] input\d:f16\[", model._dump())
