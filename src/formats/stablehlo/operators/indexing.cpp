@@ -47,9 +47,31 @@ std::vector<Start> clamped_starts(const Values& given, Value x, const Shape& siz
   return starts;
 }
 
+// The pieces that make up a range of an axis. An unrolled scan updates its stacked results once for each step, and by
+// looking through those updates we spare each a copy of the whole.
+Values pieces_of(Value x, int axis, const Size& start, const Size& size) {
+  constexpr size_t kFewParts = 16;
+  if (size == 0) return {};
+  const auto* joins = x.as<op::Concat>();
+  if (!joins || joins->axis != axis || x.node().operands.size() > kFewParts ||
+      !is_static(Shape{start, size, x.size(axis)}))
+    return {slice(x, axis, {start, size})};
+  Values pieces;
+  Size offset = 0;
+  for (size_t i = 0; i < x.node().operands.size(); ++i) {
+    const Value part = x.operand(i);
+    const Size first = max(start - offset, 0);
+    const Size end = min(start + size - offset, part.size(axis));
+    if (!is_at_most(end, first)) pieces.push_back(slice(part, axis, {first, end - first}));
+    offset = offset + part.size(axis);
+  }
+  return pieces;
+}
+
 Value slice_at(Value x, int axis, const Start& start, const Size& size) {
-  return start.known ? slice(x, axis, {*start.known, size})
-                     : gather(x, start.value + x.builder().iota(size), axis, kClamped);
+  if (!start.known) return gather(x, start.value + x.builder().iota(size), axis, kClamped);
+  const Values pieces = pieces_of(x, axis, *start.known, size);
+  return pieces.size() == 1 ? pieces[0] : slice(x, axis, {*start.known, size});
 }
 
 Value slice_from(Value x, const Values& given, const Shape& sizes) {
@@ -108,8 +130,9 @@ Value updated(Value x, Value update, const std::vector<Start>& starts, int axis)
   const Value block = updated(slice_at(x, axis, start, size), update, starts, axis + 1);
   if (!start.known) return scatter(x, along_axis(start.value + x.builder().iota(size), axis, x.rank()), block, axis);
   const Size end = *start.known + size;
-  Values parts{slice(x, axis, {0, *start.known}), block, slice(x, axis, {end, x.size(axis) - end})};
-  std::erase_if(parts, [&](Value part) { return part.size(axis) == 0; });
+  Values parts = pieces_of(x, axis, 0, *start.known);
+  parts.push_back(block);
+  std::ranges::copy(pieces_of(x, axis, end, x.size(axis) - end), std::back_inserter(parts));
   return concat(parts, axis);
 }
 
