@@ -212,6 +212,15 @@ Value unscaled(Value x, double& scale) {
   return scaled->value;
 }
 
+// The same view of what was widened from `dtype`, or else `x` itself. JAX asks for the scores in f32 that way, and they
+// are f32 inside the primitive whatever its operands are.
+Value unwidened(Value x, DType dtype) {
+  if (x.is(ScalarOp::kCast) && x.dtype() == DType::kF32 && x.operand(0).dtype() == dtype) return x.operand(0);
+  if (x.dtype() == dtype || !is_view(x.node().primitive)) return x;
+  const Value source = unwidened(x.operand(0), dtype);
+  return source.dtype() == dtype ? x.builder().add(x.node().primitive, {source}) : x;
+}
+
 Value raise(Value value) {
   if (!value.as<op::MatMul>()) return value;
   Value weights = strip(value.operand(0));
@@ -226,10 +235,13 @@ Value raise(Value value) {
   if (!keeps_matrices(scores->product, scores->transposes)) return value;
 
   const Value v = value.operand(1);
-  const Value q = unscaled(scores->product.operand(0), scores->scale);
-  const Value k = swap_axes(unscaled(scores->product.operand(1), scores->scale), -1, -2);
+  const auto factor = [&](size_t side) {
+    return unwidened(unscaled(scores->product.operand(side), scores->scale), v.dtype());
+  };
+  const Value q = factor(0);
+  const Value k = swap_axes(factor(1), -1, -2);
   if (!is_fusable_head_size(q.size(-1)) || !is_fusable_head_size(v.size(-1)) || k.size(-2) == 0 ||
-      q.dtype() != v.dtype())
+      q.dtype() != v.dtype() || (k.dtype() == DType::kF32 && is_half(v.dtype())))
     return value;
 
   const auto in_batch = [&](Value matrices, const Size& rows) {

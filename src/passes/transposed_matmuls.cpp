@@ -1,5 +1,6 @@
 // Turns (a b)^T, as frameworks spell the gradient of a weight, into b^T a^T. A GEMM reads its operands either
 // way round, but an epilogue that works on a transposed result touches a line of memory for each element.
+// A matrix times a column is turned likewise, since the mat-vec kernels take their vector as a row.
 #include <algorithm>
 #include <numeric>
 
@@ -22,14 +23,20 @@ bool swaps_last_axes(const Node& node) {
 }
 
 // A weight must stay on the right, where it is packed.
-bool may_change_sides(Value matmul) {
+bool has_free_operands(Value matmul) {
   const auto is_free = [&](Value operand) {
     while (is_view(operand.node().primitive)) operand = operand.operand(0);
     return operand.dtype() == matmul.dtype() && !operand.as<op::Constant>() && !operand.as<op::Dequantize>() &&
            !operand.as<op::Gather>();
   };
-  return is_free(matmul.operand(0)) && is_free(matmul.operand(1)) && !is_at_most(matmul.size(-1), kFewLines) &&
-         !is_at_most(matmul.size(-2), kFewLines);
+  return is_free(matmul.operand(0)) && is_free(matmul.operand(1));
+}
+
+bool has_many_lines(Value matmul, int axis) { return !is_at_most(matmul.size(axis), kFewLines); }
+
+Value matmul_of_transposes(Value matmul) {
+  return matmul.builder().add(op::MatMul{},
+                              {swap_axes(matmul.operand(1), -1, -2), swap_axes(matmul.operand(0), -1, -2)});
 }
 
 }  // namespace
@@ -44,11 +51,13 @@ Graph swap_transposed_matmuls(Graph graph, const Context& context) {
   }
   Rewriter rewriter(std::move(graph), context, swap_transposed_matmuls);
   return rewriter.run([&](Value value) {
+    if (value.as<op::MatMul>() && value.size(-1) == 1 && has_many_lines(value, -2) && has_free_operands(value))
+      return reshape(matmul_of_transposes(value), value.shape());
     if (is_viewed[rewriter.current().node] || !swaps_last_axes(value.node())) return value;
     const Value matmul = value.operand(0);
-    if (!matmul.as<op::MatMul>() || !rewriter.is_used_once(matmul) || !may_change_sides(matmul)) return value;
-    return value.builder().add(op::MatMul{},
-                               {swap_axes(matmul.operand(1), -1, -2), swap_axes(matmul.operand(0), -1, -2)});
+    const bool gains = matmul.as<op::MatMul>() && rewriter.is_used_once(matmul) && has_free_operands(matmul) &&
+                       has_many_lines(matmul, -1) && has_many_lines(matmul, -2);
+    return gains ? matmul_of_transposes(matmul) : value;
   });
 }
 

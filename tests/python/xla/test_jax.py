@@ -116,6 +116,15 @@ def test_attention_reaches_its_kernel(name):
     assert "= attention" in compiled.models[0]._dump()
 
 
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_attention_in_16_bits_reaches_its_kernel_though_its_scores_are_f32(dtype):
+    arguments = [floats(2, 5, 4, 8).astype(dtype) for _ in range(3)]
+    compiled = pumice.jax.jit(ATTENTIONS["grouped"], "cpu")
+    exact = ATTENTIONS["grouped"](*(x.astype(np.float32) for x in arguments))
+    assert_close(np.asarray(compiled(*arguments)).astype(np.float32), exact, 2 * float(jnp.finfo(dtype).eps))
+    assert "= attention" in compiled.models[0]._dump()
+
+
 def test_64_bit_types_follow_jax():
     def function(x):
         unary = (jax.lax.erfc, jax.lax.lgamma, jax.lax.digamma, lambda y: jax.lax.erf_inv(jnp.tanh(3 * y)))
