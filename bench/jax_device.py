@@ -1,6 +1,6 @@
-"""Times unchanged JAX programs on each platform, in a process of its own, and gives Pumice's time over the last one's.
+"""Times unchanged JAX programs on each platform, in a process of its own, and gives the first's time over the others'.
 
-python -m bench.jax_device                  # pumice beside cuda
+python -m bench.jax_device                  # pumice beside cuda:highest, which multiplies in f32, and cuda, in TF32
 python -m bench.jax_device pumice cpu --mlp 64 128
 """
 
@@ -74,6 +74,27 @@ def scan(batch: int, width: int) -> Run:
     return lambda: compiled(weights, state, inputs)
 
 
+def lstm(steps: int, batch: int, width: int, *, is_trained: bool = False) -> Run:
+    """A scan of an LSTM's cell, as JAX's libraries write it. It gives the last output, or a weight's gradient."""
+    import jax
+
+    def outputs(weights: Any, inputs: Any) -> Any:
+        def cell(state: Any, x: Any) -> Any:
+            gates = x @ weights[0] + state[0] @ weights[1] + weights[2]
+            take, keep, candidate, give = jax.numpy.split(gates, 4, -1)
+            memory = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(take) * jax.nn.tanh(candidate)
+            output = jax.nn.sigmoid(give) * jax.nn.tanh(memory)
+            return (output, memory), output
+
+        return jax.lax.scan(cell, (jax.numpy.zeros((batch, width)),) * 2, inputs)[1]
+
+    gradients = jax.jit(jax.grad(lambda weights, inputs: (outputs(weights, inputs) ** 2).mean()))
+    last_output = jax.jit(lambda weights, inputs: outputs(weights, inputs)[-1])
+    weights = [_random(i, width, 4 * width, scale=width**-0.5) for i in range(2)] + [_random(2, 4 * width, scale=0.1)]
+    inputs = _random(3, steps, batch, width)
+    return lambda: gradients(weights, inputs)[2] if is_trained else last_output(weights, inputs)
+
+
 def eager_addition() -> Run:
     """What a call costs the host."""
     x = _random(0, 8)
@@ -85,6 +106,8 @@ def _programs(options: argparse.Namespace) -> dict[str, tuple[Callable[[], Run],
     return {
         "training step of a 24-layer MLP": (lambda: training_step(*options.mlp), 20),
         "scan of 1,000 steps": (lambda: scan(*options.cell), 5),
+        "LSTM of 1,000 steps": (lambda: lstm(1000, *options.cell), 5),
+        "gradients of an LSTM of 200 steps": (lambda: lstm(200, *options.cell, is_trained=True), 5),
         "eager addition": (eager_addition, 1000),
     }
 
@@ -104,13 +127,14 @@ def _measure(run: Run, calls: int) -> dict[str, Any]:
 
 def _measure_on(platform: str) -> dict[str, Any]:
     command = [sys.executable, __file__, *sys.argv[1:], "--here"]
-    environment = {**os.environ, "JAX_PLATFORMS": platform}
+    name, _, precision = platform.partition(":")
+    environment = {**os.environ, "JAX_PLATFORMS": name, "JAX_DEFAULT_MATMUL_PRECISION": precision or "default"}
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("platforms", nargs="*", default=["pumice", "cuda"])
+    parser.add_argument("platforms", nargs="*", default=["pumice", "cuda:highest", "cuda"], metavar="NAME[:PRECISION]")
     parser.add_argument("--mlp", nargs=2, type=int, default=[1024, 1024], metavar=("BATCH", "WIDTH"))
     parser.add_argument("--cell", nargs=2, type=int, default=[32, 256], metavar=("BATCH", "WIDTH"))
     parser.add_argument("--here", action="store_true", help="measure on this process's platform, and print JSON")
@@ -119,14 +143,17 @@ def main() -> int:
         print(json.dumps({name: _measure(make(), calls) for name, (make, calls) in _programs(options).items()}))
         return 0
 
-    measured = [_measure_on(platform) for platform in options.platforms]
-    print(f"{'ms':34}" + "".join(f"{platform:>10}" for platform in options.platforms) + f"{'ratio':>8}{'error':>10}")
+    own, *peers = [_measure_on(platform) for platform in options.platforms]
+    columns = "".join(f"{platform:>14}{'ratio':>7}{'error':>9}" for platform in options.platforms[1:])
+    print(f"{'ms':34}{options.platforms[0]:>10}{columns}")
     errors = []
-    for name in measured[0]:
-        ours, theirs = measured[0][name], measured[-1][name]
-        errors.append(np.linalg.norm(np.subtract(ours["result"], theirs["result"])) / np.linalg.norm(theirs["result"]))
-        times = "".join(f"{each[name]['ms']:10.3f}" for each in measured)
-        print(f"{name:34}{times}{ours['ms'] / theirs['ms']:8.2f}{errors[-1]:10.1e}")
+    for name, ours in own.items():
+        line = f"{name:34}{ours['ms']:10.3f}"
+        for theirs in (peer[name] for peer in peers):
+            difference = np.subtract(ours["result"], theirs["result"])
+            errors.append(np.linalg.norm(difference) / np.linalg.norm(theirs["result"]))
+            line += f"{theirs['ms']:14.3f}{ours['ms'] / theirs['ms']:7.2f}{errors[-1]:9.1e}"
+        print(line)
     return int(not all(error < TOLERANCE for error in errors))
 
 
