@@ -146,11 +146,12 @@ def test_mistakes_raise_at_once(lazy):
 
 
 @pytest.mark.devices("cpu", "vulkan")
-def test_an_iteration_is_a_matmul_a_map_and_a_count(lazy):
+def test_an_iteration_is_a_matmul_a_map_and_a_count(lazy, device):
     with torch.no_grad():
         nn.LSTM(8, 8, bidirectional=True).to(lazy)(torch.ones(20, 2, 8, device=lazy))[0].cpu()
-    (loop,) = session.dump().split("repeat 20 times")[1:]
-    assert loop.count("\n  step ") == 3
+    iterations = 1 if device.startswith("cpu") else 2  # of the body, as it is planned
+    (loop,) = session.dump().split(f"repeat {20 // iterations} times")[1:]
+    assert loop.count("\n  step ") == 3 * iterations
 
 
 @pytest.mark.parametrize("is_packed", [False, pytest.param(True, marks=pytest.mark.slow)])
