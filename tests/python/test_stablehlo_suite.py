@@ -6,6 +6,9 @@ import pytest
 import pumice
 from bench import exports, suite
 
+# The heavy models come from PyTorch alone, and their exports to ONNX would take many gigabytes.
+ONNX_CASES = [case for case in suite.CASES if not case.is_gemm and not case.is_heavy]
+
 
 def inputs_of(case):
     inputs = case.inputs("f32")
@@ -15,7 +18,7 @@ def inputs_of(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [case for case in suite.CASES if not case.is_gemm], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", ONNX_CASES, ids=lambda case: case.name)
 def test_a_model_reads_back_with_the_same_results(case):
     path = exports.model_path(case, "f32")
     if not path.exists():
